@@ -1,0 +1,112 @@
+//! Everything that a recording defines, for looking up what its samples refer to.
+//!
+//! Any definition may be missing, because a damaged file loses chunks.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::event::{Code, Event, Function, Module, Source, Stack, Thread};
+use coreglass_model::text::base_name;
+use foldhash::HashMap;
+
+use crate::lines::Lines;
+
+/// A recorder writes no deeper stacks, so this only bounds the work that a bad file can cause.
+const MAX_DEPTH: usize = 2048;
+
+/// An address in a module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Address {
+    pub module: u32,
+    pub offset: u64,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    pub sources: BTreeMap<u32, Source>,
+    pub threads: BTreeMap<u32, Thread>,
+    pub modules: HashMap<u32, Module>,
+    pub lines: Lines,
+    /// Each stack node's parent and address.
+    nodes: HashMap<u32, (u32, Address)>,
+    functions: BTreeMap<Address, Function>,
+    code: BTreeMap<Address, Code>,
+}
+
+impl Catalog {
+    /// Takes a definition; other events are ignored.
+    pub fn define(&mut self, event: Event) {
+        match event {
+            Event::Source(source) => drop(self.sources.insert(source.id, source)),
+            Event::Thread(thread) => drop(self.threads.insert(thread.id, thread)),
+            Event::Module(module) => drop(self.modules.insert(module.id, module)),
+            Event::Text(text) => self.lines.add_text(text),
+            Event::SourceMap(map) => self.lines.add_map(map),
+            Event::Stack(stack) => self.add_nodes(&stack),
+            Event::Function(function) => {
+                self.functions
+                    .insert(Address { module: function.module, offset: function.start }, function);
+            }
+            Event::Code(code) => {
+                let known = self
+                    .code
+                    .entry(Address { module: code.module, offset: code.start })
+                    .or_default();
+                if code.bytes.len() > known.bytes.len() {
+                    *known = code;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn add_nodes(&mut self, stack: &Stack) {
+        let mut parent = stack.parent;
+        let addresses = stack.modules.iter().zip(&stack.addresses);
+        // A parent that is not older than its child could make a cycle.
+        for (id, (&module, &offset)) in (stack.first_id..=u32::MAX).zip(addresses) {
+            if parent < id {
+                self.nodes.insert(id, (parent, Address { module, offset }));
+            }
+            parent = id;
+        }
+    }
+
+    /// The addresses of a stack, innermost first. A node that is missing ends it in module 0.
+    pub fn stack(&self, mut node: u32) -> impl Iterator<Item = Address> {
+        let walk = std::iter::from_fn(move || {
+            let missing = (0, Address { module: 0, offset: 0 });
+            let (parent, address) =
+                (node != 0).then(|| self.nodes.get(&node).copied().unwrap_or(missing))?;
+            node = parent;
+            Some(address)
+        });
+        walk.take(MAX_DEPTH)
+    }
+
+    pub fn function(&self, at: Address) -> Option<&Function> {
+        covering(&self.functions, at, |function| function.size)
+    }
+
+    pub fn code(&self, at: Address) -> Option<&Code> {
+        covering(&self.code, at, |code| code.bytes.len() as u64)
+    }
+
+    pub fn module_name(&self, module: u32) -> &str {
+        self.modules.get(&module).map_or("[unknown]", |module| base_name(&module.path))
+    }
+
+    pub fn thread_name(&self, thread: u32) -> &str {
+        let name = self.threads.get(&thread).map(|thread| thread.name.as_str());
+        name.filter(|name| !name.is_empty()).unwrap_or("[unnamed]")
+    }
+}
+
+/// The entry that covers `at`. Entries seldom overlap, so only the nearest few are tried.
+pub fn covering<T>(
+    entries: &BTreeMap<Address, T>,
+    at: Address,
+    size: impl Fn(&T) -> u64,
+) -> Option<&T> {
+    let mut nearest = entries.range(Address { offset: 0, ..at }..=at).rev().take(8);
+    nearest.find(|(start, entry)| at.offset - start.offset < size(entry)).map(|(_, entry)| entry)
+}

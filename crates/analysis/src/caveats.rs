@@ -1,0 +1,191 @@
+//! What a report must say about its own reliability: each loss and gap, with its cause.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::event::{Cut, LossCause, ModuleKind, NameOrigin};
+use coreglass_model::table::Totals;
+use coreglass_model::units::{counted, duration, grouped, percent};
+use foldhash::HashSet;
+
+use crate::Selection;
+
+/// With fewer samples, a share of a half is uncertain by more than ten points.
+const FEW_SAMPLES: u64 = 100;
+/// Kernel time that was not sampled is worth a warning from this share of all CPU time.
+const NOTABLE_KERNEL_SHARE: f64 = 0.05;
+const MODULES_LISTED: usize = 3;
+
+impl Selection<'_> {
+    /// The counts that every report carries.
+    pub fn totals(&self) -> Totals {
+        let losses =
+            self.profile.losses.iter().filter(|&(&cause, _)| cause != LossCause::Throttled);
+        let threads: HashSet<_> =
+            self.catalog.threads.values().map(|thread| (thread.pid, thread.tid)).collect();
+        Totals {
+            samples: self.profile.sample_counts.values().sum(),
+            selected_samples: self.total.count,
+            instructions: None,
+            lost: losses.fold(0, |sum: u64, (_, &count)| sum.saturating_add(count)),
+            threads: threads.len() as u64,
+            cut_stacks: self.cuts().values().sum(),
+            unnamed_samples: self.unnamed().iter().map(|&(_, count)| count).sum(),
+            duration_ns: self.profile.end_ns,
+        }
+    }
+
+    /// The warnings that every report and export carries.
+    pub fn warnings(&self) -> Vec<String> {
+        let profile = self.profile;
+        let mut warnings = [&profile.notices[..], &self.filter_warnings].concat();
+        if profile.finish.is_none() {
+            let end = duration(profile.end_ns);
+            warnings.push(format!("the recording is incomplete and stops after {end}: it was cut short, or is still being written"));
+        }
+        warnings.extend(profile.losses.iter().map(|(&cause, &count)| loss(cause, count)));
+        warnings.extend(self.few_samples());
+        warnings.extend(self.cut_stacks());
+        warnings.extend(self.missing_names());
+        warnings.extend(self.unsampled_kernel_time());
+        warnings.extend(self.other_events());
+        warnings
+    }
+
+    fn share_of_samples(&self, count: u64) -> String {
+        percent(count as f64 / self.total.count as f64)
+    }
+
+    fn few_samples(&self) -> Option<String> {
+        match self.total.count {
+            0 if self.profile.sample_counts.is_empty() => Some(
+                "there are no samples: the target hardly ran; try a higher -F, or --view off-cpu"
+                    .into(),
+            ),
+            0 => Some("no samples pass the filters".into()),
+            count @ ..FEW_SAMPLES => Some(format!(
+                "only {}, so shares are rough; record for longer, or with a higher -F",
+                counted(count, "sample")
+            )),
+            _ => None,
+        }
+    }
+
+    fn cuts(&self) -> BTreeMap<Cut, u64> {
+        let mut cuts = BTreeMap::new();
+        for (key, tally) in self.samples.iter().filter(|(key, _)| key.cut.cause().is_some()) {
+            *cuts.entry(key.cut).or_default() += tally.count;
+        }
+        cuts
+    }
+
+    fn cut_stacks(&self) -> Option<String> {
+        if !self.samples.is_empty()
+            && self.samples.iter().all(|(key, _)| key.cut == Cut::NotRecorded)
+        {
+            return Some(
+                "no stacks were recorded, so totals leave out the functions called".into(),
+            );
+        }
+        let cuts = self.cuts();
+        let causes: Vec<_> = cuts
+            .iter()
+            .filter_map(|(cut, &count)| Some(format!("{}: {}", cut.cause()?, grouped(count))))
+            .collect();
+        (!causes.is_empty()).then(|| {
+            format!(
+                "{} of stacks are cut ({})",
+                self.share_of_samples(cuts.values().sum()),
+                causes.join(", ")
+            )
+        })
+    }
+
+    /// Samples with no real name, by module and cause, most first.
+    fn unnamed(&self) -> Vec<((&str, &str), u64)> {
+        let mut counts: BTreeMap<(&str, &str), u64> = BTreeMap::new();
+        for (key, tally) in &self.samples {
+            let module = self.catalog.modules.get(&key.leaf.module);
+            let cause = match (self.catalog.function(key.leaf), module) {
+                (Some(function), _) if function.origin() == NameOrigin::Symbol => continue,
+                (_, None) => "no mapping is known at the address",
+                (_, Some(module)) => module.unreadable.as_deref().unwrap_or(match module.kind() {
+                    ModuleKind::File if module.path == "[vdso]" => "the kernel strips it",
+                    ModuleKind::File => "it is stripped; install its debug symbols and record again, or give them with --elf",
+                    ModuleKind::Kernel => "its addresses or symbols are not available",
+                    ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it",
+                }),
+            };
+            *counts.entry((self.catalog.module_name(key.leaf.module), cause)).or_default() +=
+                tally.count;
+        }
+        let mut counts: Vec<_> = counts.into_iter().collect();
+        counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        counts
+    }
+
+    fn missing_names(&self) -> Vec<String> {
+        let unnamed = self.unnamed();
+        // A module gets a line of its own only if it matters.
+        let notable = |&&(_, count): &&(_, u64)| count * 100 >= self.total.count;
+        let listed = unnamed.iter().take(MODULES_LISTED).take_while(notable).count();
+        let line = |&((module, cause), count): &((&str, &str), u64)| {
+            format!(
+                "{} of samples have no function name in {module}: {cause}",
+                self.share_of_samples(count)
+            )
+        };
+        let mut warnings: Vec<_> = unnamed[..listed].iter().map(line).collect();
+        match &unnamed[listed..] {
+            [] => {}
+            [only] => warnings.push(line(only)),
+            rest => warnings.push(format!(
+                "{} of samples have no function name in {} such as {}",
+                self.share_of_samples(rest.iter().map(|&(_, count)| count).sum()),
+                counted(rest.len() as u64, "minor module"),
+                rest[0].0.0
+            )),
+        }
+        warnings
+    }
+
+    fn unsampled_kernel_time(&self) -> Option<String> {
+        let finish = self.profile.finish.as_ref()?;
+        let system_ns = finish.system_ns?;
+        let share = system_ns as f64 / (system_ns as f64 + finish.user_ns? as f64);
+        let unsampled = self.sources.iter().all(|source| !source.includes_kernel);
+        (unsampled && share >= NOTABLE_KERNEL_SHARE).then(|| {
+            format!(
+                "{} of the CPU time ({}) was in the kernel and is left out, as this user may not sample it; see coreglass doctor",
+                percent(share),
+                duration(system_ns)
+            )
+        })
+    }
+
+    fn other_events(&self) -> Option<String> {
+        // The mix uses the instruction samples.
+        let others = self.catalog.sources.values().filter(|source| {
+            !self.reports_on(source.id) && !crate::mix::counts_instructions(source)
+        });
+        let names: Vec<_> = others.map(|source| source.name.as_str()).take(16).collect();
+        (!names.is_empty() && self.profile.filter.event.is_none())
+            .then(|| format!("--event chooses among the other events: {}", names.join(", ")))
+    }
+}
+
+fn loss(cause: LossCause, count: u64) -> String {
+    let records = counted(count, "record");
+    match cause {
+        LossCause::RingFull => {
+            format!("lost {records} because a ring buffer was full; lower -F, or raise ulimit -l")
+        }
+        LossCause::Hardware => {
+            format!("lost {} in the PMU or its driver", counted(count, "sample"))
+        }
+        LossCause::Malformed => format!("lost {records} that could not be parsed"),
+        LossCause::Throttled => format!(
+            "the kernel paused sampling {} for taking too long; lower -F",
+            counted(count, "time")
+        ),
+    }
+}

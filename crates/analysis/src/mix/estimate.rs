@@ -1,0 +1,182 @@
+//! Two estimates from the samples that fell in one listing: where the time went, and what ran.
+//!
+//! An interrupt is taken once the instruction that holds the pipeline has retired, so the sampled
+//! address is the one after it. The time belongs to the predecessor. How often an instruction ran
+//! is another matter, as all instructions of a block run equally often however the samples fall.
+
+use std::collections::BTreeMap;
+
+use coreglass_isa::{Category, Flow, Instruction};
+
+use super::Listing;
+
+/// The samples at one instruction of a listing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hit {
+    /// The instruction's index.
+    pub index: usize,
+    /// Their weight.
+    pub weight: f64,
+    /// The hardware named this very instruction.
+    pub exact: bool,
+}
+
+/// What a sample's weight measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Measure {
+    /// Nanoseconds or cycles.
+    Time,
+    /// Retired instructions.
+    Instructions,
+}
+
+/// Rough time against a simple instruction's. Without it a block that divides would seem to run
+/// far more often than a block of the same length that only adds.
+fn relative_cost(instruction: &Instruction) -> f64 {
+    match instruction.category {
+        Category::System => 200.0,
+        Category::String if instruction.repeats => 100.0,
+        Category::Atomic | Category::Fence => 40.0,
+        Category::Gather => 30.0,
+        Category::Divide => 20.0,
+        _ => 1.0,
+    }
+}
+
+/// Whom a part of a sample is blamed on.
+enum Culprit {
+    Listed(usize),
+    /// A call, return or computed jump whose own address is unknown.
+    Elsewhere(Flow),
+}
+
+impl Listing {
+    /// Passes on each instruction with the time that it held, and gives how much of that time
+    /// could have belonged to more than one.
+    pub fn blame_time(&self, hits: &[Hit], mut credit: impl FnMut(&Instruction, f64)) -> f64 {
+        self.blame(hits, |_, culprit, weight| match culprit {
+            Culprit::Listed(index) => credit(&self.instructions[index], weight),
+            Culprit::Elsewhere(flow) => coreglass_isa::typical(self.arch, flow)
+                .iter()
+                .for_each(|typical| credit(typical, weight)),
+        })
+    }
+
+    /// Passes on each instruction with a number in proportion to how often it ran.
+    pub fn count_executions(
+        &self,
+        hits: &[Hit],
+        measure: Measure,
+        mut credit: impl FnMut(&Instruction, f64),
+    ) {
+        let mut block_weights: BTreeMap<usize, f64> = BTreeMap::new();
+        self.blame(hits, |hit, culprit, weight| {
+            let index = if let Culprit::Listed(index) = culprit { index } else { hit.index };
+            if hit.exact && measure == Measure::Instructions {
+                credit(&self.instructions[index], weight);
+            } else {
+                *block_weights.entry(self.block(index).start).or_default() += weight;
+            }
+        });
+        for (start, weight) in block_weights {
+            let block = &self.instructions[self.block(start)];
+            let cost = match measure {
+                Measure::Time => block.iter().map(relative_cost).sum(),
+                Measure::Instructions => block.len() as f64,
+            };
+            block.iter().for_each(|instruction| credit(instruction, weight / cost));
+        }
+    }
+
+    /// Where several instructions lead to the sampled one, each is blamed by how hot its block is.
+    fn blame(&self, hits: &[Hit], mut blame: impl FnMut(&Hit, Culprit, f64)) -> f64 {
+        let mut heat: BTreeMap<usize, f64> = BTreeMap::new();
+        for hit in hits {
+            *heat.entry(self.block(hit.index).start).or_default() += hit.weight;
+        }
+        let heat_of = |index: usize| {
+            let block = self.block(index);
+            // Padding after a jump seems to fall through, but never runs.
+            let is_padding =
+                self.instructions[block.clone()].iter().all(|i| i.category == Category::Nop);
+            heat.get(&block.start)
+                .map_or(if is_padding { 1e-12 } else { 1e-6 }, |weight| weight / block.len() as f64)
+        };
+        let mut ambiguous = 0.0;
+        for hit in hits {
+            let follows_call =
+                hit.index > 0 && matches!(self.instructions[hit.index - 1].flow, Flow::Call(_));
+            let candidates: Vec<(usize, f64)> =
+                self.predecessors(hit.index).map(|index| (index, heat_of(index))).collect();
+            let total: f64 = candidates.iter().map(|&(_, heat)| heat).sum();
+            if hit.exact || self.instructions[hit.index].repeats {
+                blame(hit, Culprit::Listed(hit.index), hit.weight);
+            } else if follows_call && total < 1.0 {
+                blame(hit, Culprit::Elsewhere(Flow::Return), hit.weight);
+            } else if total < 1e-9 {
+                let flow = if hit.index == 0 { Flow::Call(None) } else { Flow::Jump(None) };
+                blame(hit, Culprit::Elsewhere(flow), hit.weight);
+            } else {
+                if candidates.len() + usize::from(follows_call || hit.index == 0) > 1 {
+                    ambiguous += hit.weight;
+                }
+                for (index, heat) in candidates {
+                    blame(hit, Culprit::Listed(index), hit.weight * heat / total);
+                }
+            }
+        }
+        ambiguous
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coreglass_model::event::Arch;
+
+    use super::*;
+
+    /// vdivpd; add; add; dec; jne to the start; call; add; ret
+    const CODE: &[u8] =
+        b"\xc5\xfd\x5e\xc1\x01\xd8\x01\xd8\xff\xc9\x75\xf4\xe8\0\x10\0\0\x01\xd8\xc3";
+
+    fn by_mnemonic(
+        estimate: impl FnOnce(&Listing, &mut dyn FnMut(&Instruction, f64)),
+    ) -> BTreeMap<&'static str, f64> {
+        let mut totals = BTreeMap::new();
+        estimate(&Listing::new(Arch::X86_64, CODE, 0x1000), &mut |instruction, weight| {
+            *totals.entry(instruction.mnemonic).or_default() += weight;
+        });
+        totals
+    }
+
+    fn hit(index: usize, exact: bool) -> [Hit; 1] {
+        [Hit { index, weight: 120.0, exact }]
+    }
+
+    #[test]
+    fn time_goes_to_the_instruction_that_ran_before() {
+        for (index, exact, culprit) in
+            [(1, false, "vdivpd"), (1, true, "add"), (0, false, "jne"), (6, false, "ret")]
+        {
+            let blamed =
+                by_mnemonic(|listing, credit| drop(listing.blame_time(&hit(index, exact), credit)));
+            assert_eq!(blamed, [(culprit, 120.0)].into());
+        }
+    }
+
+    #[test]
+    fn all_instructions_of_a_block_run_equally_often() {
+        let counts = by_mnemonic(|listing, credit| {
+            listing.count_executions(&hit(1, false), Measure::Time, credit)
+        });
+        assert_eq!(counts, [("add", 10.0), ("dec", 5.0), ("jne", 5.0), ("vdivpd", 5.0)].into());
+    }
+
+    #[test]
+    fn precise_instruction_samples_are_counted_where_they_fall() {
+        let counts = by_mnemonic(|listing, credit| {
+            listing.count_executions(&hit(3, true), Measure::Instructions, credit)
+        });
+        assert_eq!(counts, [("dec", 120.0)].into());
+    }
+}

@@ -1,0 +1,185 @@
+//! Adds up a recording as its events stream past. Memory follows the number of distinct stacks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use coreglass_model::event::{Cut, Event, Finish, LossCause, Sample, Session, Wait};
+use foldhash::HashMap;
+
+use crate::catalog::{Address, Catalog};
+use crate::waits::{OpenWaits, span_within};
+
+/// More notices than this come only from a bad file.
+const MAX_NOTICES: usize = 64;
+
+/// Which part of a recording to look at.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Filter {
+    /// Times since the recording began.
+    pub window_ns: Range<u64>,
+    /// Thread ids or names; none means all.
+    pub threads: Vec<String>,
+    /// Only stacks that pass through one of these functions; none means all.
+    pub functions: Vec<String>,
+    /// The event to report on, where there are several.
+    pub event: Option<String>,
+    /// Whether an inlined function counts as a function of its own.
+    pub inlined: bool,
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self {
+            window_ns: 0..u64::MAX,
+            threads: Vec::new(),
+            functions: Vec::new(),
+            event: None,
+            inlined: true,
+        }
+    }
+}
+
+/// All that tells one sample from another, apart from its time and weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SampleKey {
+    pub thread: u32,
+    pub source: u32,
+    pub leaf: Address,
+    pub callers: u32,
+    pub cut: Cut,
+    pub exact: bool,
+}
+
+impl From<&Sample> for SampleKey {
+    fn from(sample: &Sample) -> Self {
+        let Sample { thread, source, module, address, callers, exact, .. } = *sample;
+        Self {
+            thread,
+            source,
+            leaf: Address { module, offset: address },
+            callers,
+            cut: sample.cut(),
+            exact,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub count: u64,
+    pub weight: f64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.count += other.count;
+        self.weight += other.weight;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct WaitKey {
+    pub thread: u32,
+    /// 0 if it was not caught.
+    pub stack: u32,
+    pub cut: Cut,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct WaitTally {
+    pub blocked_ns: u64,
+    pub preempted_ns: u64,
+    /// A wait shorter than the time between looks is caught only by chance, and so stands for
+    /// others that were missed. This is how much of their time to expect.
+    pub implied_ns: u64,
+}
+
+/// A recording, added up.
+#[derive(Default)]
+pub struct Profile {
+    pub(crate) filter: Filter,
+    pub(crate) catalog: Catalog,
+    pub(crate) session: Session,
+    pub(crate) finish: Option<Finish>,
+    pub(crate) notices: Vec<String>,
+    pub(crate) losses: BTreeMap<LossCause, u64>,
+    /// All samples that were read, by source.
+    pub(crate) sample_counts: BTreeMap<u32, u64>,
+    pub(crate) samples: HashMap<SampleKey, Tally>,
+    pub(crate) waits: HashMap<WaitKey, WaitTally>,
+    pub(crate) end_ns: u64,
+    open_waits: OpenWaits,
+}
+
+impl Profile {
+    /// Starts empty.
+    pub fn new(filter: Filter) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
+    /// Takes the next event.
+    pub fn add(&mut self, event: Event) {
+        match event {
+            Event::Sample(sample) => {
+                self.reach(sample.time_ns);
+                *self.sample_counts.entry(sample.source).or_default() += 1;
+                if self.filter.window_ns.contains(&sample.time_ns) {
+                    let tally = Tally { count: 1, weight: sample.weight.max(1) as f64 };
+                    *self.samples.entry(SampleKey::from(&sample)).or_default() += tally;
+                }
+            }
+            Event::Wait(wait) => {
+                self.reach(span_within(&wait, &(0..u64::MAX)).end);
+                if let Some(closed) = self.open_waits.push(wait) {
+                    self.add_wait(&closed);
+                }
+            }
+            Event::Loss(loss) => {
+                let total = self.losses.entry(loss.cause()).or_default();
+                *total = total.saturating_add(loss.count);
+            }
+            Event::Session(session) => self.session = session,
+            Event::Notice(notice) => self.warn(notice.text),
+            Event::Progress(progress) => self.reach(progress.time_ns),
+            Event::Finish(finish) => {
+                self.reach(finish.time_ns);
+                self.finish = Some(finish);
+            }
+            definition => self.catalog.define(definition),
+        }
+    }
+
+    /// Adds a warning that every report will carry.
+    pub fn warn(&mut self, text: String) {
+        if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
+            self.notices.push(text);
+        }
+    }
+
+    /// Call this after the last event.
+    pub fn close(&mut self) {
+        for wait in self.open_waits.close_all(self.end_ns) {
+            self.add_wait(&wait);
+        }
+    }
+
+    fn reach(&mut self, time_ns: u64) {
+        self.end_ns = self.end_ns.max(time_ns);
+    }
+
+    fn add_wait(&mut self, wait: &Wait) {
+        let span = span_within(wait, &self.filter.window_ns);
+        if span.is_empty() {
+            return;
+        }
+        let tally = self
+            .waits
+            .entry(WaitKey { thread: wait.thread, stack: wait.stack, cut: wait.cut() })
+            .or_default();
+        let total = if wait.preempted { &mut tally.preempted_ns } else { &mut tally.blocked_ns };
+        *total = total.saturating_add(span.end - span.start);
+        let implied_ns =
+            self.session.look_interval_ns.saturating_sub(wait.duration_ns.unwrap_or(0));
+        tally.implied_ns = tally.implied_ns.saturating_add(implied_ns);
+    }
+}

@@ -1,0 +1,190 @@
+//! Turns samples and waits into slices on each thread's track.
+//!
+//! A sample's stack is taken to hold until the thread's next sample or wait, or for one interval
+//! if nothing follows soon. Neighbours that share callers share those callers' slices.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use coreglass_model::event::{Event, Sample, Wait};
+use coreglass_model::timeline::{TimelineSink, Track};
+use coreglass_model::units::{MILLISECOND, SECOND};
+use foldhash::HashMap;
+
+use crate::Selection;
+use crate::frames::Frame;
+use crate::profile::{SampleKey, WaitKey};
+use crate::waits::{OpenWaits, span_within};
+
+/// Perfetto silently drops slices that are nested deeper than 511.
+const MAX_DEPTH: usize = 500;
+
+/// Replays a recording's events, a second time, into a sink.
+pub struct Timeline<'a, S> {
+    selection: &'a Selection<'a>,
+    sink: S,
+    interval_ns: u64,
+    process_names: HashMap<u32, &'a str>,
+    /// A thread that calls `exec` gets a new id in the recording, but stays on its track.
+    latest_ids: HashMap<(u32, u32), u32>,
+    tracks: BTreeMap<u32, OpenSlices<'a>>,
+    open_waits: OpenWaits,
+    frames: Vec<Frame<'a>>,
+}
+
+#[derive(Default)]
+struct OpenSlices<'a> {
+    names: Vec<&'a str>,
+    /// Nothing may be placed before this time.
+    written_ns: u64,
+    /// When they end, unless something follows within an interval of that.
+    until_ns: u64,
+    /// How many of them belong to the last sample, and so go on through a preemption.
+    running: usize,
+}
+
+impl<'a, S: TimelineSink> Timeline<'a, S> {
+    /// `selection` must come from the same events.
+    pub fn new(selection: &'a Selection<'a>, sink: S) -> Self {
+        let rate_hz = selection.sources.first().map_or(0, |source| source.rate_hz);
+        let leaders = selection.catalog.threads.values().filter(|thread| thread.pid == thread.tid);
+        Self {
+            selection,
+            sink,
+            interval_ns: SECOND.checked_div(rate_hz).unwrap_or(MILLISECOND).max(1),
+            process_names: leaders.map(|thread| (thread.pid, thread.name.as_str())).collect(),
+            latest_ids: selection
+                .catalog
+                .threads
+                .values()
+                .map(|t| ((t.pid, t.tid), t.id))
+                .collect(),
+            tracks: BTreeMap::new(),
+            open_waits: OpenWaits::default(),
+            frames: Vec::new(),
+        }
+    }
+
+    /// Takes the next event.
+    pub fn add(&mut self, event: &Event) -> io::Result<()> {
+        match event {
+            Event::Sample(sample) => self.sample(sample),
+            Event::Wait(wait) => {
+                self.open_waits.push(*wait).map_or(Ok(()), |closed| self.wait(&closed))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Closes every slice, and gives the sink back.
+    pub fn finish(mut self) -> io::Result<S> {
+        for wait in self.open_waits.close_all(self.selection.profile.end_ns) {
+            self.wait(&wait)?;
+        }
+        for (&thread, open) in &mut self.tracks {
+            open.close_to(0, open.until_ns, thread, &mut self.sink)?;
+        }
+        Ok(self.sink)
+    }
+
+    fn sample(&mut self, sample: &Sample) -> io::Result<()> {
+        let selection = self.selection;
+        if !selection.reports_on(sample.source)
+            || !selection.has_thread(sample.thread)
+            || !selection.profile.filter.window_ns.contains(&sample.time_ns)
+        {
+            return Ok(());
+        }
+        selection.frames.of_sample(&SampleKey::from(sample), &mut self.frames);
+        if !selection.has_stack(&self.frames) {
+            return Ok(());
+        }
+        let names: Vec<_> =
+            self.frames.iter().rev().take(MAX_DEPTH).map(|frame| frame.name).collect();
+        let span = sample.time_ns..sample.time_ns.saturating_add(self.interval_ns);
+        self.show(self.track_of(sample.thread), span, |_| (names.len(), names))
+    }
+
+    fn wait(&mut self, wait: &Wait) -> io::Result<()> {
+        let selection = self.selection;
+        let span = span_within(wait, &selection.profile.filter.window_ns);
+        let frames = selection.wait_frames(&WaitKey {
+            thread: wait.thread,
+            stack: wait.stack,
+            cut: wait.cut(),
+        });
+        if span.is_empty() || !selection.has_thread(wait.thread) || !selection.has_stack(&frames) {
+            return Ok(());
+        }
+        let (track, end_ns) = (self.track_of(wait.thread), span.end);
+        self.show(track, span, |running| {
+            if wait.preempted {
+                (running.len(), [running, &["[preempted]"]].concat())
+            } else {
+                (
+                    0,
+                    frames
+                        .iter()
+                        .rev()
+                        .take(MAX_DEPTH)
+                        .map(|frame| frame.name)
+                        .chain(["[blocked]"])
+                        .collect(),
+                )
+            }
+        })?;
+        // Its end is exact. A preempted thread goes on where it was; a woken one is anywhere.
+        let open = self.tracks.entry(track).or_default();
+        open.close_to(open.running, end_ns, track, &mut self.sink)
+    }
+
+    fn track_of(&self, thread: u32) -> u32 {
+        self.selection
+            .catalog
+            .threads
+            .get(&thread)
+            .map_or(thread, |t| self.latest_ids[&(t.pid, t.tid)])
+    }
+
+    /// `stack` gets the names that are running, and gives how many of its own are, and all of them.
+    fn show(
+        &mut self,
+        thread: u32,
+        span: std::ops::Range<u64>,
+        stack: impl FnOnce(&[&'a str]) -> (usize, Vec<&'a str>),
+    ) -> io::Result<()> {
+        if !self.tracks.contains_key(&thread) {
+            let catalog = self.selection.catalog;
+            let (pid, tid) =
+                catalog.threads.get(&thread).map_or((0, 0), |thread| (thread.pid, thread.tid));
+            let thread_name = catalog.thread_name(thread);
+            let process_name = self.process_names.get(&pid).copied().unwrap_or(thread_name);
+            self.sink.track(Track { id: thread, pid, tid, process_name, thread_name })?;
+        }
+        let open = self.tracks.entry(thread).or_default();
+        if span.start > open.until_ns.saturating_add(self.interval_ns) {
+            open.close_to(0, open.until_ns, thread, &mut self.sink)?;
+        }
+        let (running, names) = stack(&open.names);
+        let shared = open.names.iter().zip(&names).take_while(|(a, b)| a == b).count();
+        open.close_to(shared, span.start, thread, &mut self.sink)?;
+        for name in &names[shared..] {
+            self.sink.begin(thread, open.written_ns, name)?;
+        }
+        (open.names, open.running, open.until_ns) = (names, running, span.end);
+        Ok(())
+    }
+}
+
+impl OpenSlices<'_> {
+    fn close_to(
+        &mut self,
+        depth: usize,
+        time_ns: u64,
+        track: u32,
+        sink: &mut impl TimelineSink,
+    ) -> io::Result<()> {
+        self.written_ns = self.written_ns.max(time_ns);
+        self.names.drain(depth..).try_for_each(|_| sink.end(track, self.written_ns))
+    }
+}

@@ -1,0 +1,85 @@
+//! The default view: what stands out, then the top of each other view.
+
+use coreglass_isa::Category;
+use coreglass_model::table::{Cell, Column, Table};
+use coreglass_model::units::{SECOND, duration, percent};
+
+use super::{FunctionKey, OffCpuKey, functions, mix, off_cpu};
+use crate::Selection;
+use crate::mix::Grouping;
+
+const TOP_FUNCTIONS: usize = 10;
+const TOP_CLASSES: usize = 6;
+const TOP_THREADS: usize = 3;
+/// Fewer samples than this support no finding.
+const MIN_SAMPLES: u64 = 50;
+/// A share from which something is worth pointing out.
+const NOTABLE: f64 = 0.3;
+
+pub(super) fn tables(selection: &Selection) -> Vec<Table> {
+    let findings = Table {
+        view: "finding",
+        title: "Findings".into(),
+        columns: vec![Column::shown("name", "")],
+        rows: findings(selection).into_iter().map(|text| vec![Cell::Text(text)]).collect(),
+        ..Table::default()
+    };
+    let mut tables = vec![
+        findings,
+        top(functions::table(selection, FunctionKey::Function), TOP_FUNCTIONS),
+        top(mix::table(selection, Grouping::Class), TOP_CLASSES),
+        top(off_cpu::table(selection, OffCpuKey::Thread), TOP_THREADS),
+    ];
+    tables.retain(|table| !table.rows.is_empty());
+    tables
+}
+
+/// The first rows, and any later one that holds much of the time, as the mix's kernel row may.
+fn top(mut table: Table, count: usize) -> Table {
+    let time = table.columns.iter().position(|column| column.key == "time_share");
+    let holds_time =
+        |row: &Vec<Cell>| time.is_some_and(|time| matches!(row[time], Cell::Share(0.05..)));
+    let later = table.rows.split_off(count.min(table.rows.len()));
+    table.rows.extend(later.into_iter().filter(holds_time));
+    table
+}
+
+fn findings(selection: &Selection) -> Vec<String> {
+    let mut findings = Vec::new();
+    if selection.total.count >= MIN_SAMPLES && selection.measures_time() {
+        let categories = selection.mix(Grouping::Category).groups;
+        for (category, what) in [
+            (Category::Divide, "Divides and square roots"),
+            (Category::Atomic, "Atomic operations"),
+        ] {
+            if let Some(shares) =
+                categories.get(category.name()).filter(|shares| shares.time >= NOTABLE)
+            {
+                let (time, count) =
+                    (percent(shares.time), percent(shares.instructions.unwrap_or(0.0)));
+                findings.push(format!("{what} are {count} of the instructions but hold {time} of the time; see --view functions --by line"));
+            }
+        }
+        if let Some(kernel) = categories.get("[kernel]").filter(|shares| shares.time >= NOTABLE) {
+            findings.push(format!("{} of the time is in the kernel; --view functions --by module shows on whose behalf", percent(kernel.time)));
+        }
+    }
+    // Threads that idle beside busy ones are normal, so waits are set against the time running.
+    let rate_hz = selection.sources.first().map_or(0, |source| source.rate_hz);
+    if let Some(running_ns) = selection.total.count.saturating_mul(SECOND).checked_div(rate_hz) {
+        let off_cpu::Time { blocked_ns, preempted_ns, .. } = off_cpu::total(selection);
+        let window = &selection.profile.filter.window_ns;
+        let elapsed_ns = selection.profile.end_ns.min(window.end).saturating_sub(window.start);
+        if blocked_ns > elapsed_ns / 2 && running_ns.saturating_add(preempted_ns) < elapsed_ns / 2 {
+            let (running, elapsed) = (duration(running_ns), duration(elapsed_ns));
+            findings.push(format!("It mostly waits: about {running} sampled on the CPU in {elapsed}; see --view off-cpu --by stack"));
+        }
+        if selection.total.count >= MIN_SAMPLES
+            && preempted_ns as f64 >= NOTABLE * (preempted_ns as f64 + running_ns as f64)
+        {
+            let (waited, ran) = (duration(preempted_ns), duration(running_ns));
+            findings.push(format!("Threads waited {waited} for a CPU and ran for about {ran}: there is more work than CPUs, or a quota"));
+        }
+    }
+    findings
+}

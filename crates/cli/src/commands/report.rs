@@ -1,0 +1,151 @@
+//! `coreglass report`.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use coreglass_analysis::mix::Grouping;
+use coreglass_analysis::{FunctionKey, OffCpuKey, Selection, View};
+use coreglass_render::text::Screen;
+use coreglass_render::{csv, json, text};
+
+use super::DEFAULT_RECORDING;
+use crate::filters::Filters;
+use crate::input::Input;
+use crate::{destination, terminal, wrong_call};
+
+const EXAMPLES: &str = "\
+Examples:
+  coreglass report --view functions --by line
+  coreglass report --view mix --by mnemonic --function deflate
+  coreglass report --view callers --function malloc
+  coreglass report perf.data --view functions --format csv";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A recording or a perf.data file, gzipped or not; - is standard input
+    #[arg(default_value = DEFAULT_RECORDING)]
+    file: PathBuf,
+    /// What to show
+    #[arg(long, value_enum, default_value_t = ViewName::Summary)]
+    view: ViewName,
+    /// What a row is; each view lists its keys, the default first
+    #[arg(long, value_name = "KEY")]
+    by: Option<String>,
+    /// How to write it
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+    /// How many rows text shows, or 0 for all; JSON and CSV always have all
+    #[arg(long, value_name = "N", default_value_t = 30)]
+    top: usize,
+    /// Where to write [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ViewName {
+    /// Findings, and the top of each view
+    Summary,
+    /// Where the time went, by function, line, module or thread
+    Functions,
+    /// Who called the --function
+    Callers,
+    /// Time blocked or preempted, by thread or stack
+    OffCpu,
+    /// Which instructions ran, by class, width, extension, category or mnemonic
+    Mix,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Csv,
+}
+
+impl ViewName {
+    /// Each `--by` key with the view that it gives, the default first.
+    fn keys(self) -> &'static [(&'static str, View)] {
+        match self {
+            Self::Summary => &[("", View::Summary)],
+            Self::Callers => &[("", View::Callers)],
+            Self::Functions => &[
+                ("function", View::Functions(FunctionKey::Function)),
+                ("line", View::Functions(FunctionKey::Line)),
+                ("module", View::Functions(FunctionKey::Module)),
+                ("thread", View::Functions(FunctionKey::Thread)),
+            ],
+            Self::OffCpu => &[
+                ("thread", View::OffCpu(OffCpuKey::Thread)),
+                ("stack", View::OffCpu(OffCpuKey::Stack)),
+            ],
+            Self::Mix => &[
+                ("class", View::Mix(Grouping::Class)),
+                ("width", View::Mix(Grouping::Width)),
+                ("extension", View::Mix(Grouping::Extension)),
+                ("category", View::Mix(Grouping::Category)),
+                ("mnemonic", View::Mix(Grouping::Mnemonic)),
+            ],
+        }
+    }
+}
+
+impl Arguments {
+    fn view(&self) -> Result<View> {
+        let keys = self.view.keys();
+        let found = keys
+            .iter()
+            .find(|(key, _)| self.by.as_ref().is_none_or(|by| by.eq_ignore_ascii_case(key)));
+        match found {
+            Some((_, View::Callers)) if self.filters.function.is_empty() => {
+                Err(wrong_call("--view callers needs --function NAME"))
+            }
+            Some(&(_, view)) => Ok(view),
+            None if keys.len() == 1 => {
+                Err(wrong_call("--by goes with --view functions, off-cpu or mix"))
+            }
+            None => {
+                let names: Vec<_> = keys.iter().map(|&(key, _)| key).collect();
+                Err(wrong_call(&format!("for this view, --by takes one of: {}", names.join(", "))))
+            }
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let (view, filter) = (arguments.view()?, arguments.filters.to_filter()?);
+    let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
+    let profile = input.profile(filter)?;
+    let report = Selection::new(&profile).with_context(|| input.cannot_read())?.report(view);
+    let screen = if arguments.output.is_some() {
+        terminal::NO_SCREEN
+    } else {
+        terminal::screen_of(&io::stdout())
+    };
+    let screen = Screen { rows: Some(arguments.top).filter(|&rows| rows > 0), ..screen };
+    destination::write_to(arguments.output.as_deref(), |out| {
+        Ok(match arguments.format {
+            Format::Text => text::write(&report, screen, out),
+            Format::Json => json::write(&report, out),
+            Format::Csv => csv::write(&report, out),
+        }?)
+    })?;
+    if arguments.format == Format::Csv {
+        let methods = report
+            .tables
+            .iter()
+            .filter(|table| !table.method.is_empty())
+            .map(|table| &table.method);
+        [&report.method]
+            .into_iter()
+            .chain(methods)
+            .chain(&report.warnings)
+            .for_each(|line| terminal::say(line));
+    }
+    Ok(())
+}

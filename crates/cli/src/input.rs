@@ -1,0 +1,196 @@
+//! Opens a file of any format that coreglass reads, telling the format from its first bytes.
+//!
+//! Whatever is not a plain recording becomes one, in a temporary file, so that everything after
+//! this point has one format to read and can read it twice.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use coreglass_analysis::{Filter, Profile};
+use coreglass_model::event::Event;
+use coreglass_model::recording::{MAGIC, Reader, Writer};
+use coreglass_perf::file::{ImportOptions, import, is_perf_data};
+use coreglass_symbols::describe::Renamer;
+use coreglass_symbols::elf::Binary;
+use flate2::read::MultiGzDecoder;
+
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+/// The most that is copied from a pipe or out of a gzip file.
+const MAX_SPOOLED: u64 = 32 << 30;
+
+pub struct Input {
+    path: PathBuf,
+    recording: File,
+    warnings: Vec<String>,
+}
+
+impl Input {
+    /// `-` is standard input. `elf_files` supply names.
+    pub fn open(path: &Path, elf_files: &[PathBuf]) -> Result<Self> {
+        let load = |path: &PathBuf| {
+            Binary::open(path)
+                .map(Arc::new)
+                .with_context(|| format!("cannot read {}", path.display()))
+        };
+        let supplied = elf_files.iter().map(load).collect::<Result<_>>()?;
+        let mut warnings = Vec::new();
+        let recording =
+            as_recording(path, supplied, &mut warnings).with_context(|| cannot_read(path))?;
+        Ok(Self { path: path.into(), recording, warnings })
+    }
+
+    /// Adds up all events.
+    pub fn profile(&mut self, filter: Filter) -> Result<Profile> {
+        let mut profile = Profile::new(filter);
+        let damage = self.for_each_event(|event| {
+            profile.add(event);
+            Ok(())
+        })?;
+        self.warnings.iter().cloned().chain(damage).for_each(|warning| profile.warn(warning));
+        profile.close();
+        Ok(profile)
+    }
+
+    /// Reads from the start, and gives warnings about what had to be skipped.
+    pub fn for_each_event(
+        &mut self,
+        visit: impl FnMut(Event) -> io::Result<()>,
+    ) -> Result<Vec<String>> {
+        read_events(&mut self.recording, &self.path, visit)
+    }
+
+    pub fn cannot_read(&self) -> String {
+        cannot_read(&self.path)
+    }
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!(
+        "cannot read {}",
+        if path == "-" { "standard input".into() } else { path.to_string_lossy() }
+    )
+}
+
+fn read_events(
+    file: &mut File,
+    path: &Path,
+    mut visit: impl FnMut(Event) -> io::Result<()>,
+) -> Result<Vec<String>> {
+    file.rewind().with_context(|| cannot_read(path))?;
+    let mut reader = Reader::new(file).with_context(|| cannot_read(path))?;
+    while let Some(event) = reader.next_event().with_context(|| cannot_read(path))? {
+        visit(event)?;
+    }
+    Ok(reader.damage().warnings())
+}
+
+fn as_recording(
+    path: &Path,
+    supplied: Vec<Arc<Binary>>,
+    warnings: &mut Vec<String>,
+) -> Result<File> {
+    let mut file = match File::open(if path == "-" { Path::new("/dev/stdin") } else { path }) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            bail!("there is no such file; make one with: coreglass record -- COMMAND")
+        }
+        opened => opened?,
+    };
+    let metadata = file.metadata()?;
+    if metadata.is_dir() {
+        bail!("it is a folder; name a recording or a perf.data file");
+    }
+    let mut start = first_bytes(&mut file)?;
+    if start.starts_with(GZIP_MAGIC) {
+        let mut unpacked = MultiGzDecoder::new(io::Cursor::new(start).chain(file));
+        start = first_bytes(&mut unpacked).context("its gzip data is damaged")?;
+        file = spool(&start, unpacked, warnings)?;
+    } else if metadata.is_file() {
+        check_format(&start)?;
+    } else {
+        file = spool(&start, file, warnings)?;
+    }
+    if is_perf_data(&start) {
+        let written = Some(if metadata.is_file() {
+            metadata.modified()?
+        } else {
+            std::time::SystemTime::now()
+        });
+        rewrite(|writer| {
+            Ok(import(file, ImportOptions { supplied, written }, &mut |event| writer.write(event))?)
+        })
+    } else if supplied.is_empty() {
+        Ok(file)
+    } else {
+        rewrite(|writer| {
+            let (mut renamer, mut events) = (Renamer::new(supplied), Vec::new());
+            warnings.extend(read_events(&mut file, path, |event| {
+                renamer.pass(event, &mut events);
+                events.drain(..).try_for_each(|event| writer.write(&event))
+            })?);
+            renamer.finish(&mut events);
+            Ok(events.iter().try_for_each(|event| writer.write(event))?)
+        })
+    }
+}
+
+fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    input.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+fn check_format(start: &[u8]) -> Result<()> {
+    match start {
+        [] => bail!("it is empty; record again"),
+        _ if MAGIC.starts_with(start) || is_perf_data(start) => Ok(()),
+        [0x7f, b'E', b'L', b'F', ..] => {
+            bail!("it is a program; profile it with: coreglass record -- PROGRAM")
+        }
+        [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', ..]
+        | [b'B', b'Z', b'h', ..]
+        | [b'P', b'K', 3, 4, ..] => {
+            bail!("it is compressed, and only gzip is read directly; unpack it first")
+        }
+        _ => bail!("it is neither a coreglass recording nor a perf.data file"),
+    }
+}
+
+fn temporary_file() -> Result<File> {
+    tempfile::tempfile().with_context(|| {
+        format!("no temporary file can be made in {}; set TMPDIR", std::env::temp_dir().display())
+    })
+}
+
+/// Copies a stream, whose `start` has been read, to where it can be read again.
+fn spool(start: &[u8], rest: impl Read, warnings: &mut Vec<String>) -> Result<File> {
+    check_format(start)?;
+    let mut file = temporary_file()?;
+    match io::copy(&mut start.chain(rest).take(MAX_SPOOLED + 1), &mut file) {
+        Ok(..=MAX_SPOOLED) => {}
+        Ok(_) => bail!("it is larger than 32 GiB; save it as a plain file first"),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::UnexpectedEof
+                    | io::ErrorKind::InvalidInput
+                    | io::ErrorKind::InvalidData
+            ) =>
+        {
+            warnings.push(format!(
+                "the gzip data is cut or damaged ({error}); what came before was read"
+            ));
+        }
+        Err(error) => return Err(error).context("copying it to a temporary file failed"),
+    }
+    Ok(file)
+}
+
+fn rewrite(fill: impl FnOnce(&mut Writer<BufWriter<File>>) -> Result<()>) -> Result<File> {
+    let mut writer = Writer::new(BufWriter::new(temporary_file()?))?;
+    fill(&mut writer)?;
+    Ok(writer.finish()?.into_inner()?)
+}

@@ -1,0 +1,68 @@
+//! The `coreglass` command.
+#![forbid(unsafe_code)]
+
+mod commands;
+mod destination;
+mod filters;
+mod input;
+mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{doctor, export, record, report};
+
+/// See what the CPU really did: which functions and instructions ran, and where threads waited.
+#[derive(Parser)]
+#[command(name = "coreglass", version, after_help = EXAMPLES, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  coreglass record -- xz -k big.tar     profile a command and print a summary
+  coreglass report --view mix           which instructions ran
+  coreglass export --to perfetto -o trace.pftrace
+  coreglass doctor                      what this machine offers";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sample a command, running processes, a cgroup or the whole machine
+    Record(record::Arguments),
+    /// Show a recording or a perf.data file as a table
+    Report(report::Arguments),
+    /// Convert a recording or a perf.data file for another tool
+    Export(export::Arguments),
+    /// Say what this machine offers, why the rest is missing, and the fix
+    Doctor(doctor::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Record(arguments) => return record::run(arguments),
+        Command::Report(arguments) => report::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if let Some(wrong_call) = error.downcast_ref::<clap::Error>() {
+        wrong_call.exit();
+    }
+    // Whoever closed the pipe has all that they wanted.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    terminal::complain(&error);
+    ExitCode::FAILURE
+}
+
+/// An error that exits 2, as those that clap finds itself do.
+fn wrong_call(message: &str) -> anyhow::Error {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).into()
+}

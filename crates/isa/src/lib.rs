@@ -1,0 +1,134 @@
+//! Decodes machine instructions and says what sort each is.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![forbid(unsafe_code)]
+
+mod aarch64;
+mod kinds;
+mod x86;
+
+use coreglass_model::event::Arch;
+pub use kinds::{Category, Class, Width};
+pub use x86::frame_pointer_offset;
+
+/// A decoded instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instruction {
+    /// Where it is.
+    pub address: u64,
+    /// Its length in bytes.
+    pub length: u8,
+    /// Where execution goes next.
+    pub flow: Flow,
+    /// Its lower-case name.
+    pub mnemonic: &'static str,
+    /// The CPU feature that it needs, or `BASE`.
+    pub extension: &'static str,
+    /// What it does.
+    pub category: Category,
+    /// Which part of the CPU it exercises.
+    pub class: Class,
+    /// How much data it works on at once.
+    pub width: Width,
+    /// It repeats, and an interrupt in the middle reports its own address (x86's `rep`).
+    pub repeats: bool,
+}
+
+impl Instruction {
+    /// The address that follows it.
+    pub fn end(&self) -> u64 {
+        self.address.wrapping_add(self.length.into())
+    }
+}
+
+/// Where execution goes after an instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// To the next instruction.
+    Next,
+    /// To the target or to the next instruction.
+    Branch(u64),
+    /// To the target, which is `None` if it is computed.
+    Jump(Option<u64>),
+    /// To the target, and later back to the next instruction.
+    Call(Option<u64>),
+    /// To the caller.
+    Return,
+    /// Nowhere: it always faults.
+    Trap,
+}
+
+/// Decodes the first instruction of `bytes`, which are at `address`.
+pub fn decode(arch: Arch, bytes: &[u8], address: u64) -> Option<Instruction> {
+    match arch {
+        Arch::X86_64 => x86::decode(64, bytes, address),
+        Arch::X86 => x86::decode(32, bytes, address),
+        Arch::Aarch64 => aarch64::decode(bytes, address),
+        Arch::Other => None,
+    }
+}
+
+/// Decodes all of `bytes` in order, stepping over whatever is not an instruction.
+pub fn decode_all(arch: Arch, bytes: &[u8], start: u64) -> impl Iterator<Item = Instruction> {
+    let step = if arch == Arch::Aarch64 { 4 } else { 1 };
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        while offset < bytes.len() {
+            let decoded = decode(arch, &bytes[offset..], start.wrapping_add(offset as u64));
+            offset += decoded.map_or(step, |instruction| instruction.length.into());
+            if decoded.is_some() {
+                return decoded;
+            }
+        }
+        None
+    })
+}
+
+/// The usual instruction for a call, a return or a computed jump, to stand for one that is known
+/// to have run although its address is not.
+pub fn typical(arch: Arch, flow: Flow) -> Option<Instruction> {
+    let bytes: &[u8] = match (arch, flow) {
+        (Arch::Aarch64, Flow::Call(_)) => b"\0\0\0\x94",
+        (Arch::Aarch64, Flow::Return) => b"\xc0\x03\x5f\xd6",
+        (Arch::Aarch64, Flow::Jump(_)) => b"\0\0\x1f\xd6",
+        (_, Flow::Call(_)) => b"\xe8\0\0\0\0",
+        (_, Flow::Return) => b"\xc3",
+        (_, Flow::Jump(_)) => b"\xff\xe0",
+        _ => return None,
+    };
+    decode(arch, bytes, 0)
+}
+
+/// The earliest offset from which `bytes` decode cleanly up to their very end.
+///
+/// x86 cannot be decoded backwards, but a forward decode falls into step within a few
+/// instructions. This finds the instructions before a known one when no function start is known.
+pub fn earliest_start(arch: Arch, bytes: &[u8]) -> usize {
+    let mut reaches_end = vec![false; bytes.len() + 1];
+    reaches_end[bytes.len()] = true;
+    for offset in (0..bytes.len()).rev() {
+        let aligned = arch != Arch::Aarch64 || (bytes.len() - offset).is_multiple_of(4);
+        reaches_end[offset] = aligned
+            && decode(arch, &bytes[offset..], 0)
+                .is_some_and(|instruction| reaches_end[offset + usize::from(instruction.length)]);
+    }
+    reaches_end.iter().position(|&reaches| reaches).unwrap_or(bytes.len())
+}
+
+/// Whether `bytes` can end in a call, as those before a return address must.
+pub fn ends_in_call(arch: Arch, bytes: &[u8]) -> bool {
+    (0..bytes.len()).any(|offset| {
+        decode(arch, &bytes[offset..], offset as u64).is_some_and(|instruction| {
+            matches!(instruction.flow, Flow::Call(_)) && instruction.end() == bytes.len() as u64
+        })
+    })
+}
+
+/// The address of the table slot that the PLT stub in `bytes` jumps through.
+pub fn plt_slot(arch: Arch, bytes: &[u8], address: u64) -> Option<u64> {
+    match arch {
+        Arch::X86_64 => x86::plt_slot(bytes, address),
+        Arch::Aarch64 => aarch64::plt_slot(bytes, address),
+        Arch::X86 | Arch::Other => None,
+    }
+}

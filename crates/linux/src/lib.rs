@@ -1,0 +1,27 @@
+//! Safe wrappers over perf events, ptrace, procfs and sysfs. All of the product's unsafe code is here.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![allow(unsafe_code)]
+
+pub mod files;
+pub mod launch;
+pub mod memory;
+pub mod perf;
+pub mod procfs;
+pub mod ptrace;
+pub mod signals;
+pub mod sysfs;
+pub mod system;
+
+use std::io;
+
+/// Turns the C library's "-1 and errno" into a result.
+fn checked<T: PartialEq + From<i8>>(returned: T) -> io::Result<T> {
+    if returned == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(returned) }
+}
+
+/// An error's text without the "(os error N)" that the standard library appends.
+pub fn error_text(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or(&text).to_owned()
+}

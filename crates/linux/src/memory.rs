@@ -1,0 +1,29 @@
+//! Reading another process's memory.
+
+/// Up to `length` bytes from `address` in the process of thread `tid`.
+///
+/// It stops at the first page that cannot be read, and gives nothing if the process is gone or
+/// may not be inspected.
+pub fn read(tid: u32, address: u64, length: usize) -> Vec<u8> {
+    let mut bytes = Vec::<u8>::with_capacity(length);
+    let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: length };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: length };
+    // SAFETY: the kernel writes at most `length` bytes, which is the vector's capacity, and says
+    // how many; the remote address is never dereferenced here.
+    unsafe {
+        let copied =
+            libc::process_vm_readv(tid as i32, &raw const local, 1, &raw const remote, 1, 0);
+        bytes.set_len(usize::try_from(copied).unwrap_or(0));
+    }
+    bytes.shrink_to_fit();
+    bytes
+}
+
+/// A copy of the vDSO, which is the same in every 64-bit process of this machine.
+pub fn own_vdso() -> Option<Vec<u8>> {
+    let maps = crate::procfs::Procfs::default().maps(std::process::id()).ok()?;
+    let vdso = maps.into_iter().find(|mapping| mapping.path.as_os_str() == "[vdso]")?;
+    let length = (vdso.end - vdso.start) as usize;
+    // SAFETY: the kernel keeps the vDSO mapped, readable and unchanged for our whole life.
+    Some(unsafe { std::slice::from_raw_parts(vdso.start as *const u8, length) }.to_vec())
+}

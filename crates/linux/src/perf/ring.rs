@@ -1,0 +1,89 @@
+//! The buffer that the kernel writes an event's records into.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::PerfEvent;
+use super::abi::record::HEADER_SIZE;
+
+/// Offsets of `data_head` and `data_tail` in the control page.
+const HEAD: usize = 1024;
+const TAIL: usize = 1032;
+
+/// An event with its mapped ring. The kernel drops new records rather than overwrite unread ones.
+pub struct Ring {
+    event: PerfEvent,
+    mapping: MmapRaw,
+    size: usize,
+    /// Holds a record that wraps round the end.
+    joined: Vec<u8>,
+}
+
+impl Ring {
+    /// Maps `size` bytes, which must be a power of two and at least a page.
+    pub fn map(event: PerfEvent, size: usize) -> io::Result<Self> {
+        let length = size + crate::system::page_size();
+        let mapping = MmapOptions::new().len(length).map_raw(event.as_fd().as_raw_fd())?;
+        Ok(Self { event, mapping, size, joined: Vec::new() })
+    }
+
+    /// How many bytes of records it holds at most.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Passes on each waiting record, header included, and gives how many bytes were waiting.
+    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> usize {
+        let mut joined = std::mem::take(&mut self.joined);
+        let head = self.control(HEAD).load(Ordering::Acquire);
+        let first = self.control(TAIL).load(Ordering::Relaxed);
+        let mut tail = first;
+        while tail < head {
+            // Records are 8-byte aligned, so a header never wraps.
+            let offset = tail as usize % self.size;
+            let header = self.unread(offset, HEADER_SIZE);
+            let length = usize::from(u16::from_ne_bytes([header[6], header[7]]));
+            if length < HEADER_SIZE || length as u64 > head - tail {
+                break;
+            }
+            let before_end = length.min(self.size - offset);
+            if before_end == length {
+                visit(self.unread(offset, length));
+            } else {
+                joined.clear();
+                joined.extend_from_slice(self.unread(offset, before_end));
+                joined.extend_from_slice(self.unread(0, length - before_end));
+                visit(&joined);
+            }
+            tail += length as u64;
+            // Freed one by one, because this thread may lose the CPU for long at any point.
+            self.control(TAIL).store(tail, Ordering::Release);
+        }
+        self.control(TAIL).store(head, Ordering::Release);
+        self.joined = joined;
+        (head - first) as usize
+    }
+
+    fn control(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: both offsets are aligned and inside the control page, which lives as long as
+        // `self`, and the kernel accesses these words atomically.
+        unsafe { AtomicU64::from_ptr(self.mapping.as_mut_ptr().add(offset).cast()) }
+    }
+
+    fn unread(&self, offset: usize, length: usize) -> &[u8] {
+        assert!(offset + length <= self.size, "a read past the ring's end");
+        let data = self.mapping.len() - self.size;
+        // SAFETY: the range is inside the mapping, and `drain` asks only for bytes between the tail
+        // and the head, which the kernel leaves alone until the tail has passed them.
+        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(data + offset), length) }
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}

@@ -1,0 +1,188 @@
+//! Stopping and inspecting another thread. Every call must come from the thread that seized it.
+
+use std::io;
+
+use crate::checked;
+
+/// Why a traced thread stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// It was interrupted, is new, or has been woken from a job-control stop.
+    Interrupted,
+    /// Job control stopped its process.
+    JobControl,
+    /// This signal is about to be delivered.
+    Signal(i32),
+    /// It is entering or leaving a system call.
+    SystemCall,
+    /// It made a thread or process, whose id is the [`Tracee::event_message`].
+    Spawned,
+    /// It replaced its program. Its former thread id is the [`Tracee::event_message`].
+    Exec,
+}
+
+impl Stop {
+    pub(crate) fn from_status(status: i32) -> Self {
+        let signal = libc::WSTOPSIG(status);
+        match status >> 16 {
+            0 if signal == libc::SIGTRAP | 0x80 => Self::SystemCall,
+            0 => Self::Signal(signal),
+            libc::PTRACE_EVENT_EXEC => Self::Exec,
+            libc::PTRACE_EVENT_STOP if signal == libc::SIGTRAP => Self::Interrupted,
+            libc::PTRACE_EVENT_STOP => Self::JobControl,
+            _ => Self::Spawned,
+        }
+    }
+}
+
+/// The general registers, in the order of this architecture's `user_regs_struct`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawRegisters(pub [u64; size_of::<libc::user_regs_struct>() / 8]);
+
+/// Which words of [`RawRegisters`] a system call uses.
+#[cfg(not(target_arch = "aarch64"))]
+mod layout {
+    pub const CALL_NUMBER: usize = 15;
+    /// Where the program puts the number, which x86 overwrites with the result.
+    pub const NUMBER_BEFORE_CALL: usize = 10;
+    pub const THIRD_ARGUMENT: usize = 12;
+    pub const RESULT: usize = 10;
+    pub const INSTRUCTION: usize = 16;
+    pub const CALL_LENGTH: u64 = 2;
+}
+
+#[cfg(target_arch = "aarch64")]
+mod layout {
+    pub const CALL_NUMBER: usize = 8;
+    pub const NUMBER_BEFORE_CALL: usize = 8;
+    pub const THIRD_ARGUMENT: usize = 2;
+    pub const RESULT: usize = 0;
+    pub const INSTRUCTION: usize = 32;
+    pub const CALL_LENGTH: u64 = 4;
+}
+
+impl RawRegisters {
+    /// On entering a system call, false for x86's `int 0x80`, whose calls have other numbers.
+    pub fn is_native_call(&self) -> bool {
+        // `syscall` leaves the return address in rcx.
+        cfg!(target_arch = "aarch64") || self.0[11] == self.0[layout::INSTRUCTION]
+    }
+
+    /// On entering a system call, its number.
+    pub fn call_number(&self) -> i64 {
+        self.0[layout::CALL_NUMBER] as i64
+    }
+
+    /// On entering a system call, its third argument.
+    pub fn third_argument(&self) -> u64 {
+        self.0[layout::THIRD_ARGUMENT]
+    }
+
+    /// On leaving a system call, its result.
+    pub fn result(&self) -> i64 {
+        self.0[layout::RESULT] as i64
+    }
+
+    /// Whether `current` is still at the end of the call that was entered with `self`.
+    pub fn is_just_after_call(&self, current: &Self) -> bool {
+        current.0[layout::INSTRUCTION] == self.0[layout::INSTRUCTION]
+    }
+
+    /// The `current` registers, changed so that the call entered with `self` is made again.
+    pub fn repeat_call(&self, mut current: Self) -> Self {
+        current.0[layout::RESULT] = self.0[layout::RESULT];
+        current.0[layout::NUMBER_BEFORE_CALL] = self.0[layout::CALL_NUMBER];
+        current.0[layout::INSTRUCTION] =
+            self.0[layout::INSTRUCTION].wrapping_sub(layout::CALL_LENGTH);
+        current
+    }
+}
+
+/// A traced thread. When the tracing thread ends, the kernel lets it run on undisturbed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tracee(pub u32);
+
+impl Tracee {
+    /// Starts tracing the thread, and all that it starts later, without stopping it.
+    pub fn seize(self) -> io::Result<()> {
+        let options = libc::PTRACE_O_TRACECLONE
+            | libc::PTRACE_O_TRACEFORK
+            | libc::PTRACE_O_TRACEVFORK
+            | libc::PTRACE_O_TRACEEXEC
+            | libc::PTRACE_O_TRACESYSGOOD;
+        self.command(libc::PTRACE_SEIZE as _, options as usize)
+    }
+
+    /// Makes it stop soon, with no signal that it could see.
+    pub fn interrupt(self) -> io::Result<()> {
+        self.command(libc::PTRACE_INTERRUPT as _, 0)
+    }
+
+    /// Lets it run, delivering `signal` unless that is 0.
+    pub fn resume(self, signal: i32) -> io::Result<()> {
+        self.command(libc::PTRACE_CONT as _, signal as usize)
+    }
+
+    /// As [`Self::resume`], and stops it when it next enters or leaves a system call.
+    pub fn resume_until_system_call(self, signal: i32) -> io::Result<()> {
+        self.command(libc::PTRACE_SYSCALL as _, signal as usize)
+    }
+
+    /// Leaves it in its job-control stop, from which SIGCONT can wake it.
+    pub fn listen(self) -> io::Result<()> {
+        self.command(libc::PTRACE_LISTEN as _, 0)
+    }
+
+    /// The id that comes with [`Stop::Spawned`] or [`Stop::Exec`].
+    pub fn event_message(self) -> io::Result<u32> {
+        let mut message: libc::c_ulong = 0;
+        // SAFETY: this request writes one unsigned long through the pointer.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_GETEVENTMSG, self.0, 0usize, &raw mut message)
+        })?;
+        Ok(message as u32)
+    }
+
+    /// Its registers, or `None` if it runs 32-bit code.
+    pub fn registers(self) -> io::Result<Option<RawRegisters>> {
+        let mut registers = RawRegisters([0; _]);
+        let bytes = bytemuck::cast_slice_mut(&mut registers.0);
+        let length = self.transfer(libc::PTRACE_GETREGSET as _, libc::NT_PRSTATUS, bytes)?;
+        Ok((length == size_of::<RawRegisters>()).then_some(registers))
+    }
+
+    /// Changes its registers.
+    pub fn set_registers(self, mut registers: RawRegisters) -> io::Result<()> {
+        let bytes = bytemuck::cast_slice_mut(&mut registers.0);
+        self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, bytes).map(drop)
+    }
+
+    /// On entering a system call with these `registers`, makes it run call `number` instead.
+    pub fn substitute_system_call(
+        self,
+        mut registers: RawRegisters,
+        number: u64,
+    ) -> io::Result<()> {
+        if cfg!(target_arch = "aarch64") {
+            const NT_ARM_SYSTEM_CALL: i32 = 0x404;
+            let mut number = (number as i32).to_ne_bytes();
+            return self
+                .transfer(libc::PTRACE_SETREGSET as _, NT_ARM_SYSTEM_CALL, &mut number)
+                .map(drop);
+        }
+        registers.0[layout::CALL_NUMBER] = number;
+        self.set_registers(registers)
+    }
+
+    fn transfer(self, request: u32, set: i32, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: the kernel touches at most `iov_len` bytes of `bytes`.
+        checked(unsafe { libc::ptrace(request as _, self.0, set as usize, &raw mut buffer) })?;
+        Ok(buffer.iov_len)
+    }
+
+    fn command(self, request: u32, data: usize) -> io::Result<()> {
+        // SAFETY: the requests passed here take a plain number and touch none of our memory.
+        checked(unsafe { libc::ptrace(request as _, self.0, 0usize, data) }).map(drop)
+    }
+}

@@ -1,0 +1,99 @@
+//! Receiving signals as data, with no handlers.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+
+use crate::checked;
+
+/// Blocking SIGXFSZ turns a write past `ulimit -f` into an error that can be reported.
+const TAKEN: [i32; 6] =
+    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGCHLD, libc::SIGXFSZ];
+
+/// A request to stop: Ctrl-C, `kill`, or a closed terminal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StopRequest {
+    /// The signal's number.
+    pub signal: i32,
+    /// The terminal sent it, to the whole foreground process group.
+    pub from_terminal: bool,
+}
+
+/// The signals that a recorder handles itself. It is readable when one has arrived.
+pub struct Signals {
+    queue: File,
+    pub(crate) inherited: Inherited,
+}
+
+/// The signal state that this process started with, which a launched command must get too.
+#[derive(Clone, Copy)]
+pub(crate) struct Inherited {
+    mask: libc::sigset_t,
+    child_action: libc::sighandler_t,
+}
+
+impl Signals {
+    /// Blocks the signals. Call it before starting any thread, as threads inherit the mask.
+    pub fn take_over() -> io::Result<Self> {
+        // SAFETY: every pointer is to a live local; zeroed sets and actions are valid; no handler
+        // is installed; and the new descriptor has no other owner.
+        unsafe {
+            let (mut taken, mut mask) = (std::mem::zeroed(), std::mem::zeroed());
+            // Were SIGCHLD ignored, the kernel would discard the command's exit status.
+            let child_action = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            libc::sigemptyset(&raw mut taken);
+            for signal in TAKEN {
+                let mut action: libc::sigaction = std::mem::zeroed();
+                libc::sigaction(signal, std::ptr::null(), &raw mut action);
+                // `nohup` means that a hang-up is no request to stop.
+                if signal != libc::SIGHUP || action.sa_sigaction != libc::SIG_IGN {
+                    libc::sigaddset(&raw mut taken, signal);
+                }
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const taken, &raw mut mask);
+            let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+            let queue = File::from_raw_fd(checked(libc::signalfd(-1, &raw const taken, flags))?);
+            Ok(Self { queue, inherited: Inherited { mask, child_action } })
+        }
+    }
+
+    /// The next request to stop that has arrived. The other signals only serve to end a wait.
+    pub fn next_stop_request(&self) -> Option<StopRequest> {
+        let mut info = [0i32; size_of::<libc::signalfd_siginfo>() / 4];
+        while (&self.queue).read_exact(bytemuck::cast_slice_mut(&mut info)).is_ok() {
+            let [signal, _, code, ..] = info;
+            if signal != libc::SIGCHLD && signal != libc::SIGXFSZ {
+                // A hang-up goes to the session's leader alone, whoever sends it.
+                let from_terminal = code == libc::SI_KERNEL && signal != libc::SIGHUP;
+                return Some(StopRequest { signal, from_terminal });
+            }
+        }
+        None
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
+
+impl Inherited {
+    /// Uses only calls that are allowed between `fork` and `exec`.
+    pub(crate) fn restore(&self) {
+        // SAFETY: the mask came from the kernel, and the actions are "default" or "ignore".
+        unsafe {
+            libc::signal(libc::SIGCHLD, self.child_action);
+            // Rust's runtime ignores SIGPIPE, which the command must not inherit.
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::sigprocmask(libc::SIG_SETMASK, &raw const self.mask, std::ptr::null_mut());
+        }
+    }
+}
+
+/// Sends a signal to a process.
+pub fn send(pid: u32, signal: i32) -> io::Result<()> {
+    let pid = i32::try_from(pid).ok().filter(|&pid| pid > 0).ok_or(io::ErrorKind::InvalidInput)?;
+    // SAFETY: it takes only numbers.
+    checked(unsafe { libc::kill(pid, signal) }).map(drop)
+}

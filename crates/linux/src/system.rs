@@ -1,0 +1,123 @@
+//! Clocks, limits and scheduling of this process.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::checked;
+
+const SECOND: u64 = 1_000_000_000;
+
+fn clock_ns(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * SECOND + time.tv_nsec as u64
+}
+
+/// `CLOCK_MONOTONIC`, which perf events are told to use and JIT compilers use.
+pub fn monotonic_ns() -> u64 {
+    clock_ns(ClockId::Monotonic)
+}
+
+/// The time since 1970.
+pub fn unix_ns() -> u64 {
+    clock_ns(ClockId::Realtime)
+}
+
+/// The CPU time that this process has used.
+pub fn process_cpu_ns() -> u64 {
+    clock_ns(ClockId::ProcessCPUTime)
+}
+
+/// The CPU time that this thread has used.
+pub fn thread_cpu_ns() -> u64 {
+    clock_ns(ClockId::ThreadCPUTime)
+}
+
+/// The size of a page.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// The host's name.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The running kernel's release.
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+/// The effective user id.
+pub fn user_id() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// How many columns the terminal behind `fd` has, if it is one.
+pub fn terminal_width(fd: BorrowedFd) -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(fd).ok()?;
+    (size.ws_col > 0).then_some(size.ws_col.into())
+}
+
+/// Raises the soft limit to the hard one, and gives it; `None` is unlimited.
+fn raise_limit(resource: Resource) -> Option<u64> {
+    let maximum = getrlimit(resource).maximum;
+    // Failing leaves the lower limit, which is then what is reported.
+    let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    getrlimit(resource).current
+}
+
+/// Allows this process as many open files as it may have. Call it after any target is forked.
+pub fn raise_open_file_limit() -> u64 {
+    raise_limit(Resource::Nofile).unwrap_or(u64::MAX)
+}
+
+/// Allows this process as much locked memory as it may have; `None` is unlimited.
+pub fn raise_locked_memory_limit() -> Option<u64> {
+    raise_limit(Resource::Memlock)
+}
+
+/// Sleeps until one of `fds` is readable or the time is up.
+pub fn wait_readable(fds: &[BorrowedFd], timeout_ns: u64) -> io::Result<()> {
+    let mut polled: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    let timeout =
+        Timespec { tv_sec: (timeout_ns / SECOND) as _, tv_nsec: (timeout_ns % SECOND) as _ };
+    match rustix::event::poll(&mut polled, Some(&timeout)) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Asks for the shortest time slice, so that on waking this thread runs before busy ones.
+///
+/// It needs no privilege and gains no larger share of the CPU. Kernels before 6.12 ignore it.
+pub fn prefer_prompt_wakeups() {
+    // SAFETY: all-zero bytes are a valid `sched_attr`.
+    let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let size = size_of_val(&attr);
+    // SAFETY: `attr` is writable and `size` bytes long.
+    let known = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) } == 0;
+    if known && attr.sched_policy == libc::SCHED_OTHER as u32 {
+        attr.sched_runtime = 100_000;
+        // SAFETY: `attr` was filled by the kernel, its size included. Failure changes nothing.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) };
+    }
+}
+
+/// Runs `work` on a new thread that has its own copy of the descriptor table.
+///
+/// The open-file limit applies to each table, so this is how to hold more descriptors than it
+/// allows. `work` learns whether it got a table. A descriptor that it opens means nothing on other
+/// threads, so it must not hand one over, nor close one that it was given.
+pub fn spawn_with_own_descriptors(
+    work: impl FnOnce(io::Result<()>) + Send + 'static,
+) -> io::Result<std::thread::JoinHandle<()>> {
+    std::thread::Builder::new().name("descriptors".into()).spawn(|| {
+        // SAFETY: no memory is affected. Keeping descriptors to their table is the caller's duty,
+        // which a safe signature cannot enforce; a slip would act on a wrong file.
+        work(checked(unsafe { libc::unshare(libc::CLONE_FILES) }).map(drop));
+    })
+}

@@ -1,0 +1,164 @@
+//! Events that describe the target's code, so that a recording needs no other file.
+//!
+//! An address in a module is the ELF file's own virtual address. Where the file could not be read
+//! it is the offset in the file, and for the kernel and JIT code it is the run-time address.
+
+use prost::{Enumeration, Message};
+
+/// An instruction set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Enumeration)]
+#[repr(i32)]
+pub enum Arch {
+    /// One that coreglass cannot decode.
+    Other = 0,
+    /// 64-bit x86.
+    X86_64 = 1,
+    /// 64-bit Arm.
+    Aarch64 = 2,
+    /// 32-bit x86.
+    X86 = 3,
+}
+
+impl Arch {
+    /// The instruction set that this program runs on.
+    pub fn host() -> Self {
+        Self::from_machine(std::env::consts::ARCH)
+    }
+
+    /// From the name that `uname -m` prints.
+    pub fn from_machine(name: &str) -> Self {
+        match name {
+            "x86_64" => Self::X86_64,
+            "aarch64" | "arm64" => Self::Aarch64,
+            "i386" | "i486" | "i586" | "i686" | "x86" => Self::X86,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// An executable, a library, the kernel, or one process's generated code.
+#[derive(Clone, PartialEq, Message)]
+pub struct Module {
+    /// What addresses refer to it by.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// The path as the target saw it, or a name in brackets.
+    #[prost(string, tag = 2)]
+    pub path: String,
+    /// The GNU build id; empty if there is none.
+    #[prost(bytes, tag = 3)]
+    pub build_id: Vec<u8>,
+    /// Its instruction set.
+    #[prost(enumeration = "Arch", tag = 4)]
+    pub arch: i32,
+    /// What sort of module it is.
+    #[prost(enumeration = "ModuleKind", tag = 5)]
+    pub kind: i32,
+    /// Why its names could not be read, if they could not. A repeated id may add this later.
+    #[prost(string, optional, tag = 6)]
+    pub unreadable: Option<String>,
+}
+
+/// The sorts of [`Module`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum ModuleKind {
+    /// An ELF file or the vDSO.
+    File = 0,
+    /// The kernel with its loadable modules.
+    Kernel = 1,
+    /// Executable memory with no file behind it.
+    Jit = 2,
+}
+
+/// A function that a sample or a stack passed through.
+#[derive(Clone, PartialEq, Message)]
+pub struct Function {
+    /// Its [`Module`].
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// Its first address.
+    #[prost(uint64, tag = 2)]
+    pub start: u64,
+    /// Its length in bytes.
+    #[prost(uint64, tag = 3)]
+    pub size: u64,
+    /// Its demangled name.
+    #[prost(string, tag = 4)]
+    pub name: String,
+    /// Where the name came from.
+    #[prost(enumeration = "NameOrigin", tag = 5)]
+    pub origin: i32,
+}
+
+/// Where a [`Function`]'s name came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum NameOrigin {
+    /// A symbol table, a perf map or a jitdump file.
+    Symbol = 0,
+    /// The file is stripped: the bounds are from its unwind table, and the name from the address.
+    Address = 1,
+}
+
+/// Machine code that starts at an instruction: a whole function where its bounds are known.
+#[derive(Clone, PartialEq, Message)]
+pub struct Code {
+    /// Its [`Module`].
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// The address of the first byte.
+    #[prost(uint64, tag = 2)]
+    pub start: u64,
+    /// The instructions.
+    #[prost(bytes, tag = 3)]
+    pub bytes: Vec<u8>,
+}
+
+/// A file or function name that [`SourceMap`]s share.
+#[derive(Clone, PartialEq, Message)]
+pub struct Text {
+    /// What they refer to it by.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// The name.
+    #[prost(string, tag = 2)]
+    pub value: String,
+}
+
+/// Source lines and inlined calls for a range of addresses, stored by column to compress well.
+///
+/// Rows cover the range in order. Inlined calls are numbered from 1, a caller before its callee.
+#[derive(Clone, PartialEq, Message)]
+pub struct SourceMap {
+    /// The [`Module`].
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// The first row's address.
+    #[prost(uint64, tag = 2)]
+    pub start: u64,
+    /// How many bytes each row covers.
+    #[prost(uint32, repeated, tag = 3)]
+    pub row_sizes: Vec<u32>,
+    /// Each row's file, as a [`Text`].
+    #[prost(uint32, repeated, tag = 4)]
+    pub row_files: Vec<u32>,
+    /// Each row's line, less that of the row before.
+    #[prost(sint32, repeated, tag = 5)]
+    pub row_line_steps: Vec<i32>,
+    /// The innermost inlined call that each row belongs to.
+    #[prost(uint32, repeated, tag = 6)]
+    pub row_inlines: Vec<u32>,
+    /// The function that each inlined call calls, as a [`Text`].
+    #[prost(uint32, repeated, tag = 7)]
+    pub inline_names: Vec<u32>,
+    /// The inlined call that each is made from.
+    #[prost(uint32, repeated, tag = 8)]
+    pub inline_parents: Vec<u32>,
+    /// The file of each call's site, as a [`Text`].
+    #[prost(uint32, repeated, tag = 9)]
+    pub inline_files: Vec<u32>,
+    /// The line of each call's site.
+    #[prost(uint32, repeated, tag = 10)]
+    pub inline_lines: Vec<u32>,
+}

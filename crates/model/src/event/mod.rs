@@ -1,0 +1,72 @@
+//! The events that sources produce, a recording stores and analyses read.
+//!
+//! Each is a protocol buffer message, so a field can be added without a new format version. Never
+//! reuse or renumber a tag, a kind or an enum value: stored recordings depend on them.
+//!
+//! Times are nanoseconds since the recording began. Ids start at 1, and 0 means "none". Samples
+//! hold addresses only; the names, code and lines for those addresses may come later in the stream.
+
+mod code;
+mod run;
+mod sample;
+
+pub use code::{Arch, Code, Function, Module, ModuleKind, NameOrigin, SourceMap, Text};
+pub use run::{Finish, Loss, LossCause, Notice, Progress, Session, Thread, WaitMethod};
+pub use sample::{Counted, Cut, Mechanism, Sample, Source, Stack, Wait};
+
+use prost::Message;
+
+macro_rules! events {
+    ($($kind:literal => $name:ident,)*) => {
+        /// One record of a recording.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Event {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name),)*
+        }
+
+        $(impl From<$name> for Event {
+            fn from(event: $name) -> Self {
+                Self::$name(event)
+            }
+        })*
+
+        impl Event {
+            /// Appends the event's kind, length and fields.
+            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name(event) => {
+                        prost::encoding::encode_varint($kind, out);
+                        prost::encoding::encode_varint(event.encoded_len() as u64, out);
+                        event.encode_raw(out);
+                    })*
+                }
+            }
+
+            /// Gives `None` for a kind that this version does not know.
+            pub(crate) fn decode(kind: u64, fields: &[u8]) -> Result<Option<Self>, prost::DecodeError> {
+                Ok(match kind {
+                    $($kind => Some(Self::$name($name::decode(fields)?)),)*
+                    _ => None,
+                })
+            }
+        }
+    };
+}
+
+events! {
+    1 => Session,
+    2 => Source,
+    3 => Thread,
+    4 => Module,
+    5 => Stack,
+    6 => Sample,
+    7 => Wait,
+    8 => Function,
+    9 => Code,
+    10 => Text,
+    11 => SourceMap,
+    12 => Loss,
+    13 => Notice,
+    14 => Progress,
+    15 => Finish,
+}

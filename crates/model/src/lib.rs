@@ -1,0 +1,12 @@
+//! What every other crate agrees on: events, the recording file, tables and timelines.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![forbid(unsafe_code)]
+
+pub mod bytes;
+pub mod event;
+pub mod recording;
+pub mod table;
+pub mod text;
+pub mod timeline;
+pub mod units;

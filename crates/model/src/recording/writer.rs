@@ -1,0 +1,61 @@
+//! Writes a recording.
+
+use std::io::{self, Write};
+
+use super::chunk::{Header, MAX_RATIO, MAX_RAW_SIZE};
+use super::{MAGIC, VERSION};
+use crate::event::Event;
+
+/// A chunk is closed once it holds this much.
+const CHUNK_TARGET: usize = 1 << 20;
+const ZSTD_LEVEL: i32 = 3;
+
+/// Appends events to a recording. Nothing is stored until a chunk fills or is flushed.
+pub struct Writer<W> {
+    out: W,
+    pending: Vec<u8>,
+    compressor: zstd::bulk::Compressor<'static>,
+}
+
+impl<W: Write> Writer<W> {
+    /// Writes the file's header.
+    pub fn new(mut out: W) -> io::Result<Self> {
+        out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        Ok(Self { out, pending: Vec::new(), compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)? })
+    }
+
+    /// Adds an event.
+    pub fn write(&mut self, event: &Event) -> io::Result<()> {
+        let before = self.pending.len();
+        event.encode(&mut self.pending);
+        if self.pending.len() > MAX_RAW_SIZE {
+            self.pending.truncate(before);
+            return Err(io::Error::other("an event is larger than a chunk may be"));
+        }
+        if self.pending.len() >= CHUNK_TARGET { self.flush() } else { Ok(()) }
+    }
+
+    /// Hands all events so far to the operating system, as one chunk in one write.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        let raw_size = self.pending.len();
+        let packed = self.compressor.compress(&self.pending)?;
+        let worthwhile = packed.len() < raw_size && packed.len() * MAX_RATIO >= raw_size;
+        let stored = if worthwhile { &packed } else { &self.pending };
+        let mut chunk = Vec::with_capacity(Header::SIZE + stored.len());
+        Header { stored_size: stored.len(), raw_size, checksum: crc32fast::hash(stored) }
+            .encode(&mut chunk);
+        chunk.extend_from_slice(stored);
+        self.pending.clear();
+        self.out.write_all(&chunk)?;
+        self.out.flush()
+    }
+
+    /// Flushes, and gives the output back.
+    pub fn finish(mut self) -> io::Result<W> {
+        self.flush()?;
+        Ok(self.out)
+    }
+}

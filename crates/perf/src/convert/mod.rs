@@ -1,0 +1,181 @@
+//! Follows processes through their records, in time order, and writes what it sees as events.
+
+mod files;
+mod jit;
+mod modules;
+mod output;
+mod samples;
+mod stacks;
+mod tasks;
+mod waits;
+
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use coreglass_linux::procfs::Procfs;
+use coreglass_model::event::{Arch, Event, Loss, Notice};
+use coreglass_symbols::describe::Worker;
+use coreglass_symbols::elf::Binary;
+use coreglass_symbols::unwind::Unwinder;
+use foldhash::HashMap;
+use modules::Modules;
+use output::Output;
+use tasks::Tasks;
+
+use crate::record::{Body, Record};
+
+/// Where records come from, which decides what else may be consulted.
+pub enum Origin {
+    /// From processes that are running now, on `CLOCK_MONOTONIC`.
+    Live {
+        /// The time that is zero in the recording.
+        start_ns: u64,
+    },
+    /// From a file, which may be old or from another machine.
+    File(FileOrigin),
+}
+
+/// What tells whether this machine's files are the ones that a perf.data file means.
+#[derive(Default)]
+pub struct FileOrigin {
+    /// The build id that the file gives for each path.
+    pub build_ids: HashMap<std::path::PathBuf, Vec<u8>>,
+    /// Binaries that the user supplied.
+    pub supplied: Vec<Arc<Binary>>,
+    /// Whether it names this host; `None` if it names none.
+    pub same_host: Option<bool>,
+    /// When it was last written.
+    pub written: Option<SystemTime>,
+    /// Its times are on the clock that JIT compilers use.
+    pub monotonic: bool,
+}
+
+/// What the parts of a converter share about their surroundings.
+struct Context {
+    origin: Origin,
+    procfs: Procfs,
+    arch: Arch,
+}
+
+impl Context {
+    fn is_live(&self) -> bool {
+        matches!(self.origin, Origin::Live { .. })
+    }
+
+    /// The wall-clock time of a live record; for a file, a time that is after all of its records.
+    fn wall_time(&self, time_ns: u64) -> Option<SystemTime> {
+        match &self.origin {
+            Origin::Live { .. } => {
+                let age_ns = coreglass_linux::system::monotonic_ns().saturating_sub(time_ns);
+                SystemTime::now().checked_sub(std::time::Duration::from_nanos(age_ns))
+            }
+            Origin::File(file) => file.written,
+        }
+    }
+}
+
+/// Turns records into events.
+pub struct Converter {
+    context: Context,
+    tasks: Tasks,
+    modules: Modules,
+    unwinder: Unwinder,
+    waits: waits::Watchlist,
+    output: Output,
+    describer: Worker,
+    stack_needs: Vec<u64>,
+    /// The newest record's time.
+    now_ns: u64,
+}
+
+impl Converter {
+    /// `arch` is that of the machine which produced the records.
+    pub fn new(origin: Origin, procfs: Procfs, arch: Arch) -> io::Result<Self> {
+        let start_ns = match origin {
+            Origin::Live { start_ns } => Some(start_ns),
+            Origin::File(_) => None,
+        };
+        Ok(Self {
+            describer: Worker::start(procfs.clone(), start_ns.is_some())?,
+            context: Context { origin, procfs, arch },
+            tasks: Tasks::default(),
+            modules: Modules::default(),
+            unwinder: Unwinder::default(),
+            waits: waits::Watchlist::default(),
+            output: Output::new(start_ns),
+            stack_needs: Vec::new(),
+            now_ns: 0,
+        })
+    }
+
+    /// Notes a build id that a stream gives only as it goes.
+    pub fn add_build_id(&mut self, path: std::path::PathBuf, build_id: Vec<u8>) {
+        if let Origin::File(file) = &mut self.context.origin {
+            file.build_ids.insert(path, build_id);
+        }
+    }
+
+    /// Takes the next record.
+    pub fn convert(&mut self, Record { time_ns, pid, tid, body }: Record) {
+        self.now_ns = self.now_ns.max(time_ns);
+        self.output.start_clock(time_ns);
+        let task = tasks::TaskId { pid, tid };
+        match body {
+            Body::Sample(sample) => self.sample(time_ns, task, *sample),
+            Body::Map(map) if map.in_kernel => self.modules.note_kernel_map(&self.context, &map),
+            Body::Map(map) => self.map(time_ns, task, &map),
+            Body::Name { name, exec: true } => self.exec(task, name),
+            Body::Name { name, exec: false } => self.rename(task, name),
+            Body::Fork { parent_pid, parent_tid } => {
+                self.fork(time_ns, task, tasks::TaskId { pid: parent_pid, tid: parent_tid });
+            }
+            Body::Exit => self.exit(time_ns, task),
+            Body::SwitchOut { preempted } => self.switch_out(time_ns, task, preempted),
+            Body::SwitchIn => self.switch_in(time_ns, task),
+            Body::Lost { count, cause } => {
+                let time_ns = self.output.elapsed(time_ns);
+                self.output.push(Loss { time_ns, count, cause: cause.into() });
+            }
+        }
+    }
+
+    /// The events so far. Every record up to `complete_ns` must have been converted.
+    pub fn take_events(&mut self, complete_ns: u64) -> Vec<Event> {
+        self.now_ns = self.now_ns.max(complete_ns);
+        self.announce_long_waits();
+        self.forget_the_dead();
+        let (mut events, requests) = self.output.take();
+        self.describer.exchange(requests, &mut events);
+        events
+    }
+
+    /// For each live stack since the last call, how many bytes of stack it needed at least.
+    pub fn take_stack_needs(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.stack_needs)
+    }
+
+    /// The time reached, on the clock of the records.
+    pub fn now_ns(&self) -> u64 {
+        self.now_ns
+    }
+
+    /// The time reached, as the recording counts it.
+    pub fn elapsed_ns(&self) -> u64 {
+        self.output.elapsed(self.now_ns)
+    }
+
+    /// Ends the waits that are open at `end_ns`, and passes on all remaining events.
+    pub fn finish(mut self, end_ns: u64, mut each: impl FnMut(Vec<Event>)) {
+        self.end_all_waits(end_ns);
+        for process in self.tasks.processes.values_mut() {
+            process.finish(&self.context, &mut self.output);
+        }
+        each(self.take_events(end_ns));
+        if !self.describer.finish(&mut each) {
+            let text =
+                "some names and lines are missing: reading symbols failed unexpectedly".into();
+            each(vec![Notice { text }.into()]);
+        }
+    }
+}

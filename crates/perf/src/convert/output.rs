@@ -1,0 +1,103 @@
+//! Collects a converter's events, and sees that each id is defined before it is used.
+
+use std::sync::Arc;
+
+use coreglass_model::event::{Event, Module};
+use coreglass_symbols::describe::Request;
+use foldhash::HashSet;
+
+use super::modules::LoadedModule;
+use super::stacks::StackTree;
+
+/// An address in the terms of the recording. Module 0 means that nothing was mapped there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub module: u32,
+    pub address: u64,
+}
+
+pub struct Output {
+    /// The record time that is zero in the recording.
+    start_ns: Option<u64>,
+    events: Vec<Event>,
+    requests: Vec<Request>,
+    stacks: StackTree,
+    last_module_id: u32,
+    announced: HashSet<u32>,
+    /// Grows with the code that has been seen, not with time.
+    described: HashSet<(Frame, bool)>,
+}
+
+impl Output {
+    pub fn new(start_ns: Option<u64>) -> Self {
+        Self {
+            start_ns,
+            events: Vec::new(),
+            requests: Vec::new(),
+            stacks: StackTree::default(),
+            last_module_id: 0,
+            announced: HashSet::default(),
+            described: HashSet::default(),
+        }
+    }
+
+    /// A file's recording starts with its first record that has a time.
+    pub fn start_clock(&mut self, time_ns: u64) {
+        self.start_ns = self.start_ns.or(Some(time_ns).filter(|&time_ns| time_ns > 0));
+    }
+
+    pub fn elapsed(&self, time_ns: u64) -> u64 {
+        self.start_ns.map_or(0, |start_ns| time_ns.saturating_sub(start_ns))
+    }
+
+    pub fn push(&mut self, event: impl Into<Event>) {
+        self.events.push(event.into());
+    }
+
+    pub fn request(&mut self, request: Request) {
+        self.requests.push(request);
+    }
+
+    pub fn take(&mut self) -> (Vec<Event>, Vec<Request>) {
+        (std::mem::take(&mut self.events), std::mem::take(&mut self.requests))
+    }
+
+    pub fn new_module_id(&mut self) -> u32 {
+        self.last_module_id += 1;
+        self.last_module_id
+    }
+
+    /// The frame at `address`, and whether it still needs describing. Modules are written on first
+    /// use, because most that are mapped are never sampled.
+    pub fn frame(&mut self, module: &Module, address: u64, running: bool) -> (Frame, bool) {
+        let frame = Frame { module: module.id, address };
+        let new = self.described.insert((frame, running));
+        if new && self.announced.insert(module.id) {
+            self.push(module.clone());
+        }
+        (frame, new)
+    }
+
+    /// The frame for a byte of a mapped file.
+    pub fn file_frame(&mut self, module: &LoadedModule, offset: u64, running: bool) -> Frame {
+        let located = module.locate(offset);
+        let address = located.map_or(offset, |(_, address)| address);
+        let (frame, new) = self.frame(&module.description, address, running);
+        if new && let Some((binary, _)) = located {
+            self.request(Request::File {
+                module: frame.module,
+                binary: Arc::clone(binary),
+                address,
+                running,
+            });
+        }
+        frame
+    }
+
+    /// The id of a stack whose frames are given innermost first; 0 if there are none.
+    pub fn stack(&mut self, frames: &[Frame]) -> u32 {
+        let (id, new_nodes) = self.stacks.intern(frames);
+        self.events.extend(new_nodes.map(Event::from));
+        id
+    }
+}

@@ -1,0 +1,113 @@
+//! Decodes a sample record. Its fields are in the order that `perf_event_open(2)` lists them.
+
+use coreglass_linux::perf::abi::{
+    Attr, REGS_ABI_64, branch, context, flag, format, misc, sample as field,
+};
+use coreglass_model::bytes::Cursor;
+use coreglass_model::event::{Arch, Cut};
+use coreglass_symbols::unwind::{Registers, Snapshot};
+
+use super::Layout;
+use crate::record::{Body, RawSample, Record};
+
+pub fn decode(
+    layout: &Layout,
+    arch: Arch,
+    event_id: u64,
+    flags: u16,
+    mut fields: Cursor,
+) -> Option<Record> {
+    let attr = &layout.attr;
+    let has = |wanted| attr.sample_type & wanted != 0;
+    let mut word = |wanted| if has(wanted) { fields.u64().map(Some) } else { Some(None) };
+    word(field::IDENTIFIER)?;
+    let address = word(field::IP)?;
+    let ids = word(field::TID)?.unwrap_or(0);
+    let time_ns = word(field::TIME)?.unwrap_or(0);
+    for unused in [field::ADDR, field::ID, field::STREAM_ID] {
+        word(unused)?;
+    }
+    let cpu = word(field::CPU)?.map(|cpu| cpu as u32);
+    let fixed_period = if attr.has(flag::FREQ) { 1 } else { attr.period };
+    let mut sample = Box::new(RawSample {
+        source: layout.source,
+        event_id,
+        address: address.unwrap_or(0),
+        in_kernel: flags & misc::CPUMODE_MASK == misc::KERNEL,
+        exact: flags & misc::EXACT_IP != 0,
+        weight: word(field::PERIOD)?.unwrap_or(fixed_period),
+        cpu,
+        without_snapshot: if has(field::CALLCHAIN) { Cut::Whole } else { Cut::NotRecorded },
+        ..RawSample::default()
+    });
+    if has(field::READ) {
+        skip_counts(attr, &mut fields)?;
+    }
+    if has(field::CALLCHAIN) {
+        let length = fields.u64()?;
+        split_chain(fields.u64s(length)?, &mut sample);
+    }
+    if has(field::RAW) {
+        let length = fields.u32()?;
+        fields.take(length.into())?;
+    }
+    if has(field::BRANCH_STACK) {
+        read_branches(attr, &mut fields, &mut sample)?;
+    }
+    let mut registers = None;
+    if has(field::REGS_USER)
+        && let abi @ 1.. = fields.u64()?
+    {
+        let values = fields.u64s(attr.sample_regs_user.count_ones().into())?;
+        registers = Registers::from_perf(arch, attr.sample_regs_user, values)
+            .filter(|_| abi == REGS_ABI_64);
+    }
+    if has(field::STACK_USER)
+        && let size @ 1.. = fields.u64()?
+    {
+        let copy = fields.take(size)?;
+        let stack = copy.get(..usize::try_from(fields.u64()?).ok()?)?;
+        let stopped_early = stack.len() < copy.len();
+        sample.snapshot =
+            registers.map(|registers| Snapshot { registers, stack: stack.to_vec(), stopped_early });
+    }
+    Some(Record { time_ns, pid: ids as u32, tid: (ids >> 32) as u32, body: Body::Sample(sample) })
+}
+
+fn skip_counts(attr: &Attr, fields: &mut Cursor) -> Option<()> {
+    let count = |mask: u64| u64::from((attr.read_format & mask).count_ones());
+    let members = if attr.read_format & format::GROUP != 0 { fields.u64()? } else { 1 };
+    let per_member = 1 + count(format::ID | format::LOST);
+    let times = count(format::TOTAL_TIME_ENABLED | format::TOTAL_TIME_RUNNING);
+    fields.u64s(members.checked_mul(per_member)?.checked_add(times)?).map(drop)
+}
+
+fn split_chain(chain: impl Iterator<Item = u64>, sample: &mut RawSample) {
+    let mut owner = if sample.in_kernel { context::KERNEL } else { context::USER };
+    for address in chain {
+        match owner {
+            _ if address >= context::MAX => owner = address,
+            context::KERNEL => sample.kernel_chain.push(address),
+            context::USER => sample.user_chain.push(address),
+            _ => {}
+        }
+    }
+}
+
+/// Intel's branch records can hold the open calls, which then serve as the user chain.
+fn read_branches(attr: &Attr, fields: &mut Cursor, sample: &mut RawSample) -> Option<()> {
+    let has = |wanted| attr.branch_sample_type & wanted != 0;
+    let count = fields.u64()?;
+    fields.u64s(has(branch::HW_INDEX).into()).map(drop)?;
+    let entries: Vec<u64> = fields.u64s(count.checked_mul(3)?)?.collect();
+    fields.u64s(if has(branch::COUNTERS) { count } else { 0 }).map(drop)?;
+    if has(branch::CALL_STACK)
+        && let Some(&callee) = entries.get(1)
+    {
+        let innermost = if sample.in_kernel { callee } else { sample.address };
+        // One past each call's first byte, as a return address is one past its last.
+        let calls = entries.iter().step_by(3).map(|call| call.wrapping_add(1));
+        sample.user_chain = [innermost].into_iter().chain(calls).collect();
+    }
+    Some(())
+}

@@ -1,0 +1,213 @@
+//! Reads perf.data, in file or pipe mode, compressed or not.
+
+mod header;
+mod metadata;
+mod stream;
+
+use std::io::{self, BufReader, Read, Seek};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use coreglass_linux::perf::abi::{flag, record::HEADER_SIZE};
+use coreglass_linux::procfs::Procfs;
+use coreglass_model::bytes::Cursor;
+use coreglass_model::event::{Event, Finish, Notice, Session, WaitMethod};
+use coreglass_model::units::counted;
+use coreglass_symbols::elf::Binary;
+use foldhash::HashSet;
+use metadata::Metadata;
+use stream::{Ending, kind};
+
+use crate::convert::{Converter, FileOrigin, Origin};
+use crate::record::{Body, Record};
+use crate::{Decoded, Sorter, describe_event};
+
+const CLOCK_MONOTONIC: i32 = 1;
+
+/// Whether these first bytes are those of some sort of perf.data file.
+pub fn is_perf_data(start: &[u8]) -> bool {
+    [header::MAGIC, header::SWAPPED_MAGIC, header::OLD_MAGIC]
+        .iter()
+        .any(|magic| start.starts_with(*magic))
+}
+
+/// Why nothing can be saved from a perf.data file.
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    /// The magic number is byte-swapped.
+    #[error("it is from a big-endian machine, which coreglass does not read")]
+    BigEndian,
+    /// The magic number is that of version 1.
+    #[error("it is in perf's first format, from before 2012; record again with a newer perf")]
+    TooOld,
+    /// `perf record --threads` keeps its samples in other files.
+    #[error(
+        "its samples are in other files of its folder; merge them with `perf inject -i FOLDER -o FILE`"
+    )]
+    Directory,
+    /// The header or the list of events is unusable.
+    #[error("{0}, so its samples cannot be interpreted; record again or copy the file anew")]
+    Damaged(&'static str),
+    /// Reading or writing failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// What helps to find the binaries that a file refers to.
+#[derive(Default)]
+pub struct ImportOptions {
+    /// Binaries that the user supplied.
+    pub supplied: Vec<Arc<Binary>>,
+    /// When the file was last written.
+    pub written: Option<SystemTime>,
+}
+
+/// Converts a perf.data file, passing its events to `write`.
+pub fn import(
+    input: impl Read + Seek,
+    options: ImportOptions,
+    write: &mut dyn FnMut(&Event) -> io::Result<()>,
+) -> Result<(), ImportError> {
+    let mut input = BufReader::with_capacity(1 << 18, input);
+    let mut importer = Importer {
+        metadata: Metadata::default(),
+        options,
+        converter: None,
+        sorter: Sorter::default(),
+        sources: HashSet::default(),
+        unknown_records: 0,
+        trace_bytes: 0,
+        write,
+    };
+    let data = header::read(&mut input, &mut importer.metadata)?;
+    let ending = stream::for_each_record(input.take(data.size), |record| importer.take(record))?;
+    if importer.metadata.events.is_empty() {
+        return Err(ImportError::Damaged("it describes no events"));
+    }
+    let flaw = match ending {
+        Ending::Damaged => Some("the perf.data file is damaged, and was read up to the damage"),
+        Ending::Cut => Some("the perf.data file is cut, and was read up to its last whole record"),
+        Ending::Clean => data.flaw,
+    };
+    Ok(importer.finish(flaw)?)
+}
+
+struct Importer<'a> {
+    metadata: Metadata,
+    options: ImportOptions,
+    /// Started by the first record, because in a pipe the metadata comes as records before it.
+    converter: Option<Converter>,
+    sorter: Sorter,
+    sources: HashSet<u32>,
+    unknown_records: u64,
+    trace_bytes: u64,
+    write: &'a mut dyn FnMut(&Event) -> io::Result<()>,
+}
+
+impl Importer<'_> {
+    fn take(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let mut body = Cursor(&bytes[HEADER_SIZE..]);
+        match Cursor(bytes).u32().unwrap_or(0) {
+            kind::ATTR => drop(self.metadata.read_attr_record(body)),
+            kind::FEATURE => {
+                drop(body.u64().and_then(|feature| self.metadata.read_feature(feature, body)))
+            }
+            kind::EVENT_UPDATE => drop(self.metadata.read_event_update(body)),
+            kind::BUILD_ID => {
+                if let Some((path, id)) = metadata::read_build_id(&mut Cursor(bytes)) {
+                    match &mut self.converter {
+                        Some(converter) => converter.add_build_id(path, id),
+                        None => drop(self.metadata.build_ids.insert(path, id)),
+                    }
+                }
+            }
+            kind::FINISHED_ROUND => {
+                let ready = self.sorter.end_round();
+                self.convert(ready)?;
+            }
+            kind::AUXTRACE => {
+                self.trace_bytes = self.trace_bytes.saturating_add(body.u64().unwrap_or(0))
+            }
+            kind::ATTR..=kind::LAST_KNOWN => {}
+            _ => match self.metadata.decoder.decode(bytes) {
+                Decoded::Record(record) => {
+                    self.sorter.push(record);
+                    let overflow = self.sorter.relieve();
+                    self.convert(overflow)?;
+                }
+                Decoded::Ignored => {}
+                Decoded::Unknown => self.unknown_records += 1,
+            },
+        }
+        Ok(())
+    }
+
+    fn convert(&mut self, records: Vec<Record>) -> io::Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        let mut converter = self.take_converter()?;
+        for record in records {
+            // Only events that have samples are written; perf adds others for its own purposes.
+            if let Body::Sample(sample) = &record.body
+                && self.sources.insert(sample.source)
+                && let Some((attr, name)) = self.metadata.events.get(sample.source as usize - 1)
+            {
+                (self.write)(&describe_event(sample.source, attr, name.as_deref()).into())?;
+            }
+            converter.convert(record);
+        }
+        converter.take_events(0).iter().try_for_each(&mut self.write)?;
+        self.converter = Some(converter);
+        Ok(())
+    }
+
+    fn take_converter(&mut self) -> io::Result<Converter> {
+        if let Some(converter) = self.converter.take() {
+            return Ok(converter);
+        }
+        let metadata = &mut self.metadata;
+        let attrs = || metadata.events.iter().map(|(attr, _)| attr);
+        let switches = attrs().any(|attr| attr.has(flag::CONTEXT_SWITCH));
+        let monotonic =
+            attrs().any(|attr| attr.has(flag::USE_CLOCKID) && attr.clockid == CLOCK_MONOTONIC);
+        let wait_method =
+            if switches { WaitMethod::SwitchRecords } else { WaitMethod::NotMeasured };
+        let session = Session { wait_method: wait_method.into(), ..metadata.session.clone() };
+        let origin = FileOrigin {
+            build_ids: std::mem::take(&mut metadata.build_ids),
+            supplied: self.options.supplied.clone(),
+            same_host: (!session.host.is_empty())
+                .then(|| session.host == coreglass_linux::system::host_name()),
+            written: self.options.written,
+            monotonic,
+        };
+        (self.write)(&session.into())?;
+        Converter::new(Origin::File(origin), Procfs::default(), metadata.decoder.arch)
+    }
+
+    fn finish(mut self, flaw: Option<&str>) -> io::Result<()> {
+        let rest = self.sorter.release_until(u64::MAX);
+        self.convert(rest)?;
+        let converter = self.take_converter()?;
+        let (time_ns, end_ns) = (converter.elapsed_ns(), converter.now_ns());
+        let mut events = Vec::new();
+        converter.finish(end_ns, |more| events.extend(more));
+        let unknown = (self.unknown_records > 0).then(|| {
+            format!(
+                "skipped {} of the perf.data file",
+                counted(self.unknown_records, "unknown record")
+            )
+        });
+        let trace = (self.trace_bytes > 0).then(|| {
+            format!(
+                "the file also holds {} of hardware trace, which is not decoded",
+                coreglass_model::units::size(self.trace_bytes)
+            )
+        });
+        let notices = [flaw.map(str::to_owned), unknown, trace].into_iter().flatten();
+        events.extend(notices.map(|text| Notice { text }.into()));
+        events.push(Finish { time_ns, ..Finish::default() }.into());
+        events.iter().try_for_each(self.write)
+    }
+}

@@ -1,0 +1,136 @@
+//! What the kernel reports, in a form that no longer depends on how the event was opened.
+
+use std::path::PathBuf;
+
+use coreglass_linux::procfs::Mapping;
+use coreglass_model::event::{Cut, LossCause};
+use coreglass_symbols::unwind::Snapshot;
+
+/// Something that happened to a thread.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// When, on the source's own clock; 0 for the state at the start.
+    pub time_ns: u64,
+    /// The process.
+    pub pid: u32,
+    /// The thread.
+    pub tid: u32,
+    /// What.
+    pub body: Body,
+}
+
+/// The sorts of [`Record`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    /// It was sampled.
+    Sample(Box<RawSample>),
+    /// It mapped executable memory.
+    Map(Box<Map>),
+    /// It got a new name, or a new program.
+    Name {
+        /// The name.
+        name: String,
+        /// Whether by `exec`, which empties the address space.
+        exec: bool,
+    },
+    /// It was created: as a process if its pid differs from its parent's.
+    Fork {
+        /// The process that created it.
+        parent_pid: u32,
+        /// The thread that created it.
+        parent_tid: u32,
+    },
+    /// It ended.
+    Exit,
+    /// It left the CPU.
+    SwitchOut {
+        /// It could have run on.
+        preempted: bool,
+    },
+    /// It came back onto a CPU.
+    SwitchIn,
+    /// Records were lost; no thread is meant.
+    Lost {
+        /// How many.
+        count: u64,
+        /// Why.
+        cause: LossCause,
+    },
+}
+
+/// A sample before unwinding. All addresses are run-time ones.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RawSample {
+    /// The id of its [`Source`](coreglass_model::event::Source).
+    pub source: u32,
+    /// The kernel's id of the event that took it.
+    pub event_id: u64,
+    /// The sampled instruction.
+    pub address: u64,
+    /// Whether that is the kernel's.
+    pub in_kernel: bool,
+    /// The hardware vouches for the address.
+    pub exact: bool,
+    /// How much the source counted since its last sample.
+    pub weight: u64,
+    /// The CPU.
+    pub cpu: Option<u32>,
+    /// The kernel's own stack: the interrupted address, then return addresses.
+    pub kernel_chain: Vec<u64>,
+    /// The same for user code, as the kernel found it by frame pointers.
+    pub user_chain: Vec<u64>,
+    /// User registers and stack.
+    pub snapshot: Option<Snapshot>,
+    /// What to say if there is neither a snapshot nor a user chain, or the chain is doubtful.
+    pub without_snapshot: Cut,
+}
+
+/// Executable memory.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Map {
+    /// Its first address.
+    pub start: u64,
+    /// The address past its last.
+    pub end: u64,
+    /// Where in the file it starts.
+    pub offset: u64,
+    /// Which file.
+    pub file: FileIdentity,
+    /// It belongs to the kernel.
+    pub in_kernel: bool,
+}
+
+/// All that is known to tell a mapped file from another that later has its path.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileIdentity {
+    /// Its path, or a name for memory that has no file.
+    pub path: PathBuf,
+    /// Its build id; empty if unknown.
+    pub build_id: Vec<u8>,
+    /// Its inode; 0 if unknown.
+    pub inode: u64,
+}
+
+impl From<Mapping> for Map {
+    fn from(Mapping { start, end, offset, inode, path, .. }: Mapping) -> Self {
+        let file = FileIdentity { path, build_id: Vec::new(), inode };
+        Self { start, end, offset, file, in_kernel: false }
+    }
+}
+
+impl Record {
+    /// About how much memory it holds.
+    pub fn footprint(&self) -> usize {
+        size_of::<Self>()
+            + match &self.body {
+                Body::Sample(sample) => {
+                    size_of::<RawSample>()
+                        + 8 * (sample.kernel_chain.len() + sample.user_chain.len())
+                        + sample.snapshot.as_ref().map_or(0, |snapshot| snapshot.stack.len())
+                }
+                Body::Map(map) => size_of::<Map>() + map.file.path.as_os_str().len(),
+                Body::Name { name, .. } => name.len(),
+                _ => 0,
+            }
+    }
+}

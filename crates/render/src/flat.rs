@@ -1,0 +1,47 @@
+//! A report as the single table that JSON and CSV both hold.
+
+use coreglass_model::table::{Cell, Report};
+
+pub struct Flat {
+    pub keys: Vec<&'static str>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+/// A summary's columns are fixed, so that they do not depend on which views have data.
+const SUMMARY_KEYS: [&str; 9] = [
+    "view",
+    "name",
+    "module",
+    "self_share",
+    "total_share",
+    "share",
+    "time_share",
+    "blocked_ns",
+    "preempted_ns",
+];
+
+impl Flat {
+    pub fn of(report: &Report) -> Self {
+        if let [table] = &report.tables[..]
+            && table.view == report.view
+        {
+            return Self {
+                keys: table.columns.iter().map(|column| column.key).collect(),
+                rows: table.rows.clone(),
+            };
+        }
+        let mut rows = Vec::new();
+        for table in &report.tables {
+            let cell =
+                |row: &[Cell], key| match table.columns.iter().position(|column| column.key == key)
+                {
+                    Some(index) => row[index].clone(),
+                    None => (key == "view").then_some(table.view).into(),
+                };
+            rows.extend(
+                table.rows.iter().map(|row| SUMMARY_KEYS.map(|key| cell(row, key)).to_vec()),
+            );
+        }
+        Self { keys: SUMMARY_KEYS.to_vec(), rows }
+    }
+}

@@ -1,0 +1,79 @@
+//! One JSON object for a report.
+
+use std::io::{self, Write};
+
+use coreglass_model::table::{Cell, Report, Table};
+use coreglass_model::text::is_active;
+use serde_json::{Map, Value, json};
+
+use crate::flat::Flat;
+
+/// Writes the report.
+pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    let Flat { keys, rows } = Flat::of(report);
+    let row = |cells: Vec<Cell>| {
+        keys.iter()
+            .map(|&key| key.to_owned())
+            .zip(cells.into_iter().map(value))
+            .collect::<Map<_, _>>()
+    };
+    // A summary names the view that each part belongs to.
+    let parts = |text: fn(&Table) -> &str| {
+        report.tables.iter().filter(move |table| !text(table).is_empty()).map(move |table| {
+            if table.view == report.view {
+                text(table).to_owned()
+            } else {
+                format!("{}: {}", table.view, text(table))
+            }
+        })
+    };
+    let methods = [report.method.clone()].into_iter().chain(parts(|table| &table.method));
+    let totals = &report.totals;
+    write_value(
+        &json!({
+            "view": report.view,
+            "target": report.target,
+            "method": methods.collect::<Vec<_>>().join("; "),
+            "unit": parts(|table| &table.unit).collect::<Vec<_>>().join("; "),
+            "warnings": report.warnings,
+            "totals": {
+                "samples": totals.samples,
+                "instructions": totals.instructions,
+                "lost": totals.lost,
+                "threads": totals.threads,
+                "selected_samples": totals.selected_samples,
+                "cut_stacks": totals.cut_stacks,
+                "unnamed_samples": totals.unnamed_samples,
+                "duration_ns": totals.duration_ns,
+            },
+            "rows": rows.into_iter().map(row).collect::<Vec<_>>(),
+        }),
+        out,
+    )
+}
+
+/// Writes any value, escaping more than JSON demands, because it may be shown in a terminal.
+pub fn write_value(value: &Value, out: &mut dyn Write) -> io::Result<()> {
+    let mut text = String::new();
+    for character in format!("{value:#}").chars() {
+        // Line breaks inside strings are escaped already.
+        if character != '\n' && is_active(character) {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
+        }
+    }
+    writeln!(out, "{text}")
+}
+
+fn value(cell: Cell) -> Value {
+    match cell {
+        Cell::Missing => Value::Null,
+        Cell::Text(text) => text.into(),
+        Cell::Stack(names) => crate::folded::join(&names).into(),
+        Cell::Share(share) => share.into(),
+        Cell::Count(number) | Cell::Nanoseconds(number) => number.into(),
+        Cell::Id(number) => number.into(),
+        Cell::Flag(flag) => flag.into(),
+    }
+}

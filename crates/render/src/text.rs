@@ -1,0 +1,243 @@
+//! A report for a person at a terminal.
+
+use std::io::{self, Write};
+
+use coreglass_model::table::{Cell, Report, Table};
+use coreglass_model::text::printable;
+use coreglass_model::units::{counted, duration, grouped, percent};
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+const INDENT: &str = "  ";
+const GAP: &str = "  ";
+/// A column of names is never squeezed below this.
+const NARROWEST_NAME: usize = 16;
+
+/// How much room there is, and whether it is a terminal's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Screen {
+    /// Columns. Longer names are shortened and sentences wrapped; `None` leaves all as it is.
+    pub width: Option<usize>,
+    /// Rows of each table; `None` for all.
+    pub rows: Option<usize>,
+    /// Whether to use bold and dim text.
+    pub styled: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Style {
+    Plain = 0,
+    Bold = 1,
+    Dim = 2,
+}
+
+impl Screen {
+    fn line(&self, out: &mut dyn Write, style: Style, text: &str) -> io::Result<()> {
+        match style {
+            Style::Bold | Style::Dim if self.styled => {
+                writeln!(out, "\x1b[{}m{text}\x1b[0m", style as u8)
+            }
+            _ => writeln!(out, "{text}"),
+        }
+    }
+
+    /// Writes text after `lead`, wrapped at spaces and indented under it.
+    pub fn paragraph(&self, out: &mut dyn Write, lead: &str, text: &str) -> io::Result<()> {
+        self.styled_paragraph(out, Style::Plain, lead, text)
+    }
+
+    fn styled_paragraph(
+        &self,
+        out: &mut dyn Write,
+        style: Style,
+        lead: &str,
+        text: &str,
+    ) -> io::Result<()> {
+        let (mut line, mut used, mut empty) = (lead.to_owned(), lead.width(), true);
+        for word in printable(text).split(' ') {
+            if !empty && self.width.is_some_and(|width| used + 1 + word.width() > width) {
+                self.line(out, style, &line)?;
+                (line, used, empty) = (" ".repeat(lead.width()), lead.width(), true);
+            }
+            let space = if std::mem::take(&mut empty) { "" } else { " " };
+            used += space.len() + word.width();
+            line.extend([space, word]);
+        }
+        self.line(out, style, &line)
+    }
+
+    /// Writes each warning as a paragraph.
+    pub fn warnings(&self, out: &mut dyn Write, warnings: &[String]) -> io::Result<()> {
+        warnings.iter().try_for_each(|warning| self.paragraph(out, "note: ", warning))
+    }
+}
+
+/// Writes the report.
+pub fn write(report: &Report, screen: Screen, out: &mut dyn Write) -> io::Result<()> {
+    screen.line(
+        out,
+        Style::Bold,
+        &shorten(&printable(&report.target), screen.width.unwrap_or(usize::MAX)),
+    )?;
+    screen.paragraph(out, "", &report.facts)?;
+    screen.styled_paragraph(out, Style::Dim, "", &report.method)?;
+    for table in &report.tables {
+        writeln!(out)?;
+        let unit = if table.unit.is_empty() { String::new() } else { format!(": {}", table.unit) };
+        screen.styled_paragraph(out, Style::Bold, "", &format!("{}{unit}", table.title))?;
+        if !table.method.is_empty() {
+            screen.styled_paragraph(out, Style::Dim, "", &format!("({})", table.method))?;
+        }
+        write_rows(table, screen, out)?;
+    }
+    if !report.warnings.is_empty() {
+        writeln!(out)?;
+    }
+    screen.warnings(out, &report.warnings)
+}
+
+fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<()> {
+    let rows = &table.rows[..table.rows.len().min(screen.rows.unwrap_or(usize::MAX))];
+    if table.columns.len() == 1 {
+        return rows
+            .iter()
+            .try_for_each(|row| screen.paragraph(out, INDENT, &format_cell(&row[0])));
+    }
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let mut columns: Vec<TextColumn> = (table.columns.iter().enumerate())
+        .filter_map(|(index, column)| {
+            Some(TextColumn::new(column.heading?, rows.iter().map(|row| &row[index])))
+        })
+        .collect();
+    // Numbers come first, where long names cannot push them off the screen.
+    columns.sort_by_key(|column| !column.numeric);
+    if let Some(width) = screen.width {
+        squeeze(&mut columns, width);
+    }
+    for index in 0..=rows.len() {
+        let cells: Vec<_> = columns.iter().map(|column| column.padded(index)).collect();
+        let line = format!("{INDENT}{}", cells.join(GAP));
+        screen.line(out, if index == 0 { Style::Dim } else { Style::Plain }, line.trim_end())?;
+    }
+    match table.rows.len() - rows.len() {
+        0 => Ok(()),
+        hidden => screen.line(
+            out,
+            Style::Dim,
+            &format!("{INDENT}and {}; --top 0 shows all", counted(hidden as u64, "more row")),
+        ),
+    }
+}
+
+struct TextColumn {
+    /// The heading, then each row.
+    texts: Vec<String>,
+    width: usize,
+    numeric: bool,
+    /// A stack starts with its innermost frames, so it is its end that can be spared.
+    is_stack: bool,
+}
+
+impl TextColumn {
+    fn new<'a>(heading: &str, cells: impl Iterator<Item = &'a Cell> + Clone) -> Self {
+        let texts: Vec<_> =
+            [heading.to_owned()].into_iter().chain(cells.clone().map(format_cell)).collect();
+        let is_stack = cells.clone().any(|cell| matches!(cell, Cell::Stack(_)));
+        Self {
+            width: texts.iter().map(|text| text.width()).max().unwrap_or(0),
+            numeric: !is_stack && !cells.clone().any(|cell| matches!(cell, Cell::Text(_))),
+            is_stack,
+            texts,
+        }
+    }
+
+    fn padded(&self, index: usize) -> String {
+        let text = match &self.texts[index] {
+            text if self.is_stack && text.width() > self.width => {
+                format!("{}…", fitting(text.chars(), self.width - 1))
+            }
+            text => shorten(text, self.width),
+        };
+        let padding = " ".repeat(self.width.saturating_sub(text.width()));
+        if self.numeric { padding + &text } else { text + &padding }
+    }
+}
+
+/// Takes room from the widest columns of names until the table fits.
+fn squeeze(columns: &mut [TextColumn], width: usize) {
+    columns
+        .iter_mut()
+        .for_each(|column| column.width = column.width.min(width.max(NARROWEST_NAME)));
+    let used = INDENT.len() + columns.iter().map(|column| column.width + GAP.len()).sum::<usize>()
+        - GAP.len();
+    for _ in width..used {
+        let names =
+            columns.iter_mut().filter(|column| !column.numeric && column.width > NARROWEST_NAME);
+        let Some(widest) = names.max_by_key(|column| column.width) else { break };
+        widest.width -= 1;
+    }
+}
+
+fn format_cell(cell: &Cell) -> String {
+    match cell {
+        Cell::Missing => "-".into(),
+        Cell::Text(text) => printable(text).into_owned(),
+        Cell::Stack(names) => {
+            names.iter().rev().map(|name| printable(name)).collect::<Vec<_>>().join(" < ")
+        }
+        Cell::Share(share) => percent(*share),
+        Cell::Count(count) => grouped(*count),
+        Cell::Id(id) => id.to_string(),
+        Cell::Nanoseconds(ns) => duration(*ns),
+        Cell::Flag(flag) => if *flag { "yes" } else { "no" }.into(),
+    }
+}
+
+/// Leaves out the middle, because a long name's two ends say most.
+fn shorten(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
+    }
+    let head = fitting(text.chars(), width.saturating_sub(1) / 2);
+    let tail = fitting(text.chars().rev(), width.saturating_sub(1 + head.width()));
+    format!("{head}…{}", tail.chars().rev().collect::<String>())
+}
+
+fn fitting(characters: impl Iterator<Item = char>, width: usize) -> String {
+    let mut used = 0;
+    let fits = |character: &char| {
+        used += character.width().unwrap_or(0);
+        used <= width
+    };
+    characters.take_while(fits).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use coreglass_model::table::Column;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(coreglass_testkit::seeded(128))]
+
+        #[test]
+        fn any_name_stays_inert_and_on_the_screen(name in "[a-z計 \\x00-\\x1f\u{9b}\u{202e}]{0,300}", width in 40..200usize) {
+            let table = Table {
+                columns: vec![Column::shown("name", "function"), Column::shown("share", "share")],
+                rows: vec![vec![Cell::Text(name.clone()), Cell::Share(0.5)]],
+                ..Table::default()
+            };
+            let mut out = Vec::new();
+            let report = Report { target: name, tables: vec![table], ..Report::default() };
+            write(&report, Screen { width: Some(width), rows: None, styled: false }, &mut out).unwrap();
+            let text = String::from_utf8(out).unwrap();
+            prop_assert_eq!(text.lines().count(), 7);
+            for line in text.lines() {
+                prop_assert!(line.width() <= width && !line.contains(coreglass_model::text::is_active));
+            }
+        }
+    }
+}

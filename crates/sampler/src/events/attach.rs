@@ -1,0 +1,176 @@
+//! Opens the planned events on a target, and describes what was running before they were.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use coreglass_linux::perf::abi::{Attr, flag};
+use coreglass_linux::perf::{self, Ring, Scope};
+use coreglass_linux::procfs::Procfs;
+use coreglass_linux::system::monotonic_ns;
+use coreglass_model::units::counted;
+use coreglass_perf::Decoder;
+use coreglass_perf::record::{Body, Record};
+use foldhash::HashSet;
+
+use super::descriptors::{Descriptors, Opening, Role};
+use crate::access::{self, Need};
+use crate::session::Setting;
+use crate::{Error, Obstacle, Target};
+
+/// A thread that is born while we attach may be missed by one pass over the threads. Once its
+/// creator has the events it inherits them, so few passes are needed however fast threads come.
+const MAX_PASSES: usize = 6;
+
+/// An event to open for each thread, cgroup or machine. Its index is that of its layout.
+pub struct Blueprint {
+    pub attr: Attr,
+    pub role: Role,
+    pub cpus: Vec<u32>,
+}
+
+pub struct Attacher<'a> {
+    pub setting: &'a Setting<'a>,
+    pub blueprints: &'a [Blueprint],
+    /// Each CPU with its ring.
+    pub rings: Vec<(u32, &'a Ring)>,
+    pub descriptors: &'a mut Descriptors,
+    pub decoder: &'a mut Decoder,
+    pub notices: &'a mut Vec<String>,
+}
+
+impl Attacher<'_> {
+    /// Gives whether events were opened thread by thread on running processes.
+    pub fn attach(&mut self) -> Result<bool, Error> {
+        let Setting { target, procfs, child_pid, .. } = self.setting;
+        let machine_wide = |error: &io::Error| {
+            access::perf_obstacle(procfs, Need::Machine, error, perf::is_filtered_or_absent())
+        };
+        match target {
+            Target::Command(_) => {
+                let pid = child_pid.unwrap_or_default();
+                self.open_all(Scope::Thread(pid)).map_err(|error| self.failure(pid, error))?;
+            }
+            Target::Processes(_) => return self.attach_threads().map(|()| true),
+            Target::Machine => {
+                self.open_all(Scope::Machine).map_err(|error| self.blocked(machine_wide(&error)))?
+            }
+            Target::Cgroup(path) => {
+                let directory = File::open(path).map_err(Error::while_trying("open the cgroup"))?;
+                if let Err(error) = self.open_all(Scope::Cgroup(directory.as_raw_fd())) {
+                    let cause = match error.kind() {
+                        io::ErrorKind::PermissionDenied => machine_wide(&error).cause,
+                        _ => "its hierarchy has no perf_event controller".into(),
+                    };
+                    self.notices.push(format!(
+                        "processes that were moved into the cgroup after the start are missing, because {cause}"
+                    ));
+                    return self.attach_threads().map(|()| true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn attach_threads(&mut self) -> Result<(), Error> {
+        let Setting { target, procfs, .. } = self.setting;
+        let (mut seen, mut refused) = (HashSet::default(), HashSet::default());
+        for _ in 0..MAX_PASSES {
+            let before = seen.len();
+            for pid in target.members(procfs) {
+                for tid in procfs.threads(pid).into_iter().filter(|&tid| seen.insert(tid)) {
+                    let named = matches!(target, Target::Processes(pids) if pids.contains(&pid));
+                    match self.open_all(Scope::Thread(tid)) {
+                        Ok(()) => {}
+                        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !named => {
+                            refused.insert(pid);
+                        }
+                        Err(error) => return Err(self.failure(pid, error)),
+                    }
+                }
+            }
+            if seen.len() == before {
+                break;
+            }
+        }
+        if let Some(&pid) = refused.iter().min() {
+            let cause = access::process_obstacle(procfs, pid).cause;
+            let count = counted(refused.len() as u64, "program");
+            self.notices.push(format!("{count} could not be sampled; for process {pid}, {cause}"));
+        }
+        if let Some(Obstacle { cause, fix }) = access::inspection_obstacle(procfs) {
+            self.notices.push(format!(
+                "blocked stacks and JIT code may be missing, because {cause}; {fix}"
+            ));
+        }
+        Ok(())
+    }
+
+    fn open_all(&mut self, scope: Scope) -> io::Result<()> {
+        for (layout, blueprint) in self.blueprints.iter().enumerate() {
+            let inherit = if matches!(scope, Scope::Thread(_)) { flag::INHERIT } else { 0 };
+            let attr = Attr { flags: blueprint.attr.flags | inherit, ..blueprint.attr };
+            for &(cpu, ring) in self.rings.iter().filter(|(cpu, _)| blueprint.cpus.contains(cpu)) {
+                let opening = Opening {
+                    attr,
+                    role: blueprint.role,
+                    scope,
+                    cpu,
+                    ring: ring.as_fd().as_raw_fd(),
+                };
+                self.decoder.add_id(self.descriptors.open(opening)?, layout);
+            }
+        }
+        Ok(())
+    }
+
+    fn failure(&self, pid: u32, cause: io::Error) -> Error {
+        match cause.raw_os_error() {
+            Some(libc::EACCES | libc::EPERM) => {
+                self.blocked(access::process_obstacle(&self.setting.procfs, pid))
+            }
+            Some(libc::EMFILE) => self
+                .blocked(Obstacle::new("it needs more open files than allowed", "raise ulimit -n")),
+            _ => Error::System { action: "open a perf event", cause },
+        }
+    }
+
+    fn blocked(&self, obstacle: Obstacle) -> Error {
+        Error::Blocked { action: format!("record {}", self.setting.target.name()), obstacle }
+    }
+}
+
+/// Records for the names, mappings and sleep of processes that are running already.
+///
+/// Call it once the context events run, so that nothing can fall between the two.
+pub fn describe_running(
+    procfs: &Procfs,
+    pids: &[u32],
+    off_cpu: bool,
+    mut push: impl FnMut(Record),
+) {
+    for &pid in pids {
+        let mut living = None;
+        for tid in procfs.threads(pid) {
+            let time_ns = monotonic_ns();
+            let Some(stat) = procfs.stat(tid).filter(|stat| stat.state != 'Z') else { continue };
+            living.get_or_insert(tid);
+            push(Record {
+                time_ns: 0,
+                pid,
+                tid,
+                body: Body::Name { name: stat.name, exec: false },
+            });
+            if off_cpu && stat.state != 'R' {
+                push(Record { time_ns, pid, tid, body: Body::SwitchOut { preempted: false } });
+            }
+        }
+        let (Some(tid), time_ns) = (living, monotonic_ns()) else { continue };
+        for mapping in
+            procfs.maps(tid).unwrap_or_default().into_iter().filter(|mapping| mapping.executable)
+        {
+            push(Record { time_ns, pid, tid, body: Body::Map(Box::new(mapping.into())) });
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Holds the open events, of which there may be more than the open-file limit allows.
+//!
+//! Attaching takes several descriptors for each thread on each CPU. The limit applies to a table of
+//! descriptors, so the overflow goes to helper threads that each have a table of their own.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
+
+use coreglass_linux::perf::abi::Attr;
+use coreglass_linux::perf::{PerfEvent, Scope};
+use coreglass_linux::system;
+
+/// What an event is for. Events are switched on and off by role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Context,
+    Instructions,
+    /// With the stack size of this index. The kernel cannot change the size of an open event, so
+    /// there is one for each size and only one of them runs.
+    Time(usize),
+}
+
+#[derive(Clone, Copy)]
+pub struct Opening {
+    pub attr: Attr,
+    pub role: Role,
+    pub scope: Scope,
+    pub cpu: u32,
+    pub ring: RawFd,
+}
+
+type Table = Vec<(Role, PerfEvent)>;
+type Job = Box<dyn FnOnce(&mut Table) + Send>;
+
+struct Helper {
+    jobs: Sender<Job>,
+    thread: JoinHandle<()>,
+}
+
+pub struct Descriptors {
+    own: Table,
+    /// Most of our own table stays free, for files and because each helper starts with a copy.
+    own_room: usize,
+    helpers: Vec<Helper>,
+}
+
+impl Descriptors {
+    pub fn new() -> Self {
+        let own_room = usize::try_from(system::raise_open_file_limit() / 4).unwrap_or(usize::MAX);
+        Self { own: Table::new(), own_room, helpers: Vec::new() }
+    }
+
+    /// Opens an event into its ring, and gives its id.
+    pub fn open(&mut self, opening: Opening) -> io::Result<u64> {
+        let open = move |table: &mut Table| {
+            let event = PerfEvent::open(&opening.attr, opening.scope, Some(opening.cpu))?;
+            event.redirect_to(opening.ring)?;
+            let id = event.id()?;
+            table.push((opening.role, event));
+            Ok(id)
+        };
+        if self.own.len() < self.own_room {
+            return open(&mut self.own);
+        }
+        let is_full = |result: &io::Result<u64>| {
+            result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EMFILE))
+        };
+        match self.helpers.last().map(|helper| helper.run(open)) {
+            Some(result) if !is_full(&result) => result,
+            _ => {
+                let helper =
+                    Helper::start().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?;
+                let result = helper.run(open);
+                self.helpers.push(helper);
+                result
+            }
+        }
+    }
+
+    pub fn set_enabled(&mut self, wanted: Role, enabled: bool) -> io::Result<()> {
+        let switch = move |table: &mut Table| {
+            let mut events = table.iter().filter(|(role, _)| *role == wanted);
+            events.try_for_each(|(_, event)| event.set_enabled(enabled))
+        };
+        self.in_each_table(switch).map(drop)
+    }
+
+    /// How many records the kernel has dropped, where it says; otherwise 0.
+    pub fn lost(&mut self) -> u64 {
+        let count = |table: &mut Table| {
+            Ok(table.iter().map(|(_, event)| event.read().map_or(0, |[_, lost]| lost)).sum())
+        };
+        self.in_each_table::<u64>(count).map_or(0, |counts| counts.iter().sum())
+    }
+
+    fn in_each_table<T: Send + 'static>(
+        &mut self,
+        job: impl Fn(&mut Table) -> io::Result<T> + Copy + Send + 'static,
+    ) -> io::Result<Vec<T>> {
+        [job(&mut self.own)]
+            .into_iter()
+            .chain(self.helpers.iter().map(|helper| helper.run(job)))
+            .collect()
+    }
+}
+
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        for Helper { jobs, thread } in self.helpers.drain(..) {
+            drop(jobs);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Helper {
+    fn start() -> io::Result<Self> {
+        let (jobs, inbox) = mpsc::channel::<Job>();
+        let thread = system::spawn_with_own_descriptors(move |own_table| {
+            let mut table = Table::new();
+            inbox.into_iter().take_while(|_| own_table.is_ok()).for_each(|job| job(&mut table));
+        })?;
+        let helper = Self { jobs, thread };
+        helper.run(|_| Ok(()))?;
+        Ok(helper)
+    }
+
+    /// A descriptor must never leave its table, so `job` gives back only plain values.
+    fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Table) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (reply, answer) = mpsc::channel();
+        let _ = self.jobs.send(Box::new(move |table| drop(reply.send(job(table)))));
+        answer.recv().map_err(io::Error::other)?
+    }
+}

@@ -1,0 +1,194 @@
+//! Turns the addresses that samples hold into the events that make a recording self-contained.
+//!
+//! Names and code are cheap and come at once. Debug information and the kernel's symbol list each
+//! take a tenth of a second or far more to load, so that work waits until the caller asks for it.
+
+mod rename;
+mod source_map;
+mod worker;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use coreglass_linux::procfs::Procfs;
+use coreglass_model::event::{Arch, Code, Event, Function, NameOrigin, Notice};
+use coreglass_model::text::base_name;
+use foldhash::{HashMap, HashSet};
+pub use rename::Renamer;
+use source_map::SourceMaps;
+pub use worker::Worker;
+
+use crate::elf::{Binary, LineReader};
+use crate::kernel::KernelSymbols;
+use crate::{SourceRow, Symbol};
+
+/// Of a larger function only the code around each sampled address is kept.
+pub const MAX_STORED_FUNCTION: u64 = 512 << 10;
+/// How much code is kept on each side of an address whose function is not stored whole.
+pub const CODE_WINDOW: u64 = 96;
+
+/// Something that a recording should be able to say more about.
+pub enum Request {
+    /// An address in a file.
+    File {
+        /// The module's id.
+        module: u32,
+        /// The file.
+        binary: Arc<Binary>,
+        /// The address.
+        address: u64,
+        /// It was sampled, rather than being a call site, so its function's code is wanted too.
+        running: bool,
+    },
+    /// An address in the running kernel.
+    Kernel {
+        /// The module's id.
+        module: u32,
+        /// The address.
+        address: u64,
+    },
+    /// Source lines that are known already.
+    Lines {
+        /// The module's id.
+        module: u32,
+        /// The lines, in order of address.
+        rows: Vec<SourceRow>,
+    },
+}
+
+enum SlowWork {
+    Lines { module: u32, binary: Arc<Binary>, range: Range<u64> },
+    KernelName { module: u32, address: u64 },
+}
+
+/// Answers [`Request`]s, describing each function once.
+#[derive(Default)]
+pub struct Describer {
+    procfs: Procfs,
+    /// Functions by module and start.
+    named: HashSet<(u32, u64)>,
+    stored_whole: HashSet<(u32, u64)>,
+    slow_work: VecDeque<SlowWork>,
+    line_readers: HashMap<u32, Option<LineReader>>,
+    kernel: Option<KernelSymbols>,
+    source_maps: SourceMaps,
+}
+
+impl Describer {
+    /// Adds what can be said quickly to `out`, and queues the rest.
+    pub fn request(&mut self, request: Request, out: &mut Vec<Event>) {
+        match request {
+            Request::File { module, binary, address, running } => {
+                let function = self.name(module, &binary, address, out);
+                let whole =
+                    function.filter(|bounds| bounds.end - bounds.start <= MAX_STORED_FUNCTION);
+                let range = match whole {
+                    Some(bounds) if self.stored_whole.contains(&(module, bounds.start)) => return,
+                    Some(bounds) if running => {
+                        self.stored_whole.insert((module, bounds.start));
+                        let bytes = binary.code(bounds.clone()).to_vec();
+                        out.push(Code { module, start: bounds.start, bytes }.into());
+                        bounds
+                    }
+                    _ => {
+                        if running {
+                            let read = |range| binary.code(range).to_vec();
+                            out.push(code_window(module, binary.arch(), address, read).into());
+                        }
+                        address..address.saturating_add(1)
+                    }
+                };
+                self.slow_work.push_back(SlowWork::Lines { module, binary, range });
+            }
+            Request::Kernel { module, address } => {
+                self.slow_work.push_back(SlowWork::KernelName { module, address });
+            }
+            Request::Lines { module, rows } => self.source_maps.write(module, &rows, out),
+        }
+    }
+
+    /// Whether any slow work is queued.
+    pub fn has_slow_work(&self) -> bool {
+        !self.slow_work.is_empty()
+    }
+
+    /// Does the oldest piece of slow work.
+    pub fn work(&mut self, out: &mut Vec<Event>) {
+        match self.slow_work.pop_front() {
+            Some(SlowWork::Lines { module, binary, range }) => {
+                let reader =
+                    self.line_readers.entry(module).or_insert_with(|| LineReader::open(&binary));
+                if let Some(reader) = reader {
+                    self.source_maps.write(module, &reader.rows(range), out);
+                }
+            }
+            Some(SlowWork::KernelName { module, address }) => {
+                let kernel = self.kernel.get_or_insert_with(|| {
+                    KernelSymbols::load(&self.procfs).unwrap_or_else(|error| {
+                        let cause = coreglass_linux::error_text(&error);
+                        out.push(
+                            Notice { text: format!("kernel functions have no names: {cause}") }
+                                .into(),
+                        );
+                        KernelSymbols::default()
+                    })
+                });
+                if let Some(symbol) = kernel.find(address)
+                    && self.named.insert((module, symbol.start))
+                {
+                    out.push(function(module, symbol, NameOrigin::Symbol).into());
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// Names the function at `address` unless that is done, and gives its bounds.
+    fn name(
+        &mut self,
+        module: u32,
+        binary: &Binary,
+        address: u64,
+        out: &mut Vec<Event>,
+    ) -> Option<Range<u64>> {
+        let (symbol, origin) = match binary.symbol(address) {
+            Some(symbol) => (symbol, NameOrigin::Symbol),
+            None => {
+                let Range { start, end } = binary.function_bounds(address)?;
+                let name = format!("{}+{start:#x}", base_name(&binary.path().to_string_lossy()));
+                (Symbol { start, size: end.checked_sub(start)?, name }, NameOrigin::Address)
+            }
+        };
+        let bounds = symbol.start..symbol.start.checked_add(symbol.size)?;
+        if self.named.insert((module, symbol.start)) {
+            out.push(function(module, symbol, origin).into());
+        }
+        Some(bounds)
+    }
+}
+
+/// The event that names `symbol`.
+pub fn function(module: u32, symbol: Symbol, origin: NameOrigin) -> Function {
+    let Symbol { start, size, name } = symbol;
+    Function { module, start, size, name, origin: origin.into() }
+}
+
+/// The code on both sides of the instruction at `address`, as far as `read` can supply it.
+pub fn code_window(
+    module: u32,
+    arch: Arch,
+    address: u64,
+    read: impl Fn(Range<u64>) -> Vec<u8>,
+) -> Code {
+    let mut bytes = read(address.saturating_sub(CODE_WINDOW)..address);
+    let usable = if bytes.len() as u64 == CODE_WINDOW {
+        coreglass_isa::earliest_start(arch, &bytes)
+    } else {
+        bytes.len()
+    };
+    bytes.drain(..usable);
+    let start = address - bytes.len() as u64;
+    bytes.extend(read(address..address.saturating_add(CODE_WINDOW)));
+    Code { module, start, bytes }
+}

@@ -1,0 +1,80 @@
+//! Names a finished recording anew from better copies of its binaries, such as unstripped ones.
+
+use std::sync::Arc;
+
+use coreglass_model::event::{Event, Notice};
+use foldhash::{HashMap, HashSet};
+
+use super::{Describer, Request};
+use crate::elf::Binary;
+
+/// Above any id that a recorder gives out.
+const FIRST_TEXT_ID: u32 = 1 << 31;
+
+/// Passes events through, replacing the names and lines of modules whose build id it has a file for.
+pub struct Renamer {
+    /// Each file, and whether a module has matched it.
+    files: Vec<(Arc<Binary>, bool)>,
+    modules: HashMap<u32, Arc<Binary>>,
+    requested: HashSet<(u32, u64, bool)>,
+    describer: Describer,
+}
+
+impl Renamer {
+    /// Takes the files to read names from.
+    pub fn new(files: Vec<Arc<Binary>>) -> Self {
+        let mut describer = Describer::default();
+        describer.source_maps.first_text_id = FIRST_TEXT_ID;
+        let files = files.into_iter().map(|file| (file, false)).collect();
+        Self { files, modules: HashMap::default(), requested: HashSet::default(), describer }
+    }
+
+    /// Adds `event`, or what replaces it, to `out`.
+    pub fn pass(&mut self, event: Event, out: &mut Vec<Event>) {
+        match &event {
+            // An unreadable module's addresses are file offsets, which a debug file cannot place.
+            Event::Module(module) if module.unreadable.is_none() && !module.build_id.is_empty() => {
+                let same =
+                    self.files.iter_mut().find(|(file, _)| file.build_id() == module.build_id);
+                if let Some((file, used)) = same {
+                    *used = true;
+                    self.modules.insert(module.id, file.clone());
+                }
+            }
+            Event::Function(function) if self.modules.contains_key(&function.module) => return,
+            Event::SourceMap(map) if self.modules.contains_key(&map.module) => return,
+            Event::Sample(sample) => self.request(sample.module, sample.address, true, out),
+            Event::Stack(stack) => {
+                for (&module, &address) in stack.modules.iter().zip(&stack.addresses) {
+                    self.request(module, address, false, out);
+                }
+            }
+            _ => {}
+        }
+        out.push(event);
+    }
+
+    /// Adds the remaining events to `out`, and a notice for each file that matched nothing.
+    pub fn finish(mut self, out: &mut Vec<Event>) {
+        while self.describer.has_slow_work() {
+            self.describer.work(out);
+        }
+        for (file, _) in self.files.iter().filter(|(_, used)| !used) {
+            let path = file.path().display();
+            let text = format!("{path} was not used: no module that was read has its build id");
+            out.push(Notice { text }.into());
+        }
+    }
+
+    fn request(&mut self, module: u32, address: u64, running: bool, out: &mut Vec<Event>) {
+        if let Some(binary) = self.modules.get(&module).cloned()
+            && self.requested.insert((module, address, running))
+        {
+            let mut described = Vec::new();
+            self.describer
+                .request(Request::File { module, binary, address, running }, &mut described);
+            // The recording has the code already, and a debug file has none.
+            out.extend(described.into_iter().filter(|event| !matches!(event, Event::Code(_))));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Packs source rows into [`SourceMap`] events.
+
+use std::sync::Arc;
+
+use coreglass_model::event::{Event, SourceMap, Text};
+use foldhash::HashMap;
+
+use crate::{InlinedCall, SourceLine, SourceRow};
+
+/// Keeps each event well inside a chunk.
+const MAX_ROWS: usize = 1 << 14;
+
+/// Writes each name once, as a [`Text`].
+#[derive(Default)]
+pub struct SourceMaps {
+    /// Ids are counted on from here.
+    pub first_text_id: u32,
+    texts: HashMap<Arc<str>, u32>,
+}
+
+impl SourceMaps {
+    pub fn write(&mut self, module: u32, rows: &[SourceRow], out: &mut Vec<Event>) {
+        for rows in rows.chunks(MAX_ROWS) {
+            let mut map = SourceMap { module, start: rows[0].range.start, ..SourceMap::default() };
+            let mut inlines: HashMap<(u32, &InlinedCall), u32> = HashMap::default();
+            let (mut address, mut line) = (map.start, 0u32);
+            let unknown = SourceLine::default();
+            for row in rows {
+                let gap = (address..row.range.start, &unknown, &[][..]);
+                for (range, source, inlined) in
+                    [gap, (row.range.clone(), &row.source, &row.inlined)]
+                {
+                    if range.is_empty() {
+                        continue;
+                    }
+                    let innermost = inlined.iter().fold(0, |parent, call| {
+                        *inlines.entry((parent, call)).or_insert_with(|| {
+                            map.inline_names.push(self.text(&call.name, out));
+                            map.inline_parents.push(parent);
+                            map.inline_files.push(self.text(&call.site.file, out));
+                            map.inline_lines.push(call.site.line);
+                            map.inline_names.len() as u32
+                        })
+                    });
+                    map.row_sizes.push(u32::try_from(range.end - range.start).unwrap_or(u32::MAX));
+                    map.row_files.push(self.text(&source.file, out));
+                    map.row_line_steps.push(source.line.wrapping_sub(line) as i32);
+                    map.row_inlines.push(innermost);
+                    (address, line) = (range.end, source.line);
+                }
+            }
+            out.push(map.into());
+        }
+    }
+
+    fn text(&mut self, value: &Arc<str>, out: &mut Vec<Event>) -> u32 {
+        if value.is_empty() {
+            return 0;
+        }
+        self.texts.get(value).copied().unwrap_or_else(|| {
+            let id = self.first_text_id + self.texts.len() as u32 + 1;
+            self.texts.insert(value.clone(), id);
+            out.push(Text { id, value: value.to_string() }.into());
+            id
+        })
+    }
+}

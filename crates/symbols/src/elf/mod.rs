@@ -1,0 +1,204 @@
+//! Executables and shared libraries. Addresses here are the file's own virtual addresses.
+
+mod debug_file;
+mod dwarf;
+mod plt;
+mod symbol_table;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use coreglass_linux::files::{MappedFile, Root};
+use coreglass_model::event::Arch;
+pub use dwarf::LineReader;
+use object::{Architecture, Object, ObjectSection, ObjectSegment};
+use symbol_table::SymbolTable;
+
+use crate::Symbol;
+use crate::unwind::UnwindTables;
+
+/// A file's bytes, mapped or in memory.
+#[derive(Clone)]
+pub struct Bytes(Arc<dyn AsRef<[u8]> + Send + Sync>);
+
+impl Bytes {
+    /// Maps a file.
+    pub fn map(file: &std::fs::File) -> std::io::Result<Self> {
+        Ok(Self(Arc::new(MappedFile::new(file)?)))
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Arc::new(bytes))
+    }
+}
+
+impl std::ops::Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
+}
+
+/// The bytes are not those of an ELF file.
+#[derive(Debug, thiserror::Error)]
+#[error("not an ELF file that can be read")]
+pub struct NotElf;
+
+struct Segment {
+    address: u64,
+    in_file: Range<u64>,
+    executable: bool,
+}
+
+/// An ELF file. Only its headers are read until more is asked for.
+pub struct Binary {
+    bytes: Bytes,
+    /// Where the target had it, and in which file system: its debug file may be near.
+    path: PathBuf,
+    root: Arc<Root>,
+    arch: Arch,
+    build_id: Vec<u8>,
+    entry: u64,
+    segments: Vec<Segment>,
+    debug_file: OnceLock<Option<debug_file::DebugFile>>,
+    symbols: OnceLock<SymbolTable>,
+    unwind_tables: OnceLock<UnwindTables>,
+}
+
+impl Binary {
+    /// Reads the headers.
+    pub fn parse(bytes: Bytes, path: PathBuf, root: Arc<Root>) -> Result<Self, NotElf> {
+        let file = object::File::parse(&*bytes).map_err(|_| NotElf)?;
+        let segments = file.segments().map(|segment| {
+            let (offset, size) = segment.file_range();
+            Segment {
+                address: segment.address(),
+                in_file: offset..offset.saturating_add(size),
+                executable: segment.permissions().executable(),
+            }
+        });
+        Ok(Self {
+            arch: match file.architecture() {
+                Architecture::X86_64 => Arch::X86_64,
+                Architecture::I386 => Arch::X86,
+                Architecture::Aarch64 if file.is_little_endian() => Arch::Aarch64,
+                _ => Arch::Other,
+            },
+            build_id: build_id(&file).to_vec(),
+            entry: file.entry(),
+            segments: segments.collect(),
+            bytes: bytes.clone(),
+            path,
+            root,
+            debug_file: OnceLock::new(),
+            symbols: OnceLock::new(),
+            unwind_tables: OnceLock::new(),
+        })
+    }
+
+    /// Opens a file that the user named.
+    pub fn open(path: &std::path::Path) -> std::io::Result<Self> {
+        let root = Arc::new(Root::default());
+        let bytes = Bytes::map(&root.open(path)?)?;
+        Self::parse(bytes, std::path::absolute(path)?, root).map_err(std::io::Error::other)
+    }
+
+    /// Where the target had it.
+    pub fn path(&self) -> &std::path::Path {
+        &self.path
+    }
+
+    /// Its instruction set.
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// Its GNU build id; empty if it has none.
+    pub fn build_id(&self) -> &[u8] {
+        &self.build_id
+    }
+
+    /// The address at which a process starts to run it.
+    pub fn entry(&self) -> u64 {
+        self.entry
+    }
+
+    /// The address of the byte at `offset` in the file.
+    ///
+    /// Linkers differ in how segments share pages, so only the segment itself can tell.
+    pub fn address_of_offset(&self, offset: u64) -> Option<u64> {
+        let holders = self.segments.iter().filter(|segment| segment.in_file.contains(&offset));
+        let segment = holders.max_by_key(|segment| segment.executable)?;
+        segment.address.checked_add(offset - segment.in_file.start)
+    }
+
+    /// The bytes of `range`, as far as the segment in which it starts has them.
+    pub fn code(&self, range: Range<u64>) -> &[u8] {
+        let bytes = self.segments.iter().find_map(|segment| {
+            let start =
+                segment.in_file.start.checked_add(range.start.checked_sub(segment.address)?)?;
+            let end = start.saturating_add(range.end.saturating_sub(range.start));
+            let end = end.min(segment.in_file.end);
+            self.bytes.get(start as usize..end as usize).filter(|bytes| !bytes.is_empty())
+        });
+        bytes.unwrap_or_default()
+    }
+
+    /// The named function that holds `address`.
+    pub fn symbol(&self, address: u64) -> Option<Symbol> {
+        self.symbols.get_or_init(|| SymbolTable::load(self)).find(address)
+    }
+
+    /// The bounds of the function that holds `address`, which even a stripped file gives.
+    pub fn function_bounds(&self, address: u64) -> Option<Range<u64>> {
+        self.unwind_tables().function_bounds(address)
+    }
+
+    pub(crate) fn unwind_tables(&self) -> &UnwindTables {
+        self.unwind_tables.get_or_init(|| UnwindTables::new(self))
+    }
+
+    /// A section of this file or else of its debug file, unpacked, with its address.
+    pub(crate) fn section(&self, name: &str, try_debug_file: bool) -> Option<(u64, Bytes)> {
+        let debug_file = || self.debug_file().filter(|_| try_debug_file);
+        section(&self.bytes, name).or_else(|| section(&debug_file()?.bytes, name))
+    }
+
+    fn debug_file(&self) -> Option<&debug_file::DebugFile> {
+        self.debug_file.get_or_init(|| debug_file::find(self)).as_ref()
+    }
+}
+
+fn build_id<'a>(file: &object::File<'a>) -> &'a [u8] {
+    file.build_id().ok().flatten().unwrap_or_default()
+}
+
+/// The most that a compressed section may claim to grow. zlib cannot pass 1,032 times.
+const MAX_EXPANSION: u64 = 1032;
+
+fn section(bytes: &Bytes, name: &str) -> Option<(u64, Bytes)> {
+    struct Part(Bytes, Range<usize>);
+    impl AsRef<[u8]> for Part {
+        fn as_ref(&self) -> &[u8] {
+            &self.0[self.1.clone()]
+        }
+    }
+
+    let file = object::File::parse(&**bytes).ok()?;
+    let section = file.section_by_name(name)?;
+    let range = section.compressed_file_range().ok().filter(|range| range.compressed_size > 0)?;
+    let stored = range.data(&**bytes).ok()?;
+    let data = if range.format == object::CompressionFormat::None {
+        let start = range.offset as usize;
+        Bytes(Arc::new(Part(bytes.clone(), start..start + stored.data.len())))
+    } else if range.uncompressed_size / MAX_EXPANSION <= range.compressed_size {
+        stored.decompress().ok()?.into_owned().into()
+    } else {
+        return None;
+    };
+    Some((section.address(), data))
+}

@@ -1,0 +1,104 @@
+//! The named functions of a binary, from all of its symbol tables.
+
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+
+use super::{Binary, Bytes, debug_file, plt};
+use crate::Symbol;
+use crate::demangle::readable_name;
+
+/// Names stay in the mapped file and are demangled on demand, so a symbol costs 24 bytes.
+#[derive(Clone, Copy)]
+struct Entry {
+    start: u64,
+    name_offset: u64,
+    size: u32,
+    name_length: u16,
+    /// Which of the table's files has the name.
+    file: u8,
+    /// Among names for one address, the lowest wins.
+    rank: u8,
+}
+
+pub struct SymbolTable {
+    files: Vec<Bytes>,
+    entries: Vec<Entry>,
+    stubs: Vec<Symbol>,
+}
+
+impl SymbolTable {
+    pub fn load(binary: &Binary) -> Self {
+        let more = binary.debug_file().map(|debug_file| debug_file.bytes.clone());
+        let more = more.or_else(|| debug_file::embedded_symbols(binary));
+        let files: Vec<Bytes> = [binary.bytes.clone()].into_iter().chain(more).collect();
+        let mut entries = Vec::new();
+        let mut code_ranges = Vec::new();
+        for (index, bytes) in (0..).zip(&files) {
+            let Ok(file) = object::File::parse(&**bytes) else { continue };
+            let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
+            code_ranges.extend(code.map(|s| s.address()..s.address().saturating_add(s.size())));
+            let symbols = file.symbols().chain(file.dynamic_symbols());
+            entries.extend(symbols.filter_map(|symbol| entry(&symbol, bytes, index)));
+        }
+        entries.sort_unstable_by_key(|e| (e.start, e.size == 0, e.rank, e.name_length));
+        entries.dedup_by_key(|entry| entry.start);
+        size_labels(&mut entries, &code_ranges, binary);
+        let mut table = Self { files, entries, stubs: Vec::new() };
+        table.stubs = plt::stubs(binary, |address| table.find(address).map(|symbol| symbol.name));
+        table
+    }
+
+    pub fn find(&self, address: u64) -> Option<Symbol> {
+        let stub = self.stubs[..self.stubs.partition_point(|stub| stub.start <= address)].last();
+        if let Some(stub) = stub.filter(|stub| address - stub.start < stub.size) {
+            return Some(stub.clone());
+        }
+        let before = &self.entries[..self.entries.partition_point(|entry| entry.start <= address)];
+        let entry = before.last().filter(|entry| address - entry.start < entry.size.into())?;
+        let name = self.files[usize::from(entry.file)].get(entry.name_offset as usize..)?;
+        let name = readable_name(name.get(..entry.name_length.into())?);
+        Some(Symbol { start: entry.start, size: entry.size.into(), name })
+    }
+}
+
+fn entry(symbol: &object::Symbol, bytes: &[u8], file: u8) -> Option<Entry> {
+    let name = symbol.name_bytes().ok()?;
+    // Assembly often leaves the type out; `$x` and `.L1` only mark places.
+    let is_code = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown);
+    if !is_code || symbol.section_index().is_none() || matches!(name, [] | [b'$' | b'.', ..]) {
+        return None;
+    }
+    // `malloc` is what people call `__GI___libc_malloc`.
+    let underscores = name.iter().take(3).take_while(|&&byte| byte == b'_').count() as u8;
+    let thumb_bit = u64::from(bytes.get(18..20) == Some(&[40, 0]));
+    Some(Entry {
+        start: symbol.address() & !thumb_bit,
+        name_offset: (name.as_ptr().addr().checked_sub(bytes.as_ptr().addr())?) as u64,
+        size: u32::try_from(symbol.size()).ok()?,
+        name_length: u16::try_from(name.len()).unwrap_or(u16::MAX),
+        file,
+        rank: underscores * 2 + u8::from(symbol.is_local()),
+    })
+}
+
+/// Drops labels that lie inside a function or outside code, and lets the others reach to the next.
+fn size_labels(entries: &mut Vec<Entry>, code_ranges: &[std::ops::Range<u64>], binary: &Binary) {
+    let section_of = |address| code_ranges.iter().find(|range| range.contains(&address));
+    let mut covered_to = 0;
+    entries.retain(|entry| {
+        let keep =
+            entry.size > 0 || (entry.start >= covered_to && section_of(entry.start).is_some());
+        covered_to = covered_to.max(entry.start.saturating_add(entry.size.into()));
+        keep
+    });
+    let mut next_start = u64::MAX;
+    for entry in entries.iter_mut().rev() {
+        if entry.size == 0 {
+            // The unwind table stops a label from claiming the stripped functions after it.
+            let function_end = binary.function_bounds(entry.start).map(|bounds| bounds.end);
+            let end = function_end.or(section_of(entry.start).map(|section| section.end));
+            let size = end.unwrap_or(entry.start).min(next_start).saturating_sub(entry.start);
+            entry.size = u32::try_from(size).unwrap_or(u32::MAX);
+        }
+        next_start = entry.start;
+    }
+}

@@ -1,0 +1,135 @@
+//! perf's jitdump files, which carry each function's name, code, lines and time of creation.
+
+use coreglass_model::bytes::Cursor;
+use foldhash::HashMap;
+
+use super::JitFunction;
+use crate::demangle::bounded_name;
+use crate::{SourceLine, SourceRow, Symbol};
+
+const MAGIC: u32 = 0x4a69_5444;
+const FILE_HEADER_SIZE: u64 = 40;
+const RECORD_HEADER_SIZE: u64 = 16;
+/// Times are the CPU's own counter rather than `CLOCK_MONOTONIC`.
+const FLAG_ARCH_TIMESTAMP: u64 = 1;
+const CODE_LOAD: u32 = 0;
+const CODE_MOVE: u32 = 1;
+const DEBUG_INFO: u32 = 2;
+
+#[derive(Default)]
+pub struct Parser {
+    state: State,
+    /// Lines come before the function that they describe: its address, and where each line starts.
+    lines: (u64, Vec<(u64, SourceLine)>),
+    /// A move gives only the index that its function was loaded with.
+    names: HashMap<u64, String>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    BeforeHeader,
+    Records {
+        monotonic: bool,
+    },
+    /// There is no way to find the next record after a bad one.
+    Broken,
+}
+
+impl Parser {
+    /// Reads every complete record, and gives how many bytes it used.
+    pub fn parse(&mut self, bytes: &[u8], functions: &mut Vec<JitFunction>) -> usize {
+        let mut rest = Cursor(bytes);
+        while let Some(after) = self.parse_one(rest, functions) {
+            rest = after;
+        }
+        if matches!(self.state, State::Broken) { bytes.len() } else { bytes.len() - rest.0.len() }
+    }
+
+    /// Gives what follows the record, or `None` if it is incomplete.
+    fn parse_one<'a>(
+        &mut self,
+        mut rest: Cursor<'a>,
+        out: &mut Vec<JitFunction>,
+    ) -> Option<Cursor<'a>> {
+        let mut header = rest;
+        match self.state {
+            State::BeforeHeader => {
+                let (magic, _version, size) = (header.u32()?, header.u32()?, header.u32()?.into());
+                header.take(20)?;
+                let monotonic = header.u64()? & FLAG_ARCH_TIMESTAMP == 0;
+                if magic == MAGIC && size >= FILE_HEADER_SIZE {
+                    rest.take(size)?;
+                    self.state = State::Records { monotonic };
+                } else {
+                    self.state = State::Broken;
+                }
+            }
+            State::Records { monotonic } => {
+                let (kind, size, time_ns) =
+                    (header.u32()?, u64::from(header.u32()?), header.u64()?);
+                if size < RECORD_HEADER_SIZE {
+                    self.state = State::Broken;
+                } else {
+                    let body = Cursor(&rest.take(size)?[RECORD_HEADER_SIZE as usize..]);
+                    out.extend(self.record(kind, body, if monotonic { time_ns } else { 0 }));
+                }
+            }
+            State::Broken => return None,
+        }
+        Some(rest)
+    }
+
+    fn record(&mut self, kind: u32, mut body: Cursor, time_ns: u64) -> Option<JitFunction> {
+        if kind == DEBUG_INFO {
+            self.lines = (body.u64()?, read_lines(body)?);
+            return None;
+        }
+        // The process, the thread, and an address that repeats the code's.
+        body.take(16)?;
+        match kind {
+            CODE_LOAD => {
+                let (start, size, index) = (body.u64()?, body.u64()?, body.u64()?);
+                let name = bounded_name(body.until_nul());
+                self.names.insert(index, name.clone());
+                let code = body.take(size).unwrap_or_default().to_vec();
+                let (described, lines) = std::mem::take(&mut self.lines);
+                let lines = if described == start { lines } else { Vec::new() };
+                let rows = rows(lines, start..start.saturating_add(size));
+                Some(JitFunction { symbol: Symbol { start, size, name }, time_ns, code, rows })
+            }
+            CODE_MOVE => {
+                let (_old_start, start, size) = (body.u64()?, body.u64()?, body.u64()?);
+                let symbol = Symbol { start, size, name: self.names.get(&body.u64()?)?.clone() };
+                Some(JitFunction { symbol, time_ns, code: Vec::new(), rows: Vec::new() })
+            }
+            _ => None,
+        }
+    }
+}
+
+fn read_lines(mut body: Cursor) -> Option<Vec<(u64, SourceLine)>> {
+    let mut lines: Vec<(u64, SourceLine)> = Vec::new();
+    for _ in 0..body.u64()? {
+        let (address, line, _column) = (body.u64()?, body.u32()?, body.u32()?);
+        let file = match (body.until_nul(), lines.last()) {
+            // This byte stands for the file of the entry before.
+            ([0xff], Some((_, previous))) => previous.file.clone(),
+            (name, _) => bounded_name(name).into(),
+        };
+        lines.push((address, SourceLine { file, line }));
+    }
+    Some(lines)
+}
+
+fn rows(mut lines: Vec<(u64, SourceLine)>, function: std::ops::Range<u64>) -> Vec<SourceRow> {
+    lines.retain(|(address, _)| function.contains(address));
+    lines.sort_by_key(|&(address, _)| address);
+    let ends = lines.iter().skip(1).map(|&(address, _)| address).chain([function.end]);
+    let rows = lines.iter().zip(ends).map(|((start, source), end)| SourceRow {
+        range: *start..end,
+        source: source.clone(),
+        inlined: Vec::new(),
+    });
+    rows.filter(|row| !row.range.is_empty()).collect()
+}

@@ -1,0 +1,54 @@
+//! Turns addresses into call stacks, names and source lines.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![deny(unsafe_code)]
+
+mod address_space;
+mod demangle;
+pub mod describe;
+pub mod elf;
+pub mod jit;
+pub mod kernel;
+pub mod unwind;
+
+pub use address_space::AddressSpace;
+
+/// A function's bounds and readable name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    /// Its first address.
+    pub start: u64,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its name, demangled.
+    pub name: String,
+}
+
+/// A place in source code.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct SourceLine {
+    /// The file's path; empty if unknown.
+    pub file: std::sync::Arc<str>,
+    /// The line; 0 if unknown.
+    pub line: u32,
+}
+
+/// A call that the compiler replaced with the callee's code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct InlinedCall {
+    /// The callee.
+    pub name: std::sync::Arc<str>,
+    /// Where the call was written.
+    pub site: SourceLine,
+}
+
+/// A run of instructions that come from one source line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceRow {
+    /// Their addresses.
+    pub range: std::ops::Range<u64>,
+    /// The line, in the innermost inlined function.
+    pub source: SourceLine,
+    /// The inlined calls that lead there, outermost first.
+    pub inlined: Vec<InlinedCall>,
+}

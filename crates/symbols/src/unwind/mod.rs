@@ -1,0 +1,176 @@
+//! Recovers a call stack from a thread's registers and a copy of its stack. It does no I/O.
+//!
+//! Each frame is unwound by its DWARF rule, or by its frame pointer where it has none. Where the
+//! copy ends, the kernel's own walk of the frame pointers takes over for as long as it can be
+//! trusted. A stack that still stops short says why; a frame is never guessed.
+
+mod registers;
+mod step;
+mod tables;
+
+use std::sync::Arc;
+
+use coreglass_model::event::{Arch, Cut};
+use foldhash::HashMap;
+pub use registers::Registers;
+use step::{Caller, StackCopy};
+use tables::Rule;
+pub(crate) use tables::UnwindTables;
+
+use crate::elf::Binary;
+
+/// Deeper stacks are cut, at the root.
+pub const MAX_FRAMES: usize = 1024;
+/// The cache is emptied when it holds this many rules, which bounds the recorder's memory.
+const MAX_CACHED_RULES: usize = 1 << 16;
+
+/// What lies at a run-time address.
+#[derive(Clone, Copy)]
+pub enum CodeAt<'a> {
+    /// No executable mapping.
+    Nothing,
+    /// Generated code, or a file that cannot be read.
+    Opaque,
+    /// A readable file.
+    File {
+        /// The same number whenever it is the same binary.
+        key: u32,
+        /// The file.
+        binary: &'a Binary,
+        /// The address in the file's own terms.
+        address: u64,
+    },
+}
+
+/// A thread's user-mode state at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    /// Its registers.
+    pub registers: Registers,
+    /// Its stack, from the stack pointer up.
+    pub stack: Vec<u8>,
+    /// The copy stopped before the size asked for, at a page that could not be read.
+    pub stopped_early: bool,
+}
+
+/// The outcome of unwinding, apart from the frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unwound {
+    /// Why the frames stop short.
+    pub cut: Cut,
+    /// How many bytes of the copy were needed, or one more than it had if that was too few.
+    pub needed_bytes: u64,
+}
+
+/// Unwinds stacks, remembering the rule for each address that it meets.
+#[derive(Default)]
+pub struct Unwinder {
+    rules: HashMap<(u32, u64), Option<Arc<Rule>>>,
+}
+
+impl Unwinder {
+    /// Appends the thread's frames, innermost first. A caller's address lies inside its call.
+    ///
+    /// `kernel_walk` is the kernel's frame-pointer chain for the same moment, or empty.
+    pub fn unwind<'a>(
+        &mut self,
+        snapshot: &Snapshot,
+        kernel_walk: &[u64],
+        code_at: impl Fn(u64) -> CodeAt<'a>,
+        frames: &mut Vec<u64>,
+    ) -> Unwound {
+        let mut registers = snapshot.registers.clone();
+        let stack = StackCopy::new(snapshot);
+        let first = frames.len();
+        let mut address = registers.instruction;
+        let cut = loop {
+            let code = code_at(address);
+            if matches!(code, CodeAt::Nothing) {
+                break Cut::UnknownCode;
+            }
+            frames.push(address);
+            if frames.len() - first >= MAX_FRAMES {
+                break Cut::TooDeep;
+            }
+            let innermost = frames.len() - first == 1;
+            let caller = match self.rule(code) {
+                Some(rule) => {
+                    step::recover_frame_pointer(&rule, code, &mut registers, &stack, &code_at);
+                    step::by_rule(&rule, &mut registers, &stack)
+                }
+                None if is_entry_point(code) => Ok(Caller::None),
+                None => step::by_frame_pointer(&mut registers, &stack, innermost),
+            };
+            match caller {
+                Ok(Caller::None) => break Cut::Whole,
+                Ok(Caller::Called) => address = call_site(&registers, &code_at),
+                Ok(Caller::Interrupted) => address = registers.instruction,
+                Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage)) => {
+                    let rest = stack.rest_of_walk(&registers, kernel_walk);
+                    self.follow_frame_pointers(rest, address, registers.arch, &code_at, frames);
+                    let whole =
+                        frames[first..].iter().rev().take(3).any(|&frame| is_root(code_at(frame)));
+                    let enough = whole || cut == Cut::UntouchedPage;
+                    let needed_bytes =
+                        if enough { stack.used() } else { snapshot.stack.len() as u64 + 1 };
+                    return Unwound { cut: if whole { Cut::Whole } else { cut }, needed_bytes };
+                }
+                Err(cut) => break cut,
+            }
+        };
+        Unwound { cut, needed_bytes: stack.used() }
+    }
+
+    /// Takes return addresses for as long as the function being left keeps a frame pointer.
+    fn follow_frame_pointers<'a>(
+        &mut self,
+        return_addresses: &[u64],
+        mut address: u64,
+        arch: Arch,
+        code_at: &impl Fn(u64) -> CodeAt<'a>,
+        frames: &mut Vec<u64>,
+    ) {
+        for &return_address in return_addresses {
+            let trusted =
+                self.rule(code_at(address)).is_none_or(|rule| rule.keeps_frame_pointer(arch));
+            address = return_address.wrapping_sub(1);
+            if !trusted || matches!(code_at(address), CodeAt::Nothing) {
+                break;
+            }
+            frames.push(address);
+        }
+    }
+
+    fn rule(&mut self, code: CodeAt) -> Option<Arc<Rule>> {
+        let CodeAt::File { key, binary, address } = code else { return None };
+        if self.rules.len() >= MAX_CACHED_RULES {
+            self.rules.clear();
+        }
+        let rule = self.rules.entry((key, address)).or_insert_with(|| {
+            let rule = step::sigreturn_rule(code).or_else(|| binary.unwind_tables().rule(address));
+            rule.map(Arc::new)
+        });
+        rule.clone()
+    }
+}
+
+/// An address inside the call that `registers` return from.
+fn call_site<'a>(registers: &Registers, code_at: &impl Fn(u64) -> CodeAt<'a>) -> u64 {
+    // A signal handler returns to the start of a trampoline that called nothing.
+    let to_trampoline = step::is_sigreturn(code_at(registers.instruction));
+    registers.instruction.wrapping_sub(u64::from(!to_trampoline))
+}
+
+/// The dynamic loader's first few instructions have no unwind rule to say that they are first.
+fn is_entry_point(code: CodeAt) -> bool {
+    matches!(code, CodeAt::File { binary, address, .. } if address.wrapping_sub(binary.entry()) < 64)
+}
+
+/// The C library's start-up code keeps no frame pointers, so a chain can get no further than this.
+fn is_root(code: CodeAt) -> bool {
+    const ROOTS: [&str; 5] = ["main", "_start", "start_thread", "thread_start", "runtime.goexit"];
+    let CodeAt::File { binary, address, .. } = code else { return false };
+    binary
+        .symbol(address)
+        .is_some_and(|symbol| ROOTS.contains(&symbol.name.trim_end_matches(".abi0")))
+}

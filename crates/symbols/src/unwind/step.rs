@@ -1,0 +1,258 @@
+//! Going from one frame to its caller. On failure the registers are left as they were.
+
+use std::cell::Cell;
+
+use coreglass_model::event::{Arch, Cut};
+use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
+
+use super::registers::Roles;
+use super::tables::{Formula, Rule};
+use super::{CodeAt, Registers, Snapshot};
+
+/// An address further than this from the stack pointer is taken to be on another stack.
+const LARGEST_STACK: u64 = 64 << 20;
+/// AArch64 signs return addresses in the bits above these.
+const USER_ADDRESS_BITS: u64 = (1 << 48) - 1;
+
+/// How the frame that was left came to run.
+pub enum Caller {
+    None,
+    Called,
+    Interrupted,
+}
+
+/// Reads words from a copied stack, noting how much of it is needed.
+pub struct StackCopy<'a> {
+    snapshot: &'a Snapshot,
+    start: u64,
+    used: Cell<u64>,
+}
+
+impl<'a> StackCopy<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
+        let start = snapshot.registers.stack_pointer().unwrap_or(0);
+        Self { snapshot, start, used: Cell::new(0) }
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.get()
+    }
+
+    fn read(&self, address: u64) -> Result<u64, Cut> {
+        let offset = address.wrapping_sub(self.start);
+        if offset > LARGEST_STACK {
+            return Err(Cut::OtherStack);
+        }
+        match self.snapshot.stack.get(offset as usize..).and_then(<[u8]>::first_chunk) {
+            Some(word) => {
+                self.used.set(self.used().max(offset + 8));
+                Ok(u64::from_le_bytes(*word))
+            }
+            None if self.snapshot.stopped_early => Err(Cut::UntouchedPage),
+            None => Err(Cut::CopyTooSmall),
+        }
+    }
+
+    /// The part of the kernel's walk that starts with the return address of the frame `reached`.
+    ///
+    /// The walk is replayed on the copy up to that frame's record. If it never gets there, some
+    /// inner function used the frame pointer for something else, and none of the walk is of use.
+    pub fn rest_of_walk<'w>(&self, reached: &Registers, walk: &'w [u64]) -> &'w [u64] {
+        let mut record = self.snapshot.registers.frame_pointer();
+        // The walk starts with the sampled address itself.
+        for index in 1..walk.len() {
+            let Some(address) = record else { break };
+            if record == reached.frame_pointer() {
+                return &walk[index..];
+            }
+            record = self.read(address).ok();
+        }
+        &[]
+    }
+}
+
+pub fn by_rule(rule: &Rule, registers: &mut Registers, stack: &StackCopy) -> Result<Caller, Cut> {
+    if rule.return_address == Formula::Undefined {
+        return Ok(Caller::None);
+    }
+    let roles = Roles::of(registers.arch);
+    let cfa = evaluate(&rule.cfa, None, registers, stack).or_else(|cut| {
+        // A step by frame pointer leaves the AArch64 stack pointer unknown.
+        let record = registers.frame_pointer().filter(|_| rule.keeps_frame_pointer(registers.arch));
+        let cfa = record.zip(rule.frame_record_offset(registers.arch));
+        cfa.map(|(record, offset)| record.wrapping_sub(offset as u64)).ok_or(cut)
+    })?;
+    // In an epilogue the rule still names slots that have been popped back into their registers.
+    let is_popped = |formula: &Formula| match *formula {
+        Formula::StoredAtCfaPlus(offset) => {
+            (1..=4096).contains(&stack.start.wrapping_sub(cfa.wrapping_add_signed(offset)))
+        }
+        _ => false,
+    };
+    let mut caller = registers.clone();
+    caller.set(roles.stack_pointer, Some(cfa));
+    caller.set(roles.return_address, None);
+    caller.instruction = evaluate(&rule.return_address, Some(cfa), registers, stack)?;
+    for (register, formula) in rule.saved.iter().filter(|(_, formula)| !is_popped(formula)) {
+        caller.set(*register, evaluate(formula, Some(cfa), registers, stack).ok());
+    }
+    let before = registers.stack_pointer().unwrap_or(0);
+    let advanced = cfa > before || (cfa == before && caller.instruction != registers.instruction);
+    if !advanced && !rule.signal_frame {
+        return Err(Cut::NoUnwindInfo);
+    }
+    *registers = caller;
+    Ok(if rule.signal_frame { Caller::Interrupted } else { returned(registers) })
+}
+
+pub fn by_frame_pointer(
+    registers: &mut Registers,
+    stack: &StackCopy,
+    innermost: bool,
+) -> Result<Caller, Cut> {
+    let record = registers.frame_pointer().ok_or(Cut::MissingRegister)?;
+    // Go ends its chains with a null pointer. In the first frame that could be any variable.
+    if record == 0 && !innermost && stack.snapshot.registers.frame_pointer() != Some(0) {
+        return Ok(Caller::None);
+    }
+    let lowest = registers.stack_pointer().unwrap_or(stack.start);
+    if record.wrapping_sub(lowest) > LARGEST_STACK || !record.is_multiple_of(8) {
+        return Err(Cut::NoUnwindInfo);
+    }
+    let (outer_record, return_address) = (stack.read(record)?, stack.read(record.wrapping_add(8))?);
+    // Nothing says where this function saved the other registers.
+    *registers = Registers::new(registers.arch, return_address, record.wrapping_add(16));
+    let roles = Roles::of(registers.arch);
+    registers.set(roles.frame_pointer, Some(outer_record).filter(|&outer| outer != record));
+    if registers.arch == Arch::Aarch64 {
+        registers.set(roles.stack_pointer, None);
+    }
+    Ok(returned(registers))
+}
+
+fn returned(registers: &mut Registers) -> Caller {
+    if registers.arch == Arch::Aarch64 {
+        registers.instruction &= USER_ADDRESS_BITS;
+    }
+    if registers.instruction == 0 { Caller::None } else { Caller::Called }
+}
+
+/// Supplies x86-64's frame pointer where a rule needs it and it was not captured, as for a
+/// sleeping thread. It follows from the function's prologue, and must lead to a return address.
+pub fn recover_frame_pointer<'a>(
+    rule: &Rule,
+    code: CodeAt,
+    registers: &mut Registers,
+    stack: &StackCopy,
+    code_at: &impl Fn(u64) -> CodeAt<'a>,
+) {
+    const LONGEST_CALL: u64 = 8;
+    let arch = registers.arch;
+    if arch != Arch::X86_64
+        || registers.frame_pointer().is_some()
+        || !rule.keeps_frame_pointer(arch)
+    {
+        return;
+    }
+    let CodeAt::File { binary, address, .. } = code else { return };
+    let offset = coreglass_isa::frame_pointer_offset(binary.code(rule.function_start..address));
+    let record = offset.zip(registers.stack_pointer()).map(|(offset, sp)| sp.wrapping_add(offset));
+    let follows_call = |record: &u64| match stack.read(record.wrapping_add(8)).map(code_at) {
+        Ok(CodeAt::File { binary, address, .. }) => coreglass_isa::ends_in_call(
+            arch,
+            binary.code(address.saturating_sub(LONGEST_CALL)..address),
+        ),
+        Ok(CodeAt::Nothing) => false,
+        // If it lies past the copy, the step fails for that reason.
+        Ok(CodeAt::Opaque) | Err(_) => true,
+    };
+    registers.set(Roles::of(arch).frame_pointer, record.filter(follows_call));
+}
+
+/// Whether `code` is the start of the trampoline that ends a signal handler.
+pub fn is_sigreturn(code: CodeAt) -> bool {
+    // mov $15, %rax; syscall
+    const X86_64: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
+    // mov x8, #139; svc #0
+    const AARCH64: &[u8] = b"\x68\x11\x80\xd2\x01\0\0\xd4";
+    let CodeAt::File { binary, address, .. } = code else { return false };
+    let trampoline = if binary.arch() == Arch::Aarch64 { AARCH64 } else { X86_64 };
+    binary.code(address..address.saturating_add(trampoline.len() as u64)) == trampoline
+}
+
+/// The kernel's signal frame as a rule, because AArch64's vDSO and musl supply none.
+pub fn sigreturn_rule(code: CodeAt) -> Option<Rule> {
+    let CodeAt::File { binary, address, .. } = code else { return None };
+    if !is_sigreturn(code) {
+        return None;
+    }
+    // Where `sigcontext` keeps registers, and their DWARF numbers in that order. The program
+    // counter comes next.
+    let (first_offset, numbers): (i64, Vec<u16>) = match binary.arch() {
+        Arch::Aarch64 => (312, (0..32).collect()),
+        _ => (40, (8..16).chain([5, 4, 6, 3, 1, 0, 2, 7]).collect()),
+    };
+    let slot = |index: usize| Formula::StoredAtCfaPlus(first_offset + 8 * index as i64);
+    Some(Rule {
+        function_start: address,
+        cfa: Formula::RegisterPlus(Roles::of(binary.arch()).stack_pointer, 0),
+        return_address: slot(numbers.len()),
+        saved: numbers
+            .into_iter()
+            .enumerate()
+            .map(|(index, number)| (number, slot(index)))
+            .collect(),
+        signal_frame: true,
+    })
+}
+
+fn evaluate(
+    formula: &Formula,
+    cfa: Option<u64>,
+    registers: &Registers,
+    stack: &StackCopy,
+) -> Result<u64, Cut> {
+    let plus = |base: Option<u64>, offset| {
+        base.map(|base| base.wrapping_add_signed(offset)).ok_or(Cut::MissingRegister)
+    };
+    match formula {
+        Formula::Undefined => Err(Cut::MissingRegister),
+        Formula::RegisterPlus(register, offset) => plus(registers.get(*register), *offset),
+        Formula::CfaPlus(offset) => plus(cfa, *offset),
+        Formula::StoredAtCfaPlus(offset) => stack.read(plus(cfa, *offset)?),
+        Formula::Expression(program) => run(program, cfa, registers, stack),
+        Formula::StoredAtExpression(program) => stack.read(run(program, cfa, registers, stack)?),
+    }
+}
+
+fn run(
+    program: &[u8],
+    cfa: Option<u64>,
+    registers: &Registers,
+    stack: &StackCopy,
+) -> Result<u64, Cut> {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+    let mut machine = gimli::Evaluation::new(EndianSlice::new(program, LittleEndian), encoding);
+    machine.set_max_iterations(256);
+    if let Some(cfa) = cfa {
+        machine.set_initial_value(cfa);
+    }
+    let mut state = machine.evaluate();
+    loop {
+        state = match state {
+            Ok(EvaluationResult::Complete) => break,
+            Ok(EvaluationResult::RequiresMemory { address, size: 8, .. }) => {
+                machine.resume_with_memory(Value::Generic(stack.read(address)?))
+            }
+            Ok(EvaluationResult::RequiresRegister { register, .. }) => {
+                let value = registers.get(register.0).ok_or(Cut::MissingRegister)?;
+                machine.resume_with_register(Value::Generic(value))
+            }
+            _ => return Err(Cut::NoUnwindInfo),
+        };
+    }
+    match machine.as_result() {
+        [gimli::Piece { location: gimli::Location::Address { address }, .. }] => Ok(*address),
+        _ => Err(Cut::NoUnwindInfo),
+    }
+}
