@@ -111,7 +111,8 @@ impl Selection<'_> {
                 (_, Some(module)) => module.unreadable.as_deref().unwrap_or(match module.kind() {
                     ModuleKind::File if module.path == "[vdso]" => "the kernel strips it",
                     ModuleKind::File => "it is stripped; install its debug symbols and record again, or give them with --elf",
-                    ModuleKind::Kernel => "its addresses or symbols are not available",
+                    ModuleKind::Kernel if key.leaf.offset == 0 => "ptrace cannot see inside it",
+ModuleKind::Kernel => "its addresses or symbols are not available",
                     ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it",
                 }),
             };

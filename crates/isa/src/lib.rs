@@ -115,11 +115,12 @@ pub fn earliest_start(arch: Arch, bytes: &[u8]) -> usize {
     reaches_end.iter().position(|&reaches| reaches).unwrap_or(bytes.len())
 }
 
-/// Whether `bytes` can end in a call, as those before a return address must.
-pub fn ends_in_call(arch: Arch, bytes: &[u8]) -> bool {
-    (0..bytes.len()).any(|offset| {
-        decode(arch, &bytes[offset..], offset as u64).is_some_and(|instruction| {
-            matches!(instruction.flow, Flow::Call(_)) && instruction.end() == bytes.len() as u64
+/// The call that `bytes` can end in, as those before a return address must; `end` is that address.
+pub fn call_before(arch: Arch, bytes: &[u8], end: u64) -> Option<Instruction> {
+    (0..bytes.len()).find_map(|offset| {
+        let address = end.wrapping_sub((bytes.len() - offset) as u64);
+        decode(arch, &bytes[offset..], address).filter(|instruction| {
+            matches!(instruction.flow, Flow::Call(_)) && instruction.end() == end
         })
     })
 }

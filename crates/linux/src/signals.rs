@@ -3,12 +3,36 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::checked;
 
 /// Blocking SIGXFSZ turns a write past `ulimit -f` into an error that can be reported.
 const TAKEN: [i32; 6] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGCHLD, libc::SIGXFSZ];
+
+/// What SIGPIPE did before Rust's runtime set it to be ignored, which happens before `main`.
+static PIPE_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+// SAFETY: the C library calls each pointer in this section once, at start-up, and the function
+// needs nothing of Rust's runtime.
+#[unsafe(link_section = ".init_array")]
+#[used]
+static NOTE_PIPE_ACTION: extern "C" fn() = {
+    extern "C" fn note() {
+        PIPE_ACTION.store(action_of(libc::SIGPIPE), Ordering::Relaxed);
+    }
+    note
+};
+
+fn action_of(signal: i32) -> libc::sighandler_t {
+    // SAFETY: a zeroed action is valid, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction
+    }
+}
 
 /// A request to stop: Ctrl-C, `kill`, or a closed terminal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +59,7 @@ pub(crate) struct Inherited {
 impl Signals {
     /// Blocks the signals. Call it before starting any thread, as threads inherit the mask.
     pub fn take_over() -> io::Result<Self> {
-        // SAFETY: every pointer is to a live local; zeroed sets and actions are valid; no handler
+        // SAFETY: every pointer is to a live local; zeroed sets are valid; no handler
         // is installed; and the new descriptor has no other owner.
         unsafe {
             let (mut taken, mut mask) = (std::mem::zeroed(), std::mem::zeroed());
@@ -43,10 +67,8 @@ impl Signals {
             let child_action = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::sigemptyset(&raw mut taken);
             for signal in TAKEN {
-                let mut action: libc::sigaction = std::mem::zeroed();
-                libc::sigaction(signal, std::ptr::null(), &raw mut action);
                 // `nohup` means that a hang-up is no request to stop.
-                if signal != libc::SIGHUP || action.sa_sigaction != libc::SIG_IGN {
+                if signal != libc::SIGHUP || action_of(signal) != libc::SIG_IGN {
                     libc::sigaddset(&raw mut taken, signal);
                 }
             }
@@ -84,8 +106,7 @@ impl Inherited {
         // SAFETY: the mask came from the kernel, and the actions are "default" or "ignore".
         unsafe {
             libc::signal(libc::SIGCHLD, self.child_action);
-            // Rust's runtime ignores SIGPIPE, which the command must not inherit.
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::signal(libc::SIGPIPE, PIPE_ACTION.load(Ordering::Relaxed));
             libc::sigprocmask(libc::SIG_SETMASK, &raw const self.mask, std::ptr::null_mut());
         }
     }

@@ -19,7 +19,7 @@ use crate::stack_size::{self, Needs};
 
 /// How often captured records are handed over, and blocked threads looked at.
 pub const BATCH_INTERVAL_NS: u64 = 20 * MILLISECOND;
-const FLUSH_INTERVAL_NS: u64 = 500 * MILLISECOND;
+const FLUSH_INTERVAL_NS: u64 = 350 * MILLISECOND;
 const LOOKS_PER_BATCH: usize = 12;
 /// With this much queued, samples go on without their stack copies.
 const BEHIND_BYTES: usize = 32 << 20;

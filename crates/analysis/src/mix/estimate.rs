@@ -158,8 +158,9 @@ mod tests {
         for (index, exact, culprit) in
             [(1, false, "vdivpd"), (1, true, "add"), (0, false, "jne"), (6, false, "ret")]
         {
-            let blamed =
-                by_mnemonic(|listing, credit| drop(listing.blame_time(&hit(index, exact), credit)));
+            let blamed = by_mnemonic(|listing, credit| {
+                listing.blame_time(&hit(index, exact), credit);
+            });
             assert_eq!(blamed, [(culprit, 120.0)].into());
         }
     }

@@ -110,7 +110,7 @@ impl Importer<'_> {
         match Cursor(bytes).u32().unwrap_or(0) {
             kind::ATTR => drop(self.metadata.read_attr_record(body)),
             kind::FEATURE => {
-                drop(body.u64().and_then(|feature| self.metadata.read_feature(feature, body)))
+                body.u64().and_then(|feature| self.metadata.read_feature(feature, body));
             }
             kind::EVENT_UPDATE => drop(self.metadata.read_event_update(body)),
             kind::BUILD_ID => {
@@ -128,7 +128,7 @@ impl Importer<'_> {
             kind::AUXTRACE => {
                 self.trace_bytes = self.trace_bytes.saturating_add(body.u64().unwrap_or(0))
             }
-            kind::ATTR..=kind::LAST_KNOWN => {}
+            other if (kind::ATTR..=kind::LAST_KNOWN).contains(&other) => {}
             _ => match self.metadata.decoder.decode(bytes) {
                 Decoded::Record(record) => {
                     self.sorter.push(record);

@@ -10,18 +10,23 @@ use coreglass_linux::perf::Ring;
 use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::LossCause;
 use coreglass_model::units::MILLISECOND;
-use coreglass_perf::record::{Body, RawSample, Record};
+use coreglass_perf::record::{Body, Record};
 use coreglass_perf::{Decoded, Decoder, Sorter};
-use foldhash::HashMap;
 
 use super::attach::describe_running;
 use super::descriptors::{Descriptors, Role};
+use super::duplicates::Duplicates;
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline};
 use crate::session::{Capture, Setting};
 use crate::stack_size::{SIZES, StackSizer};
 
 /// A record is in its ring at most this long after the time that it bears.
 const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
+/// Each of our wake-ups takes a CPU from a busy target, for 50 us or so in a VM. Promptness matters
+/// only for new mappings, blocked stacks and a change of stack size, so without those for a while
+/// batches are this far apart.
+const QUIET_INTERVAL_NS: u64 = 200 * MILLISECOND;
+const QUIET_AFTER_NS: u64 = 250 * MILLISECOND;
 
 pub struct PerfCapture<'a> {
     setting: &'a Setting<'a>,
@@ -37,39 +42,9 @@ pub struct PerfCapture<'a> {
     change_to_repeat: bool,
     start_ns: u64,
     next_batch_ns: u64,
+    /// When something last called for promptness.
+    active_ns: u64,
     lost: u64,
-}
-
-/// Tells the samples that two events took of the same stretch of time.
-struct Duplicates {
-    /// The role of each of the decoder's events.
-    roles: Vec<Role>,
-    /// For each size, the time from which its samples no longer count, as another size has begun.
-    replaced_ns: [u64; SIZES.len()],
-    /// For each size, the time from which they do.
-    begun_ns: [u64; SIZES.len()],
-    /// A thread born while we attach may both inherit events and get its own. For each thread, CPU
-    /// and role, the first to be heard from is kept.
-    first_heard: Option<HashMap<u32, HashMap<(Option<u32>, Role), u64>>>,
-}
-
-impl Duplicates {
-    fn keeps(&mut self, decoder: &Decoder, record: &Record, sample: &RawSample) -> bool {
-        let Some(role) = decoder.event_of(sample.event_id).map(|event| self.roles[event]) else {
-            return true;
-        };
-        let current = match role {
-            Role::Time(size) => {
-                (self.begun_ns[size]..self.replaced_ns[size]).contains(&record.time_ns)
-            }
-            _ => true,
-        };
-        current
-            && self.first_heard.as_mut().is_none_or(|first| {
-                let events = first.entry(record.tid).or_default();
-                *events.entry((sample.cpu, role)).or_insert(sample.event_id) == sample.event_id
-            })
-    }
 }
 
 impl<'a> PerfCapture<'a> {
@@ -77,9 +52,9 @@ impl<'a> PerfCapture<'a> {
         setting: &'a Setting<'a>,
         descriptors: Descriptors,
         rings: Vec<Ring>,
-        (decoder, roles): (Decoder, Vec<Role>),
+        decoder: Decoder,
         sizer: StackSizer,
-        by_thread: bool,
+        duplicates: Duplicates,
     ) -> Self {
         Self {
             setting,
@@ -88,16 +63,12 @@ impl<'a> PerfCapture<'a> {
             decoder,
             sorter: Sorter::default(),
             sizer,
-            duplicates: Duplicates {
-                roles,
-                replaced_ns: [u64::MAX; _],
-                begun_ns: [0; _],
-                first_heard: by_thread.then(HashMap::default),
-            },
+            duplicates,
             running_size: None,
             change_to_repeat: false,
             start_ns: 0,
             next_batch_ns: 0,
+            active_ns: monotonic_ns(),
             lost: 0,
         }
     }
@@ -115,10 +86,14 @@ impl<'a> PerfCapture<'a> {
                         return;
                     }
                     Body::Lost { count, cause: LossCause::RingFull } => self.lost += count,
-                    Body::Exit => drop(
-                        self.duplicates.first_heard.as_mut().map(|first| first.remove(&record.tid)),
-                    ),
+                    Body::Exit => self.duplicates.forget(record.tid),
                     _ => {}
+                }
+                if matches!(
+                    record.body,
+                    Body::Map(_) | Body::Fork { .. } | Body::SwitchOut { preempted: false }
+                ) {
+                    self.active_ns = record.time_ns.max(self.active_ns);
                 }
                 self.sorter.push(record);
             });
@@ -133,12 +108,7 @@ impl<'a> PerfCapture<'a> {
         self.descriptors.set_enabled(Role::Time(size), true)?;
         match self.running_size.replace(size) {
             None => self.descriptors.set_enabled(Role::Instructions, true)?,
-            Some(old) if old != size => {
-                let now_ns = monotonic_ns();
-                self.duplicates.replaced_ns[old] = now_ns;
-                (self.duplicates.begun_ns[size], self.duplicates.replaced_ns[size]) =
-                    (now_ns, u64::MAX);
-            }
+            Some(old) if old != size => self.duplicates.replace_size(old, size, monotonic_ns()),
             Some(_) => {}
         }
         let mut others = (0..SIZES.len()).filter(|&other| other != size);
@@ -160,7 +130,7 @@ impl Capture for PerfCapture<'_> {
         describe_running(procfs, &target.members(procfs), options.off_cpu, |record| {
             self.sorter.push(record)
         });
-        self.change_to_repeat = true;
+        self.change_to_repeat = options.delay_ns == 0;
         if options.delay_ns == 0 { self.apply_size() } else { Ok(()) }
     }
 
@@ -172,19 +142,23 @@ impl Capture for PerfCapture<'_> {
     fn collect(&mut self, pipeline: &Pipeline) {
         let now_ns = monotonic_ns();
         let batch_due = now_ns >= self.next_batch_ns;
-        if batch_due {
-            self.next_batch_ns = now_ns + BATCH_INTERVAL_NS;
-        }
         if pipeline.is_full() {
-            return;
+            // Asleep, because the rings stay readable.
+            return std::thread::sleep(std::time::Duration::from_nanos(BATCH_INTERVAL_NS));
         }
         let fullness = self.drain();
         self.sizer.note_pressure(fullness, now_ns);
         pipeline.stack_needs().for_each(|needs| self.sizer.note_needs(needs));
-        let changed = self.running_size != Some(self.sizer.choice());
-        if now_ns >= self.start_ns && (changed || (batch_due && self.change_to_repeat)) {
+        let changed = now_ns >= self.start_ns && self.running_size != Some(self.sizer.choice());
+        if changed || (batch_due && self.change_to_repeat) {
             self.change_to_repeat = self.apply_size().is_err() || changed;
         }
+        if changed {
+            self.active_ns = now_ns;
+        }
+        let quiet = now_ns.saturating_sub(self.active_ns) > QUIET_AFTER_NS;
+        let next_ns = now_ns + if quiet { QUIET_INTERVAL_NS } else { BATCH_INTERVAL_NS };
+        self.next_batch_ns = if batch_due { next_ns } else { next_ns.min(self.next_batch_ns) };
         if batch_due {
             let complete_ns = now_ns.saturating_sub(WRITE_MARGIN_NS);
             pipeline.send(self.sorter.release_until(complete_ns), complete_ns);

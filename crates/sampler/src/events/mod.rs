@@ -3,6 +3,7 @@
 mod attach;
 mod descriptors;
 mod drain;
+mod duplicates;
 pub mod plan;
 pub mod rings;
 
@@ -14,6 +15,7 @@ use coreglass_model::units::size;
 use coreglass_perf::{Decoder, describe_event};
 use descriptors::{Descriptors, Role};
 pub use drain::PerfCapture;
+use duplicates::Duplicates;
 use plan::{Kernel, Planned, Planner};
 
 use crate::access::{self, Need};
@@ -86,7 +88,14 @@ impl<'a> PerfCapture<'a> {
         }
         .attach()?;
         let roles = blueprints.iter().map(|blueprint| blueprint.role).collect();
-        let capture = Self::new(setting, descriptors, rings, (decoder, roles), sizer, by_thread);
+        let capture = Self::new(
+            setting,
+            descriptors,
+            rings,
+            decoder,
+            sizer,
+            Duplicates::new(roles, by_thread),
+        );
         Ok((capture, Manner { sources, wait_method: WaitMethod::SwitchRecords, notices }))
     }
 }

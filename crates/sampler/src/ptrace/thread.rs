@@ -22,6 +22,7 @@ pub struct Thread {
     name: String,
     place: Place,
     call_entered_ns: u64,
+    last_call: Option<RawRegisters>,
     /// It has been told to stop, and has not yet.
     interrupted: bool,
     /// A wait has been reported that has not ended.
@@ -41,6 +42,7 @@ impl Thread {
             name: log.procfs.stat(tid).map(|stat| stat.name).unwrap_or_default(),
             place: Place::UserCode,
             call_entered_ns: now_ns,
+            last_call: None,
             interrupted: false,
             asleep: false,
             accounted: (now_ns, times),
@@ -102,15 +104,17 @@ impl Thread {
         let in_user_code = matches!(self.place, Place::UserCode | Place::CutShort(_));
         let entering = stop == Stop::SystemCall && in_user_code;
         let registers = if entering || interrupted { tracee.registers()? } else { None };
-        let sample = registers
-            .filter(|_| interrupted)
-            .and_then(|registers| self.observe(registers, entering, log));
+        let sample = registers.filter(|_| interrupted).and_then(|registers| {
+            // Stopped at the very end of a call, it has been in the kernel until now.
+            let leaving = self.last_call.is_some_and(|entry| entry.is_just_after_call(&registers));
+            self.observe(registers, entering || leaving, log)
+        });
         self.wake(stop == Stop::SystemCall && !entering, log);
         let mut signal = 0;
         match stop {
             Stop::SystemCall if entering => {
                 self.place = Place::enter(tracee, registers, interrupted)?;
-                self.call_entered_ns = monotonic_ns();
+                (self.call_entered_ns, self.last_call) = (monotonic_ns(), registers);
             }
             Stop::SystemCall => {
                 if matches!(&self.place, Place::InCall(Some(entry)) if calls::maps_code(entry)) {

@@ -62,11 +62,15 @@ fn serve(
 ) {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let started = Instant::now();
-    let may_work = || {
+    let mut last_busy = started;
+    let mut may_work = || {
+        // This thread is itself among the runnable ones. One look may fall into a mere pause.
+        if procfs.runnable_threads().is_none_or(|runnable| runnable > cpus) {
+            last_busy = Instant::now();
+        }
         let budget_ns = started.elapsed().as_nanos() as f64 * BUSY_SHARE;
-        // This thread is itself among the runnable ones.
         !considerate
-            || procfs.runnable_threads().is_some_and(|runnable| runnable <= cpus)
+            || last_busy.elapsed() > RETRY * 3 / 2
             || (thread_cpu_ns() + ASSUMED_COST_NS) as f64 <= budget_ns
     };
     let mut describer = Describer { procfs: procfs.clone(), ..Describer::default() };
@@ -86,7 +90,11 @@ fn serve(
         while working && describer.has_slow_work() && slice.elapsed() < SLICE {
             describer.work(&mut events);
         }
-        patience = if working || !events.is_empty() { Duration::ZERO } else { RETRY };
+        patience = match describer.has_slow_work() {
+            true if working || !events.is_empty() => Duration::ZERO,
+            true => RETRY,
+            false => Duration::MAX,
+        };
         let heard = events.is_empty() || outbox.send(events).is_ok();
         if !heard || (closed && !describer.has_slow_work()) {
             return;

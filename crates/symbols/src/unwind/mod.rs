@@ -99,7 +99,10 @@ impl Unwinder {
                     step::by_rule(&rule, &mut registers, &stack)
                 }
                 None if is_entry_point(code) => Ok(Caller::None),
-                None => step::by_frame_pointer(&mut registers, &stack, innermost),
+                None => innermost
+                    .then(|| step::without_frame(code, &mut registers, &stack, &code_at))
+                    .flatten()
+                    .map_or_else(|| step::by_frame_pointer(&mut registers, &stack, innermost), Ok),
             };
             match caller {
                 Ok(Caller::None) => break Cut::Whole,

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, Cut};
 use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
 
@@ -130,6 +131,40 @@ pub fn by_frame_pointer(
     Ok(returned(registers))
 }
 
+/// Leaves an innermost function that has no rule and no frame, such as a PLT stub or `clone`.
+///
+/// It counts as one only if the return address is that of a call to just before where we are.
+pub fn without_frame<'a>(
+    code: CodeAt,
+    registers: &mut Registers,
+    stack: &StackCopy,
+    code_at: &impl Fn(u64) -> CodeAt<'a>,
+) -> Option<Caller> {
+    const LONGEST_STUB: u64 = 128;
+    let CodeAt::File { key, address, .. } = code else { return None };
+    let roles = Roles::of(registers.arch);
+    let stack_pointer = registers.stack_pointer()?;
+    let (return_address, popped) = match registers.arch {
+        Arch::Aarch64 => (registers.get(roles.return_address)? & USER_ADDRESS_BITS, 0),
+        _ => (stack.read(stack_pointer).ok()?, 8),
+    };
+    let caller = code_at(return_address);
+    let Flow::Call(Some(target)) = call_before(caller)?.flow else { return None };
+    let same_file = matches!(caller, CodeAt::File { key: other, .. } if other == key);
+    (same_file && address.wrapping_sub(target) < LONGEST_STUB).then(|| {
+        registers.instruction = return_address;
+        registers.set(roles.stack_pointer, Some(stack_pointer.wrapping_add(popped)));
+        Caller::Called
+    })
+}
+
+fn call_before(return_address: CodeAt) -> Option<Instruction> {
+    const LONGEST_CALL: u64 = 8;
+    let CodeAt::File { binary, address, .. } = return_address else { return None };
+    let before = binary.code(address.saturating_sub(LONGEST_CALL)..address);
+    coreglass_isa::call_before(binary.arch(), before, address)
+}
+
 fn returned(registers: &mut Registers) -> Caller {
     if registers.arch == Arch::Aarch64 {
         registers.instruction &= USER_ADDRESS_BITS;
@@ -146,7 +181,6 @@ pub fn recover_frame_pointer<'a>(
     stack: &StackCopy,
     code_at: &impl Fn(u64) -> CodeAt<'a>,
 ) {
-    const LONGEST_CALL: u64 = 8;
     let arch = registers.arch;
     if arch != Arch::X86_64
         || registers.frame_pointer().is_some()
@@ -158,10 +192,7 @@ pub fn recover_frame_pointer<'a>(
     let offset = coreglass_isa::frame_pointer_offset(binary.code(rule.function_start..address));
     let record = offset.zip(registers.stack_pointer()).map(|(offset, sp)| sp.wrapping_add(offset));
     let follows_call = |record: &u64| match stack.read(record.wrapping_add(8)).map(code_at) {
-        Ok(CodeAt::File { binary, address, .. }) => coreglass_isa::ends_in_call(
-            arch,
-            binary.code(address.saturating_sub(LONGEST_CALL)..address),
-        ),
+        Ok(code @ CodeAt::File { .. }) => call_before(code).is_some(),
         Ok(CodeAt::Nothing) => false,
         // If it lies past the copy, the step fails for that reason.
         Ok(CodeAt::Opaque) | Err(_) => true,
@@ -182,10 +213,11 @@ pub fn is_sigreturn(code: CodeAt) -> bool {
 
 /// The kernel's signal frame as a rule, because AArch64's vDSO and musl supply none.
 pub fn sigreturn_rule(code: CodeAt) -> Option<Rule> {
-    let CodeAt::File { binary, address, .. } = code else { return None };
-    if !is_sigreturn(code) {
-        return None;
-    }
+    let CodeAt::File { key, binary, address } = code else { return None };
+    // At its start, at its system call, or inside that call.
+    let offsets: [u64; 3] = if binary.arch() == Arch::Aarch64 { [0, 4, 8] } else { [0, 7, 9] };
+    let mut starts = offsets.into_iter().map(|offset| address.wrapping_sub(offset));
+    let address = starts.find(|&address| is_sigreturn(CodeAt::File { key, binary, address }))?;
     // Where `sigcontext` keeps registers, and their DWARF numbers in that order. The program
     // counter comes next.
     let (first_offset, numbers): (i64, Vec<u16>) = match binary.arch() {

@@ -1,0 +1,144 @@
+//! A file's checksums say nothing of its sense, so every view must cope with any events.
+#![allow(clippy::unwrap_used)]
+
+use std::collections::HashMap;
+use std::io;
+
+use coreglass_analysis::mix::Grouping;
+use coreglass_analysis::{Filter, FunctionKey, OffCpuKey, Profile, Selection, Timeline, View};
+use coreglass_model::event::*;
+use coreglass_model::table::Cell;
+use coreglass_model::timeline::{TimelineSink, Track};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+/// Mostly small, so that events refer to each other, and sometimes as large as can be.
+fn number() -> impl Strategy<Value = u64> + Clone {
+    prop_oneof![12 => 0..3u64, 3 => 0..20u64, 1 => u64::MAX - 2..=u64::MAX]
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    (0..16u8, prop::array::uniform8(number()), vec(number(), 0..6), vec(any::<u8>(), 0..24))
+        .prop_map(|(kind, n, list, bytes)| {
+            let [a, b, c, d, ..] = n.map(|number| number as u32);
+            let [.., e, f, g, h] = n;
+            let (name, ids) =
+                (format!("name {d}"), list.iter().map(|&number| number as u32).collect::<Vec<_>>());
+            match kind {
+                0 => Source {
+                    id: a,
+                    name,
+                    counted: b as i32,
+                    mechanism: c as i32,
+                    rate_hz: e,
+                    includes_kernel: f == 0,
+                }
+                .into(),
+                1 => Thread { id: a, pid: b, tid: c, name }.into(),
+                2 => Module {
+                    id: a,
+                    path: name,
+                    arch: b as i32,
+                    kind: c as i32,
+                    ..Module::default()
+                }
+                .into(),
+                3 => Stack { first_id: a, parent: b, modules: ids, addresses: list }.into(),
+                4 => Function { module: a, start: e, size: f, name, origin: b as i32 }.into(),
+                5 => Code { module: a, start: e, bytes }.into(),
+                6 => Text { id: a, value: name }.into(),
+                7 => SourceMap {
+                    module: a,
+                    start: e,
+                    row_line_steps: ids.iter().map(|&id| id as i32).collect(),
+                    row_sizes: ids.clone(),
+                    row_files: ids.clone(),
+                    row_inlines: ids.clone(),
+                    inline_parents: ids,
+                    ..SourceMap::default()
+                }
+                .into(),
+                8 | 9 => Wait {
+                    start_ns: e,
+                    duration_ns: f.checked_sub(1),
+                    thread: a,
+                    preempted: g == 0,
+                    stack: b,
+                    cut: c as i32,
+                }
+                .into(),
+                10 => Loss { time_ns: e, count: f, cause: a as i32 }.into(),
+                11 => {
+                    Finish { time_ns: e, user_ns: Some(f), system_ns: Some(g), ..Finish::default() }
+                        .into()
+                }
+                _ => Sample {
+                    time_ns: e,
+                    thread: a,
+                    source: b,
+                    weight: f,
+                    module: c,
+                    address: g,
+                    callers: d,
+                    cut: h as i32,
+                    exact: h == 1,
+                    cpu: None,
+                }
+                .into(),
+            }
+        })
+}
+
+/// Checks the promise that a sink is given: each track's latest time and depth.
+#[derive(Default)]
+struct Strict(HashMap<u32, (u64, u32)>);
+
+impl Strict {
+    fn step(&mut self, track: u32, time_ns: u64, change: i32) -> io::Result<()> {
+        let (latest_ns, depth) = self.0.get_mut(&track).unwrap();
+        assert!(time_ns >= *latest_ns);
+        (*latest_ns, *depth) = (time_ns, depth.checked_add_signed(change).unwrap());
+        Ok(())
+    }
+}
+
+impl TimelineSink for Strict {
+    fn track(&mut self, track: Track) -> io::Result<()> {
+        assert!(self.0.insert(track.id, (0, 0)).is_none());
+        Ok(())
+    }
+
+    fn begin(&mut self, track: u32, time_ns: u64, _name: &str) -> io::Result<()> {
+        self.step(track, time_ns, 1)
+    }
+
+    fn end(&mut self, track: u32, time_ns: u64) -> io::Result<()> {
+        self.step(track, time_ns, -1)
+    }
+}
+
+proptest! {
+    #![proptest_config(coreglass_testkit::seeded(1500))]
+
+    #[test]
+    fn shares_stay_fractions_and_slices_nest(events in vec(event(), 0..80), filtered: bool) {
+        let functions = filtered.then(|| "name 1".into()).into_iter().collect();
+        let mut profile = Profile::new(Filter { functions, ..Filter::default() });
+        events.iter().cloned().for_each(|event| profile.add(event));
+        profile.close();
+        let selection = Selection::new(&profile).unwrap();
+        let views = [View::Summary, View::Functions(FunctionKey::Line), View::Callers, View::OffCpu(OffCpuKey::Stack), View::Mix(Grouping::Mnemonic)];
+        for table in views.into_iter().flat_map(|view| selection.report(view).tables) {
+            for row in &table.rows {
+                prop_assert_eq!(row.len(), table.columns.len());
+                let is_fraction = |cell: &Cell| !matches!(cell, Cell::Share(share) if !(0.0..=1.0).contains(share));
+                prop_assert!(row.iter().all(is_fraction));
+            }
+        }
+        prop_assert_eq!(selection.folded().iter().map(|stack| stack.count).sum::<u64>(), selection.totals().selected_samples);
+
+        let mut timeline = Timeline::new(&selection, Strict::default());
+        events.iter().for_each(|event| timeline.add(event).unwrap());
+        prop_assert!(timeline.finish().unwrap().0.values().all(|&(_, depth)| depth == 0));
+    }
+}

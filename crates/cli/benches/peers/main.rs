@@ -1,0 +1,31 @@
+//! Runs coreglass and its peer in turn on the same work, and prints both figures and their ratio.
+//!
+//! To add a benchmark, write a function that calls [`Bench::row`], and list it in `main`.
+#![allow(clippy::unwrap_used)]
+
+mod bench;
+mod sampling;
+
+use bench::Bench;
+
+fn main() {
+    let benchmarks: [(_, fn(&Bench)); 6] = [
+        ("slowdown", sampling::slowdown),
+        ("loss", sampling::loss),
+        ("cost", sampling::cost),
+        ("memory", sampling::memory),
+        ("mix", sampling::mix),
+        ("ptrace", sampling::ptrace),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let bench = Bench::new().unwrap_or_else(|reason| {
+        eprintln!("cannot run: {reason}");
+        std::process::exit(1);
+    });
+    for (name, benchmark) in benchmarks {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            Bench::heading(name);
+            benchmark(&bench);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! `record` and `report`, beside `perf record --call-graph dwarf` and `perf report`.
+
+use coreglass_testkit::Scratch;
+
+use crate::bench::{Bench, medians};
+
+const RATE_HZ: f64 = 997.0;
+const RECORD: &str = "./coreglass record -q --sampler timer";
+const PERF_RECORD: &str = "./perf record -q -e cpu-clock -F 997 --call-graph dwarf";
+/// What the kernel's interrupts cost, which no sampler at this rate can go below.
+const BARE_TIMER: &str = "./perf record -q -e cpu-clock -F 997";
+const PERF_REPORT: &str = "./perf report --stdio";
+
+/// Recursion, JSON and regular expressions, for ten seconds of CPU time.
+const PYTHON: &str = "
+import json, re, time
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+data = [{'id': i, 'name': str(i) * 3, 'tags': list(range(i % 9))} for i in range(3000)]
+while time.process_time() < 10.1:
+    fib(22); text = json.dumps(data); json.loads(text); sorted(re.findall(r'\\d+', text))
+";
+
+fn cpus() -> usize {
+    std::thread::available_parallelism().unwrap().get()
+}
+
+/// The target's own wall time under a profiler, against its time alone in the same round.
+fn slowdowns<const N: usize>(
+    bench: &Bench,
+    rounds: usize,
+    profilers: [&str; N],
+    target: &str,
+) -> [f64; N] {
+    let wall_s = |profiler: &str| {
+        bench.run(&format!("{profiler} ./stopwatch inner {target} > /dev/null"));
+        bench.usage("inner").wall_s
+    };
+    medians(rounds, || {
+        let alone = wall_s("");
+        profilers.map(|profiler| wall_s(profiler) / alone)
+    })
+}
+
+pub fn slowdown(bench: &Bench) {
+    bench.run("head -c 3000000 coreglass > input");
+    let parallel_xz =
+        format!("sh -c 'for n in $(seq {}); do xz -c input input input & done; wait'", cpus());
+    for (what, target) in [
+        ("one busy thread", "./threads work 1 6000".into()),
+        ("every core busy", format!("./threads work {} 6000", cpus())),
+        ("xz on every core", parallel_xz),
+    ] {
+        let [ours, peer, floor] = slowdowns(bench, 15, [RECORD, PERF_RECORD, BARE_TIMER], &target);
+        Bench::row(&format!("{what}: time against unprofiled"), ours, Some(peer));
+        Bench::row("  the same, beside the bare timer with no stacks", ours, Some(floor));
+    }
+}
+
+/// Counts loss against the CPU time that the target used, so neither tool is taken at its word.
+pub fn loss(bench: &Bench) {
+    let user = Scratch::ordinary_user();
+    let lost_percent = |profiler: &str, file: &str| {
+        let target = format!("./stopwatch inner ./threads work 200 {}", 100 * cpus());
+        bench.run_unprivileged(user, &format!("{profiler} -o {file} {target}"));
+        let samples = bench.report(file)["totals"]["samples"].as_f64().unwrap();
+        100.0 * (1.0 - samples / (bench.usage("inner").user_s * RATE_HZ)).max(0.0)
+    };
+    let [ours, peer, reported] = medians(5, || {
+        let (ours, peer) = (
+            lost_percent(RECORD, "loss.rec"),
+            lost_percent(&PERF_RECORD.replace("clock", "clock:u"), "loss.data"),
+        );
+        let totals = &bench.report("loss.rec")["totals"];
+        [ours, peer, 100.0 * totals["lost"].as_f64().unwrap() / totals["samples"].as_f64().unwrap()]
+    });
+    Bench::row("200 busy threads, unprivileged: % of expected samples missing", ours, Some(peer));
+    Bench::row("the same, as the kernel counts it: % lost", reported, None);
+}
+
+pub fn cost(bench: &Bench) {
+    std::fs::write(bench.scratch.path("work.py"), PYTHON).unwrap();
+    let xz = "sh -c 'while cat coreglass; do :; done | timeout 10.2 xz -0e; true'";
+    for (what, target) in [("xz", xz), ("CPython", "python3 work.py")] {
+        let measure = |record: &str, report: &str, file: &str| {
+            let recording = bench.time(&format!("{record} ./stopwatch inner {target}"));
+            let recorder_s = recording.cpu_s - bench.usage("inner").cpu_s;
+            let [wall_s, cpu_s] = medians(3, || {
+                let usage = bench.time(report);
+                [usage.wall_s, usage.cpu_s]
+            });
+            let samples = bench.report(file)["totals"]["samples"].as_f64().unwrap();
+            [samples, bench.size(file) / samples, wall_s, recorder_s + cpu_s]
+        };
+        let ours = measure(RECORD, "./coreglass report --view functions", "coreglass.rec");
+        let peer = measure(PERF_RECORD, PERF_REPORT, "perf.data");
+        let names =
+            ["samples", "bytes a sample", "seconds to report", "CPU seconds to record and report"];
+        for (index, name) in names.into_iter().enumerate() {
+            Bench::row(&format!("{what}: {name}"), ours[index], Some(peer[index]));
+        }
+    }
+}
+
+pub fn memory(bench: &Bench) {
+    let peak_mib = |profiler: &str, ms: u32| {
+        bench.time(&format!("{profiler} ./threads busy {} {ms}", cpus())).peak_mib
+    };
+    let [short, long] = [4_000, 40_000].map(|ms| (peak_mib(RECORD, ms), peak_mib(PERF_RECORD, ms)));
+    Bench::row("recorder's peak MiB, 4 s", short.0, Some(short.1));
+    Bench::row("recorder's peak MiB, 40 s", long.0, Some(long.1));
+}
+
+/// The peer is the sampled instruction counted as it stands, as perf and Process Watch count it.
+pub fn mix(bench: &Bench) {
+    let divide = if cfg!(target_arch = "aarch64") { "fdiv" } else { "vdivpd" };
+    bench.run(&format!("{RECORD} ./loops divide 3000 && {PERF_RECORD} ./loops divide 3000"));
+    let report = bench.report("--view mix --by mnemonic");
+    let row = report["rows"].as_array().unwrap().iter().find(|row| row["name"] == divide).unwrap();
+    let listing = bench.run("./perf annotate --stdio -s divide_loop");
+    let line = listing.lines().find(|line| {
+        line.split_whitespace().skip(3).any(|word| word == divide) && !line.contains('"')
+    });
+    let peer = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
+    Bench::row(
+        "one divide in ten instructions: its % of the time",
+        100.0 * row["time_share"].as_f64().unwrap(),
+        peer,
+    );
+    Bench::row("its % of the instructions", 100.0 * row["share"].as_f64().unwrap(), peer);
+}
+
+pub fn ptrace(bench: &Bench) {
+    const CALLS: f64 = 50_000.0;
+    let profiler = "./coreglass record -q --sampler ptrace";
+    let [busy] = slowdowns(bench, 7, [profiler], "./threads work 1 6000");
+    Bench::row("one busy thread: time against unprofiled", busy, None);
+    bench.run(&format!("{profiler} ./stopwatch inner ./calls storm {CALLS}"));
+    Bench::row(
+        "microseconds for each system call",
+        bench.usage("inner").wall_s * 1e6 / CALLS,
+        None,
+    );
+}

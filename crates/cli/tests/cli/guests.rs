@@ -1,0 +1,141 @@
+//! What only a machine of our own can show: a real PMU, whole-machine mode, and other sysctls.
+
+use std::path::Path;
+
+use coreglass_testkit::guest::Guest;
+use coreglass_testkit::{checker, need};
+
+use crate::support::{Folded, Lab, Report};
+
+const X86_SCRIPT: &str = r#"
+report() { show "$1" coreglass report --format json --view functions --by "${2:-function}"; }
+echo 2 > /proc/sys/kernel/perf_event_paranoid
+threads named inside 60000 & inside=$!
+threads named outside 60000 & outside=$!
+mkdir /sys/fs/cgroup/job && echo $inside > /sys/fs/cgroup/job/cgroup.procs
+(sleep 1; shares 400) &
+coreglass record -q -F 499 --all --duration 4s; report machine thread
+show machine-stacks coreglass export --to folded
+coreglass record -q -F 499 --cgroup job --duration 1s; report cgroup thread
+kill $inside $outside; rm coreglass.rec*
+
+echo 1 > /proc/sys/kernel/yama/ptrace_scope
+su user -c 'exec threads named own 60000' & own=$!
+sleep 1; echo $own > /sys/fs/cgroup/job/cgroup.procs
+as_user coreglass record -q -F 499 --cgroup /job --duration 1s; report own-cgroup thread
+kill $own
+show all-refused as_user coreglass record --all
+
+echo 3 > /proc/sys/kernel/perf_event_paranoid
+show doctor as_user coreglass doctor --format json
+as_user coreglass record -q -F 199 -- shares 1000; report fallback
+echo 2 > /proc/sys/kernel/yama/ptrace_scope
+show all-denied as_user coreglass record -- true
+
+mkdir /small && mount -t tmpfs -o size=12k small /small
+show full-disk coreglass record -o /small/rec -- sh -c 'shares 4000; echo ran to its end'
+show full-disk-report coreglass report /small/rec --format json
+"#;
+
+#[test]
+fn whole_machine_cgroups_sysctls_and_a_full_disk() {
+    let (guest, lab) = (need!(Guest::x86_64()), Lab::with(&[]));
+    lab.run("mkdir small && strip -o small/coreglass coreglass");
+    guest.install_with_libraries(&lab.path("small/coreglass"));
+    for program in ["threads", "shares"] {
+        guest.install(&lab.build(program, &["-static"]));
+    }
+    let shown = guest.run(X86_SCRIPT);
+    let report = |name: &str| Report::parse(&shown[name]);
+
+    for thread in ["inside", "outside"] {
+        report("machine").assert_within(thread, "self_share", 0.15..=0.6);
+    }
+    let stacks = Folded::parse(&shown["machine-stacks"]);
+    assert!(
+        stacks.count(|stack| stack.starts_with("shares;_start") && stack.contains(";heavy;leaf"))
+            > 20
+    );
+    assert!(
+        stacks.count(|stack| stack.starts_with("outside;_start") && stack.contains(";main;busy"))
+            > 100
+    );
+    report("cgroup").assert_within("inside", "self_share", 0.95..=1.0);
+
+    report("own-cgroup").assert_within("own", "self_share", 0.95..=1.0);
+    report("own-cgroup").assert_warns("moved into the cgroup after the start are missing, because kernel.perf_event_paranoid is 2");
+    report("own-cgroup").assert_warns("ptrace_scope is 1");
+    assert!(
+        shown["all-refused"].contains("paranoid is 2")
+            && shown["all-refused"].contains("cap_perfmon")
+    );
+
+    assert_eq!(report("doctor").rows()[0]["cause"], "kernel.perf_event_paranoid is 3");
+    report("fallback").assert_warns("sampled through ptrace");
+    report("fallback").assert_within("heavy", "total_share", 0.6..=0.9);
+    assert!(
+        shown["all-denied"].contains("paranoid is 3")
+            && shown["all-denied"].contains("ptrace_scope is 2")
+    );
+
+    assert!(
+        shown["full-disk"].contains("ran to its end")
+            && shown["full-disk"].contains("No space left on device")
+    );
+    report("full-disk-report").assert_warns("incomplete");
+    assert!(report("full-disk-report").total("samples") > 100);
+}
+
+const ARM_SCRIPT: &str = r#"
+echo 2 > /proc/sys/kernel/perf_event_paranoid
+show doctor coreglass doctor --format json
+as_user coreglass record -q -- shares 400
+show functions coreglass report --format json --view functions
+show stacks coreglass export --to folded
+coreglass record -q -- loops fma 300
+show mix coreglass report --format json --view mix
+coreglass record -q -- frames signal 100
+show signal coreglass export --to folded
+coreglass record -q -- frames two-large 100
+show large coreglass export --to folded
+coreglass record -q -- jit dump 100
+show jit coreglass export --to folded
+coreglass record -q -- threads lock 300
+show waits coreglass report --format json --view off-cpu --by stack
+show calls coreglass record -q --sampler ptrace -F 5000 -- calls check 200
+coreglass record -q --sampler ptrace -- shares 200
+show ptrace coreglass export --to folded
+"#;
+
+#[test]
+fn aarch64_samples_with_a_real_pmu() {
+    let (guest, compiler) = (need!(Guest::aarch64()), need!(checker("bin/aarch64-cc")));
+    let binary = std::env::var("COREGLASS_AARCH64").ok().filter(|path| !path.is_empty());
+    guest.install(Path::new(&need!(
+        binary.ok_or("the AArch64 build comes with scripts/test".to_owned())
+    )));
+    let lab = Lab::with(&[]);
+    for program in ["shares", "loops", "frames", "threads", "calls", "jit"] {
+        let frames = if program == "frames" { "-fno-omit-frame-pointer" } else { "-O2" };
+        guest.install(&lab.build_with(&compiler, &format!("{program}.c"), &["-static", frames]));
+    }
+    let shown = guest.run(ARM_SCRIPT);
+    let (report, stacks) =
+        (|name: &str| Report::parse(&shown[name]), |name: &str| Folded::parse(&shown[name]));
+
+    assert_eq!(report("doctor").0["verdict"], "record will sample with hardware counters (cycles)");
+    let functions = report("functions");
+    assert!(functions.method().starts_with("hardware samples (cycles) at 997 Hz, user code only"));
+    functions.assert_within("heavy", "total_share", 0.7..=0.8);
+    assert!((300..600).contains(&functions.total("selected_samples")), "{functions:?}");
+    stacks("stacks").assert_most(0.85, &["shares;_start", ";main;", ";leaf;inlined_work"]);
+
+    assert!(report("mix").method().contains("hardware samples (instructions)"));
+    report("mix").assert_within("128-bit vector", "share", 0.7..=0.83);
+    stacks("signal").assert_most(0.6, &["_start", ";main;interrupted;", ";handler;leaf"]);
+    stacks("large").assert_most(0.6, &[";main;large;large;leaf"]);
+    stacks("jit").assert_most(0.6, &["_start", ";main;run_generated;JS:"]);
+    assert!(report("waits").sum(|stack| stack.contains(";main;hold_lock;"), "blocked_ns") > 2.5e8);
+    assert_eq!(shown["calls"], "");
+    stacks("ptrace").assert_most(0.8, &["_start", ";main;", ";leaf;inlined_work"]);
+}

@@ -1,0 +1,22 @@
+//! The `coreglass` command, run as a user runs it, on real programs.
+//!
+//! Programs spin for an amount of CPU time rather than of wall time, and shares are checked to ten
+//! points or so, which holds on a loaded machine and with or without a PMU.
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod attach;
+mod bad_input;
+mod endings;
+mod exports;
+mod format_versions;
+mod guests;
+mod jit;
+mod mix;
+mod names;
+mod off_cpu;
+mod perf_data;
+mod ptrace;
+mod reports;
+mod stacks;
+mod support;

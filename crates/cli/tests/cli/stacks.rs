@@ -1,0 +1,113 @@
+//! Stacks that are hard to unwind.
+
+use coreglass_testkit::{checker, need};
+
+use crate::support::Lab;
+
+#[test]
+fn signal_frames_callbacks_recursion_and_odd_frames_unwind_without_frame_pointers() {
+    let lab = Lab::with(&["frames"]);
+    let recursion = format!(";main;{}leaf", "recurse;".repeat(200));
+    for (shape, parts) in [
+        ("signal", &[";main;interrupted;", ";handler;leaf"][..]),
+        ("callback", &[";main;qsort", ";compare;leaf"]),
+        ("realigned", &[";main;realigned;leaf"]),
+        ("recursion", &[&recursion]),
+    ] {
+        let stacks = lab.record(&format!("-- ./frames {shape} 300")).folded("");
+        stacks.assert_most(0.9, &[&["frames;_start"], parts].concat());
+    }
+}
+
+#[test]
+fn the_copy_grows_to_hold_a_large_frame() {
+    let lab = Lab::with(&["frames"]);
+    // Under these limits it starts at 16 KiB.
+    let user = coreglass_testkit::Scratch::ordinary_user();
+    coreglass_testkit::stdout_of(
+        &mut lab.shell_as(user, "./coreglass record -q -- ./frames one-large 1500"),
+    );
+    let stacks = lab.folded("");
+    stacks.assert_most(0.5, &["_start", ";main;large;leaf"]);
+    assert_eq!(
+        stacks.count(|stack| stack.contains("leaf")
+            && !stack.contains(";main;")
+            && !stack.contains(";[cut: ")),
+        0
+    );
+}
+
+#[test]
+fn a_stack_that_no_copy_holds_is_marked_with_the_cause() {
+    let lab = Lab::with(&["frames"]);
+    for (shape, cause) in
+        [("two-large", "deeper than the stack copy"), ("untouched", "untouched stack page")]
+    {
+        lab.record(&format!("-- ./frames {shape} 200"))
+            .folded("")
+            .assert_most(0.9, &[&format!("frames;[cut: {cause}];"), "large;leaf"]);
+        let report = lab.report("");
+        report.assert_warns(cause);
+        assert!(report.total("cut_stacks") * 10 >= report.total("selected_samples") * 9);
+    }
+}
+
+#[test]
+fn frame_pointers_continue_a_cut_stack() {
+    let lab = Lab::with(&[]);
+    lab.build("frames", &["-fno-omit-frame-pointer"]);
+    for (shape, stack) in
+        [("two-large", ";main;large;large;leaf"), ("untouched", ";main;large;leaf")]
+    {
+        let stacks = lab.record(&format!("-- ./frames {shape} 200")).folded("");
+        stacks.assert_most(0.9, &[stack]);
+        assert!(stacks.count(|stack| stack.contains("[cut")) * 10 < stacks.count(|_| true));
+    }
+}
+
+#[test]
+fn code_with_only_frame_pointers_or_only_debug_frames_unwinds() {
+    let lab = Lab::with(&[]);
+    for flags in [&["-g0", "-fno-omit-frame-pointer"][..], &[]] {
+        lab.build("shares", &[flags, &["-fno-asynchronous-unwind-tables"]].concat());
+        lab.record("-- ./shares 300")
+            .folded("--no-inline")
+            .assert_most(0.6, &["_start", ";main;heavy;leaf"]);
+    }
+}
+
+#[test]
+fn every_linker_and_layout_gives_the_same_stack() {
+    let linkers = need!(checker("bin/ld.lld").and(checker("bin/ld.mold"))).with_file_name("");
+    let search = format!("-B{}", linkers.display());
+    let lab = Lab::with(&[]);
+    for flags in [
+        &["-fuse-ld=bfd", "-no-pie"][..],
+        &["-fuse-ld=bfd", "-Wl,-z,noseparate-code,-z,max-page-size=0x200000"],
+        &["-static"],
+        &["-static-pie"],
+        &["-fuse-ld=gold"],
+        &["-fuse-ld=lld"],
+        &["-fuse-ld=lld", "-Wl,--no-rosegment,--no-eh-frame-hdr,--build-id=none"],
+        &["-fuse-ld=mold"],
+    ] {
+        println!("{flags:?}");
+        lab.build("shares", &[flags, &[&search]].concat());
+        lab.record("-- ./shares 150")
+            .folded("")
+            .assert_most(0.6, &["_start", ";main;heavy;leaf;inlined_work"]);
+    }
+}
+
+#[test]
+fn kernel_frames_sit_on_top_of_user_frames_where_allowed() {
+    let lab = Lab::with(&["calls"]);
+    let report = lab.record("-- ./calls storm 4000000").report("--view functions --by module");
+    if report.method().contains("user and kernel code") {
+        report.assert_within("[kernel]", "self_share", 0.05..=1.0);
+        lab.folded("").assert_most(0.05, &[";main;", "getppid;", "syscall"]);
+    } else {
+        assert_eq!(report.value("[kernel]", "self_share"), 0.0);
+        report.assert_warns("was in the kernel and is left out");
+    }
+}

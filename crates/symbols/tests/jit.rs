@@ -1,0 +1,92 @@
+//! Perf maps and jitdump files, as they are while being written and as people save them.
+#![allow(clippy::unwrap_used)]
+
+use std::os::unix::fs::FileExt;
+
+use coreglass_symbols::jit::{JitFile, JitFunction};
+use proptest::prelude::*;
+
+/// Reads the file once when `split` bytes have been written, and again when all have.
+fn read(mut reader: JitFile, bytes: &[u8], split: usize) -> Vec<JitFunction> {
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(&bytes[..split], 0).unwrap();
+    let early = reader.read_new(&file, false);
+    file.write_all_at(bytes, 0).unwrap();
+    [early, reader.read_new(&file, true)].concat()
+}
+
+fn summary(functions: &[JitFunction]) -> Vec<String> {
+    functions
+        .iter()
+        .map(|JitFunction { symbol, .. }| {
+            format!("{:x} {:x} {}", symbol.start, symbol.size, symbol.name)
+        })
+        .collect()
+}
+
+/// Lines for a function, the function, a kind from the future, and the function's move.
+fn jitdump() -> Vec<u8> {
+    let words =
+        |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let record = |kind: u64, body: Vec<u8>| {
+        [words(&[kind | (16 + body.len() as u64) << 32, 55]), body].concat()
+    };
+    [
+        words(&[0x1_4a69_5444, 40, 0, 0, 0]),
+        record(
+            2,
+            [words(&[0x100, 2, 0x100, 7]), b"a.js\0".into(), words(&[0x101, 9]), b"\xff\0".into()]
+                .concat(),
+        ),
+        record(0, [words(&[0, 0x100, 0x100, 2, 1]), b"f\0\x90\xc3".into()].concat()),
+        record(77, vec![1, 2, 3]),
+        record(1, words(&[0, 0x200, 0x100, 0x200, 2, 1])),
+    ]
+    .concat()
+}
+
+#[test]
+fn a_jitdump_reads_the_same_wherever_its_writer_had_got_to() {
+    let bytes = jitdump();
+    for split in 0..bytes.len() {
+        let functions = read(JitFile::jitdump(), &bytes, split);
+        assert_eq!(summary(&functions), ["100 2 f", "200 2 f"]);
+        let JitFunction { code, time_ns, rows, .. } = &functions[0];
+        let lines: Vec<_> =
+            rows.iter().map(|row| (row.range.start, &*row.source.file, row.source.line)).collect();
+        assert_eq!(
+            (&code[..], *time_ns, &lines[..]),
+            (&[0x90, 0xc3][..], 55, &[(0x100, "a.js", 7), (0x101, "a.js", 9)][..])
+        );
+    }
+}
+
+#[test]
+fn a_perf_map_reads_the_same_however_it_was_saved() {
+    for text in [
+        "7f00 1a JS:*f a.js:1\n8f00 2 g\n",
+        "\u{feff}0x7F00  0X1A\tJS:*f a.js:1 \r\n\r\nwarning: not an entry\r\n8f00 2 g",
+        "7f00 1a JS:*f a.js:1\r8f00 2 g\r1 0 empty\rffffffffffffffff 9 past the end\r",
+    ] {
+        for split in 0..text.len() {
+            assert_eq!(
+                summary(&read(JitFile::perf_map(), text.as_bytes(), split)),
+                ["7f00 1a JS:*f a.js:1", "8f00 2 g"]
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(coreglass_testkit::seeded(1000))]
+
+    #[test]
+    fn damage_gives_only_functions_that_make_sense(damages: [(u8, u32, u8); 2], text in "[0-9a-fx \r\n]{0,80}") {
+        let mut bytes = jitdump();
+        damages.into_iter().for_each(|damage| coreglass_testkit::damage(&mut bytes, damage));
+        for JitFunction { symbol, rows, .. } in [read(JitFile::jitdump(), &bytes, 0), read(JitFile::perf_map(), text.as_bytes(), 0)].concat() {
+            let end = symbol.start.checked_add(symbol.size).filter(|&end| end > symbol.start).unwrap();
+            prop_assert!(rows.iter().all(|row| symbol.start <= row.range.start && row.range.end <= end));
+        }
+    }
+}

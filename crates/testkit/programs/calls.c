@@ -1,0 +1,71 @@
+/*
+ * calls check MS: makes the system calls that a careless tracer disturbs, and fails if one is.
+ * calls storm COUNT: makes that many trivial system calls.
+ */
+#include "spin.h"
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
+
+static char buffer[256 << 10];
+static volatile sig_atomic_t handled;
+
+static void count_signal(int number) { handled += number == SIGUSR1; }
+
+static void check_signals(int poller) {
+    struct epoll_event event;
+    int status;
+    /* A child's end is ignored by default, so it must not cut the wait short. */
+    if (fork() == 0) {
+        sleep_ms(20);
+        _exit(7);
+    }
+    CHECK(epoll_wait(poller, &event, 1, 100) == 0);
+    CHECK(wait(&status) > 0 && WEXITSTATUS(status) == 7);
+
+    pid_t stopped = fork();
+    if (stopped == 0) {
+        raise(SIGSTOP);
+        _exit(8);
+    }
+    CHECK(waitpid(stopped, &status, WUNTRACED) == stopped && WIFSTOPPED(status));
+    sleep_ms(30);
+    CHECK(waitpid(stopped, &status, WNOHANG) == 0);
+    kill(stopped, SIGCONT);
+    CHECK(waitpid(stopped, &status, 0) == stopped && WEXITSTATUS(status) == 8);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 3);
+    if (strcmp(argv[1], "storm") == 0) {
+        for (long left = atol(argv[2]); left > 0; left--)
+            CHECK(getppid() > 0);
+        return 0;
+    }
+    int poller = epoll_create1(0), zeros = open("/dev/zero", O_RDONLY), ends[2], sent = 0;
+    check_signals(poller);
+    CHECK(pipe(ends) == 0);
+    if (fork() == 0) {
+        close(ends[1]);
+        while (read(ends[0], buffer, 16 << 10) > 0)
+            continue;
+        _exit(0);
+    }
+    signal(SIGUSR1, count_signal);
+    for (double until = clock_ms(CLOCK_MONOTONIC) + atof(argv[2]); clock_ms(CLOCK_MONOTONIC) < until;) {
+        struct epoll_event event;
+        CHECK(write(ends[1], buffer, sizeof buffer) == sizeof buffer);
+        for (int round = 0; round < 20; round++)
+            CHECK(read(zeros, buffer, sizeof buffer) == sizeof buffer);
+        CHECK(epoll_wait(poller, &event, 1, 1) == 0);
+        CHECK(raise(SIGUSR1) == 0 && handled == ++sent);
+    }
+    return 0;
+}
