@@ -112,7 +112,7 @@ impl Selection<'_> {
                     ModuleKind::File if module.path == "[vdso]" => "the kernel strips it",
                     ModuleKind::File => "it is stripped; install its debug symbols and record again, or give them with --elf",
                     ModuleKind::Kernel if key.leaf.offset == 0 => "ptrace cannot see inside it",
-ModuleKind::Kernel => "its addresses or symbols are not available",
+ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see coreglass doctor",
                     ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it",
                 }),
             };

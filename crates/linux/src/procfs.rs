@@ -42,8 +42,10 @@ pub struct Stat {
     pub state: char,
     /// Its parent process.
     pub parent: u32,
-    /// The size of its address space in bytes.
-    pub virtual_size: u64,
+    /// Its CPU time in user mode, in steps of 10 ms.
+    pub user_ns: u64,
+    /// Its CPU time in the kernel, likewise.
+    pub system_ns: u64,
 }
 
 /// What the scheduler has counted for a thread.
@@ -198,11 +200,14 @@ fn parse_stat(text: &str) -> Option<Stat> {
     // The name may itself hold spaces and parentheses.
     let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
     let mut fields = rest.split_whitespace();
+    let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
+    let ticks_to_ns = |ticks: &str| ticks.parse::<u64>().ok()?.checked_mul(tick_ns);
     Some(Stat {
         name: name.to_owned(),
         state: fields.next()?.chars().next()?,
         parent: fields.next()?.parse().ok()?,
-        virtual_size: fields.nth(18)?.parse().ok()?,
+        user_ns: ticks_to_ns(fields.nth(9)?)?,
+        system_ns: ticks_to_ns(fields.next()?)?,
     })
 }
 
@@ -239,8 +244,8 @@ mod tests {
 
         #[test]
         fn any_name_comes_back_from_stat(name in "[ ()\n\\PC]{0,15}") {
-            let text = format!("7 ({name}) S 3 {}4096 0", "0 ".repeat(18));
-            let expected = Stat { name, state: 'S', parent: 3, virtual_size: 4096 };
+            let text = format!("7 ({name}) S 3 {}4 5 0", "0 ".repeat(9));
+            let expected = Stat { name, state: 'S', parent: 3, user_ns: 40_000_000, system_ns: 50_000_000 };
             prop_assert_eq!(parse_stat(&text), Some(expected));
         }
     }

@@ -65,6 +65,12 @@ impl Pmu {
         self.name == "cpu" || self.cpus.is_some()
     }
 
+    /// The highest `precise_ip` that it honours. Opening cannot tell, as Arm's PMUs ignore the field.
+    pub fn max_precision(&self) -> u64 {
+        let listed = read_trimmed(&self.directory.join("caps/max_precise"));
+        listed.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
     /// The event that it lists under `name`.
     pub fn event(&self, name: &str) -> Option<Attr> {
         self.encode(&read_trimmed(&self.directory.join("events").join(name))?)

@@ -49,7 +49,7 @@ fn ctrl_c_and_kill_reach_the_target_and_keep_the_recording() {
         lab.run(&format!("kill -{signal} {group}{}", recorder.0.id()));
         assert_eq!(recorder.exit_code(), Some(status));
         let report = lab.report("--view functions");
-        assert!(report.names()[0] == "inlined_work" && !report.warns("incomplete"));
+        assert!(report.names()[0] == "inlined_work" && !report.warns("incomplete"), "{report:?}");
     }
 }
 

@@ -12,6 +12,8 @@ report() { show "$1" coreglass report --format json --view functions --by "${2:-
 echo 2 > /proc/sys/kernel/perf_event_paranoid
 threads named inside 60000 & inside=$!
 threads named outside 60000 & outside=$!
+# Until this file is first written, new cgroups lack even the perf_event controller.
+echo +pids > /sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/job && echo $inside > /sys/fs/cgroup/job/cgroup.procs
 (sleep 1; shares 400) &
 coreglass record -q -F 499 --all --duration 4s; report machine thread
@@ -61,6 +63,7 @@ fn whole_machine_cgroups_sysctls_and_a_full_disk() {
             > 100
     );
     report("cgroup").assert_within("inside", "self_share", 0.95..=1.0);
+    assert!(!report("cgroup").warns("moved into"));
 
     report("own-cgroup").assert_within("own", "self_share", 0.95..=1.0);
     report("own-cgroup").assert_warns("moved into the cgroup after the start are missing, because kernel.perf_event_paranoid is 2");
@@ -116,7 +119,8 @@ fn aarch64_samples_with_a_real_pmu() {
     )));
     let lab = Lab::with(&[]);
     for program in ["shares", "loops", "frames", "threads", "calls", "jit"] {
-        let frames = if program == "frames" { "-fno-omit-frame-pointer" } else { "-O2" };
+        let frames =
+            if ["frames", "jit"].contains(&program) { "-fno-omit-frame-pointer" } else { "-O2" };
         guest.install(&lab.build_with(&compiler, &format!("{program}.c"), &["-static", frames]));
     }
     let shown = guest.run(ARM_SCRIPT);

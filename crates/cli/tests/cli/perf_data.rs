@@ -45,9 +45,11 @@ fn lab_with_perf() -> Result<Lab, String> {
 #[test]
 fn samples_fall_in_the_same_functions_and_stacks_as_perf_finds() {
     let lab = need!(lab_with_perf());
-    lab.run("./perf record -q -e cpu-clock:u -F 997 --call-graph dwarf -- ./shares 500");
+    lab.run(
+        "./perf record -q -o perf.data -e cpu-clock:u -F 997 --call-graph dwarf -- ./shares 500",
+    );
     let mut by_perf: BTreeMap<Vec<&str>, u64> = BTreeMap::new();
-    let script = lab.run("./perf script --no-inline -F ip,sym");
+    let script = lab.run("./perf script -i perf.data --no-inline -F ip,sym");
     // Only the program's own functions, as perf picks other aliases for the C library's.
     fn own<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
         names.filter(|name| ["main", "heavy", "light", "leaf"].contains(name)).collect()
@@ -76,7 +78,9 @@ fn pipes_zstd_groups_and_switches_are_read() {
         "-e '{cpu-clock,task-clock}:uS' -g",
         "-e cpu-clock:u -g --switch-events",
     ] {
-        lab.run(&format!("./perf record -q -F 997 {options} -- sh -c './shares 200; sleep 0.2'"));
+        lab.run(&format!(
+            "./perf record -q -o perf.data -F 997 {options} -- sh -c 'sleep 0.2; exec ./shares 200'"
+        ));
         lab.folded("perf.data").assert_most(0.6, &[";main;heavy;leaf;inlined_work"]);
         let written = lab.run("./perf report --stats -i perf.data 2>&1 | sed -n 's/^ *SAMPLE events: *\\([0-9]*\\).*/\\1/p' | head -1");
         assert_eq!(
@@ -91,7 +95,9 @@ fn pipes_zstd_groups_and_switches_are_read() {
 #[test]
 fn a_rebuilt_binary_is_never_used_but_the_right_one_can_be_supplied() {
     let lab = need!(lab_with_perf());
-    lab.run("./perf record -q -N -e cpu-clock:u -- ./shares 200 && mv shares original");
+    lab.run(
+        "./perf record -q -o perf.data -N -e cpu-clock:u -- ./shares 200 && mv shares original",
+    );
     lab.build("shares", &["-O1"]);
     let report = lab.report("perf.data --view functions");
     report.assert_warns("the file here is another build");
@@ -102,7 +108,7 @@ fn a_rebuilt_binary_is_never_used_but_the_right_one_can_be_supplied() {
 #[test]
 fn a_cut_or_unclosed_file_gives_its_samples_with_a_warning() {
     let lab = need!(lab_with_perf());
-    lab.run("./perf record -q -e cpu-clock:u -- ./shares 500");
+    lab.run("./perf record -q -o perf.data -e cpu-clock:u -- ./shares 500");
     let (whole, mut bytes) = (lab.report("perf.data").total("samples"), lab.read("perf.data"));
     let field = |at: usize| u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()) as usize;
     let (start, size) = (field(40), field(48));

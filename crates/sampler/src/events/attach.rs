@@ -60,7 +60,10 @@ impl Attacher<'_> {
                 if let Err(error) = self.open_all(Scope::Cgroup(directory.as_raw_fd())) {
                     let cause = match error.kind() {
                         io::ErrorKind::PermissionDenied => machine_wide(&error).cause,
-                        _ => "its hierarchy has no perf_event controller".into(),
+                        _ => format!(
+                            "the kernel cannot sample it as a whole ({})",
+                            coreglass_linux::error_text(&error)
+                        ),
                     };
                     self.notices.push(format!(
                         "processes that were moved into the cgroup after the start are missing, because {cause}"

@@ -203,17 +203,18 @@ impl Planner {
                         | if hybrid { u64::from(pmu.kind) << config::PMU_TYPE_SHIFT } else { 0 },
                     ..Attr::default()
                 });
-            let attr =
-                most_precise(complete(&event), max_precision, first, probe).map_err(|error| {
-                    Obstacle::new(
-                        format!(
-                            "the PMU {} cannot sample {name} ({})",
-                            pmu.name,
-                            error_text(&error)
-                        ),
-                        "in a VM, enable the virtual PMU in the hypervisor",
-                    )
-                })?;
+            let attr = most_precise(
+                complete(&event),
+                max_precision.min(pmu.max_precision()),
+                first,
+                probe,
+            )
+            .map_err(|error| {
+                Obstacle::new(
+                    format!("the PMU {} cannot sample {name} ({})", pmu.name, error_text(&error)),
+                    "in a VM, enable the virtual PMU in the hypervisor",
+                )
+            })?;
             let name = if hybrid { format!("{}/{name}/", pmu.name) } else { name.to_owned() };
             let precision = "p".repeat(attr.precision() as usize);
             let separator = if precision.is_empty() || hybrid { "" } else { ":" };

@@ -63,7 +63,8 @@ fn amd_allows(attr: &Attr) -> bool {
 
 #[test]
 fn precision_is_the_highest_that_opens() {
-    let (_folder, planner, rules) = machine(&[("cpu/type", "4")], |attr| attr.precision() <= 2);
+    let (_folder, planner, rules) =
+        machine(&[("cpu/type", "4"), ("cpu/caps/max_precise", "3")], |attr| attr.precision() <= 2);
     assert_eq!(names(&planner.cycles(997, &rules).unwrap()), ["cycles:pp"]);
     assert_eq!(names(&planner.instructions(997, &rules).unwrap()), ["instructions:pp"]);
 }
@@ -75,6 +76,8 @@ fn each_kind_of_core_gets_its_own_event_on_its_own_cpus() {
         ("cpu_core/cpus", "0-1"),
         ("cpu_core/events/cpu-cycles", "event=0x3c"),
         ("cpu_core/format/event", "config:0-7"),
+        ("cpu_core/caps/max_precise", "3"),
+        ("cpu_atom/caps/max_precise", "3"),
         ("cpu_atom/type", "10"),
         ("cpu_atom/cpus", "2-5"),
     ];

@@ -3,7 +3,7 @@
 use std::io;
 
 use coreglass_linux::memory;
-use coreglass_linux::procfs::SchedulerTimes;
+use coreglass_linux::procfs::{SchedulerTimes, Stat};
 use coreglass_linux::ptrace::{RawRegisters, Stop, Tracee};
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::Arch;
@@ -15,6 +15,8 @@ use super::{Log, SOURCE_ID};
 
 /// Shorter waits cannot be told from the cost of being traced.
 const SHORTEST_WAIT_NS: u64 = 200_000;
+/// Kernel time is reported in steps of this size, which later samples work off one by one.
+const STAT_STEP_NS: u64 = 10_000_000;
 
 pub struct Thread {
     pid: u32,
@@ -29,8 +31,8 @@ pub struct Thread {
     asleep: bool,
     /// When its time was last accounted for, and what the scheduler had counted by then.
     accounted: (u64, SchedulerTimes),
-    /// Its CPU time at its last sample.
-    sampled_ns: Option<u64>,
+    /// The CPU time that its samples stand for so far, in user mode and in the kernel.
+    sampled_ns: Option<[u64; 2]>,
 }
 
 impl Thread {
@@ -165,15 +167,11 @@ impl Thread {
 
     fn log_sample(&mut self, sample: Option<(u64, RawSample)>, log: &mut Log) {
         let Some((time_ns, mut sample)) = sample else { return };
-        if let Some(stat) = log.procfs.stat(self.tracee.0).filter(|stat| stat.name != self.name) {
-            self.name = stat.name;
-            self.log(log, time_ns, Body::Name { name: self.name.clone(), exec: false });
-        }
-        // Ticks pass while a thread waits for a CPU, so a sample weighs the CPU time since the last.
+        let Some(stat) = self.update_name(time_ns, log) else { return };
         let times = log.procfs.scheduler_times(self.tracee.0).filter(|times| times.running_ns > 0);
-        let running_ns = times.map(|times| times.running_ns);
-        let since_last = running_ns.zip(std::mem::replace(&mut self.sampled_ns, running_ns));
-        sample.weight = since_last.map_or(log.interval_ns, |(now, last)| now.saturating_sub(last));
+        let user_ns =
+            times.map_or(stat.user_ns, |times| times.running_ns.saturating_sub(stat.system_ns));
+        sample.weight = self.weigh([user_ns, stat.system_ns], sample.in_kernel, log.interval_ns);
         if let Some(times) = times.filter(|_| !sample.in_kernel) {
             let (since_ns, before) = std::mem::replace(&mut self.accounted, (time_ns, times));
             let queued_ns = times.queued_ns.saturating_sub(before.queued_ns);
@@ -184,9 +182,34 @@ impl Thread {
         }
     }
 
+    /// A sample's weight, or 0 to drop it, given the thread's CPU time in user mode and the kernel.
+    ///
+    /// Ticks also pass while a thread waits for a CPU, or for us at the edge of a system call. So
+    /// a sample counts only if the thread has used CPU time of its kind that none stands for yet.
+    fn weigh(&mut self, used_ns: [u64; 2], in_kernel: bool, interval_ns: u64) -> u64 {
+        let kind = usize::from(in_kernel);
+        let first = used_ns.map(|used_ns| used_ns.saturating_sub(interval_ns));
+        let sampled_ns = &mut self.sampled_ns.get_or_insert(first)[kind];
+        let owed_ns = used_ns[kind].saturating_sub(*sampled_ns);
+        let weight =
+            if owed_ns == 0 { 0 } else { interval_ns.max(owed_ns.saturating_sub(STAT_STEP_NS)) };
+        *sampled_ns += weight;
+        weight
+    }
+
+    fn update_name(&mut self, time_ns: u64, log: &mut Log) -> Option<Stat> {
+        let stat = log.procfs.stat(self.tracee.0)?;
+        if stat.name != self.name {
+            self.name = stat.name.clone();
+            self.log(log, time_ns, Body::Name { name: self.name.clone(), exec: false });
+        }
+        Some(stat)
+    }
+
     fn fall_asleep(&mut self, since_ns: u64, log: &mut Log) {
         self.asleep = true;
         if log.off_cpu {
+            self.update_name(since_ns, log);
             log.update_mappings(since_ns, self.pid, self.tracee.0);
             self.log(log, since_ns, Body::SwitchOut { preempted: false });
         }

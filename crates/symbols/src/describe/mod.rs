@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coreglass_linux::procfs::Procfs;
-use coreglass_model::event::{Arch, Code, Event, Function, NameOrigin, Notice};
+use coreglass_model::event::{Arch, Code, Event, Function, NameOrigin};
 use coreglass_model::text::base_name;
 use foldhash::{HashMap, HashSet};
 pub use rename::Renamer;
@@ -124,16 +124,10 @@ impl Describer {
                 }
             }
             Some(SlowWork::KernelName { module, address }) => {
-                let kernel = self.kernel.get_or_insert_with(|| {
-                    KernelSymbols::load(&self.procfs).unwrap_or_else(|error| {
-                        let cause = coreglass_linux::error_text(&error);
-                        out.push(
-                            Notice { text: format!("kernel functions have no names: {cause}") }
-                                .into(),
-                        );
-                        KernelSymbols::default()
-                    })
-                });
+                // Reports say that names are missing, and `doctor` says why.
+                let kernel = self
+                    .kernel
+                    .get_or_insert_with(|| KernelSymbols::load(&self.procfs).unwrap_or_default());
                 if let Some(symbol) = kernel.find(address)
                     && self.named.insert((module, symbol.start))
                 {
@@ -181,13 +175,13 @@ pub fn code_window(
     address: u64,
     read: impl Fn(Range<u64>) -> Vec<u8>,
 ) -> Code {
-    let mut bytes = read(address.saturating_sub(CODE_WINDOW)..address);
-    let usable = if bytes.len() as u64 == CODE_WINDOW {
-        coreglass_isa::earliest_start(arch, &bytes)
-    } else {
-        bytes.len()
-    };
-    bytes.drain(..usable);
+    // The page before may not be mapped.
+    let starts =
+        [CODE_WINDOW, CODE_WINDOW.min(address % 4096)].map(|back| address.saturating_sub(back));
+    let whole =
+        |start| Some(read(start..address)).filter(|bytes| bytes.len() as u64 == address - start);
+    let mut bytes = starts.into_iter().find_map(whole).unwrap_or_default();
+    bytes.drain(..coreglass_isa::earliest_start(arch, &bytes));
     let start = address - bytes.len() as u64;
     bytes.extend(read(address..address.saturating_add(CODE_WINDOW)));
     Code { module, start, bytes }
