@@ -145,6 +145,13 @@ impl Procfs {
         self.status_word(id, key)?.parse().ok()
     }
 
+    /// The flags that a thread's descriptor is open with.
+    pub fn descriptor_flags(&self, tid: u32, descriptor: u32) -> Option<i32> {
+        let text = read_lossy(self.path(tid, &format!("fdinfo/{descriptor}")))?;
+        i32::from_str_radix(text.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8)
+            .ok()
+    }
+
     /// A process's command line, with spaces between the words.
     pub fn command_line(&self, pid: u32) -> Option<String> {
         Some(read_lossy(self.path(pid, "cmdline"))?.trim_end_matches('\0').replace('\0', " "))

@@ -45,7 +45,7 @@ mod layout {
     pub const CALL_NUMBER: usize = 15;
     /// Where the program puts the number, which x86 overwrites with the result.
     pub const NUMBER_BEFORE_CALL: usize = 10;
-    pub const THIRD_ARGUMENT: usize = 12;
+    pub const ARGUMENTS: [usize; 4] = [14, 13, 12, 7];
     pub const RESULT: usize = 10;
     pub const INSTRUCTION: usize = 16;
     pub const CALL_LENGTH: u64 = 2;
@@ -55,7 +55,7 @@ mod layout {
 mod layout {
     pub const CALL_NUMBER: usize = 8;
     pub const NUMBER_BEFORE_CALL: usize = 8;
-    pub const THIRD_ARGUMENT: usize = 2;
+    pub const ARGUMENTS: [usize; 4] = [0, 1, 2, 3];
     pub const RESULT: usize = 0;
     pub const INSTRUCTION: usize = 32;
     pub const CALL_LENGTH: u64 = 4;
@@ -68,14 +68,20 @@ impl RawRegisters {
         cfg!(target_arch = "aarch64") || self.0[11] == self.0[layout::INSTRUCTION]
     }
 
+    /// At a stop for a signal or an interrupt, whether the thread is at the end of a system call,
+    /// in which case these also serve as the registers that it was entered with. Only x86 tells.
+    pub fn ends_call(&self) -> bool {
+        cfg!(target_arch = "x86_64") && self.call_number() >= 0 && self.is_native_call()
+    }
+
     /// On entering a system call, its number.
     pub fn call_number(&self) -> i64 {
         self.0[layout::CALL_NUMBER] as i64
     }
 
-    /// On entering a system call, its third argument.
-    pub fn third_argument(&self) -> u64 {
-        self.0[layout::THIRD_ARGUMENT]
+    /// On entering a system call, one of its first four arguments.
+    pub fn argument(&self, index: usize) -> u64 {
+        self.0[layout::ARGUMENTS[index]]
     }
 
     /// On leaving a system call, its result.

@@ -8,8 +8,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::checked;
 
 /// Blocking SIGXFSZ turns a write past `ulimit -f` into an error that can be reported.
-const TAKEN: [i32; 6] =
-    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGCHLD, libc::SIGXFSZ];
+const TAKEN: [i32; 8] = [
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGHUP,
+    libc::SIGQUIT,
+    libc::SIGTSTP,
+    libc::SIGCONT,
+    libc::SIGCHLD,
+    libc::SIGXFSZ,
+];
 
 /// What SIGPIPE did before Rust's runtime set it to be ignored, which happens before `main`.
 static PIPE_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
@@ -34,13 +42,20 @@ fn action_of(signal: i32) -> libc::sighandler_t {
     }
 }
 
-/// A request to stop: Ctrl-C, `kill`, or a closed terminal.
+/// What a signal asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StopRequest {
-    /// The signal's number.
-    pub signal: i32,
-    /// The terminal sent it, to the whole foreground process group.
-    pub from_terminal: bool,
+pub enum Request {
+    /// Ctrl-C, `kill`, or a closed terminal.
+    End {
+        /// The signal's number.
+        signal: i32,
+        /// The terminal sent it, to the whole foreground process group.
+        from_terminal: bool,
+    },
+    /// Ctrl-Z.
+    Suspend,
+    /// `fg` or `bg`.
+    Continue,
 }
 
 /// The signals that a recorder handles itself. It is readable when one has arrived.
@@ -79,18 +94,34 @@ impl Signals {
         }
     }
 
-    /// The next request to stop that has arrived. The other signals only serve to end a wait.
-    pub fn next_stop_request(&self) -> Option<StopRequest> {
+    /// The next request that has arrived. The other signals only serve to end a wait.
+    pub fn next_request(&self) -> Option<Request> {
         let mut info = [0i32; size_of::<libc::signalfd_siginfo>() / 4];
         while (&self.queue).read_exact(bytemuck::cast_slice_mut(&mut info)).is_ok() {
             let [signal, _, code, ..] = info;
-            if signal != libc::SIGCHLD && signal != libc::SIGXFSZ {
-                // A hang-up goes to the session's leader alone, whoever sends it.
-                let from_terminal = code == libc::SI_KERNEL && signal != libc::SIGHUP;
-                return Some(StopRequest { signal, from_terminal });
-            }
+            // A hang-up goes to the session's leader alone, whoever sends it.
+            let from_terminal = code == libc::SI_KERNEL && signal != libc::SIGHUP;
+            return Some(match signal {
+                libc::SIGCHLD | libc::SIGXFSZ => continue,
+                libc::SIGTSTP => Request::Suspend,
+                libc::SIGCONT => Request::Continue,
+                _ => Request::End { signal, from_terminal },
+            });
         }
         None
+    }
+
+    /// Does what Ctrl-Z would have done, and returns once the process is continued.
+    pub fn suspend(&self) {
+        // SAFETY: the set is a live local, and the signal has no handler.
+        unsafe {
+            let mut only = std::mem::zeroed();
+            libc::sigemptyset(&raw mut only);
+            libc::sigaddset(&raw mut only, libc::SIGTSTP);
+            libc::raise(libc::SIGTSTP);
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const only, std::ptr::null_mut());
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const only, std::ptr::null_mut());
+        }
     }
 }
 

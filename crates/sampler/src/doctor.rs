@@ -44,15 +44,16 @@ pub fn diagnose() -> Diagnosis {
     let refusal = |need, error: &io::Error| {
         access::perf_obstacle(&procfs, need, error, perf::is_filtered_or_absent())
     };
-    let planner = Planner::new(&Sysfs::default(), &Kernel)
+    let planner = Planner::new(&Sysfs::default(), &Kernel(Scope::Caller))
         .map_err(|error| refusal(Need::OwnProcesses, &error));
     let with_perf = |check: &dyn Fn(&Planner) -> Result<String, Obstacle>| {
         check(planner.as_ref().map_err(Clone::clone)?)
     };
 
     let timer = with_perf(&|_| Ok(String::new()));
-    let cycles =
-        with_perf(&|planner| planner.cycles(DEFAULT_RATE_HZ, &Kernel).map(|events| names(&events)));
+    let cycles = with_perf(&|planner| {
+        planner.cycles(DEFAULT_RATE_HZ, &Kernel(Scope::Caller)).map(|events| names(&events))
+    });
     let rings = with_perf(&ring_buffers);
     let verdict = match (&cycles, &timer, &ptrace) {
         (Ok(events), ..) => format!("record will sample with hardware counters ({events})"),
@@ -96,7 +97,7 @@ fn names(events: &[Planned]) -> String {
 }
 
 fn precise_samples(planner: &Planner) -> Result<String, Obstacle> {
-    let events = planner.instructions(DEFAULT_RATE_HZ, &Kernel)?;
+    let events = planner.instructions(DEFAULT_RATE_HZ, &Kernel(Scope::Caller))?;
     if events.iter().all(|event| event.attr.precision() > 0 || event.name.starts_with("ibs_op")) {
         Ok(names(&events))
     } else if planner.pmu("ibs_op").is_some() {

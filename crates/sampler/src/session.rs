@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use coreglass_linux::launch::{self, Change, Child, Exit};
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::signals::{self, Signals};
+use coreglass_linux::signals::{self, Request, Signals};
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::{Event, Finish, Notice, Session, Source, WaitMethod};
@@ -18,6 +18,8 @@ use crate::ptrace::PtraceCapture;
 use crate::{Error, Method, Options, Target};
 
 const LIVENESS_INTERVAL_NS: u64 = 50 * MILLISECOND;
+/// A traced command needs us in order to handle Ctrl-Z, as an editor does to restore the terminal.
+const SUSPEND_DELAY_NS: u64 = 150 * MILLISECOND;
 
 /// Hears how a recording is going.
 pub trait Listener: Send {
@@ -95,6 +97,7 @@ pub fn record(
         started: false,
         exit: None,
         asked_to_stop: false,
+        suspend_ns: u64::MAX,
         listener,
     };
 
@@ -121,6 +124,8 @@ struct Run<'a> {
     started: bool,
     exit: Option<Exit>,
     asked_to_stop: bool,
+    /// When to act on Ctrl-Z.
+    suspend_ns: u64,
     listener: &'a mut dyn Listener,
 }
 
@@ -144,7 +149,11 @@ impl Run<'_> {
         let mut next_check_ns = 0;
         loop {
             let mut now_ns = monotonic_ns();
-            let wake_ns = deadline_ns.min(if now_ns < start_ns { start_ns } else { u64::MAX });
+            let wake_ns = deadline_ns.min(self.suspend_ns).min(if now_ns < start_ns {
+                start_ns
+            } else {
+                u64::MAX
+            });
             capture
                 .wait(self.signals.as_fd(), wake_ns)
                 .map_err(Error::while_trying("wait for samples"))?;
@@ -173,17 +182,26 @@ impl Run<'_> {
 
     /// Deals with signals, with changes of children, and with the outcome of `exec`.
     fn attend(&mut self, mut changed: impl FnMut(u32, Change)) -> Result<(), Error> {
-        while let Some(request) = self.signals.next_stop_request() {
-            match self.setting.child_pid {
-                None => self.asked_to_stop = true,
+        while let Some(request) = self.signals.next_request() {
+            match (request, self.setting.child_pid) {
+                (Request::Suspend, _) => self.suspend_ns = monotonic_ns() + SUSPEND_DELAY_NS,
+                (Request::Continue, _) => self.suspend_ns = u64::MAX,
+                (Request::End { .. }, None) => self.asked_to_stop = true,
                 // The command decides what a signal means. The terminal has told it already.
-                Some(pid) if !request.from_terminal && self.exit.is_none() => {
-                    let _ = signals::send(pid, request.signal);
+                (Request::End { signal, from_terminal: false }, Some(pid))
+                    if self.exit.is_none() =>
+                {
+                    let _ = signals::send(pid, signal);
                 }
-                Some(_) => {}
+                (Request::End { .. }, Some(_)) => {}
             }
         }
-        while let Some((tid, change)) = launch::next_change() {
+        if monotonic_ns() >= self.suspend_ns {
+            self.suspend_ns = u64::MAX;
+            self.signals.suspend();
+        }
+        // All are fetched before any is resumed, or busy threads could keep us here for ever.
+        for (tid, change) in std::iter::from_fn(launch::next_change).collect::<Vec<_>>() {
             if let Change::Ended(exit) = change
                 && Some(tid) == self.setting.child_pid
             {
@@ -222,7 +240,7 @@ impl Run<'_> {
             self.listener.note(&format!("{ending}; the command runs on"));
         }
         while self.child.is_some() && self.exit.is_none() {
-            system::wait_readable(&[self.signals.as_fd()], SECOND)
+            system::wait_readable(&[self.signals.as_fd()], SUSPEND_DELAY_NS)
                 .map_err(Error::while_trying("wait for the command"))?;
             self.attend(|_, _| {})?;
         }

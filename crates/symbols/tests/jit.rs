@@ -32,10 +32,11 @@ fn jitdump() -> Vec<u8> {
         [words(&[kind | (16 + body.len() as u64) << 32, 55]), body].concat()
     };
     [
-        words(&[0x1_4a69_5444, 40, 0, 0, 0]),
+        // Signed as V8 does, whose lines are 64 bytes late.
+        words(&[0x1_4a69_5444, 40, 0xdead_beef, 0, 0]),
         record(
             2,
-            [words(&[0x100, 2, 0x100, 7]), b"a.js\0".into(), words(&[0x101, 9]), b"\xff\0".into()]
+            [words(&[0x100, 2, 0x140, 7]), b"a.js\0".into(), words(&[0x141, 9]), b"\xff\0".into()]
                 .concat(),
         ),
         record(0, [words(&[0, 0x100, 0x100, 2, 1]), b"f\0\x90\xc3".into()].concat()),

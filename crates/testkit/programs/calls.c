@@ -1,14 +1,19 @@
 /*
  * calls check MS: makes the system calls that a careless tracer disturbs, and fails if one is.
+ * calls poll MS: the same for a rapid stream of short waits, during which it is not followed.
  * calls storm COUNT: makes that many trivial system calls.
+ * calls sandbox COUNT: the same, under a seccomp mode that kills it for nearly any other call.
  */
 #include "spin.h"
 #include <fcntl.h>
+#include <linux/seccomp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,8 +27,10 @@ static void count_signal(int number) { handled += number == SIGUSR1; }
 static void check_signals(int poller) {
     struct epoll_event event;
     int status;
-    /* A child's end is ignored by default, so it must not cut the wait short. */
+    /* SIGCONT and a child's end do nothing by default, so they must not cut the wait short. */
     if (fork() == 0) {
+        sleep_ms(20);
+        kill(getppid(), SIGCONT);
         sleep_ms(20);
         _exit(7);
     }
@@ -49,7 +56,22 @@ int main(int argc, char **argv) {
             CHECK(getppid() > 0);
         return 0;
     }
+    if (strcmp(argv[1], "sandbox") == 0) {
+        CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0);
+        for (long left = atol(argv[2]); left > 0; left--)
+            CHECK(write(1, "", 0) == 0);
+        syscall(SYS_exit, 0);
+    }
     int poller = epoll_create1(0), zeros = open("/dev/zero", O_RDONLY), ends[2], sent = 0;
+    if (strcmp(argv[1], "poll") == 0) {
+        for (double until = cpu_ms() + atof(argv[2]); cpu_ms() < until;) {
+            struct epoll_event event;
+            const struct timespec brief = {0, 1000};
+            CHECK(epoll_pwait2(poller, &event, 1, &brief, 0) == 0);
+        }
+        check_signals(poller);
+        return 0;
+    }
     check_signals(poller);
     CHECK(pipe(ends) == 0);
     if (fork() == 0) {

@@ -92,7 +92,7 @@ impl Guest {
         );
 
         let mut qemu = self.scratch.command("timeout");
-        qemu.arg("600").arg(&self.qemu).args(self.machine.split(' '));
+        qemu.arg("240").arg(&self.qemu).args(self.machine.split(' '));
         qemu.args(
             "-m 1024 -nodefaults -display none -serial stdio -no-reboot -initrd initrd".split(' '),
         );

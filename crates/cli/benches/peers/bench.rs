@@ -10,7 +10,6 @@ use serde_json::Value;
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub wall_s: f64,
-    pub user_s: f64,
     pub cpu_s: f64,
     pub peak_mib: f64,
 }
@@ -60,12 +59,7 @@ impl Bench {
         let text = fs::read_to_string(self.scratch.path(file)).unwrap();
         let numbers: Vec<f64> = text.split_whitespace().map(|word| word.parse().unwrap()).collect();
         fs::remove_file(self.scratch.path(file)).unwrap();
-        Usage {
-            wall_s: numbers[0],
-            user_s: numbers[1],
-            cpu_s: numbers[1] + numbers[2],
-            peak_mib: numbers[3] / 1024.0,
-        }
+        Usage { wall_s: numbers[0], cpu_s: numbers[1] + numbers[2], peak_mib: numbers[3] / 1024.0 }
     }
 
     pub fn report(&self, arguments: &str) -> Value {

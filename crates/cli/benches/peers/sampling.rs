@@ -4,7 +4,6 @@ use coreglass_testkit::Scratch;
 
 use crate::bench::{Bench, medians};
 
-const RATE_HZ: f64 = 997.0;
 const RECORD: &str = "./coreglass record -q --sampler timer";
 const PERF_RECORD: &str = "./perf record -q -e cpu-clock -F 997 --call-graph dwarf";
 /// What the kernel's interrupts cost, which no sampler at this rate can go below.
@@ -56,20 +55,21 @@ pub fn slowdown(bench: &Bench) {
     }
 }
 
-/// Counts loss against the CPU time that the target used, so neither tool is taken at its word.
+/// Counts loss against what the bare timer, whose small samples all fit, gives for the same CPU
+/// time. So neither tool is taken at its word.
 pub fn loss(bench: &Bench) {
     let user = Scratch::ordinary_user();
-    let lost_percent = |profiler: &str, file: &str| {
+    let samples_a_second = |profiler: &str, file: &str| {
         let target = format!("./stopwatch inner ./threads work 200 {}", 100 * cpus());
         bench.run_unprivileged(user, &format!("{profiler} -o {file} {target}"));
-        let samples = bench.report(file)["totals"]["samples"].as_f64().unwrap();
-        100.0 * (1.0 - samples / (bench.usage("inner").user_s * RATE_HZ)).max(0.0)
+        bench.report(file)["totals"]["samples"].as_f64().unwrap() / bench.usage("inner").cpu_s
     };
-    let [ours, peer, reported] = medians(5, || {
-        let (ours, peer) = (
-            lost_percent(RECORD, "loss.rec"),
-            lost_percent(&PERF_RECORD.replace("clock", "clock:u"), "loss.data"),
-        );
+    let [ours, peer, reported] = medians(3, || {
+        let user_only = |perf: &str| perf.replace("clock", "clock:u --user-callchains");
+        let expected = samples_a_second(&user_only(BARE_TIMER), "loss.data");
+        let missing = |rate: f64| 100.0 * (1.0 - rate / expected);
+        let ours = missing(samples_a_second(RECORD, "loss.rec"));
+        let peer = missing(samples_a_second(&user_only(PERF_RECORD), "loss.data"));
         let totals = &bench.report("loss.rec")["totals"];
         [ours, peer, 100.0 * totals["lost"].as_f64().unwrap() / totals["samples"].as_f64().unwrap()]
     });
@@ -113,14 +113,21 @@ pub fn memory(bench: &Bench) {
 /// The peer is the sampled instruction counted as it stands, as perf and Process Watch count it.
 pub fn mix(bench: &Bench) {
     let divide = if cfg!(target_arch = "aarch64") { "fdiv" } else { "vdivpd" };
-    bench.run(&format!("{RECORD} ./loops divide 3000 && {PERF_RECORD} ./loops divide 3000"));
+    bench.run(&format!(
+        "{RECORD} ./loops divide 3000 && {BARE_TIMER} -o perf.data ./loops divide 3000"
+    ));
     let report = bench.report("--view mix --by mnemonic");
     let row = report["rows"].as_array().unwrap().iter().find(|row| row["name"] == divide).unwrap();
-    let listing = bench.run("./perf annotate --stdio -s divide_loop");
-    let line = listing.lines().find(|line| {
-        line.split_whitespace().skip(3).any(|word| word == divide) && !line.contains('"')
-    });
-    let peer = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
+    // perf gives each sample's place as an offset into the function.
+    let disassembly = bench.run("objdump --no-show-raw-insn --disassemble=divide_loop loops");
+    let address_of = |part: &str| {
+        let line = disassembly.lines().find(|line| line.contains(part)).unwrap();
+        u64::from_str_radix(line.trim().split([':', ' ']).next().unwrap(), 16).unwrap()
+    };
+    let place = format!("divide_loop+{:#x}", address_of(divide) - address_of("<divide_loop>:"));
+    let places = bench.run("./perf script -i perf.data -G -F ip,sym,symoff");
+    let hits = places.lines().filter(|line| line.ends_with(&place)).count();
+    let peer = Some(100.0 * hits as f64 / places.lines().count() as f64);
     Bench::row(
         "one divide in ten instructions: its % of the time",
         100.0 * row["time_share"].as_f64().unwrap(),
@@ -130,14 +137,17 @@ pub fn mix(bench: &Bench) {
 }
 
 pub fn ptrace(bench: &Bench) {
-    const CALLS: f64 = 50_000.0;
     let profiler = "./coreglass record -q --sampler ptrace";
     let [busy] = slowdowns(bench, 7, [profiler], "./threads work 1 6000");
     Bench::row("one busy thread: time against unprofiled", busy, None);
-    bench.run(&format!("{profiler} ./stopwatch inner ./calls storm {CALLS}"));
+    let [burst] = slowdowns(bench, 3, [profiler], "sh -c 'find /usr -name none; true' 2>&1");
+    Bench::row("find, whose calls run free: time against unprofiled", burst, None);
+    bench.run(&format!(
+        "{profiler} ./stopwatch inner dd if=/dev/zero of=/dev/null bs=8k count=10000"
+    ));
     Bench::row(
-        "microseconds for each system call",
-        bench.usage("inner").wall_s * 1e6 / CALLS,
+        "microseconds for each followed system call",
+        bench.usage("inner").wall_s * 1e6 / 20_000.0,
         None,
     );
 }

@@ -2,7 +2,7 @@
 
 use crate::support::Lab;
 
-/// `sh -c './shares 300; ./threads lock 100'`, stripped of the recording machine's names.
+/// It is of `sh -c './shares 300; ./threads lock 100'`, on x86-64.
 #[test]
 fn version_1_opens_whole() {
     let lab = Lab::with(&[]);

@@ -1,12 +1,22 @@
 //! Sampling through ptrace must not change what the target does.
 
-use crate::support::Lab;
+use std::os::unix::process::CommandExt;
+
+use crate::support::{Lab, Running, eventually};
 
 #[test]
 fn system_calls_signals_and_job_control_are_undisturbed() {
     let lab = Lab::with(&["calls"]);
     lab.record("--sampler ptrace -F 5000 -- ./calls check 2000");
     lab.folded("").assert_most(0.3, &["_start", ";main;", "[kernel]"]);
+}
+
+#[test]
+fn calls_that_are_interrupted_in_a_burst_are_repeated() {
+    let lab = Lab::with(&["calls"]);
+    assert!(
+        lab.record("--sampler ptrace -F 5000 -- ./calls poll 300").report("").total("samples") > 20
+    );
 }
 
 #[test]
@@ -27,4 +37,42 @@ fn threads_and_children_are_followed_and_weighed_by_their_cpu_time() {
     report.assert_within("busy", "total_share", 0.65..=0.85);
     report.assert_within("leaf", "total_share", 0.15..=0.35);
     assert!(report.total("cut_stacks") * 20 < report.total("samples"), "{report:?}");
+}
+
+#[test]
+fn a_target_in_its_own_sandbox_survives() {
+    let lab = Lab::with(&["calls"]);
+    assert!(
+        lab.record("--sampler ptrace -F 5000 -- ./calls sandbox 20000").report("").total("samples")
+            > 0
+    );
+}
+
+#[test]
+fn many_threads_that_make_calls_cannot_keep_the_recorder_from_its_deadline() {
+    let lab = Lab::with(&["calls"]);
+    let target = "sh -c 'for n in 1 2 3 4 5 6 7 8; do ./calls storm 2000000 & done; wait'";
+    let report = lab.record(&format!("--sampler ptrace --duration 0.3 -- {target}")).report("");
+    assert!(
+        report.total("duration_ns") < 10_000_000_000 && report.total("samples") > 0,
+        "{report:?}"
+    );
+}
+
+#[test]
+fn ctrl_z_reaches_the_target_and_stops_the_recorder_until_fg() {
+    let lab = Lab::with(&[]);
+    let target = "sh -c 'trap \"echo handled\" TSTP; echo ready; until read line; do :; done'";
+    let script =
+        format!("exec env --default-signal ./coreglass record -q --sampler ptrace -- {target}");
+    let mut recorder = Running::start(lab.shell(&script).process_group(0));
+    assert_eq!(recorder.line(), "ready");
+    let id = recorder.0.id();
+    lab.run(&format!("kill -TSTP -{id}"));
+    eventually(|| lab.run(&format!("cat /proc/{id}/stat")).contains(") T "));
+    // On a loaded machine the handler may not be done before the recorder stops.
+    lab.run(&format!("kill -CONT -{id}"));
+    assert_eq!(recorder.line(), "handled");
+    recorder.send_byte();
+    assert_eq!(recorder.exit_code(), Some(0));
 }

@@ -145,6 +145,7 @@ impl Converter {
         self.now_ns = self.now_ns.max(complete_ns);
         self.announce_long_waits();
         self.forget_the_dead();
+        self.modules.sweep(self.now_ns);
         let (mut events, requests) = self.output.take();
         self.describer.exchange(requests, &mut events);
         events

@@ -7,12 +7,14 @@ use coreglass_linux::files::Root;
 use coreglass_model::event::{Module, ModuleKind};
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::elf::Binary;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::files::{Roots, Wanted, undeleted};
 use super::output::{Frame, Output};
 use super::{Context, Origin};
 use crate::record::{FileIdentity, Map};
+
+const SWEEP_INTERVAL_NS: u64 = 15 * coreglass_model::units::SECOND;
 
 pub struct LoadedModule {
     pub description: Module,
@@ -35,6 +37,9 @@ impl LoadedModule {
 #[derive(Default)]
 pub struct Modules {
     files: HashMap<FileIdentity, Arc<LoadedModule>>,
+    /// The ids of those that have been mapped since the last sweep.
+    fresh: HashSet<u32>,
+    swept_ns: u64,
     pub roots: Roots,
     kernel: Option<Module>,
     /// A file was recorded since this machine last booted, so its kernel addresses still hold.
@@ -94,6 +99,23 @@ impl Modules {
         let module = Arc::new(LoadedModule { description, binary, modified: modified.flatten() });
         self.files.insert(identity, module.clone());
         module
+    }
+
+    /// Notes that a process has mapped the module.
+    pub fn touch(&mut self, module: &LoadedModule) {
+        self.fresh.insert(module.description.id);
+    }
+
+    /// Lets go of files that nothing has used for a while. Holding one keeps a deleted binary on
+    /// the disk and its container's file system mounted.
+    pub fn sweep(&mut self, now_ns: u64) {
+        if now_ns.saturating_sub(self.swept_ns) >= SWEEP_INTERVAL_NS {
+            let fresh = std::mem::take(&mut self.fresh);
+            self.files.retain(|_, module| {
+                Arc::strong_count(module) > 1 || fresh.contains(&module.description.id)
+            });
+            self.swept_ns = now_ns;
+        }
     }
 
     /// perf notes the address of one kernel symbol, which shows whether the kernel has moved since.

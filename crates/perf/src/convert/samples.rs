@@ -62,12 +62,24 @@ impl Converter {
         let mut addresses = Vec::new();
         let mut cut = raw.without_snapshot;
         if let Some(snapshot) = &raw.snapshot {
-            let unwound = self.unwinder.unwind(
-                snapshot,
-                &raw.user_chain,
-                |at| process.code_at(at),
-                &mut addresses,
-            );
+            let mut unwind = |snapshot: &Snapshot, addresses: &mut Vec<u64>| {
+                self.unwinder.unwind(snapshot, &raw.user_chain, |at| process.code_at(at), addresses)
+            };
+            let mut unwound = unwind(snapshot, &mut addresses);
+            // With PEBS the kernel may put the precise address among the registers of the
+            // interrupt, which came later. The chain starts with the address that fits them.
+            let interrupted = raw
+                .user_chain
+                .first()
+                .filter(|&&at| raw.exact && at != snapshot.registers.instruction);
+            if let Some(&address) = interrupted {
+                let (mut later, mut frames) = (snapshot.clone(), Vec::new());
+                later.registers.instruction = address;
+                let second = unwind(&later, &mut frames);
+                if second.cut == Cut::Whole || unwound.cut != Cut::Whole {
+                    (unwound, addresses) = (second, frames);
+                }
+            }
             cut = unwound.cut;
             if self.context.is_live() {
                 self.stack_needs.push(unwound.needed_bytes);

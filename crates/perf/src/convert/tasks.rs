@@ -236,6 +236,7 @@ impl Converter {
                 (time_ns, task.tid, map),
                 &mut process.root,
             );
+            self.modules.touch(&module);
             // .NET and others generate code into a memfd, but a memfd may also hold a program.
             if module.is_readable() || !path.starts_with("/memfd:") {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };

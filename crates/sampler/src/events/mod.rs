@@ -21,7 +21,7 @@ use plan::{Kernel, Planned, Planner};
 use crate::access::{self, Need};
 use crate::session::{Manner, Setting};
 use crate::stack_size::{SIZES, StackSizer};
-use crate::{Error, Method, Obstacle};
+use crate::{Error, Method, Obstacle, Target};
 
 /// Prime, so that sampling does not fall into step with a program's own timers.
 pub const DEFAULT_RATE_HZ: u64 = 997;
@@ -31,7 +31,10 @@ impl<'a> PerfCapture<'a> {
     pub fn open(setting: &'a Setting) -> Result<(Self, Manner), Error> {
         let Setting { options, procfs, .. } = setting;
         let blocked = |obstacle| Error::Blocked { action: "use perf events".into(), obstacle };
-        let planner = Planner::new(&setting.sysfs, &Kernel).map_err(|error| {
+        let whole_machine = setting.target == Target::Machine;
+        let kernel =
+            &Kernel(if whole_machine { perf::Scope::Machine } else { perf::Scope::Caller });
+        let planner = Planner::new(&setting.sysfs, kernel).map_err(|error| {
             blocked(access::perf_obstacle(
                 procfs,
                 Need::OwnProcesses,
@@ -41,7 +44,8 @@ impl<'a> PerfCapture<'a> {
         })?;
         let mut notices = Vec::new();
         let rate_hz = allowed_rate(setting, &mut notices);
-        let (time, instructions) = choose_events(&planner, options.method, rate_hz, &mut notices)?;
+        let (time, instructions) =
+            choose_events(&planner, kernel, options.method, rate_hz, &mut notices)?;
         let mut descriptors = Descriptors::new();
         let rings = rings::map(&planner).map_err(blocked)?;
         let ring_size = rings.first().map_or(0, perf::Ring::size);
@@ -117,14 +121,15 @@ fn allowed_rate(setting: &Setting, notices: &mut Vec<String>) -> u64 {
 /// The events that measure time, and those that count instructions.
 fn choose_events(
     planner: &Planner,
+    kernel: &Kernel,
     method: Method,
     rate_hz: u64,
     notices: &mut Vec<String>,
 ) -> Result<(Vec<Planned>, Vec<Planned>), Error> {
     if method != Method::Timer {
-        match planner.cycles(rate_hz, &Kernel) {
+        match planner.cycles(rate_hz, kernel) {
             Ok(cycles) => {
-                return Ok((cycles, planner.instructions(rate_hz, &Kernel).unwrap_or_default()));
+                return Ok((cycles, planner.instructions(rate_hz, kernel).unwrap_or_default()));
             }
             Err(obstacle) if method == Method::Hardware => {
                 return Err(Error::Blocked { action: "use hardware counters".into(), obstacle });

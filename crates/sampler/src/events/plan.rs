@@ -14,18 +14,19 @@ use crate::Obstacle;
 
 /// Tries events out.
 pub trait Probe {
-    /// Whether the event can be opened on `cpu` for a thread of our own.
+    /// Whether the event can be opened on `cpu`, or with none for a thread of our own.
     fn open(&self, attr: &Attr, cpu: Option<u32>) -> io::Result<()>;
     /// Whether any of these counters advances. Some hypervisors offer counters that never do.
     fn any_counts(&self, counters: &[Attr]) -> bool;
 }
 
-/// The running kernel.
-pub struct Kernel;
+/// The running kernel. Events on a CPU are tried for this scope, as before Linux 6.2 IBS opens only
+/// for the whole machine.
+pub struct Kernel(pub Scope);
 
 impl Probe for Kernel {
     fn open(&self, attr: &Attr, cpu: Option<u32>) -> io::Result<()> {
-        PerfEvent::open(attr, Scope::Caller, cpu).map(drop)
+        PerfEvent::open(attr, cpu.map_or(Scope::Caller, |_| self.0), cpu).map(drop)
     }
 
     fn any_counts(&self, counters: &[Attr]) -> bool {

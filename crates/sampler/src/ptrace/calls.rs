@@ -5,6 +5,11 @@ use std::io;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{RawRegisters, Tracee};
 
+/// Calls whose EINTR is final: `sigreturn` only restores an earlier result, `close` has closed,
+/// `connect` goes on connecting, and a driver may mean anything by it.
+const NEVER_REPEATED: [i64; 4] =
+    [libc::SYS_rt_sigreturn, libc::SYS_close, libc::SYS_connect, libc::SYS_ioctl];
+
 /// Where a thread is, as far as system calls go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Place {
@@ -17,11 +22,6 @@ pub enum Place {
     /// An interrupt that meets a thread entering a call would cut that call short. The stand-in
     /// absorbs it, and the real call is made again afterwards.
     InStandIn(RawRegisters),
-    /// Just back from this call, which failed with EINTR.
-    ///
-    /// The kernel discards an ignored signal, unless the thread is traced: then the signal wakes
-    /// it. If that turns out to be what happened, the call is made again.
-    CutShort(RawRegisters),
 }
 
 impl Place {
@@ -29,10 +29,10 @@ impl Place {
         tracee: Tracee,
         registers: Option<RawRegisters>,
         interrupted: bool,
+        procfs: &Procfs,
     ) -> io::Result<Self> {
-        let registers = registers.filter(RawRegisters::is_native_call);
         match registers {
-            Some(registers) if interrupted => {
+            Some(registers) if interrupted && !has_own_sandbox(procfs, tracee.0) => {
                 tracee.substitute_system_call(registers, libc::SYS_getpid as u64)?;
                 Ok(Self::InStandIn(registers))
             }
@@ -40,55 +40,51 @@ impl Place {
         }
     }
 
-    pub fn leave(self, tracee: Tracee) -> io::Result<Self> {
-        let (Self::InStandIn(entry) | Self::InCall(Some(entry))) = self else {
-            return Ok(Self::UserCode);
-        };
-        let Some(current) = tracee.registers()? else { return Ok(Self::UserCode) };
-        if let Self::InStandIn(_) = self {
-            tracee.set_registers(entry.repeat_call(current))?;
-            return Ok(Self::UserCode);
+    pub fn leave(self, tracee: Tracee, procfs: &Procfs) -> io::Result<()> {
+        let (Self::InStandIn(entry) | Self::InCall(Some(entry))) = self else { return Ok(()) };
+        match (self, tracee.registers()?) {
+            (_, None) => Ok(()),
+            (Self::InStandIn(_), Some(current)) => tracee.set_registers(entry.repeat_call(current)),
+            (_, Some(current)) => repeat_if_woken_for_nothing(tracee, &entry, current, 0, procfs),
         }
-        // `sigreturn` only restores an earlier result, and a failed `close` has still closed.
-        let repeatable = ![libc::SYS_rt_sigreturn, libc::SYS_close].contains(&entry.call_number());
-        Ok(if repeatable && current.result() == -i64::from(libc::EINTR) {
-            Self::CutShort(entry)
-        } else {
-            Self::UserCode
-        })
-    }
-
-    /// The thread is about to get `signal`.
-    pub fn signalled(self, tracee: Tracee, signal: i32, procfs: &Procfs) -> io::Result<Self> {
-        let Self::CutShort(entry) = self else { return Ok(self) };
-        // A handler that runs next must find the call failed, so another signal must not be due.
-        if is_ignored(procfs, tracee.0, signal)
-            && let Some(current) =
-                tracee.registers()?.filter(|current| entry.is_just_after_call(current))
-        {
-            tracee.set_registers(entry.repeat_call(current))?;
-        }
-        Ok(Self::UserCode)
     }
 }
 
-/// Whether `signal` has no effect, and no signal that has a handler is waiting behind it.
-fn is_ignored(procfs: &Procfs, tid: u32, signal: i32) -> bool {
-    let mask = |key| {
-        procfs
-            .status_word(tid, key)
-            .and_then(|word| u64::from_str_radix(&word, 16).ok())
-            .unwrap_or(0)
+/// Repeats a call that failed with EINTR although no handler is about to run. `signal` is one that
+/// is being delivered, or 0.
+///
+/// A traced thread is woken by our interrupts, by signals that it ignores, and by SIGCONT. If a
+/// signal with a handler comes just after this, it is as though it had come just before the call.
+pub fn repeat_if_woken_for_nothing(
+    tracee: Tracee,
+    entry: &RawRegisters,
+    current: RawRegisters,
+    signal: i32,
+    procfs: &Procfs,
+) -> io::Result<()> {
+    let mask = |key| u64::from_str_radix(&procfs.status_word(tracee.0, key)?, 16).ok();
+    let delivered = if signal == 0 { 0 } else { 1 << (signal - 1) };
+    let handlers_due = || {
+        Some(((mask("SigPnd")? | mask("ShdPnd")?) & !mask("SigBlk")? | delivered) & mask("SigCgt")?)
     };
-    let (bit, caught) = (1u64 << (signal - 1), mask("SigCgt"));
-    let by_default =
-        [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH].contains(&signal) && caught & bit == 0;
-    let due = (mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk");
-    (by_default || mask("SigIgn") & bit != 0) && due & caught == 0
+    if current.result() == -i64::from(libc::EINTR)
+        && !NEVER_REPEATED.contains(&entry.call_number())
+        && handlers_due() == Some(0)
+    {
+        tracee.set_registers(entry.repeat_call(current))?;
+    }
+    Ok(())
+}
+
+/// A seccomp filter that we do not share might kill the thread for making the stand-in call.
+fn has_own_sandbox(procfs: &Procfs, tid: u32) -> bool {
+    ["Seccomp", "Seccomp_filters"]
+        .iter()
+        .any(|key| procfs.status_word(tid, key) != procfs.status_word(std::process::id(), key))
 }
 
 /// Whether the call that is entered with these registers may add executable memory.
 pub fn maps_code(entry: &RawRegisters) -> bool {
     [libc::SYS_mmap, libc::SYS_mprotect, libc::SYS_pkey_mprotect].contains(&entry.call_number())
-        && entry.third_argument() & libc::PROT_EXEC as u64 != 0
+        && entry.argument(2) & libc::PROT_EXEC as u64 != 0
 }

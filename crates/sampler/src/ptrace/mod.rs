@@ -3,9 +3,10 @@
 //! At each tick every thread that is in user code is stopped for as long as it takes to copy its
 //! registers and stack. Stopping a thread inside a system call could make the call fail with EINTR
 //! or transfer less than it would have. So system calls are followed, and a thread in one is
-//! only ever looked at. That costs two stops a call, which is the price of changing nothing.
+//! only ever looked at. That costs two stops a call, so bursts of harmless calls run free.
 
 mod calls;
+mod pace;
 mod thread;
 
 use std::io;
@@ -27,11 +28,11 @@ use crate::stack_size::{SIZES, StackSizer};
 use crate::{Error, Obstacle, access};
 
 /// A stop costs the thread far more than a timer interrupt does.
-pub const DEFAULT_RATE_HZ: u64 = 499;
+pub const DEFAULT_RATE_HZ: u64 = 241;
 const MAX_RATE_HZ: u64 = 10_000;
 const SOURCE_ID: u32 = 1;
 
-/// What threads write their observations to.
+/// What all threads share, and write their observations to.
 struct Log<'a> {
     procfs: &'a Procfs,
     records: Vec<Record>,
@@ -40,6 +41,7 @@ struct Log<'a> {
     stack_size: usize,
     interval_ns: u64,
     off_cpu: bool,
+    winding_down: bool,
 }
 
 impl Log<'_> {
@@ -111,6 +113,7 @@ impl<'a> PtraceCapture<'a> {
             stack_size: SIZES[sizer.choice()] as usize,
             interval_ns: SECOND / rate_hz,
             off_cpu: setting.options.off_cpu,
+            winding_down: false,
         };
         let capture =
             Self { threads: HashMap::default(), log, sizer, next_tick_ns: 0, next_batch_ns: 0 };
@@ -128,8 +131,8 @@ impl<'a> PtraceCapture<'a> {
             (Stop::Exec, _) => {
                 // Whichever thread called `exec` has taken over the id of the first.
                 self.threads.remove(&tracee.event_message()?);
-                self.threads.insert(tid, Thread::after_exec(tid, &mut self.log));
-                tracee.resume_until_system_call(0)
+                let thread = Thread::after_exec(tid, &mut self.log);
+                self.threads.entry(tid).insert_entry(thread).get_mut().stopped(stop, &mut self.log)
             }
             (_, Some(thread)) => thread.stopped(stop, &mut self.log),
             // Only the command itself is unknown here, before its `exec`.
@@ -184,7 +187,8 @@ impl Capture for PtraceCapture<'_> {
     }
 
     fn wind_down(&mut self) -> bool {
-        self.threads.values().all(Thread::is_undisturbed)
+        self.log.winding_down = true;
+        self.threads.values_mut().map(Thread::wind_down).filter(|ready| !ready).count() == 0
     }
 
     fn flush(&mut self, pipeline: &Pipeline) {

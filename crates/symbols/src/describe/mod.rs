@@ -9,7 +9,7 @@ mod worker;
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::event::{Arch, Code, Event, Function, NameOrigin};
@@ -70,7 +70,8 @@ pub struct Describer {
     named: HashSet<(u32, u64)>,
     stored_whole: HashSet<(u32, u64)>,
     slow_work: VecDeque<SlowWork>,
-    line_readers: HashMap<u32, Option<LineReader>>,
+    /// Each is kept for as long as something else holds its binary.
+    line_readers: HashMap<u32, (Weak<Binary>, Option<LineReader>)>,
     kernel: Option<KernelSymbols>,
     source_maps: SourceMaps,
 }
@@ -117,8 +118,11 @@ impl Describer {
     pub fn work(&mut self, out: &mut Vec<Event>) {
         match self.slow_work.pop_front() {
             Some(SlowWork::Lines { module, binary, range }) => {
-                let reader =
-                    self.line_readers.entry(module).or_insert_with(|| LineReader::open(&binary));
+                if !self.line_readers.contains_key(&module) {
+                    self.line_readers.retain(|_, (binary, _)| binary.strong_count() > 0);
+                }
+                let open = || (Arc::downgrade(&binary), LineReader::open(&binary));
+                let (_, reader) = self.line_readers.entry(module).or_insert_with(open);
                 if let Some(reader) = reader {
                     self.source_maps.write(module, &reader.rows(range), out);
                 }

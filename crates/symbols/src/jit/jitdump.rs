@@ -12,6 +12,9 @@ const FILE_HEADER_SIZE: u64 = 40;
 const RECORD_HEADER_SIZE: u64 = 16;
 /// Times are the CPU's own counter rather than `CLOCK_MONOTONIC`.
 const FLAG_ARCH_TIMESTAMP: u64 = 1;
+/// V8 signs its files so, and adds the size of the ELF header that perf once put before the code.
+const V8_PADDING: u32 = 0xdead_beef;
+const V8_LINE_OFFSET: u64 = 64;
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
 const DEBUG_INFO: u32 = 2;
@@ -19,6 +22,8 @@ const DEBUG_INFO: u32 = 2;
 #[derive(Default)]
 pub struct Parser {
     state: State,
+    /// What has been added to the addresses of lines.
+    line_offset: u64,
     /// Lines come before the function that they describe: its address, and where each line starts.
     lines: (u64, Vec<(u64, SourceLine)>),
     /// A move gives only the index that its function was loaded with.
@@ -56,7 +61,9 @@ impl Parser {
         match self.state {
             State::BeforeHeader => {
                 let (magic, _version, size) = (header.u32()?, header.u32()?, header.u32()?.into());
-                header.take(20)?;
+                let (_machine, padding) = (header.u32()?, header.u32()?);
+                self.line_offset = if padding == V8_PADDING { V8_LINE_OFFSET } else { 0 };
+                header.take(12)?;
                 let monotonic = header.u64()? & FLAG_ARCH_TIMESTAMP == 0;
                 if magic == MAGIC && size >= FILE_HEADER_SIZE {
                     rest.take(size)?;
@@ -82,7 +89,7 @@ impl Parser {
 
     fn record(&mut self, kind: u32, mut body: Cursor, time_ns: u64) -> Option<JitFunction> {
         if kind == DEBUG_INFO {
-            self.lines = (body.u64()?, read_lines(body)?);
+            self.lines = (body.u64()?, read_lines(body, self.line_offset)?);
             return None;
         }
         // The process, the thread, and an address that repeats the code's.
@@ -108,7 +115,7 @@ impl Parser {
     }
 }
 
-fn read_lines(mut body: Cursor) -> Option<Vec<(u64, SourceLine)>> {
+fn read_lines(mut body: Cursor, offset: u64) -> Option<Vec<(u64, SourceLine)>> {
     let mut lines: Vec<(u64, SourceLine)> = Vec::new();
     for _ in 0..body.u64()? {
         let (address, line, _column) = (body.u64()?, body.u32()?, body.u32()?);
@@ -117,7 +124,7 @@ fn read_lines(mut body: Cursor) -> Option<Vec<(u64, SourceLine)>> {
             ([0xff], Some((_, previous))) => previous.file.clone(),
             (name, _) => bounded_name(name).into(),
         };
-        lines.push((address, SourceLine { file, line }));
+        lines.push((address.wrapping_sub(offset), SourceLine { file, line }));
     }
     Some(lines)
 }
