@@ -34,8 +34,8 @@ impl Selection<'_> {
         }
     }
 
-    /// The warnings that every report and export carries.
-    pub fn warnings(&self) -> Vec<String> {
+    /// The warnings for a report or an export. One that is not made `from_samples` needs none.
+    pub fn warnings(&self, from_samples: bool) -> Vec<String> {
         let profile = self.profile;
         let mut warnings = [&profile.notices[..], &self.filter_warnings].concat();
         if profile.finish.is_none() {
@@ -43,10 +43,10 @@ impl Selection<'_> {
             warnings.push(format!("the recording is incomplete and stops after {end}: it was cut short, or is still being written"));
         }
         warnings.extend(profile.losses.iter().map(|(&cause, &count)| loss(cause, count)));
-        warnings.extend(self.few_samples());
+        warnings.extend(self.unsampled_kernel_time().map(|(_, warning)| warning));
+        warnings.extend(self.few_samples().filter(|_| from_samples));
         warnings.extend(self.cut_stacks());
         warnings.extend(self.missing_names());
-        warnings.extend(self.unsampled_kernel_time());
         warnings.extend(self.other_events());
         warnings
     }
@@ -57,10 +57,10 @@ impl Selection<'_> {
 
     fn few_samples(&self) -> Option<String> {
         match self.total.count {
-            0 if self.profile.sample_counts.is_empty() => Some(
-                "there are no samples: the target hardly ran; try a higher -F, or --view off-cpu"
-                    .into(),
-            ),
+            0 if self.profile.sample_counts.is_empty() => Some(match self.profile.finish.as_ref()?.time_ns {
+                0 => "there are no samples: the target ended before recording began".into(),
+                _ => "there are no samples: the target hardly ran; try a higher -F, or --view off-cpu".into(),
+            }),
             0 => Some("no samples pass the filters".into()),
             count @ ..FEW_SAMPLES => Some(format!(
                 "only {}, so shares are rough; record for longer, or with a higher -F",
@@ -91,13 +91,15 @@ impl Selection<'_> {
             .iter()
             .filter_map(|(cut, &count)| Some(format!("{}: {}", cut.cause()?, grouped(count))))
             .collect();
-        (!causes.is_empty()).then(|| {
-            format!(
-                "{} of stacks are cut ({})",
-                self.share_of_samples(cuts.values().sum()),
-                causes.join(", ")
-            )
-        })
+        let remedy = match cuts.iter().max_by_key(|&(_, count)| count)?.0 {
+            Cut::ChainEnds => "; use perf record --call-graph dwarf, or coreglass record",
+            Cut::CopyTooSmall | Cut::UntouchedPage | Cut::NoUnwindInfo => {
+                "; frame pointers would help (-fno-omit-frame-pointer, java -XX:+PreserveFramePointer)"
+            }
+            _ => "",
+        };
+        let share = self.share_of_samples(cuts.values().sum());
+        Some(format!("{share} of stacks are cut ({}){remedy}", causes.join(", ")))
     }
 
     /// Samples with no real name, by module and cause, most first.
@@ -113,7 +115,7 @@ impl Selection<'_> {
                     ModuleKind::File => "it is stripped; install its debug symbols and record again, or give them with --elf",
                     ModuleKind::Kernel if key.leaf.offset == 0 => "ptrace cannot see inside it",
 ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see coreglass doctor",
-                    ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it",
+                    ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it; try node --perf-prof or java -XX:+DumpPerfMapAtExit",
                 }),
             };
             *counts.entry((self.catalog.module_name(key.leaf.module), cause)).or_default() +=
@@ -149,18 +151,17 @@ ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see cor
         warnings
     }
 
-    fn unsampled_kernel_time(&self) -> Option<String> {
+    /// Its share of the CPU time, and a sentence on it.
+    pub(crate) fn unsampled_kernel_time(&self) -> Option<(f64, String)> {
         let finish = self.profile.finish.as_ref()?;
         let system_ns = finish.system_ns?;
         let share = system_ns as f64 / (system_ns as f64 + finish.user_ns? as f64);
         let unsampled = self.sources.iter().all(|source| !source.includes_kernel);
-        (unsampled && share >= NOTABLE_KERNEL_SHARE).then(|| {
-            format!(
-                "{} of the CPU time ({}) was in the kernel and is left out, as this user may not sample it; see coreglass doctor",
-                percent(share),
-                duration(system_ns)
-            )
-        })
+        let (part, time) = (percent(share), duration(system_ns));
+        let warning = format!(
+            "{part} of the CPU time ({time}) was in the kernel and is left out, as this user may not sample it; see coreglass doctor"
+        );
+        (unsampled && share >= NOTABLE_KERNEL_SHARE).then_some((share, warning))
     }
 
     fn other_events(&self) -> Option<String> {

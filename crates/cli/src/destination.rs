@@ -32,7 +32,10 @@ impl Pending {
         let created = builder.tempfile_in(path.parent().unwrap_or(&path));
         // The library's own message would name the temporary file.
         let (file, temporary) = created
-            .map_err(|error| io::Error::from(error.kind()))
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => io::Error::other("its folder does not exist"),
+                kind => kind.into(),
+            })
             .with_context(context)?
             .into_parts();
         Ok((Self { temporary: Some(temporary), path }, file))

@@ -31,7 +31,7 @@ pub fn percent(share: f64) -> String {
 /// Nanoseconds in the unit that suits them.
 pub fn duration(ns: u64) -> String {
     match ns {
-        0 => "0".into(),
+        0 => "0 s".into(),
         1..1_000 => format!("{ns} ns"),
         1_000..MILLISECOND => format!("{:.1} us", ns as f64 / 1e3),
         MILLISECOND..SECOND => format!("{:.1} ms", ns as f64 / 1e6),

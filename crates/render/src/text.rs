@@ -107,7 +107,7 @@ fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<
     }
     let mut columns: Vec<TextColumn> = (table.columns.iter().enumerate())
         .filter_map(|(index, column)| {
-            Some(TextColumn::new(column.heading?, rows.iter().map(|row| &row[index])))
+            Some(TextColumn::new(column.key, column.heading?, rows.iter().map(|row| &row[index])))
         })
         .collect();
     // Numbers come first, where long names cannot push them off the screen.
@@ -140,13 +140,15 @@ struct TextColumn {
 }
 
 impl TextColumn {
-    fn new<'a>(heading: &str, cells: impl Iterator<Item = &'a Cell> + Clone) -> Self {
+    fn new<'a>(key: &str, heading: &str, cells: impl Iterator<Item = &'a Cell> + Clone) -> Self {
         let texts: Vec<_> =
             [heading.to_owned()].into_iter().chain(cells.clone().map(format_cell)).collect();
         let is_stack = cells.clone().any(|cell| matches!(cell, Cell::Stack(_)));
         Self {
             width: texts.iter().map(|text| text.width()).max().unwrap_or(0),
-            numeric: !is_stack && !cells.clone().any(|cell| matches!(cell, Cell::Text(_))),
+            numeric: !is_stack
+                && key != "module"
+                && !cells.clone().any(|cell| matches!(cell, Cell::Text(_))),
             is_stack,
             texts,
         }

@@ -34,6 +34,7 @@ pub enum View {
 impl Selection<'_> {
     /// Answers the question.
     pub fn report(&self, view: View) -> Report {
+        let warnings = self.warnings(!matches!(view, View::OffCpu(_)));
         let (view, tables) = match view {
             View::Summary => ("summary", summary::tables(self)),
             View::Functions(key) => ("functions", vec![functions::table(self, key)]),
@@ -70,7 +71,7 @@ impl Selection<'_> {
             target: self.profile.session.target.clone(),
             facts: facts.join(", "),
             method: describe_sources(&self.sources),
-            warnings: self.warnings(),
+            warnings,
             totals,
             tables,
         }

@@ -1,6 +1,9 @@
 //! The default view: what stands out, then the top of each other view.
 
+use std::collections::BTreeMap;
+
 use coreglass_isa::Category;
+use coreglass_model::event::ModuleKind;
 use coreglass_model::table::{Cell, Column, Table};
 use coreglass_model::units::{SECOND, duration, percent};
 
@@ -44,8 +47,29 @@ fn top(mut table: Table, count: usize) -> Table {
     table
 }
 
+/// The user function on whose behalf the kernel ran most.
+fn busiest_kernel_entry<'a>(selection: &Selection<'a>) -> Option<&'a str> {
+    let mut weights: BTreeMap<&str, f64> = BTreeMap::new();
+    selection.for_each_stack(|key, frames, tally| {
+        let module = selection.catalog.modules.get(&key.leaf.module);
+        if module.is_some_and(|module| module.kind() == ModuleKind::Kernel)
+            && let Some(user) =
+                frames.iter().find(|frame| frame.module != frames[0].module && !frame.inlined)
+        {
+            *weights.entry(user.name).or_default() += tally.weight;
+        }
+    });
+    weights.into_iter().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(name, _)| name)
+}
+
 fn findings(selection: &Selection) -> Vec<String> {
     let mut findings = Vec::new();
+    if let Some((share @ NOTABLE.., _)) = selection.unsampled_kernel_time() {
+        findings.push(format!(
+            "{} of the CPU time was in the kernel, and is not in these tables",
+            percent(share)
+        ));
+    }
     if selection.total.count >= MIN_SAMPLES && selection.measures_time() {
         let categories = selection.mix(Grouping::Category).groups;
         for (category, what) in [
@@ -61,7 +85,13 @@ fn findings(selection: &Selection) -> Vec<String> {
             }
         }
         if let Some(kernel) = categories.get("[kernel]").filter(|shares| shares.time >= NOTABLE) {
-            findings.push(format!("{} of the time is in the kernel; --view functions --by module shows on whose behalf", percent(kernel.time)));
+            let entry =
+                busiest_kernel_entry(selection).map(|name| format!(", most of all from {name}"));
+            findings.push(format!(
+                "{} of the time is in the kernel{}",
+                percent(kernel.time),
+                entry.unwrap_or_default()
+            ));
         }
     }
     // Threads that idle beside busy ones are normal, so waits are set against the time running.

@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
     let profile = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
-    let mut warnings = selection.warnings();
+    let mut warnings = selection.warnings(true);
     destination::write_to(arguments.output.as_deref(), |out| match arguments.to {
         Format::Folded => Ok(folded::write(&selection.folded(), out)?),
         Format::Perfetto => {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
 use coreglass_analysis::{Filter, Selection, View};
 use coreglass_model::units::{parse_duration, size};
@@ -48,7 +49,7 @@ pub struct Arguments {
     #[arg(short, long, group = "target")]
     all: bool,
     /// Where to write; an existing file is kept as FILE.old
-    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING)]
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING, value_parser = PathBufValueParser::new().try_map(not_a_dash))]
     output: PathBuf,
     /// Samples a second for each running thread [default: 997, or 241 through ptrace]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=100_000))]
@@ -65,6 +66,9 @@ pub struct Arguments {
     /// Leave out time off the CPU, which saves space where threads switch very often
     #[arg(long)]
     no_off_cpu: bool,
+    /// Accepted from habit: stacks are always recorded
+    #[arg(short = 'g', hide = true)]
+    _stacks: bool,
     /// Print no summary
     #[arg(short, long)]
     quiet: bool,
@@ -80,6 +84,14 @@ enum Sampler {
     Timer,
     /// ptrace, for a command only
     Ptrace,
+}
+
+fn not_a_dash(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path == Path::new("-") {
+        Err("standard output belongs to the target; name a file")
+    } else {
+        Ok(path)
+    }
 }
 
 impl Arguments {

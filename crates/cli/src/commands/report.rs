@@ -37,7 +37,7 @@ pub struct Arguments {
     /// How to write it
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
-    /// How many rows text shows, or 0 for all; JSON and CSV always have all
+    /// How many rows text shows of a view other than the summary, or 0 for all; JSON and CSV always have all
     #[arg(long, value_name = "N", default_value_t = 30)]
     top: usize,
     /// Where to write [default: standard output]
@@ -127,7 +127,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     } else {
         terminal::screen_of(&io::stdout())
     };
-    let screen = Screen { rows: Some(arguments.top).filter(|&rows| rows > 0), ..screen };
+    let screen = Screen {
+        rows: Some(arguments.top).filter(|&rows| rows > 0 && view != View::Summary),
+        ..screen
+    };
     destination::write_to(arguments.output.as_deref(), |out| {
         Ok(match arguments.format {
             Format::Text => text::write(&report, screen, out),

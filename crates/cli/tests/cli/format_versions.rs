@@ -2,7 +2,7 @@
 
 use crate::support::Lab;
 
-/// It is of `sh -c './shares 300; ./threads lock 100'`, on x86-64.
+/// It is of `sh -c './shares 300; ./threads lock 400'`, on x86-64.
 #[test]
 fn version_1_opens_whole() {
     let lab = Lab::with(&[]);
@@ -16,5 +16,5 @@ fn version_1_opens_whole() {
     assert!(!lines.warns("skipped") && !lines.warns("incomplete"));
     lab.report("--view mix --by mnemonic").assert_within("imul", "share", 0.19..=0.21);
     let waits = lab.report("--view off-cpu --by stack");
-    assert!(waits.sum(|stack| stack.contains("wait_for_lock"), "blocked_ns") > 0.9e8);
+    assert!(waits.sum(|stack| stack.contains("wait_for_lock"), "blocked_ns") > 3.9e8);
 }

@@ -7,7 +7,7 @@ use crate::support::Lab;
 /// Records, and then removes the file of names, which the recording must not need.
 fn record(mode: &str) -> Lab {
     let lab = Lab::with(&["jit"]);
-    lab.run(&format!("rm -f $(./coreglass record -q -- ./jit {mode} 1000)"));
+    lab.run(&format!("rm -f $(./coreglass record -q --sampler timer -- ./jit {mode} 1000)"));
     lab
 }
 

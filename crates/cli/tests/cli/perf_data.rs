@@ -93,6 +93,14 @@ fn pipes_zstd_groups_and_switches_are_read() {
 }
 
 #[test]
+fn a_chain_through_code_without_frame_pointers_is_marked() {
+    let lab = need!(lab_with_perf());
+    lab.run("./perf record -q -o perf.data -e cpu-clock:u -g -- ./shares 200");
+    lab.folded("perf.data").assert_most(0.9, &["shares;[cut: frame pointers end];"]);
+    lab.report("perf.data").assert_warns("--call-graph dwarf");
+}
+
+#[test]
 fn a_rebuilt_binary_is_never_used_but_the_right_one_can_be_supplied() {
     let lab = need!(lab_with_perf());
     lab.run(

@@ -1,6 +1,6 @@
 //! The views, filters and formats of `report`.
 
-use coreglass_testkit::Scratch;
+use coreglass_testkit::{Scratch, installed, need};
 use serde_json::Value;
 
 use crate::support::Lab;
@@ -31,6 +31,22 @@ fn time_is_shared_out_by_function_line_module_and_caller() {
     let callers = lab.report("--view callers --function leaf");
     assert_eq!(callers.names(), ["heavy", "light"]);
     callers.assert_within("heavy", "share", 0.65..=0.85);
+}
+
+#[test]
+fn a_program_of_the_system_gets_hot_functions_a_mix_and_whole_stacks() {
+    need!(installed("xz"));
+    let lab = Lab::with(&[]);
+    let (status, summary) =
+        lab.outcome("head -c 3000000 coreglass > input && ./coreglass record -- xz -k input");
+    assert!(
+        status == Some(0) && summary.contains("liblzma") && summary.contains("scalar"),
+        "{summary}"
+    );
+    lab.run("xz -dc input.xz | cmp - input");
+    let functions = lab.report("--view functions");
+    functions.assert_within("lzma_code", "total_share", 0.7..=1.0);
+    assert!(functions.total("cut_stacks") * 50 <= functions.total("samples"));
 }
 
 #[test]
@@ -169,6 +185,7 @@ fn a_closed_pipe_ends_it_quietly_and_wrong_calls_exit_2() {
         ("report --from 2 --until 1", "later than"),
         ("report --from 2weeks", "not a unit"),
         ("record", "required"),
+        ("record -o - -- true", "belongs to the target"),
         ("record -p 1 -- true", "cannot be used with"),
         ("record -F 0 -- true", "not in 1..="),
     ] {

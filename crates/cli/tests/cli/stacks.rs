@@ -106,6 +106,9 @@ fn kernel_frames_sit_on_top_of_user_frames_where_allowed() {
     if report.method().contains("user and kernel code") {
         report.assert_within("[kernel]", "self_share", 0.05..=1.0);
         lab.folded("").assert_most(0.05, &[";main;", "getppid;", "syscall"]);
+        if report.value("[kernel]", "self_share") > 0.31 {
+            assert!(lab.report("").names()[0].ends_with("getppid"));
+        }
     } else {
         assert_eq!(report.value("[kernel]", "self_share"), 0.0);
         report.assert_warns("was in the kernel and is left out");

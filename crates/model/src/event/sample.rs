@@ -160,6 +160,8 @@ pub enum Cut {
     RecorderBehind = 9,
     /// The caller is on another stack, as below a signal handler on an alternate one.
     OtherStack = 10,
+    /// perf took only the chain of frame pointers, and it ends before the thread's first function.
+    ChainEnds = 11,
 }
 
 impl Cut {
@@ -174,6 +176,7 @@ impl Cut {
             Self::MissingRegister => "[cut: register not captured]",
             Self::TooDeep => "[cut: too many frames]",
             Self::RecorderBehind => "[cut: recorder fell behind]",
+            Self::ChainEnds => "[cut: frame pointers end]",
             Self::OtherStack => "[cut: caller on another stack]",
         })
     }

@@ -87,6 +87,16 @@ impl Converter {
         } else {
             let calls = (0..).zip(&raw.user_chain).map(|(depth, at)| at.wrapping_sub(depth.min(1)));
             addresses.extend(calls.take_while(|&address| process.regions.get(address).is_some()));
+            // In a file that cannot be read there is no telling.
+            let named = addresses
+                .last()
+                .is_some_and(|&at| matches!(process.code_at(at), CodeAt::File { .. }));
+            if cut == Cut::Whole
+                && named
+                && !self.unwinder.reaches_root(&addresses, |at| process.code_at(at))
+            {
+                cut = Cut::ChainEnds;
+            }
         }
         if !raw.in_kernel {
             start_at(raw.address, process, &mut addresses);

@@ -25,7 +25,7 @@ const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
 /// Each of our wake-ups takes a CPU from a busy target, for 50 us or so in a VM. Promptness matters
 /// only for new mappings, blocked stacks and a change of stack size, so without those for a while
 /// batches are this far apart.
-const QUIET_INTERVAL_NS: u64 = 200 * MILLISECOND;
+const QUIET_INTERVAL_NS: u64 = 100 * MILLISECOND;
 const QUIET_AFTER_NS: u64 = 250 * MILLISECOND;
 
 pub struct PerfCapture<'a> {

@@ -1,5 +1,7 @@
 //! perf's map files: a line of `START SIZE NAME` for each function, the numbers in hexadecimal.
 
+use coreglass_model::bytes::Cursor;
+
 use super::JitFunction;
 use crate::Symbol;
 use crate::demangle::bounded_name;
@@ -22,5 +24,5 @@ fn parse_line(line: &[u8]) -> Option<Symbol> {
         let digits = str::from_utf8(word).ok()?.to_ascii_lowercase();
         u64::from_str_radix(digits.strip_prefix("0x").unwrap_or(&digits), 16).ok()
     };
-    Some(Symbol { start: number()?, size: number()?, name: bounded_name(rest) })
+    Some(Symbol { start: number()?, size: number()?, name: bounded_name(Cursor(rest).until_nul()) })
 }

@@ -66,6 +66,7 @@ pub struct Unwound {
 #[derive(Default)]
 pub struct Unwinder {
     rules: HashMap<(u32, u64), Option<Arc<Rule>>>,
+    roots: HashMap<(u32, u64), bool>,
 }
 
 impl Unwinder {
@@ -111,8 +112,7 @@ impl Unwinder {
                 Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage)) => {
                     let rest = stack.rest_of_walk(&registers, kernel_walk);
                     self.follow_frame_pointers(rest, address, registers.arch, &code_at, frames);
-                    let whole =
-                        frames[first..].iter().rev().take(3).any(|&frame| is_root(code_at(frame)));
+                    let whole = self.reaches_root(&frames[first..], &code_at);
                     let enough = whole || cut == Cut::UntouchedPage;
                     let needed_bytes =
                         if enough { stack.used() } else { snapshot.stack.len() as u64 + 1 };
@@ -122,6 +122,20 @@ impl Unwinder {
             }
         };
         Unwound { cut, needed_bytes: stack.used() }
+    }
+
+    /// Whether a chain of frame pointers, innermost first, got as far as such a chain can.
+    pub fn reaches_root<'a>(
+        &mut self,
+        frames: &[u64],
+        code_at: impl Fn(u64) -> CodeAt<'a>,
+    ) -> bool {
+        frames.iter().rev().take(3).any(|&frame| match code_at(frame) {
+            CodeAt::File { key, binary, address } => {
+                *self.roots.entry((key, address)).or_insert_with(|| is_root(binary, address))
+            }
+            _ => false,
+        })
     }
 
     /// Takes return addresses for as long as the function being left keeps a frame pointer.
@@ -147,7 +161,7 @@ impl Unwinder {
     fn rule(&mut self, code: CodeAt) -> Option<Arc<Rule>> {
         let CodeAt::File { key, binary, address } = code else { return None };
         if self.rules.len() >= MAX_CACHED_RULES {
-            self.rules.clear();
+            *self = Self::default();
         }
         let rule = self.rules.entry((key, address)).or_insert_with(|| {
             let rule = step::sigreturn_rule(code).or_else(|| binary.unwind_tables().rule(address));
@@ -170,9 +184,15 @@ fn is_entry_point(code: CodeAt) -> bool {
 }
 
 /// The C library's start-up code keeps no frame pointers, so a chain can get no further than this.
-fn is_root(code: CodeAt) -> bool {
-    const ROOTS: [&str; 5] = ["main", "_start", "start_thread", "thread_start", "runtime.goexit"];
-    let CodeAt::File { binary, address, .. } = code else { return false };
+fn is_root(binary: &Binary, address: u64) -> bool {
+    const ROOTS: [&str; 6] = [
+        "main",
+        "__libc_start_call_main",
+        "_start",
+        "start_thread",
+        "thread_start",
+        "runtime.goexit",
+    ];
     binary
         .symbol(address)
         .is_some_and(|symbol| ROOTS.contains(&symbol.name.trim_end_matches(".abi0")))
