@@ -12,7 +12,7 @@ const LARGEST: usize = SIZES.len() - 1;
 /// A size is too small once it cuts this share of stacks.
 const TOLERATED_CUTS: f64 = 0.002;
 /// Stacks to see before shrinking. It doubles whenever shrinking turns out to be a mistake.
-const FIRST_WINDOW: u64 = 500;
+const FIRST_WINDOW: u64 = 250;
 /// How long pressure holds the size down. It doubles whenever pressure comes back.
 const FIRST_HOLD_NS: u64 = SECOND;
 /// The size at the start lets a ring hold this much time.
@@ -29,7 +29,14 @@ pub fn tally(needed_bytes: &[u64]) -> Needs {
     needs
 }
 
+/// The largest size at which a ring holds so many samples.
+fn largest_for(ring_size: usize, samples: u64) -> usize {
+    SIZES.partition_point(|&size| u64::from(size) * samples <= ring_size as u64).saturating_sub(1)
+}
+
 pub struct StackSizer {
+    ring_size: usize,
+    rate_hz: u64,
     wanted: usize,
     seen: Needs,
     window: u64,
@@ -42,14 +49,11 @@ pub struct StackSizer {
 
 impl StackSizer {
     pub fn new(ring_size: usize, rate_hz: u64) -> Self {
-        let largest_for = |samples: u64| {
-            SIZES
-                .partition_point(|&size| u64::from(size) * samples <= ring_size as u64)
-                .saturating_sub(1)
-        };
-        let highest_ceiling = largest_for(4);
+        let highest_ceiling = largest_for(ring_size, 4);
         Self {
-            wanted: largest_for(rate_hz * STARTING_SLACK_NS / SECOND),
+            ring_size,
+            rate_hz,
+            wanted: largest_for(ring_size, rate_hz * STARTING_SLACK_NS / SECOND),
             seen: Needs::default(),
             window: FIRST_WINDOW,
             ceiling: highest_ceiling,
@@ -80,6 +84,17 @@ impl StackSizer {
         self.seen = Needs::default();
     }
 
+    /// Makes room before the rings fill: with so many threads ready to run on each CPU, the reader
+    /// may have to wait about a millisecond for each.
+    pub fn note_crowding(&mut self, threads_per_cpu: u64, now_ns: u64) {
+        let room =
+            largest_for(self.ring_size, self.rate_hz * threads_per_cpu * MILLISECOND / SECOND);
+        if room < self.ceiling {
+            self.ceiling = room;
+            self.held_until_ns = self.held_until_ns.max(now_ns + FIRST_HOLD_NS);
+        }
+    }
+
     /// `fullness` is that of the fullest ring when it was read, from 0 to 1.
     pub fn note_pressure(&mut self, fullness: f64, now_ns: u64) {
         if fullness > 0.5 {
@@ -103,9 +118,18 @@ mod tests {
         assert_eq!(SIZES[sizer.choice()], 16 << 10);
         sizer.note_needs(tally(&[300; 100]));
         assert_eq!(SIZES[sizer.choice()], 16 << 10);
-        sizer.note_needs(tally(&[300; 400]));
+        sizer.note_needs(tally(&[300; 150]));
         assert_eq!(SIZES[sizer.choice()], 1 << 10);
         sizer.note_needs(tally(&[300, 1025]));
+        assert_eq!(SIZES[sizer.choice()], 4 << 10);
+    }
+
+    #[test]
+    fn a_crowd_of_threads_shrinks_it_before_anything_is_lost() {
+        let mut sizer = StackSizer::new(512 << 10, 997);
+        sizer.note_crowding(2, 0);
+        assert_eq!(SIZES[sizer.choice()], 16 << 10);
+        sizer.note_crowding(100, 0);
         assert_eq!(SIZES[sizer.choice()], 4 << 10);
     }
 

@@ -9,8 +9,9 @@ mod sampling;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 6] = [
+    let benchmarks: [(_, fn(&Bench)); 7] = [
         ("slowdown", sampling::slowdown),
+        ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
         ("cost", sampling::cost),
         ("memory", sampling::memory),

@@ -40,19 +40,21 @@ fn slowdowns<const N: usize>(
     })
 }
 
+fn slowdown_rows(bench: &Bench, what: &str, target: &str) {
+    let [ours, peer, floor] = slowdowns(bench, 15, [RECORD, PERF_RECORD, BARE_TIMER], target);
+    Bench::row(&format!("{what}: time against unprofiled"), ours, Some(peer));
+    Bench::row("  the same, beside the bare timer with no stacks", ours, Some(floor));
+}
+
 pub fn slowdown(bench: &Bench) {
+    slowdown_rows(bench, "one busy thread", "./threads work 1 6000");
+    slowdown_rows(bench, "every core busy", &format!("./threads work {} 6000", cpus()));
+}
+
+pub fn slowdown_of_xz(bench: &Bench) {
     bench.run("head -c 3000000 coreglass > input");
-    let parallel_xz =
-        format!("sh -c 'for n in $(seq {}); do xz -c input input input & done; wait'", cpus());
-    for (what, target) in [
-        ("one busy thread", "./threads work 1 6000".into()),
-        ("every core busy", format!("./threads work {} 6000", cpus())),
-        ("xz on every core", parallel_xz),
-    ] {
-        let [ours, peer, floor] = slowdowns(bench, 15, [RECORD, PERF_RECORD, BARE_TIMER], &target);
-        Bench::row(&format!("{what}: time against unprofiled"), ours, Some(peer));
-        Bench::row("  the same, beside the bare timer with no stacks", ours, Some(floor));
-    }
+    let target = format!("sh -c 'for n in $(seq {}); do xz -c input input & done; wait'", cpus());
+    slowdown_rows(bench, "xz on every core", &target);
 }
 
 /// Counts loss against what the bare timer, whose small samples all fit, gives for the same CPU

@@ -75,7 +75,7 @@ impl<'a> PerfCapture<'a> {
 
     /// Gives how full the fullest ring was.
     fn drain(&mut self) -> f64 {
-        let mut fullness: f64 = 0.0;
+        let (mut fullness, mut new_threads) = (0.0f64, false);
         for ring in &mut self.rings {
             let waiting = ring.drain(|bytes| {
                 let Decoded::Record(record) = self.decoder.decode(bytes) else { return };
@@ -86,6 +86,7 @@ impl<'a> PerfCapture<'a> {
                         return;
                     }
                     Body::Lost { count, cause: LossCause::RingFull } => self.lost += count,
+                    Body::Fork { .. } => new_threads = true,
                     Body::Exit => self.duplicates.forget(record.tid),
                     _ => {}
                 }
@@ -98,6 +99,9 @@ impl<'a> PerfCapture<'a> {
                 self.sorter.push(record);
             });
             fullness = fullness.max(waiting as f64 / ring.size() as f64);
+        }
+        if new_threads && let Some(runnable) = self.setting.procfs.runnable_threads() {
+            self.sizer.note_crowding((runnable / self.rings.len()) as u64, monotonic_ns());
         }
         fullness
     }

@@ -26,7 +26,7 @@ pub fn map(planner: &Planner) -> Result<Vec<Ring>, Obstacle> {
         let map_one = |&cpu: &u32| {
             let idle = planner.idle_event();
             let attr =
-                Attr { flags: idle.flags | flag::WATERMARK, wakeup: ring_size as u32 / 4, ..idle };
+                Attr { flags: idle.flags | flag::WATERMARK, wakeup: watermark(ring_size), ..idle };
             Ring::map(PerfEvent::open(&attr, Scope::Caller, Some(cpu))?, ring_size)
         };
         match planner.cpus().iter().map(map_one).collect::<io::Result<_>>() {
@@ -41,6 +41,11 @@ pub fn map(planner: &Planner) -> Result<Vec<Ring>, Obstacle> {
             }
         }
     }
+}
+
+/// How full a ring gets before it wakes the reader. A large one can afford fewer wake-ups.
+fn watermark(ring_size: usize) -> u32 {
+    (ring_size / 8 * if ring_size > USUAL { 3 } else { 2 }) as u32
 }
 
 pub fn locked_memory_obstacle() -> Obstacle {
