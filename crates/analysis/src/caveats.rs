@@ -13,6 +13,8 @@ use crate::Selection;
 const FEW_SAMPLES: u64 = 100;
 /// Kernel time that was not sampled is worth a warning from this share of all CPU time.
 const NOTABLE_KERNEL_SHARE: f64 = 0.05;
+/// Less is only the cost of starting and ending.
+const NOTABLE_KERNEL_NS: u64 = 20_000_000;
 const MODULES_LISTED: usize = 3;
 
 impl Selection<'_> {
@@ -161,7 +163,8 @@ ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see cor
         let warning = format!(
             "{part} of the CPU time ({time}) was in the kernel and is left out, as this user may not sample it; see coreglass doctor"
         );
-        (unsampled && share >= NOTABLE_KERNEL_SHARE).then_some((share, warning))
+        (unsampled && share >= NOTABLE_KERNEL_SHARE && system_ns >= NOTABLE_KERNEL_NS)
+            .then_some((share, warning))
     }
 
     fn other_events(&self) -> Option<String> {

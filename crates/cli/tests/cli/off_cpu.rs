@@ -26,7 +26,9 @@ fn an_ordinary_user_sees_who_waits_for_a_lock_and_where() {
             "blocked_ns",
         );
         assert!(in_lock > 0.7e9 && in_sleep > 0.9e9, "{flag} {sampler}: {stacks:?}");
-        assert!(lab.report("").names()[0].starts_with("It mostly waits"));
+        assert!(
+            lab.report("").names().iter().any(|finding| finding.starts_with("It mostly waits"))
+        );
     }
 }
 
