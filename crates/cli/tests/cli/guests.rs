@@ -15,8 +15,8 @@ threads named outside 60000 & outside=$!
 # Until this file is first written, new cgroups lack even the perf_event controller.
 echo +pids > /sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/job && echo $inside > /sys/fs/cgroup/job/cgroup.procs
-(sleep 1; shares 400) &
-coreglass record -q -F 499 --all --duration 4s; report machine thread
+(while [ ! -e stop ]; do shares 200; sleep 0.2; done) &
+coreglass record -q -F 499 --all --duration 4s; touch stop; report machine thread
 show machine-stacks coreglass export --to folded
 coreglass record -q -F 499 --cgroup job --duration 1s; report cgroup thread
 kill $inside $outside; rm coreglass.rec*

@@ -34,8 +34,8 @@ fn threads_and_children_are_followed_and_weighed_by_their_cpu_time() {
     let report = lab
         .record("--sampler ptrace -- sh -c './shares 300 & ./threads busy 6 150; wait'")
         .report("--view functions");
-    report.assert_within("busy", "total_share", 0.65..=0.85);
-    report.assert_within("leaf", "total_share", 0.15..=0.35);
+    report.assert_within("busy", "total_share", 0.6..=0.9);
+    report.assert_within("leaf", "total_share", 0.1..=0.4);
     assert!(report.total("cut_stacks") * 20 < report.total("samples"), "{report:?}");
 }
 

@@ -24,6 +24,8 @@ pub struct Pace {
     burst: u32,
     last_call_ns: u64,
     always_follow: bool,
+    /// Ticks keep finding it at a call, although its time goes elsewhere.
+    pub starved: bool,
     free_until_ns: Option<u64>,
 }
 
@@ -48,14 +50,17 @@ impl Pace {
 
     /// A followed call has ended.
     pub fn consider_freeing(&mut self, now_ns: u64) {
-        if cfg!(target_arch = "x86_64") && self.burst >= BURST_CALLS && !self.always_follow {
-            (self.burst, self.free_until_ns) = (0, Some(now_ns + FREE_NS));
+        if cfg!(target_arch = "x86_64")
+            && (self.burst >= BURST_CALLS || self.starved)
+            && !self.always_follow
+        {
+            (self.burst, self.starved, self.free_until_ns) = (0, false, Some(now_ns + FREE_NS));
         }
     }
 
-    /// A free thread has been interrupted, so it can be followed again. True if it is to be.
-    pub fn consider_following(&mut self, now_ns: u64) -> bool {
-        self.free_until_ns.take_if(|until_ns| self.always_follow || now_ns >= *until_ns).is_some()
+    /// A free thread has been interrupted, so it can be followed again.
+    pub fn consider_following(&mut self, now_ns: u64) {
+        self.free_until_ns.take_if(|until_ns| self.always_follow || now_ns >= *until_ns);
     }
 }
 

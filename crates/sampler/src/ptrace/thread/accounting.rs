@@ -10,6 +10,7 @@ use super::{Log, Thread};
 const SHORTEST_WAIT_NS: u64 = 200_000;
 /// Kernel time is reported in steps of this size, which later samples work off one by one.
 const STAT_STEP_NS: u64 = 10_000_000;
+const LONGEST_UNSAMPLED_NS: u64 = 60_000_000;
 
 impl Thread {
     pub(super) fn log_sample(&mut self, sample: Option<(u64, RawSample)>, log: &mut Log) {
@@ -18,6 +19,18 @@ impl Thread {
         let times = log.procfs.scheduler_times(self.tracee.0).filter(|times| times.running_ns > 0);
         let user_ns =
             times.map_or(stat.user_ns, |times| times.running_ns.saturating_sub(stat.system_ns));
+        // On a crowded CPU we may only ever get to run while the thread is stopped at a call. Letting
+        // it run free ends that. Failing this, the call's own stack is the best that is known.
+        let unsampled_ns =
+            self.sampled_ns.map_or(0, |[sampled_ns, _]| user_ns.saturating_sub(sampled_ns));
+        self.pace.starved = sample.in_kernel && unsampled_ns > STAT_STEP_NS + 2 * log.interval_ns;
+        if let Some(snapshot) = sample
+            .snapshot
+            .as_ref()
+            .filter(|_| self.pace.starved && unsampled_ns > LONGEST_UNSAMPLED_NS)
+        {
+            (sample.address, sample.in_kernel) = (snapshot.registers.instruction, false);
+        }
         sample.weight = self.weigh([user_ns, stat.system_ns], sample.in_kernel, log.interval_ns);
         if let Some(times) = times.filter(|_| !sample.in_kernel) {
             let (since_ns, before) = std::mem::replace(&mut self.accounted, (time_ns, times));

@@ -180,9 +180,8 @@ impl Thread {
             calls::repeat_if_woken_for_nothing(self.tracee, &call, call, signal, log.procfs)?;
             self.pace.note_call(Some(&call), self.tracee.0, log.procfs, now_ns);
         }
-        if self.pace.consider_following(now_ns) {
-            log.mappings_changed(self.pid);
-        }
+        self.pace.consider_following(now_ns);
+        log.mappings_changed(self.pid);
         Ok(())
     }
 
