@@ -50,8 +50,7 @@ fn a_seccomp_filter_is_told_from_a_sysctl_and_sampling_falls_back() {
     stdout_of(&mut lab.shell_as(Scratch::ordinary_user(), script));
     let report = lab.report("--view functions");
     report.assert_warns("sampled through ptrace");
-    // On a loaded machine the tracer gets its turn less often, and its samples are coarse.
-    report.assert_within("heavy", "total_share", 0.55..=0.95);
+    report.assert_within("heavy", "total_share", 0.6..=0.9);
     lab.folded("").assert_most(0.7, &["_start", ";main;", ";leaf;inlined_work"]);
 }
 

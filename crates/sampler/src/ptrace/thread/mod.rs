@@ -149,7 +149,10 @@ impl Thread {
                     log.mappings_changed(self.pid);
                 }
                 std::mem::take(&mut self.place).leave(tracee, log.procfs)?;
-                self.pace.consider_freeing(monotonic_ns());
+                // The call that it owes must be seen, or it would never be interrupted again.
+                if !self.owes_call {
+                    self.pace.consider_freeing(monotonic_ns());
+                }
             }
             Stop::JobControl => {
                 self.fall_asleep(monotonic_ns(), log);
