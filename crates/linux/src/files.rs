@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -44,6 +45,16 @@ impl Root {
         }
         Ok(open(READ)?.into())
     }
+}
+
+/// Whether running the program would raise our privileges: it is set-uid or set-gid to another
+/// owner, or has capabilities.
+pub fn gains_privileges(program: &Path) -> bool {
+    let Ok(metadata) = program.metadata() else { return false };
+    let sets = |bit, owner, own| metadata.mode() & bit != 0 && owner != own;
+    sets(libc::S_ISUID, metadata.uid(), crate::system::user_id())
+        || sets(libc::S_ISGID, metadata.gid(), rustix::process::getegid().as_raw())
+        || rustix::fs::getxattr(program, "security.capability", &mut [0u8; 64]).is_ok()
 }
 
 /// A file's bytes, paged in on demand. If the file shrinks, the part that went reads as zeros.

@@ -92,10 +92,19 @@ pub enum Change {
 
 /// The next change of any child or traced thread, with its id. It never blocks.
 pub fn next_change() -> Option<(u32, Change)> {
+    wait_for_any(0)
+}
+
+/// As [`next_change`], for those that the calling thread itself started or traces.
+pub fn next_own_change() -> Option<(u32, Change)> {
+    wait_for_any(libc::__WNOTHREAD)
+}
+
+fn wait_for_any(scope: i32) -> Option<(u32, Change)> {
     let mut status = 0;
     // SAFETY: all-zero bytes are a valid `rusage`.
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
-    let options = libc::WNOHANG | libc::__WALL;
+    let options = scope | libc::WNOHANG | libc::__WALL;
     // SAFETY: both pointers are to live locals.
     let id = unsafe { libc::wait4(-1, &raw mut status, options, &raw mut usage) };
     let id = u32::try_from(id).ok().filter(|&id| id > 0)?;

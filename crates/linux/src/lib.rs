@@ -1,4 +1,5 @@
-//! Safe wrappers over perf events, ptrace, procfs and sysfs. All of the product's unsafe code is here.
+//! Safe wrappers over perf events, ptrace, shared memory, procfs and sysfs. All of the product's
+//! unsafe code is here.
 //!
 //! Internal to coreglass; this interface may change in any release.
 #![allow(unsafe_code)]
@@ -9,6 +10,7 @@ pub mod memory;
 pub mod perf;
 pub mod procfs;
 pub mod ptrace;
+pub mod shared;
 pub mod signals;
 pub mod sysfs;
 pub mod system;

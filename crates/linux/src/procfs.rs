@@ -25,6 +25,8 @@ pub struct Mapping {
     pub end: u64,
     /// Whether it may be executed.
     pub executable: bool,
+    /// Whether its bytes can change with no system call: it is writable, or shared.
+    pub changeable: bool,
     /// Where in the file it starts.
     pub offset: u64,
     /// The file's inode, or 0.
@@ -109,8 +111,21 @@ impl Procfs {
 
     /// A process's mappings, in order of address.
     pub fn maps(&self, pid: u32) -> io::Result<Vec<Mapping>> {
-        let text = fs::read(self.path(pid, "maps"))?;
-        Ok(text.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect())
+        Ok(parse_maps(&fs::read(self.path(pid, "maps"))?))
+    }
+
+    /// A process's soft limit on its address space, in bytes; `None` if it has none.
+    pub fn address_space_limit(&self, pid: u32) -> Option<u64> {
+        let text = read_lossy(self.path(pid, "limits"))?;
+        let line = text.lines().find_map(|line| line.strip_prefix("Max address space"))?;
+        line.split_whitespace().next()?.parse().ok()
+    }
+
+    /// Whether a thread is under a seccomp filter that this process is not under.
+    pub fn has_own_sandbox(&self, tid: u32) -> bool {
+        ["Seccomp", "Seccomp_filters"]
+            .iter()
+            .any(|key| self.status_word(tid, key) != self.status_word(std::process::id(), key))
     }
 
     /// A thread's name and state.
@@ -135,9 +150,13 @@ impl Procfs {
 
     /// The last word of a line of `status`. For `NSpid` that is the id that the process knows.
     pub fn status_word(&self, id: u32, key: &str) -> Option<String> {
+        self.status_line(id, key)?.split_whitespace().next_back().map(str::to_owned)
+    }
+
+    /// All that follows the key on a line of `status`.
+    pub fn status_line(&self, id: u32, key: &str) -> Option<String> {
         let text = read_lossy(self.path(id, "status"))?;
-        let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
-        line.split_whitespace().next_back().map(str::to_owned)
+        text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.into()))
     }
 
     /// [`Self::status_word`], as a decimal number.
@@ -188,6 +207,11 @@ fn hex(text: &str) -> Option<u64> {
     u64::from_str_radix(text, 16).ok()
 }
 
+/// The lines of a `maps` file.
+pub fn parse_maps(text: &[u8]) -> Vec<Mapping> {
+    text.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect()
+}
+
 fn parse_mapping(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(fields.next()?).ok();
@@ -197,6 +221,7 @@ fn parse_mapping(line: &[u8]) -> Option<Mapping> {
         start: hex(start)?,
         end: hex(end)?,
         executable: permissions.contains('x'),
+        changeable: permissions.contains(['w', 's']),
         offset: hex(offset)?,
         inode: inode.parse().ok()?,
         path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),

@@ -19,6 +19,8 @@ pub enum Stop {
     Spawned,
     /// It replaced its program. Its former thread id is the [`Tracee::event_message`].
     Exec,
+    /// It is about to end. Only [`Tracee::seize_to_the_end`] asks for this.
+    Exiting,
 }
 
 impl Stop {
@@ -28,12 +30,18 @@ impl Stop {
             0 if signal == libc::SIGTRAP | 0x80 => Self::SystemCall,
             0 => Self::Signal(signal),
             libc::PTRACE_EVENT_EXEC => Self::Exec,
+            libc::PTRACE_EVENT_EXIT => Self::Exiting,
             libc::PTRACE_EVENT_STOP if signal == libc::SIGTRAP => Self::Interrupted,
             libc::PTRACE_EVENT_STOP => Self::JobControl,
             _ => Self::Spawned,
         }
     }
 }
+
+/// Calls whose EINTR is final: `sigreturn` only restores an earlier result, `close` has closed,
+/// `connect` goes on connecting, and a driver may mean anything by it.
+pub const NEVER_REPEATED: [i64; 4] =
+    [libc::SYS_rt_sigreturn, libc::SYS_close, libc::SYS_connect, libc::SYS_ioctl];
 
 /// The general registers, in the order of this architecture's `user_regs_struct`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +112,30 @@ impl RawRegisters {
     }
 }
 
+const GETSIGMASK: u32 = 0x420a;
+const SETSIGMASK: u32 = 0x420b;
+
+/// A `siginfo_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SignalDetails([u64; 16]);
+
+impl SignalDetails {
+    /// `si_code`, which is positive if the kernel raised the signal.
+    pub fn code(&self) -> i32 {
+        self.0[1] as i32
+    }
+
+    /// For a fault, the address of the data or of the instruction.
+    pub fn address(&self) -> u64 {
+        self.0[2]
+    }
+
+    /// Changes [`Self::address`].
+    pub fn set_address(&mut self, address: u64) {
+        self.0[2] = address;
+    }
+}
+
 /// A traced thread. When the tracing thread ends, the kernel lets it run on undisturbed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tracee(pub u32);
@@ -111,7 +143,17 @@ pub struct Tracee(pub u32);
 impl Tracee {
     /// Starts tracing the thread, and all that it starts later, without stopping it.
     pub fn seize(self) -> io::Result<()> {
-        let options = libc::PTRACE_O_TRACECLONE
+        self.seize_with(0)
+    }
+
+    /// As [`Self::seize`], and each thread stops once more before it ends.
+    pub fn seize_to_the_end(self) -> io::Result<()> {
+        self.seize_with(libc::PTRACE_O_TRACEEXIT)
+    }
+
+    fn seize_with(self, more: i32) -> io::Result<()> {
+        let options = more
+            | libc::PTRACE_O_TRACECLONE
             | libc::PTRACE_O_TRACEFORK
             | libc::PTRACE_O_TRACEVFORK
             | libc::PTRACE_O_TRACEEXEC
@@ -132,6 +174,71 @@ impl Tracee {
     /// As [`Self::resume`], and stops it when it next enters or leaves a system call.
     pub fn resume_until_system_call(self, signal: i32) -> io::Result<()> {
         self.command(libc::PTRACE_SYSCALL as _, signal as usize)
+    }
+
+    /// Lets it run one instruction, after which the kernel raises SIGTRAP.
+    pub fn step(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SINGLESTEP as _, 0)
+    }
+
+    /// Stops tracing it, and lets it run.
+    pub fn detach(self) -> io::Result<()> {
+        self.command(libc::PTRACE_DETACH as _, 0)
+    }
+
+    /// The signals that it blocks; bit 0 is signal 1.
+    pub fn blocked_signals(self) -> io::Result<u64> {
+        let mut mask = 0u64;
+        // SAFETY: this request writes as many bytes as the third argument says.
+        checked(unsafe { libc::ptrace(GETSIGMASK as _, self.0, 8usize, &raw mut mask) })?;
+        Ok(mask)
+    }
+
+    /// Changes which signals it blocks.
+    pub fn block_signals(self, mask: u64) -> io::Result<()> {
+        // SAFETY: this request reads as many bytes as the third argument says.
+        checked(unsafe { libc::ptrace(SETSIGMASK as _, self.0, 8usize, &raw const mask) }).map(drop)
+    }
+
+    /// At a [`Stop::Signal`], what the handler will be told.
+    pub fn signal_details(self) -> io::Result<SignalDetails> {
+        let mut details = SignalDetails([0; _]);
+        // SAFETY: this request writes one `siginfo_t`, which is 128 bytes.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_GETSIGINFO, self.0, 0usize, &raw mut details.0)
+        })?;
+        Ok(details)
+    }
+
+    /// Changes what the handler will be told.
+    pub fn set_signal_details(self, details: &SignalDetails) -> io::Result<()> {
+        // SAFETY: this request reads one `siginfo_t`, which is 128 bytes.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_SETSIGINFO, self.0, 0usize, &raw const details.0)
+        })
+        .map(drop)
+    }
+
+    /// Its next stop, if it has come. An error says that it has ended, which is left for
+    /// [`next_change`](crate::launch::next_change) to collect.
+    pub fn poll_stop(self) -> io::Result<Option<Stop>> {
+        let peek = |options| {
+            // SAFETY: all-zero bytes are a valid `siginfo_t`, the pointer is to a live local, and
+            // `waitid` fills in the fields that are read.
+            unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                let options = options | libc::WNOHANG | libc::__WALL;
+                checked(libc::waitid(libc::P_PID, self.0, &raw mut info, options))?;
+                io::Result::Ok((info.si_pid() != 0).then(|| (info.si_code, info.si_status())))
+            }
+        };
+        match peek(libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT)? {
+            None => Ok(None),
+            Some((libc::CLD_TRAPPED, _)) => {
+                Ok(peek(libc::WSTOPPED)?.map(|(_, status)| Stop::from_status(status << 8 | 0x7f)))
+            }
+            Some(_) => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+        }
     }
 
     /// Leaves it in its job-control stop, from which SIGCONT can wake it.

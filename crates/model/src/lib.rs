@@ -1,10 +1,11 @@
-//! What every other crate agrees on: events, the recording file, tables and timelines.
+//! What every other crate agrees on: events, flow, the recording file, tables and timelines.
 //!
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
 pub mod bytes;
 pub mod event;
+pub mod flow;
 pub mod recording;
 pub mod table;
 pub mod text;

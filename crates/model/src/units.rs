@@ -44,7 +44,30 @@ pub fn size(bytes: u64) -> String {
     match bytes {
         0..1024 => format!("{bytes} B"),
         1024..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
-        _ => format!("{:.1} MiB", bytes as f64 / 1_048_576.0),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / 1_048_576.0),
+        _ => format!("{:.1} GiB", bytes as f64 / 1_073_741_824.0),
+    }
+}
+
+/// Reads `4096`, `64K`, `1.5 GiB` or `200mb` as bytes. Every unit is a power of 1,024.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    const EXAMPLES: &str = "write a size such as 512K, 100M or 2G";
+    let text = text.trim();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let shift = match text[number.len()..].to_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        unit => return Err(format!("\"{unit}\" is not a unit of size; {EXAMPLES}")),
+    };
+    let value: f64 = number.trim().parse().map_err(|_| format!("not a number; {EXAMPLES}"))?;
+    let bytes = (value * (1u64 << shift) as f64).round();
+    if (1.0..(1u64 << 62) as f64).contains(&bytes) {
+        Ok(bytes as u64)
+    } else {
+        Err(format!("out of range; {EXAMPLES}"))
     }
 }
 

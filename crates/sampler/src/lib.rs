@@ -3,21 +3,15 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
-mod access;
 pub mod doctor;
 mod events;
 mod pipeline;
 mod ptrace;
 mod session;
 mod stack_size;
-mod target;
 
-use std::io;
-
-pub use access::Obstacle;
-use coreglass_linux::error_text;
-pub use session::{Listener, Outcome, record};
-pub use target::Target;
+use coreglass_session::{Error, Obstacle, Target, access};
+pub use session::record;
 
 /// How to take samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,39 +41,4 @@ pub struct Options {
     pub duration_ns: Option<u64>,
     /// Whether to record time off the CPU.
     pub off_cpu: bool,
-}
-
-/// Why recording could not start or go on.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The command could not be executed.
-    #[error("cannot run {program}: {}", error_text(.cause))]
-    Exec {
-        /// Its first word.
-        program: String,
-        /// What `exec` said.
-        cause: io::Error,
-    },
-    /// Something about this machine or the target stands in the way.
-    #[error("cannot {action}: {}; {}", .obstacle.cause, .obstacle.fix)]
-    Blocked {
-        /// What was tried.
-        action: String,
-        /// What is in the way.
-        obstacle: Obstacle,
-    },
-    /// A system call failed that seldom does.
-    #[error("cannot {action}: {}", error_text(.cause))]
-    System {
-        /// What was tried.
-        action: &'static str,
-        /// What the kernel said.
-        cause: io::Error,
-    },
-}
-
-impl Error {
-    fn while_trying(action: &'static str) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::System { action, cause }
-    }
 }

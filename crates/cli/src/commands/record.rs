@@ -10,7 +10,8 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
 use coreglass_analysis::{Filter, Selection, View};
 use coreglass_model::units::{parse_duration, size};
-use coreglass_sampler::{Error, Listener, Method, Options, Outcome, Target};
+use coreglass_sampler::{Method, Options};
+use coreglass_session::{Error, Listener, Outcome, Target};
 
 use super::DEFAULT_RECORDING;
 use crate::destination::Pending;

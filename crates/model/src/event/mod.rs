@@ -7,10 +7,12 @@
 //! hold addresses only; the names, code and lines for those addresses may come later in the stream.
 
 mod code;
+mod flow;
 mod run;
 mod sample;
 
 pub use code::{Arch, Code, Function, Module, ModuleKind, NameOrigin, SourceMap, Text};
+pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Tracing};
 pub use run::{Finish, Loss, LossCause, Notice, Progress, Session, Thread, WaitMethod};
 pub use sample::{Counted, Cut, Mechanism, Sample, Source, Stack, Wait};
 
@@ -69,4 +71,10 @@ events! {
     13 => Notice,
     14 => Progress,
     15 => Finish,
+    16 => Tracing,
+    17 => Packets,
+    18 => Counts,
+    19 => Mapped,
+    20 => Content,
+    21 => Ending,
 }

@@ -3,12 +3,7 @@
 use std::io;
 
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::ptrace::{RawRegisters, Tracee};
-
-/// Calls whose EINTR is final: `sigreturn` only restores an earlier result, `close` has closed,
-/// `connect` goes on connecting, and a driver may mean anything by it.
-const NEVER_REPEATED: [i64; 4] =
-    [libc::SYS_rt_sigreturn, libc::SYS_close, libc::SYS_connect, libc::SYS_ioctl];
+use coreglass_linux::ptrace::{NEVER_REPEATED, RawRegisters, Tracee};
 
 /// Where a thread is, as far as system calls go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,7 +27,8 @@ impl Place {
         procfs: &Procfs,
     ) -> io::Result<Self> {
         match registers {
-            Some(registers) if interrupted && !has_own_sandbox(procfs, tracee.0) => {
+            // A seccomp filter that we do not share might kill the thread for the stand-in.
+            Some(registers) if interrupted && !procfs.has_own_sandbox(tracee.0) => {
                 tracee.substitute_system_call(registers, libc::SYS_getpid as u64)?;
                 Ok(Self::InStandIn(registers))
             }
@@ -74,13 +70,6 @@ pub fn repeat_if_woken_for_nothing(
         tracee.set_registers(entry.repeat_call(current))?;
     }
     Ok(())
-}
-
-/// A seccomp filter that we do not share might kill the thread for making the stand-in call.
-fn has_own_sandbox(procfs: &Procfs, tid: u32) -> bool {
-    ["Seccomp", "Seccomp_filters"]
-        .iter()
-        .any(|key| procfs.status_word(tid, key) != procfs.status_word(std::process::id(), key))
 }
 
 /// Whether the call that is entered with these registers may add executable memory.

@@ -158,7 +158,7 @@ impl Thread {
                 self.fall_asleep(monotonic_ns(), log);
                 return tracee.listen();
             }
-            Stop::Signal(_) | Stop::Interrupted | Stop::Spawned | Stop::Exec => {}
+            Stop::Signal(_) | Stop::Interrupted | Stop::Spawned | Stop::Exec | Stop::Exiting => {}
         }
         self.released |= log.winding_down && !matches!(self.place, Place::InStandIn(_));
         if self.released || self.pace.is_free() {

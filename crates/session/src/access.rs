@@ -18,7 +18,8 @@ pub struct Obstacle {
 }
 
 impl Obstacle {
-    pub(crate) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+    /// From any kind of text.
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: fix.into() }
     }
 }
@@ -26,8 +27,11 @@ impl Obstacle {
 /// What perf events are wanted for. Each has its own level of `perf_event_paranoid`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
+    /// The user code of one's own processes.
     OwnProcesses = 2,
+    /// Kernel code too.
     Kernel = 1,
+    /// Every process.
     Machine = 0,
 }
 

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
+use coreglass_linux::system;
+use coreglass_model::event::Session;
 
 use crate::{Error, Obstacle};
 
@@ -24,7 +26,7 @@ pub enum Target {
 
 impl Target {
     /// Checks that it exists, and replaces thread ids by process ids and names by directories.
-    pub(crate) fn resolve(&self, procfs: &Procfs, sysfs: &Sysfs) -> Result<Self, Error> {
+    pub fn resolve(&self, procfs: &Procfs, sysfs: &Sysfs) -> Result<Self, Error> {
         let missing = |cause, fix| Error::Blocked {
             action: format!("record {}", self.name()),
             obstacle: Obstacle::new(cause, fix),
@@ -59,7 +61,7 @@ impl Target {
     }
 
     /// In a few words.
-    pub(crate) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         match self {
             Self::Command(words) => {
                 words.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
@@ -75,8 +77,20 @@ impl Target {
         }
     }
 
-    /// For the recording's title.
-    pub(crate) fn description(&self, procfs: &Procfs) -> String {
+    /// The first event of a recording that starts after `delay_ns`.
+    pub fn session(&self, procfs: &Procfs, delay_ns: u64) -> Session {
+        Session {
+            recorder: concat!("coreglass ", env!("CARGO_PKG_VERSION")).into(),
+            target: self.description(procfs),
+            host: system::host_name(),
+            kernel: system::kernel_release(),
+            cpu: procfs.cpu_info("model name").unwrap_or_default(),
+            started_unix_ns: Some(system::unix_ns() + delay_ns),
+            ..Session::default()
+        }
+    }
+
+    fn description(&self, procfs: &Procfs) -> String {
         let mut text = self.name();
         if let Self::Processes(pids) = self
             && let Some(command) = pids.first().and_then(|&pid| procfs.command_line(pid))
@@ -88,7 +102,7 @@ impl Target {
     }
 
     /// The processes that belong to it now, if it is made of running processes.
-    pub(crate) fn members(&self, procfs: &Procfs) -> Vec<u32> {
+    pub fn members(&self, procfs: &Procfs) -> Vec<u32> {
         let mut members = match self {
             Self::Processes(pids) => procfs.with_descendants(pids),
             Self::Cgroup(directory) => cgroup_members(directory),
@@ -100,7 +114,7 @@ impl Target {
     }
 
     /// Whether nothing is left to record. A command's end is known from its exit status instead.
-    pub(crate) fn is_gone(&self, procfs: &Procfs) -> bool {
+    pub fn is_gone(&self, procfs: &Procfs) -> bool {
         match self {
             Self::Processes(pids) => !pids.iter().any(|&pid| is_alive(procfs, pid)),
             Self::Cgroup(directory) => !directory.exists(),

@@ -1,0 +1,152 @@
+//! Events that say everything that threads ran, and which code was in memory when they did.
+//!
+//! A *space* is one address space. Its *epoch* starts at 0 and goes up whenever code that has run
+//! is replaced, so that an address has one meaning within a space and an epoch.
+
+use prost::{Enumeration, Message};
+
+/// The recording holds flow rather than samples.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Tracing {
+    /// What made the trace.
+    #[prost(enumeration = "Engine", tag = 1)]
+    pub engine: i32,
+    /// How much of the flow was kept.
+    #[prost(enumeration = "Kept", tag = 2)]
+    pub kept: i32,
+    /// Every call and return has a time stamp.
+    #[prost(bool, tag = 3)]
+    pub timed: bool,
+}
+
+/// What makes a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum Engine {
+    /// The binary translator.
+    Software = 0,
+}
+
+/// How much of the flow a recording keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum Kept {
+    /// All of it, as [`Packets`].
+    Whole = 0,
+    /// How often each instruction ran, as [`Counts`].
+    Counts = 1,
+    /// Each thread's last [`Packets`].
+    LastStretch = 2,
+}
+
+/// A stretch of one thread's Intel PT trace. It starts at a sync point, and decodes alone.
+#[derive(Clone, PartialEq, Message)]
+pub struct Packets {
+    /// The [`Thread`](super::Thread).
+    #[prost(uint32, tag = 1)]
+    pub thread: u32,
+    /// Its place among the thread's stretches, from 0. A missing number is a gap.
+    #[prost(uint64, tag = 2)]
+    pub sequence: u64,
+    /// The address space.
+    #[prost(uint32, tag = 3)]
+    pub space: u32,
+    /// The epoch of the code that ran.
+    #[prost(uint32, tag = 4)]
+    pub epoch: u32,
+    /// When it starts.
+    #[prost(uint64, tag = 5)]
+    pub start_ns: u64,
+    /// When it ends.
+    #[prost(uint64, tag = 6)]
+    pub end_ns: u64,
+    /// The time-stamp counter at the start. Time stamps in the packets are placed in proportion.
+    #[prost(uint64, tag = 7)]
+    pub start_ticks: u64,
+    /// The time-stamp counter at the end.
+    #[prost(uint64, tag = 8)]
+    pub end_ticks: u64,
+    /// The next instruction to run, unless the packets end with tracing off.
+    #[prost(uint64, optional, tag = 9)]
+    pub end_address: Option<u64>,
+    /// A return to the matching call may be written as a taken branch, as hardware does.
+    #[prost(bool, tag = 10)]
+    pub compresses_returns: bool,
+    /// The packets, as one zstd frame.
+    #[prost(bytes, tag = 11)]
+    pub packed: Vec<u8>,
+}
+
+/// How often a thread ran stretches of straight-line code since its last such event, by column.
+#[derive(Clone, PartialEq, Message)]
+pub struct Counts {
+    /// The [`Thread`](super::Thread).
+    #[prost(uint32, tag = 1)]
+    pub thread: u32,
+    /// The address space.
+    #[prost(uint32, tag = 2)]
+    pub space: u32,
+    /// When they were read.
+    #[prost(uint64, tag = 3)]
+    pub time_ns: u64,
+    /// Each stretch's first run-time address, less that of the stretch before.
+    #[prost(sint64, repeated, tag = 4)]
+    pub start_steps: Vec<i64>,
+    /// Each stretch's length in bytes.
+    #[prost(uint32, repeated, tag = 5)]
+    pub sizes: Vec<u32>,
+    /// The epoch of each stretch's code.
+    #[prost(uint32, repeated, tag = 6)]
+    pub epochs: Vec<u32>,
+    /// Whether each ended by taking a direct branch.
+    #[prost(bool, repeated, tag = 7)]
+    pub taken: Vec<bool>,
+    /// How often each ran.
+    #[prost(uint64, repeated, tag = 8)]
+    pub times: Vec<u64>,
+}
+
+/// Code that is in memory from an epoch on, until a later one covers it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Mapped {
+    /// The address space.
+    #[prost(uint32, tag = 1)]
+    pub space: u32,
+    /// The first epoch in which it holds.
+    #[prost(uint32, tag = 2)]
+    pub epoch: u32,
+    /// Its run-time address.
+    #[prost(uint64, tag = 3)]
+    pub start: u64,
+    /// The [`Module`](super::Module) that it belongs to.
+    #[prost(uint32, tag = 4)]
+    pub module: u32,
+    /// Its address in that module.
+    #[prost(uint64, tag = 5)]
+    pub address: u64,
+    /// The [`Content`].
+    #[prost(uint32, tag = 6)]
+    pub content: u32,
+}
+
+/// Bytes of code, stored once however many processes map them.
+#[derive(Clone, PartialEq, Message)]
+pub struct Content {
+    /// What [`Mapped`] refers to it by.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// The bytes.
+    #[prost(bytes, tag = 2)]
+    pub bytes: Vec<u8>,
+}
+
+/// What happened where a thread's flow ends, if it is a crash or a trigger.
+#[derive(Clone, PartialEq, Message)]
+pub struct Ending {
+    /// The [`Thread`](super::Thread).
+    #[prost(uint32, tag = 1)]
+    pub thread: u32,
+    /// In a few words, such as "was killed by SIGSEGV at address 0x0".
+    #[prost(string, tag = 2)]
+    pub what: String,
+}

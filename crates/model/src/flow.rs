@@ -1,0 +1,145 @@
+//! Every instruction that threads ran, for any architecture and from any source.
+//!
+//! Flow is far too large to pass as events, so a decoder drives a [`Visitor`], or hands over
+//! counts in one batch.
+
+use std::io;
+
+use foldhash::HashMap;
+
+use crate::event::Arch;
+
+/// Instructions that ran one after another, with a transfer of control only at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The module that holds it.
+    pub module: u32,
+    /// Its address in that module.
+    pub address: u64,
+    /// Its instruction set.
+    pub arch: Arch,
+    /// Its instructions. There are none if the thread was interrupted on arriving.
+    pub code: Box<[u8]>,
+    /// How many they are.
+    pub instructions: u32,
+    /// How control leaves it.
+    pub exit: Exit,
+}
+
+impl Block {
+    /// The address that follows it.
+    pub fn end(&self) -> u64 {
+        self.address.wrapping_add(self.code.len() as u64)
+    }
+}
+
+/// How control leaves a [`Block`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Exit {
+    /// Straight on, or by a jump whose target is in the instruction.
+    Direct,
+    /// By a jump to a computed address.
+    Computed,
+    /// By a call.
+    Call,
+    /// By a return.
+    Return,
+    /// Into the kernel, by a system call or an interrupt, usually to come back to its end.
+    Kernel,
+}
+
+/// Why some of a thread's flow is unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Gap {
+    /// The thread ran with tracing off.
+    Untraced,
+    /// A stretch of the trace is not in the recording.
+    Missing,
+    /// The trace is malformed, or does not fit the code.
+    Damaged,
+    /// The code that ran is not in the recording.
+    NoCode,
+}
+
+/// When a thread had run so many instructions of a [`Stretch`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Moment {
+    /// Instructions since the stretch began.
+    pub instructions: u64,
+    /// The time.
+    pub time_ns: u64,
+}
+
+/// A part of one thread's flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Stretch<'a> {
+    /// The thread.
+    pub thread: u32,
+    /// In order, from its start to its end; empty unless the visitor wants time.
+    pub moments: &'a [Moment],
+}
+
+/// Follows flow block by block. Each thread's stretches come in order, mixed with others'.
+pub trait Visitor {
+    /// Whether stretches need their moments, which doubles the cost of decoding.
+    fn wants_time(&self) -> bool;
+    /// Introduces a block before it first runs. Ids count up from 0.
+    fn define(&mut self, block: &Block);
+    /// What follows belongs to this stretch.
+    fn stretch(&mut self, stretch: Stretch);
+    /// A block ran.
+    fn run(&mut self, block: u32);
+    /// Something ran that is unknown.
+    fn gap(&mut self, gap: Gap);
+}
+
+/// How often a thread ran a block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Runs {
+    /// In all.
+    pub times: u64,
+    /// How many of them ended by taking its direct branch or jump.
+    pub taken: u64,
+}
+
+/// Flow, added up.
+#[derive(Debug, Default)]
+pub struct Tallies {
+    /// Every block that ran. One may be listed more than once.
+    pub blocks: Vec<Block>,
+    /// By thread, and index in `blocks`.
+    pub runs: HashMap<(u32, u32), Runs>,
+    /// How many gaps there were of each kind.
+    pub gaps: HashMap<Gap, u64>,
+}
+
+impl Tallies {
+    /// Adds those of another part of the flow.
+    pub fn merge(&mut self, other: Self) {
+        let first = self.blocks.len() as u32;
+        self.blocks.extend(other.blocks);
+        let renumbered = |((thread, block), runs)| ((thread, first + block), runs);
+        self.runs.extend(other.runs.into_iter().map(renumbered));
+        for (gap, count) in other.gaps {
+            *self.gaps.entry(gap).or_default() += count;
+        }
+    }
+}
+
+/// Says whether a thread's flow is wanted.
+pub type Wanted<'a> = &'a dyn Fn(u32) -> bool;
+
+/// A recording's flow, which can be gone through any number of times.
+pub trait Flow {
+    /// Counts the blocks, which is far quicker than visiting them.
+    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies>;
+    /// Shows the threads to one visitor.
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()>;
+    /// Shares the threads out among visitors, which are made, run and finished in parallel.
+    fn replay_in_parallel<V: Visitor, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> V + Sync,
+        finish: impl Fn(V) -> R + Sync,
+    ) -> io::Result<Vec<R>>;
+}

@@ -1,0 +1,176 @@
+//! Starts the command, passes signals on to it, and waits for it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use coreglass_linux::launch::{self, Change, Child, Exit};
+use coreglass_linux::signals::{self, Request, Signals};
+use coreglass_linux::system::{self, monotonic_ns};
+use coreglass_model::event::Finish;
+use coreglass_model::units::MILLISECOND;
+
+use crate::{Error, Target};
+
+/// A traced command needs us in order to handle Ctrl-Z, as an editor does to restore the terminal.
+const SUSPEND_DELAY_NS: u64 = 150 * MILLISECOND;
+
+/// Hears how a recording is going.
+pub trait Listener: Send {
+    /// The target is running, and the output holds the start of a recording.
+    fn started(&mut self);
+    /// Something that the user should know now.
+    fn note(&mut self, text: &str);
+}
+
+/// How a recording ended.
+#[derive(Debug)]
+pub struct Outcome {
+    /// How the command ended, if one was launched.
+    pub exit: Option<Exit>,
+    /// Why the recording stops short, if writing it failed.
+    pub write_error: Option<io::Error>,
+}
+
+/// Looks after this process's signals and its child while a recording runs.
+pub struct Supervisor<'a> {
+    /// Who hears how it is going.
+    pub listener: &'a mut dyn Listener,
+    signals: Signals,
+    /// The command, and its first word.
+    child: Option<(Child, String)>,
+    started: bool,
+    exit: Option<Exit>,
+    signalled: bool,
+    suspend_ns: u64,
+}
+
+impl<'a> Supervisor<'a> {
+    /// Forks a command, which waits for [`Self::release`]. Call this before starting any thread.
+    pub fn new(target: &Target, listener: &'a mut dyn Listener) -> Result<Self, Error> {
+        let signals = Signals::take_over().map_err(Error::while_trying("take over signals"))?;
+        let child = match target {
+            Target::Command(words) => {
+                let child = Child::suspended(words, &signals)
+                    .map_err(Error::while_trying("start a process"))?;
+                Some((child, words[0].to_string_lossy().into_owned()))
+            }
+            _ => None,
+        };
+        let suspend_ns = u64::MAX;
+        Ok(Self {
+            listener,
+            signals,
+            child,
+            started: false,
+            exit: None,
+            signalled: false,
+            suspend_ns,
+        })
+    }
+
+    /// The command's process id.
+    pub fn child_pid(&self) -> Option<u32> {
+        self.child.as_ref().map(|(child, _)| child.pid())
+    }
+
+    /// Lets the command start.
+    pub fn release(&mut self) -> Result<(), Error> {
+        let released = self.child.as_mut().map_or(Ok(()), |(child, _)| child.release());
+        released.map_err(Error::while_trying("start the command"))
+    }
+
+    /// Whether the command has ended.
+    pub fn has_ended(&self) -> bool {
+        self.exit.is_some()
+    }
+
+    /// Whether Ctrl-C, `kill` or a hang-up has come. The command has then been told too.
+    pub fn was_signalled(&self) -> bool {
+        self.signalled
+    }
+
+    /// By when [`Self::attend`] must be called, even if the descriptor is not readable.
+    pub fn due_ns(&self) -> u64 {
+        self.suspend_ns
+    }
+
+    /// Deals with signals, with changes of children, and with the outcome of `exec`.
+    pub fn attend(&mut self, mut changed: impl FnMut(u32, Change)) -> Result<(), Error> {
+        while let Some(request) = self.signals.next_request() {
+            match request {
+                Request::Suspend => self.suspend_ns = monotonic_ns() + SUSPEND_DELAY_NS,
+                Request::Continue => self.suspend_ns = u64::MAX,
+                Request::End { signal, from_terminal } => {
+                    self.signalled = true;
+                    // The command decides what a signal means. The terminal has told it already.
+                    if let Some(pid) =
+                        self.child_pid().filter(|_| !from_terminal && !self.has_ended())
+                    {
+                        let _ = signals::send(pid, signal);
+                    }
+                }
+            }
+        }
+        if monotonic_ns() >= self.suspend_ns {
+            self.suspend_ns = u64::MAX;
+            self.signals.suspend();
+        }
+        // All are fetched before any is resumed, or busy threads could keep us here for ever.
+        for (tid, change) in std::iter::from_fn(launch::next_change).collect::<Vec<_>>() {
+            if let Change::Ended(exit) = change
+                && Some(tid) == self.child_pid()
+            {
+                self.exit = Some(exit);
+            }
+            changed(tid, change);
+        }
+        if self.started {
+            return Ok(());
+        }
+        if let Some((child, program)) = &mut self.child {
+            let Some(outcome) = child.exec_outcome() else { return Ok(()) };
+            outcome.map_err(|cause| Error::Exec { program: program.clone(), cause })?;
+        }
+        self.started = true;
+        self.listener.started();
+        Ok(())
+    }
+
+    /// The last event, as far as the command's end tells.
+    pub fn finish(&self) -> Finish {
+        Finish {
+            exit_code: self.exit.and_then(|exit| exit.code),
+            signal: self.exit.and_then(|exit| exit.signal),
+            user_ns: self.exit.map(|exit| exit.user_ns),
+            system_ns: self.exit.map(|exit| exit.system_ns),
+            ..Finish::default()
+        }
+    }
+
+    /// Waits for a command that outlives the recording.
+    pub fn conclude(mut self, write_error: Option<io::Error>) -> Result<Outcome, Error> {
+        self.attend(|_, _| {})?;
+        if self.child.is_some() && !self.has_ended() {
+            let ending = match &write_error {
+                Some(error) => {
+                    format!("recording has stopped ({})", coreglass_linux::error_text(error))
+                }
+                None => "the recording is complete".into(),
+            };
+            self.listener.note(&format!("{ending}; the command runs on"));
+        }
+        while self.child.is_some() && !self.has_ended() {
+            system::wait_readable(&[self.as_fd()], SUSPEND_DELAY_NS)
+                .map_err(Error::while_trying("wait for the command"))?;
+            self.attend(|_, _| {})?;
+        }
+        Ok(Outcome { exit: self.exit, write_error })
+    }
+}
+
+/// It is readable when there is something to attend to.
+impl AsFd for Supervisor<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signals.as_fd()
+    }
+}
