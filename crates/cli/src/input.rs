@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coreglass_analysis::{Filter, Profile};
+use coreglass_analysis::{Filter, Profile, Selection, View};
 use coreglass_model::event::Event;
 use coreglass_model::recording::{MAGIC, Reader, Writer};
+use coreglass_model::table::Report;
 use coreglass_perf::file::{ImportOptions, import, is_perf_data};
 use coreglass_symbols::describe::Renamer;
 use coreglass_symbols::elf::Binary;
@@ -52,6 +53,12 @@ impl Input {
         self.warnings.iter().cloned().chain(damage).for_each(|warning| profile.warn(warning));
         profile.close();
         Ok(profile)
+    }
+
+    /// Answers one question about the recording.
+    pub fn report(&mut self, filter: Filter, view: View) -> Result<Report> {
+        let profile = self.profile(filter)?;
+        Ok(Selection::new(&profile).with_context(|| self.cannot_read())?.report(view))
     }
 
     /// Reads from the start, and gives warnings about what had to be skipped.

@@ -11,7 +11,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{doctor, export, record, report};
+use commands::{doctor, export, record, report, trace};
 
 /// See what the CPU really did: which functions and instructions ran, and where threads waited.
 #[derive(Parser)]
@@ -24,6 +24,7 @@ struct Cli {
 const EXAMPLES: &str = "\
 Examples:
   coreglass record -- xz -k big.tar     profile a command and print a summary
+  coreglass trace -- gzip -k big.tar    count every instruction and call
   coreglass report --view mix           which instructions ran
   coreglass export --to perfetto -o trace.pftrace
   coreglass doctor                      what this machine offers";
@@ -32,6 +33,8 @@ Examples:
 enum Command {
     /// Sample a command, running processes, a cgroup or the whole machine
     Record(record::Arguments),
+    /// Record every instruction and call of a command or of running processes
+    Trace(trace::Arguments),
     /// Show a recording or a perf.data file as a table
     Report(report::Arguments),
     /// Convert a recording or a perf.data file for another tool
@@ -42,7 +45,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Record(arguments) => return record::run(arguments),
+        Command::Record(arguments) => return record::run(&arguments),
+        Command::Trace(arguments) => return trace::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Once;
@@ -44,6 +45,14 @@ impl Root {
             return Err(io::Error::other("not a regular file"));
         }
         Ok(open(READ)?.into())
+    }
+}
+
+/// The path without the mark that the kernel adds once a file is deleted, and whether it had one.
+pub fn undeleted(path: &Path) -> (&Path, bool) {
+    match path.as_os_str().as_bytes().strip_suffix(b" (deleted)") {
+        Some(rest) => (Path::new(std::ffi::OsStr::from_bytes(rest)), true),
+        None => (path, false),
     }
 }
 

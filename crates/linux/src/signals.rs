@@ -149,3 +149,11 @@ pub fn send(pid: u32, signal: i32) -> io::Result<()> {
     // SAFETY: it takes only numbers.
     checked(unsafe { libc::kill(pid, signal) }).map(drop)
 }
+
+/// A signal's name, such as `SIGSEGV`.
+pub fn name(signal: i32) -> String {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
+        STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let name = usize::try_from(signal - 1).ok().and_then(|index| NAMES.split(' ').nth(index));
+    name.map_or(format!("signal {signal}"), |name| format!("SIG{name}"))
+}

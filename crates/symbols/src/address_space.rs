@@ -30,9 +30,14 @@ impl<T: Clone> AddressSpace<T> {
 
     /// Covers `range` with `value`. Parts of older ranges on either side stay.
     pub fn insert(&mut self, range: Range<u64>, value: T) {
-        if range.is_empty() {
-            return;
+        if !range.is_empty() {
+            self.remove(range.clone());
+            self.ranges.insert(range.start, (range.end, value));
         }
+    }
+
+    /// Uncovers `range`, which is not empty. Parts of ranges on either side stay.
+    pub fn remove(&mut self, range: Range<u64>) {
         while let Some((&start, (end, old))) = self.ranges.range(..range.end).next_back()
             && *end > range.start
         {
@@ -45,7 +50,6 @@ impl<T: Clone> AddressSpace<T> {
                 self.ranges.insert(start, (range.start, old));
             }
         }
-        self.ranges.insert(range.start, (range.end, value));
     }
 }
 

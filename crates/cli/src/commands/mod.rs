@@ -1,9 +1,11 @@
 //! One module for each subcommand: its arguments, and the calls that carry it out.
 
+mod capture;
 pub mod doctor;
 pub mod export;
 pub mod record;
 pub mod report;
+pub mod trace;
 
-/// Where `record` writes and the others read, unless told otherwise.
+/// Where `record` and `trace` write and the others read, unless told otherwise.
 const DEFAULT_RECORDING: &str = "coreglass.rec";

@@ -1,26 +1,17 @@
 //! `coreglass record`.
 
 use std::ffi::OsString;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
-use coreglass_analysis::{Filter, Selection, View};
-use coreglass_model::units::{parse_duration, size};
+use coreglass_model::units::parse_duration;
 use coreglass_sampler::{Method, Options};
-use coreglass_session::{Error, Listener, Outcome, Target};
+use coreglass_session::Target;
 
 use super::DEFAULT_RECORDING;
-use crate::destination::Pending;
-use crate::input::Input;
-use crate::terminal;
-
-const OWN_FAILURE: u8 = 125;
-const NOT_EXECUTABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
+use super::capture::{Capture, not_a_dash};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -87,14 +78,6 @@ enum Sampler {
     Ptrace,
 }
 
-fn not_a_dash(path: PathBuf) -> Result<PathBuf, &'static str> {
-    if path == Path::new("-") {
-        Err("standard output belongs to the target; name a file")
-    } else {
-        Ok(path)
-    }
-}
-
 impl Arguments {
     fn options(&self) -> Options {
         let target = match &self.cgroup {
@@ -120,86 +103,9 @@ impl Arguments {
     }
 }
 
-struct Progress {
-    file: Pending,
-    /// Nothing else would tell the user that it is working, or how to stop it.
-    open_ended: bool,
-}
-
-impl Listener for Progress {
-    fn started(&mut self) {
-        if let Err(error) = self.file.put_in_place(true) {
-            terminal::complain(&error);
-        }
-        if self.open_ended {
-            terminal::say("recording; press Ctrl-C to stop");
-        }
-    }
-
-    fn note(&mut self, text: &str) {
-        terminal::say(text);
-    }
-}
-
-pub fn run(arguments: Arguments) -> ExitCode {
-    ExitCode::from(record(&arguments).unwrap_or_else(|error| {
-        terminal::complain(&error);
-        match error.downcast_ref() {
-            Some(Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
-            Some(Error::Exec { .. }) => NOT_EXECUTABLE,
-            _ => OWN_FAILURE,
-        }
-    }))
-}
-
-fn record(arguments: &Arguments) -> Result<u8> {
-    let (file, output) = Pending::create(&arguments.output, 0o600)?;
-    let open_ended =
-        arguments.command.is_empty() && arguments.duration.is_none() && !arguments.quiet;
-    let mut progress = Progress { file, open_ended };
-    let Outcome { exit, write_error } =
-        coreglass_sampler::record(&arguments.options(), output, &mut progress)?;
-    let status = exit.map_or(0, |exit| exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)) as u8);
-    if let Some(error) = write_error {
-        let command = if exit.is_some() {
-            format!(" (the command's status was {status})")
-        } else {
-            String::new()
-        };
-        return Err(error).context(format!(
-            "{} holds only the start of the recording{command}",
-            arguments.output.display()
-        ));
-    }
-    // The recording is safe by now, so a summary that fails does not change the status.
-    if let Some(path) = progress.file.readable_path().filter(|_| !arguments.quiet)
-        && let Err(error) = summarise(path, &arguments.output)
-    {
-        terminal::complain(&error);
-    }
-    Ok(status)
-}
-
-fn summarise(path: &Path, shown_as: &Path) -> Result<()> {
-    let profile = Input::open(path, &[])?.profile(Filter::default())?;
-    let mut text = b"\n".to_vec();
-    let screen = terminal::screen_of(&io::stderr());
-    coreglass_render::text::write(
-        &Selection::new(&profile)?.report(View::Summary),
-        screen,
-        &mut text,
-    )?;
-    let argument = if shown_as == DEFAULT_RECORDING {
-        String::new()
-    } else {
-        format!(" {}", shown_as.display())
-    };
-    let closing = format!(
-        "Wrote {} ({}). Next: coreglass report{argument} --view functions",
-        shown_as.display(),
-        size(path.metadata()?.len())
-    );
-    text.push(b'\n');
-    screen.paragraph(&mut text, "", &closing)?;
-    Ok(io::Write::write_all(&mut io::stderr(), &text)?)
+pub fn run(arguments: &Arguments) -> ExitCode {
+    let open_ended = arguments.command.is_empty() && arguments.duration.is_none();
+    let greeting = open_ended.then(|| "recording; press Ctrl-C to stop".into());
+    Capture { output: &arguments.output, quiet: arguments.quiet, greeting }
+        .run(|file, listener| coreglass_sampler::record(&arguments.options(), file, listener))
 }

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use coreglass_linux::error_text;
-use coreglass_linux::files::Root;
+use coreglass_linux::files::{Root, undeleted};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::hex;
 use coreglass_symbols::elf::{Binary, Bytes};
@@ -46,14 +45,6 @@ pub struct Wanted<'a> {
     pub tid: u32,
     pub root: &'a Arc<Root>,
     pub time_ns: u64,
-}
-
-/// The path without the mark that the kernel adds once a file is deleted, and whether it had one.
-pub fn undeleted(path: &Path) -> (&Path, bool) {
-    match path.as_os_str().as_bytes().strip_suffix(b" (deleted)") {
-        Some(rest) => (Path::new(std::ffi::OsStr::from_bytes(rest)), true),
-        None => (path, false),
-    }
 }
 
 /// A place where the file may be.

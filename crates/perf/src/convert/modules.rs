@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use coreglass_linux::files::Root;
+use coreglass_linux::files::{Root, undeleted};
 use coreglass_model::event::{Module, ModuleKind};
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::elf::Binary;
 use foldhash::{HashMap, HashSet};
 
-use super::files::{Roots, Wanted, undeleted};
+use super::files::{Roots, Wanted};
 use super::output::{Frame, Output};
 use super::{Context, Origin};
 use crate::record::{FileIdentity, Map};

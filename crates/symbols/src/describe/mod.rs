@@ -21,7 +21,7 @@ pub use worker::Worker;
 
 use crate::elf::{Binary, LineReader};
 use crate::kernel::KernelSymbols;
-use crate::{SourceRow, Symbol};
+use crate::{AddressSpace, SourceRow, Symbol};
 
 /// Of a larger function only the code around each sampled address is kept.
 pub const MAX_STORED_FUNCTION: u64 = 512 << 10;
@@ -40,6 +40,15 @@ pub enum Request {
         address: u64,
         /// It was sampled, rather than being a call site, so its function's code is wanted too.
         running: bool,
+    },
+    /// Code in a file that has run, and that the recording has already.
+    Range {
+        /// The module's id.
+        module: u32,
+        /// The file.
+        binary: Arc<Binary>,
+        /// The code's addresses.
+        range: Range<u64>,
     },
     /// An address in the running kernel.
     Kernel {
@@ -69,6 +78,8 @@ pub struct Describer {
     /// Functions by module and start.
     named: HashSet<(u32, u64)>,
     stored_whole: HashSet<(u32, u64)>,
+    /// By module, the functions that a [`Request::Range`] has reached, each with its end.
+    described: HashMap<u32, AddressSpace<u64>>,
     slow_work: VecDeque<SlowWork>,
     /// Each is kept for as long as something else holds its binary.
     line_readers: HashMap<u32, (Weak<Binary>, Option<LineReader>)>,
@@ -101,6 +112,11 @@ impl Describer {
                     }
                 };
                 self.slow_work.push_back(SlowWork::Lines { module, binary, range });
+            }
+            Request::Range { module, binary, mut range } => {
+                while !range.is_empty() {
+                    range.start = self.describe_function(module, &binary, range.clone(), out);
+                }
             }
             Request::Kernel { module, address } => {
                 self.slow_work.push_back(SlowWork::KernelName { module, address });
@@ -140,6 +156,27 @@ impl Describer {
             }
             None => {}
         }
+    }
+
+    /// Names the function at the start of `range` and queues its lines. Gives where to go on.
+    fn describe_function(
+        &mut self,
+        module: u32,
+        binary: &Arc<Binary>,
+        range: Range<u64>,
+        out: &mut Vec<Event>,
+    ) -> u64 {
+        let described = self.described.entry(module).or_default();
+        if let Some(&end) = described.get(range.start) {
+            return end;
+        }
+        let Some(bounds) = self.name(module, binary, range.start, out) else {
+            return range.start + 1;
+        };
+        self.described.entry(module).or_default().insert(bounds.clone(), bounds.end);
+        let end = bounds.end.max(range.start + 1);
+        self.slow_work.push_back(SlowWork::Lines { module, binary: binary.clone(), range: bounds });
+        end
     }
 
     /// Names the function at `address` unless that is done, and gives its bounds.

@@ -17,6 +17,8 @@ pub struct Renamer {
     files: Vec<(Arc<Binary>, bool)>,
     modules: HashMap<u32, Arc<Binary>>,
     requested: HashSet<(u32, u64, bool)>,
+    /// Of a trace's pieces of code, by id.
+    sizes: HashMap<u32, u64>,
     describer: Describer,
 }
 
@@ -26,7 +28,8 @@ impl Renamer {
         let mut describer = Describer::default();
         describer.source_maps.first_text_id = FIRST_TEXT_ID;
         let files = files.into_iter().map(|file| (file, false)).collect();
-        Self { files, modules: HashMap::default(), requested: HashSet::default(), describer }
+        let (modules, requested, sizes) = Default::default();
+        Self { files, modules, requested, sizes, describer }
     }
 
     /// Adds `event`, or what replaces it, to `out`.
@@ -44,6 +47,20 @@ impl Renamer {
             Event::Function(function) if self.modules.contains_key(&function.module) => return,
             Event::SourceMap(map) if self.modules.contains_key(&map.module) => return,
             Event::Sample(sample) => self.request(sample.module, sample.address, true, out),
+            Event::Content(content) => {
+                _ = self.sizes.insert(content.id, content.bytes.len() as u64)
+            }
+            Event::Mapped(mapped) => {
+                if let (Some(binary), Some(&size)) =
+                    (self.modules.get(&mapped.module), self.sizes.get(&mapped.content))
+                {
+                    let range = mapped.address..mapped.address.saturating_add(size);
+                    self.describer.request(
+                        Request::Range { module: mapped.module, binary: binary.clone(), range },
+                        out,
+                    );
+                }
+            }
             Event::Stack(stack) => {
                 for (&module, &address) in stack.modules.iter().zip(&stack.addresses) {
                     self.request(module, address, false, out);

@@ -153,6 +153,16 @@ impl Binary {
         self.symbols.get_or_init(|| SymbolTable::load(self)).find(address)
     }
 
+    /// The addresses at which functions of this name start.
+    pub fn functions_named(&self, name: &str) -> Vec<u64> {
+        self.symbols.get_or_init(|| SymbolTable::load(self)).starts_of(name)
+    }
+
+    /// Whether it has a section of this name that is not empty.
+    pub fn has_section(&self, name: &str) -> bool {
+        self.section(name, false).is_some()
+    }
+
     /// The bounds of the function that holds `address`, which even a stripped file gives.
     pub fn function_bounds(&self, address: u64) -> Option<Range<u64>> {
         self.unwind_tables().function_bounds(address)

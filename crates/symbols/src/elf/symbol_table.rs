@@ -58,6 +58,28 @@ impl SymbolTable {
         let name = readable_name(name.get(..entry.name_length.into())?);
         Some(Symbol { start: entry.start, size: entry.size.into(), name })
     }
+
+    /// Any of a function's aliases counts, and so the files' own tables are searched.
+    pub fn starts_of(&self, wanted: &str) -> Vec<u64> {
+        // Demangling is slow, and every mangling keeps the function's own identifier as it is.
+        let path = wanted.split('<').next().unwrap_or(wanted);
+        let word =
+            path.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or("");
+        let word = if wanted.contains("operator") { "" } else { word };
+        let is_it = |name: &str| {
+            name.contains(word)
+                && !name.ends_with(".cold")
+                && readable_name(name.as_bytes()) == wanted
+        };
+        let mut starts = Vec::new();
+        for file in self.files.iter().filter_map(|bytes| object::File::parse(&**bytes).ok()) {
+            let symbols = file.symbols().chain(file.dynamic_symbols());
+            let defined =
+                symbols.filter(|s| s.section_index().is_some() && s.kind() != SymbolKind::Data);
+            starts.extend(defined.filter(|s| s.name().is_ok_and(is_it)).map(|s| s.address()));
+        }
+        starts
+    }
 }
 
 fn entry(symbol: &object::Symbol, bytes: &[u8], file: u8) -> Option<Entry> {

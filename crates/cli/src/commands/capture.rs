@@ -1,0 +1,120 @@
+//! What `record` and `trace` do alike: the output file, the summary and the exit status.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use coreglass_analysis::{Filter, View};
+use coreglass_model::units::size;
+use coreglass_session::{Error, Listener, Outcome};
+
+use super::DEFAULT_RECORDING;
+use crate::destination::Pending;
+use crate::input::Input;
+use crate::terminal;
+
+const OWN_FAILURE: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub fn not_a_dash(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if path == Path::new("-") {
+        Err("standard output belongs to the target; name a file")
+    } else {
+        Ok(path)
+    }
+}
+
+pub struct Capture<'a> {
+    pub output: &'a Path,
+    pub quiet: bool,
+    /// What to say once the target runs.
+    pub greeting: Option<String>,
+}
+
+struct Progress {
+    file: Pending,
+    greeting: Option<String>,
+}
+
+impl Listener for Progress {
+    fn started(&mut self) {
+        if let Err(error) = self.file.put_in_place(true) {
+            terminal::complain(&error);
+        }
+        self.greeting.iter().for_each(|greeting| terminal::say(greeting));
+    }
+
+    fn note(&mut self, text: &str) {
+        terminal::say(text);
+    }
+}
+
+impl Capture<'_> {
+    pub fn run(
+        self,
+        record: impl FnOnce(File, &mut dyn Listener) -> Result<Outcome, Error>,
+    ) -> ExitCode {
+        ExitCode::from(self.status(record).unwrap_or_else(|error| {
+            terminal::complain(&error);
+            match error.downcast_ref() {
+                Some(Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => {
+                    NOT_FOUND
+                }
+                Some(Error::Exec { .. }) => NOT_EXECUTABLE,
+                _ => OWN_FAILURE,
+            }
+        }))
+    }
+
+    fn status(
+        self,
+        record: impl FnOnce(File, &mut dyn Listener) -> Result<Outcome, Error>,
+    ) -> Result<u8> {
+        let (file, output) = Pending::create(self.output, 0o600)?;
+        let mut progress = Progress { file, greeting: self.greeting.filter(|_| !self.quiet) };
+        let Outcome { exit, write_error } = record(output, &mut progress)?;
+        let status =
+            exit.map_or(0, |exit| exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)) as u8);
+        if let Some(error) = write_error {
+            let command = if exit.is_some() {
+                format!(" (the command's status was {status})")
+            } else {
+                String::new()
+            };
+            return Err(error).context(format!(
+                "{} holds only the start of the recording{command}",
+                self.output.display()
+            ));
+        }
+        // The recording is safe by now, so a summary that fails does not change the status.
+        if let Some(path) = progress.file.readable_path().filter(|_| !self.quiet)
+            && let Err(error) = summarise(path, self.output)
+        {
+            terminal::complain(&error);
+        }
+        Ok(status)
+    }
+}
+
+fn summarise(path: &Path, shown_as: &Path) -> Result<()> {
+    let report = Input::open(path, &[])?.report(Filter::default(), View::Summary)?;
+    let mut text = b"\n".to_vec();
+    let screen = terminal::screen_of(&io::stderr());
+    coreglass_render::text::write(&report, screen, &mut text)?;
+    let argument = if shown_as == DEFAULT_RECORDING {
+        String::new()
+    } else {
+        format!(" {}", shown_as.display())
+    };
+    let closing = format!(
+        "Wrote {} ({}). Next: coreglass report{argument} --view functions",
+        shown_as.display(),
+        size(path.metadata()?.len())
+    );
+    text.push(b'\n');
+    screen.paragraph(&mut text, "", &closing)?;
+    Ok(io::Write::write_all(&mut io::stderr(), &text)?)
+}

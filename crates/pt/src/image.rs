@@ -1,0 +1,102 @@
+//! The code that was in each address space, epoch by epoch.
+
+use std::ops::{Range, RangeInclusive};
+
+use coreglass_model::event::{Event, Mapped};
+use foldhash::HashMap;
+
+/// Mappings are listed under the page in which they start, and are no longer than one.
+const PAGE: u64 = 4096;
+
+/// All code of a recording.
+#[derive(Default)]
+pub struct Image {
+    contents: HashMap<u32, Vec<u8>>,
+    /// By space and page, in order of epoch.
+    pages: HashMap<(u32, u64), Vec<Mapped>>,
+}
+
+/// The code at an address.
+pub(crate) struct Window {
+    pub module: u32,
+    /// The first byte's address in the module.
+    pub address: u64,
+    /// As far as they are known without a break.
+    pub bytes: Vec<u8>,
+}
+
+impl Image {
+    /// Keeps the event if it is part of an image, and gives any other back.
+    pub fn take(&mut self, event: Event) -> Option<Event> {
+        match event {
+            Event::Content(mut content) => {
+                content.bytes.truncate(PAGE as usize);
+                self.contents.insert(content.id, content.bytes);
+            }
+            Event::Mapped(mapped) => {
+                let page = self.pages.entry((mapped.space, mapped.start / PAGE)).or_default();
+                page.insert(page.partition_point(|other| other.epoch <= mapped.epoch), mapped);
+            }
+            other => return Some(other),
+        }
+        None
+    }
+
+    /// Each mapping that overlaps `range`, with the overlap and its bytes.
+    fn overlapping(
+        &self,
+        space: u32,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (&Mapped, Range<u64>, &[u8])> {
+        let pages = range.start / PAGE..range.end.div_ceil(PAGE);
+        let listed = pages.filter_map(move |page| self.pages.get(&(space, page))).flatten();
+        listed.filter_map(move |mapped| {
+            if mapped.start >= range.end {
+                return None;
+            }
+            let bytes = self.contents.get(&mapped.content)?;
+            let end = mapped.start.saturating_add(bytes.len() as u64).min(range.end);
+            let start = mapped.start.max(range.start);
+            let within = (start - mapped.start) as usize..(end - mapped.start) as usize;
+            (start < end).then(|| (mapped, start..end, &bytes[within]))
+        })
+    }
+
+    pub(crate) fn read(&self, space: u32, epoch: u32, start: u64, most: usize) -> Window {
+        let mut window = Window { module: 0, address: start, bytes: vec![0; most] };
+        let mut known = vec![false; most];
+        let range = start..start.saturating_add(most as u64);
+        for (mapped, overlap, bytes) in self.overlapping(space, range) {
+            if mapped.epoch > epoch {
+                continue;
+            }
+            let within = (overlap.start - start) as usize..(overlap.end - start) as usize;
+            window.bytes[within.clone()].copy_from_slice(bytes);
+            known[within].fill(true);
+            if overlap.start == start {
+                window.module = mapped.module;
+                window.address = mapped.address.wrapping_add(start - mapped.start);
+            }
+        }
+        window.bytes.truncate(known.iter().position(|&known| !known).unwrap_or(most));
+        window
+    }
+
+    /// The epochs around `epoch` through which nothing in `range` changes.
+    pub(crate) fn lifetime(
+        &self,
+        space: u32,
+        epoch: u32,
+        range: Range<u64>,
+    ) -> RangeInclusive<u32> {
+        let (mut first, mut last) = (0, u32::MAX);
+        for (mapped, ..) in self.overlapping(space, range) {
+            if mapped.epoch <= epoch {
+                first = first.max(mapped.epoch);
+            } else {
+                last = last.min(mapped.epoch - 1);
+            }
+        }
+        first..=last
+    }
+}

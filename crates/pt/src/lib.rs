@@ -1,0 +1,18 @@
+//! Intel Processor Trace: packets to flow, and back.
+//!
+//! The packets are those of Intel's Software Developer's Manual, volume 3, "Intel Processor Trace".
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![forbid(unsafe_code)]
+
+mod count;
+mod decoder;
+mod graph;
+mod image;
+pub mod packet;
+mod replay;
+pub mod stretch;
+mod trace;
+
+pub use image::Image;
+pub use trace::{Events, Trace};

@@ -1,0 +1,123 @@
+//! Shows stretches to a visitor, block by block, with the time where it wants that.
+
+use std::collections::VecDeque;
+
+use coreglass_model::event::Packets;
+use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
+
+use crate::Image;
+use crate::decoder::{Decoder, Sink};
+use crate::graph::Graph;
+use crate::packet::TSC_MASK;
+use crate::stretch::Unpacker;
+
+pub struct Player<'a> {
+    graph: Graph<'a>,
+    unpacker: Unpacker,
+    timed: bool,
+    /// How many blocks the visitor knows.
+    defined: usize,
+}
+
+impl<'a> Player<'a> {
+    /// `timed` says that calls and returns have time stamps.
+    pub fn new(image: &'a Image, timed: bool) -> Self {
+        Self { graph: Graph::new(image), unpacker: Unpacker::default(), timed, defined: 0 }
+    }
+
+    pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut impl Visitor) {
+        self.graph.trim();
+        let unpacked = self.unpacker.unpack(&stretch.packed);
+        let bytes = unpacked.unwrap_or_default();
+        let mut clock = Clock::new(stretch, self.timed);
+        if visitor.wants_time() {
+            clock.note(stretch.start_ns);
+            Decoder::new(&mut self.graph, stretch).decode(bytes, stretch.end_address, &mut clock);
+            clock.note(stretch.end_ns);
+        }
+        visitor.stretch(Stretch { thread: stretch.thread, moments: &clock.moments });
+        if after_loss {
+            visitor.gap(Gap::Missing);
+        }
+        if unpacked.is_none() {
+            visitor.gap(Gap::Damaged);
+        }
+        let mut sink = ToVisitor { visitor, defined: &mut self.defined };
+        Decoder::new(&mut self.graph, stretch).decode(bytes, stretch.end_address, &mut sink);
+    }
+}
+
+struct ToVisitor<'a, V> {
+    visitor: &'a mut V,
+    defined: &'a mut usize,
+}
+
+impl<V: Visitor> Sink for ToVisitor<'_, V> {
+    #[inline]
+    fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
+        if block as usize >= *self.defined {
+            blocks[*self.defined..].iter().for_each(|block| self.visitor.define(block));
+            *self.defined = blocks.len();
+        }
+        self.visitor.run(block);
+    }
+
+    fn gap(&mut self, gap: Gap) {
+        self.visitor.gap(gap);
+    }
+}
+
+/// Ties each time stamp to the instruction that it was taken at.
+struct Clock<'a> {
+    stretch: &'a Packets,
+    timed: bool,
+    instructions: u64,
+    waiting: VecDeque<u64>,
+    moments: Vec<Moment>,
+}
+
+impl<'a> Clock<'a> {
+    fn new(stretch: &'a Packets, timed: bool) -> Self {
+        Self { stretch, timed, instructions: 0, waiting: VecDeque::new(), moments: Vec::new() }
+    }
+
+    fn note(&mut self, time_ns: u64) {
+        let earliest = self.moments.last().map_or(0, |moment| moment.time_ns);
+        self.moments
+            .push(Moment { instructions: self.instructions, time_ns: time_ns.max(earliest) });
+    }
+}
+
+impl Sink for Clock<'_> {
+    #[inline]
+    fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
+        let block = &blocks[block as usize];
+        self.instructions += u64::from(block.instructions);
+        let stamped = match block.exit {
+            Exit::Kernel => true,
+            Exit::Call | Exit::Return => self.timed,
+            Exit::Direct | Exit::Computed => false,
+        };
+        if stamped && let Some(time_ns) = self.waiting.pop_front() {
+            self.note(time_ns);
+        }
+    }
+
+    fn gap(&mut self, _: Gap) {}
+
+    fn stamp(&mut self, ticks: u64) {
+        let Packets { start_ns, end_ns, start_ticks, end_ticks, .. } = *self.stretch;
+        // A stamp from just before the stretch began is negative.
+        let since = ((ticks.wrapping_sub(start_ticks) << 8) as i64 >> 8).max(0) as u64;
+        let whole = (end_ticks.wrapping_sub(start_ticks) & TSC_MASK).max(1);
+        let length_ns = u128::from(end_ns.saturating_sub(start_ns));
+        let passed_ns = length_ns * u128::from(since.min(whole)) / u128::from(whole);
+        self.waiting.push_back(start_ns + passed_ns as u64);
+    }
+
+    fn caught_up(&mut self) {
+        while let Some(time_ns) = self.waiting.pop_front() {
+            self.note(time_ns);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! A recording's flow, decoded on all CPUs.
+
+use std::io;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::thread::ScopedJoinHandle;
+
+use coreglass_model::event::{Event, Packets};
+use coreglass_model::flow::{Flow, Gap, Tallies, Visitor, Wanted};
+use foldhash::HashMap;
+
+use crate::Image;
+use crate::count::Counter;
+use crate::replay::Player;
+
+/// Each worker has a graph of its own, so more would cost more memory than they save time.
+const MAX_WORKERS: usize = 16;
+/// How many stretches may wait for each worker, in their packed form.
+const QUEUE: usize = 16;
+
+/// A recording that can be read from its start, again and again.
+pub trait Events {
+    /// Shows each event to `visit`.
+    fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()>;
+}
+
+impl Events for Vec<Event> {
+    fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()> {
+        self.iter().cloned().for_each(visit);
+        Ok(())
+    }
+}
+
+/// The flow that a recording's packets or counts tell of.
+pub struct Trace<'a> {
+    events: &'a mut dyn Events,
+    image: &'a Image,
+    timed: bool,
+    workers: usize,
+}
+
+impl<'a> Trace<'a> {
+    /// `image` must have taken the same events. `timed` says that calls have time stamps.
+    pub fn new(events: &'a mut dyn Events, image: &'a Image, timed: bool) -> Self {
+        let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+        Self { events, image, timed, workers }
+    }
+
+    /// Visits each stretch, saying whether the one before it is missing.
+    fn stretches(
+        &mut self,
+        wanted: Wanted,
+        mut visit: impl FnMut(Packets, bool),
+    ) -> io::Result<()> {
+        let mut sequences = Sequences::default();
+        self.events.read(&mut |event| match event {
+            Event::Packets(stretch) if wanted(stretch.thread) => {
+                let after_loss = sequences.skips(&stretch);
+                visit(stretch, after_loss);
+            }
+            _ => {}
+        })
+    }
+}
+
+#[derive(Default)]
+struct Sequences(HashMap<u32, u64>);
+
+impl Sequences {
+    fn skips(&mut self, stretch: &Packets) -> bool {
+        let before = self.0.insert(stretch.thread, stretch.sequence);
+        before.is_some_and(|before| before.wrapping_add(1) != stretch.sequence)
+    }
+}
+
+fn join<R>(worker: ScopedJoinHandle<R>) -> R {
+    worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Flow for Trace<'_> {
+    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies> {
+        let (jobs, queue) = mpsc::sync_channel(QUEUE * self.workers);
+        // Shared by the workers alone, so that if all of them die, sending fails and does not block.
+        let queue = std::sync::Arc::new(Mutex::new(queue));
+        let image = self.image;
+        let work = move || {
+            let mut counter = Counter::new(image);
+            let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+            while let Ok(event) = next() {
+                match event {
+                    Event::Packets(stretch) => counter.add_packets(&stretch),
+                    Event::Counts(counts) => counter.add_counts(&counts),
+                    _ => {}
+                }
+            }
+            counter.finish()
+        };
+        std::thread::scope(|scope| {
+            let workers: Vec<_> =
+                std::iter::repeat_n(work, self.workers).map(|work| scope.spawn(work)).collect();
+            let (mut tallies, mut sequences) = (Tallies::default(), Sequences::default());
+            let read = self.events.read(&mut |event| {
+                match &event {
+                    Event::Packets(stretch) if wanted(stretch.thread) => {
+                        if sequences.skips(stretch) {
+                            *tallies.gaps.entry(Gap::Missing).or_default() += 1;
+                        }
+                    }
+                    Event::Counts(counts) if wanted(counts.thread) => {}
+                    _ => return,
+                }
+                let _ = jobs.send(event);
+            });
+            drop(jobs);
+            workers.into_iter().for_each(|worker| tallies.merge(join(worker)));
+            read.map(|()| tallies)
+        })
+    }
+
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+        let mut player = Player::new(self.image, self.timed);
+        self.stretches(wanted, |stretch, after_loss| player.play(&stretch, after_loss, visitor))
+    }
+
+    fn replay_in_parallel<V: Visitor, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> V + Sync,
+        finish: impl Fn(V) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let (image, timed, make, finish) = (self.image, self.timed, &make, &finish);
+        std::thread::scope(|scope| {
+            let start = || {
+                let (jobs, queue) = mpsc::sync_channel::<(Packets, bool)>(QUEUE);
+                let worker = scope.spawn(move || {
+                    let (mut player, mut visitor) = (Player::new(image, timed), make());
+                    for (stretch, after_loss) in queue {
+                        player.play(&stretch, after_loss, &mut visitor);
+                    }
+                    finish(visitor)
+                });
+                (jobs, worker)
+            };
+            let (queues, workers): (Vec<_>, Vec<_>) = (0..self.workers).map(|_| start()).unzip();
+            let read = self.stretches(wanted, |stretch, after_loss| {
+                // It fails only if the worker has panicked, which joining it reports.
+                let _ = queues[stretch.thread as usize % queues.len()].send((stretch, after_loss));
+            });
+            drop(queues);
+            let results = workers.into_iter().map(join).collect();
+            read.map(|()| results)
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! The one mapping that a traced process shares with us, and what lies where in it.
+//!
+//! Offsets count from the mapping's first 2 MiB boundary. Each thread has a *lane*, which its GS
+//! base points to: slots for registers and for talking to the gate, then its log or its counters.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use coreglass_linux::shared::SharedMemory;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Where computed branches go, by the low 16 bits of their target.
+pub const JUMP_TABLE: usize = 0;
+/// A byte for each system call number, which is not zero if the call needs the gate.
+pub const WATCHED_CALLS: usize = 512 * KIB;
+/// One of [`bell`].
+pub const BELL: usize = 576 * KIB;
+/// The kernel marks this word if we are killed.
+pub const OWNER: usize = BELL + 64;
+/// A `timespec`: how long a thread sleeps in the gate before it looks at [`OWNER`].
+pub const PATIENCE: usize = OWNER + 16;
+pub const CODE: usize = MIB;
+
+/// A log is full once its position is just past a multiple of this, which takes no flags to test.
+const LOG_BOUNDARY: usize = 2 * MIB;
+/// How far past the boundary a full log may have been written.
+pub const LOG_SLACK: usize = 8 * KIB;
+const LOG_SIZE: usize = 1024 * KIB;
+/// The lane before may write into the start of this one.
+const SLOTS: usize = 64 * KIB;
+
+/// Offsets from the GS base.
+pub mod slot {
+    /// The address at which the log goes on.
+    pub const POSITION: u32 = 0;
+    /// For a register that stands in for RIP.
+    pub const BORROWED: u32 = 8;
+    /// AX after `lahf` and `seto al`.
+    pub const FLAGS: u32 = 16;
+    pub const EPOCH: u32 = 24;
+    /// The original address that a thread in the gate is at.
+    pub const ADDRESS: u32 = 192;
+    /// Where it goes on. The gate starts it as the original address, for when nobody answers.
+    pub const RESUME: u32 = 200;
+    pub const REQUEST: u32 = 208;
+    /// The GS base itself.
+    pub const LANE: u32 = 216;
+    pub const WAITING: u32 = 256;
+    pub const ASLEEP: u32 = 260;
+    pub const COUNTERS: u32 = 4096;
+
+    /// Where added code keeps a register while it uses it.
+    pub const fn saved(register: crate::registers::Register) -> u32 {
+        32 + 8 * register.0 as u32
+    }
+}
+
+/// What the word at [`BELL`] says.
+pub mod bell {
+    pub const QUIET: u32 = 0;
+    pub const RUNG: u32 = 1;
+    /// Whoever rings must also wake the server.
+    pub const SERVER_ASLEEP: u32 = 2;
+}
+
+/// How large the parts are. Only pages that are touched take memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub code: usize,
+    pub lanes: usize,
+    lane: usize,
+}
+
+impl Shape {
+    /// From ample to frugal, for when address space is limited.
+    pub fn choices(counting: bool) -> [Self; 3] {
+        let (lane, lanes) = if counting { (16 * MIB, 2048) } else { (4 * MIB, 4096) };
+        [
+            Self { code: 511 * MIB, lanes, lane },
+            Self { code: 63 * MIB, lanes: 64, lane: 4 * MIB },
+            Self { code: 15 * MIB, lanes: 4, lane: 4 * MIB },
+        ]
+    }
+
+    /// The length of the mapping.
+    pub fn size(self) -> usize {
+        LOG_BOUNDARY + CODE + self.code + self.lanes * self.lane + SLOTS
+    }
+
+    pub fn counters(self) -> usize {
+        (self.lane - SLOTS - slot::COUNTERS as usize) / 8
+    }
+
+    /// The offset of the GS base.
+    pub fn lane(self, index: usize) -> usize {
+        CODE + self.code + index * self.lane + SLOTS
+    }
+
+    /// One of the two buffers of the lane at this offset, without its slack.
+    pub fn log(lane: usize, buffer: usize) -> Range<usize> {
+        let end = lane - SLOTS + (buffer + 1) * LOG_BOUNDARY;
+        end - LOG_SIZE..end
+    }
+}
+
+/// Our view of the mapping.
+pub struct Arena {
+    memory: SharedMemory,
+    /// Where the target has it.
+    pub mapped: Range<u64>,
+    /// How far into the mapping offset 0 is.
+    origin: usize,
+    pub shape: Shape,
+}
+
+impl Arena {
+    pub fn new(memory: SharedMemory, start: u64, shape: Shape) -> Self {
+        let origin = (start.next_multiple_of(LOG_BOUNDARY as u64) - start) as usize;
+        Self { memory, mapped: start..start + shape.size() as u64, origin, shape }
+    }
+
+    /// The target's address for an offset.
+    pub fn address(&self, offset: usize) -> u64 {
+        self.mapped.start + (self.origin + offset) as u64
+    }
+
+    /// The offset of a target's address. It is meaningless if that is outside.
+    pub fn offset(&self, address: u64) -> usize {
+        address.wrapping_sub(self.address(0)) as usize
+    }
+
+    pub fn half(&self, offset: usize) -> &AtomicU32 {
+        self.memory.half(self.origin + offset)
+    }
+
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        self.memory.word(self.origin + offset)
+    }
+
+    pub fn read(&self, range: Range<usize>, out: &mut Vec<u8>) {
+        self.memory.read(self.origin + range.start..self.origin + range.end, out);
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.memory.write(self.origin + offset, bytes);
+    }
+
+    pub fn wait_while(&self, offset: usize, value: u32) {
+        self.memory.wait_while(self.origin + offset, value);
+    }
+
+    pub fn wake(&self, offset: usize) {
+        self.memory.wake(self.origin + offset);
+    }
+
+    /// Runs `work`, during which threads in the gate can tell if this thread is killed.
+    pub fn vouch_during(&self, work: impl FnOnce()) {
+        self.memory.vouch_during(self.origin + OWNER, work);
+    }
+
+    /// Zeroes the lane at this offset, and frees its memory.
+    pub fn clear_lane(&self, lane: usize) -> std::io::Result<()> {
+        let start = self.origin + lane;
+        self.memory.release(start..start + self.shape.lane - SLOTS + LOG_SLACK)
+    }
+}

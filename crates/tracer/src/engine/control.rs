@@ -1,0 +1,153 @@
+//! What a debugger needs: halting one thread, breakpoints, stepping, and tracing one thread alone.
+//!
+//! A halted thread has its original registers, at an original instruction.
+
+use std::io;
+
+use coreglass_linux::ptrace::Tracee;
+
+use super::{Doing, Engine};
+use crate::registers::Registers;
+use crate::space::Manner;
+
+/// A thread has halted, and waits for [`Engine::resume`] or [`Engine::step`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Halt {
+    /// The thread.
+    pub tid: u32,
+    /// Why.
+    pub cause: HaltCause,
+}
+
+/// Why a thread has halted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HaltCause {
+    /// [`Engine::halt`] asked for it.
+    Asked,
+    /// Its next instruction has a breakpoint.
+    Breakpoint,
+    /// It has run one instruction, or has entered a signal handler.
+    Stepped,
+}
+
+/// What our caller wants of a thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Orders {
+    halt: bool,
+    /// The address of the instruction that it is stepping.
+    stepping: Option<u64>,
+    /// It has come to the gate since, which shows that even a jump to itself is done.
+    came_to_gate: bool,
+    /// The address at which it was resumed, where a breakpoint does not halt it again.
+    resumed_at: Option<u64>,
+    untraced: bool,
+}
+
+impl Orders {
+    pub fn note_stop(&mut self, at_gate: bool) {
+        self.came_to_gate = at_gate;
+    }
+
+    pub fn note_entry(&mut self) {
+        self.resumed_at = None;
+    }
+
+    pub fn due_halt(&self, registers: &Registers) -> Option<HaltCause> {
+        let moved = |from| (self.came_to_gate || registers.rip() != from) && !registers.restarts();
+        if self.stepping.is_some_and(moved) {
+            Some(HaltCause::Stepped)
+        } else {
+            self.halt.then_some(HaltCause::Asked)
+        }
+    }
+
+    pub fn manner(&self, address: u64) -> Manner {
+        let past_breakpoint = [self.stepping, self.resumed_at].contains(&Some(address));
+        Manner { single: self.stepping.is_some(), past_breakpoint, untraced: self.untraced }
+    }
+}
+
+impl Engine {
+    /// The threads that are traced.
+    pub fn threads(&self) -> Vec<u32> {
+        self.threads.keys().copied().collect()
+    }
+
+    /// The halts since the last call.
+    pub fn take_halts(&mut self) -> Vec<Halt> {
+        std::mem::take(&mut self.halts)
+    }
+
+    /// Makes a thread halt soon. One that has not run its command yet halts at the first instruction.
+    pub fn halt(&mut self, tid: u32) -> io::Result<()> {
+        self.order(tid, |orders| orders.halt = true)
+    }
+
+    /// Starts or stops the tracing of one thread, which leaves a gap in its trace.
+    pub fn set_tracing(&mut self, tid: u32, on: bool) -> io::Result<()> {
+        self.order(tid, |orders| orders.untraced = !on)
+    }
+
+    /// Sets or clears a breakpoint for all threads that share memory with `tid`, which has run.
+    pub fn set_breakpoint(&mut self, tid: u32, address: u64, set: bool) -> io::Result<()> {
+        self.server_of(tid).ok_or_else(not_traced)?.space().set_breakpoint(address, set);
+        Ok(())
+    }
+
+    /// A halted thread's registers.
+    pub fn registers(&self, tid: u32) -> io::Result<Registers> {
+        self.check_halted(tid)?;
+        Tracee(tid).registers()?.map(Registers).ok_or_else(not_traced)
+    }
+
+    /// Changes a halted thread's registers.
+    pub fn set_registers(&mut self, tid: u32, mut registers: Registers) -> io::Result<()> {
+        if registers.rip() != self.registers(tid)?.rip() {
+            registers.forget_call();
+        }
+        Tracee(tid).set_registers(registers.0)
+    }
+
+    /// Lets a halted thread run.
+    pub fn resume(&mut self, tid: u32) -> io::Result<()> {
+        self.release(tid, false)
+    }
+
+    /// Lets a halted thread run one instruction.
+    pub fn step(&mut self, tid: u32) -> io::Result<()> {
+        self.release(tid, true)
+    }
+
+    fn release(&mut self, tid: u32, single: bool) -> io::Result<()> {
+        let address = self.registers(tid)?.rip();
+        let orders = &mut self.threads.get_mut(&tid).ok_or_else(not_traced)?.orders;
+        (orders.resumed_at, orders.stepping) = (Some(address), single.then_some(address));
+        self.go_on(tid);
+        Ok(())
+    }
+
+    fn order(&mut self, tid: u32, change: impl FnOnce(&mut Orders)) -> io::Result<()> {
+        let thread = self.threads.get_mut(&tid).ok_or_else(not_traced)?;
+        change(&mut thread.orders);
+        if matches!(thread.doing, Doing::Translated) { Tracee(tid).interrupt() } else { Ok(()) }
+    }
+
+    fn check_halted(&self, tid: u32) -> io::Result<()> {
+        match self.threads.get(&tid).ok_or_else(not_traced)?.doing {
+            Doing::Halted => Ok(()),
+            _ => Err(io::Error::other("the thread is not halted")),
+        }
+    }
+
+    pub(super) fn halted(&mut self, tid: u32, cause: HaltCause) {
+        self.threads.entry(tid).and_modify(|thread| {
+            thread.doing = Doing::Halted;
+            thread.orders = Orders { untraced: thread.orders.untraced, ..Orders::default() };
+        });
+        self.halts.push(Halt { tid, cause });
+    }
+}
+
+fn not_traced() -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, "the thread is not traced")
+}

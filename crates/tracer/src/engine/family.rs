@@ -1,0 +1,185 @@
+//! Threads and processes coming and going: attaching, `clone`, `exec` and exit.
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use coreglass_linux::ptrace::Tracee;
+use coreglass_linux::{memory, signals};
+use coreglass_model::event::{self, Ending};
+
+use super::{Doing, Engine, Phase, Realm, Thread};
+use crate::calls::Call;
+use crate::jit_names;
+use crate::registers::Registers;
+
+/// A new thread whose parent has said nothing for this long has lost its parent.
+const ORPHAN_AGE: Duration = Duration::from_secs(1);
+
+impl Engine {
+    /// Traces our own child from its next `exec`.
+    pub fn adopt(&mut self, pid: u32) -> io::Result<()> {
+        Tracee(pid).seize_to_the_end()?;
+        let realm = self.new_realm(None);
+        self.add(pid, pid, realm, Doing::Starting);
+        Ok(())
+    }
+
+    /// Traces a running process.
+    pub fn attach(&mut self, pid: u32) -> io::Result<()> {
+        let realm = self.new_realm(None);
+        let (mut seized, mut refusal) = (Vec::new(), None);
+        // A thread that is not seized yet may start others. Those of seized ones are ours already.
+        loop {
+            let before = seized.len();
+            for tid in self.shared.procfs.threads(pid) {
+                match Tracee(tid).seize_to_the_end() {
+                    Ok(()) => {
+                        self.add(tid, pid, realm, Doing::AboutToStop);
+                        seized.push(tid);
+                    }
+                    Err(error) => refusal = Some(error),
+                }
+            }
+            if seized.len() == before {
+                break;
+            }
+        }
+        if seized.is_empty() {
+            self.realms.remove(&realm);
+            return Err(refusal.unwrap_or_else(|| io::Error::from_raw_os_error(libc::ESRCH)));
+        }
+        // One that cannot be interrupted is ending, and will say so.
+        seized.into_iter().for_each(|tid| drop(Tracee(tid).interrupt()));
+        Ok(())
+    }
+
+    fn new_realm(&mut self, born: Option<SystemTime>) -> u32 {
+        self.realms_made += 1;
+        let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
+        let realm =
+            Realm { server: None, phase, threads: Default::default(), born, run_in_place: 0 };
+        self.realms.insert(self.realms_made, realm);
+        self.realms_made
+    }
+
+    fn add(&mut self, tid: u32, pid: u32, realm: u32, doing: Doing) -> &mut Thread {
+        self.realms.entry(realm).and_modify(|realm| _ = realm.threads.insert(tid));
+        let thread = Thread {
+            pid,
+            realm,
+            recorded: None,
+            doing,
+            borrows: false,
+            signal: None,
+            orders: Default::default(),
+        };
+        self.threads.entry(tid).insert_entry(thread).into_mut()
+    }
+
+    /// The thread's id in the recording. With `rename`, its name is looked up again.
+    pub(super) fn record_thread(&mut self, tid: u32, rename: bool) -> Option<u32> {
+        let thread = self.threads.get_mut(&tid)?;
+        let name = || self.shared.procfs.stat(tid).map(|stat| stat.name);
+        let (id, name) = match &thread.recorded {
+            None if rename => return None,
+            None => {
+                self.threads_recorded += 1;
+                (self.threads_recorded, name().unwrap_or_default())
+            }
+            Some((id, old)) => match rename.then(name).flatten().filter(|name| name != old) {
+                Some(name) => (*id, name),
+                None => return Some(*id),
+            },
+        };
+        self.shared.output.write(event::Thread { id, pid: thread.pid, tid, name: name.clone() });
+        thread.recorded = Some((id, name));
+        Some(id)
+    }
+
+    /// Thread `tid` has made another, in the system call that these are the registers of.
+    pub(super) fn spawned(&mut self, tid: u32, registers: Option<Registers>) -> io::Result<()> {
+        let child = Tracee(tid).event_message()?;
+        let Thread { pid, realm, .. } = self.threads[&tid];
+        let server = self.server_of(tid);
+        let peek = |address, bytes: &mut [u8]| match server {
+            Some(server) => server.space().peek(address, bytes),
+            None => io::Read::read(&mut &memory::read(tid, address, bytes.len())[..], bytes)
+                .unwrap_or(0),
+        };
+        let call = registers
+            .and_then(|registers| Some(Call::new(registers.call_number()? as u64, &registers)));
+        let kinship = call.map(|call| call.kinship(&peek)).unwrap_or_default();
+        let realm = if kinship.memory { realm } else { self.new_realm(Some(SystemTime::now())) };
+        let pid = if kinship.process { pid } else { child };
+        self.add(child, pid, realm, Doing::AboutToStop).borrows = kinship.borrows;
+        if let Some((stop, _)) = self.strays.remove(&child) {
+            let outcome = self.stopped(child, stop);
+            self.unless_gone(child, outcome);
+        }
+        Ok(())
+    }
+
+    /// A thread has replaced its program, and now has its process's id.
+    pub(super) fn replaced_program(&mut self, pid: u32) -> io::Result<()> {
+        let former = Tracee(pid).event_message()?;
+        let orders = self.threads.get(&former).map(|thread| thread.orders).unwrap_or_default();
+        for tid in [former, pid] {
+            // Its name is the new program's by now.
+            self.threads.entry(tid).and_modify(|thread| thread.recorded = None);
+            self.remove(tid);
+        }
+        let realm = self.new_realm(Some(SystemTime::now()));
+        self.add(pid, pid, realm, Doing::AboutToStop).orders = orders;
+        self.stop_again(pid, 0)
+    }
+
+    /// Notes the signal that is ending the thread, if it is the one that it came to.
+    pub(super) fn ending(&mut self, tid: u32) -> io::Result<()> {
+        let status = Tracee(tid).event_message()? as i32;
+        if let Thread { recorded: Some((thread, _)), signal: Some((signal, fault)), .. } =
+            self.threads[&tid]
+            && libc::WIFSIGNALED(status)
+            && libc::WTERMSIG(status) == signal
+        {
+            let at = fault.map(|address| format!(" at address {address:#x}")).unwrap_or_default();
+            let what = format!("was killed by {}{at}", signals::name(signal));
+            self.shared.output.write(Ending { thread, what });
+        }
+        Ok(())
+    }
+
+    /// Ends a thread's trace and forgets it, and its realm if it was the last.
+    pub(super) fn remove(&mut self, tid: u32) {
+        self.record_thread(tid, true);
+        let Some(thread) = self.threads.remove(&tid) else { return };
+        let Some(realm) = self.realms.get_mut(&thread.realm) else { return };
+        realm.threads.remove(&tid);
+        realm.server.iter().for_each(|server| server.space().dismiss(tid));
+        if realm.threads.is_empty() {
+            self.name_generated_code(thread.realm, tid);
+            self.realms.remove(&thread.realm);
+        } else {
+            self.settle(thread.realm);
+        }
+        let awaits =
+            |thread: &Thread| matches!(thread.doing, Doing::Awaiting(other) if other == tid);
+        let waiting: Vec<_> =
+            self.threads.iter().filter(|(_, thread)| awaits(thread)).map(|(&tid, _)| tid).collect();
+        waiting.into_iter().for_each(|tid| self.go_on(tid));
+    }
+
+    /// `tid` is any thread of the realm that still exists.
+    pub(super) fn name_generated_code(&self, realm: u32, tid: u32) {
+        let Realm { server, born, .. } = &self.realms[&realm];
+        if let Some(module) = server.as_ref().and_then(|server| server.space().jit_module()) {
+            jit_names::write(&self.shared.procfs, tid, *born, module, &self.shared.output);
+        }
+    }
+
+    /// Lets go of new threads whose parents were killed before they could tell us of them.
+    pub(super) fn release_orphans(&mut self) {
+        for (tid, _) in self.strays.extract_if(|_, (_, since)| since.elapsed() > ORPHAN_AGE) {
+            let _ = Tracee(tid).detach();
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! What each kind of ptrace stop calls for.
+
+use std::io;
+use std::time::Instant;
+
+use coreglass_linux::launch::Change;
+use coreglass_linux::ptrace::{Stop, Tracee};
+
+use super::{Doing, Engine, Phase};
+use crate::Reason;
+use crate::registers::Registers;
+
+/// Faults whose details hold the address of the instruction, which is a translated one.
+const NAME_INSTRUCTION: [i32; 3] = [libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
+/// Those whose details hold the address of the data.
+const NAME_DATA: [i32; 2] = [libc::SIGSEGV, libc::SIGBUS];
+
+impl Engine {
+    /// Takes a change of a traced thread, as `wait` reported it.
+    pub fn changed(&mut self, tid: u32, change: Change) {
+        let outcome = match change {
+            Change::Ended(_) => {
+                self.strays.remove(&tid);
+                return self.remove(tid);
+            }
+            Change::Stopped(Stop::Exec) => self.replaced_program(tid),
+            Change::Stopped(stop) if self.threads.contains_key(&tid) => self.stopped(tid, stop),
+            Change::Stopped(Stop::Exiting) => Tracee(tid).detach(),
+            Change::Stopped(stop) => {
+                self.strays.insert(tid, (stop, Instant::now()));
+                return;
+            }
+        };
+        self.unless_gone(tid, outcome);
+    }
+
+    pub(super) fn stopped(&mut self, tid: u32, stop: Stop) -> io::Result<()> {
+        let (tracee, doing) = (Tracee(tid), self.threads[&tid].doing);
+        let stopped_with = tracee.registers()?.map(Registers);
+        let mut registers = stopped_with;
+        if let (Doing::Translated, Some(server), Some(registers)) =
+            (doing, self.server_of(tid), &mut registers)
+        {
+            let at_gate = server.space().recover(tid, registers);
+            self.threads.entry(tid).and_modify(|thread| thread.orders.note_stop(at_gate));
+        }
+        match (stop, doing) {
+            (Stop::Exiting, _) => {
+                self.ending(tid)?;
+                self.remove(tid);
+                return tracee.detach();
+            }
+            (Stop::Spawned, _) => {
+                self.spawned(tid, registers)?;
+                return match doing {
+                    Doing::Calling { .. } => tracee.resume_until_system_call(0),
+                    _ => self.stop_again(tid, 0),
+                };
+            }
+            (Stop::SystemCall, Doing::Calling { call, entered: false }) => {
+                self.server_of(tid)
+                    .iter()
+                    .for_each(|server| server.space().lane(tid).calls_in_place());
+                self.set_doing(tid, Doing::Calling { call, entered: true });
+                return tracee.resume_until_system_call(0);
+            }
+            (Stop::SystemCall, Doing::Calling { call, entered: true }) => {
+                self.server_of(tid).iter().for_each(|server| server.space().forget_remapped(&call));
+            }
+            (Stop::Signal(signal), Doing::Starting) => return tracee.resume(signal),
+            (Stop::JobControl, Doing::Starting) if !self.leaving => return tracee.listen(),
+            (_, Doing::Starting) if !self.leaving => return tracee.resume(0),
+            _ => {}
+        }
+        let (Some(mut registers), Some(stopped_with)) = (registers, stopped_with) else {
+            return match stop {
+                Stop::Signal(signal) => self.stop_again(tid, signal),
+                _ => self.give_up(tid, &Reason::NotX86_64),
+            };
+        };
+        registers.undo_needless_wake();
+        let realm = self.threads[&tid].realm;
+        match stop {
+            Stop::Signal(signal) => {
+                tracee.set_registers(registers.0)?;
+                self.deliver(tid, signal, stopped_with.rip(), registers.rip())?;
+            }
+            Stop::JobControl if self.realms[&realm].phase != Phase::Leaving => {
+                tracee.set_registers(registers.0)?;
+                tracee.listen()?;
+                self.set_doing(tid, Doing::Suspended);
+            }
+            _ => return self.proceed(tid, registers),
+        }
+        self.settle(realm);
+        Ok(())
+    }
+
+    /// The kernel builds the handler's frame from the original registers.
+    fn deliver(&mut self, tid: u32, signal: i32, translated_rip: u64, rip: u64) -> io::Result<()> {
+        let mut fault = None;
+        if NAME_INSTRUCTION.contains(&signal) || NAME_DATA.contains(&signal) {
+            let mut details = Tracee(tid).signal_details()?;
+            if details.code() > 0
+                && details.address() == translated_rip
+                && NAME_INSTRUCTION.contains(&signal)
+            {
+                details.set_address(rip);
+                Tracee(tid).set_signal_details(&details)?;
+            }
+            // A general protection fault has no address.
+            fault = (1..libc::SI_KERNEL).contains(&details.code()).then(|| details.address());
+        }
+        self.threads.entry(tid).and_modify(|thread| thread.signal = Some((signal, fault)));
+        self.stop_again(tid, signal)
+    }
+
+    /// Lets the kernel finish what it is doing, and has the thread stop before its next instruction.
+    pub(super) fn stop_again(&mut self, tid: u32, signal: i32) -> io::Result<()> {
+        self.set_doing(tid, Doing::AboutToStop);
+        Tracee(tid).interrupt()?;
+        Tracee(tid).resume(signal)
+    }
+}

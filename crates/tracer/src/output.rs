@@ -1,0 +1,227 @@
+//! Writes the recording: compresses packets on other CPUs, keeps the ring, and adds names.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use coreglass_linux::procfs::Procfs;
+use coreglass_linux::system::{monotonic_ns, process_cpu_ns};
+use coreglass_model::event::{Event, Finish, Notice, Packets, Progress};
+use coreglass_model::recording::Writer;
+use coreglass_pt::stretch::Packer;
+use coreglass_symbols::describe::{Request, Worker};
+
+use crate::lock;
+
+const MAX_PACKERS: usize = 8;
+/// Stretches that may wait for a packer. A thread that gets further ahead waits in the gate.
+const QUEUE: usize = 4;
+/// The rings of all threads together hold at most this many times what one does.
+const RINGS: u64 = 64;
+
+/// How much to keep.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Tracing should stop once the file is this large.
+    pub file_size: u64,
+    /// Keep only this many bytes of each thread's last packets.
+    pub ring_size: Option<u64>,
+}
+
+type Stretch = (Packets, Vec<u8>);
+
+struct Measured(File, Arc<AtomicU64>);
+
+impl Write for Measured {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0
+            .write(bytes)
+            .inspect(|&written| _ = self.1.fetch_add(written as u64, Ordering::Relaxed))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// The file. After an error nothing more is written, so that what is there stays readable.
+struct Store {
+    writer: Mutex<io::Result<Writer<Measured>>>,
+    size: Arc<AtomicU64>,
+    failed: AtomicBool,
+}
+
+impl Store {
+    fn with(&self, act: impl FnOnce(&mut Writer<Measured>) -> io::Result<()>) {
+        let mut writer = lock(&self.writer);
+        if let Ok(Err(error)) = writer.as_mut().map(act) {
+            *writer = Err(error);
+            self.failed.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Rings {
+    /// By thread, each with its size.
+    threads: BTreeMap<u32, (u64, VecDeque<Stretch>)>,
+    size: u64,
+}
+
+impl Rings {
+    fn add(&mut self, stretch: Stretch, ring_size: u64) {
+        let cost = |(_, packets): &Stretch| (packets.len() + size_of::<Stretch>()) as u64;
+        let (size, ring) = self.threads.entry(stretch.0.thread).or_default();
+        (*size, self.size) = (*size + cost(&stretch), self.size + cost(&stretch));
+        ring.push_back(stretch);
+        while let Some(oldest) = ring.pop_front_if(|oldest| *size - cost(oldest) >= ring_size) {
+            (*size, self.size) = (*size - cost(&oldest), self.size - cost(&oldest));
+        }
+        // The threads that have been quiet for longest go first. Most of them have ended.
+        while self.size > RINGS * ring_size.max(1 << 20) {
+            let last_ns = |ring: &VecDeque<Stretch>| ring.back().map(|(header, _)| header.end_ns);
+            let quietest =
+                self.threads.iter().min_by_key(|(_, (_, ring))| last_ns(ring)).map(|(&id, _)| id);
+            self.size -= quietest
+                .and_then(|id| self.threads.remove(&id))
+                .map_or(self.size, |(size, _)| size);
+        }
+    }
+}
+
+struct Inner {
+    start_ns: u64,
+    limits: Limits,
+    store: Arc<Store>,
+    /// A thread's stretches all go to one packer, which keeps them in order. `None` ends it.
+    queues: Vec<SyncSender<Option<Stretch>>>,
+    packers: Mutex<Vec<JoinHandle<()>>>,
+    rings: Mutex<Rings>,
+    names: Mutex<Option<Worker>>,
+}
+
+/// A recording that is being written. Any thread may use a clone of it.
+#[derive(Clone)]
+pub struct Output(Arc<Inner>);
+
+impl Output {
+    /// Starts with the `opening` events. Times count from `start_ns` on the monotonic clock.
+    pub fn start(file: File, opening: &[Event], start_ns: u64, limits: Limits) -> io::Result<Self> {
+        let size = Arc::new(AtomicU64::new(0));
+        let mut writer = Writer::new(Measured(file, size.clone()))?;
+        opening.iter().try_for_each(|event| writer.write(event))?;
+        writer.flush()?;
+        let store = Arc::new(Store {
+            writer: Mutex::new(Ok(writer)),
+            size,
+            failed: AtomicBool::new(false),
+        });
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let start_packer = |_| {
+            let (queue, stretches) = mpsc::sync_channel::<Option<Stretch>>(QUEUE);
+            let (store, mut packer) = (store.clone(), Packer::new()?);
+            let thread = std::thread::Builder::new().name("packer".into()).spawn(move || {
+                while let Ok(Some((header, packets))) = stretches.recv() {
+                    let packed = packer.pack(&packets);
+                    store
+                        .with(|writer| writer.write(&Packets { packed: packed?, ..header }.into()));
+                }
+            })?;
+            io::Result::Ok((queue, thread))
+        };
+        let (queues, packers): (Vec<_>, Vec<_>) =
+            (0..cpus.min(MAX_PACKERS)).map(start_packer).collect::<io::Result<_>>()?;
+        let names = Mutex::new(Some(Worker::start(Procfs::default(), true)?));
+        Ok(Self(Arc::new(Inner {
+            start_ns,
+            limits,
+            store,
+            queues,
+            packers: packers.into(),
+            rings: Mutex::default(),
+            names,
+        })))
+    }
+
+    /// The time since the recording began.
+    pub fn now_ns(&self) -> u64 {
+        monotonic_ns().saturating_sub(self.0.start_ns)
+    }
+
+    /// Adds an event.
+    pub fn write(&self, event: impl Into<Event>) {
+        let event = event.into();
+        self.0.store.with(|writer| writer.write(&event));
+    }
+
+    /// Adds a warning that every report will carry.
+    pub fn notice(&self, text: String) {
+        self.write(Notice { text });
+    }
+
+    pub(crate) fn packets(&self, header: Packets, packets: Vec<u8>) {
+        match self.0.limits.ring_size {
+            Some(ring_size) => lock(&self.0.rings).add((header, packets), ring_size),
+            None => self.pack((header, packets)),
+        }
+    }
+
+    fn pack(&self, stretch: Stretch) {
+        // It fails only once the recording is finished.
+        let _ = self.0.queues[stretch.0.thread as usize % self.0.queues.len()].send(Some(stretch));
+    }
+
+    pub(crate) fn describe(&self, requests: Vec<Request>) {
+        let mut events = Vec::new();
+        if let Some(names) = &*lock(&self.0.names) {
+            names.exchange(requests, &mut events);
+        }
+        events.into_iter().for_each(|event| self.write(event));
+    }
+
+    /// Hands all that is ready to the operating system.
+    pub fn flush(&self) {
+        self.describe(Vec::new());
+        self.write(Progress { time_ns: self.now_ns() });
+        self.0.store.with(Writer::flush);
+    }
+
+    /// Whether the file has reached its limit.
+    pub fn is_full(&self) -> bool {
+        self.0.store.size.load(Ordering::Relaxed) >= self.0.limits.file_size
+    }
+
+    /// Whether writing has failed.
+    pub fn has_failed(&self) -> bool {
+        self.0.store.failed.load(Ordering::Relaxed)
+    }
+
+    /// Writes the rings, the last names and then `finish`, to which it adds our own CPU time.
+    pub fn finish(&self, finish: Finish) -> io::Result<()> {
+        let rings = std::mem::take(&mut *lock(&self.0.rings));
+        rings
+            .threads
+            .into_values()
+            .flat_map(|(_, ring)| ring)
+            .for_each(|stretch| self.pack(stretch));
+        self.0.queues.iter().for_each(|queue| drop(queue.send(None)));
+        let packers = std::mem::take(&mut *lock(&self.0.packers));
+        let mut whole = packers.into_iter().filter_map(|packer| packer.join().err()).count() == 0;
+        self.0.store.with(Writer::flush);
+        if let Some(names) = lock(&self.0.names).take() {
+            whole &= names.finish(|events| events.into_iter().for_each(|event| self.write(event)));
+        }
+        if !whole {
+            self.notice(
+                "part of the recorder failed, so some flow or some names are missing".into(),
+            );
+        }
+        self.write(Finish { recorder_ns: Some(process_cpu_ns()), ..finish });
+        let closed = Err(io::Error::other("the recording is finished"));
+        std::mem::replace(&mut *lock(&self.0.store.writer), closed)?.finish().map(drop)
+    }
+}

@@ -1,0 +1,115 @@
+//! x86-64's general registers, by name.
+
+use std::ops::{Index, IndexMut};
+
+use coreglass_linux::ptrace::{NEVER_REPEATED, RawRegisters};
+
+/// A general register, by its number in machine code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register(pub u8);
+
+pub const RAX: Register = Register(0);
+pub const RCX: Register = Register(1);
+pub const RDX: Register = Register(2);
+pub const RSP: Register = Register(4);
+pub const RSI: Register = Register(6);
+pub const RDI: Register = Register(7);
+pub const R8: Register = Register(8);
+pub const R9: Register = Register(9);
+pub const R10: Register = Register(10);
+pub const R11: Register = Register(11);
+/// Those that hold a system call's arguments.
+pub const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];
+
+/// The length of `syscall`, by which the kernel steps back to repeat one.
+pub const SYSCALL_LENGTH: u64 = 2;
+
+/// Where each register is in `user_regs_struct`.
+const PLACES: [usize; 16] = [10, 11, 12, 5, 19, 4, 13, 14, 9, 8, 7, 6, 3, 2, 1, 0];
+const CALL_NUMBER: usize = 15;
+const RIP: usize = 16;
+const FLAGS: usize = 18;
+const GS_BASE: usize = 22;
+
+/// The kernel's own results, with which it asks itself to repeat a call.
+const RESTART_UNLESS_HANDLED: i64 = -514;
+const RESTARTS: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
+
+/// A stopped thread's registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registers(pub RawRegisters);
+
+impl Index<Register> for Registers {
+    type Output = u64;
+
+    fn index(&self, register: Register) -> &u64 {
+        &self.0.0[PLACES[usize::from(register.0)]]
+    }
+}
+
+impl IndexMut<Register> for Registers {
+    fn index_mut(&mut self, register: Register) -> &mut u64 {
+        &mut self.0.0[PLACES[usize::from(register.0)]]
+    }
+}
+
+impl Registers {
+    /// The address of the next instruction.
+    pub fn rip(&self) -> u64 {
+        self.0.0[RIP]
+    }
+
+    /// Moves the thread.
+    pub fn set_rip(&mut self, address: u64) {
+        self.0.0[RIP] = address;
+    }
+
+    /// RFLAGS.
+    pub fn flags(&self) -> u64 {
+        self.0.0[FLAGS]
+    }
+
+    pub(crate) fn set_flags(&mut self, flags: u64) {
+        self.0.0[FLAGS] = flags;
+    }
+
+    pub(crate) fn gs_base(&self) -> u64 {
+        self.0.0[GS_BASE]
+    }
+
+    pub(crate) fn set_gs_base(&mut self, base: u64) {
+        self.0.0[GS_BASE] = base;
+    }
+
+    /// The number of the system call that the thread is in, or has just left.
+    pub(crate) fn call_number(&self) -> Option<i64> {
+        Some(self.0.0[CALL_NUMBER] as i64).filter(|&number| number >= 0)
+    }
+
+    /// Keeps the kernel from treating RAX as a system call's result.
+    pub(crate) fn forget_call(&mut self) {
+        self.0.0[CALL_NUMBER] = u64::MAX;
+    }
+
+    /// Whether the kernel will step back and repeat the call, unless a handler runs first.
+    pub(crate) fn restarts(&self) -> bool {
+        self.call_number().is_some() && RESTARTS.contains(&(self[RAX] as i64))
+    }
+
+    /// Does for the kernel what [`Self::restarts`] tells of.
+    pub(crate) fn step_back(&mut self) {
+        self[RAX] = self.0.0[CALL_NUMBER];
+        self.set_rip(self.rip().wrapping_sub(SYSCALL_LENGTH));
+        self.forget_call();
+    }
+
+    /// A traced thread is woken by our stops and by signals that it ignores. This makes a call that
+    /// gave up with EINTR go on instead, unless a handler is about to run.
+    pub(crate) fn undo_needless_wake(&mut self) {
+        if self[RAX] as i64 == -i64::from(libc::EINTR)
+            && self.call_number().is_some_and(|number| !NEVER_REPEATED.contains(&number))
+        {
+            self[RAX] = RESTART_UNLESS_HANDLED as u64;
+        }
+    }
+}

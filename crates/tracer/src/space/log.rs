@@ -1,0 +1,181 @@
+//! One thread's packets, from its two buffers in the arena to the output.
+//!
+//! We never write packets into those buffers. What a stopped thread has logged is taken out, and
+//! our own packets are added to that copy.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use coreglass_linux::system::time_stamp;
+use coreglass_model::event::Packets;
+use coreglass_pt::packet::{Address, Packet};
+use coreglass_pt::stretch;
+
+use crate::arena::{Arena, LOG_SLACK, Shape, slot};
+use crate::output::Output;
+use crate::translate::{Path, StepKind};
+
+/// A stretch is closed at the next chance once it holds this much.
+const STRETCH_TARGET: usize = 512 << 10;
+
+pub struct Log {
+    arena: Arc<Arena>,
+    output: Output,
+    lane: usize,
+    buffer: usize,
+    /// The arena's offset up to which packets have been taken out.
+    taken: usize,
+    /// The open stretch's description and packets. There are none while tracing is off.
+    header: Packets,
+    open: Vec<u8>,
+}
+
+impl Log {
+    pub fn new(arena: Arc<Arena>, output: Output, lane: usize, thread: u32, space: u32) -> Self {
+        let header = Packets { thread, space, ..Packets::default() };
+        let mut log = Self { arena, output, lane, buffer: 0, taken: 0, header, open: Vec::new() };
+        log.rewind();
+        log
+    }
+
+    fn position(&self) -> usize {
+        let end = Shape::log(self.lane, self.buffer).end;
+        let position = self.arena.word(self.lane + slot::POSITION as usize).load(Ordering::Acquire);
+        // A program that scribbles on the lane spoils its trace, and nothing else.
+        self.arena.offset(position).clamp(self.taken, end + LOG_SLACK - 8)
+    }
+
+    fn rewind(&mut self) {
+        self.taken = Shape::log(self.lane, self.buffer).start;
+        let position = self.arena.word(self.lane + slot::POSITION as usize);
+        position.store(self.arena.address(self.taken), Ordering::Release);
+    }
+
+    fn take(&mut self, range: Range<usize>) {
+        if !self.open.is_empty() {
+            self.arena.read(range, &mut self.open);
+        }
+    }
+
+    fn add(&mut self, packets: &[Packet]) {
+        if !self.open.is_empty() {
+            packets.iter().for_each(|packet| packet.write(&mut self.open));
+        }
+    }
+
+    /// Starts tracing a thread that is at `address`.
+    pub fn start(&mut self, address: u64, epoch: u32) {
+        let resumes = self.header.sequence > 0;
+        self.begin(address, epoch, (self.output.now_ns(), time_stamp()));
+        if resumes {
+            self.add(&[Packet::Overflow, Packet::Fup(Address::whole(address))]);
+        }
+    }
+
+    fn begin(&mut self, address: u64, epoch: u32, (now_ns, ticks): (u64, u64)) {
+        (self.header.epoch, self.header.start_ns, self.header.start_ticks) = (epoch, now_ns, ticks);
+        stretch::begin(ticks, address, &mut self.open);
+    }
+
+    /// Sends the open stretch, and gives the time at which it ends.
+    fn close(&mut self, end_address: Option<u64>) -> (u64, u64) {
+        let (end_ns, end_ticks) = (self.output.now_ns(), time_stamp());
+        let packets = std::mem::take(&mut self.open);
+        self.output
+            .packets(Packets { end_ns, end_ticks, end_address, ..self.header.clone() }, packets);
+        self.header.sequence += 1;
+        (end_ns, end_ticks)
+    }
+
+    fn cut(&mut self, address: u64, epoch: u32) {
+        if !self.open.is_empty() {
+            let time = self.close(Some(address));
+            self.begin(address, epoch, time);
+        }
+    }
+
+    /// Readies the log of a thread that waits at `address`, and calls `release` as soon as it can.
+    pub fn pass(&mut self, address: u64, epoch: u32, release: impl FnOnce()) {
+        let logged = self.taken..self.position();
+        let full = logged.end >= Shape::log(self.lane, self.buffer).end;
+        if !full && epoch == self.header.epoch && self.open.len() < STRETCH_TARGET {
+            return release();
+        }
+        self.buffer ^= usize::from(full);
+        if full {
+            self.rewind();
+            release();
+            self.take(logged);
+        } else {
+            self.take(logged);
+            self.rewind();
+            release();
+        }
+        self.cut(address, epoch);
+        self.header.epoch = epoch;
+    }
+
+    /// The thread has stopped at `address`, after a `path` that it has not logged. If that ends in
+    /// a system call, gives the time at which the call was made.
+    pub fn stopped(&mut self, path: Path, address: u64) -> u64 {
+        let position = self.position();
+        let mut stamp = Vec::new();
+        self.arena.read(position..position + 8, &mut stamp);
+        self.take(self.taken..position);
+        self.rewind();
+        if !self.open.is_empty() {
+            path.write_packets(&mut self.open);
+        }
+        if path.steps.last().is_some_and(|step| step.kind == StepKind::Computed) {
+            self.add(&[Packet::Tip(Address::whole(address))]);
+        }
+        stamp.try_into().map_or(0, |stamp| u64::from_le_bytes(stamp) >> 8)
+    }
+
+    /// Undoes the taking of that time, for a thread that goes on in the call.
+    pub fn resume_call(&mut self, ticks: u64) {
+        self.arena.write(self.position(), &(ticks << 8).to_le_bytes());
+    }
+
+    /// The kernel took over: by a system call that was made at `call_ticks`, or else at `from`.
+    pub fn enter_kernel(&mut self, from: u64, call_ticks: Option<u64>) {
+        self.add(&[Packet::Tsc(call_ticks.unwrap_or_else(time_stamp))]);
+        if call_ticks.is_none() {
+            self.add(&[Packet::Fup(Address::whole(from))]);
+        }
+        self.add(&[Packet::Disable(Address::SUPPRESSED)]);
+    }
+
+    /// The thread goes on at `to`. `skipped` says that it ran something in between.
+    pub fn leave_kernel(&mut self, to: u64, skipped: bool) {
+        if skipped {
+            self.add(&[Packet::Overflow]);
+        }
+        self.add(&[Packet::Tsc(time_stamp()), Packet::Enable(Address::whole(to))]);
+    }
+
+    /// Ends the trace, where it is.
+    pub fn stop(&mut self) {
+        self.take(self.taken..self.position());
+        self.rewind();
+        if !self.open.is_empty() {
+            self.close(None);
+        }
+    }
+
+    /// Sends what a running thread has logged since before `older_than_ns`, as far as can be done.
+    pub fn flush(&mut self, older_than_ns: u64) {
+        if self.open.is_empty() || self.header.start_ns > older_than_ns {
+            return;
+        }
+        let logged = self.taken..self.position();
+        self.taken = logged.end;
+        self.take(logged);
+        if let Some((offset, address)) = stretch::last_known_place(&self.open) {
+            let rest = self.open.split_off(offset);
+            self.cut(address, self.header.epoch);
+            self.open.extend(rest);
+        }
+    }
+}

@@ -1,0 +1,352 @@
+//! One traced address space: its translated code, and a lane for each of its threads.
+//!
+//! Two of our threads use it, in turn. Its server answers the gate, and the engine's thread deals
+//! with ptrace stops.
+
+mod cache;
+mod code;
+mod counters;
+mod lane;
+mod log;
+mod server;
+mod translator;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cache::Cache;
+use code::Code;
+use coreglass_linux::system::time_stamp;
+use coreglass_model::event::Ending;
+use foldhash::HashMap;
+use lane::Lane;
+pub use server::Server;
+use translator::{Arrival, Translator};
+
+use crate::arena::{Arena, PATIENCE, WATCHED_CALLS, slot};
+use crate::calls::{self, Call, Verdict};
+use crate::registers::{ARGUMENTS, RAX, RSP, Registers, SYSCALL_LENGTH};
+use crate::translate::StepKind;
+use crate::translate::gate::Request;
+use crate::trigger::Consequence;
+use crate::{Reason, Shared};
+
+const PAGE: u64 = 4096;
+const TRAP_FLAG: u64 = 1 << 8;
+/// How long a thread sleeps in the gate before it checks that we are alive.
+const PATIENCE_NS: u64 = 200_000_000;
+
+/// What must happen before a thread can go on in translated code.
+#[derive(Clone, Debug)]
+pub enum Need {
+    /// Its instruction must be stepped where it is.
+    RunInPlace,
+    /// Its system call must be made in place.
+    Supervision(Call),
+    /// All threads must be out of the cache, so that it can be emptied.
+    Room,
+    /// It is at a breakpoint.
+    Breakpoint,
+    /// It has fired the trigger.
+    Trigger,
+    Leave(Reason),
+    /// It is about to trace the thread with this id.
+    LeaveOther(Call, u32),
+}
+
+/// How a stopped thread is to go on.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// For one instruction.
+    pub single: bool,
+    /// It has been reported at the breakpoint that it is at.
+    pub past_breakpoint: bool,
+    /// What it does is not to be kept.
+    pub untraced: bool,
+}
+
+pub struct Space {
+    shared: Arc<Shared>,
+    id: u32,
+    arena: Arc<Arena>,
+    translator: Translator,
+    lanes: HashMap<u32, Lane>,
+    /// Offsets of lanes that were used and have been cleared.
+    spare_lanes: Vec<usize>,
+    lanes_used: usize,
+}
+
+impl Space {
+    fn new(shared: Arc<Shared>, arena: Arc<Arena>, id: u32, tid: u32) -> io::Result<Self> {
+        for number in calls::WATCHED {
+            arena.write(WATCHED_CALLS + number as usize, &[1]);
+        }
+        arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
+        let cache = Cache::new(arena.clone(), shared.mode, shared.may_spin);
+        let translator =
+            Translator::new(shared.clone(), Code::open(shared.clone(), id, tid)?, cache);
+        Ok(Self {
+            shared,
+            id,
+            arena,
+            translator,
+            lanes: HashMap::default(),
+            spare_lanes: Vec::new(),
+            lanes_used: 0,
+        })
+    }
+
+    /// Gives thread `tid` a lane, unless it has one. `thread` is its id in the recording.
+    pub fn admit(&mut self, tid: u32, thread: u32) -> Result<(), Reason> {
+        if self.lanes.contains_key(&tid) {
+            return Ok(());
+        }
+        let shape = self.arena.shape;
+        let offset = match self.spare_lanes.pop() {
+            Some(offset) => offset,
+            None if self.lanes_used == shape.lanes => {
+                return Err(Reason::TooManyThreads(shape.lanes));
+            }
+            None => {
+                self.lanes_used += 1;
+                shape.lane(self.lanes_used - 1)
+            }
+        };
+        let output = self.shared.output.clone();
+        self.lanes.insert(
+            tid,
+            Lane::new(self.arena.clone(), output, self.shared.mode, offset, (thread, self.id)),
+        );
+        Ok(())
+    }
+
+    /// Ends a thread's trace, and frees its lane.
+    pub fn dismiss(&mut self, tid: u32) {
+        self.translator.watch.forget(tid);
+        let Some(mut lane) = self.lanes.remove(&tid) else { return };
+        lane.finish(&self.translator.cache);
+        if self.arena.clear_lane(lane.offset).is_ok() {
+            self.spare_lanes.push(lane.offset);
+        }
+        self.flush_names();
+    }
+
+    /// Takes a stopped thread out of translated code, by making its registers the original ones.
+    /// Gives whether it was waiting in the gate for that.
+    pub fn recover(&mut self, tid: u32, registers: &mut Registers) -> bool {
+        let Some(lane) = self.lanes.get_mut(&tid) else { return false };
+        let Some((fragment, point)) = self.translator.cache.locate(registers.rip()) else {
+            return false;
+        };
+        let escalated = lane.escalated;
+        point.restore(registers, |slot| lane.read(slot));
+        lane.stopped(fragment.path(point.passed), fragment.epoch, registers.rip());
+        escalated
+    }
+
+    /// The reverse: changes original registers so that the thread goes on in translated code.
+    ///
+    /// On an error they are still original ones, though perhaps moved back to repeat a call.
+    pub fn enter(
+        &mut self,
+        tid: u32,
+        registers: &mut Registers,
+        manner: Manner,
+    ) -> Result<(), Need> {
+        if registers.gs_base() != 0 {
+            return Err(Need::Leave(Reason::UsesGs));
+        } else if registers.flags() & TRAP_FLAG != 0 {
+            return Err(Need::Leave(Reason::WatchesItself));
+        }
+        // The kernel steps back by itself, and so would skip the gate for a watched call.
+        let mut in_call = None;
+        if registers.restarts() {
+            in_call = Some(self.lane(tid).repeats_call().unwrap_or_else(time_stamp));
+            if registers.call_number().is_some_and(|number| calls::WATCHED.contains(&number)) {
+                registers.step_back();
+                in_call = None;
+            }
+        }
+        let address =
+            registers.rip().wrapping_sub(if in_call.is_some() { SYSCALL_LENGTH } else { 0 });
+        let arrival = Arrival { single: manner.single, ..self.arrival(tid) };
+        let stack = (in_call.is_none() && !manner.past_breakpoint).then_some(registers[RSP]);
+        let found = self.fragment(tid, address, arrival, stack);
+        let Translator { code, cache, .. } = &self.translator;
+        let lane = self.lanes.get_mut(&tid).ok_or(Need::RunInPlace)?;
+        lane.arrive(address, code.epoch, !manner.untraced, cache);
+        let fragment = &cache.fragments[found? as usize];
+        let entry = match (fragment.steps[0].kind, in_call) {
+            (StepKind::SystemCall, Some(_)) => fragment.around_call.1,
+            (StepKind::SystemCall, None) => {
+                let permitted = fragment.around_call.0;
+                self.judge(tid, &Call::new(registers[RAX], registers))?;
+                permitted
+            }
+            (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
+            (_, None) => fragment.entry,
+        };
+        let lane = self.lane(tid);
+        lane.depart(in_call);
+        lane.stepping = manner.single;
+        let offset = lane.offset;
+        registers.set_gs_base(self.arena.address(offset));
+        registers.set_rip(self.arena.address(entry));
+        Ok(())
+    }
+
+    /// Answers every thread that waits in the gate. Gives whether any code was translated.
+    fn serve(&mut self) -> bool {
+        let before = self.translator.cache.fragments.len();
+        let asking: Vec<_> =
+            self.lanes.iter().filter(|(_, lane)| lane.is_asking()).map(|(&tid, _)| tid).collect();
+        for tid in asking {
+            let address = self.lane(tid).read(slot::ADDRESS);
+            match self.consider(tid, address) {
+                Some(entry) => {
+                    let epoch = self.translator.code.epoch;
+                    self.lane(tid).answer(address, entry, epoch);
+                }
+                // The engine stops it, and finds the same need when it tries to let it go on.
+                None => {
+                    self.lane(tid).escalated = true;
+                    self.shared.escalate(tid);
+                }
+            }
+        }
+        self.translator.cache.fragments.len() > before
+    }
+
+    /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
+    fn consider(&mut self, tid: u32, address: u64) -> Option<usize> {
+        let lane = &self.lanes[&tid];
+        let saved = |register| lane.read(slot::saved(register));
+        let request = lane.read(slot::REQUEST) as u32;
+        let arrival = Arrival { computed: request == Request::Land as u32, ..self.arrival(tid) };
+        if lane.stepping {
+            return None;
+        } else if request != Request::SystemCall as u32 {
+            let id = self.fragment(tid, address, arrival, Some(saved(RSP))).ok()?;
+            return Some(self.translator.cache.fragments[id as usize].entry);
+        }
+        let arguments = std::array::from_fn(|index| saved(ARGUMENTS[index]));
+        self.judge(tid, &Call { number: (saved(RAX) as i32).into(), arguments }).ok()?;
+        let id = self.fragment(tid, address, arrival, None).ok()?;
+        let fragment = &self.translator.cache.fragments[id as usize];
+        Some(if fragment.steps[0].kind == StepKind::SystemCall {
+            fragment.around_call.0
+        } else {
+            fragment.entry
+        })
+    }
+
+    /// With the thread's `stack` pointer, this counts as its arrival at any breakpoint there.
+    fn fragment(
+        &mut self,
+        tid: u32,
+        address: u64,
+        arrival: Arrival,
+        stack: Option<u64>,
+    ) -> Result<u32, Need> {
+        self.translator.code.tid = tid;
+        self.translator.discover(address)?;
+        if let Some(stack) = stack {
+            if self.translator.breakpoints.contains(&address) {
+                return Err(Need::Breakpoint);
+            }
+            self.watch(tid, address, stack)?;
+        }
+        self.translator.fragment(address, arrival)
+    }
+
+    fn watch(&mut self, tid: u32, address: u64, stack: u64) -> Result<(), Need> {
+        let Translator { watch, code, cache, .. } = &mut self.translator;
+        let Some(trigger) = self.shared.trigger.as_ref().filter(|_| watch.covers(address)) else {
+            return Ok(());
+        };
+        let top = calls::word(&|address, bytes| code.peek(address, bytes), stack);
+        match watch.arrived(trigger, (tid, address, stack), top, self.shared.output.now_ns()) {
+            Consequence::Nothing => {}
+            Consequence::NewReturn(address) => cache.retire(address..address.saturating_add(1)),
+            Consequence::Fired(what) => {
+                self.shared.fired.get_or_init(|| Ending { thread: self.lanes[&tid].thread, what });
+                return Err(Need::Trigger);
+            }
+        }
+        Ok(())
+    }
+
+    fn arrival(&self, tid: u32) -> Arrival {
+        let others = self.lanes.iter().filter(|&(&other, _)| other != tid);
+        let others_epoch = others.map(|(_, lane)| lane.epoch).min().unwrap_or(u32::MAX);
+        Arrival { others_epoch, ..Arrival::default() }
+    }
+
+    fn judge(&self, tid: u32, call: &Call) -> Result<(), Need> {
+        let (code, ours) = (&self.translator.code, &self.arena.mapped);
+        let ranges = call.remaps(|address| Some(code.region(address)?.range.clone()));
+        if ranges.iter().any(|range| range.start < ours.end && ours.start < range.end) {
+            return Err(Need::Leave(Reason::TouchesArena));
+        }
+        match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
+            Verdict::Allow if !ranges.iter().any(|range| code.overlaps(range)) => Ok(()),
+            Verdict::Allow | Verdict::Supervise => Err(Need::Supervision(*call)),
+            Verdict::Leave(reason) => Err(Need::Leave(reason)),
+            Verdict::LeaveOther(other) => Err(Need::LeaveOther(*call, other)),
+        }
+    }
+
+    /// Forgets the code that a call may change. That is done both before the call and after it,
+    /// because another thread may have the code translated again in between.
+    pub fn forget_remapped(&mut self, call: &Call) {
+        let code = &self.translator.code;
+        for range in call.remaps(|address| Some(code.region(address)?.range.clone())) {
+            self.translator.forget(range);
+        }
+    }
+
+    /// Empties the cache. No thread may be in it.
+    pub fn start_afresh(&mut self) {
+        self.flush(0);
+        self.translator.cache =
+            Cache::new(self.arena.clone(), self.shared.mode, self.shared.may_spin);
+    }
+
+    /// Sends on what threads have done since before `older_than_ns`, and asks for names.
+    pub fn flush(&mut self, older_than_ns: u64) {
+        self.lanes.values_mut().for_each(|lane| lane.flush(&self.translator.cache, older_than_ns));
+        self.flush_names();
+    }
+
+    fn flush_names(&mut self) {
+        self.shared.output.describe(std::mem::take(&mut self.translator.unnamed));
+    }
+
+    /// Sets or clears a breakpoint.
+    pub fn set_breakpoint(&mut self, address: u64, set: bool) {
+        let breakpoints = &mut self.translator.breakpoints;
+        if if set { breakpoints.insert(address) } else { breakpoints.remove(&address) } {
+            self.translator.cache.retire(address..address.saturating_add(1));
+        }
+    }
+
+    /// The lane of a thread that has been admitted.
+    pub fn lane(&mut self, tid: u32) -> &mut Lane {
+        self.lanes.get_mut(&tid).expect("the thread has been admitted")
+    }
+
+    pub fn is_escalated(&self, tid: u32) -> bool {
+        self.lanes.get(&tid).is_some_and(|lane| lane.escalated)
+    }
+
+    /// Reads the process's memory, and gives how much it could.
+    pub fn peek(&self, address: u64, bytes: &mut [u8]) -> usize {
+        self.translator.code.peek(address, bytes)
+    }
+
+    /// The module of the process's generated code, if it has run any.
+    pub fn jit_module(&self) -> Option<u32> {
+        self.translator.code.jit_module
+    }
+}

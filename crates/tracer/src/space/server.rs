@@ -1,0 +1,94 @@
+//! The thread that answers one address space's gate.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::Space;
+use crate::arena::{Arena, BELL, bell};
+use crate::{Shared, lock};
+
+/// New code comes in bursts, and waking up takes far longer than translating.
+const LINGER: Duration = Duration::from_micros(100);
+
+struct Served {
+    space: Mutex<Space>,
+    arena: Arc<Arena>,
+    closing: AtomicBool,
+}
+
+/// An address space, and the thread that serves it until this is dropped.
+pub struct Server {
+    served: Arc<Served>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    /// `id` is the space's id in the recording, and `tid` any of its threads.
+    pub fn start(shared: Arc<Shared>, arena: Arena, id: u32, tid: u32) -> io::Result<Self> {
+        let (arena, may_spin) = (Arc::new(arena), shared.may_spin);
+        let space = Mutex::new(Space::new(shared, arena.clone(), id, tid)?);
+        let served = Arc::new(Served { space, arena, closing: AtomicBool::new(false) });
+        let own = served.clone();
+        let thread = std::thread::Builder::new().name("gate".into()).spawn(move || {
+            coreglass_linux::system::prefer_prompt_wakeups();
+            own.arena.vouch_during(|| own.serve(may_spin));
+        })?;
+        Ok(Self { served, thread: Some(thread) })
+    }
+
+    pub fn space(&self) -> MutexGuard<'_, Space> {
+        self.served.space()
+    }
+
+    /// Where the target has the arena.
+    pub fn mapped(&self) -> Range<u64> {
+        self.served.arena.mapped.clone()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.served.closing.store(true, Ordering::SeqCst);
+        self.served.arena.half(BELL).store(bell::RUNG, Ordering::SeqCst);
+        self.served.arena.wake(BELL);
+        // A panic there has been printed already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Served {
+    fn space(&self) -> MutexGuard<'_, Space> {
+        lock(&self.space)
+    }
+
+    fn serve(&self, may_spin: bool) {
+        let word = self.arena.half(BELL);
+        loop {
+            word.swap(bell::QUIET, Ordering::SeqCst);
+            if self.closing.load(Ordering::SeqCst) {
+                return;
+            }
+            if self.space().serve() && may_spin {
+                let since = Instant::now();
+                while word.load(Ordering::Relaxed) == bell::QUIET && since.elapsed() < LINGER {
+                    std::hint::spin_loop();
+                }
+            }
+            if word
+                .compare_exchange(
+                    bell::QUIET,
+                    bell::SERVER_ASLEEP,
+                    Ordering::SeqCst,
+                    Ordering::SeqCst,
+                )
+                .is_ok()
+            {
+                self.arena.wait_while(BELL, bell::SERVER_ASLEEP);
+            }
+        }
+    }
+}

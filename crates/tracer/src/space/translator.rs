@@ -1,0 +1,167 @@
+//! Makes the fragment that a thread needs, and those that it will probably need next.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use coreglass_symbols::describe::Request;
+use foldhash::HashSet;
+
+use super::cache::{Cache, Order};
+use super::code::Code;
+use super::{Need, PAGE};
+use crate::translate::{Plan, Source, Untranslatable, plan};
+use crate::trigger::Watch;
+use crate::{Reason, Shared};
+
+/// A visit to the gate costs about as much as making a few fragments.
+const GUESSES: usize = 4;
+
+/// How a thread arrives at an address.
+#[derive(Clone, Copy, Default)]
+pub struct Arrival {
+    pub computed: bool,
+    pub single: bool,
+    /// The earliest epoch that any other thread is in.
+    pub others_epoch: u32,
+}
+
+pub struct Translator {
+    shared: Arc<Shared>,
+    pub code: Code,
+    pub cache: Cache,
+    pub breakpoints: HashSet<u64>,
+    pub watch: Watch,
+    /// Code that has been translated, and whose names have not been asked for yet.
+    pub unnamed: Vec<Request>,
+}
+
+impl Source for Translator {
+    fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> (usize, bool) {
+        self.code.fetch(address, bytes)
+    }
+
+    fn is_barrier(&self, address: u64) -> bool {
+        self.breakpoints.contains(&address) || self.watch.covers(address)
+    }
+}
+
+impl Translator {
+    pub fn new(shared: Arc<Shared>, code: Code, cache: Cache) -> Self {
+        let (breakpoints, watch, unnamed) = Default::default();
+        Self { shared, code, cache, breakpoints, watch, unnamed }
+    }
+
+    /// The mappings in `range` may no longer be what they were.
+    pub fn forget(&mut self, range: Range<u64>) {
+        self.watch.entries.retain(|address| !range.contains(address));
+        self.cache.retire(range.clone());
+        self.code.forget(range);
+    }
+
+    /// Gets to know the region at `address`, and the next if an instruction there may reach into it.
+    pub fn discover(&mut self, address: u64) -> Result<(), Need> {
+        self.code.discover(address);
+        if self.code.region(address).is_some_and(|region| region.range.end - address < 15) {
+            self.code.discover(address.next_multiple_of(PAGE));
+        }
+        for region in std::mem::take(&mut self.code.found) {
+            let Some(file) = &region.file else { continue };
+            if file.has_restartable_sequences {
+                self.code.forget(region.range.clone());
+                return Err(Need::Leave(Reason::restartable_sequences(file.binary.path())));
+            }
+            let triggers = file.triggers.iter().map(|trigger| trigger.wrapping_add(region.bias));
+            self.watch.entries.extend(triggers.filter(|address| region.range.contains(address)));
+        }
+        Ok(())
+    }
+
+    /// The fragment at `address`, whose region must have been discovered.
+    pub fn fragment(&mut self, address: u64, arrival: Arrival) -> Result<u32, Need> {
+        self.code.look_again();
+        if let Some(fragment) =
+            self.cache.find(address, arrival.single).map(|id| &self.cache.fragments[id as usize])
+            && let Some(last) = fragment.steps.last().filter(|_| fragment.changeable)
+        {
+            self.code.record(address..last.end());
+            self.retire_changed();
+        }
+        if self.cache.is_full() {
+            return Err(Need::Room);
+        }
+        if let Some(id) = self.cache.find(address, arrival.single) {
+            if arrival.computed {
+                self.cache.ensure_landing(address);
+            }
+            return Ok(id);
+        }
+        let mut likely = VecDeque::new();
+        let id = self.translate(address, arrival, &mut likely).map_err(|why| match why {
+            Untranslatable::InPlace => Need::RunInPlace,
+            Untranslatable::Fatal(reason) => Need::Leave(reason),
+        })?;
+        let mut guesses = if arrival.single { 0 } else { GUESSES };
+        while guesses > 0
+            && let Some((address, computed)) = likely.pop_front()
+        {
+            // What follows in changeable memory may not be code yet.
+            let is_fixed = self.code.region(address).is_some_and(|region| !region.changeable);
+            if is_fixed && self.cache.find(address, false).is_none() {
+                let _ = self.translate(address, Arrival { computed, ..arrival }, &mut likely);
+                guesses -= 1;
+            }
+        }
+        Ok(id)
+    }
+
+    /// Adds to `likely` where a thread may go afterwards, and whether by a computed branch.
+    fn translate(
+        &mut self,
+        address: u64,
+        arrival: Arrival,
+        likely: &mut VecDeque<(u64, bool)>,
+    ) -> Result<u32, Untranslatable> {
+        let mode = self.shared.mode;
+        let planned = plan(self, address, mode, arrival.single);
+        if let Ok(Plan { steps, changeable: true, .. }) = &planned {
+            self.code.record(address..steps.last().map_or(address, |last| last.end()));
+        }
+        self.retire_changed();
+        let plan = planned?;
+        let mut epoch = 0;
+        for run in plan.steps.chunk_by(|step, next| step.end() == next.address) {
+            let range = run[0].address..run[run.len() - 1].end();
+            epoch =
+                epoch.max(self.code.epoch_at(range.start)).max(self.code.epoch_at(range.end - 1));
+            if let Some(region) = self.code.region(range.start)
+                && let Some(file) = &region.file
+            {
+                let range =
+                    range.start.wrapping_sub(region.bias)..range.end.wrapping_sub(region.bias);
+                self.unnamed.push(Request::Range {
+                    module: region.module,
+                    binary: file.binary.clone(),
+                    range,
+                });
+            }
+        }
+        let calls = plan.instructions.iter().map(|planned| &planned.instruction).rev();
+        let calls = calls.filter(|call| call.is_call_near() || call.is_call_near_indirect());
+        likely.extend(calls.map(|call| (call.next_ip(), true)));
+        let order = Order {
+            epoch,
+            guarded: epoch > arrival.others_epoch,
+            with_landing: arrival.computed,
+            single: arrival.single,
+            barred: self.is_barrier(address),
+        };
+        let id = self.cache.add(plan, order).ok_or(Untranslatable::InPlace)?;
+        likely.extend(self.cache.targets(id).map(|target| (target, false)));
+        Ok(id)
+    }
+
+    fn retire_changed(&mut self) {
+        self.code.changed.drain(..).for_each(|range| self.cache.retire(range));
+    }
+}

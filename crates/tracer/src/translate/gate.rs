@@ -1,0 +1,121 @@
+//! The gate, where a translated thread asks for our help and waits for it.
+//!
+//! It talks through shared words and futexes, not through traps. The kernel answers a trap whose
+//! signal is blocked by resetting that signal's handler, and a ptrace stop is ten times slower. If
+//! we are killed, a thread in the gate goes on in the original code.
+
+use coreglass_linux::shared::OWNER_DIED;
+
+use super::Point;
+use super::assembler::Assembler;
+use super::point::Held;
+use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, bell, slot};
+use crate::registers::{R8, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP, Register};
+
+const FUTEX: u64 = 202;
+const FUTEX_WAIT: u64 = 0;
+const FUTEX_WAKE: u64 = 1;
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// Those that the gate uses, and those that the server reads.
+const KEPT: [Register; 8] = [RAX, RDX, RSI, RDI, R8, R10, R11, RSP];
+
+/// Why a thread came to the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Its next fragment is missing or out of date, or its log is full.
+    Enter = 1,
+    /// The same, after a computed branch.
+    Land = 2,
+    /// It is about to make a system call that is watched.
+    SystemCall = 3,
+}
+
+/// The arena's offsets of the ways in.
+#[derive(Clone, Copy, Debug)]
+pub struct Gate {
+    /// RCX is saved, and holds the original address.
+    pub enter: usize,
+    /// Likewise.
+    pub system_call: usize,
+    /// RCX and RAX are saved, and RAX holds the original address.
+    pub miss: usize,
+}
+
+/// The gate's code, for the start of the cache. It polls `spins` times before it sleeps.
+pub fn build(arena: &Arena, spins: u32) -> (Gate, Vec<u8>, Vec<Point>) {
+    let arriving = Point { held: Held::InRcx, saved: 1 << RCX.0, ..Point::default() };
+    let mut code = Assembler::new(CODE, arriving);
+    let mut to_common = Vec::new();
+    let mut entry = |code: &mut Assembler, request: Request| {
+        let start = code.here();
+        code.store_constant(slot::REQUEST, request as u32);
+        to_common.push(code.forward(&[0xe9], 4));
+        start
+    };
+    let enter = entry(&mut code, Request::Enter);
+    let system_call = entry(&mut code, Request::SystemCall);
+    let miss = code.here();
+    code.state = Point { held: Held::InRax, saved: 1 << RCX.0 | 1 << RAX.0, ..arriving };
+    code.put(&[&[0x48, 0x89, 0xc1]]); // mov rcx, rax
+    code.state.held = Held::InRcx;
+    code.restore(RAX);
+    entry(&mut code, Request::Land);
+
+    to_common.into_iter().for_each(|hole| code.land(hole));
+    code.store(slot::ADDRESS, RCX);
+    code.store(slot::RESUME, RCX);
+    code.state.held = Held::InGate;
+    KEPT.into_iter().for_each(|register| code.save(register));
+    ring(&mut code, arena);
+    wait(&mut code, arena, spins);
+    KEPT.into_iter().chain([RCX]).for_each(|register| code.restore(register));
+    code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
+    (Gate { enter, system_call, miss }, code.bytes, code.points)
+}
+
+fn ring(code: &mut Assembler, arena: &Arena) {
+    code.store_constant(slot::WAITING, 1);
+    code.set(RDI, arena.address(BELL));
+    code.set(RCX, bell::RUNG.into());
+    code.put(&[&[0x87, 0x0f]]); // xchg [rdi], ecx
+    code.add_to_rcx(-(bell::SERVER_ASLEEP as i32));
+    let asleep = code.if_rcx_is_zero();
+    let awake = code.forward(&[0xeb], 1);
+    code.land(asleep);
+    futex(code, FUTEX_WAKE);
+    code.land(awake);
+}
+
+fn wait(code: &mut Assembler, arena: &Arena, spins: u32) {
+    code.set(RDX, u64::from(spins) + 1);
+    let poll = code.here();
+    code.with_slot(false, 0x8b, RCX, slot::WAITING);
+    let answered = code.if_rcx_is_zero();
+    code.put(&[&[0xf3, 0x90, 0x8d, 0x52, 0xff, 0x89, 0xd1]]); // pause; lea edx, [rdx-1]; mov ecx, edx
+    let tired = code.if_rcx_is_zero();
+    code.jump(poll);
+
+    code.land(tired);
+    code.set(RCX, 1);
+    code.with_slot(false, 0x87, RCX, slot::ASLEEP); // xchg, which orders it before the futex's read
+    code.load(RDI, slot::LANE);
+    code.put(&[&[0x48, 0x8d, 0xbf], &slot::WAITING.to_le_bytes()]); // lea rdi, [rdi + WAITING]
+    code.set(R10, arena.address(PATIENCE));
+    futex(code, FUTEX_WAIT);
+    code.set(RCX, arena.address(OWNER));
+    code.put(&[&[0x8b, 0x09]]); // mov ecx, [rcx]
+    code.add_to_rcx(-(OWNER_DIED as i32));
+    let orphaned = code.if_rcx_is_zero();
+    code.set(RDX, 1);
+    code.jump(poll);
+    code.land(answered);
+    code.land(orphaned);
+}
+
+/// On the word at RDI, with a value of 1.
+fn futex(code: &mut Assembler, operation: u64) {
+    code.set(RAX, FUTEX);
+    code.set(RSI, operation);
+    code.set(RDX, 1);
+    code.put(&[&SYSCALL]);
+}

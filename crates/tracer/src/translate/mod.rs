@@ -1,0 +1,103 @@
+//! Turns original code into *fragments*: copies that also log, or count, the way that they went.
+//!
+//! A fragment has one entry and follows one path, through jumps and calls and round short loops.
+//! Nothing is logged while a thread stays on that path. Each way out knows the whole path so far,
+//! and so stores its finished Intel PT packets as a constant.
+//!
+//! Added code never touches the stack or, but for the guard on changeable code, the flags. Every
+//! address in a fragment has a [`Point`] that leads back to the original registers.
+
+mod assembler;
+mod emit;
+pub mod gate;
+mod operands;
+mod plan;
+mod point;
+
+use coreglass_pt::packet::{Address, Outcomes, Packet};
+pub use emit::{Emitted, Setting, emit, emit_landing};
+pub use plan::{Plan, Source, Untranslatable, plan};
+pub use point::{Passed, Point};
+
+/// What fragments do besides running the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// They log packets.
+    Flow,
+    /// They also take the time at each call and return.
+    TimedFlow,
+    /// They count how often each way out was taken.
+    Counts,
+}
+
+/// One original instruction on a fragment's path.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub address: u64,
+    pub length: u8,
+    pub kind: StepKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepKind {
+    Plain,
+    /// A direct jump or call.
+    Jump,
+    /// One that closes a loop with no packet in it, whose rounds could not otherwise be counted.
+    Spin {
+        distance: i32,
+    },
+    Branch {
+        taken: bool,
+    },
+    Computed,
+    SystemCall,
+}
+
+impl Step {
+    pub fn end(&self) -> u64 {
+        self.address + u64::from(self.length)
+    }
+}
+
+/// The part of a fragment's path that a thread went along.
+#[derive(Clone, Copy)]
+pub struct Path<'a> {
+    pub steps: &'a [Step],
+    /// The last step is a branch that went the other way.
+    pub turned: bool,
+}
+
+impl Path<'_> {
+    /// Each step, with the way that it really went.
+    pub fn iter(self) -> impl Iterator<Item = Step> {
+        self.steps.iter().enumerate().map(move |(index, &step)| match step.kind {
+            StepKind::Branch { taken } if self.turned && index + 1 == self.steps.len() => {
+                Step { kind: StepKind::Branch { taken: !taken }, ..step }
+            }
+            _ => step,
+        })
+    }
+
+    /// Appends its packets, short of those for a computed branch or system call at its end.
+    pub fn write_packets(self, out: &mut Vec<u8>) {
+        let outcomes = self.iter().fold(Outcomes::NONE, |outcomes, step| match step.kind {
+            StepKind::Branch { taken } => outcomes.then(taken),
+            _ => outcomes,
+        });
+        Packet::Tnt(outcomes).write(out);
+        if let Some(&Step { address, kind: StepKind::Spin { distance }, .. }) = self.steps.last() {
+            // An interrupt brings a decoder up to the jump, and a pause in tracing takes it over.
+            let here = Address::whole(address);
+            let there = Address::whole(address.wrapping_add_signed(distance.into()));
+            for packet in [
+                Packet::Fup(here),
+                Packet::Tip(here),
+                Packet::Disable(there),
+                Packet::Enable(there),
+            ] {
+                packet.write(out);
+            }
+        }
+    }
+}
