@@ -24,6 +24,8 @@ pub struct Address {
 pub struct Catalog {
     pub sources: BTreeMap<u32, Source>,
     pub threads: BTreeMap<u32, Thread>,
+    /// The latest first thread of each process.
+    pub leaders: HashMap<u32, u32>,
     pub modules: HashMap<u32, Module>,
     pub lines: Lines,
     /// Each stack node's parent and address.
@@ -37,7 +39,13 @@ impl Catalog {
     pub fn define(&mut self, event: Event) {
         match event {
             Event::Source(source) => drop(self.sources.insert(source.id, source)),
-            Event::Thread(thread) => drop(self.threads.insert(thread.id, thread)),
+            Event::Thread(thread) => {
+                if thread.pid == thread.tid {
+                    let leader = self.leaders.entry(thread.pid).or_default();
+                    *leader = thread.id.max(*leader);
+                }
+                self.threads.insert(thread.id, thread);
+            }
             Event::Module(module) => drop(self.modules.insert(module.id, module)),
             Event::Text(text) => self.lines.add_text(text),
             Event::SourceMap(map) => self.lines.add_map(map),
@@ -85,6 +93,12 @@ impl Catalog {
 
     pub fn function(&self, at: Address) -> Option<&Function> {
         covering(&self.functions, at, |function| function.size)
+    }
+
+    /// The name of every function, and with `inlined` of every inlined one.
+    pub fn function_names(&self, inlined: bool) -> impl Iterator<Item = &str> {
+        let inlined = self.lines.inlined_names().filter(move |_| inlined);
+        self.functions.values().map(|function| function.name.as_str()).chain(inlined)
     }
 
     pub fn code(&self, at: Address) -> Option<&Code> {

@@ -8,6 +8,7 @@ use coreglass_model::units::{counted, duration, grouped, percent};
 use foldhash::HashSet;
 
 use crate::Selection;
+use crate::catalog::Address;
 
 /// With fewer samples, a share of a half is uncertain by more than ten points.
 const FEW_SAMPLES: u64 = 100;
@@ -31,7 +32,11 @@ impl Selection<'_> {
             lost: losses.fold(0, |sum: u64, (_, &count)| sum.saturating_add(count)),
             threads: threads.len() as u64,
             cut_stacks: self.cuts().values().sum(),
-            unnamed_samples: self.unnamed().iter().map(|&(_, count)| count).sum(),
+            unnamed_samples: self
+                .unnamed(&self.sampled_places())
+                .iter()
+                .map(|&(_, count)| count)
+                .sum(),
             duration_ns: self.profile.end_ns,
         }
     }
@@ -48,7 +53,7 @@ impl Selection<'_> {
         warnings.extend(self.unsampled_kernel_time().map(|(_, warning)| warning));
         warnings.extend(self.few_samples().filter(|_| from_samples));
         warnings.extend(self.cut_stacks());
-        warnings.extend(self.missing_names());
+        warnings.extend(self.missing_names(&self.sampled_places(), "samples"));
         warnings.extend(self.other_events());
         warnings
     }
@@ -104,39 +109,45 @@ impl Selection<'_> {
         Some(format!("{share} of stacks are cut ({}){remedy}", causes.join(", ")))
     }
 
-    /// Samples with no real name, by module and cause, most first.
-    fn unnamed(&self) -> Vec<((&str, &str), u64)> {
+    fn sampled_places(&self) -> Vec<(Address, u64)> {
+        self.samples.iter().map(|(key, tally)| (key.leaf, tally.count)).collect()
+    }
+
+    /// The counts of places with no real name, by module and cause, most first.
+    fn unnamed(&self, places: &[(Address, u64)]) -> Vec<((&str, &str), u64)> {
         let mut counts: BTreeMap<(&str, &str), u64> = BTreeMap::new();
-        for (key, tally) in &self.samples {
-            let module = self.catalog.modules.get(&key.leaf.module);
-            let cause = match (self.catalog.function(key.leaf), module) {
+        for &(place, count) in places {
+            let module = self.catalog.modules.get(&place.module);
+            let cause = match (self.catalog.function(place), module) {
                 (Some(function), _) if function.origin() == NameOrigin::Symbol => continue,
                 (_, None) => "no mapping is known at the address",
                 (_, Some(module)) => module.unreadable.as_deref().unwrap_or(match module.kind() {
                     ModuleKind::File if module.path == "[vdso]" => "the kernel strips it",
                     ModuleKind::File => "it is stripped; install its debug symbols and record again, or give them with --elf",
-                    ModuleKind::Kernel if key.leaf.offset == 0 => "ptrace cannot see inside it",
-ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see coreglass doctor",
+                    ModuleKind::Kernel if place.offset == 0 => "ptrace cannot see inside it",
+                    ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see coreglass doctor",
                     ModuleKind::Jit => "the runtime wrote no perf map or jitdump for it; try node --perf-prof or java -XX:+DumpPerfMapAtExit",
                 }),
             };
-            *counts.entry((self.catalog.module_name(key.leaf.module), cause)).or_default() +=
-                tally.count;
+            let total = counts.entry((self.catalog.module_name(place.module), cause)).or_default();
+            *total = total.saturating_add(count);
         }
         let mut counts: Vec<_> = counts.into_iter().collect();
         counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
         counts
     }
 
-    fn missing_names(&self) -> Vec<String> {
-        let unnamed = self.unnamed();
+    /// `places` are where the `things`, such as samples, are.
+    pub(crate) fn missing_names(&self, places: &[(Address, u64)], things: &str) -> Vec<String> {
+        let unnamed = self.unnamed(places);
+        let total: f64 = places.iter().map(|&(_, count)| count as f64).sum();
         // A module gets a line of its own only if it matters.
-        let notable = |&&(_, count): &&(_, u64)| count * 100 >= self.total.count;
+        let notable = |&&(_, count): &&(_, u64)| count as f64 * 100.0 >= total;
         let listed = unnamed.iter().take(MODULES_LISTED).take_while(notable).count();
         let line = |&((module, cause), count): &((&str, &str), u64)| {
             format!(
-                "{} of samples have no function name in {module}: {cause}",
-                self.share_of_samples(count)
+                "{} of {things} have no function name in {module}: {cause}",
+                percent(count as f64 / total)
             )
         };
         let mut warnings: Vec<_> = unnamed[..listed].iter().map(line).collect();
@@ -144,8 +155,8 @@ ModuleKind::Kernel => "it is unlisted code, or /proc/kallsyms is hidden; see cor
             [] => {}
             [only] => warnings.push(line(only)),
             rest => warnings.push(format!(
-                "{} of samples have no function name in {} such as {}",
-                self.share_of_samples(rest.iter().map(|&(_, count)| count).sum()),
+                "{} of {things} have no function name in {} such as {}",
+                percent(rest.iter().map(|&(_, count)| count as f64).sum::<f64>() / total),
                 counted(rest.len() as u64, "minor module"),
                 rest[0].0.0
             )),

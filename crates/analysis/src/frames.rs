@@ -63,7 +63,8 @@ impl<'a> Frames<'a> {
         }));
     }
 
-    fn at(&self, address: Address) -> Rc<[Frame<'a>]> {
+    /// The frames at an address, innermost first. There is at least one.
+    pub fn at(&self, address: Address) -> Rc<[Frame<'a>]> {
         self.resolved.borrow_mut().entry(address).or_insert_with(|| self.resolve(address)).clone()
     }
 

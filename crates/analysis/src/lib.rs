@@ -3,8 +3,10 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod call_stack;
 mod catalog;
 mod caveats;
+mod flow;
 mod frames;
 mod lines;
 pub mod mix;
@@ -14,7 +16,8 @@ mod timeline;
 mod views;
 mod waits;
 
+pub use flow::{Clock, FlowError, SliceLimits, Traced};
 pub use profile::{Filter, Profile};
 pub use selection::{Selection, UnknownEvent};
 pub use timeline::Timeline;
-pub use views::{FunctionKey, OffCpuKey, View};
+pub use views::{FunctionKey, NeedsTrace, OffCpuKey, View};

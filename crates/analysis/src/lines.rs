@@ -58,6 +58,11 @@ impl Lines {
         }
     }
 
+    pub fn inlined_names(&self) -> impl Iterator<Item = &str> {
+        let ids = self.ranges.values().flat_map(|unpacked| &unpacked.map.inline_names);
+        ids.filter_map(|id| self.texts.get(id)).map(String::as_str)
+    }
+
     /// The functions that are inlined at `at`, innermost first, each with the line that it is at;
     /// then the line in the function that holds them all.
     pub fn at(&self, at: Address) -> (Vec<(&str, Line<'_>)>, Line<'_>) {

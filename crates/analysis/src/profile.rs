@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use coreglass_model::event::{Cut, Event, Finish, LossCause, Sample, Session, Wait};
+use coreglass_model::event::{
+    Cut, Ending, Event, Finish, Kept, LossCause, Sample, Session, Tracing, Wait,
+};
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
@@ -101,6 +103,8 @@ pub struct Profile {
     pub(crate) catalog: Catalog,
     pub(crate) session: Session,
     pub(crate) finish: Option<Finish>,
+    tracing: Option<Tracing>,
+    pub(crate) endings: Vec<Ending>,
     pub(crate) notices: Vec<String>,
     pub(crate) losses: BTreeMap<LossCause, u64>,
     /// All samples that were read, by source.
@@ -139,6 +143,16 @@ impl Profile {
                 *total = total.saturating_add(loss.count);
             }
             Event::Session(session) => self.session = session,
+            Event::Tracing(tracing) => self.tracing = Some(tracing),
+            Event::Packets(packets) => {
+                self.reach(packets.end_ns);
+                self.tracing.get_or_insert_default();
+            }
+            Event::Counts(counts) => {
+                self.reach(counts.time_ns);
+                self.tracing.get_or_insert_default().set_kept(Kept::Counts);
+            }
+            Event::Ending(ending) if self.endings.len() < MAX_NOTICES => self.endings.push(ending),
             Event::Notice(notice) => self.warn(notice.text),
             Event::Progress(progress) => self.reach(progress.time_ns),
             Event::Finish(finish) => {
@@ -147,6 +161,11 @@ impl Profile {
             }
             definition => self.catalog.define(definition),
         }
+    }
+
+    /// How it was traced, if it is a trace and not samples.
+    pub fn tracing(&self) -> Option<Tracing> {
+        self.tracing
     }
 
     /// Adds a warning that every report will carry.

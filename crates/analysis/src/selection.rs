@@ -144,6 +144,9 @@ impl<'a> Selection<'a> {
         names.extend(
             self.profile.waits.keys().flat_map(|key| self.wait_frames(key)).map(|frame| frame.name),
         );
+        if self.profile.tracing().is_some() {
+            names.extend(self.catalog.function_names(self.profile.filter.inlined));
+        }
         let matched = self.functions.insert(HashSet::default());
         for wanted in &self.profile.filter.functions {
             if let Some(&exact) = names.get(wanted.as_str()) {

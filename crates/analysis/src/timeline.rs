@@ -12,19 +12,32 @@ use coreglass_model::units::{MILLISECOND, SECOND};
 use foldhash::HashMap;
 
 use crate::Selection;
+use crate::catalog::Catalog;
 use crate::frames::Frame;
 use crate::profile::{SampleKey, WaitKey};
 use crate::waits::{OpenWaits, span_within};
 
 /// Perfetto silently drops slices that are nested deeper than 511.
-const MAX_DEPTH: usize = 500;
+pub(crate) const MAX_DEPTH: usize = 500;
+
+/// A thread's track, under its process's latest name.
+pub(crate) fn track(catalog: &Catalog, id: u32) -> Track<'_> {
+    let (pid, tid) = catalog.threads.get(&id).map_or((0, 0), |thread| (thread.pid, thread.tid));
+    let leader = catalog.leaders.get(&pid).copied().unwrap_or(id);
+    Track {
+        id,
+        pid,
+        tid,
+        process_name: catalog.thread_name(leader),
+        thread_name: catalog.thread_name(id),
+    }
+}
 
 /// Replays a recording's events, a second time, into a sink.
 pub struct Timeline<'a, S> {
     selection: &'a Selection<'a>,
     sink: S,
     interval_ns: u64,
-    process_names: HashMap<u32, &'a str>,
     /// A thread that calls `exec` gets a new id in the recording, but stays on its track.
     latest_ids: HashMap<(u32, u32), u32>,
     tracks: BTreeMap<u32, OpenSlices<'a>>,
@@ -47,12 +60,10 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
     /// `selection` must come from the same events.
     pub fn new(selection: &'a Selection<'a>, sink: S) -> Self {
         let rate_hz = selection.sources.first().map_or(0, |source| source.rate_hz);
-        let leaders = selection.catalog.threads.values().filter(|thread| thread.pid == thread.tid);
         Self {
             selection,
             sink,
             interval_ns: SECOND.checked_div(rate_hz).unwrap_or(MILLISECOND).max(1),
-            process_names: leaders.map(|thread| (thread.pid, thread.name.as_str())).collect(),
             latest_ids: selection
                 .catalog
                 .threads
@@ -154,12 +165,7 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
         stack: impl FnOnce(&[&'a str]) -> (usize, Vec<&'a str>),
     ) -> io::Result<()> {
         if !self.tracks.contains_key(&thread) {
-            let catalog = self.selection.catalog;
-            let (pid, tid) =
-                catalog.threads.get(&thread).map_or((0, 0), |thread| (thread.pid, thread.tid));
-            let thread_name = catalog.thread_name(thread);
-            let process_name = self.process_names.get(&pid).copied().unwrap_or(thread_name);
-            self.sink.track(Track { id: thread, pid, tid, process_name, thread_name })?;
+            self.sink.track(track(self.selection.catalog, thread))?;
         }
         let open = self.tracks.entry(thread).or_default();
         if span.start > open.until_ns.saturating_add(self.interval_ns) {

@@ -128,7 +128,7 @@ proptest! {
         profile.close();
         let selection = Selection::new(&profile).unwrap();
         let views = [View::Summary, View::Functions(FunctionKey::Line), View::Callers, View::OffCpu(OffCpuKey::Stack), View::Mix(Grouping::Mnemonic)];
-        for table in views.into_iter().flat_map(|view| selection.report(view).tables) {
+        for table in views.into_iter().flat_map(|view| selection.report(view).unwrap().tables) {
             for row in &table.rows {
                 prop_assert_eq!(row.len(), table.columns.len());
                 let is_fraction = |cell: &Cell| !matches!(cell, Cell::Share(share) if !(0.0..=1.0).contains(share));

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coreglass_analysis::{Filter, Profile, Selection, View};
-use coreglass_model::event::Event;
+use coreglass_analysis::{Filter, Profile, Selection, Traced, View};
+use coreglass_model::event::{Event, Tracing};
 use coreglass_model::recording::{MAGIC, Reader, Writer};
 use coreglass_model::table::Report;
 use coreglass_perf::file::{ImportOptions, import, is_perf_data};
+use coreglass_pt::{Events, Image, Trace};
 use coreglass_symbols::describe::Renamer;
 use coreglass_symbols::elf::Binary;
 use flate2::read::MultiGzDecoder;
@@ -43,22 +44,39 @@ impl Input {
         Ok(Self { path: path.into(), recording, warnings })
     }
 
-    /// Adds up all events.
-    pub fn profile(&mut self, filter: Filter) -> Result<Profile> {
-        let mut profile = Profile::new(filter);
+    /// Adds up all events, and gathers the code of a trace.
+    pub fn profile(&mut self, filter: Filter) -> Result<(Profile, Image)> {
+        let (mut profile, mut image) = (Profile::new(filter), Image::default());
         let damage = self.for_each_event(|event| {
-            profile.add(event);
+            image.take(event).into_iter().for_each(|event| profile.add(event));
             Ok(())
         })?;
         self.warnings.iter().cloned().chain(damage).for_each(|warning| profile.warn(warning));
         profile.close();
-        Ok(profile)
+        Ok((profile, image))
     }
 
     /// Answers one question about the recording.
     pub fn report(&mut self, filter: Filter, view: View) -> Result<Report> {
-        let profile = self.profile(filter)?;
-        Ok(Selection::new(&profile).with_context(|| self.cannot_read())?.report(view))
+        let (profile, image) = self.profile(filter)?;
+        let selection = Selection::new(&profile).with_context(|| self.cannot_read())?;
+        let report = match profile.tracing() {
+            Some(tracing) => {
+                self.traced(&selection, tracing, &image).report(view).map_err(anyhow::Error::from)
+            }
+            None => selection.report(view).map_err(anyhow::Error::from),
+        };
+        report.with_context(|| format!("cannot show that of {}", self.path.display()))
+    }
+
+    /// The selection of a trace, with the means to decode it.
+    pub fn traced<'s, 'a>(
+        &'s mut self,
+        selection: &'s Selection<'a>,
+        tracing: Tracing,
+        image: &'s Image,
+    ) -> Traced<'s, 'a, Trace<'s>> {
+        Traced::new(selection, tracing, Trace::new(self, image, tracing.timed))
     }
 
     /// Reads from the start, and gives warnings about what had to be skipped.
@@ -71,6 +89,16 @@ impl Input {
 
     pub fn cannot_read(&self) -> String {
         cannot_read(&self.path)
+    }
+}
+
+impl Events for Input {
+    fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()> {
+        let visit = |event| {
+            visit(event);
+            Ok(())
+        };
+        self.for_each_event(visit).map(drop).map_err(io::Error::other)
     }
 }
 

@@ -61,13 +61,39 @@ pub enum Gap {
     NoCode,
 }
 
-/// When a thread had run so many instructions of a [`Stretch`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Gap {
+    /// The cause in a few words.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::Untraced => "ran untraced",
+            Self::Missing => "part of the trace is missing",
+            Self::Damaged => "the trace is damaged",
+            Self::NoCode => "code is missing from the recording",
+        }
+    }
+}
+
+/// A reading of a thread's two clocks, or the difference between two readings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Moment {
-    /// Instructions since the stretch began.
+    /// Instructions that it has run.
     pub instructions: u64,
     /// The time.
     pub time_ns: u64,
+}
+
+impl Moment {
+    /// What has passed since an earlier one.
+    pub fn since(self, earlier: Self) -> Self {
+        let instructions = self.instructions.saturating_sub(earlier.instructions);
+        Self { instructions, time_ns: self.time_ns.saturating_sub(earlier.time_ns) }
+    }
+
+    /// The moment at which `span` more has passed.
+    pub fn after(self, span: Self) -> Self {
+        let instructions = self.instructions.saturating_add(span.instructions);
+        Self { instructions, time_ns: self.time_ns.saturating_add(span.time_ns) }
+    }
 }
 
 /// A part of one thread's flow.
@@ -75,7 +101,7 @@ pub struct Moment {
 pub struct Stretch<'a> {
     /// The thread.
     pub thread: u32,
-    /// In order, from its start to its end; empty unless the visitor wants time.
+    /// From its start to its end, counting its own instructions; empty unless the visitor wants time.
     pub moments: &'a [Moment],
 }
 

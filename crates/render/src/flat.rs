@@ -8,7 +8,7 @@ pub struct Flat {
 }
 
 /// A summary's columns are fixed, so that they do not depend on which views have data.
-const SUMMARY_KEYS: [&str; 9] = [
+const SUMMARY_KEYS: [&str; 12] = [
     "view",
     "name",
     "module",
@@ -18,6 +18,23 @@ const SUMMARY_KEYS: [&str; 9] = [
     "time_share",
     "blocked_ns",
     "preempted_ns",
+    "instructions",
+    "calls",
+    "line",
+];
+
+/// Those of the view that has a stack and a list of calls for each thread.
+const LAST_CALLS_KEYS: [&str; 10] = [
+    "view",
+    "tid",
+    "name",
+    "module",
+    "line",
+    "address",
+    "caller",
+    "depth",
+    "instructions_ago",
+    "instructions",
 ];
 
 impl Flat {
@@ -30,6 +47,7 @@ impl Flat {
                 rows: table.rows.clone(),
             };
         }
+        let keys = if report.view == "last-calls" { &LAST_CALLS_KEYS[..] } else { &SUMMARY_KEYS };
         let mut rows = Vec::new();
         for table in &report.tables {
             let cell =
@@ -39,9 +57,9 @@ impl Flat {
                     None => (key == "view").then_some(table.view).into(),
                 };
             rows.extend(
-                table.rows.iter().map(|row| SUMMARY_KEYS.map(|key| cell(row, key)).to_vec()),
+                table.rows.iter().map(|row| keys.iter().map(|&key| cell(row, key)).collect()),
             );
         }
-        Self { keys: SUMMARY_KEYS.to_vec(), rows }
+        Self { keys: keys.to_vec(), rows }
     }
 }

@@ -20,27 +20,47 @@ pub(super) fn table(selection: &Selection) -> Table {
         };
         *callers.entry(caller).or_default() += tally;
     });
-    let mut callers: Vec<_> = callers.into_iter().collect();
+    let unit = format!("share of the function's {}", selection.measured());
+    finish(selection, callers.into_iter().collect(), unit, "samples")
+}
+
+/// From how many instructions ran under each caller.
+pub(crate) fn exact_table(
+    selection: &Selection,
+    callers: BTreeMap<(&str, Option<&str>), u64>,
+) -> Table {
+    let tallies =
+        callers.into_iter().map(|(name, count)| (name, Tally { count, weight: count as f64 }));
+    finish(
+        selection,
+        tallies.collect(),
+        "share of the function's instructions".into(),
+        "instructions",
+    )
+}
+
+fn finish(
+    selection: &Selection,
+    mut callers: Vec<((&str, Option<&str>), Tally)>,
+    unit: String,
+    counted: &'static str,
+) -> Table {
+    let whole = callers.iter().map(|(_, tally)| tally.weight).sum();
     callers.sort_by(|(_, a), (_, b)| b.weight.total_cmp(&a.weight));
     let row = |((name, module), tally): ((&str, Option<&str>), Tally)| {
-        vec![
-            name.into(),
-            module.into(),
-            Cell::share(tally.weight, selection.total.weight),
-            Cell::Count(tally.count),
-        ]
+        vec![name.into(), module.into(), Cell::share(tally.weight, whole), Cell::Count(tally.count)]
     };
     let functions = selection.profile.filter.functions.join(", ");
     Table {
         view: "callers",
         title: format!("Callers of {functions}"),
         method: "its callees are included, and in a recursion the outermost call counts".into(),
-        unit: format!("share of the function's {}", selection.measured()),
+        unit,
         columns: vec![
             Column::shown("name", "caller"),
             Column::shown("module", "module"),
             Column::shown("share", "share"),
-            Column::shown("samples", "samples"),
+            Column::shown(counted, counted),
         ],
         rows: callers.into_iter().map(row).collect(),
     }

@@ -5,6 +5,7 @@ use coreglass_model::text::base_name;
 use foldhash::HashMap;
 
 use crate::Selection;
+use crate::catalog::Catalog;
 use crate::frames::Frame;
 use crate::lines::Line;
 use crate::profile::Tally;
@@ -23,63 +24,136 @@ pub enum FunctionKey {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct RowKey<'a> {
+pub(crate) struct RowKey<'a> {
     pub name: &'a str,
     pub module: Option<&'a str>,
     line: Line<'a>,
     thread: u32,
 }
 
+impl<'a> RowKey<'a> {
+    /// The row that a frame belongs to, unless rows are threads or it is in no module.
+    pub fn of_code(
+        key: FunctionKey,
+        &Frame { name, module, line, .. }: &Frame<'a>,
+    ) -> Option<Self> {
+        match key {
+            FunctionKey::Function => Some(Self { name, module, ..Self::default() }),
+            FunctionKey::Line => Some(Self { name, module, line, thread: 0 }),
+            FunctionKey::Module => Some(Self { name: module?, module, ..Self::default() }),
+            FunctionKey::Thread => None,
+        }
+    }
+
+    pub fn of_thread(catalog: &'a Catalog, thread: u32) -> Self {
+        Self { name: catalog.thread_name(thread), thread, ..Self::default() }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
-pub(super) struct Cost {
-    pub own: Tally,
-    total: f64,
+pub(crate) struct Cost {
+    own: Tally,
+    total: Tally,
     /// It was seen as a function in its own right, not only inlined.
     standalone: bool,
     /// Which stack last added to `total`, so that recursion counts once.
     last_stack: usize,
 }
 
-/// Each row's cost, largest first.
-pub(super) fn costs<'a>(selection: &Selection<'a>, key: FunctionKey) -> Vec<(RowKey<'a>, Cost)> {
+impl Cost {
+    pub fn add_exact(&mut self, instructions: u64, inlined: bool) {
+        let count = self.own.count.saturating_add(instructions);
+        self.own = Tally { count, weight: count as f64 };
+        self.standalone |= !inlined;
+    }
+
+    pub fn set_exact_total(&mut self, count: u64, inlined: bool) {
+        self.total = Tally { count, weight: count as f64 };
+        self.standalone |= !inlined;
+    }
+}
+
+pub(super) fn table(selection: &Selection, key: FunctionKey) -> Table {
     let mut costs: HashMap<RowKey, Cost> = HashMap::default();
     let mut stack_number = 0;
     selection.for_each_stack(|sample, frames, tally| {
         stack_number += 1;
-        for (depth, &Frame { name, module, line, inlined }) in frames.iter().enumerate() {
-            let row = match (key, module) {
-                (FunctionKey::Function, _) => RowKey { name, module, ..RowKey::default() },
-                (FunctionKey::Line, _) => RowKey { name, module, line, thread: 0 },
-                (FunctionKey::Module, None) => continue,
-                (FunctionKey::Module, Some(name)) => RowKey { name, module, ..RowKey::default() },
-                (FunctionKey::Thread, _) => RowKey {
-                    name: selection.catalog.thread_name(sample.thread),
-                    thread: sample.thread,
-                    ..RowKey::default()
-                },
-            };
+        let thread = (key == FunctionKey::Thread)
+            .then(|| RowKey::of_thread(selection.catalog, sample.thread));
+        for (depth, frame) in frames.iter().enumerate() {
+            let Some(row) = RowKey::of_code(key, frame).or(thread) else { continue };
             let cost = costs.entry(row).or_default();
-            cost.standalone |= !inlined;
+            cost.standalone |= !frame.inlined;
             if depth == 0 {
                 cost.own += tally;
             }
             if std::mem::replace(&mut cost.last_stack, stack_number) != stack_number {
-                cost.total += tally.weight;
+                cost.total += tally;
             }
         }
     });
-    let mut costs: Vec<_> = costs.into_iter().collect();
-    costs.sort_by(|(a_key, a), (b_key, b)| {
-        b.own
-            .weight
-            .total_cmp(&a.own.weight)
-            .then(b.total.total_cmp(&a.total))
-            .then(a_key.cmp(b_key))
-    });
-    costs
+    let figures = Figures {
+        whole: selection.total.weight,
+        unit: format!("share of {}", selection.measured()),
+        has_totals: true,
+        columns: &[Column::detail("samples")],
+    };
+    lay_out(selection, key, costs, figures, |_, cost| vec![Cell::Count(cost.own.count)])
 }
 
-pub(super) fn table(selection: &Selection, key: FunctionKey) -> Table {
+/// From counts of instructions. `calls` gives those of a function's row.
+pub(crate) fn exact_table(
+    selection: &Selection,
+    key: FunctionKey,
+    costs: HashMap<RowKey, Cost>,
+    has_totals: bool,
+    calls: impl Fn(&RowKey) -> Option<u64>,
+) -> Table {
+    let has_calls = key == FunctionKey::Function;
+    let figures = Figures {
+        whole: costs.values().map(|cost| cost.own.weight).sum(),
+        unit: "share of instructions".into(),
+        has_totals,
+        columns: &[
+            Column::detail("samples"),
+            Column::shown("instructions", "instructions"),
+            Column::detail("total_instructions"),
+            Column { key: "calls", heading: has_calls.then_some("calls") },
+        ],
+    };
+    lay_out(selection, key, costs, figures, |row, cost| {
+        let calls = calls(row).filter(|_| has_calls && cost.standalone);
+        let total = has_totals.then_some(Cell::Count(cost.total.count));
+        vec![
+            Cell::Missing,
+            Cell::Count(cost.own.count),
+            total.into(),
+            calls.map(Cell::Count).into(),
+        ]
+    })
+}
+
+/// What a table's numbers are.
+struct Figures<'a> {
+    whole: f64,
+    unit: String,
+    has_totals: bool,
+    /// Those after the shares.
+    columns: &'a [Column],
+}
+
+fn lay_out(
+    selection: &Selection,
+    key: FunctionKey,
+    costs: HashMap<RowKey, Cost>,
+    Figures { whole, unit, has_totals, columns }: Figures,
+    counts: impl Fn(&RowKey, &Cost) -> Vec<Cell>,
+) -> Table {
+    let mut costs: Vec<_> = costs.into_iter().collect();
+    costs.sort_by(|(a_key, a), (b_key, b)| {
+        let larger = b.own.weight.total_cmp(&a.own.weight);
+        larger.then(b.total.weight.total_cmp(&a.total.weight)).then(a_key.cmp(b_key))
+    });
     let (heading, more): (_, &[Column]) = match key {
         FunctionKey::Function => ("function", &[Column::detail("inlined")]),
         FunctionKey::Line => (
@@ -96,22 +170,21 @@ pub(super) fn table(selection: &Selection, key: FunctionKey) -> Table {
         }
     };
     let of_code = matches!(key, FunctionKey::Function | FunctionKey::Line);
+    let shows_totals = has_totals && key != FunctionKey::Thread;
     let common = [
         Column::shown("name", heading),
         Column { key: "module", heading: of_code.then_some("module") },
         Column::shown("self_share", "self"),
-        Column { key: "total_share", heading: (key != FunctionKey::Thread).then_some("total") },
-        Column::detail("samples"),
+        Column { key: "total_share", heading: shows_totals.then_some("total") },
     ];
-    let whole = selection.total.weight;
-    let row = |(RowKey { name, module, line, thread }, cost): (RowKey, Cost)| {
+    let row = |(row @ RowKey { name, module, line, thread }, cost): (RowKey, Cost)| {
         let mut cells = vec![
             name.into(),
             module.into(),
             Cell::share(cost.own.weight, whole),
-            Cell::share(cost.total, whole),
-            Cell::Count(cost.own.count),
+            has_totals.then(|| Cell::share(cost.total.weight, whole)).into(),
         ];
+        cells.extend(counts(&row, &cost));
         match key {
             FunctionKey::Function => cells.push(Cell::Flag(!cost.standalone)),
             FunctionKey::Line if line.file.is_empty() => {
@@ -136,13 +209,13 @@ pub(super) fn table(selection: &Selection, key: FunctionKey) -> Table {
     Table {
         view: "functions",
         title: format!("By {heading}"),
-        method: if key == FunctionKey::Thread {
-            String::new()
-        } else {
+        method: if shows_totals {
             format!("self is the {heading} alone, and total includes what it calls")
+        } else {
+            String::new()
         },
-        unit: format!("share of {}", selection.measured()),
-        columns: [&common, more].concat(),
-        rows: costs(selection, key).into_iter().map(row).collect(),
+        unit,
+        columns: [&common, columns, more].concat(),
+        rows: costs.into_iter().map(row).collect(),
     }
 }

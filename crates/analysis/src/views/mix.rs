@@ -1,5 +1,7 @@
 //! The instruction mix as a table.
 
+use std::collections::BTreeMap;
+
 use coreglass_model::table::{Cell, Column, Table};
 
 use crate::Selection;
@@ -22,13 +24,6 @@ pub(super) fn table(selection: &Selection, grouping: Grouping) -> Table {
             Cell::Missing,
         ]
     };
-    let heading = match grouping {
-        Grouping::Class => "class",
-        Grouping::Width => "width",
-        Grouping::Extension => "extension",
-        Grouping::Category => "category",
-        Grouping::Mnemonic => "mnemonic",
-    };
     Table {
         view: "mix",
         title: "Instruction mix".into(),
@@ -42,11 +37,44 @@ pub(super) fn table(selection: &Selection, grouping: Grouping) -> Table {
             if timed { selection.measured() } else { "time" }
         ),
         columns: vec![
-            Column::shown("name", heading),
+            Column::shown("name", heading(grouping)),
             Column::shown("share", "instructions"),
             Column::shown("time_share", "time"),
             Column::detail("instructions"),
         ],
         rows: groups.into_iter().map(row).collect(),
+    }
+}
+
+/// From how many instructions of each group ran.
+pub(crate) fn exact_table(grouping: Grouping, groups: BTreeMap<&str, u64>) -> Table {
+    let whole = groups.values().map(|&count| count as f64).sum();
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    let row = |(name, count): (&str, u64)| {
+        vec![name.into(), Cell::share(count as f64, whole), Cell::Missing, Cell::Count(count)]
+    };
+    Table {
+        view: "mix",
+        title: "Instruction mix".into(),
+        method: "an instruction with a rep prefix counts once".into(),
+        unit: "instructions".into(),
+        columns: vec![
+            Column::shown("name", heading(grouping)),
+            Column::shown("share", "share"),
+            Column::detail("time_share"),
+            Column::shown("instructions", "instructions"),
+        ],
+        rows: groups.into_iter().map(row).collect(),
+    }
+}
+
+fn heading(grouping: Grouping) -> &'static str {
+    match grouping {
+        Grouping::Class => "class",
+        Grouping::Width => "width",
+        Grouping::Extension => "extension",
+        Grouping::Category => "category",
+        Grouping::Mnemonic => "mnemonic",
     }
 }

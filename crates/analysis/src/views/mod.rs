@@ -1,14 +1,14 @@
 //! The views of `report`, each a table.
 
-mod callers;
-mod functions;
-mod mix;
+pub(crate) mod callers;
+pub(crate) mod functions;
+pub(crate) mod mix;
 mod off_cpu;
-mod summary;
+pub(crate) mod summary;
 
 use coreglass_model::event::Counted;
-use coreglass_model::table::Report;
-use coreglass_model::units::{counted, duration};
+use coreglass_model::table::{Report, Totals};
+use coreglass_model::units::{counted, duration, grouped};
 pub use functions::FunctionKey;
 pub use off_cpu::OffCpuKey;
 
@@ -29,31 +29,62 @@ pub enum View {
     OffCpu(OffCpuKey),
     /// Which instructions ran.
     Mix(Grouping),
+    /// How long calls took.
+    Calls,
+    /// What threads did last.
+    LastCalls,
 }
 
+impl View {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Summary => "summary",
+            Self::Functions(_) => "functions",
+            Self::Callers => "callers",
+            Self::OffCpu(_) => "off-cpu",
+            Self::Mix(_) => "mix",
+            Self::Calls => "calls",
+            Self::LastCalls => "last-calls",
+        }
+    }
+}
+
+/// The view needs every call, and the recording has samples.
+#[derive(Debug, thiserror::Error)]
+#[error("it has samples, which do not show single calls; use coreglass trace")]
+pub struct NeedsTrace;
+
 impl Selection<'_> {
-    /// Answers the question.
-    pub fn report(&self, view: View) -> Report {
-        let warnings = self.warnings(!matches!(view, View::OffCpu(_)));
-        let (view, tables) = match view {
-            View::Summary => ("summary", summary::tables(self)),
-            View::Functions(key) => ("functions", vec![functions::table(self, key)]),
-            View::Callers => ("callers", vec![callers::table(self)]),
-            View::OffCpu(key) => ("off-cpu", vec![off_cpu::table(self, key)]),
-            View::Mix(grouping) => ("mix", vec![mix::table(self, grouping)]),
+    /// Answers the question from samples.
+    pub fn report(&self, view: View) -> Result<Report, NeedsTrace> {
+        let tables = match view {
+            View::Summary => summary::tables(self),
+            View::Functions(key) => vec![functions::table(self, key)],
+            View::Callers => vec![callers::table(self)],
+            View::OffCpu(key) => vec![off_cpu::table(self, key)],
+            View::Mix(grouping) => vec![mix::table(self, grouping)],
+            View::Calls | View::LastCalls => return Err(NeedsTrace),
         };
         let totals = self.totals();
-        let mut facts = vec![
-            duration(totals.duration_ns),
-            counted(totals.samples, "sample"),
-            counted(totals.threads, "thread"),
-        ];
+        let mut amount = counted(totals.samples, "sample");
         if totals.selected_samples != totals.samples {
-            facts[1] += &format!(
-                " ({} selected)",
-                coreglass_model::units::grouped(totals.selected_samples)
-            );
+            amount += &format!(" ({} selected)", grouped(totals.selected_samples));
         }
+        Ok(Report {
+            view: view.name(),
+            target: self.profile.session.target.clone(),
+            facts: self.facts(amount, &totals),
+            method: describe_sources(&self.sources),
+            warnings: self.warnings(!matches!(view, View::OffCpu(_))),
+            totals,
+            tables,
+        })
+    }
+
+    /// One line on the run, with the `amount` of evidence that there is.
+    pub(crate) fn facts(&self, amount: String, totals: &Totals) -> String {
+        let mut facts =
+            vec![duration(totals.duration_ns), amount, counted(totals.threads, "thread")];
         if let Some(finish) = &self.profile.finish {
             facts.extend(
                 finish
@@ -66,15 +97,7 @@ impl Selection<'_> {
                 finish.recorder_ns.map(|ns| format!("recorder's CPU time {}", duration(ns))),
             );
         }
-        Report {
-            view,
-            target: self.profile.session.target.clone(),
-            facts: facts.join(", "),
-            method: describe_sources(&self.sources),
-            warnings,
-            totals,
-            tables,
-        }
+        facts.join(", ")
     }
 
     /// What the weights of the selected samples add up to.

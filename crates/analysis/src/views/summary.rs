@@ -38,7 +38,7 @@ pub(super) fn tables(selection: &Selection) -> Vec<Table> {
 }
 
 /// The first rows, and any later one that holds much of the time, as the mix's kernel row may.
-fn top(mut table: Table, count: usize) -> Table {
+pub(crate) fn top(mut table: Table, count: usize) -> Table {
     let time = table.columns.iter().position(|column| column.key == "time_share");
     let holds_time =
         |row: &Vec<Cell>| time.is_some_and(|time| matches!(row[time], Cell::Share(0.05..)));

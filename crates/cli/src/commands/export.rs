@@ -3,10 +3,12 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use coreglass_analysis::{Selection, Timeline};
-use coreglass_model::units::counted;
+use coreglass_analysis::{Clock, FlowError, Selection, SliceLimits, Timeline};
+use coreglass_model::event::Kept;
+use coreglass_model::flow::Moment;
+use coreglass_model::units::{counted, parse_duration};
 use coreglass_render::{folded, perfetto};
 
 use super::DEFAULT_RECORDING;
@@ -20,6 +22,7 @@ const COMFORTABLE_SLICES: u64 = 5_000_000;
 const EXAMPLES: &str = "\
 Examples:
   coreglass export --to perfetto -o trace.pftrace
+  coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
   coreglass export --to folded | inferno-flamegraph > flame.svg";
 
 #[derive(Args)]
@@ -35,14 +38,57 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
+    slices: Slices,
+    #[command(flatten)]
     filters: Filters,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The timeline of a trace")]
+struct Slices {
+    /// What the horizontal axis is
+    #[arg(long, value_enum, default_value_t = ClockName::Wall)]
+    clock: ClockName,
+    /// Leave out calls that are shorter than this, such as 10us
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    min_duration: Option<u64>,
+    /// Leave out calls of fewer instructions than this
+    #[arg(long, value_name = "N")]
+    min_instructions: Option<u64>,
+    /// Leave out the shortest calls until there are no more than this
+    #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = clap::value_parser!(u64).range(1..))]
+    max_slices: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum ClockName {
+    /// The time under tracing, which is not native time
+    Wall,
+    /// Each thread's own instructions, one to a nanosecond
+    Instructions,
+}
+
+impl Slices {
+    fn limits(&self) -> SliceLimits {
+        SliceLimits {
+            clock: match self.clock {
+                ClockName::Wall => Clock::Wall,
+                ClockName::Instructions => Clock::Instructions,
+            },
+            floor: Moment {
+                instructions: self.min_instructions.unwrap_or(0),
+                time_ns: self.min_duration.unwrap_or(0),
+            },
+            most: self.max_slices,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
     /// A timeline for ui.perfetto.dev, with a track for each thread
     Perfetto,
-    /// Stacks with sample counts, for flame graph tools and speedscope
+    /// Stacks with counts of samples or instructions, for flame graph tools and speedscope
     Folded,
 }
 
@@ -53,21 +99,50 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let filter = arguments.filters.to_filter()?;
     let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
-    let profile = input.profile(filter)?;
+    let (profile, image) = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
-    let mut warnings = selection.warnings(true);
-    destination::write_to(arguments.output.as_deref(), |out| match arguments.to {
-        Format::Folded => Ok(folded::write(&selection.folded(), out)?),
-        Format::Perfetto => {
-            let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out));
-            input.for_each_event(|event| timeline.add(&event))?;
-            let slices = timeline.finish()?.finish()?;
-            if slices > COMFORTABLE_SLICES {
-                let slices = counted(slices, "slice");
-                warnings.push(format!("{slices} may be more than the viewer opens; narrow it with --from, --until or --thread"));
+    let (limits, mut warnings) = (arguments.slices.limits(), Vec::new());
+    if profile.tracing().is_none()
+        && (limits.clock != Clock::Wall || limits.floor != Moment::default())
+    {
+        bail!("--clock, --min-duration and --min-instructions need a trace, and this has samples");
+    } else if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
+        bail!("cannot export {}: {}", arguments.file.display(), FlowError::NeedsFlow("an export"));
+    }
+    // Not wrapped, so that a closed pipe is still seen to be one.
+    let plain = |error| match error {
+        FlowError::Io(error) => anyhow::Error::from(error),
+        other => other.into(),
+    };
+    destination::write_to(arguments.output.as_deref(), |out| {
+        match (arguments.to, profile.tracing()) {
+            (Format::Folded, Some(tracing)) => {
+                let traced = input.traced(&selection, tracing, &image);
+                warnings = traced.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
             }
-            Ok(())
+            (Format::Perfetto, Some(tracing)) => {
+                let (traced, writer) =
+                    (input.traced(&selection, tracing, &image), perfetto::Writer::new(out));
+                let (writer, notes) = traced.timeline(limits, writer).map_err(plain)?;
+                writer.finish()?;
+                warnings = notes;
+            }
+            (Format::Folded, None) => {
+                warnings = selection.warnings(true);
+                folded::write(&selection.folded(), out)?;
+            }
+            (Format::Perfetto, None) => {
+                warnings = selection.warnings(true);
+                let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out));
+                input.for_each_event(|event| timeline.add(&event))?;
+                let slices = timeline.finish()?.finish()?;
+                if slices > COMFORTABLE_SLICES {
+                    let slices = counted(slices, "slice");
+                    warnings.push(format!("{slices} may be more than the viewer opens; narrow it with --from, --until or --thread"));
+                }
+            }
         }
+        Ok(())
     })?;
     warnings.iter().for_each(|warning| terminal::say(warning));
     Ok(())

@@ -3,10 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coreglass_analysis::mix::Grouping;
-use coreglass_analysis::{FunctionKey, OffCpuKey, Selection, View};
+use coreglass_analysis::{FunctionKey, OffCpuKey, View};
 use coreglass_render::text::Screen;
 use coreglass_render::{csv, json, text};
 
@@ -51,7 +51,7 @@ pub struct Arguments {
 enum ViewName {
     /// Findings, and the top of each view
     Summary,
-    /// Where the time went, by function, line, module or thread
+    /// Where the time or the instructions went, by function, line, module or thread
     Functions,
     /// Who called the --function
     Callers,
@@ -59,6 +59,10 @@ enum ViewName {
     OffCpu,
     /// Which instructions ran, by class, width, extension, category or mnemonic
     Mix,
+    /// From a trace: each function's calls, and percentiles of their length
+    Calls,
+    /// From a trace: where threads stopped or crashed, and the calls before that
+    LastCalls,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -74,6 +78,8 @@ impl ViewName {
         match self {
             Self::Summary => &[("", View::Summary)],
             Self::Callers => &[("", View::Callers)],
+            Self::Calls => &[("", View::Calls)],
+            Self::LastCalls => &[("", View::LastCalls)],
             Self::Functions => &[
                 ("function", View::Functions(FunctionKey::Function)),
                 ("line", View::Functions(FunctionKey::Line)),
@@ -119,9 +125,7 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (view, filter) = (arguments.view()?, arguments.filters.to_filter()?);
-    let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
-    let profile = input.profile(filter)?;
-    let report = Selection::new(&profile).with_context(|| input.cannot_read())?.report(view);
+    let report = Input::open(&arguments.file, &arguments.filters.elf)?.report(filter, view)?;
     let screen = if arguments.output.is_some() {
         terminal::NO_SCREEN
     } else {

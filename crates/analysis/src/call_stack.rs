@@ -1,0 +1,358 @@
+//! The call-stack machine: from the blocks that a thread ran to the calls that it made.
+//!
+//! It knows no architecture and no stack pointer. All that it has is how each block was left and
+//! where the next one starts, so each rule says what such a step most plausibly was.
+
+use std::collections::VecDeque;
+
+use coreglass_model::flow::{Exit, Gap, Moment};
+
+/// Deeper than any real stack. Frames pile up like this only if their ends are missed.
+const MAX_DEPTH: usize = 1 << 20;
+/// How far down a stack a jump is looked for, so that jumps that match nothing stay cheap.
+const SEARCHED: usize = 1 << 16;
+/// Stacks that were switched away from are remembered, and their top frames searched.
+const MAX_PARKED: usize = 512;
+const PARKED_SEARCHED: usize = 12;
+
+/// A block, as far as calls are concerned. Addresses may be in any numbering, but are never 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    /// Its first address.
+    pub start: u64,
+    /// The address after it.
+    pub end: u64,
+    /// The function that it starts in.
+    pub function: u32,
+    /// Where in that function it starts.
+    pub position: Position,
+    /// How it is left.
+    pub exit: Exit,
+    /// Its function is known to switch stacks by a jump.
+    pub switches: bool,
+    /// What the frames of the calls that it makes remember it by.
+    pub site: u32,
+}
+
+/// Where in its function a block starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    /// At the first instruction.
+    Start,
+    /// At a later one.
+    Inside,
+    /// The function's bounds are unknown.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Call,
+    /// A call to the inside of a function, which a retpoline makes in order to jump by returning.
+    Thunk,
+    /// A signal's or an interrupt's.
+    Handler,
+    /// What a handler returns to, which asks the kernel to resume the interrupted code.
+    Restorer,
+}
+
+/// A function that is running, or waiting for one that it called.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    /// The function.
+    pub function: u32,
+    /// The [`Place::site`] that it was called from, if that is known.
+    pub site: Option<u32>,
+    returns_to: u64,
+    kind: Kind,
+    /// When it was called, moved on by any time that its stack was parked.
+    called: Option<Moment>,
+}
+
+/// A caller that a stack has before its first block, as a later return shows.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    /// Its function.
+    pub function: u32,
+    /// Its call.
+    pub site: u32,
+    /// The address after that call.
+    pub returns_to: u64,
+}
+
+/// Follows a thread's stack. Opens and closes always nest.
+pub trait Observer {
+    /// The thread's own clocks.
+    fn now(&mut self) -> Moment;
+    /// A frame is now on top. Unless it is `called`, it was running already.
+    fn open(&mut self, frame: &Frame, called: bool);
+    /// The top frame is gone. `took` is the length of a call that was seen from start to end.
+    fn close(&mut self, frame: &Frame, took: Option<Moment>);
+    /// A stack starts to be known. Gives its callers, innermost first, if a replay has shown them.
+    fn callers(&mut self, born: u64) -> Vec<Caller>;
+    /// The stack that was `born` at that count of instructions has returned past its first frame.
+    fn found_caller(&mut self, born: u64);
+    /// The last step fits more than one history, and one was chosen.
+    fn guessed(&mut self);
+}
+
+#[derive(Default)]
+struct Stack {
+    frames: Vec<Frame>,
+    born: u64,
+}
+
+/// One thread's calls.
+#[derive(Default)]
+pub struct CallStack {
+    current: Stack,
+    /// Each with when it was left, the oldest first.
+    parked: VecDeque<(Stack, Moment)>,
+    last: Option<Place>,
+    /// Something ran untraced since the last block.
+    skipped: bool,
+}
+
+impl CallStack {
+    /// The frames, outermost first.
+    pub fn frames(&self) -> &[Frame] {
+        &self.current.frames
+    }
+
+    /// The thread is about to run `place`.
+    #[inline]
+    pub fn step(&mut self, place: &Place, observer: &mut impl Observer) {
+        match self.last.replace(*place) {
+            Some(last) if last.exit == Exit::Direct && last.function == place.function => {}
+            Some(last) => self.transfer(&last, place, observer),
+            None => self.begin(place, observer),
+        }
+    }
+
+    /// Something unknown ran. What was known before is given up, unless it was a brief pause.
+    pub fn gap(&mut self, gap: Gap, observer: &mut impl Observer) {
+        match &mut self.last {
+            Some(last) if gap == Gap::Untraced => (last.exit, self.skipped) = (Exit::Kernel, true),
+            _ => self.finish(observer),
+        }
+    }
+
+    /// The trace ends, and its open frames with it.
+    pub fn finish(&mut self, observer: &mut impl Observer) {
+        self.current.frames.drain(..).rev().for_each(|frame| observer.close(&frame, None));
+        (self.last, self.skipped) = (None, false);
+    }
+
+    fn transfer(&mut self, last: &Place, place: &Place, observer: &mut impl Observer) {
+        match last.exit {
+            Exit::Call if place.position == Position::Inside => {
+                self.call(last, place, Kind::Thunk, observer)
+            }
+            Exit::Call => self.call(last, place, Kind::Call, observer),
+            Exit::Return => self.returned(place, observer),
+            Exit::Direct => self.jump(place, observer),
+            Exit::Computed if last.switches && place.position == Position::Start => {
+                self.park(observer);
+                self.begin(place, observer);
+            }
+            Exit::Computed if last.function == place.function => {}
+            Exit::Computed => self.computed_jump(place, observer),
+            Exit::Kernel => self.left_kernel(last, place, observer),
+        }
+    }
+
+    fn begin(&mut self, place: &Place, observer: &mut impl Observer) {
+        let now = observer.now();
+        self.current.born = now.instructions;
+        let mut frame =
+            Frame { function: 0, site: None, returns_to: 0, kind: Kind::Call, called: None };
+        for caller in observer.callers(now.instructions).into_iter().rev() {
+            self.push(Frame { function: caller.function, ..frame }, observer);
+            (frame.site, frame.returns_to) = (Some(caller.site), caller.returns_to);
+        }
+        let called = (place.position == Position::Start).then_some(now);
+        self.push(Frame { function: place.function, called, ..frame }, observer);
+    }
+
+    fn call(&mut self, from: &Place, place: &Place, kind: Kind, observer: &mut impl Observer) {
+        if self.current.frames.len() == MAX_DEPTH {
+            self.finish(observer);
+            self.last = Some(*place);
+            observer.guessed();
+            return self.begin(place, observer);
+        }
+        let called = (kind != Kind::Thunk).then(|| observer.now());
+        self.push(
+            Frame {
+                function: place.function,
+                site: Some(from.site),
+                returns_to: from.end,
+                kind,
+                called,
+            },
+            observer,
+        );
+    }
+
+    /// A tail call ends its caller, whose place it takes. So does a jump into another function.
+    fn jump(&mut self, place: &Place, observer: &mut impl Observer) {
+        if self.top().is_some_and(|top| top.function != place.function)
+            && let Some(old) = self.pop(observer)
+        {
+            let called = (place.position == Position::Start).then(|| observer.now());
+            self.push(Frame { function: place.function, called, ..old }, observer);
+        }
+    }
+
+    /// To the inside of another function, it is a `longjmp`, an exception or a switch of stacks.
+    fn computed_jump(&mut self, place: &Place, observer: &mut impl Observer) {
+        let resolved = place.position != Position::Start
+            && (self.resume_at(place, observer)
+                || place.position == Position::Inside && self.unwind_to(place, observer));
+        if !resolved {
+            self.jump(place, observer);
+        }
+    }
+
+    fn returned(&mut self, place: &Place, observer: &mut impl Observer) {
+        let Some(&top) = self.top() else { return self.begin(place, observer) };
+        if top.kind == Kind::Handler {
+            self.pop(observer);
+            let restorer =
+                Frame { function: place.function, kind: Kind::Restorer, called: None, ..top };
+            self.push(restorer, observer);
+        } else if top.returns_to == place.start {
+            self.pop(observer);
+            // A call that never returns may be the last instruction of its function.
+            self.jump(place, observer);
+        } else if self.resume_at(place, observer) {
+        } else if top.kind == Kind::Thunk {
+            self.pop(observer);
+            self.computed_jump(place, observer);
+        } else if top.returns_to == 0 && place.position != Position::Start {
+            self.pop(observer);
+            observer.found_caller(self.current.born);
+            self.push(Frame { function: place.function, called: None, ..top }, observer);
+        } else if place.position != Position::Inside || !self.unwind_to(place, observer) {
+            self.park(observer);
+            self.begin(place, observer);
+        }
+    }
+
+    fn left_kernel(&mut self, last: &Place, place: &Place, observer: &mut impl Observer) {
+        let Some(&top) = self.top() else { return self.begin(place, observer) };
+        if std::mem::take(&mut self.skipped) {
+            if top.function != place.function {
+                self.finish(observer);
+                self.last = Some(*place);
+                self.begin(place, observer);
+            }
+        } else if place.start == last.end {
+            self.jump(place, observer);
+        } else if top.kind == Kind::Restorer {
+            self.pop(observer);
+            if place.start != top.returns_to && place.position == Position::Start {
+                // The handler has made it look as if the interrupted code had called this.
+                let called = Some(observer.now());
+                self.push(
+                    Frame { function: place.function, kind: Kind::Call, called, ..top },
+                    observer,
+                );
+            } else if self.top().is_some_and(|top| top.function != place.function) {
+                self.computed_jump(place, observer);
+            }
+        } else if place.position == Position::Start
+            || top.function != place.function && place.position == Position::Unknown
+        {
+            self.call(last, place, Kind::Handler, observer);
+        } else if top.function != place.function {
+            self.computed_jump(place, observer);
+        }
+    }
+
+    /// Ends the call that returns to `place`, on this stack or a parked one, and all above it.
+    fn resume_at(&mut self, place: &Place, observer: &mut impl Observer) -> bool {
+        let depth_in = |stack: &Stack, most| {
+            stack.frames.iter().rev().take(most).position(|frame| frame.returns_to == place.start)
+        };
+        let mut depth = depth_in(&self.current, SEARCHED);
+        if depth.is_none() {
+            let matches = self.parked.iter().enumerate();
+            let matches: Vec<_> = matches
+                .filter_map(|(index, (stack, _))| Some((depth_in(stack, PARKED_SEARCHED)?, index)))
+                .collect();
+            // Schedulers take turns, so of equals the one that has waited longest is likeliest.
+            let Some(&(found, index)) = matches.iter().min() else { return false };
+            if matches
+                .iter()
+                .any(|&(_, other)| !same_calls(&self.parked[other].0, &self.parked[index].0))
+            {
+                observer.guessed();
+            }
+            self.switch_to(index, observer);
+            depth = Some(found);
+        }
+        depth.into_iter().flat_map(|depth| 0..=depth).for_each(|_| _ = self.pop(observer));
+        self.jump(place, observer);
+        true
+    }
+
+    /// Ends the calls above the innermost frame of `place`'s function, if it has one.
+    fn unwind_to(&mut self, place: &Place, observer: &mut impl Observer) -> bool {
+        let mut below = self.current.frames.iter().rev().take(SEARCHED).skip(1);
+        let Some(depth) = below.position(|frame| frame.function == place.function) else {
+            return false;
+        };
+        if below.any(|frame| frame.function == place.function) {
+            observer.guessed();
+        }
+        (0..=depth).for_each(|_| _ = self.pop(observer));
+        true
+    }
+
+    fn park(&mut self, observer: &mut impl Observer) {
+        let stack = std::mem::take(&mut self.current);
+        stack.frames.iter().rev().for_each(|frame| observer.close(frame, None));
+        if stack.frames.len() > 1 {
+            if self.parked.len() == MAX_PARKED {
+                self.parked.pop_front();
+            }
+            self.parked.push_back((stack, observer.now()));
+        }
+    }
+
+    fn switch_to(&mut self, index: usize, observer: &mut impl Observer) {
+        let Some((mut stack, left)) = self.parked.remove(index) else { return };
+        self.park(observer);
+        let away = observer.now().since(left);
+        for frame in &mut stack.frames {
+            frame.called = frame.called.map(|called| called.after(away));
+            observer.open(frame, false);
+        }
+        self.current = stack;
+    }
+
+    fn top(&self) -> Option<&Frame> {
+        self.current.frames.last()
+    }
+
+    #[inline]
+    fn push(&mut self, frame: Frame, observer: &mut impl Observer) {
+        observer.open(&frame, frame.called.is_some());
+        self.current.frames.push(frame);
+    }
+
+    #[inline]
+    fn pop(&mut self, observer: &mut impl Observer) -> Option<Frame> {
+        let frame = self.current.frames.pop()?;
+        let took = frame.called.map(|called| observer.now().since(called));
+        observer.close(&frame, took);
+        Some(frame)
+    }
+}
+
+fn same_calls(one: &Stack, other: &Stack) -> bool {
+    let addresses =
+        |stack: &'_ Stack| stack.frames.iter().map(|frame| frame.returns_to).collect::<Vec<_>>();
+    one.frames.len() == other.frames.len() && addresses(one) == addresses(other)
+}

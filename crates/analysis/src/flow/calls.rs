@@ -1,0 +1,165 @@
+//! How long each function's calls took.
+
+use coreglass_model::flow::Moment;
+use coreglass_model::table::{Cell, Column, Table};
+use foldhash::HashMap;
+
+use super::follow::{Context, Measure};
+use super::histogram::Histogram;
+use super::places::{Lazily, Name, Places};
+use crate::call_stack::Frame;
+
+/// One function's calls.
+#[derive(Clone, Default)]
+pub struct Lengths {
+    pub calls: u64,
+    /// While it had any frame, and so with a recursion counted once. `None` if not measured.
+    total: Option<Moment>,
+    instructions: Histogram,
+    time_ns: Histogram,
+}
+
+impl Lengths {
+    pub fn only(calls: u64) -> Self {
+        Self { calls, ..Self::default() }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.calls += other.calls;
+        self.total =
+            other.total.map(|more| self.total.unwrap_or_default().after(more)).or(self.total);
+        self.instructions.merge(&other.instructions);
+        self.time_ns.merge(&other.time_ns);
+    }
+}
+
+pub struct Calls {
+    timed: bool,
+    functions: Lazily<Lengths>,
+    /// By thread, and for each of its frames: when it opened, unless the filters leave it out.
+    opened: HashMap<u32, Vec<Option<Moment>>>,
+    stack: Vec<Option<Moment>>,
+    thread: u32,
+    /// How many selected frames of the present thread each function has.
+    depths: Lazily<u32>,
+}
+
+impl Calls {
+    pub fn new(timed: bool) -> Self {
+        let (functions, opened, stack, depths) = Default::default();
+        Self { timed, functions, opened, stack, thread: 0, depths }
+    }
+
+    pub fn finish(mut self, places: Places<'_>) -> Vec<(Name<'_>, Lengths)> {
+        let named = (0..).zip(places.functions.all);
+        named
+            .map(|(id, name)| (name, std::mem::take(self.functions.get(id, Lengths::default))))
+            .collect()
+    }
+}
+
+impl<'a> Measure<'a> for Calls {
+    fn wants_time(&self) -> bool {
+        self.timed
+    }
+
+    fn turn(&mut self, context: &mut Context<'a>, old: &[Frame], new: &[Frame]) {
+        old.iter().for_each(|frame| *self.depths.get(frame.function, || 0) = 0);
+        let stack = self.opened.remove(&context.at.thread).unwrap_or_default();
+        self.opened.insert(self.thread, std::mem::replace(&mut self.stack, stack));
+        self.thread = context.at.thread;
+        for (frame, opened) in new.iter().zip(&self.stack) {
+            *self.depths.get(frame.function, || 0) += u32::from(opened.is_some());
+        }
+    }
+
+    #[inline]
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+        let selected = context.in_window() && context.wants(frame.function);
+        self.stack.push(selected.then(|| context.now()));
+        if selected {
+            *self.depths.get(frame.function, || 0) += 1;
+            self.functions.get(frame.function, Lengths::default).calls += u64::from(called);
+        }
+    }
+
+    #[inline]
+    fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>) {
+        let Some(opened) = self.stack.pop().flatten() else { return };
+        let (lengths, depth) = (
+            self.functions.get(frame.function, Lengths::default),
+            self.depths.get(frame.function, || 1),
+        );
+        *depth -= 1;
+        if *depth == 0 {
+            lengths.total =
+                Some(lengths.total.unwrap_or_default().after(context.now().since(opened)));
+        }
+        if let Some(took) = took {
+            lengths.instructions.add(took.instructions);
+            if self.timed {
+                lengths.time_ns.add(took.time_ns);
+            }
+        }
+    }
+}
+
+pub fn table(mut functions: Vec<(Name, Lengths)>, timed: bool, method: String) -> Table {
+    let total = |lengths: &Lengths| {
+        lengths.total.map(|total| if timed { total.time_ns } else { total.instructions })
+    };
+    functions.retain(|(_, lengths)| lengths.calls > 0);
+    functions.sort_by(|(a_name, a), (b_name, b)| {
+        (total(b), b.calls, a_name).cmp(&(total(a), a.calls, b_name))
+    });
+    let measured = functions.iter().any(|(_, lengths)| lengths.total.is_some());
+    let row = |((name, module), lengths): (Name, Lengths)| {
+        let mut cells = vec![name.into(), module.into(), Cell::Count(lengths.calls)];
+        cells.push(lengths.total.map(|total| Cell::Count(total.instructions)).into());
+        cells.extend(
+            lengths
+                .instructions
+                .percentiles([50, 99, 100])
+                .map(|value| value.map(Cell::Count).into()),
+        );
+        cells.push(
+            lengths.total.filter(|_| timed).map(|total| Cell::Nanoseconds(total.time_ns)).into(),
+        );
+        cells.extend(
+            lengths
+                .time_ns
+                .percentiles([50, 99, 100])
+                .map(|value| value.map(Cell::Nanoseconds).into()),
+        );
+        cells
+    };
+    let group = |keys: [&'static str; 4], shown: bool| {
+        keys.into_iter()
+            .zip(["total", "p50", "p99", "max"])
+            .map(move |(key, heading)| Column { key, heading: shown.then_some(heading) })
+    };
+    let columns = [
+        Column::shown("name", "function"),
+        Column::shown("module", "module"),
+        Column::shown("calls", "calls"),
+    ]
+    .into_iter()
+    .chain(group(
+        ["total_instructions", "p50_instructions", "p99_instructions", "max_instructions"],
+        measured && !timed,
+    ))
+    .chain(group(["total_ns", "p50_ns", "p99_ns", "max_ns"], timed));
+    Table {
+        view: "calls",
+        title: "Calls".into(),
+        method,
+        unit: match (measured, timed) {
+            (false, _) => "calls",
+            (true, false) => "instructions a call",
+            (true, true) => "time a call under tracing, which is not native time",
+        }
+        .into(),
+        columns: columns.collect(),
+        rows: functions.into_iter().map(row).collect(),
+    }
+}

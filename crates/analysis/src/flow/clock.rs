@@ -1,0 +1,68 @@
+//! The time at any instruction, in proportion between the moments that a trace has.
+
+use std::ops::Range;
+
+use coreglass_model::flow::Moment;
+
+/// The moments of one stretch, in the thread's own count of instructions.
+#[derive(Default)]
+pub struct Timetable {
+    moments: Vec<Moment>,
+    /// The first moment that is not before the last question.
+    next: usize,
+}
+
+impl Timetable {
+    /// The stretch begins once the thread has run `before` instructions, no earlier than `floor_ns`.
+    pub fn load(&mut self, moments: &[Moment], before: u64, floor_ns: u64) {
+        let shift = |moment: &Moment| Moment {
+            instructions: before + moment.instructions,
+            time_ns: moment.time_ns.max(floor_ns),
+        };
+        self.moments.clear();
+        self.moments.extend(moments.iter().map(shift));
+        self.next = 0;
+    }
+
+    pub fn end_ns(&self) -> u64 {
+        self.moments.last().map_or(0, |moment| moment.time_ns)
+    }
+
+    /// The time once so many instructions have run. The count must not go back.
+    #[inline]
+    pub fn time_ns(&mut self, instructions: u64) -> u64 {
+        while self.moments.get(self.next).is_some_and(|next| next.instructions < instructions) {
+            self.next += 1;
+        }
+        match (self.next.checked_sub(1), self.moments.get(self.next)) {
+            (Some(before), Some(after)) if after.instructions > instructions => {
+                let (before, span) = (self.moments[before], after.since(self.moments[before]));
+                let part = (instructions - before.instructions) as f64 / span.instructions as f64;
+                (before.time_ns + (span.time_ns as f64 * part) as u64).min(after.time_ns)
+            }
+            (_, Some(after)) => after.time_ns,
+            (_, None) => self.end_ns(),
+        }
+    }
+
+    /// The counts of instructions at which the time is within `window_ns`.
+    pub fn within(&self, window_ns: &Range<u64>) -> Range<u64> {
+        let count_at = |time_ns: u64| {
+            let next = self.moments.partition_point(|moment| moment.time_ns < time_ns);
+            match (next.checked_sub(1), self.moments.get(next)) {
+                (None, _) => 0,
+                (_, None) => u64::MAX,
+                (Some(before), Some(after)) => {
+                    let (before, span) = (self.moments[before], after.since(self.moments[before]));
+                    let part = (time_ns - before.time_ns) as f64 / span.time_ns as f64;
+                    before.instructions + (span.instructions as f64 * part) as u64
+                }
+            }
+        };
+        if self.moments.is_empty() {
+            0..u64::MAX
+        } else {
+            count_at(window_ns.start)..count_at(window_ns.end)
+        }
+    }
+}

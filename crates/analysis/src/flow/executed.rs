@@ -1,0 +1,92 @@
+//! How often each instruction ran, and what follows from that alone.
+
+use coreglass_isa::{Flow, Instruction};
+use coreglass_model::flow::{Block, Exit, Runs, Tallies};
+use foldhash::HashMap;
+
+use super::places::{Name, Part};
+use crate::Selection;
+use crate::catalog::Address;
+
+/// Blocks, and how often threads ran them.
+#[derive(Default)]
+pub struct Executed {
+    blocks: Vec<Block>,
+    /// By index in `blocks` and by [`Part`], each thread's runs.
+    runs: HashMap<(u32, bool), Vec<(u32, Runs)>>,
+}
+
+impl Executed {
+    /// Without stacks, a function filter can only select the function's own instructions.
+    pub fn add(&mut self, tallies: Tallies, part_of: impl Fn(u32) -> (u32, Part)) {
+        let first = self.blocks.len() as u32;
+        self.blocks.extend(tallies.blocks);
+        for ((thread, id), runs) in tallies.runs {
+            let (block, part) = part_of(id);
+            self.runs.entry((first + block, part == Part::Whole)).or_default().push((thread, runs));
+        }
+    }
+
+    /// Visits each selected instruction with its address, and each thread's runs of it.
+    pub fn for_each(
+        &self,
+        selection: &Selection,
+        mut visit: impl FnMut(Address, &Instruction, &[(u32, Runs)]),
+    ) {
+        for (&(block, whole), runs) in &self.runs {
+            let Block { module, address, arch, ref code, .. } = self.blocks[block as usize];
+            for instruction in coreglass_isa::decode_all(arch, code, address) {
+                let at = Address { module, offset: instruction.address };
+                if whole
+                    || selection.functions.is_none()
+                    || selection.has_stack(&selection.frames.at(at))
+                {
+                    visit(at, &instruction, runs);
+                }
+            }
+        }
+    }
+
+    /// A function was called as often as its first instruction ran, less its own jumps to there.
+    pub fn calls<'a>(&self, selection: &Selection<'a>) -> HashMap<Name<'a>, u64> {
+        let name = |at| {
+            selection
+                .frames
+                .at(at)
+                .last()
+                .map(|frame| (frame.name, frame.module))
+                .unwrap_or_default()
+        };
+        let is_start = |at: Address| {
+            selection.catalog.function(at).is_some_and(|function| function.start == at.offset)
+        };
+        let mut calls: HashMap<Name, i128> = HashMap::default();
+        self.for_each(selection, |at, _, runs| {
+            if is_start(at) {
+                *calls.entry(name(at)).or_default() += i128::from(times(runs));
+            }
+        });
+        for (&(block, _), runs) in &self.runs {
+            let Block { module, address, arch, ref code, exit, .. } = self.blocks[block as usize];
+            if let Some(last) = coreglass_isa::decode_all(arch, code, address)
+                .last()
+                .filter(|_| exit == Exit::Direct)
+                && let Flow::Branch(offset) | Flow::Jump(Some(offset)) = last.flow
+                && is_start(Address { module, offset })
+                && let own = name(Address { module, offset: last.address })
+                && own == name(Address { module, offset })
+            {
+                *calls.entry(own).or_default() -=
+                    runs.iter().map(|(_, runs)| i128::from(runs.taken)).sum::<i128>();
+            }
+        }
+        calls
+            .into_iter()
+            .map(|(name, calls)| (name, calls.clamp(0, u64::MAX.into()) as u64))
+            .collect()
+    }
+}
+
+pub fn times(runs: &[(u32, Runs)]) -> u64 {
+    runs.iter().fold(0, |sum, (_, runs)| sum.saturating_add(runs.times))
+}

@@ -1,0 +1,78 @@
+//! Percentiles of any number of values, in bounded memory.
+
+use foldhash::HashMap;
+
+/// Values are told apart to one part in 128, and so exactly below 256.
+const PRECISION_BITS: u32 = 7;
+
+#[derive(Clone, Copy)]
+pub struct Bucket {
+    pub count: u64,
+    pub largest: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Histogram(HashMap<u16, Bucket>);
+
+impl Histogram {
+    #[inline]
+    pub fn add(&mut self, value: u64) {
+        let shift = (value | 1).ilog2().saturating_sub(PRECISION_BITS);
+        let key = (shift << PRECISION_BITS) as u16 + (value >> shift) as u16;
+        self.put(key, Bucket { count: 1, largest: value });
+    }
+
+    #[inline]
+    fn put(&mut self, key: u16, Bucket { count, largest }: Bucket) {
+        let bucket = self.0.entry(key).or_insert(Bucket { count: 0, largest });
+        (bucket.count, bucket.largest) = (bucket.count + count, bucket.largest.max(largest));
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&key, &bucket)| self.put(key, bucket));
+    }
+
+    /// Smallest first.
+    pub fn buckets(&self) -> Vec<Bucket> {
+        let mut buckets: Vec<_> = self.0.values().copied().collect();
+        buckets.sort_unstable_by_key(|bucket| bucket.largest);
+        buckets
+    }
+
+    /// For each percentage, a value that was seen and that so many do not exceed.
+    pub fn percentiles<const N: usize>(&self, percentages: [u64; N]) -> [Option<u64>; N] {
+        let buckets = self.buckets();
+        let count: u64 = buckets.iter().map(|bucket| bucket.count).sum();
+        percentages.map(|percentage| {
+            let (rank, mut seen) = ((count * percentage).div_ceil(100), 0);
+            let reaches = |bucket: &&Bucket| {
+                seen += bucket.count;
+                seen >= rank
+            };
+            buckets.iter().find(reaches).map(|bucket| bucket.largest)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(coreglass_testkit::seeded(128))]
+
+        #[test]
+        fn percentiles_are_within_one_percent(pairs in prop::collection::vec((any::<u64>(), 1..64u32), 1..300)) {
+            let mut values: Vec<_> = pairs.into_iter().map(|(value, shift)| value >> shift).collect();
+            let mut histogram = Histogram::default();
+            values.iter().for_each(|&value| histogram.add(value));
+            values.sort_unstable();
+            for (percentage, found) in [50, 99, 100].into_iter().zip(histogram.percentiles([50, 99, 100])) {
+                let exact = values[(values.len() * percentage).div_ceil(100) - 1];
+                prop_assert!((exact..=exact + exact / 128).contains(&found.unwrap()));
+            }
+        }
+    }
+}

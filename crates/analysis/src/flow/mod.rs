@@ -1,0 +1,20 @@
+//! Exact answers from a trace.
+//!
+//! Counts of blocks give the instruction mix and each function's own cost. Anything that depends
+//! on the stack needs a replay, in which a [`follow::Follower`] drives one [`follow::Measure`].
+
+mod calls;
+mod caveats;
+mod clock;
+mod executed;
+mod follow;
+mod histogram;
+mod last_calls;
+mod places;
+mod report;
+mod slices;
+mod totals;
+mod tree;
+
+pub use report::{FlowError, Traced};
+pub use slices::{Clock, SliceLimits};

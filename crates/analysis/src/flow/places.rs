@@ -1,0 +1,176 @@
+//! Gives blocks their functions, and says which of their instructions the filters select.
+
+use std::hash::Hash;
+use std::ops::Range;
+use std::rc::Rc;
+
+use coreglass_model::flow::Block;
+use foldhash::{HashMap, HashSet};
+
+use crate::call_stack::{Caller, Place, Position};
+use crate::catalog::{Address, Catalog};
+use crate::frames::{Frame, Frames};
+
+/// Those that start or resume a coroutine by a jump, which would otherwise look like a tail call.
+const SWITCHERS: [&str; 5] =
+    ["gogo", "runtime.gogo", "runtime.gogo.abi0", "jump_fcontext", "ontop_fcontext"];
+
+/// What a replay looks at. Unlike a selection, it can be shared among threads.
+#[derive(Clone)]
+pub struct Scope<'a> {
+    pub catalog: &'a Catalog,
+    pub inlined: bool,
+    pub functions: Option<HashSet<&'a str>>,
+    pub window_ns: Range<u64>,
+}
+
+/// A function, by its name and its module's. The parts that a compiler splits it into are one.
+pub type Name<'a> = (&'a str, Option<&'a str>);
+
+/// Numbers things in the order in which they are first seen.
+pub struct Numbering<T> {
+    pub all: Vec<T>,
+    ids: HashMap<T, u32>,
+}
+
+impl<T> Default for Numbering<T> {
+    fn default() -> Self {
+        Self { all: Vec::new(), ids: HashMap::default() }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Numbering<T> {
+    pub fn id(&mut self, thing: T) -> u32 {
+        *self.ids.entry(thing).or_insert_with_key(|thing| {
+            self.all.push(thing.clone());
+            self.all.len() as u32 - 1
+        })
+    }
+}
+
+/// Which of a block's instructions are selected, in one run of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Whole = 0,
+    /// Those that are themselves in a wanted function, as no caller is.
+    Matching = 1,
+}
+
+pub struct Places<'a> {
+    pub scope: Scope<'a>,
+    pub frames: Frames<'a>,
+    pub blocks: Vec<Block>,
+    pub functions: Numbering<Name<'a>>,
+    /// Addresses within calls.
+    pub sites: Numbering<Address>,
+    /// Whether each site is in a wanted function.
+    pub wanted_sites: Vec<bool>,
+}
+
+impl<'a> Places<'a> {
+    pub fn new(scope: Scope<'a>) -> Self {
+        let (blocks, functions, sites, wanted_sites) = Default::default();
+        Self {
+            frames: Frames::new(scope.catalog, scope.inlined),
+            scope,
+            blocks,
+            functions,
+            sites,
+            wanted_sites,
+        }
+    }
+
+    pub fn define(&mut self, block: &Block) -> Place {
+        self.blocks.push(block.clone());
+        let start = Address { module: block.module, offset: block.address };
+        let last =
+            Address { offset: block.end().wrapping_sub((!block.code.is_empty()).into()), ..start };
+        let function = self.function(start);
+        let position = match self.scope.catalog.function(start) {
+            Some(function) if function.start == block.address => Position::Start,
+            Some(_) => Position::Inside,
+            None => Position::Unknown,
+        };
+        Place {
+            start: key(start),
+            end: key(Address { offset: block.end(), ..start }),
+            function,
+            position,
+            exit: block.exit,
+            switches: SWITCHERS.contains(&self.functions.all[function as usize].0),
+            site: self.site(last),
+        }
+    }
+
+    /// The caller that a return to this address shows.
+    pub fn caller(&mut self, returns_to: Address) -> Caller {
+        let site = self.site(Address { offset: returns_to.offset.wrapping_sub(1), ..returns_to });
+        Caller { function: self.function(returns_to), site, returns_to: key(returns_to) }
+    }
+
+    fn function(&mut self, at: Address) -> u32 {
+        let name = self.frames.at(at).last().map(|frame| (frame.name, frame.module));
+        self.functions.id(name.unwrap_or_default())
+    }
+
+    fn site(&mut self, at: Address) -> u32 {
+        let site = self.sites.id(at);
+        if site as usize == self.wanted_sites.len() {
+            self.wanted_sites
+                .push(self.scope.functions.is_some() && self.is_wanted(&self.frames.at(at)));
+        }
+        site
+    }
+
+    /// Whether the function filter, if there is one, passes any of the frames.
+    pub fn is_wanted(&self, frames: &[Frame]) -> bool {
+        self.scope
+            .functions
+            .as_ref()
+            .is_none_or(|names| frames.iter().any(|frame| names.contains(frame.name)))
+    }
+
+    /// The frames at a site, innermost first.
+    pub fn at_site(&self, site: u32) -> Rc<[Frame<'a>]> {
+        self.frames.at(self.sites.all[site as usize])
+    }
+
+    /// The frames of each selected instruction of a block, innermost first.
+    pub fn instructions(&self, block: u32, part: Part) -> impl Iterator<Item = Rc<[Frame<'a>]>> {
+        let Block { module, address, arch, ref code, .. } = self.blocks[block as usize];
+        let all = coreglass_isa::decode_all(arch, code, address);
+        let frames = all.map(move |instruction| {
+            self.frames.at(Address { module, offset: instruction.address })
+        });
+        frames.filter(move |frames| part == Part::Whole || self.is_wanted(frames))
+    }
+}
+
+/// Modules are far apart in this numbering, whatever their addresses are.
+fn key(Address { module, offset }: Address) -> u64 {
+    offset.wrapping_add((u64::from(module) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+/// Something about each block and [`Part`], or each site, that is worked out when first needed.
+pub struct Lazily<T>(Vec<Option<T>>);
+
+impl<T> Default for Lazily<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Lazily<T> {
+    #[inline]
+    pub fn get(&mut self, index: u32, make: impl FnOnce() -> T) -> &mut T {
+        if self.0.len() <= index as usize {
+            self.0.resize_with(index as usize + 1, || None);
+        }
+        self.0[index as usize].get_or_insert_with(make)
+    }
+
+    #[inline]
+    pub fn of_block(&mut self, block: u32, part: Part, make: impl FnOnce() -> T) -> &mut T {
+        self.get(block * 2 + part as u32, make)
+    }
+}

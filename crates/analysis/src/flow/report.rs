@@ -1,0 +1,462 @@
+//! Answers each question about a trace, by counting or by replaying it.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use coreglass_model::event::{Kept, Tracing};
+use coreglass_model::flow::{Flow, Moment};
+use coreglass_model::table::{Cell, Column, FoldedStack, Report, Table};
+use coreglass_model::timeline::TimelineSink;
+use coreglass_model::units::{counted, duration, grouped};
+use foldhash::HashMap;
+
+use super::calls::{self, Calls, Lengths};
+use super::caveats;
+use super::executed::{Executed, times};
+use super::follow::{Findings, Follower, Hints, Measure};
+use super::last_calls::{self, LastCalls};
+use super::places::{Name, Part, Places, Scope};
+use super::slices::{Census, Clock, NoSink, SliceLimits, Slices};
+use super::totals::Totals;
+use super::tree::Tree;
+use crate::catalog::Address;
+use crate::mix::Grouping;
+use crate::timeline::MAX_DEPTH;
+use crate::views::functions::{self, Cost, RowKey};
+use crate::views::{callers, mix, summary};
+use crate::{FunctionKey, Selection, View};
+
+const TOP_FUNCTIONS: usize = 10;
+const TOP_CLASSES: usize = 6;
+const TOP_FRAMES: usize = 8;
+
+/// Why a question about a trace has no answer.
+#[derive(Debug, thiserror::Error)]
+pub enum FlowError {
+    /// The recording has only counters.
+    #[error(
+        "{0} needs the order in which code ran, and this has only counts; trace without --counts"
+    )]
+    NeedsFlow(&'static str),
+    /// The question is about samples.
+    #[error("it is a trace, which does not measure time off the CPU; use coreglass record")]
+    NeedsSamples,
+    /// Reading the recording or writing the output failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// A selection of a recording that is a trace, with its flow.
+pub struct Traced<'s, 'a, F> {
+    selection: &'s Selection<'a>,
+    tracing: Tracing,
+    flow: F,
+    findings: Findings,
+    /// Selected instructions, by where they are. It is empty if they were not counted.
+    places: Vec<(Address, u64)>,
+    notes: Vec<String>,
+}
+
+/// Each row's instructions with all that it calls, and each function's calls.
+#[derive(Default)]
+struct Inclusive<'a> {
+    totals: Option<HashMap<RowKey<'a>, u64>>,
+    calls: HashMap<Name<'a>, u64>,
+}
+
+impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
+    /// `flow` must come from the same events as the selection.
+    pub fn new(selection: &'s Selection<'a>, tracing: Tracing, flow: F) -> Self {
+        Self {
+            selection,
+            tracing,
+            flow,
+            findings: Findings::default(),
+            places: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Answers the question.
+    pub fn report(mut self, view: View) -> Result<Report, FlowError> {
+        let tables = match view {
+            View::Summary => self.summary()?,
+            View::Functions(key) => {
+                let (executed, inclusive) =
+                    self.measure((key != FunctionKey::Thread).then_some(key))?;
+                vec![self.functions(&executed, &inclusive, key)]
+            }
+            View::Mix(grouping) => {
+                let (executed, _) = self.measure(None)?;
+                vec![self.mix(&executed, grouping)]
+            }
+            View::Calls => vec![self.calls()?],
+            View::Callers => vec![self.callers()?],
+            View::LastCalls => self.last_calls()?,
+            View::OffCpu(_) => return Err(FlowError::NeedsSamples),
+        };
+        let selection = self.selection;
+        let mut totals = selection.totals();
+        totals.instructions = Some(self.findings.instructions);
+        let mut amount = counted(self.findings.instructions, "instruction");
+        let selected =
+            self.places.iter().fold(0, |sum: u64, (_, count)| sum.saturating_add(*count));
+        if self.is_filtered() && matches!(view, View::Summary | View::Functions(_) | View::Mix(_)) {
+            amount += &format!(" ({} selected)", grouped(selected));
+        }
+        Ok(Report {
+            view: view.name(),
+            target: selection.profile.session.target.clone(),
+            facts: selection.facts(amount, &totals),
+            method: caveats::method(&self.tracing),
+            warnings: self.warnings(),
+            totals,
+            tables,
+        })
+    }
+
+    /// Visits each distinct stack, with its instructions. Gives the warnings.
+    pub fn folded(
+        mut self,
+        mut write: impl FnMut(FoldedStack) -> io::Result<()>,
+    ) -> Result<Vec<String>, FlowError> {
+        self.with_tree("a stack", |tree| {
+            tree.for_each(|names, count| {
+                write(FoldedStack { frames: names.iter().map(|&(name, _)| name).collect(), count })
+            })
+        })?;
+        Ok(self.warnings())
+    }
+
+    /// Writes a slice for each call. Gives the sink back, with the warnings and what was left out.
+    pub fn timeline<S: TimelineSink>(
+        mut self,
+        mut limits: SliceLimits,
+        sink: S,
+    ) -> Result<(S, Vec<String>), FlowError> {
+        self.need_flow("a timeline")?;
+        let (mut census, asked) = (Census::default(), limits.floor);
+        let (parts, hints) = self.follow(
+            &|_| true,
+            || Slices::<NoSink>::new(limits, None),
+            |slices, _| slices.census,
+        )?;
+        parts.into_iter().for_each(|part| census.merge(part));
+        let (floor, marks) = census.fit(limits.most);
+        match limits.clock {
+            Clock::Wall => limits.floor.time_ns = floor.max(asked.time_ns),
+            Clock::Instructions => limits.floor.instructions = floor.max(asked.instructions),
+        }
+        let mut slices = Slices::new(limits, Some(sink));
+        slices.most_marks = marks;
+        if limits.clock == Clock::Instructions {
+            slices.origins = census.origins(self.selection.catalog);
+        }
+        let mut follower = Follower::new(self.scope(), &hints, slices);
+        self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
+        let (Slices { census, sink, error, .. }, ..) = follower.finish();
+        let sink = sink
+            .filter(|_| error.is_none())
+            .ok_or_else(|| error.unwrap_or(io::ErrorKind::Other.into()))?;
+        self.explain_timeline(&limits, asked, &census);
+        Ok((sink, self.warnings()))
+    }
+
+    fn explain_timeline(&mut self, limits: &SliceLimits, asked: Moment, census: &Census) {
+        self.notes.push(match (limits.clock, self.tracing.timed) {
+            (Clock::Instructions, _) => "the clock is each thread's own instructions, shown as nanoseconds, so threads do not line up",
+            (Clock::Wall, true) => "the clock is the time under tracing, which is not native time; --clock instructions is exact",
+            (Clock::Wall, false) => "the clock is the time under tracing, spread evenly over the instructions between system calls; trace --timed measures each call, and --clock instructions is exact",
+        }.into());
+        if census.too_short > 0 {
+            let Moment { instructions, time_ns } = limits.floor;
+            let floors = [
+                (time_ns > 0).then(|| duration(time_ns)),
+                (instructions > 0).then(|| counted(instructions, "instruction")),
+            ];
+            let floors = floors.into_iter().flatten().collect::<Vec<_>>().join(" or ");
+            let why = match limits.floor == asked {
+                true => String::new(),
+                false => format!(
+                    ", to keep within {}; --from and --until show every call of a part",
+                    counted(limits.most, "slice")
+                ),
+            };
+            self.notes.push(format!(
+                "left out {} shorter than {floors}{why}",
+                counted(census.too_short, "call")
+            ));
+        }
+        if census.too_deep > 0 {
+            self.notes.push(format!(
+                "left out {} nested deeper than {MAX_DEPTH}, which the viewer drops",
+                counted(census.too_deep, "call")
+            ));
+        }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.selection.warnings(false);
+        warnings.extend(caveats::warnings(&self.findings));
+        warnings.extend(self.selection.missing_names(&self.places, "instructions"));
+        if self.findings.instructions == 0 {
+            warnings
+                .push("no instruction was traced: the target did not run, or only waited".into());
+        }
+        [warnings, self.notes.clone()].concat()
+    }
+
+    fn scope(&self) -> Scope<'a> {
+        let Selection { profile, catalog, functions, .. } = self.selection;
+        Scope {
+            catalog,
+            inlined: profile.filter.inlined,
+            functions: functions.clone(),
+            window_ns: profile.filter.window_ns.clone(),
+        }
+    }
+
+    fn is_filtered(&self) -> bool {
+        self.scope().functions.is_some() || self.scope().window_ns != (0..u64::MAX)
+    }
+
+    fn need_flow(&self, what: &'static str) -> Result<(), FlowError> {
+        if self.tracing.kept() == Kept::Counts { Err(FlowError::NeedsFlow(what)) } else { Ok(()) }
+    }
+
+    /// Replays the selected threads that are also `wanted`. If stacks turn out to have had callers
+    /// before their first frames, it replays again with those known from the start.
+    fn follow<M: Measure<'a>, R: Send>(
+        &mut self,
+        wanted: &dyn Fn(u32) -> bool,
+        make: impl Fn() -> M + Sync,
+        finish: impl Fn(M, Places<'a>) -> R + Sync,
+    ) -> io::Result<(Vec<R>, Hints)> {
+        let (scope, mut hints) = (self.scope(), Hints::default());
+        loop {
+            let parts = self.flow.replay_in_parallel(
+                &|thread| self.selection.has_thread(thread) && wanted(thread),
+                || Follower::new(scope.clone(), &hints, make()),
+                |follower| {
+                    let (measure, places, findings) = follower.finish();
+                    (finish(measure, places), findings)
+                },
+            )?;
+            let (results, parts): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+            self.findings = Findings::default();
+            parts.into_iter().for_each(|part| self.findings.merge(part));
+            if !hints.is_empty() || self.findings.hints.is_empty() {
+                return Ok((results, hints));
+            }
+            hints = std::mem::take(&mut self.findings.hints);
+        }
+    }
+
+    fn with_tree(
+        &mut self,
+        what: &'static str,
+        read: impl FnOnce(&Tree<'a>) -> io::Result<()>,
+    ) -> Result<(), FlowError> {
+        self.need_flow(what)?;
+        let mut hints = Hints::default();
+        let tree = loop {
+            let mut follower = Follower::new(self.scope(), &hints, Tree::new());
+            self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
+            let tree;
+            (tree, _, self.findings) = follower.finish();
+            if !hints.is_empty() || self.findings.hints.is_empty() {
+                break tree;
+            }
+            hints = std::mem::take(&mut self.findings.hints);
+        };
+        if tree.is_cut() {
+            self.notes.push("some stacks are too deep or too many to keep, and count under their callers; --function or --until narrows them".into());
+        }
+        Ok(read(&tree)?)
+    }
+
+    /// Counts instructions, and with a `key` also each of its rows' totals.
+    fn measure(
+        &mut self,
+        key: Option<FunctionKey>,
+    ) -> Result<(Executed, Inclusive<'a>), FlowError> {
+        let (mut executed, mut inclusive) = (Executed::default(), Inclusive::default());
+        if self.scope().window_ns != (0..u64::MAX) {
+            self.need_flow("a window of time")?;
+        }
+        if self.tracing.kept() != Kept::Counts && (key.is_some() || self.is_filtered()) {
+            let mut totals = HashMap::default();
+            for summed in self.follow(&|_| true, || Totals::new(key), Totals::finish)?.0 {
+                executed.add(summed.tallies, |id| {
+                    (id / 2, if id % 2 == 0 { Part::Whole } else { Part::Matching })
+                });
+                summed
+                    .totals
+                    .into_iter()
+                    .for_each(|(row, total)| *totals.entry(row).or_default() += total);
+                summed
+                    .calls
+                    .into_iter()
+                    .for_each(|(name, calls)| *inclusive.calls.entry(name).or_default() += calls);
+            }
+            inclusive.totals = key.map(|_| totals);
+        } else {
+            let mut tallies = self.flow.tally(&|thread| self.selection.has_thread(thread))?;
+            let length = |block: u32| u64::from(tallies.blocks[block as usize].instructions);
+            let all = tallies
+                .runs
+                .iter()
+                .map(|(&(_, block), runs)| runs.times.saturating_mul(length(block)));
+            self.findings.instructions = all.fold(0, u64::saturating_add);
+            self.findings.gaps = tallies.gaps.drain().collect();
+            executed.add(tallies, |id| (id, Part::Matching));
+            inclusive.calls = executed.calls(self.selection);
+            if self.is_filtered() {
+                self.notes.push(
+                    "counts have no stacks, so --function leaves out what the function calls"
+                        .into(),
+                );
+            }
+        }
+        executed.for_each(self.selection, |at, _, runs| self.places.push((at, times(runs))));
+        Ok((executed, inclusive))
+    }
+
+    fn functions(&self, executed: &Executed, inclusive: &Inclusive<'a>, key: FunctionKey) -> Table {
+        let (selection, mut costs) = (self.selection, HashMap::<RowKey, Cost>::default());
+        executed.for_each(selection, |at, _, runs| {
+            for (depth, frame) in selection.frames.at(at).iter().enumerate() {
+                let Some(row) = RowKey::of_code(key, frame) else { break };
+                costs
+                    .entry(row)
+                    .or_default()
+                    .add_exact(if depth == 0 { times(runs) } else { 0 }, frame.inlined);
+            }
+            for &(thread, runs) in runs.iter().filter(|_| key == FunctionKey::Thread) {
+                costs
+                    .entry(RowKey::of_thread(selection.catalog, thread))
+                    .or_default()
+                    .add_exact(runs.times, false);
+            }
+        });
+        for (&row, &total) in inclusive.totals.iter().flatten().filter(|&(_, &total)| total > 0) {
+            let is_function = inclusive.calls.contains_key(&(row.name, row.module));
+            costs.entry(row).or_default().set_exact_total(total, !is_function);
+        }
+        let calls = |row: &RowKey| {
+            inclusive
+                .calls
+                .get(&(row.name, row.module))
+                .copied()
+                .filter(|_| row.name != "[unknown]" || inclusive.totals.is_some())
+        };
+        functions::exact_table(selection, key, costs, inclusive.totals.is_some(), calls)
+    }
+
+    fn mix(&self, executed: &Executed, grouping: Grouping) -> Table {
+        let mut groups: BTreeMap<&str, u64> = BTreeMap::new();
+        executed.for_each(self.selection, |_, instruction, runs| {
+            let count = groups.entry(grouping.of(instruction)).or_default();
+            *count = count.saturating_add(times(runs));
+        });
+        mix::exact_table(grouping, groups)
+    }
+
+    fn calls(&mut self) -> Result<Table, FlowError> {
+        let timed = self.tracing.timed;
+        if self.tracing.kept() == Kept::Counts {
+            let rows = self
+                .measure(None)?
+                .1
+                .calls
+                .into_iter()
+                .map(|(name, calls)| (name, Lengths::only(calls)));
+            return Ok(calls::table(
+                rows.collect(),
+                false,
+                "lengths are not measured with --counts".into(),
+            ));
+        }
+        let mut functions: HashMap<Name, Lengths> = HashMap::default();
+        for (name, lengths) in
+            self.follow(&|_| true, || Calls::new(timed), Calls::finish)?.0.into_iter().flatten()
+        {
+            functions.entry(name).or_default().merge(&lengths);
+        }
+        let mut method = "callees included; a tail call ends its caller; total counts a recursion once; percentiles are of calls that returned, to 1%".to_owned();
+        if !timed {
+            method += "; trace --timed adds times";
+        }
+        Ok(calls::table(functions.into_iter().collect(), timed, method))
+    }
+
+    fn callers(&mut self) -> Result<Table, FlowError> {
+        let (selection, mut callers) = (self.selection, BTreeMap::<Name, u64>::new());
+        let is_wanted = |&(name, _): &Name| {
+            selection.functions.as_ref().is_some_and(|names| names.contains(name))
+        };
+        self.with_tree("a list of callers", |tree| {
+            tree.for_each(|names, count| {
+                let caller = match names[1..].iter().position(is_wanted) {
+                    None => ("[cut: too many frames]", None),
+                    Some(0) => ("[start of the trace]", None),
+                    Some(depth) => names[depth],
+                };
+                *callers.entry(caller).or_default() += count;
+                Ok(())
+            })
+        })?;
+        Ok(callers::exact_table(selection, callers))
+    }
+
+    /// Of the threads that crashed or fired the trigger, unless there are none or others are chosen.
+    fn last_calls(&mut self) -> Result<Vec<Table>, FlowError> {
+        self.need_flow("a list of the last calls")?;
+        let profile = self.selection.profile;
+        let any = profile.endings.is_empty() || !profile.filter.threads.is_empty();
+        let wanted = |thread| any || profile.endings.iter().any(|ending| ending.thread == thread);
+        let rows = self.follow(&wanted, LastCalls::default, |last, _| last.rows)?.0;
+        Ok(last_calls::tables(self.selection.catalog, rows.into_iter().flatten().collect()))
+    }
+
+    fn summary(&mut self) -> Result<Vec<Table>, FlowError> {
+        let Selection { profile, catalog, .. } = self.selection;
+        let endings: Vec<_> = profile
+            .endings
+            .iter()
+            .filter(|ending| self.selection.has_thread(ending.thread))
+            .collect();
+        let finding = |ending: &&coreglass_model::event::Ending| {
+            let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
+            vec![Cell::Text(format!(
+                "{} ({tid}) {}",
+                catalog.thread_name(ending.thread),
+                ending.what
+            ))]
+        };
+        let columns = vec![Column::shown("name", "")];
+        let rows = endings.iter().map(finding).collect();
+        let mut tables = vec![Table {
+            view: "finding",
+            title: "Findings".into(),
+            columns,
+            rows,
+            ..Table::default()
+        }];
+        if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
+            let rows = self
+                .follow(&|thread| thread == last.thread, LastCalls::default, |last, _| last.rows)?
+                .0;
+            let both = last_calls::tables(catalog, rows.into_iter().flatten().collect());
+            tables.extend(both.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
+        }
+        let (executed, inclusive) = self.measure(None)?;
+        tables.push(summary::top(
+            self.functions(&executed, &inclusive, FunctionKey::Function),
+            TOP_FUNCTIONS,
+        ));
+        tables.push(summary::top(self.mix(&executed, Grouping::Class), TOP_CLASSES));
+        tables.retain(|table| !table.rows.is_empty());
+        Ok(tables)
+    }
+}
