@@ -169,7 +169,8 @@ impl Selection<'_> {
         let finish = self.profile.finish.as_ref()?;
         let system_ns = finish.system_ns?;
         let share = system_ns as f64 / (system_ns as f64 + finish.user_ns? as f64);
-        let unsampled = self.sources.iter().all(|source| !source.includes_kernel);
+        let unsampled = self.profile.tracing().is_none()
+            && self.sources.iter().all(|source| !source.includes_kernel);
         let (part, time) = (percent(share), duration(system_ns));
         let warning = format!(
             "{part} of the CPU time ({time}) was in the kernel and is left out, as this user may not sample it; see coreglass doctor"

@@ -52,7 +52,7 @@ impl Scratch {
 
     /// Builds a C or C++ source with this compiler.
     pub fn build_with(&self, compiler: impl AsRef<OsStr>, source: &str, flags: &[&str]) -> PathBuf {
-        let program = self.path(source).with_extension("");
+        let program = self.path(source.rsplit('/').next().unwrap()).with_extension("");
         let mut command = self.command(compiler);
         stdout_of(
             command.args(C_FLAGS).args(flags).arg(Self::source(source)).arg("-o").arg(&program),

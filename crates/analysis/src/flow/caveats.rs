@@ -1,6 +1,7 @@
 //! What a report from a trace must say about its method and its gaps.
 
 use coreglass_model::event::{Engine, Kept, Tracing};
+use coreglass_model::flow::Gap;
 use coreglass_model::units::counted;
 
 use super::follow::Findings;
@@ -18,7 +19,8 @@ pub fn method(tracing: &Tracing) -> String {
 }
 
 pub fn warnings(findings: &Findings) -> Vec<String> {
-    let gaps = findings.gaps.iter().map(|(gap, &count)| {
+    // The recorder says itself what it left untraced, and why.
+    let gaps = findings.gaps.iter().filter(|&(&gap, _)| gap != Gap::Untraced).map(|(gap, &count)| {
         format!("the flow has {} ({}); what ran there is not counted, and calls across one have no length", counted(count, "gap"), gap.cause())
     });
     let guesses = (findings.guesses > 0).then(|| {

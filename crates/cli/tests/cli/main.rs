@@ -20,3 +20,5 @@ mod ptrace;
 mod reports;
 mod stacks;
 mod support;
+#[cfg(target_arch = "x86_64")]
+mod trace;

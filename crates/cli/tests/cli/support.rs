@@ -49,6 +49,12 @@ impl Lab {
     }
 
     #[track_caller]
+    pub fn trace(&self, arguments: &str) -> &Self {
+        self.run(&format!("./coreglass trace -q {arguments}"));
+        self
+    }
+
+    #[track_caller]
     pub fn report(&self, arguments: &str) -> Report {
         Report::parse(&self.run(&format!("./coreglass report --format json {arguments}")))
     }
@@ -118,6 +124,11 @@ impl Report {
     #[track_caller]
     pub fn assert_warns(&self, text: &str) {
         assert!(self.warns(text), "nothing about {text:?} in {:#}", self.0["warnings"]);
+    }
+
+    #[track_caller]
+    pub fn assert_no_gap(&self) {
+        assert!(!self.warns("gap") && !self.warns("untraced"), "{:#}", self.0["warnings"]);
     }
 
     #[track_caller]

@@ -1,0 +1,164 @@
+//! The flow is exactly what ran, as the CPU, libipt and Callgrind tell it.
+
+use coreglass_model::flow::{Block, Flow, Gap, Stretch, Visitor};
+use coreglass_pt::{Image, Trace};
+use coreglass_testkit::{checker, installed, need};
+
+use super::recording::{events, write_for_libipt};
+use crate::support::Lab;
+
+/// Programs that take the same path each time, once addresses are not random.
+const COMMANDS: [&str; 9] = [
+    "./shapes recursion 8",
+    "./shapes tail",
+    "./shapes longjmp",
+    "./shapes contexts",
+    "./shapes signals",
+    "./shapes spin 25",
+    "./shapes crash",
+    "./instructions",
+    "./system_call_registers",
+];
+
+#[derive(Default)]
+struct Addresses {
+    blocks: Vec<Vec<u64>>,
+    ran: Vec<u64>,
+}
+
+impl Visitor for Addresses {
+    fn wants_time(&self) -> bool {
+        false
+    }
+
+    fn define(&mut self, block: &Block) {
+        let instructions = coreglass_isa::decode_all(block.arch, &block.code, block.address);
+        self.blocks.push(instructions.map(|instruction| instruction.address).collect());
+    }
+
+    fn stretch(&mut self, _: Stretch) {}
+
+    fn run(&mut self, block: u32) {
+        self.ran.extend(&self.blocks[block as usize]);
+    }
+
+    fn gap(&mut self, gap: Gap) {
+        panic!("{gap:?}");
+    }
+}
+
+/// A static program's addresses in its module are those at which it runs.
+fn traced_addresses(lab: &Lab) -> Vec<u64> {
+    let mut image = Image::default();
+    let mut rest: Vec<_> = events(&lab.path("coreglass.rec"))
+        .into_iter()
+        .filter_map(|event| image.take(event))
+        .collect();
+    let mut addresses = Addresses::default();
+    Trace::new(&mut rest, &image, false).replay(&|_| true, &mut addresses).unwrap();
+    addresses.ran
+}
+
+fn parse(lines: &str) -> Vec<u64> {
+    lines.lines().map(|line| u64::from_str_radix(line, 16).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_same(ours: &[u64], theirs: &[u64], what: &str) {
+    let same = ours.iter().zip(theirs).take_while(|(a, b)| a == b).count();
+    let around =
+        |all: &[u64]| format!("{:x?}", &all[same.saturating_sub(3)..all.len().min(same + 3)]);
+    assert!(ours == theirs, "{what} parts at {same}: {} against {}", around(ours), around(theirs));
+}
+
+fn static_programs() -> Lab {
+    let lab = Lab::with(&["stepper"]);
+    for source in [
+        "shapes.c",
+        "behaviours/instructions.c",
+        "behaviours/system_call_registers.c",
+        "behaviours/signal_storm.c",
+    ] {
+        lab.build_with("cc", source, &["-static", "-DSTATIC"]);
+    }
+    lab
+}
+
+#[test]
+fn the_addresses_are_those_that_single_stepping_gives() {
+    let lab = static_programs();
+    for command in COMMANDS {
+        let fixed = "env -i setarch -R";
+        lab.run(&format!("ulimit -c 0; {fixed} ./stepper steps {command}"));
+        let stepped = parse(&String::from_utf8(lab.read("steps")).unwrap());
+        for mode in ["--counts", "--timed", ""] {
+            lab.outcome(&format!("ulimit -c 0; {fixed} ./coreglass trace -q {mode} {command}"));
+            if mode != "--counts" {
+                assert_same(&traced_addresses(&lab), &stepped, command);
+            }
+            assert_eq!(
+                lab.report("--view mix").total("instructions"),
+                stepped.len() as u64,
+                "{mode} {command}"
+            );
+        }
+    }
+}
+
+#[test]
+fn libipt_decodes_the_packets_to_the_same_addresses() {
+    let (compiler, lab) = (need!(checker("bin/cc-libipt")), static_programs());
+    lab.build_with(compiler, "libipt.c", &[]);
+    for command in COMMANDS.into_iter().chain(["--timed ./shapes signals", "./shapes recursion 26"])
+    {
+        lab.outcome(&format!("ulimit -c 0; ./coreglass trace -q {command}"));
+        write_for_libipt(&events(&lab.path("coreglass.rec")), &lab.path(""));
+        assert_same(
+            &traced_addresses(&lab),
+            &parse(&lab.run("./libipt instructions packets code sections")),
+            command,
+        );
+    }
+    // Its signals land anywhere, inside added code too.
+    lab.outcome("./coreglass trace -q ./signal_storm");
+    write_for_libipt(&events(&lab.path("coreglass.rec")), &lab.path(""));
+    let theirs: u64 = lab.run("./libipt blocks packets code sections").trim().parse().unwrap();
+    assert_eq!(lab.report("--view mix").total("instructions"), theirs);
+}
+
+/// Each call of `mix` runs the same instructions, however often it is interrupted.
+#[test]
+fn no_instruction_is_lost_or_doubled_at_a_signal() {
+    let lab = Lab::with(&[]);
+    lab.build_with("cc", "behaviours/signal_storm.c", &[]);
+    let per_call = |mode: &str| {
+        let report = lab.trace(&format!("{mode} ./signal_storm")).report("--view functions");
+        assert!(report.value("on_alarm", "calls") >= 400.0);
+        report.sum(|name| name.starts_with("mix"), "instructions") / report.value("mix", "calls")
+    };
+    let counted = per_call("--counts");
+    assert!(counted.fract() == 0.0 && counted > 20_000.0 * 20.0, "{counted}");
+    for mode in ["--timed", ""] {
+        assert_eq!(per_call(mode), counted);
+    }
+}
+
+#[test]
+fn totals_agree_with_callgrind() {
+    let (_, lab) = (need!(installed("valgrind")), Lab::with_shapes());
+    lab.run("head -c 300000 coreglass > input");
+    for command in ["gzip -c input", "./shapes recursion 27"] {
+        lab.run(&format!(
+            "valgrind --tool=callgrind --callgrind-out-file=profile {command} > /dev/null"
+        ));
+        let theirs: f64 = lab.run("sed -n 's/^summary: //p' profile").trim().parse().unwrap();
+        let ours =
+            lab.trace(&format!("{command} > /dev/null")).report("--view mix").total("instructions");
+        assert!((ours as f64 / theirs - 1.0).abs() < 0.01, "{command}: {ours} against {theirs}");
+    }
+    let own = lab.run("callgrind_annotate --auto=no profile | awk '/:fibonacci/ { gsub(\",\", \"\"); sum += $1 } END { print sum }'");
+    assert_eq!(
+        lab.report("--view functions").value("fibonacci", "instructions"),
+        own.trim().parse::<f64>().unwrap()
+    );
+}

@@ -1,0 +1,22 @@
+//! `coreglass trace`, and the reports from it.
+
+mod attach;
+mod calls;
+mod exact;
+mod faults;
+mod modes;
+mod real_programs;
+mod recording;
+mod timeline;
+mod transparent;
+
+use crate::support::Lab;
+
+impl Lab {
+    /// With `./shapes`, whose only inlining and tail calls are those that it asks for.
+    fn with_shapes() -> Self {
+        let lab = Self::with(&[]);
+        lab.build("shapes", &["-U_FORTIFY_SOURCE"]);
+        lab
+    }
+}
