@@ -3,19 +3,31 @@
 #include "behaviours/check.h"
 #include "behaviours/mixer.h"
 
+#include <link.h>
 #include <sys/epoll.h>
 
 static uint64_t expected;
 static volatile int done, strangers;
 static volatile long signals;
 
+static struct {
+    uintptr_t start, size;
+} code[16];
+
+static int note_code(struct dl_phdr_info *module, size_t size, void *count) {
+    for (size_t i = 0; i < module->dlpi_phnum && size > 0; i++) {
+        if (module->dlpi_phdr[i].p_type != PT_LOAD || !(module->dlpi_phdr[i].p_flags & PF_X)) continue;
+        code[*(int *)count].start = module->dlpi_addr + module->dlpi_phdr[i].p_vaddr;
+        code[(*(int *)count)++].size = module->dlpi_phdr[i].p_memsz;
+    }
+    return 0;
+}
+
 static void on_signal(int signal, siginfo_t *details, void *context) {
     (void)signal, (void)details;
-    // The threads that take signals run only this program and the C library.
-    extern const char __executable_start[], etext[];
-    uintptr_t at = (uintptr_t)REGISTER(context, RIP), library = (uintptr_t)&pause;
-    strangers += (at < (uintptr_t)__executable_start || at >= (uintptr_t)etext) &&
-                 (at < library - (1 << 20) || at > library + (1 << 20));
+    int known = 0;
+    for (int i = 0; i < 16; i++) known |= (uintptr_t)REGISTER(context, RIP) - code[i].start < code[i].size;
+    strangers += !known;
     signals++;
 }
 
@@ -49,6 +61,7 @@ int main(void) {
     struct epoll_event event = {.events = EPOLLIN};
     int waiter = epoll_create1(0);
     char byte;
+    dl_iterate_phdr(note_code, &(int){0});
     expected = mix(2000);
     handle(SIGALRM, on_signal, SA_RESTART);
     for (int i = 0; i < 3; i++) CHECK(pthread_create(&threads[i], NULL, i ? serve : churn, NULL) == 0);

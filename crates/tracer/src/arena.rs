@@ -98,10 +98,11 @@ impl Shape {
         CODE + self.code + index * self.lane + SLOTS
     }
 
-    /// One of the two buffers of the lane at this offset, without its slack.
+    /// One of the two buffers of the lane at this offset, without its slack. The payloads of
+    /// its first record are aligned, for a thread that has alignment checks on.
     pub fn log(lane: usize, buffer: usize) -> Range<usize> {
         let end = lane - SLOTS + (buffer + 1) * LOG_BOUNDARY;
-        end - LOG_SIZE..end
+        end - LOG_SIZE - 1..end
     }
 }
 

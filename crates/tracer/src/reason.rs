@@ -30,7 +30,7 @@ pub enum Reason {
     LocksAllMemory,
     /// It unmaps or changes our mapping.
     TouchesArena,
-    /// It sets the trap flag, disables `rdtsc`, or catches its own system calls.
+    /// It sets the trap flag, keeps alignment checks on, disables `rdtsc`, or catches its own system calls.
     WatchesItself,
     /// It has more threads than there are lanes.
     TooManyThreads(usize),
@@ -62,7 +62,9 @@ impl fmt::Display for Reason {
             Self::AddressSpaceLimit => "its address space is limited (ulimit -v)",
             Self::LocksAllMemory => "it locks all its memory (mlockall)",
             Self::TouchesArena => "it changes memory that it did not map",
-            Self::WatchesItself => "it single-steps itself, or traps rdtsc or its own system calls",
+            Self::WatchesItself => {
+                "it single-steps itself, or traps rdtsc, unaligned accesses or its own system calls"
+            }
             Self::TooManyThreads(most) => return write!(out, "it has more than {most} threads"),
             Self::KeepsRunningUnknownCode => {
                 "it keeps running instructions that cannot be translated"

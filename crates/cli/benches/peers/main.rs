@@ -4,12 +4,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+#[path = "../../tests/cli/trace/recording.rs"]
+mod recording;
 mod sampling;
+mod tracing;
 
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 7] = [
+    let benchmarks: [(_, fn(&Bench)); 10] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -17,6 +20,9 @@ fn main() {
         ("memory", sampling::memory),
         ("mix", sampling::mix),
         ("ptrace", sampling::ptrace),
+        ("trace", tracing::slowdown),
+        ("trace-decode", tracing::decoding),
+        ("trace-costs", tracing::costs),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

@@ -78,8 +78,9 @@ pub struct Describer {
     /// Functions by module and start.
     named: HashSet<(u32, u64)>,
     stored_whole: HashSet<(u32, u64)>,
-    /// By module, the functions that a [`Request::Range`] has reached, each with its end.
-    described: HashMap<u32, AddressSpace<u64>>,
+    /// By module, the functions that a [`Request::Range`] has reached, each with its end and
+    /// whether it has a symbol.
+    described: HashMap<u32, AddressSpace<(u64, bool)>>,
     slow_work: VecDeque<SlowWork>,
     /// Each is kept for as long as something else holds its binary.
     line_readers: HashMap<u32, (Weak<Binary>, Option<LineReader>)>,
@@ -167,13 +168,19 @@ impl Describer {
         out: &mut Vec<Event>,
     ) -> u64 {
         let described = self.described.entry(module).or_default();
-        if let Some(&end) = described.get(range.start) {
-            return end;
+        // Bounds from an unwind table may hold named functions, as those of the PLT hold its stubs.
+        match described.get(range.start) {
+            Some(&(end, true)) => return end,
+            Some(_) if binary.symbol(range.start).is_none() => return range.end,
+            _ => {}
         }
         let Some(bounds) = self.name(module, binary, range.start, out) else {
             return range.start + 1;
         };
-        self.described.entry(module).or_default().insert(bounds.clone(), bounds.end);
+        self.described
+            .entry(module)
+            .or_default()
+            .insert(bounds.clone(), (bounds.end, binary.symbol(range.start).is_some()));
         let end = bounds.end.max(range.start + 1);
         self.slow_work.push_back(SlowWork::Lines { module, binary: binary.clone(), range: bounds });
         end

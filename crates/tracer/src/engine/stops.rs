@@ -81,6 +81,16 @@ impl Engine {
         registers.undo_needless_wake();
         let realm = self.threads[&tid].realm;
         match stop {
+            Stop::Signal(libc::SIGBUS)
+                if matches!(doing, Doing::Translated)
+                    && self
+                        .server_of(tid)
+                        .is_some_and(|server| server.space().may_be_unaligned(tid))
+                    && tracee.signal_details()?.code() == libc::BUS_ADRALN =>
+            {
+                // It is tried again by a step, and faults again if the fault was its own.
+                return self.proceed(tid, registers);
+            }
             Stop::Signal(signal) => {
                 tracee.set_registers(registers.0)?;
                 self.deliver(tid, signal, stopped_with.rip(), registers.rip())?;

@@ -34,6 +34,9 @@ use crate::{Reason, Shared};
 
 const PAGE: u64 = 4096;
 const TRAP_FLAG: u64 = 1 << 8;
+const ALIGNMENT_CHECK: u64 = 1 << 18;
+/// Each costs a ptrace stop.
+const MOST_CHECKED_STEPS: u32 = 10_000;
 /// How long a thread sleeps in the gate before it checks that we are alive.
 const PATIENCE_NS: u64 = 200_000_000;
 
@@ -75,6 +78,8 @@ pub struct Space {
     /// Offsets of lanes that were used and have been cleared.
     spare_lanes: Vec<usize>,
     lanes_used: usize,
+    /// Instructions that have run with alignment checks on.
+    checked_steps: u32,
 }
 
 impl Space {
@@ -94,6 +99,7 @@ impl Space {
             lanes: HashMap::default(),
             spare_lanes: Vec::new(),
             lanes_used: 0,
+            checked_steps: 0,
         })
     }
 
@@ -152,18 +158,24 @@ impl Space {
         &mut self,
         tid: u32,
         registers: &mut Registers,
-        manner: Manner,
+        mut manner: Manner,
     ) -> Result<(), Need> {
+        // The JVM turns these on for a moment, to identify the CPU.
+        let checks_alignment = registers.flags() & ALIGNMENT_CHECK != 0;
+        manner.single |= checks_alignment;
+        self.checked_steps += u32::from(checks_alignment);
         if registers.gs_base() != 0 {
             return Err(Need::Leave(Reason::UsesGs));
-        } else if registers.flags() & TRAP_FLAG != 0 {
+        } else if registers.flags() & TRAP_FLAG != 0 || self.checked_steps > MOST_CHECKED_STEPS {
             return Err(Need::Leave(Reason::WatchesItself));
         }
         // The kernel steps back by itself, and so would skip the gate for a watched call.
         let mut in_call = None;
         if registers.restarts() {
             in_call = Some(self.lane(tid).repeats_call().unwrap_or_else(time_stamp));
-            if registers.call_number().is_some_and(|number| calls::WATCHED.contains(&number)) {
+            if checks_alignment
+                || registers.call_number().is_some_and(|number| calls::WATCHED.contains(&number))
+            {
                 registers.step_back();
                 in_call = None;
             }
@@ -180,8 +192,12 @@ impl Space {
         let entry = match (fragment.steps[0].kind, in_call) {
             (StepKind::SystemCall, Some(_)) => fragment.around_call.1,
             (StepKind::SystemCall, None) => {
-                let permitted = fragment.around_call.0;
-                self.judge(tid, &Call::new(registers[RAX], registers))?;
+                let (permitted, call) =
+                    (fragment.around_call.0, Call::new(registers[RAX], registers));
+                self.judge(tid, &call)?;
+                if checks_alignment {
+                    return Err(Need::Supervision(call));
+                }
                 permitted
             }
             (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
@@ -270,6 +286,8 @@ impl Space {
             Consequence::Nothing => {}
             Consequence::NewReturn(address) => cache.retire(address..address.saturating_add(1)),
             Consequence::Fired(what) => {
+                // So that the recording has the code and the name of where it stops.
+                let _ = self.translator.fragment(address, self.arrival(tid));
                 self.shared.fired.get_or_init(|| Ending { thread: self.lanes[&tid].thread, what });
                 return Err(Need::Trigger);
             }
@@ -338,6 +356,11 @@ impl Space {
 
     pub fn is_escalated(&self, tid: u32) -> bool {
         self.lanes.get(&tid).is_some_and(|lane| lane.escalated)
+    }
+
+    /// Whether an alignment fault of this thread may be the fault of added code.
+    pub fn may_be_unaligned(&self, tid: u32) -> bool {
+        self.lanes.get(&tid).is_some_and(|lane| !lane.stepping)
     }
 
     /// Reads the process's memory, and gives how much it could.

@@ -28,7 +28,8 @@ pub struct Setting<'a> {
     pub least_epoch: u32,
     /// Computed branches arrive at it.
     pub with_landing: bool,
-    /// A computed branch at its end goes to the gate.
+    /// It is for one step, just after we have checked the code. It always ends at the gate, and
+    /// unless it is a system call it makes no unaligned access.
     pub single: bool,
 }
 
@@ -345,7 +346,8 @@ impl Emitter<'_> {
     /// Stores constant bytes at `rcx + offset`. If they are the `last`, it may write past them.
     fn write(&mut self, mut offset: usize, mut bytes: &[u8], last: bool) {
         while !bytes.is_empty() {
-            let size = if bytes.len() >= 4 || (last && bytes.len() > 1) { 4 } else { 1 };
+            let wide = bytes.len() >= 4 || (last && bytes.len() > 1);
+            let size = if wide && !self.setting.single { 4 } else { 1 };
             let (now, later) = bytes.split_at(size.min(bytes.len()));
             let opcode = if size == 4 { 0xc7 } else { 0xc6 };
             self.code.put(&[&[opcode, 0x41, offset as u8], now, &[0; 4][..size - now.len()]]);
@@ -387,7 +389,7 @@ impl Emitter<'_> {
     fn guard(&mut self) -> Vec<Hole> {
         let (plan, code) = (self.plan, &mut self.code);
         let mut failures = Vec::new();
-        if !plan.changeable && self.setting.least_epoch == 0 {
+        if self.setting.single || (!plan.changeable && self.setting.least_epoch == 0) {
             return failures;
         }
         code.save(RAX);

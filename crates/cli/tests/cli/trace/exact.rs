@@ -156,7 +156,7 @@ fn totals_agree_with_callgrind() {
             lab.trace(&format!("{command} > /dev/null")).report("--view mix").total("instructions");
         assert!((ours as f64 / theirs - 1.0).abs() < 0.01, "{command}: {ours} against {theirs}");
     }
-    let own = lab.run("callgrind_annotate --auto=no profile | awk '/:fibonacci/ { gsub(\",\", \"\"); sum += $1 } END { print sum }'");
+    let own = lab.run("callgrind_annotate --auto=no --threshold=100 profile | awk '/:fibonacci/ { gsub(\",\", \"\"); sum += $1 } END { print sum }'");
     assert_eq!(
         lab.report("--view functions").value("fibonacci", "instructions"),
         own.trim().parse::<f64>().unwrap()

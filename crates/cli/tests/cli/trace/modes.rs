@@ -97,8 +97,8 @@ fn slower_than_passes_over_quick_calls() {
     lab.run("(sleep 1; echo; sleep 1) | ./coreglass trace -q --trigger request --slower-than 290ms ./service");
     let summary = lab.report("");
     assert!(summary.names()[0].contains("returned from request after"), "{:?}", summary.names());
-    assert!(summary.value("request", "calls") > 10.0);
-    assert!(lab.report("--view last-calls").names().contains(&"slow_path"));
+    assert!(lab.report("--view calls").value("request", "calls") > 10.0);
+    assert!(lab.report("--view last-calls --function slow_path").names().contains(&"slow_path"));
 }
 
 #[test]

@@ -126,12 +126,12 @@ fn stress_ng() {
         "fork 1 --fork-ops 20",
         "vfork 1 --vfork-ops 20",
         "pthread 1 --pthread-ops 100",
-        "sigsegv 1 --sigsegv-ops 200",
+        "signal 1 --signal-ops 200",
         "sigfpe 1 --sigfpe-ops 200",
         "longjmp 1 --longjmp-ops 5",
         "context 1 --context-ops 5",
         "icache 1 --icache-ops 1",
-        "mmap 1 --mmap-ops 1 --mmap-bytes 1m",
+        "mprotect 1 --mprotect-ops 200",
         "timer 1 --timer-ops 100 --timer-freq 500",
     ];
     let options: String = stressors.iter().map(|stressor| format!(" --{stressor}")).collect();

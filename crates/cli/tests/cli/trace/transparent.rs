@@ -35,8 +35,8 @@ macro_rules! behaviours {
 }
 
 behaviours! {
-    aliased_code backtrace blocked_traps cancel clock descriptors exec_from_thread exit_while_busy
-    faults first_thread_ends fork ignored_signal instructions job_control many_threads
+    aliased_code alignment_check backtrace blocked_traps cancel clock descriptors exec_from_thread
+    exit_while_busy faults first_thread_ends fork ignored_signal instructions job_control many_threads
     patched_while_running reprotected_code restart rewritten_code signal_storm sigsuspend
     stack_overflow system_call_registers vfork
 }
