@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CpuSet;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::checked;
@@ -125,6 +126,15 @@ impl Waker {
 impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Keeps this thread to one CPU, if it may run there.
+pub fn stay_on_cpu(cpu: u32) {
+    let mut cpus = CpuSet::new();
+    if (cpu as usize) < CpuSet::MAX_CPU {
+        cpus.set(cpu as usize);
+        let _ = rustix::thread::sched_setaffinity(None, &cpus);
     }
 }
 

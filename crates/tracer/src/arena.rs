@@ -47,6 +47,8 @@ pub mod slot {
     pub const REQUEST: u32 = 208;
     /// The GS base itself.
     pub const LANE: u32 = 216;
+    /// The CPU that it came to the gate on.
+    pub const CPU: u32 = 224;
     pub const WAITING: u32 = 256;
     pub const ASLEEP: u32 = 260;
     pub const COUNTERS: u32 = 4096;
@@ -69,6 +71,8 @@ pub mod bell {
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub code: usize,
+    /// After the code, where cold fragments count.
+    heat: usize,
     pub lanes: usize,
     lane: usize,
 }
@@ -78,15 +82,19 @@ impl Shape {
     pub fn choices(counting: bool) -> [Self; 3] {
         let (lane, lanes) = if counting { (16 * MIB, 2048) } else { (4 * MIB, 4096) };
         [
-            Self { code: 511 * MIB, lanes, lane },
-            Self { code: 63 * MIB, lanes: 64, lane: 4 * MIB },
-            Self { code: 15 * MIB, lanes: 4, lane: 4 * MIB },
+            Self { code: 479 * MIB, heat: 32 * MIB, lanes, lane },
+            Self { code: 59 * MIB, heat: 4 * MIB, lanes: 64, lane: 4 * MIB },
+            Self { code: 14 * MIB, heat: MIB, lanes: 4, lane: 4 * MIB },
         ]
     }
 
     /// The length of the mapping.
     pub fn size(self) -> usize {
-        LOG_BOUNDARY + CODE + self.code + self.lanes * self.lane + SLOTS
+        LOG_BOUNDARY + self.heat().end + self.lanes * self.lane + SLOTS
+    }
+
+    pub fn heat(self) -> Range<usize> {
+        CODE + self.code..CODE + self.code + self.heat
     }
 
     pub fn counters(self) -> usize {
@@ -95,7 +103,7 @@ impl Shape {
 
     /// The offset of the GS base.
     pub fn lane(self, index: usize) -> usize {
-        CODE + self.code + index * self.lane + SLOTS
+        self.heat().end + index * self.lane + SLOTS
     }
 
     /// One of the two buffers of the lane at this offset, without its slack. The payloads of

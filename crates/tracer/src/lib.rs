@@ -40,8 +40,6 @@ pub use trigger::Trigger;
 struct Shared {
     mode: Mode,
     trigger: Option<Trigger>,
-    /// There is more than one CPU, so an answer may come while a thread polls for it.
-    may_spin: bool,
     procfs: Procfs,
     output: Output,
     modules: Mutex<Modules>,

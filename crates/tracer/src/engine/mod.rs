@@ -104,7 +104,6 @@ impl Engine {
         let shared = Arc::new(Shared {
             mode,
             trigger,
-            may_spin: std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1),
             modules: Mutex::new(Modules::new(procfs.clone(), output.clone(), function)),
             procfs,
             output,

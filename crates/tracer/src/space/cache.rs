@@ -11,17 +11,16 @@ use std::sync::atomic::Ordering;
 use foldhash::HashMap;
 
 use super::PAGE;
+use super::heat::Heat;
 use crate::arena::{Arena, CODE, JUMP_TABLE};
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Mode, Passed, Path, Plan, Point, Setting, Step, emit, emit_landing,
+    Emitted, Mode, Passed, Path, Plan, Point, Setting, Step, Tier, emit, emit_landing,
 };
 
 /// More than any one request can add.
 const CODE_MARGIN: usize = 2 << 20;
 const COUNTER_MARGIN: usize = 4096;
-/// About 30 microseconds, within which most requests are answered.
-const GATE_SPINS: u32 = 2000;
 
 pub struct Fragment {
     base: usize,
@@ -33,6 +32,8 @@ pub struct Fragment {
     pub epoch: u32,
     points: Box<[Point]>,
     links: Box<[(usize, u64)]>,
+    /// The offset of its words of heat, if it is cold.
+    heat: Option<usize>,
     single: bool,
     live: bool,
 }
@@ -56,8 +57,8 @@ pub struct Order {
     /// Some thread may be in an earlier epoch.
     pub guarded: bool,
     pub with_landing: bool,
-    /// It is for one step, and is never linked.
-    pub single: bool,
+    /// One that is for a single step is never linked.
+    pub tier: Tier,
     /// Threads must come to the gate to enter it.
     pub barred: bool,
 }
@@ -67,6 +68,7 @@ pub struct Cache {
     mode: Mode,
     gate: Gate,
     end: usize,
+    pub heat: Heat,
     /// In order of address. The gate and separate landings are fragments with no steps.
     pub fragments: Vec<Fragment>,
     /// The fragment and the part of its path that each counter counts.
@@ -84,11 +86,12 @@ pub struct Cache {
 
 impl Cache {
     /// No thread may be in the arena's code.
-    pub fn new(arena: Arc<Arena>, mode: Mode, may_spin: bool) -> Self {
-        let (gate, bytes, points) = gate::build(&arena, if may_spin { GATE_SPINS } else { 0 });
+    pub fn new(arena: Arc<Arena>, mode: Mode) -> Self {
+        let (gate, bytes, points) = gate::build(&arena);
         arena.write(JUMP_TABLE, &arena.address(gate.miss).to_le_bytes().repeat(1 << 16));
         let (fragments, counters, entries, open, incoming, landings, by_page) = Default::default();
         let mut cache = Self {
+            heat: Heat::new(arena.clone()),
             arena,
             mode,
             gate,
@@ -107,7 +110,8 @@ impl Cache {
 
     pub fn is_full(&self) -> bool {
         let shape = self.arena.shape;
-        self.end + CODE_MARGIN > CODE + shape.code
+        self.heat.is_full()
+            || self.end + CODE_MARGIN > CODE + shape.code
             || self.counters.len() + COUNTER_MARGIN > shape.counters()
     }
 
@@ -128,7 +132,10 @@ impl Cache {
     /// Translates the plan. Gives `None` if it cannot be.
     pub fn add(&mut self, plan: Plan, order: Order) -> Option<u32> {
         let (start, id) = (plan.steps[0].address, self.fragments.len() as u32);
-        let linked = !order.single && !order.barred;
+        let single = order.tier == Tier::Single;
+        let linked = !single && !order.barred;
+        let heat = (order.tier == Tier::Cold && linked && !plan.changeable)
+            .then(|| self.heat.allot(&plan.steps));
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
@@ -137,7 +144,8 @@ impl Cache {
             first_counter: self.counters.len(),
             least_epoch: if order.guarded { order.epoch } else { 0 },
             with_landing: order.with_landing && linked,
-            single: order.single,
+            single,
+            heat,
         };
         let emitted = emit(&plan, &setting)?;
         self.counters.extend(emitted.counters.iter().map(|&passed| (id, passed)));
@@ -152,9 +160,9 @@ impl Cache {
         pages.into_iter().for_each(|page| self.by_page.entry(page).or_default().push(id));
         let fragment = self.append(emitted);
         (fragment.steps, fragment.changeable) = (plan.steps.into(), plan.changeable);
-        (fragment.epoch, fragment.single) = (order.epoch, order.single);
-        self.entries.insert((start, order.single), id);
-        if !order.single {
+        (fragment.epoch, fragment.single, fragment.heat) = (order.epoch, single, heat);
+        self.entries.insert((start, single), id);
+        if !single {
             for &(link, target) in &self.fragments[id as usize].links {
                 self.incoming.entry(target).or_default().push((link, id));
                 if let Some(&entry) = self.open.get(&target) {
@@ -178,9 +186,8 @@ impl Cache {
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
     pub fn ensure_landing(&mut self, target: u64) {
-        let chain = self.landings.get(&(target as u16));
         if let Some(&entry) = self.open.get(&target)
-            && chain.is_none_or(|chain| chain.iter().all(|landing| landing.target != target))
+            && !self.has_landing(target)
         {
             let (base, emitted) = (self.end, emit_landing(self.end, target, entry));
             let next_landing = emitted.next_landing;
@@ -189,6 +196,25 @@ impl Cache {
                 .into_iter()
                 .for_each(|next_link| self.chain(Landing { target, base, next_link }));
         }
+    }
+
+    fn has_landing(&self, target: u64) -> bool {
+        self.landings
+            .get(&(target as u16))
+            .into_iter()
+            .flatten()
+            .any(|landing| landing.target == target)
+    }
+
+    /// Retires a cold fragment if it has become hot, and then gives whether it had a landing.
+    pub fn retire_if_hot(&mut self, id: u32) -> Option<bool> {
+        let fragment = &mut self.fragments[id as usize];
+        fragment.heat.filter(|&words| self.heat.is_hot(words))?;
+        fragment.live = false;
+        let start = fragment.steps[0].address;
+        let had_landing = self.has_landing(start);
+        self.unlink(id);
+        Some(had_landing)
     }
 
     /// Retires every fragment that has an instruction in `range`.
@@ -273,6 +299,7 @@ impl Cache {
             epoch: 0,
             points: emitted.points.into(),
             links: emitted.links.into(),
+            heat: None,
             single: false,
             live: true,
         });

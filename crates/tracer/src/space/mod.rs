@@ -6,6 +6,7 @@
 mod cache;
 mod code;
 mod counters;
+mod heat;
 mod lane;
 mod log;
 mod server;
@@ -88,7 +89,7 @@ impl Space {
             arena.write(WATCHED_CALLS + number as usize, &[1]);
         }
         arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
-        let cache = Cache::new(arena.clone(), shared.mode, shared.may_spin);
+        let cache = Cache::new(arena.clone(), shared.mode);
         let translator =
             Translator::new(shared.clone(), Code::open(shared.clone(), id, tid)?, cache);
         Ok(Self {
@@ -212,13 +213,14 @@ impl Space {
         Ok(())
     }
 
-    /// Answers every thread that waits in the gate. Gives whether any code was translated.
-    fn serve(&mut self) -> bool {
-        let before = self.translator.cache.fragments.len();
+    /// Answers every thread that waits in the gate. Gives the CPU that the last of them is on.
+    fn serve(&mut self) -> Option<u32> {
+        let mut cpu = None;
         let asking: Vec<_> =
             self.lanes.iter().filter(|(_, lane)| lane.is_asking()).map(|(&tid, _)| tid).collect();
         for tid in asking {
             let address = self.lane(tid).read(slot::ADDRESS);
+            cpu = Some(self.lane(tid).read(slot::CPU) as u32);
             match self.consider(tid, address) {
                 Some(entry) => {
                     let epoch = self.translator.code.epoch;
@@ -231,7 +233,7 @@ impl Space {
                 }
             }
         }
-        self.translator.cache.fragments.len() > before
+        cpu
     }
 
     /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
@@ -327,8 +329,7 @@ impl Space {
     /// Empties the cache. No thread may be in it.
     pub fn start_afresh(&mut self) {
         self.flush(0);
-        self.translator.cache =
-            Cache::new(self.arena.clone(), self.shared.mode, self.shared.may_spin);
+        self.translator.cache = Cache::new(self.arena.clone(), self.shared.mode);
     }
 
     /// Sends on what threads have done since before `older_than_ns`, and asks for names.

@@ -5,14 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use super::Space;
 use crate::arena::{Arena, BELL, bell};
 use crate::{Shared, lock};
-
-/// New code comes in bursts, and waking up takes far longer than translating.
-const LINGER: Duration = Duration::from_micros(100);
 
 struct Served {
     space: Mutex<Space>,
@@ -29,13 +25,13 @@ pub struct Server {
 impl Server {
     /// `id` is the space's id in the recording, and `tid` any of its threads.
     pub fn start(shared: Arc<Shared>, arena: Arena, id: u32, tid: u32) -> io::Result<Self> {
-        let (arena, may_spin) = (Arc::new(arena), shared.may_spin);
+        let arena = Arc::new(arena);
         let space = Mutex::new(Space::new(shared, arena.clone(), id, tid)?);
         let served = Arc::new(Served { space, arena, closing: AtomicBool::new(false) });
         let own = served.clone();
         let thread = std::thread::Builder::new().name("gate".into()).spawn(move || {
             coreglass_linux::system::prefer_prompt_wakeups();
-            own.arena.vouch_during(|| own.serve(may_spin));
+            own.arena.vouch_during(|| own.serve());
         })?;
         Ok(Self { served, thread: Some(thread) })
     }
@@ -65,18 +61,21 @@ impl Served {
         lock(&self.space)
     }
 
-    fn serve(&self, may_spin: bool) {
+    fn serve(&self) {
+        let (mut last_cpu, mut own_cpu) = (None, None);
         let word = self.arena.half(BELL);
         loop {
             word.swap(bell::QUIET, Ordering::SeqCst);
             if self.closing.load(Ordering::SeqCst) {
                 return;
             }
-            if self.space().serve() && may_spin {
-                let since = Instant::now();
-                while word.load(Ordering::Relaxed) == bell::QUIET && since.elapsed() < LINGER {
-                    std::hint::spin_loop();
-                }
+            // It moves only for a run of requests from one CPU, as a move costs more than a wake-up.
+            let served = self.space().serve();
+            if let Some(cpu) = served
+                && last_cpu.replace(cpu) == served
+                && own_cpu.replace(cpu) != served
+            {
+                coreglass_linux::system::stay_on_cpu(cpu);
             }
             if word
                 .compare_exchange(

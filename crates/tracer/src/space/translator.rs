@@ -10,12 +10,12 @@ use foldhash::HashSet;
 use super::cache::{Cache, Order};
 use super::code::Code;
 use super::{Need, PAGE};
-use crate::translate::{Plan, Source, Untranslatable, plan};
+use crate::translate::{Plan, Source, Tier, Untranslatable, plan};
 use crate::trigger::Watch;
 use crate::{Reason, Shared};
 
 /// A visit to the gate costs about as much as making a few fragments.
-const GUESSES: usize = 4;
+const GUESSES: usize = 2;
 
 /// How a thread arrives at an address.
 #[derive(Clone, Copy, Default)]
@@ -43,6 +43,10 @@ impl Source for Translator {
 
     fn is_barrier(&self, address: u64) -> bool {
         self.breakpoints.contains(&address) || self.watch.covers(address)
+    }
+
+    fn is_mostly_taken(&self, address: u64) -> Option<bool> {
+        self.cache.heat.is_mostly_taken(address)
     }
 }
 
@@ -78,7 +82,7 @@ impl Translator {
     }
 
     /// The fragment at `address`, whose region must have been discovered.
-    pub fn fragment(&mut self, address: u64, arrival: Arrival) -> Result<u32, Need> {
+    pub fn fragment(&mut self, address: u64, mut arrival: Arrival) -> Result<u32, Need> {
         self.code.look_again();
         if let Some(fragment) =
             self.cache.find(address, arrival.single).map(|id| &self.cache.fragments[id as usize])
@@ -90,25 +94,29 @@ impl Translator {
         if self.cache.is_full() {
             return Err(Need::Room);
         }
+        let mut tier = if arrival.single { Tier::Single } else { Tier::Cold };
         if let Some(id) = self.cache.find(address, arrival.single) {
-            if arrival.computed {
-                self.cache.ensure_landing(address);
-            }
-            return Ok(id);
+            let Some(had_landing) = self.cache.retire_if_hot(id) else {
+                if arrival.computed {
+                    self.cache.ensure_landing(address);
+                }
+                return Ok(id);
+            };
+            (tier, arrival.computed) = (Tier::Hot, arrival.computed || had_landing);
         }
         let mut likely = VecDeque::new();
-        let id = self.translate(address, arrival, &mut likely).map_err(|why| match why {
+        let id = self.translate(address, tier, arrival, &mut likely).map_err(|why| match why {
             Untranslatable::InPlace => Need::RunInPlace,
             Untranslatable::Fatal(reason) => Need::Leave(reason),
         })?;
-        let mut guesses = if arrival.single { 0 } else { GUESSES };
+        let mut guesses = if tier == Tier::Cold { GUESSES } else { 0 };
         while guesses > 0
             && let Some((address, computed)) = likely.pop_front()
         {
             // What follows in changeable memory may not be code yet.
             let is_fixed = self.code.region(address).is_some_and(|region| !region.changeable);
             if is_fixed && self.cache.find(address, false).is_none() {
-                let _ = self.translate(address, Arrival { computed, ..arrival }, &mut likely);
+                let _ = self.translate(address, tier, Arrival { computed, ..arrival }, &mut likely);
                 guesses -= 1;
             }
         }
@@ -119,11 +127,12 @@ impl Translator {
     fn translate(
         &mut self,
         address: u64,
+        tier: Tier,
         arrival: Arrival,
         likely: &mut VecDeque<(u64, bool)>,
     ) -> Result<u32, Untranslatable> {
         let mode = self.shared.mode;
-        let planned = plan(self, address, mode, arrival.single);
+        let planned = plan(self, address, mode, tier);
         if let Ok(Plan { steps, changeable: true, .. }) = &planned {
             self.code.record(address..steps.last().map_or(address, |last| last.end()));
         }
@@ -153,7 +162,7 @@ impl Translator {
             epoch,
             guarded: epoch > arrival.others_epoch,
             with_landing: arrival.computed,
-            single: arrival.single,
+            tier,
             barred: self.is_barrier(address),
         };
         let id = self.cache.add(plan, order).ok_or(Untranslatable::InPlace)?;

@@ -26,6 +26,9 @@ pub struct Setting<'a> {
     pub first_counter: usize,
     /// A thread in an earlier epoch must come to the gate first.
     pub least_epoch: u32,
+    /// For a cold fragment, the arena's offset of its heat: 32-bit words, the first of which counts
+    /// its runs down to a visit to the gate. One for each branch counts the times that it turns off.
+    pub heat: Option<usize>,
     /// Computed branches arrive at it.
     pub with_landing: bool,
     /// It is for one step, just after we have checked the code. It always ends at the gate, and
@@ -76,10 +79,12 @@ pub fn emit(plan: &Plan, setting: &Setting) -> Option<Emitted> {
     }
     emitter.out.entry = emitter.code.here();
     let failures = emitter.guard();
+    emitter.cool_down();
     emitter.path()?;
-    for (hole, state) in std::mem::take(&mut emitter.side_exits) {
+    for (index, (hole, state)) in std::mem::take(&mut emitter.side_exits).into_iter().enumerate() {
         emitter.code.land(hole);
         emitter.code.state = state;
+        setting.heat.into_iter().for_each(|heat| emitter.add_to_word(heat + 4 * (index + 1), 1));
         emitter.exit(false);
     }
     emitter.guard_failure(failures);
@@ -383,6 +388,27 @@ impl Emitter<'_> {
         self.code.add_to_rcx(1);
         self.code.store(counter, RCX);
         self.code.state.passed = Passed::default();
+    }
+
+    /// Threads share these words, and may lose one another's changes. That does no harm.
+    fn add_to_word(&mut self, word: usize, amount: i32) {
+        self.code.save(RCX);
+        let load = self.code.forward(&[0x8b, 0x0d], 4); // mov ecx, [word]
+        self.code.fill(load, word);
+        self.code.add_to_rcx(amount);
+        let store = self.code.forward(&[0x89, 0x0d], 4); // mov [word], ecx
+        self.code.fill(store, word);
+    }
+
+    fn cool_down(&mut self) {
+        let Some(heat) = self.setting.heat else { return };
+        self.add_to_word(heat, -1);
+        let hot = self.code.if_rcx_is_zero();
+        let cold = self.code.forward(&[0xeb], 1);
+        self.code.land(hot);
+        self.visit_gate(self.plan.steps[0].address, self.setting.gate.enter);
+        self.code.land(cold);
+        self.code.restore(RCX);
     }
 
     /// Tests that the thread's epoch is late enough, and that changeable code is still the same.

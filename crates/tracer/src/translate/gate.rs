@@ -3,6 +3,9 @@
 //! It talks through shared words and futexes, not through traps. The kernel answers a trap whose
 //! signal is blocked by resetting that signal's handler, and a ptrace stop is ten times slower. If
 //! we are killed, a thread in the gate goes on in the original code.
+//!
+//! The thread tells the server which CPU it is on, and yields that CPU rather than sleeping at
+//! once. Handing one CPU back and forth is several times quicker than waking an idle one.
 
 use coreglass_linux::shared::OWNER_DIED;
 
@@ -12,6 +15,9 @@ use super::point::Held;
 use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, bell, slot};
 use crate::registers::{R8, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP, Register};
 
+const SCHED_YIELD: u64 = 24;
+const GETCPU: u64 = 309;
+const YIELDS: u64 = 2;
 const FUTEX: u64 = 202;
 const FUTEX_WAIT: u64 = 0;
 const FUTEX_WAKE: u64 = 1;
@@ -41,8 +47,8 @@ pub struct Gate {
     pub miss: usize,
 }
 
-/// The gate's code, for the start of the cache. It polls `spins` times before it sleeps.
-pub fn build(arena: &Arena, spins: u32) -> (Gate, Vec<u8>, Vec<Point>) {
+/// The gate's code, for the start of the cache.
+pub fn build(arena: &Arena) -> (Gate, Vec<u8>, Vec<Point>) {
     let arriving = Point { held: Held::InRcx, saved: 1 << RCX.0, ..Point::default() };
     let mut code = Assembler::new(CODE, arriving);
     let mut to_common = Vec::new();
@@ -67,13 +73,17 @@ pub fn build(arena: &Arena, spins: u32) -> (Gate, Vec<u8>, Vec<Point>) {
     code.state.held = Held::InGate;
     KEPT.into_iter().for_each(|register| code.save(register));
     ring(&mut code, arena);
-    wait(&mut code, arena, spins);
+    wait(&mut code, arena);
     KEPT.into_iter().chain([RCX]).for_each(|register| code.restore(register));
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
     (Gate { enter, system_call, miss }, code.bytes, code.points)
 }
 
 fn ring(code: &mut Assembler, arena: &Arena) {
+    slot_address(code, slot::CPU);
+    code.set(RSI, 0);
+    code.set(RAX, GETCPU);
+    code.put(&[&SYSCALL]);
     code.store_constant(slot::WAITING, 1);
     code.set(RDI, arena.address(BELL));
     code.set(RCX, bell::RUNG.into());
@@ -86,20 +96,21 @@ fn ring(code: &mut Assembler, arena: &Arena) {
     code.land(awake);
 }
 
-fn wait(code: &mut Assembler, arena: &Arena, spins: u32) {
-    code.set(RDX, u64::from(spins) + 1);
+fn wait(code: &mut Assembler, arena: &Arena) {
+    code.set(RDX, YIELDS + 1);
     let poll = code.here();
     code.with_slot(false, 0x8b, RCX, slot::WAITING);
     let answered = code.if_rcx_is_zero();
-    code.put(&[&[0xf3, 0x90, 0x8d, 0x52, 0xff, 0x89, 0xd1]]); // pause; lea edx, [rdx-1]; mov ecx, edx
+    code.put(&[&[0x8d, 0x52, 0xff, 0x89, 0xd1]]); // lea edx, [rdx-1]; mov ecx, edx
     let tired = code.if_rcx_is_zero();
+    code.set(RAX, SCHED_YIELD);
+    code.put(&[&SYSCALL]);
     code.jump(poll);
 
     code.land(tired);
     code.set(RCX, 1);
     code.with_slot(false, 0x87, RCX, slot::ASLEEP); // xchg, which orders it before the futex's read
-    code.load(RDI, slot::LANE);
-    code.put(&[&[0x48, 0x8d, 0xbf], &slot::WAITING.to_le_bytes()]); // lea rdi, [rdi + WAITING]
+    slot_address(code, slot::WAITING);
     code.set(R10, arena.address(PATIENCE));
     futex(code, FUTEX_WAIT);
     code.set(RCX, arena.address(OWNER));
@@ -118,4 +129,10 @@ fn futex(code: &mut Assembler, operation: u64) {
     code.set(RSI, operation);
     code.set(RDX, 1);
     code.put(&[&SYSCALL]);
+}
+
+/// Puts the address of a slot in RDI.
+fn slot_address(code: &mut Assembler, slot: u32) {
+    code.load(RDI, slot::LANE);
+    code.put(&[&[0x48, 0x8d, 0xbf], &slot.to_le_bytes()]); // lea rdi, [rdi + slot]
 }

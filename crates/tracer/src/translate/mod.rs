@@ -1,7 +1,7 @@
 //! Turns original code into *fragments*: copies that also log, or count, the way that they went.
 //!
-//! A fragment has one entry and follows one path, through jumps and calls and round short loops.
-//! Nothing is logged while a thread stays on that path. Each way out knows the whole path so far,
+//! A fragment has one entry and follows one path. Code that turns out to be hot is translated again
+//! along its usual path, through jumps and calls and round short loops. Nothing is logged while a thread stays on that path. Each way out knows the whole path so far,
 //! and so stores its finished Intel PT packets as a constant.
 //!
 //! Added code never touches the stack or, but for the guard on changeable code, the flags. Every
@@ -16,7 +16,7 @@ mod point;
 
 use coreglass_pt::packet::{Address, Outcomes, Packet};
 pub use emit::{Emitted, Setting, emit, emit_landing};
-pub use plan::{Plan, Source, Untranslatable, plan};
+pub use plan::{Plan, Source, Tier, Untranslatable, plan};
 pub use point::{Passed, Point};
 
 /// What fragments do besides running the program.

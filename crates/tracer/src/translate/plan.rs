@@ -6,9 +6,21 @@ use super::{Mode, Step, StepKind};
 use crate::Reason;
 
 const LONGEST_INSTRUCTION: usize = 15;
-const MAX_STEPS: usize = 96;
+const MAX_STEPS: usize = 160;
 /// Each has a way out of its own, which is most of a fragment's size.
-const MAX_BRANCHES: usize = 12;
+const MAX_BRANCHES: usize = 18;
+const MAX_COLD_BRANCHES: usize = 4;
+
+/// How much effort a fragment gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// It is one instruction.
+    Single,
+    /// It is short, and counts how often it runs and which ways its branches go.
+    Cold,
+    /// It follows the ways that those counts show to be usual.
+    Hot,
+}
 
 /// The original code.
 pub trait Source {
@@ -17,6 +29,8 @@ pub trait Source {
     fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> (usize, bool);
     /// Whether a thread must come to the gate before it runs the instruction at `address`.
     fn is_barrier(&self, address: u64) -> bool;
+    /// Whether the branch at `address` has mostly been taken, if it has run.
+    fn is_mostly_taken(&self, address: u64) -> Option<bool>;
 }
 
 /// Why there can be no fragment at an address.
@@ -41,7 +55,6 @@ impl Planned {
 }
 
 /// A path of at least one step.
-#[derive(Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
     pub instructions: Vec<Planned>,
@@ -51,14 +64,15 @@ pub struct Plan {
     pub changeable: bool,
 }
 
-/// With `single`, the path has one step.
+/// Changeable code is always planned as if hot, but with no counts to go by.
 pub fn plan(
     source: &mut impl Source,
     start: u64,
     mode: Mode,
-    single: bool,
+    tier: Tier,
 ) -> Result<Plan, Untranslatable> {
-    let mut plan = Plan { next: start, ..Plan::default() };
+    let (steps, instructions) = (Vec::with_capacity(32), Vec::with_capacity(32));
+    let mut plan = Plan { steps, instructions, next: start, changeable: false };
     let mut branches = 0;
     loop {
         let first = plan.steps.is_empty();
@@ -67,12 +81,15 @@ pub fn plan(
         // Where the vendors differ, AMD's reading is the one that is not copied.
         let instruction =
             Decoder::with_ip(64, &bytes[..length], plan.next, DecoderOptions::AMD).decode();
-        let kind = match plan.kind_of(&instruction) {
+        let mut kind = match plan.kind_of(&instruction) {
             Err(why) if first => return Err(why),
             Ok(kind) if first => kind,
             Ok(kind) if kind != StepKind::SystemCall && changeable == plan.changeable => kind,
             _ => return Ok(plan),
         };
+        if let (StepKind::Branch { taken }, Tier::Hot, false) = (&mut kind, tier, changeable) {
+            *taken = source.is_mostly_taken(plan.next).unwrap_or(*taken);
+        }
         plan.changeable = changeable;
         plan.steps.push(Step { address: plan.next, length: instruction.len() as u8, kind });
         plan.instructions.push(Planned { instruction, bytes });
@@ -88,12 +105,22 @@ pub fn plan(
             StepKind::Computed | StepKind::SystemCall | StepKind::Spin { .. } => true,
             // A program that changes its code must jump or serialise before it runs it.
             _ if changeable && (leaves_line || serialises(&instruction)) => true,
-            StepKind::Jump if mode == Mode::TimedFlow && instruction.is_call_near() => true,
+            StepKind::Jump
+                if instruction.is_call_near()
+                    && (mode == Mode::TimedFlow || tier == Tier::Cold) =>
+            {
+                true
+            }
+            StepKind::Branch { taken } if tier == Tier::Cold && !changeable => {
+                taken || branches == MAX_COLD_BRANCHES
+            }
+            // Jumps are followed only so that a loop of nothing else is seen whole.
+            StepKind::Jump if tier == Tier::Cold => branches > 0,
             StepKind::Plain => instruction.flow_control() != FlowControl::Next,
-            _ => leaves_line && !plan.has_room_for_another_round(branches),
+            _ => !plan.has_room_for_another_round(branches),
         };
         let full = plan.steps.len() == MAX_STEPS || branches == MAX_BRANCHES;
-        if ends || full || single || source.is_barrier(plan.next) {
+        if ends || full || tier == Tier::Single || source.is_barrier(plan.next) {
             return Ok(plan);
         }
     }
