@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -15,6 +16,7 @@ use coreglass_model::recording::Writer;
 use coreglass_pt::stretch::Packer;
 use coreglass_symbols::describe::{Request, Worker};
 
+use crate::arena::Arena;
 use crate::lock;
 
 const MAX_PACKERS: usize = 8;
@@ -33,6 +35,16 @@ pub struct Limits {
 }
 
 type Stretch = (Packets, Vec<u8>);
+
+/// Packets that are still in a thread's buffer, which it must leave alone until this is dropped.
+pub(crate) struct Loan {
+    pub arena: Arc<Arena>,
+    pub range: Range<usize>,
+    pub _returned: Sender<()>,
+}
+
+/// A stretch to pack, whose packets go on in the loan.
+type Job = (Stretch, Option<Loan>);
 
 struct Measured(File, Arc<AtomicU64>);
 
@@ -98,7 +110,7 @@ struct Inner {
     limits: Limits,
     store: Arc<Store>,
     /// A thread's stretches all go to one packer, which keeps them in order. `None` ends it.
-    queues: Vec<SyncSender<Option<Stretch>>>,
+    queues: Vec<SyncSender<Option<Job>>>,
     packers: Mutex<Vec<JoinHandle<()>>>,
     rings: Mutex<Rings>,
     names: Mutex<Option<Worker>>,
@@ -122,10 +134,14 @@ impl Output {
         });
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let start_packer = |_| {
-            let (queue, stretches) = mpsc::sync_channel::<Option<Stretch>>(QUEUE);
+            let (queue, stretches) = mpsc::sync_channel::<Option<Job>>(QUEUE);
             let (store, mut packer) = (store.clone(), Packer::new()?);
             let thread = std::thread::Builder::new().name("packer".into()).spawn(move || {
-                while let Ok(Some((header, packets))) = stretches.recv() {
+                let mut packets = Vec::new();
+                while let Ok(Some(((header, start), loan))) = stretches.recv() {
+                    packets.clear();
+                    packets.extend(start);
+                    loan.into_iter().for_each(|loan| loan.arena.read(loan.range, &mut packets));
                     let packed = packer.pack(&packets);
                     store
                         .with(|writer| writer.write(&Packets { packed: packed?, ..header }.into()));
@@ -163,16 +179,18 @@ impl Output {
         self.write(Notice { text });
     }
 
-    pub(crate) fn packets(&self, header: Packets, packets: Vec<u8>) {
-        match self.0.limits.ring_size {
-            Some(ring_size) => lock(&self.0.rings).add((header, packets), ring_size),
-            None => self.pack((header, packets)),
-        }
+    pub(crate) fn packets(&self, header: Packets, mut packets: Vec<u8>, loan: Option<Loan>) {
+        let Some(ring_size) = self.0.limits.ring_size else {
+            return self.pack((header, packets), loan);
+        };
+        loan.into_iter().for_each(|loan| loan.arena.read(loan.range, &mut packets));
+        lock(&self.0.rings).add((header, packets), ring_size);
     }
 
-    fn pack(&self, stretch: Stretch) {
+    fn pack(&self, stretch: Stretch, loan: Option<Loan>) {
         // It fails only once the recording is finished.
-        let _ = self.0.queues[stretch.0.thread as usize % self.0.queues.len()].send(Some(stretch));
+        let _ = self.0.queues[stretch.0.thread as usize % self.0.queues.len()]
+            .send(Some((stretch, loan)));
     }
 
     pub(crate) fn describe(&self, requests: Vec<Request>) {
@@ -207,7 +225,7 @@ impl Output {
             .threads
             .into_values()
             .flat_map(|(_, ring)| ring)
-            .for_each(|stretch| self.pack(stretch));
+            .for_each(|stretch| self.pack(stretch, None));
         self.0.queues.iter().for_each(|queue| drop(queue.send(None)));
         let packers = std::mem::take(&mut *lock(&self.0.packers));
         let mut whole = packers.into_iter().filter_map(|packer| packer.join().err()).count() == 0;

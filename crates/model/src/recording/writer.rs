@@ -9,11 +9,15 @@ use crate::event::Event;
 /// A chunk is closed once it holds this much.
 const CHUNK_TARGET: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 3;
+/// Smaller stretches of a trace resemble one another, and gain from being compressed again.
+const WELL_PACKED: usize = 2048;
 
 /// Appends events to a recording. Nothing is stored until a chunk fills or is flushed.
 pub struct Writer<W> {
     out: W,
     pending: Vec<u8>,
+    /// How much of that is compressed already.
+    packed: usize,
     compressor: zstd::bulk::Compressor<'static>,
 }
 
@@ -21,7 +25,12 @@ impl<W: Write> Writer<W> {
     /// Writes the file's header.
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
-        Ok(Self { out, pending: Vec::new(), compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)? })
+        Ok(Self {
+            out,
+            pending: Vec::new(),
+            packed: 0,
+            compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)?,
+        })
     }
 
     /// Adds an event.
@@ -32,6 +41,11 @@ impl<W: Write> Writer<W> {
             self.pending.truncate(before);
             return Err(io::Error::other("an event is larger than a chunk may be"));
         }
+        if let Event::Packets(stretch) = event
+            && stretch.packed.len() >= WELL_PACKED
+        {
+            self.packed += stretch.packed.len();
+        }
         if self.pending.len() >= CHUNK_TARGET { self.flush() } else { Ok(()) }
     }
 
@@ -41,7 +55,9 @@ impl<W: Write> Writer<W> {
             return Ok(());
         }
         let raw_size = self.pending.len();
-        let packed = self.compressor.compress(&self.pending)?;
+        let mostly_packed = std::mem::take(&mut self.packed) > raw_size / 4 * 3;
+        let packed =
+            if mostly_packed { Vec::new() } else { self.compressor.compress(&self.pending)? };
         let worthwhile = packed.len() < raw_size && packed.len() * MAX_RATIO >= raw_size;
         let stored = if worthwhile { &packed } else { &self.pending };
         let mut chunk = Vec::with_capacity(Header::SIZE + stored.len());

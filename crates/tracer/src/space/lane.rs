@@ -85,22 +85,20 @@ impl Lane {
 
     /// Sends a thread that waits in the gate at `address` on to the arena's offset `entry`.
     pub fn answer(&mut self, address: u64, entry: usize, epoch: u32) {
-        let (arena, lane) = (self.arena.clone(), self.offset);
+        self.pass(address, epoch);
+        let (arena, lane) = (&self.arena, self.offset);
         arena.word(lane + slot::RESUME as usize).store(arena.address(entry), Ordering::Release);
-        self.pass(address, epoch, || {
-            arena.half(lane + slot::WAITING as usize).store(0, Ordering::SeqCst);
-            if arena.half(lane + slot::ASLEEP as usize).swap(0, Ordering::SeqCst) != 0 {
-                arena.wake(lane + slot::WAITING as usize);
-            }
-        });
+        arena.half(lane + slot::WAITING as usize).store(0, Ordering::SeqCst);
+        if arena.half(lane + slot::ASLEEP as usize).swap(0, Ordering::SeqCst) != 0 {
+            arena.wake(lane + slot::WAITING as usize);
+        }
     }
 
-    fn pass(&mut self, address: u64, epoch: u32, release: impl FnOnce()) {
+    fn pass(&mut self, address: u64, epoch: u32) {
         self.epoch = epoch;
         self.arena.half(self.offset + slot::EPOCH as usize).store(epoch, Ordering::Release);
-        match &mut self.ledger {
-            Ledger::Log(log) => log.pass(address, epoch, release),
-            Ledger::Counters(_) => release(),
+        if let Ledger::Log(log) = &mut self.ledger {
+            log.pass(address, epoch);
         }
     }
 
@@ -164,7 +162,7 @@ impl Lane {
             self.tracing = true;
         }
         self.outside = Some(Whereabouts { address, call_ticks: None, skipped: false });
-        self.pass(address, epoch, || {});
+        self.pass(address, epoch);
     }
 
     /// The thread goes into translated code. With `call_ticks`, it goes on in a system call.

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver};
 
 use coreglass_linux::system::time_stamp;
 use coreglass_model::event::Packets;
@@ -13,7 +14,7 @@ use coreglass_pt::packet::{Address, Packet};
 use coreglass_pt::stretch;
 
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
-use crate::output::Output;
+use crate::output::{Loan, Output};
 use crate::translate::{Path, StepKind};
 
 /// A stretch is closed at the next chance once it holds this much.
@@ -29,12 +30,15 @@ pub struct Log {
     /// The open stretch's description and packets. There are none while tracing is off.
     header: Packets,
     open: Vec<u8>,
+    /// It hangs up once the other buffer is free again.
+    lent: Option<Receiver<()>>,
 }
 
 impl Log {
     pub fn new(arena: Arc<Arena>, output: Output, lane: usize, thread: u32, space: u32) -> Self {
         let header = Packets { thread, space, ..Packets::default() };
-        let mut log = Self { arena, output, lane, buffer: 0, taken: 0, header, open: Vec::new() };
+        let mut log =
+            Self { arena, output, lane, buffer: 0, taken: 0, header, open: Vec::new(), lent: None };
         log.rewind();
         log
     }
@@ -79,41 +83,48 @@ impl Log {
     }
 
     /// Sends the open stretch, and gives the time at which it ends.
-    fn close(&mut self, end_address: Option<u64>) -> (u64, u64) {
+    fn close(&mut self, end_address: Option<u64>, loan: Option<Loan>) -> (u64, u64) {
         let (end_ns, end_ticks) = (self.output.now_ns(), time_stamp());
         let packets = std::mem::take(&mut self.open);
-        self.output
-            .packets(Packets { end_ns, end_ticks, end_address, ..self.header.clone() }, packets);
+        self.output.packets(
+            Packets { end_ns, end_ticks, end_address, ..self.header.clone() },
+            packets,
+            loan,
+        );
         self.header.sequence += 1;
         (end_ns, end_ticks)
     }
 
-    fn cut(&mut self, address: u64, epoch: u32) {
+    fn cut(&mut self, address: u64, epoch: u32, loan: Option<Loan>) {
         if !self.open.is_empty() {
-            let time = self.close(Some(address));
+            let time = self.close(Some(address), loan);
             self.begin(address, epoch, time);
         }
     }
 
-    /// Readies the log of a thread that waits at `address`, and calls `release` as soon as it can.
-    pub fn pass(&mut self, address: u64, epoch: u32, release: impl FnOnce()) {
+    /// Readies the log of a thread that waits at `address`.
+    pub fn pass(&mut self, address: u64, epoch: u32) {
         let logged = self.taken..self.position();
         let full = logged.end >= Shape::log(self.lane, self.buffer).end;
         if !full && epoch == self.header.epoch && self.open.len() < STRETCH_TARGET {
-            return release();
+            return;
         }
-        self.buffer ^= usize::from(full);
+        let mut loan = None;
         if full {
-            self.rewind();
-            release();
-            self.take(logged);
+            self.await_other_buffer();
+            let (returned, lent) = mpsc::channel();
+            loan = Some(Loan { arena: self.arena.clone(), range: logged, _returned: returned });
+            (self.buffer, self.lent) = (self.buffer ^ 1, Some(lent));
         } else {
             self.take(logged);
-            self.rewind();
-            release();
         }
-        self.cut(address, epoch);
+        self.rewind();
+        self.cut(address, epoch, loan);
         self.header.epoch = epoch;
+    }
+
+    fn await_other_buffer(&mut self) {
+        let _ = self.lent.take().map(|lent| lent.recv());
     }
 
     /// The thread has stopped at `address`, after a `path` that it has not logged. If that ends in
@@ -160,8 +171,9 @@ impl Log {
         self.take(self.taken..self.position());
         self.rewind();
         if !self.open.is_empty() {
-            self.close(None);
+            self.close(None, None);
         }
+        self.await_other_buffer();
     }
 
     /// Sends what a running thread has logged since before `older_than_ns`, as far as can be done.
@@ -174,7 +186,7 @@ impl Log {
         self.take(logged);
         if let Some((offset, address)) = stretch::last_known_place(&self.open) {
             let rest = self.open.split_off(offset);
-            self.cut(address, self.header.epoch);
+            self.cut(address, self.header.epoch, None);
             self.open.extend(rest);
         }
     }
