@@ -34,6 +34,14 @@ pub struct Place {
     pub site: u32,
 }
 
+impl Place {
+    /// Whether going from here to `next` leaves the stack as it is, whatever that holds.
+    #[inline]
+    pub fn runs_on_into(&self, next: &Self) -> bool {
+        self.exit == Exit::Direct && self.function == next.function
+    }
+}
+
 /// Where in its function a block starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
@@ -123,7 +131,7 @@ impl CallStack {
     #[inline]
     pub fn step(&mut self, place: &Place, observer: &mut impl Observer) {
         match self.last.replace(*place) {
-            Some(last) if last.exit == Exit::Direct && last.function == place.function => {}
+            Some(last) if last.runs_on_into(place) => {}
             Some(last) => self.transfer(&last, place, observer),
             None => self.begin(place, observer),
         }
@@ -143,6 +151,7 @@ impl CallStack {
         (self.last, self.skipped) = (None, false);
     }
 
+    #[inline(never)]
     fn transfer(&mut self, last: &Place, place: &Place, observer: &mut impl Observer) {
         match last.exit {
             Exit::Call if place.position == Position::Inside => {

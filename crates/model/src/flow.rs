@@ -115,6 +115,10 @@ pub trait Visitor {
     fn stretch(&mut self, stretch: Stretch);
     /// A block ran.
     fn run(&mut self, block: u32);
+    /// Introduces one or more blocks that often run one after another, and gives an id for that path.
+    fn define_path(&mut self, blocks: &[u32]) -> u32;
+    /// The blocks of a path ran.
+    fn run_path(&mut self, path: u32);
     /// Something ran that is unknown.
     fn gap(&mut self, gap: Gap);
 }

@@ -70,15 +70,6 @@ impl<'g, 'a> Decoder<'g, 'a> {
         self.place = Place::At(node);
     }
 
-    /// Decodes a whole stretch.
-    pub fn decode(mut self, bytes: &[u8], end: Option<u64>, sink: &mut impl Sink) {
-        let mut offset = 0;
-        while offset < bytes.len() {
-            offset += self.step(&bytes[offset..], sink);
-        }
-        self.finish(end, sink);
-    }
-
     /// Takes the first packet and gives its length, or after an error that of all that is unusable.
     #[inline]
     pub fn step(&mut self, bytes: &[u8], sink: &mut impl Sink) -> usize {

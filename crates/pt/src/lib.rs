@@ -7,6 +7,7 @@
 
 mod count;
 mod decoder;
+mod edges;
 mod graph;
 mod image;
 pub mod packet;

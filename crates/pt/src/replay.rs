@@ -6,13 +6,13 @@ use coreglass_model::event::Packets;
 use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
 
 use crate::Image;
-use crate::decoder::{Decoder, Sink};
-use crate::graph::Graph;
+use crate::decoder::Sink;
+use crate::edges::{Edge, EdgeSink, Edges, Paths};
 use crate::packet::TSC_MASK;
 use crate::stretch::Unpacker;
 
 pub struct Player<'a> {
-    graph: Graph<'a>,
+    edges: Edges<'a>,
     unpacker: Unpacker,
     timed: bool,
     /// How many blocks the visitor knows.
@@ -22,17 +22,16 @@ pub struct Player<'a> {
 impl<'a> Player<'a> {
     /// `timed` says that calls and returns have time stamps.
     pub fn new(image: &'a Image, timed: bool) -> Self {
-        Self { graph: Graph::new(image), unpacker: Unpacker::default(), timed, defined: 0 }
+        Self { edges: Edges::new(image), unpacker: Unpacker::default(), timed, defined: 0 }
     }
 
     pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut impl Visitor) {
-        self.graph.trim();
         let unpacked = self.unpacker.unpack(&stretch.packed);
         let bytes = unpacked.unwrap_or_default();
         let mut clock = Clock::new(stretch, self.timed);
         if visitor.wants_time() {
             clock.note(stretch.start_ns);
-            Decoder::new(&mut self.graph, stretch).decode(bytes, stretch.end_address, &mut clock);
+            self.edges.decode(stretch, bytes, &mut clock);
             clock.note(stretch.end_ns);
         }
         visitor.stretch(Stretch { thread: stretch.thread, moments: &clock.moments });
@@ -43,7 +42,7 @@ impl<'a> Player<'a> {
             visitor.gap(Gap::Damaged);
         }
         let mut sink = ToVisitor { visitor, defined: &mut self.defined };
-        Decoder::new(&mut self.graph, stretch).decode(bytes, stretch.end_address, &mut sink);
+        self.edges.decode(stretch, bytes, &mut sink);
     }
 }
 
@@ -52,18 +51,35 @@ struct ToVisitor<'a, V> {
     defined: &'a mut usize,
 }
 
+impl<V: Visitor> ToVisitor<'_, V> {
+    fn define(&mut self, blocks: &[Block]) {
+        blocks[*self.defined..].iter().for_each(|block| self.visitor.define(block));
+        *self.defined = blocks.len();
+    }
+}
+
 impl<V: Visitor> Sink for ToVisitor<'_, V> {
     #[inline]
     fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
-        if block as usize >= *self.defined {
-            blocks[*self.defined..].iter().for_each(|block| self.visitor.define(block));
-            *self.defined = blocks.len();
-        }
+        self.define(blocks);
         self.visitor.run(block);
     }
 
     fn gap(&mut self, gap: Gap) {
         self.visitor.gap(gap);
+    }
+}
+
+impl<V: Visitor> EdgeSink for ToVisitor<'_, V> {
+    /// The note is the visitor's id of the path, plus one.
+    #[inline]
+    fn cross(&mut self, _: usize, edge: &mut Edge, paths: &Paths, blocks: &[Block]) {
+        if edge.note == 0 {
+            self.define(blocks);
+            let path: Vec<_> = paths.blocks(edge).map(|(block, _)| block).collect();
+            edge.note = self.visitor.define_path(&path) + 1;
+        }
+        self.visitor.run_path(edge.note - 1);
     }
 }
 
@@ -118,6 +134,17 @@ impl Sink for Clock<'_> {
     fn caught_up(&mut self) {
         while let Some(time_ns) = self.waiting.pop_front() {
             self.note(time_ns);
+        }
+    }
+}
+
+impl EdgeSink for Clock<'_> {
+    #[inline]
+    fn cross(&mut self, _: usize, edge: &mut Edge, paths: &Paths, blocks: &[Block]) {
+        if self.waiting.is_empty() {
+            self.instructions += u64::from(paths.instructions(edge));
+        } else {
+            paths.blocks(edge).for_each(|(block, taken)| self.run(blocks, block, taken));
         }
     }
 }

@@ -84,8 +84,8 @@ pub fn diagnose() -> Diagnosis {
         ("kernel-symbols", "names of kernel functions", kernel_symbols(&procfs)),
         ("whole-machine", "--all, and all of a --cgroup", machine),
         ("ring-buffers", "room for samples with deep stacks", rings),
-        ("ptrace", "sampling where perf events are denied", ptrace),
-        ("inspect-running", "blocked stacks and JIT code with -p", inspection),
+        ("ptrace", "trace, and sampling where perf events are denied", ptrace),
+        ("inspect-running", "trace -p; blocked stacks and JIT code with record -p", inspection),
     ];
     let capabilities =
         capabilities.map(|(name, purpose, status)| Capability { name, purpose, status });

@@ -40,6 +40,7 @@ pub use trigger::Trigger;
 struct Shared {
     mode: Mode,
     trigger: Option<Trigger>,
+    is_amd: bool,
     procfs: Procfs,
     output: Output,
     modules: Mutex<Modules>,

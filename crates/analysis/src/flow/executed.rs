@@ -47,6 +47,24 @@ impl Executed {
         }
     }
 
+    /// How many selected instructions ran where. Without a filter it goes by whole blocks.
+    pub fn places(&self, selection: &Selection) -> Vec<(Address, u64)> {
+        let mut places = Vec::new();
+        if selection.functions.is_some() {
+            self.for_each(selection, |at, _, runs| places.push((at, times(runs))));
+            return places;
+        }
+        for (&(block, _), runs) in &self.runs {
+            let Block { module, address, instructions, .. } = self.blocks[block as usize];
+            places.push((
+                Address { module, offset: address },
+                times(runs).saturating_mul(instructions.into()),
+            ));
+        }
+        places.retain(|&(_, count)| count > 0);
+        places
+    }
+
     /// A function was called as often as its first instruction ran, less its own jumps to there.
     pub fn calls<'a>(&self, selection: &Selection<'a>) -> HashMap<Name<'a>, u64> {
         let name = |at| {

@@ -14,6 +14,8 @@ use crate::catalog::Address;
 /// By thread and by when a stack was born, the addresses that it returned to below its first frame.
 pub type Hints = HashMap<(u32, u64), Vec<Address>>;
 
+const LAST: u32 = 1 << 31;
+
 /// Something to be worked out from a replay. It sees one thread at a time.
 pub trait Measure<'a> {
     /// Whether it asks [`Context::now`] for the time.
@@ -29,8 +31,8 @@ pub trait Measure<'a> {
     fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool);
     /// See [`Observer::close`].
     fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>);
-    /// A block runs, within the window of time.
-    fn run(&mut self, _context: &mut Context<'a>, _block: u32, _part: Part) {}
+    /// A span runs, within the window of time.
+    fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part) {}
     /// There is a gap here, or with `None` a guess.
     fn doubt(&mut self, _context: &mut Context<'a>, _gap: Option<Gap>) {}
     /// The thread's trace is over. Its frames are closed next.
@@ -61,8 +63,8 @@ impl Findings {
 pub struct Progress {
     pub thread: u32,
     pub instructions: u64,
-    /// The block that runs now.
-    pub block: u32,
+    /// The span that runs now.
+    pub span: u32,
     /// How many of its frames were called from a wanted function.
     wanted_callers: u32,
     /// When its latest stretch ends.
@@ -139,8 +141,11 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
     }
 
     fn found_caller(&mut self, born: u64) {
-        let Progress { thread, block, .. } = self.context.at;
-        let Block { module, address, .. } = self.context.places.blocks[block as usize];
+        let Progress { thread, span, .. } = self.context.at;
+        let Some(&Block { module, address, .. }) = self.context.places.blocks_of(span).next()
+        else {
+            return;
+        };
         self.findings
             .hints
             .entry((thread, born))
@@ -156,8 +161,13 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
 
 pub struct Follower<'a, 'h, M> {
     relay: Relay<'a, 'h, M>,
-    /// Each block, and how many instructions it has.
-    places: Vec<(Place, u32)>,
+    /// Each span, and how many instructions it has.
+    spans: Vec<(Place, u32)>,
+    /// The span of each block alone.
+    block_spans: Vec<u32>,
+    /// Each path's spans. The last is marked with [`LAST`].
+    paths: Vec<u32>,
+    path_ids: HashMap<Vec<u32>, u32>,
     stack: CallStack,
     /// The threads other than the present one.
     waiting: BTreeMap<u32, (CallStack, Progress)>,
@@ -173,7 +183,8 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             timetable: Timetable::default(),
         };
         let relay = Relay { context, measure, hints, findings: Findings::default() };
-        Self { relay, places: Vec::new(), stack: CallStack::default(), waiting: BTreeMap::new() }
+        let (spans, block_spans, paths, path_ids, stack, waiting) = Default::default();
+        Self { relay, spans, block_spans, paths, path_ids, stack, waiting }
     }
 
     fn turn_to(&mut self, thread: u32) {
@@ -188,6 +199,27 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             measure.turn(context, old.0.frames(), self.stack.frames());
             self.waiting.insert(old.1.thread, old);
         }
+    }
+
+    fn span(&mut self, blocks: &[u32], place: Place, instructions: u32) -> u32 {
+        let id = self.relay.context.places.spans.id(blocks.into());
+        if id as usize == self.spans.len() {
+            self.spans.push((place, instructions));
+        }
+        id
+    }
+
+    #[inline]
+    fn run_span(&mut self, span: u32) {
+        let (place, instructions) = &self.spans[span as usize];
+        self.relay.context.at.span = span;
+        self.stack.step(place, &mut self.relay);
+        let Relay { context, measure, .. } = &mut self.relay;
+        if context.in_window() {
+            let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
+            measure.run(context, span, if whole { Part::Whole } else { Part::Matching });
+        }
+        context.at.instructions += u64::from(*instructions);
     }
 
     /// Ends every thread's trace.
@@ -217,7 +249,45 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
     }
 
     fn define(&mut self, block: &Block) {
-        self.places.push((self.relay.context.places.define(block), block.instructions));
+        let place = self.relay.context.places.define(block);
+        let span = self.span(&[self.block_spans.len() as u32], place, block.instructions);
+        self.block_spans.push(span);
+    }
+
+    fn define_path(&mut self, blocks: &[u32]) -> u32 {
+        if let Some(&id) = self.path_ids.get(blocks) {
+            return id;
+        }
+        let alone: Vec<_> = blocks
+            .iter()
+            .map(|&block| (block, self.spans[self.block_spans[block as usize] as usize]))
+            .collect();
+        let (id, mut left) = (self.paths.len() as u32, blocks.len());
+        for run in alone.chunk_by(|(_, (one, _)), (_, (next, _))| one.runs_on_into(next)) {
+            let (first, last) = (run[0].1.0, run[run.len() - 1].1.0);
+            let ids: Vec<_> = run.iter().map(|&(block, _)| block).collect();
+            let instructions = run.iter().map(|(_, (_, instructions))| instructions).sum();
+            let span = self.span(
+                &ids,
+                Place { start: first.start, position: first.position, ..last },
+                instructions,
+            );
+            left -= run.len();
+            self.paths.push(if left == 0 { span | LAST } else { span });
+        }
+        self.path_ids.insert(blocks.to_vec(), id);
+        id
+    }
+
+    #[inline]
+    fn run_path(&mut self, path: u32) {
+        for index in path as usize.. {
+            let span = self.paths[index];
+            self.run_span(span & !LAST);
+            if span & LAST != 0 {
+                break;
+            }
+        }
     }
 
     fn stretch(&mut self, Stretch { thread, moments }: Stretch) {
@@ -227,17 +297,8 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
         (at.end_ns, *window) = (timetable.end_ns(), timetable.within(&places.scope.window_ns));
     }
 
-    #[inline]
     fn run(&mut self, block: u32) {
-        let (place, instructions) = &self.places[block as usize];
-        self.relay.context.at.block = block;
-        self.stack.step(place, &mut self.relay);
-        let Relay { context, measure, .. } = &mut self.relay;
-        if context.in_window() {
-            let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
-            measure.run(context, block, if whole { Part::Whole } else { Part::Matching });
-        }
-        context.at.instructions += u64::from(*instructions);
+        self.run_span(self.block_spans[block as usize]);
     }
 
     fn gap(&mut self, gap: Gap) {

@@ -88,7 +88,7 @@ impl<'a> Measure<'a> for LastCalls {
     fn ends(&mut self, context: &mut Context<'a>, frames: &[Frame]) {
         let Context { places, at, .. } = &*context;
         let Some(block @ &Block { module, .. }) =
-            places.blocks.get(at.block as usize).filter(|_| !frames.is_empty())
+            places.blocks_of(at.span).next_back().filter(|_| !frames.is_empty())
         else {
             return;
         };

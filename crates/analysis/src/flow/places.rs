@@ -48,8 +48,8 @@ impl<T: Clone + Eq + Hash> Numbering<T> {
     }
 }
 
-/// Which of a block's instructions are selected, in one run of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Which of a span's instructions are selected, in one run of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     Whole = 0,
     /// Those that are themselves in a wanted function, as no caller is.
@@ -60,6 +60,9 @@ pub struct Places<'a> {
     pub scope: Scope<'a>,
     pub frames: Frames<'a>,
     pub blocks: Vec<Block>,
+    /// Blocks that run one after another in one function, with no call between them. Measures deal
+    /// in these *spans*, as there are several times fewer of them to go through.
+    pub spans: Numbering<Rc<[u32]>>,
     pub functions: Numbering<Name<'a>>,
     /// Addresses within calls.
     pub sites: Numbering<Address>,
@@ -69,11 +72,12 @@ pub struct Places<'a> {
 
 impl<'a> Places<'a> {
     pub fn new(scope: Scope<'a>) -> Self {
-        let (blocks, functions, sites, wanted_sites) = Default::default();
+        let (blocks, spans, functions, sites, wanted_sites) = Default::default();
         Self {
             frames: Frames::new(scope.catalog, scope.inlined),
             scope,
             blocks,
+            spans,
             functions,
             sites,
             wanted_sites,
@@ -135,13 +139,21 @@ impl<'a> Places<'a> {
         self.frames.at(self.sites.all[site as usize])
     }
 
-    /// The frames of each selected instruction of a block, innermost first.
-    pub fn instructions(&self, block: u32, part: Part) -> impl Iterator<Item = Rc<[Frame<'a>]>> {
-        let Block { module, address, arch, ref code, .. } = self.blocks[block as usize];
-        let all = coreglass_isa::decode_all(arch, code, address);
-        let frames = all.map(move |instruction| {
-            self.frames.at(Address { module, offset: instruction.address })
-        });
+    pub fn blocks_of(&self, span: u32) -> impl DoubleEndedIterator<Item = &Block> {
+        let ids = self.spans.all.get(span as usize).map_or(&[][..], |ids| ids);
+        ids.iter().map(|&block| &self.blocks[block as usize])
+    }
+
+    /// The frames of each selected instruction of a span, innermost first.
+    pub fn instructions(&self, span: u32, part: Part) -> impl Iterator<Item = Rc<[Frame<'a>]>> {
+        let frames = self.blocks_of(span).flat_map(
+            move |&Block { module, address, arch, ref code, .. }| {
+                let all = coreglass_isa::decode_all(arch, code, address);
+                all.map(move |instruction| {
+                    self.frames.at(Address { module, offset: instruction.address })
+                })
+            },
+        );
         frames.filter(move |frames| part == Part::Whole || self.is_wanted(frames))
     }
 }
@@ -151,7 +163,7 @@ fn key(Address { module, offset }: Address) -> u64 {
     offset.wrapping_add((u64::from(module) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-/// Something about each block and [`Part`], or each site, that is worked out when first needed.
+/// Something about each span and [`Part`], or each site, that is worked out when first needed.
 pub struct Lazily<T>(Vec<Option<T>>);
 
 impl<T> Default for Lazily<T> {
@@ -170,7 +182,7 @@ impl<T> Lazily<T> {
     }
 
     #[inline]
-    pub fn of_block(&mut self, block: u32, part: Part, make: impl FnOnce() -> T) -> &mut T {
-        self.get(block * 2 + part as u32, make)
+    pub fn of_span(&mut self, span: u32, part: Part, make: impl FnOnce() -> T) -> &mut T {
+        self.get(span * 2 + part as u32, make)
     }
 }

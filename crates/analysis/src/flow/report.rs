@@ -61,7 +61,7 @@ pub struct Traced<'s, 'a, F> {
 #[derive(Default)]
 struct Inclusive<'a> {
     totals: Option<HashMap<RowKey<'a>, u64>>,
-    calls: HashMap<Name<'a>, u64>,
+    calls: Option<HashMap<Name<'a>, u64>>,
 }
 
 impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
@@ -285,7 +285,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             self.need_flow("a window of time")?;
         }
         if self.tracing.kept() != Kept::Counts && (key.is_some() || self.is_filtered()) {
-            let mut totals = HashMap::default();
+            let (mut totals, mut all_calls) = (HashMap::default(), HashMap::default());
             for summed in self.follow(&|_| true, || Totals::new(key), Totals::finish)?.0 {
                 executed.add(summed.tallies, |id| {
                     (id / 2, if id % 2 == 0 { Part::Whole } else { Part::Matching })
@@ -297,9 +297,9 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                 summed
                     .calls
                     .into_iter()
-                    .for_each(|(name, calls)| *inclusive.calls.entry(name).or_default() += calls);
+                    .for_each(|(name, calls)| *all_calls.entry(name).or_default() += calls);
             }
-            inclusive.totals = key.map(|_| totals);
+            inclusive = Inclusive { totals: key.map(|_| totals), calls: Some(all_calls) };
         } else {
             let mut tallies = self.flow.tally(&|thread| self.selection.has_thread(thread))?;
             let length = |block: u32| u64::from(tallies.blocks[block as usize].instructions);
@@ -310,7 +310,6 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             self.findings.instructions = all.fold(0, u64::saturating_add);
             self.findings.gaps = tallies.gaps.drain().collect();
             executed.add(tallies, |id| (id, Part::Matching));
-            inclusive.calls = executed.calls(self.selection);
             if self.is_filtered() {
                 self.notes.push(
                     "counts have no stacks, so --function leaves out what the function calls"
@@ -318,7 +317,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                 );
             }
         }
-        executed.for_each(self.selection, |at, _, runs| self.places.push((at, times(runs))));
+        self.places = executed.places(self.selection);
         Ok((executed, inclusive))
     }
 
@@ -339,17 +338,12 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                     .add_exact(runs.times, false);
             }
         });
+        let all_calls = inclusive.calls.clone().unwrap_or_else(|| executed.calls(selection));
         for (&row, &total) in inclusive.totals.iter().flatten().filter(|&(_, &total)| total > 0) {
-            let is_function = inclusive.calls.contains_key(&(row.name, row.module));
+            let is_function = all_calls.contains_key(&(row.name, row.module));
             costs.entry(row).or_default().set_exact_total(total, !is_function);
         }
-        let calls = |row: &RowKey| {
-            inclusive
-                .calls
-                .get(&(row.name, row.module))
-                .copied()
-                .filter(|_| row.name != "[unknown]" || inclusive.totals.is_some())
-        };
+        let calls = |row: &RowKey| all_calls.get(&(row.name, row.module)).copied();
         functions::exact_table(selection, key, costs, inclusive.totals.is_some(), calls)
     }
 
@@ -367,8 +361,8 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         if self.tracing.kept() == Kept::Counts {
             let rows = self
                 .measure(None)?
-                .1
-                .calls
+                .0
+                .calls(self.selection)
                 .into_iter()
                 .map(|(name, calls)| (name, Lengths::only(calls)));
             return Ok(calls::table(

@@ -1,6 +1,6 @@
 //! A timeline with a slice for every call, or for as many of the longest as a viewer can open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use coreglass_model::flow::{Gap, Moment};
@@ -122,6 +122,8 @@ struct Lane {
     /// The first and the latest moment within the window.
     seen: Option<(Moment, Moment)>,
     introduced: bool,
+    /// Marks that wait until the slices around them are begun or dropped, each with how many those are.
+    marks: VecDeque<(usize, Moment, Option<Gap>)>,
 }
 
 /// Takes a census, and with a sink also writes the slices.
@@ -154,13 +156,13 @@ impl<S: TimelineSink> Slices<S> {
         self.lane.seen.map(|(_, latest)| latest)
     }
 
-    /// Begins all open slices and any `mark`, and ends the innermost at `end`.
-    fn write(&mut self, context: &Context, mark: Option<&str>, end: Moment) {
+    /// Writes the marks that are due. With an `end`, it begins all open slices and ends the innermost.
+    fn write(&mut self, context: &Context, end: Option<Moment>) {
         let (Some(sink), None, Some((first, _))) = (&mut self.sink, &self.error, self.lane.seen)
         else {
             return;
         };
-        let Lane { open, begun, introduced, .. } = &mut self.lane;
+        let Lane { open, begun, introduced, marks, .. } = &mut self.lane;
         let origin = self.origins.get(&self.thread).copied().unwrap_or(0);
         let read =
             |moment| origin.saturating_add(self.limits.read(moment).max(self.limits.read(first)));
@@ -168,13 +170,20 @@ impl<S: TimelineSink> Slices<S> {
             if !std::mem::replace(introduced, true) {
                 sink.track(track(context.places.scope.catalog, self.thread))?;
             }
-            for open in open.iter().skip(*begun) {
-                let (name, _) = context.places.functions.all[open.function as usize];
-                sink.begin(self.thread, read(open.since), name)?;
+            loop {
+                while let Some((_, at, gap)) = marks.pop_front_if(|(depth, ..)| depth <= begun) {
+                    let name = gap.map_or("[uncertain stack]".into(), |gap| {
+                        format!("[gap: {}]", gap.cause())
+                    });
+                    sink.begin(self.thread, read(at), &name)?;
+                    sink.end(self.thread, read(at))?;
+                }
+                let Some(end) = end else { return Ok(()) };
+                let Some(next) = open.get(*begun) else { return sink.end(self.thread, read(end)) };
+                let (name, _) = context.places.functions.all[next.function as usize];
+                sink.begin(self.thread, read(next.since), name)?;
                 *begun += 1;
             }
-            mark.into_iter().try_for_each(|name| sink.begin(self.thread, read(end), name))?;
-            sink.end(self.thread, read(end))
         };
         self.error = write().err();
     }
@@ -214,9 +223,10 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
         let Some(&Open { since, wanted, .. }) = self.lane.open.last() else { return };
         if let (Some(now), Some((first, _)), true) = (now, self.lane.seen, wanted)
             && now.instructions >= since.instructions
+            && now.time_ns >= since.time_ns
         {
-            let length =
-                now.since(if since.instructions < first.instructions { first } else { since });
+            // The part of it that is within the window.
+            let length = now.since(first.after(since.since(first)));
             let floor = self.limits.floor;
             let is_long =
                 length.instructions >= floor.instructions && length.time_ns >= floor.time_ns;
@@ -224,7 +234,7 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
                 self.census.too_deep += 1;
             } else if is_long || self.lane.begun == depth {
                 self.census.lengths.add(self.limits.read(length));
-                self.write(context, None, now);
+                self.write(context, Some(now));
             } else {
                 self.census.too_short += 1;
             }
@@ -232,16 +242,20 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
         }
         self.lane.open.pop();
         self.lane.begun = self.lane.begun.min(depth - 1);
+        if !self.lane.marks.is_empty() {
+            let inner =
+                self.lane.marks.iter_mut().rev().take_while(|(within, ..)| *within == depth);
+            inner.for_each(|(within, ..)| *within -= 1);
+            self.write(context, None);
+        }
     }
 
     fn doubt(&mut self, context: &mut Context<'a>, gap: Option<Gap>) {
         let Some(now) = self.now(context).filter(|_| context.in_window()) else { return };
         self.census.marks += 1;
-        if self.census.marks <= self.most_marks && self.lane.open.len() < MAX_DEPTH {
-            let name =
-                gap.map_or("[uncertain stack]".into(), |gap| format!("[gap: {}]", gap.cause()));
-            self.lane.open.iter_mut().for_each(|open| open.wanted = true);
-            self.write(context, Some(&name), now);
+        if self.census.marks <= self.most_marks {
+            self.lane.marks.push_back((self.lane.open.len(), now, gap));
+            self.write(context, None);
         }
     }
 

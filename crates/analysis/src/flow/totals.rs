@@ -33,12 +33,13 @@ pub struct Totals<'a> {
     rows: Numbering<RowKey<'a>>,
     charges: Vec<Charge>,
     site_rows: Lazily<Box<[u32]>>,
-    blocks: Lazily<Selected>,
+    spans: Lazily<Selected>,
     /// Selected instructions so far, of all threads.
     clock: u64,
     thread: u32,
     touched: Vec<(u32, Part)>,
-    tallies: Tallies,
+    /// By thread, span and part.
+    times: HashMap<(u32, u32, Part), u64>,
     calls: Lazily<u64>,
 }
 
@@ -52,20 +53,19 @@ pub struct Summed<'a> {
 
 impl<'a> Totals<'a> {
     pub fn new(key: Option<FunctionKey>) -> Self {
-        let (rows, charges, site_rows, blocks, touched, tallies, calls) = Default::default();
-        Self { key, rows, charges, site_rows, blocks, clock: 0, thread: 0, touched, tallies, calls }
+        let (rows, charges, site_rows, spans, touched, times, calls) = Default::default();
+        Self { key, rows, charges, site_rows, spans, clock: 0, thread: 0, touched, times, calls }
     }
 
     fn change_thread(&mut self, thread: u32) {
-        for (block, part) in self.touched.drain(..) {
-            let selected = self.blocks.of_block(block, part, || Selected {
+        for (span, part) in self.touched.drain(..) {
+            let selected = self.spans.of_span(span, part, || Selected {
                 instructions: 0,
                 rows: [].into(),
                 times: 0,
             });
-            let runs: &mut Runs =
-                self.tallies.runs.entry((self.thread, block * 2 + part as u32)).or_default();
-            runs.times += std::mem::take(&mut selected.times);
+            *self.times.entry((self.thread, span, part)).or_default() +=
+                std::mem::take(&mut selected.times);
         }
         self.thread = thread;
     }
@@ -78,7 +78,17 @@ impl<'a> Totals<'a> {
             .zip(places.functions.all)
             .map(|(id, name)| (name, *self.calls.get(id, || 0)))
             .collect();
-        Summed { tallies: Tallies { blocks: places.blocks, ..self.tallies }, totals, calls }
+        let mut runs: HashMap<_, Runs> = HashMap::default();
+        for ((thread, span, part), times) in self.times {
+            for block in &*places.spans.all[span as usize] {
+                runs.entry((thread, block * 2 + part as u32)).or_default().times += times;
+            }
+        }
+        Summed {
+            tallies: Tallies { blocks: places.blocks, runs, ..Tallies::default() },
+            totals,
+            calls,
+        }
     }
 
     #[inline]
@@ -137,13 +147,13 @@ impl<'a> Measure<'a> for Totals<'a> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, block: u32, part: Part) {
+    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part) {
         if context.at.thread != self.thread {
             self.change_thread(context.at.thread);
         }
-        let selected = self.blocks.of_block(block, part, || {
+        let selected = self.spans.of_span(span, part, || {
             let (mut instructions, mut rows) = (0, HashMap::default());
-            for frames in context.places.instructions(block, part) {
+            for frames in context.places.instructions(span, part) {
                 instructions += 1;
                 distinct_rows(self.key, &frames, &mut self.rows)
                     .into_iter()
@@ -153,7 +163,7 @@ impl<'a> Measure<'a> for Totals<'a> {
             Selected { instructions, rows: rows.into_iter().collect(), times: 0 }
         });
         if selected.times == 0 {
-            self.touched.push((block, part));
+            self.touched.push((span, part));
         }
         selected.times += 1;
         self.clock += u64::from(selected.instructions);

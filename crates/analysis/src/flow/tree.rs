@@ -52,7 +52,7 @@ impl Nodes {
     }
 }
 
-/// Some of a block's instructions, and the node that they were last added to under which caller.
+/// Some of a span's instructions, and the node that they were last added to under which caller.
 struct Leaf {
     chain: Chain,
     instructions: u32,
@@ -63,7 +63,7 @@ pub struct Tree<'a> {
     names: Numbering<Name<'a>>,
     nodes: Nodes,
     sites: Lazily<Chain>,
-    blocks: Lazily<Vec<Leaf>>,
+    spans: Lazily<Vec<Leaf>>,
     /// The thread's node, then that of each frame's caller.
     stack: Vec<u32>,
 }
@@ -75,8 +75,8 @@ fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Name<'a>>) -> C
 impl<'a> Tree<'a> {
     pub fn new() -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0 };
-        let (names, sites, blocks, stack) = Default::default();
-        Self { names, nodes: Nodes { all: vec![root], ..Nodes::default() }, sites, blocks, stack }
+        let (names, sites, spans, stack) = Default::default();
+        Self { names, nodes: Nodes { all: vec![root], ..Nodes::default() }, sites, spans, stack }
     }
 
     /// Whether some stacks are shorter than they should be.
@@ -140,12 +140,12 @@ impl<'a> Measure<'a> for Tree<'a> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, block: u32, part: Part) {
+    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part) {
         let caller = self.top();
-        let leaves = self.blocks.of_block(block, part, || {
+        let leaves = self.spans.of_span(span, part, || {
             let mut chains: Vec<_> = context
                 .places
-                .instructions(block, part)
+                .instructions(span, part)
                 .map(|frames| chain(&frames, &mut self.names))
                 .collect();
             chains.sort_unstable();

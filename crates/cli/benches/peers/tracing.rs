@@ -16,7 +16,7 @@ for _ in range(100):
     fib(24); json.loads(json.dumps(data))
 ";
 
-/// Each takes about a second alone.
+/// Each takes a second or two alone.
 const PROGRAMS: [(&str, &str); 4] = [
     ("gzip", "gzip -c input"),
     ("xz", "xz -3 -T1 -c short"),
@@ -29,7 +29,7 @@ fn prepare(bench: &Bench) {
     // Source code and machine code, as Debian ships them.
     bench.run(
         "tar -c --sort=name --exclude=__pycache__ /usr/lib/python3.11 /usr/bin/python3.11 /usr/include 2> /dev/null | head -c 40000000 > input
-        head -c 20000000 input > short; for n in $(seq 15); do cat input; done > long",
+        head -c 8000000 input > short; for n in $(seq 15); do cat input; done > long",
     );
 }
 

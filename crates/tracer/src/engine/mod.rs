@@ -104,6 +104,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             mode,
             trigger,
+            is_amd: procfs.cpu_info("vendor_id").is_some_and(|vendor| vendor == "AuthenticAMD"),
             modules: Mutex::new(Modules::new(procfs.clone(), output.clone(), function)),
             procfs,
             output,

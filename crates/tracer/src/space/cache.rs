@@ -15,7 +15,7 @@ use super::heat::Heat;
 use crate::arena::{Arena, CODE, JUMP_TABLE};
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Mode, Passed, Path, Plan, Point, Setting, Step, Tier, emit, emit_landing,
+    Emitted, Landing, Mode, Passed, Path, Plan, Point, Setting, Step, Tier, emit, emit_landing,
 };
 
 /// More than any one request can add.
@@ -44,12 +44,6 @@ impl Fragment {
     }
 }
 
-struct Landing {
-    target: u64,
-    base: usize,
-    next_link: usize,
-}
-
 /// How a fragment is wanted.
 #[derive(Clone, Copy)]
 pub struct Order {
@@ -57,6 +51,7 @@ pub struct Order {
     /// Some thread may be in an earlier epoch.
     pub guarded: bool,
     pub with_landing: bool,
+    pub with_loop: bool,
     /// One that is for a single step is never linked.
     pub tier: Tier,
     /// Threads must come to the gate to enter it.
@@ -144,12 +139,13 @@ impl Cache {
             first_counter: self.counters.len(),
             least_epoch: if order.guarded { order.epoch } else { 0 },
             with_landing: order.with_landing && linked,
+            with_loop: order.with_loop,
             single,
             heat,
         };
         let emitted = emit(&plan, &setting)?;
         self.counters.extend(emitted.counters.iter().map(|&passed| (id, passed)));
-        let (base, entry, next_landing) = (self.end, emitted.entry, emitted.next_landing);
+        let (entry, landing) = (emitted.entry, emitted.landing);
         let mut pages: Vec<_> = plan
             .steps
             .iter()
@@ -173,9 +169,7 @@ impl Cache {
         if linked {
             self.lead(start, Some(entry));
         }
-        if let Some(next_link) = next_landing {
-            self.chain(Landing { target: start, base, next_link });
-        }
+        landing.into_iter().for_each(|landing| self.chain(landing));
         Some(id)
     }
 
@@ -189,12 +183,10 @@ impl Cache {
         if let Some(&entry) = self.open.get(&target)
             && !self.has_landing(target)
         {
-            let (base, emitted) = (self.end, emit_landing(self.end, target, entry));
-            let next_landing = emitted.next_landing;
+            let emitted = emit_landing(self.end, target, entry);
+            let landing = emitted.landing;
             self.append(emitted);
-            next_landing
-                .into_iter()
-                .for_each(|next_link| self.chain(Landing { target, base, next_link }));
+            landing.into_iter().for_each(|landing| self.chain(landing));
         }
     }
 
@@ -246,7 +238,7 @@ impl Cache {
         let Some(chain) = self.landings.get_mut(&(start as u16)) else { return };
         let Some(index) = chain.iter().position(|landing| landing.target == start) else { return };
         chain.remove(index);
-        let next = index.checked_sub(1).map_or(self.gate.miss, |next| chain[next].base);
+        let next = index.checked_sub(1).map_or(self.gate.miss, |next| chain[next].start);
         match chain.get(index) {
             Some(before) => redirect(&self.arena, before.next_link, next),
             None => self.set_first_landing(start, next),
@@ -269,15 +261,15 @@ impl Cache {
 
     /// The newest goes first, because a program's start-up comes before its hot code.
     fn chain(&mut self, landing: Landing) {
-        let (target, base) = (landing.target, landing.base);
+        let Landing { target, start, .. } = landing;
         let chain = self.landings.entry(target as u16).or_default();
         redirect(
             &self.arena,
             landing.next_link,
-            chain.last().map_or(self.gate.miss, |next| next.base),
+            chain.last().map_or(self.gate.miss, |next| next.start),
         );
         chain.push(landing);
-        self.set_first_landing(target, base);
+        self.set_first_landing(target, start);
     }
 
     fn set_first_landing(&self, target: u64, offset: usize) {

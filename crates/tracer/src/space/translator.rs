@@ -162,6 +162,7 @@ impl Translator {
             epoch,
             guarded: epoch > arrival.others_epoch,
             with_landing: arrival.computed,
+            with_loop: self.shared.is_amd && tier == Tier::Hot,
             tier,
             barred: self.is_barrier(address),
         };

@@ -5,12 +5,14 @@ use iced_x86::{Code, Instruction};
 
 use super::assembler::{Assembler, Hole};
 use super::gate::Gate;
+use super::guard;
+use super::landing::{self, Landing};
 use super::operands::{self, Relocated};
 use super::plan::{Plan, Planned};
 use super::point::Held;
 use super::{Mode, Passed, Path, Point, StepKind};
 use crate::arena::{Arena, JUMP_TABLE, WATCHED_CALLS, slot};
-use crate::registers::{RAX, RCX, RDX, Register};
+use crate::registers::{RAX, RCX, RDX};
 
 const STAMP_SIZE: usize = 8;
 const TIP_SIZE: usize = 7;
@@ -31,6 +33,8 @@ pub struct Setting<'a> {
     pub heat: Option<usize>,
     /// Computed branches arrive at it.
     pub with_landing: bool,
+    /// See [`landing::write`].
+    pub with_loop: bool,
     /// It is for one step, just after we have checked the code. It always ends at the gate, and
     /// unless it is a system call it makes no unaligned access.
     pub single: bool,
@@ -42,8 +46,7 @@ pub struct Emitted {
     pub bytes: Vec<u8>,
     pub points: Vec<Point>,
     pub entry: usize,
-    /// The link that its landing takes if the target is another. The landing is at the start.
-    pub next_landing: Option<usize>,
+    pub landing: Option<Landing>,
     /// Each direct way out: its link, and the original address that it leads to.
     pub links: Vec<(usize, u64)>,
     /// What each of its counters counts.
@@ -75,10 +78,14 @@ pub fn emit(plan: &Plan, setting: &Setting) -> Option<Emitted> {
         literals: Vec::new(),
     };
     if setting.with_landing {
-        emitter.out.next_landing = Some(landing(&mut emitter.code, start));
+        emitter.out.landing = Some(landing::write(&mut emitter.code, start, setting.with_loop));
     }
     emitter.out.entry = emitter.code.here();
-    let failures = emitter.guard();
+    let failures = if setting.single {
+        Vec::new()
+    } else {
+        guard::test(&mut emitter.code, plan, setting.least_epoch)
+    };
     emitter.cool_down();
     emitter.path()?;
     for (index, (hole, state)) in std::mem::take(&mut emitter.side_exits).into_iter().enumerate() {
@@ -87,7 +94,7 @@ pub fn emit(plan: &Plan, setting: &Setting) -> Option<Emitted> {
         setting.heat.into_iter().for_each(|heat| emitter.add_to_word(heat + 4 * (index + 1), 1));
         emitter.exit(false);
     }
-    emitter.guard_failure(failures);
+    guard::fail(&mut emitter.code, failures, start, setting.gate.enter);
     let Emitter { mut code, out, literals, .. } = emitter;
     for (hole, value) in literals {
         code.bytes.resize(code.here().next_multiple_of(8) - setting.base, 0xcc);
@@ -95,33 +102,6 @@ pub fn emit(plan: &Plan, setting: &Setting) -> Option<Emitted> {
         code.bytes.extend(value.to_le_bytes());
     }
     Some(Emitted { bytes: code.bytes, points: code.points, ..out })
-}
-
-/// A landing for a fragment that was made without one.
-pub fn emit_landing(base: usize, target: u64, entry: usize) -> Emitted {
-    let mut code = Assembler::new(base, Point::at(target));
-    let next_landing = Some(landing(&mut code, target));
-    code.jump(entry);
-    Emitted { bytes: code.bytes, points: code.points, entry, next_landing, ..Emitted::default() }
-}
-
-/// Where the jump table leads: it goes on if RAX is `target`, and else takes the link that it gives.
-fn landing(code: &mut Assembler, target: u64) -> usize {
-    code.state = Point { held: Held::InRax, saved: 1 << RAX.0 | 1 << RCX.0, ..Point::default() };
-    match i32::try_from(target) {
-        Ok(short) => code.put(&[&[0x48, 0x8d, 0x88], &(-short).to_le_bytes()]), // lea rcx, [rax-target]
-        Err(_) => {
-            code.set(RCX, target.wrapping_neg());
-            code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
-        }
-    }
-    let hit = code.if_rcx_is_zero();
-    let link = code.link();
-    code.land(hit);
-    code.state = Point { saved: code.state.saved, ..Point::at(target) };
-    code.restore(RCX);
-    code.restore(RAX);
-    link
 }
 
 impl Emitter<'_> {
@@ -410,61 +390,6 @@ impl Emitter<'_> {
         self.code.land(cold);
         self.code.restore(RCX);
     }
-
-    /// Tests that the thread's epoch is late enough, and that changeable code is still the same.
-    fn guard(&mut self) -> Vec<Hole> {
-        let (plan, code) = (self.plan, &mut self.code);
-        let mut failures = Vec::new();
-        if self.setting.single || (!plan.changeable && self.setting.least_epoch == 0) {
-            return failures;
-        }
-        code.save(RAX);
-        code.put(&[&[0x9f, 0x0f, 0x90, 0xc0]]); // lahf; seto al
-        code.store(slot::FLAGS, RAX);
-        code.state.flags_saved = true;
-        if self.setting.least_epoch > 0 {
-            code.with_slot(false, 0x81, Register(7), slot::EPOCH); // cmp
-            code.bytes.extend(self.setting.least_epoch.to_le_bytes());
-            failures.push(code.forward(&[0x0f, 0x82], 4)); // jb
-        }
-        if plan.changeable {
-            let bytes: Vec<u8> =
-                plan.instructions.iter().flat_map(Planned::bytes).copied().collect();
-            code.set(RAX, plan.steps[0].address);
-            let (size, opcode) = if bytes.len() < 4 { (1, 0x80) } else { (4, 0x81) };
-            for offset in (0..bytes.len()).step_by(size).map(|at| at.min(bytes.len() - size)) {
-                let expected = &bytes[offset..offset + size];
-                match i8::try_from(offset) {
-                    Ok(short) => code.put(&[&[opcode, 0x78, short as u8], expected]),
-                    Err(_) => {
-                        code.put(&[&[opcode, 0xb8], &(offset as u32).to_le_bytes(), expected])
-                    }
-                }
-                failures.push(code.forward(&[0x0f, 0x85], 4)); // jne
-            }
-        }
-        restore_flags(code);
-        failures
-    }
-
-    fn guard_failure(&mut self, failures: Vec<Hole>) {
-        if failures.is_empty() {
-            return;
-        }
-        let start = self.plan.steps[0].address;
-        failures.into_iter().for_each(|hole| self.code.land(hole));
-        self.code.state = Point { saved: 1 << RAX.0, flags_saved: true, ..Point::at(start) };
-        restore_flags(&mut self.code);
-        self.code.save(RCX);
-        self.visit_gate(start, self.setting.gate.enter);
-    }
-}
-
-fn restore_flags(code: &mut Assembler) {
-    code.load(RAX, slot::FLAGS);
-    code.put(&[&[0x04, 0x7f, 0x9e]]); // add al, 0x7f, which overflows if it was 1; sahf
-    code.state.flags_saved = false;
-    code.restore(RAX);
 }
 
 fn is_call_or_return(instruction: &Instruction) -> bool {

@@ -10,12 +10,15 @@
 mod assembler;
 mod emit;
 pub mod gate;
+mod guard;
+mod landing;
 mod operands;
 mod plan;
 mod point;
 
 use coreglass_pt::packet::{Address, Outcomes, Packet};
-pub use emit::{Emitted, Setting, emit, emit_landing};
+pub use emit::{Emitted, Setting, emit};
+pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Source, Tier, Untranslatable, plan};
 pub use point::{Passed, Point};
 

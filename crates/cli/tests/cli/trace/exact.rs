@@ -24,6 +24,7 @@ const COMMANDS: [&str; 9] = [
 struct Addresses {
     blocks: Vec<Vec<u64>>,
     ran: Vec<u64>,
+    paths: Vec<Vec<u32>>,
 }
 
 impl Visitor for Addresses {
@@ -40,6 +41,15 @@ impl Visitor for Addresses {
 
     fn run(&mut self, block: u32) {
         self.ran.extend(&self.blocks[block as usize]);
+    }
+
+    fn define_path(&mut self, blocks: &[u32]) -> u32 {
+        self.paths.push(blocks.to_vec());
+        self.paths.len() as u32 - 1
+    }
+
+    fn run_path(&mut self, path: u32) {
+        self.paths[path as usize].clone().into_iter().for_each(|block| self.run(block));
     }
 
     fn gap(&mut self, gap: Gap) {

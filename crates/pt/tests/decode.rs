@@ -1,0 +1,283 @@
+//! Random programs are run by a model of the hardware, which writes packets as a CPU may.
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeMap;
+
+use coreglass_model::event::{Content, Event, Mapped, Packets};
+use coreglass_model::flow::{Block, Flow, Gap, Moment, Stretch, Visitor};
+use coreglass_pt::packet::{Address, Outcomes, Packet};
+use coreglass_pt::stretch::{Packer, begin, last_known_place};
+use coreglass_pt::{Image, Trace};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+/// Just below a boundary, so that addresses differ in more than their low bits.
+const BASE: u64 = 0x7fff_ffff_0000 - 64;
+/// Each block is padded with `nop`s to this size, and ends in its branch.
+const SIZE: u64 = 8;
+
+#[derive(Clone, Copy, Debug)]
+enum Branch {
+    Conditional(u64),
+    Jump(u64),
+    Call(u64),
+    Computed,
+    Return,
+    SystemCall,
+}
+
+/// Direct jumps go forward and the last block returns, so every loop has a packet in it.
+fn program() -> impl Strategy<Value = Vec<Branch>> {
+    vec((0..6u8, any::<u64>()), 2..30).prop_map(|choices| {
+        let count = choices.len() as u64;
+        let branch = |(index, (kind, number)): (u64, (u8, u64))| match kind {
+            _ if index + 2 >= count => Branch::Return,
+            0 => Branch::Conditional(number % count),
+            1 => Branch::Jump(index + 1 + number % (count - index - 1)),
+            2 => Branch::Call(index + 2 + number % (count - index - 2)),
+            3 => Branch::Computed,
+            4 => Branch::Return,
+            _ => Branch::SystemCall,
+        };
+        (0..).zip(choices).map(branch).collect()
+    })
+}
+
+fn assemble(program: &[Branch]) -> Vec<u8> {
+    let block = |(index, branch): (u64, &Branch)| {
+        let relative = |opcode: &[u8], target: u64| {
+            [opcode, &((target.wrapping_sub(index + 1) as i32) * SIZE as i32).to_le_bytes()]
+                .concat()
+        };
+        let last = match *branch {
+            Branch::Conditional(target) => relative(&[0x0f, 0x84], target),
+            Branch::Jump(target) => relative(&[0xe9], target),
+            Branch::Call(target) => relative(&[0xe8], target),
+            Branch::Computed => vec![0xff, 0xe0],
+            Branch::Return => vec![0xc3],
+            Branch::SystemCall => vec![0x0f, 0x05],
+        };
+        [vec![0x90; SIZE as usize - last.len()], last].concat()
+    };
+    (0..).zip(program).flat_map(block).collect()
+}
+
+struct Cpu {
+    packets: Vec<u8>,
+    outcomes: Vec<bool>,
+    /// It shortens addresses and compresses returns. The translator does neither.
+    compresses: bool,
+    last_address: u64,
+}
+
+impl Cpu {
+    fn flush(&mut self) {
+        for outcomes in std::mem::take(&mut self.outcomes).chunks(47) {
+            Packet::Tnt(outcomes.iter().fold(Outcomes::NONE, |all, &taken| all.then(taken)))
+                .write(&mut self.packets);
+        }
+    }
+
+    fn write(&mut self, packet: fn(Address) -> Packet, to: u64) {
+        self.flush();
+        let last = std::mem::replace(&mut self.last_address, to);
+        packet(if self.compresses { Address::after(last, to) } else { Address::whole(to) })
+            .write(&mut self.packets);
+    }
+}
+
+/// Gives the packets, the address of each block that ran, and where it stopped.
+fn run(program: &[Branch], choices: &[u64], compresses: bool) -> (Vec<u8>, Vec<u64>, u64) {
+    let address = |index: u64| BASE + index * SIZE;
+    let mut cpu = Cpu { packets: Vec::new(), outcomes: Vec::new(), compresses, last_address: BASE };
+    begin(0, BASE, &mut cpu.packets);
+    let (mut at, mut calls, mut ran) = (0, Vec::new(), Vec::new());
+    for &choice in choices {
+        ran.push(address(at));
+        let anywhere = choice / 4 % program.len() as u64;
+        at = match program[at as usize] {
+            Branch::Conditional(target) => {
+                cpu.outcomes.push(choice % 2 == 1);
+                if choice % 2 == 1 { target } else { at + 1 }
+            }
+            Branch::Jump(target) => target,
+            Branch::Call(target) => {
+                calls.push(at + 1);
+                target
+            }
+            Branch::Return if compresses && choice % 4 > 0 && !calls.is_empty() => {
+                cpu.outcomes.push(true);
+                calls.pop().unwrap()
+            }
+            Branch::Return | Branch::Computed => {
+                calls.pop_if(|_| matches!(program[at as usize], Branch::Return));
+                cpu.write(Packet::Tip, address(anywhere));
+                anywhere
+            }
+            Branch::SystemCall => {
+                cpu.flush();
+                [Packet::Disable(Address::SUPPRESSED), Packet::Other]
+                    .iter()
+                    .for_each(|packet| packet.write(&mut cpu.packets));
+                cpu.write(Packet::Enable, address(at + 1));
+                at + 1
+            }
+        };
+    }
+    cpu.flush();
+    (cpu.packets, ran, address(at))
+}
+
+#[derive(Default)]
+struct Seen {
+    addresses: Vec<u64>,
+    ran: Vec<u64>,
+    paths: Vec<Vec<u32>>,
+    gaps: Vec<Gap>,
+    moments: Vec<Moment>,
+}
+
+impl Visitor for Seen {
+    fn wants_time(&self) -> bool {
+        true
+    }
+
+    fn define(&mut self, block: &Block) {
+        self.addresses.push(block.address);
+    }
+
+    fn stretch(&mut self, stretch: Stretch) {
+        self.moments.extend(stretch.moments);
+    }
+
+    fn run(&mut self, block: u32) {
+        self.ran.push(self.addresses[block as usize]);
+    }
+
+    fn define_path(&mut self, blocks: &[u32]) -> u32 {
+        self.paths.push(blocks.to_vec());
+        self.paths.len() as u32 - 1
+    }
+
+    fn run_path(&mut self, path: u32) {
+        self.paths[path as usize].clone().into_iter().for_each(|block| self.run(block));
+    }
+
+    fn gap(&mut self, gap: Gap) {
+        self.gaps.push(gap);
+    }
+}
+
+fn load(image: &mut Image, epoch: u32, code: &[u8]) {
+    for (id, offset, bytes) in [
+        (2 * epoch, 0, &code[..code.len().min(64)]),
+        (2 * epoch + 1, 64, &code[code.len().min(64)..]),
+    ] {
+        image.take(Content { id, bytes: bytes.to_vec() }.into());
+        image.take(
+            Mapped {
+                space: 0,
+                epoch,
+                start: BASE + offset,
+                module: 1,
+                address: BASE + offset,
+                content: id,
+            }
+            .into(),
+        );
+    }
+}
+
+fn stretch(packets: &[u8], end: u64) -> Packets {
+    Packets {
+        packed: Packer::new().unwrap().pack(packets).unwrap(),
+        end_address: Some(end),
+        ..Packets::default()
+    }
+}
+
+/// Replays the stretches, and checks that counting them comes to the same.
+fn decode(image: &Image, stretches: impl IntoIterator<Item = Packets>) -> Seen {
+    let mut events: Vec<Event> = (0..)
+        .zip(stretches)
+        .map(|(sequence, stretch)| Packets { sequence, ..stretch }.into())
+        .collect();
+    let (mut trace, mut seen) = (Trace::new(&mut events, image, false), Seen::default());
+    trace.replay(&|_| true, &mut seen).unwrap();
+    let tallies = trace.tally(&|_| true).unwrap();
+    let (mut counted, mut visited) = (BTreeMap::new(), BTreeMap::new());
+    for (&(_, block), runs) in &tallies.runs {
+        *counted.entry(tallies.blocks[block as usize].address).or_insert(0) += runs.times;
+    }
+    seen.ran.iter().for_each(|&address| *visited.entry(address).or_insert(0) += 1);
+    assert_eq!((counted, tallies.gaps.values().sum::<u64>()), (visited, seen.gaps.len() as u64));
+    seen
+}
+
+proptest! {
+    #![proptest_config(coreglass_testkit::seeded(300))]
+
+    /// Each epoch has another program at the same addresses.
+    #[test]
+    fn what_ran_is_what_is_decoded(programs in vec(program(), 1..4), choices in vec(any::<u64>(), 0..60), compresses: bool) {
+        let (mut image, mut stretches, mut expected) = (Image::default(), Vec::new(), Vec::new());
+        (0..).zip(&programs).for_each(|(epoch, program)| load(&mut image, epoch, &assemble(program)));
+        for (epoch, program) in (0..).zip(&programs).cycle().take(3 * programs.len()) {
+            let (packets, ran, end) = run(program, &choices, compresses);
+            stretches.push(Packets { epoch, compresses_returns: compresses, ..stretch(&packets, end) });
+            expected.extend(ran);
+        }
+        let seen = decode(&image, stretches);
+        prop_assert_eq!((seen.ran, seen.gaps), (expected, vec![]));
+    }
+
+    #[test]
+    fn a_stretch_can_be_cut_at_its_last_known_place(program in program(), choices in vec(any::<u64>(), 0..200)) {
+        let (mut image, (packets, ran, end)) = (Image::default(), run(&program, &choices, false));
+        load(&mut image, 0, &assemble(&program));
+        let Some((offset, address)) = last_known_place(&packets) else { return Ok(()) };
+        let mut rest = Vec::new();
+        begin(0, address, &mut rest);
+        rest.extend(&packets[offset..]);
+        prop_assert_eq!(decode(&image, [stretch(&packets[..offset], address), stretch(&rest, end)]).ran, ran);
+    }
+
+    #[test]
+    fn decoding_resumes_at_the_sync_point_after_any_damage(
+        program in program(), choices in vec(any::<u64>(), 1..200), damage in any::<(u8, u32, u8)>(), noise in vec(any::<u8>(), 0..64),
+    ) {
+        let (mut image, (whole, ran, end)) = (Image::default(), run(&program, &choices, false));
+        load(&mut image, 0, &[assemble(&program), noise].concat());
+        let mut packets = whole.clone();
+        coreglass_testkit::damage(&mut packets, damage);
+        // The padding ends whatever packet was cut short, and the next byte starts none.
+        let seen = decode(&image, [stretch(&[&packets[..], &[0; 9], &[0xad], &whole].concat(), end)]);
+        prop_assert!(seen.ran.ends_with(&ran) && !seen.gaps.is_empty());
+    }
+}
+
+#[test]
+fn a_system_call_lies_between_its_two_time_stamps() {
+    let mut image = Image::default();
+    load(&mut image, 0, &assemble(&[Branch::Jump(1), Branch::SystemCall, Branch::Return]));
+    let mut packets = Vec::new();
+    begin(1000, BASE, &mut packets);
+    let back = Packet::Enable(Address::whole(BASE + 2 * SIZE));
+    [Packet::Tsc(1100), Packet::Disable(Address::SUPPRESSED), Packet::Tsc(1900), back]
+        .iter()
+        .for_each(|packet| packet.write(&mut packets));
+    let times = Packets {
+        start_ns: 50,
+        end_ns: 550,
+        start_ticks: 1000,
+        end_ticks: 2000,
+        ..stretch(&packets, BASE + 2 * SIZE + 3)
+    };
+    let mut moments: Vec<_> = decode(&image, [times])
+        .moments
+        .iter()
+        .map(|moment| (moment.instructions, moment.time_ns))
+        .collect();
+    moments.dedup();
+    assert_eq!(moments, [(0, 50), (11, 100), (11, 500), (14, 550)]);
+}

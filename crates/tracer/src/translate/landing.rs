@@ -1,0 +1,55 @@
+//! Where the jump table leads: code that goes on if RAX is its target, and else tries the next.
+
+use super::assembler::Assembler;
+use super::point::Held;
+use super::{Emitted, Point};
+use crate::registers::{RAX, RCX};
+
+/// The arena's offsets of a landing's parts.
+#[derive(Clone, Copy, Debug)]
+pub struct Landing {
+    /// The original address that it is for.
+    pub target: u64,
+    pub start: usize,
+    /// The link that it takes for any other.
+    pub next_link: usize,
+}
+
+/// A landing for a fragment that was made without one.
+pub fn emit_landing(base: usize, target: u64, entry: usize) -> Emitted {
+    let mut code = Assembler::new(base, Point::at(target));
+    let landing = Some(write(&mut code, target, false));
+    code.jump(entry);
+    Emitted { bytes: code.bytes, points: code.points, entry, landing, ..Emitted::default() }
+}
+
+/// `loop` is the one test that needs no flags and runs straight on for a match. It is quick only
+/// on AMD's CPUs.
+pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
+    code.state = Point { held: Held::InRax, saved: 1 << RAX.0 | 1 << RCX.0, ..Point::default() };
+    let other = code.here();
+    let link_before = with_loop.then(|| code.link());
+    let start = code.here();
+    let addend = u64::from(with_loop).wrapping_sub(target);
+    match i32::try_from(addend as i64) {
+        Ok(short) => code.put(&[&[0x48, 0x8d, 0x88], &short.to_le_bytes()]), // lea rcx, [rax+addend]
+        Err(_) => {
+            code.set(RCX, addend);
+            code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
+        }
+    }
+    let next_link = if let Some(link) = link_before {
+        let miss = code.forward(&[0xe2], 1);
+        code.fill(miss, other);
+        link
+    } else {
+        let hit = code.if_rcx_is_zero();
+        let link = code.link();
+        code.land(hit);
+        link
+    };
+    code.state = Point { saved: code.state.saved, ..Point::at(target) };
+    code.restore(RCX);
+    code.restore(RAX);
+    Landing { target, start, next_link }
+}
