@@ -76,7 +76,7 @@ impl SharedMemory {
         let _ = futex::wake(self.half(offset), Flags::empty(), 1);
     }
 
-    /// Runs `work`. If this thread is killed meanwhile, the kernel sets the word to [`OWNER_DIED`].
+    /// Runs `work`. The word becomes [`OWNER_DIED`] once that is over, even if this thread is killed.
     ///
     /// This takes over the thread's list of robust mutexes for good, so the thread must use none.
     pub fn vouch_during(&self, offset: usize, work: impl FnOnce()) {
@@ -86,9 +86,10 @@ impl SharedMemory {
             distance_to_word: isize,
             pending: *const AtomicU32,
         }
-        struct Unregister;
-        impl Drop for Unregister {
+        struct Unregister<'a>(&'a AtomicU32);
+        impl Drop for Unregister<'_> {
             fn drop(&mut self) {
+                self.0.store(OWNER_DIED, Ordering::SeqCst);
                 register(std::ptr::null());
             }
         }
@@ -103,7 +104,7 @@ impl SharedMemory {
         // An empty list points to itself. The kernel treats the pending entry like any other.
         let mut list = RobustList { first: std::ptr::null(), distance_to_word: 0, pending: word };
         list.first = &raw const list;
-        let _unregister = Unregister;
+        let _unregister = Unregister(word);
         register(&raw const list);
         work();
     }

@@ -51,6 +51,8 @@ pub mod slot {
     pub const CPU: u32 = 224;
     pub const WAITING: u32 = 256;
     pub const ASLEEP: u32 = 260;
+    /// Where a thread that has no log puts the time of each system call.
+    pub const STAMP: u32 = 320;
     pub const COUNTERS: u32 = 4096;
 
     /// Where added code keeps a register while it uses it.
@@ -164,7 +166,7 @@ impl Arena {
         self.memory.wake(self.origin + offset);
     }
 
-    /// Runs `work`, during which threads in the gate can tell if this thread is killed.
+    /// Runs `work`, during which threads in the gate can tell that somebody will answer.
     pub fn vouch_during(&self, work: impl FnOnce()) {
         self.memory.vouch_during(self.origin + OWNER, work);
     }

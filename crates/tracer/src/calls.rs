@@ -9,6 +9,7 @@ use std::path::Path;
 
 use coreglass_linux::files::gains_privileges;
 use coreglass_linux::procfs::Procfs;
+use coreglass_model::units::{MILLISECOND, SECOND};
 
 use crate::Reason;
 use crate::registers::{ARGUMENTS, Registers};
@@ -39,6 +40,13 @@ const EXECVEAT: i64 = 322;
 const PKEY_MPROTECT: i64 = 329;
 const CLONE3: i64 = 435;
 const MSEAL: i64 = 462;
+
+const RT_SIGTIMEDWAIT: i64 = 128;
+const IO_GETEVENTS: i64 = 208;
+const SEMTIMEDOP: i64 = 220;
+const EPOLL_WAIT: i64 = 232;
+const EPOLL_PWAIT: i64 = 281;
+const EPOLL_PWAIT2: i64 = 441;
 
 /// Those for which a thread comes to the gate.
 pub const WATCHED: [i64; 23] = [
@@ -175,6 +183,23 @@ impl Call {
             (PRLIMIT, 0) if limits_space(second, third) => Reason::AddressSpaceLimit,
             _ => return Verdict::Allow,
         })
+    }
+
+    /// If it is a wait whose timeout would start afresh were it repeated: that timeout in
+    /// nanoseconds, and what the call gives when it runs out.
+    pub fn timeout(&self, peek: Peek) -> Option<(u64, i64)> {
+        let [_, _, third, fourth, fifth] = self.arguments;
+        let timespec =
+            |at: u64| word(peek, at)?.checked_mul(SECOND)?.checked_add(word(peek, at + 8)?);
+        let again = -i64::from(libc::EAGAIN);
+        match self.number {
+            EPOLL_WAIT | EPOLL_PWAIT => Some((u64::try_from(fourth as i32).ok()? * MILLISECOND, 0)),
+            EPOLL_PWAIT2 => Some((timespec(fourth)?, 0)),
+            IO_GETEVENTS => Some((timespec(fifth)?, 0)),
+            RT_SIGTIMEDWAIT => Some((timespec(third)?, again)),
+            SEMTIMEDOP => Some((timespec(fourth)?, again)),
+            _ => None,
+        }
     }
 
     /// For a call that has just made a thread or a process.

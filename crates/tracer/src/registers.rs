@@ -104,12 +104,13 @@ impl Registers {
     }
 
     /// A traced thread is woken by our stops and by signals that it ignores. This makes a call that
-    /// gave up with EINTR go on instead, unless a handler is about to run.
-    pub(crate) fn undo_needless_wake(&mut self) {
-        if self[RAX] as i64 == -i64::from(libc::EINTR)
-            && self.call_number().is_some_and(|number| !NEVER_REPEATED.contains(&number))
-        {
+    /// gave up with EINTR go on instead, unless a handler is about to run. Gives whether it did.
+    pub(crate) fn undo_needless_wake(&mut self) -> bool {
+        let gave_up = self[RAX] as i64 == -i64::from(libc::EINTR)
+            && self.call_number().is_some_and(|number| !NEVER_REPEATED.contains(&number));
+        if gave_up {
             self[RAX] = RESTART_UNLESS_HANDLED as u64;
         }
+        gave_up
     }
 }

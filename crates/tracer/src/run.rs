@@ -207,7 +207,10 @@ impl Run<'_> {
 
     /// Waits, at most until `until_ns`, and does all that is due.
     fn turn(&mut self, until_ns: u64) -> Result<(), Error> {
-        let wait_ns = until_ns.min(self.supervisor.due_ns()).saturating_sub(monotonic_ns());
+        let wait_ns = until_ns
+            .min(self.supervisor.due_ns())
+            .min(self.engine.due_ns())
+            .saturating_sub(monotonic_ns());
         system::wait_readable(
             &[self.supervisor.as_fd(), self.engine.as_fd()],
             wait_ns.min(CHECK_INTERVAL_NS),

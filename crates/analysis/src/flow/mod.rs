@@ -13,6 +13,7 @@ mod last_calls;
 mod places;
 mod report;
 mod slices;
+mod timeline;
 mod totals;
 mod tree;
 

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 use coreglass_model::event::{Kept, Tracing};
-use coreglass_model::flow::{Flow, Moment};
+use coreglass_model::flow::Flow;
 use coreglass_model::table::{Cell, Column, FoldedStack, Report, Table};
-use coreglass_model::timeline::TimelineSink;
-use coreglass_model::units::{counted, duration, grouped};
+use coreglass_model::units::{counted, grouped};
 use foldhash::HashMap;
 
 use super::calls::{self, Calls, Lengths};
@@ -16,12 +15,10 @@ use super::executed::{Executed, times};
 use super::follow::{Findings, Follower, Hints, Measure};
 use super::last_calls::{self, LastCalls};
 use super::places::{Name, Part, Places, Scope};
-use super::slices::{Census, Clock, NoSink, SliceLimits, Slices};
 use super::totals::Totals;
 use super::tree::Tree;
 use crate::catalog::Address;
 use crate::mix::Grouping;
-use crate::timeline::MAX_DEPTH;
 use crate::views::functions::{self, Cost, RowKey};
 use crate::views::{callers, mix, summary};
 use crate::{FunctionKey, Selection, View};
@@ -48,13 +45,13 @@ pub enum FlowError {
 
 /// A selection of a recording that is a trace, with its flow.
 pub struct Traced<'s, 'a, F> {
-    selection: &'s Selection<'a>,
-    tracing: Tracing,
-    flow: F,
+    pub(super) selection: &'s Selection<'a>,
+    pub(super) tracing: Tracing,
+    pub(super) flow: F,
     findings: Findings,
     /// Selected instructions, by where they are. It is empty if they were not counted.
     places: Vec<(Address, u64)>,
-    notes: Vec<String>,
+    pub(super) notes: Vec<String>,
 }
 
 /// Each row's instructions with all that it calls, and each function's calls.
@@ -128,74 +125,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         Ok(self.warnings())
     }
 
-    /// Writes a slice for each call. Gives the sink back, with the warnings and what was left out.
-    pub fn timeline<S: TimelineSink>(
-        mut self,
-        mut limits: SliceLimits,
-        sink: S,
-    ) -> Result<(S, Vec<String>), FlowError> {
-        self.need_flow("a timeline")?;
-        let (mut census, asked) = (Census::default(), limits.floor);
-        let (parts, hints) = self.follow(
-            &|_| true,
-            || Slices::<NoSink>::new(limits, None),
-            |slices, _| slices.census,
-        )?;
-        parts.into_iter().for_each(|part| census.merge(part));
-        let (floor, marks) = census.fit(limits.most);
-        match limits.clock {
-            Clock::Wall => limits.floor.time_ns = floor.max(asked.time_ns),
-            Clock::Instructions => limits.floor.instructions = floor.max(asked.instructions),
-        }
-        let mut slices = Slices::new(limits, Some(sink));
-        slices.most_marks = marks;
-        if limits.clock == Clock::Instructions {
-            slices.origins = census.origins(self.selection.catalog);
-        }
-        let mut follower = Follower::new(self.scope(), &hints, slices);
-        self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
-        let (Slices { census, sink, error, .. }, ..) = follower.finish();
-        let sink = sink
-            .filter(|_| error.is_none())
-            .ok_or_else(|| error.unwrap_or(io::ErrorKind::Other.into()))?;
-        self.explain_timeline(&limits, asked, &census);
-        Ok((sink, self.warnings()))
-    }
-
-    fn explain_timeline(&mut self, limits: &SliceLimits, asked: Moment, census: &Census) {
-        self.notes.push(match (limits.clock, self.tracing.timed) {
-            (Clock::Instructions, _) => "the clock is each thread's own instructions, shown as nanoseconds, so threads do not line up",
-            (Clock::Wall, true) => "the clock is the time under tracing, which is not native time; --clock instructions is exact",
-            (Clock::Wall, false) => "the clock is the time under tracing, spread evenly over the instructions between system calls; trace --timed measures each call, and --clock instructions is exact",
-        }.into());
-        if census.too_short > 0 {
-            let Moment { instructions, time_ns } = limits.floor;
-            let floors = [
-                (time_ns > 0).then(|| duration(time_ns)),
-                (instructions > 0).then(|| counted(instructions, "instruction")),
-            ];
-            let floors = floors.into_iter().flatten().collect::<Vec<_>>().join(" or ");
-            let why = match limits.floor == asked {
-                true => String::new(),
-                false => format!(
-                    ", to keep within {}; --from and --until show every call of a part",
-                    counted(limits.most, "slice")
-                ),
-            };
-            self.notes.push(format!(
-                "left out {} shorter than {floors}{why}",
-                counted(census.too_short, "call")
-            ));
-        }
-        if census.too_deep > 0 {
-            self.notes.push(format!(
-                "left out {} nested deeper than {MAX_DEPTH}, which the viewer drops",
-                counted(census.too_deep, "call")
-            ));
-        }
-    }
-
-    fn warnings(&self) -> Vec<String> {
+    pub(super) fn warnings(&self) -> Vec<String> {
         let mut warnings = self.selection.warnings(false);
         warnings.extend(caveats::warnings(&self.findings));
         warnings.extend(self.selection.missing_names(&self.places, "instructions"));
@@ -206,7 +136,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         [warnings, self.notes.clone()].concat()
     }
 
-    fn scope(&self) -> Scope<'a> {
+    pub(super) fn scope(&self) -> Scope<'a> {
         let Selection { profile, catalog, functions, .. } = self.selection;
         Scope {
             catalog,
@@ -220,13 +150,13 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         self.scope().functions.is_some() || self.scope().window_ns != (0..u64::MAX)
     }
 
-    fn need_flow(&self, what: &'static str) -> Result<(), FlowError> {
+    pub(super) fn need_flow(&self, what: &'static str) -> Result<(), FlowError> {
         if self.tracing.kept() == Kept::Counts { Err(FlowError::NeedsFlow(what)) } else { Ok(()) }
     }
 
     /// Replays the selected threads that are also `wanted`. If stacks turn out to have had callers
     /// before their first frames, it replays again with those known from the start.
-    fn follow<M: Measure<'a>, R: Send>(
+    pub(super) fn follow<M: Measure<'a>, R: Send>(
         &mut self,
         wanted: &dyn Fn(u32) -> bool,
         make: impl Fn() -> M + Sync,

@@ -18,3 +18,27 @@ fn version_1_opens_whole() {
     let waits = lab.report("--view off-cpu --by stack");
     assert!(waits.sum(|stack| stack.contains("wait_for_lock"), "blocked_ns") > 3.9e8);
 }
+
+/// They are of a program with no C library, which calls `fibonacci(12)`, runs two versions of
+/// generated code at one address, and then reads address 0.
+#[test]
+fn traces_of_version_1_open_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("counts.rec", include_bytes!("../recordings/version-1-counts.rec"));
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-trace.rec"));
+    assert_eq!(
+        lab.run("./coreglass export --to folded"),
+        include_str!("../recordings/version-1-trace.folded")
+    );
+    assert!(lab.report("").names()[0].ends_with("was killed by SIGSEGV at address 0x0"));
+    assert!(lab.report("--view calls").value("fibonacci", "max_ns") > 0.0);
+    for file in ["coreglass.rec", "counts.rec"] {
+        assert_eq!(
+            lab.report(&format!("{file} --view functions")).value("fibonacci", "calls"),
+            465.0
+        );
+        let mix = lab.report(&format!("{file} --view mix --by mnemonic"));
+        assert_eq!(["stc", "clc"].map(|mnemonic| mix.value(mnemonic, "instructions")), [1.0; 2]);
+        assert!(!mix.warns("skipped") && !mix.warns("incomplete") && !mix.warns("gap"));
+    }
+}

@@ -7,6 +7,7 @@ mod family;
 mod leaving;
 mod resume;
 mod stops;
+mod timeouts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -92,6 +93,7 @@ pub struct Engine {
     leaving: bool,
     halts: Vec<Halt>,
     notices: BTreeSet<String>,
+    timeouts: timeouts::Timeouts,
     /// How many instructions ran in place, and the address of the first.
     run_in_place: (u64, u64),
 }
@@ -123,6 +125,7 @@ impl Engine {
             leaving: false,
             halts,
             notices,
+            timeouts: timeouts::Timeouts::new(),
             run_in_place: (0, 0),
         })
     }
@@ -133,6 +136,7 @@ impl Engine {
         if self.has_fired() {
             self.leave();
         }
+        self.sound_alarms();
         let escalated = std::mem::take(&mut *lock(&self.shared.escalated));
         for tid in escalated {
             // It may have been stopped for something else meanwhile.

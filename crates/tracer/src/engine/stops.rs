@@ -78,7 +78,9 @@ impl Engine {
                 _ => self.give_up(tid, &Reason::NotX86_64),
             };
         };
-        registers.undo_needless_wake();
+        if registers.undo_needless_wake() {
+            self.keep_timeout(tid, &mut registers);
+        }
         let realm = self.threads[&tid].realm;
         match stop {
             Stop::Signal(libc::SIGBUS)

@@ -54,6 +54,8 @@ impl Lane {
         (thread, space): (u32, u32),
     ) -> Self {
         arena.word(offset + slot::LANE as usize).store(arena.address(offset), Ordering::Relaxed);
+        let stamp = arena.address(offset + slot::STAMP as usize);
+        arena.word(offset + slot::POSITION as usize).store(stamp, Ordering::Relaxed);
         let ledger = match mode {
             Mode::Counts => {
                 Ledger::Counters(Counters::new(arena.clone(), output, offset, thread, space))
@@ -110,15 +112,28 @@ impl Lane {
         if in_call {
             path.steps = &[];
         }
-        let ticks = match &mut self.ledger {
+        let mut stamp = Vec::new();
+        self.arena.read(self.stamp()..self.stamp() + 8, &mut stamp);
+        let ticks = stamp.try_into().map_or(0, |stamp| u64::from_le_bytes(stamp) >> 8);
+        match &mut self.ledger {
             Ledger::Log(log) => log.stopped(path, address),
-            Ledger::Counters(counters) => {
-                counters.add(path, epoch, 1);
-                0
-            }
-        };
+            Ledger::Counters(counters) => counters.add(path, epoch, 1),
+        }
         self.outside =
             Some(Whereabouts { address, call_ticks: in_call.then_some(ticks), skipped: false });
+    }
+
+    /// The arena's offset of the time stamp that the thread takes before a system call.
+    fn stamp(&self) -> usize {
+        match &self.ledger {
+            Ledger::Log(log) => log.position(),
+            Ledger::Counters(_) => self.offset + slot::STAMP as usize,
+        }
+    }
+
+    /// When the stopped thread made the system call that it is in.
+    pub fn call_ticks(&self) -> Option<u64> {
+        self.outside?.call_ticks
     }
 
     /// The thread, which is at a `syscall`, now makes that call in place.
@@ -168,8 +183,8 @@ impl Lane {
     /// The thread goes into translated code. With `call_ticks`, it goes on in a system call.
     pub fn depart(&mut self, call_ticks: Option<u64>) {
         self.outside = None;
-        if let (Ledger::Log(log), Some(ticks)) = (&mut self.ledger, call_ticks) {
-            log.resume_call(ticks);
+        if let Some(ticks) = call_ticks {
+            self.arena.write(self.stamp(), &(ticks << 8).to_le_bytes());
         }
     }
 

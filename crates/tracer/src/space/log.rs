@@ -43,7 +43,8 @@ impl Log {
         log
     }
 
-    fn position(&self) -> usize {
+    /// The arena's offset at which the thread's next record goes.
+    pub fn position(&self) -> usize {
         let end = Shape::log(self.lane, self.buffer).end;
         let position = self.arena.word(self.lane + slot::POSITION as usize).load(Ordering::Acquire);
         // A program that scribbles on the lane spoils its trace, and nothing else.
@@ -127,13 +128,9 @@ impl Log {
         let _ = self.lent.take().map(|lent| lent.recv());
     }
 
-    /// The thread has stopped at `address`, after a `path` that it has not logged. If that ends in
-    /// a system call, gives the time at which the call was made.
-    pub fn stopped(&mut self, path: Path, address: u64) -> u64 {
-        let position = self.position();
-        let mut stamp = Vec::new();
-        self.arena.read(position..position + 8, &mut stamp);
-        self.take(self.taken..position);
+    /// The thread has stopped at `address`, after a `path` that it has not logged.
+    pub fn stopped(&mut self, path: Path, address: u64) {
+        self.take(self.taken..self.position());
         self.rewind();
         if !self.open.is_empty() {
             path.write_packets(&mut self.open);
@@ -141,12 +138,6 @@ impl Log {
         if path.steps.last().is_some_and(|step| step.kind == StepKind::Computed) {
             self.add(&[Packet::Tip(Address::whole(address))]);
         }
-        stamp.try_into().map_or(0, |stamp| u64::from_le_bytes(stamp) >> 8)
-    }
-
-    /// Undoes the taking of that time, for a thread that goes on in the call.
-    pub fn resume_call(&mut self, ticks: u64) {
-        self.arena.write(self.position(), &(ticks << 8).to_le_bytes());
     }
 
     /// The kernel took over: by a system call that was made at `call_ticks`, or else at `from`.

@@ -359,6 +359,11 @@ impl Space {
         self.lanes.get(&tid).is_some_and(|lane| lane.escalated)
     }
 
+    /// The time-stamp counter when a stopped thread made the system call that it is in.
+    pub fn call_ticks(&self, tid: u32) -> Option<u64> {
+        self.lanes.get(&tid)?.call_ticks()
+    }
+
     /// Whether an alignment fault of this thread may be the fault of added code.
     pub fn may_be_unaligned(&self, tid: u32) -> bool {
         self.lanes.get(&tid).is_some_and(|lane| !lane.stepping)

@@ -251,9 +251,7 @@ impl Emitter<'_> {
         self.code.restore(RCX);
 
         self.out.around_call.0 = self.code.here();
-        if !counting {
-            self.stamp(0);
-        }
+        self.stamp(0);
         self.code.put(&[&[0x0f, 0x05]]);
         self.out.around_call.1 = self.code.here();
         self.code.state = Point { held: Held::KnownAndDueInRcx, ..after };
