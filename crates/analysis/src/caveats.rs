@@ -29,6 +29,7 @@ impl Selection<'_> {
             samples: self.profile.sample_counts.values().sum(),
             selected_samples: self.total.count,
             instructions: None,
+            selected_instructions: None,
             lost: losses.fold(0, |sum: u64, (_, &count)| sum.saturating_add(count)),
             threads: threads.len() as u64,
             cut_stacks: self.cuts().values().sum(),

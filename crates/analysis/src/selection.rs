@@ -178,6 +178,8 @@ fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, UnknownEvent> {
         let found = those(&|source| source.name == *wanted)
             .or_else(|| those(&|source| source.name.split(['/', ':']).any(|part| part == wanted)));
         let available = || all().map(|source| source.name.as_str()).collect::<Vec<_>>().join(", ");
+        let available =
+            || Some(available()).filter(|names| !names.is_empty()).unwrap_or("none".into());
         return found
             .ok_or_else(|| UnknownEvent { wanted: wanted.clone(), available: available() });
     }

@@ -23,6 +23,8 @@ pub struct Mapping {
     pub start: u64,
     /// The address past the last.
     pub end: u64,
+    /// Whether it may be read.
+    pub readable: bool,
     /// Whether it may be executed.
     pub executable: bool,
     /// Whether its bytes can change with no system call: it is writable, or shared.
@@ -44,6 +46,8 @@ pub struct Stat {
     pub state: char,
     /// Its parent process.
     pub parent: u32,
+    /// It works for its process inside the kernel, as io_uring's threads do, and runs no user code.
+    pub is_worker: bool,
     /// Its CPU time in user mode, in steps of 10 ms.
     pub user_ns: u64,
     /// Its CPU time in the kernel, likewise.
@@ -220,6 +224,7 @@ fn parse_mapping(line: &[u8]) -> Option<Mapping> {
     Some(Mapping {
         start: hex(start)?,
         end: hex(end)?,
+        readable: permissions.contains('r'),
         executable: permissions.contains('x'),
         changeable: permissions.contains(['w', 's']),
         offset: hex(offset)?,
@@ -229,6 +234,8 @@ fn parse_mapping(line: &[u8]) -> Option<Mapping> {
 }
 
 fn parse_stat(text: &str) -> Option<Stat> {
+    // `PF_IO_WORKER`.
+    const WORKER_FLAGS: u64 = 0x10;
     // The name may itself hold spaces and parentheses.
     let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
     let mut fields = rest.split_whitespace();
@@ -238,7 +245,8 @@ fn parse_stat(text: &str) -> Option<Stat> {
         name: name.to_owned(),
         state: fields.next()?.chars().next()?,
         parent: fields.next()?.parse().ok()?,
-        user_ns: ticks_to_ns(fields.nth(9)?)?,
+        is_worker: fields.nth(4)?.parse::<u64>().ok()? & WORKER_FLAGS != 0,
+        user_ns: ticks_to_ns(fields.nth(4)?)?,
         system_ns: ticks_to_ns(fields.next()?)?,
     })
 }
@@ -277,7 +285,7 @@ mod tests {
         #[test]
         fn any_name_comes_back_from_stat(name in "[ ()\n\\PC]{0,15}") {
             let text = format!("7 ({name}) S 3 {}4 5 0", "0 ".repeat(9));
-            let expected = Stat { name, state: 'S', parent: 3, user_ns: 40_000_000, system_ns: 50_000_000 };
+            let expected = Stat { name, state: 'S', parent: 3, is_worker: false, user_ns: 40_000_000, system_ns: 50_000_000 };
             prop_assert_eq!(parse_stat(&text), Some(expected));
         }
     }

@@ -19,7 +19,7 @@ pub enum Stop {
     Spawned,
     /// It replaced its program. Its former thread id is the [`Tracee::event_message`].
     Exec,
-    /// It is about to end. Only [`Tracee::seize_to_the_end`] asks for this.
+    /// It is about to end. Only [`Tracee::follow_to_the_end`] asks for this.
     Exiting,
 }
 
@@ -112,6 +112,11 @@ impl RawRegisters {
     }
 }
 
+const OPTIONS: i32 = libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK
+    | libc::PTRACE_O_TRACEEXEC
+    | libc::PTRACE_O_TRACESYSGOOD;
 const GETSIGMASK: u32 = 0x420a;
 const SETSIGMASK: u32 = 0x420b;
 
@@ -143,22 +148,21 @@ pub struct Tracee(pub u32);
 impl Tracee {
     /// Starts tracing the thread, and all that it starts later, without stopping it.
     pub fn seize(self) -> io::Result<()> {
-        self.seize_with(0)
+        self.command(libc::PTRACE_SEIZE as _, OPTIONS as usize)
     }
 
-    /// As [`Self::seize`], and each thread stops once more before it ends.
-    pub fn seize_to_the_end(self) -> io::Result<()> {
-        self.seize_with(libc::PTRACE_O_TRACEEXIT)
+    /// Makes a stopped thread, and all that it starts later, stop once more before it ends.
+    pub fn follow_to_the_end(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SETOPTIONS as _, (OPTIONS | libc::PTRACE_O_TRACEEXIT) as usize)
     }
 
-    fn seize_with(self, more: i32) -> io::Result<()> {
-        let options = more
-            | libc::PTRACE_O_TRACECLONE
-            | libc::PTRACE_O_TRACEFORK
-            | libc::PTRACE_O_TRACEVFORK
-            | libc::PTRACE_O_TRACEEXEC
-            | libc::PTRACE_O_TRACESYSGOOD;
-        self.command(libc::PTRACE_SEIZE as _, options as usize)
+    /// Collects the thread if it has ended, and takes nothing else. Any of our threads may call this.
+    pub fn reap(self) {
+        if let Ok(Some((libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED, _))) =
+            self.wait(libc::WEXITED | libc::WNOWAIT)
+        {
+            let _ = self.wait(libc::WEXITED);
+        }
     }
 
     /// Makes it stop soon, with no signal that it could see.
@@ -222,21 +226,11 @@ impl Tracee {
     /// Its next stop, if it has come. An error says that it has ended, which is left for
     /// [`next_change`](crate::launch::next_change) to collect.
     pub fn poll_stop(self) -> io::Result<Option<Stop>> {
-        let peek = |options| {
-            // SAFETY: all-zero bytes are a valid `siginfo_t`, the pointer is to a live local, and
-            // `waitid` fills in the fields that are read.
-            unsafe {
-                let mut info: libc::siginfo_t = std::mem::zeroed();
-                let options = options | libc::WNOHANG | libc::__WALL;
-                checked(libc::waitid(libc::P_PID, self.0, &raw mut info, options))?;
-                io::Result::Ok((info.si_pid() != 0).then(|| (info.si_code, info.si_status())))
-            }
-        };
-        match peek(libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT)? {
+        match self.wait(libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT)? {
             None => Ok(None),
-            Some((libc::CLD_TRAPPED, _)) => {
-                Ok(peek(libc::WSTOPPED)?.map(|(_, status)| Stop::from_status(status << 8 | 0x7f)))
-            }
+            Some((libc::CLD_TRAPPED, _)) => Ok(self
+                .wait(libc::WSTOPPED)?
+                .map(|(_, status)| Stop::from_status(status << 8 | 0x7f))),
             Some(_) => Err(io::Error::from_raw_os_error(libc::ESRCH)),
         }
     }
@@ -285,6 +279,18 @@ impl Tracee {
         }
         registers.0[layout::CALL_NUMBER] = number;
         self.set_registers(registers)
+    }
+
+    /// The `si_code` and `si_status` of its next change. It never blocks.
+    fn wait(self, options: i32) -> io::Result<Option<(i32, i32)>> {
+        // SAFETY: all-zero bytes are a valid `siginfo_t`, the pointer is to a live local, and
+        // `waitid` fills in the fields that are read.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let options = options | libc::WNOHANG | libc::__WALL;
+            checked(libc::waitid(libc::P_PID, self.0, &raw mut info, options))?;
+            Ok((info.si_pid() != 0).then(|| (info.si_code, info.si_status())))
+        }
     }
 
     fn transfer(self, request: u32, set: i32, bytes: &mut [u8]) -> io::Result<usize> {

@@ -72,6 +72,11 @@ pub fn terminal_width(fd: BorrowedFd) -> Option<usize> {
     (size.ws_col > 0).then_some(size.ws_col.into())
 }
 
+/// How large a file this process may make; `None` is unlimited.
+pub fn file_size_limit() -> Option<u64> {
+    getrlimit(Resource::Fsize).current
+}
+
 /// Raises the soft limit to the hard one, and gives it; `None` is unlimited.
 fn raise_limit(resource: Resource) -> Option<u64> {
     let maximum = getrlimit(resource).maximum;

@@ -28,6 +28,8 @@ pub struct Totals {
     pub selected_samples: u64,
     /// Instructions executed, where that is known exactly.
     pub instructions: Option<u64>,
+    /// Those of them that passed the filters, where they were counted.
+    pub selected_instructions: Option<u64>,
     /// Records that never reached the recording.
     pub lost: u64,
     /// Threads that were seen.

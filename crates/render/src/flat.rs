@@ -24,7 +24,7 @@ const SUMMARY_KEYS: [&str; 12] = [
 ];
 
 /// Those of the view that has a stack and a list of calls for each thread.
-const LAST_CALLS_KEYS: [&str; 10] = [
+const LAST_CALLS_KEYS: [&str; 11] = [
     "view",
     "tid",
     "name",
@@ -35,6 +35,7 @@ const LAST_CALLS_KEYS: [&str; 10] = [
     "depth",
     "instructions_ago",
     "instructions",
+    "duration_ns",
 ];
 
 impl Flat {

@@ -42,6 +42,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
                 "lost": totals.lost,
                 "threads": totals.threads,
                 "selected_samples": totals.selected_samples,
+                "selected_instructions": totals.selected_instructions,
                 "cut_stacks": totals.cut_stacks,
                 "unnamed_samples": totals.unnamed_samples,
                 "duration_ns": totals.duration_ns,

@@ -155,7 +155,7 @@ impl<'a> Supervisor<'a> {
                 Some(error) => {
                     format!("recording has stopped ({})", coreglass_linux::error_text(error))
                 }
-                None => "the recording is complete".into(),
+                None => "recording has ended".into(),
             };
             self.listener.note(&format!("{ending}; the command runs on"));
         }

@@ -1,5 +1,6 @@
 //! What can be recorded, and finding the processes that make it up.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -39,7 +40,8 @@ impl Target {
                         missing(format!("no process {id} is running"), "check the id with ps")
                     })
                 };
-                Self::Processes(ids.iter().map(process).collect::<Result<_, _>>()?)
+                let pids: BTreeSet<_> = ids.iter().map(process).collect::<Result<_, _>>()?;
+                Self::Processes(pids.into_iter().collect())
             }
             Self::Cgroup(path) => {
                 let name = path.strip_prefix("/").unwrap_or(path);

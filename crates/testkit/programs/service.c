@@ -31,7 +31,7 @@ static void on_signal(int signal, siginfo_t *details, void *context) {
     signals++;
 }
 
-__attribute__((noipa)) static void slow_path(void) { usleep(300000); }
+__attribute__((noipa)) static void slow_path(void) { usleep(450000); }
 
 __attribute__((noipa)) static void request(int slow) {
     if (slow) slow_path();

@@ -91,7 +91,7 @@ int main(int count, char **words) {
     if (!strcmp(shape, "contexts")) schedule();
     if (!strcmp(shape, "signals")) signaller();
     if (!strcmp(shape, "spin")) spin((char *)sbrk(0) + (-(long)sbrk(0) & 4095) - rounds);
-    if (!strcmp(shape, "crash")) sink = crash(NULL);
+    if (!strcmp(shape, "crash")) sink = crash((long *)(sink & 0));
 #ifndef STATIC
     for (long round = 0; round < rounds && !strcmp(shape, "library"); round++) {
         sink = (long)((double (*)(double))dlsym(dlopen("libm.so.6", RTLD_LAZY), "cbrt"))(8) + getppid();

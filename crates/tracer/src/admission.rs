@@ -47,13 +47,18 @@ pub fn check_process(procfs: &Procfs, pid: u32) -> Result<(), Reason> {
     for mapping in
         procfs.maps(tid).unwrap_or_default().into_iter().filter(|mapping| mapping.executable)
     {
+        if mapping.changeable && mapping.path == Path::new("/memfd: (deleted)") {
+            return Err(Reason::Orphaned);
+        }
         check_sequences(&root, &mapping.path)?;
     }
     Ok(())
 }
 
 /// Checks the program that a command's first word names. One that is not found passes.
-pub fn check_program(word: &OsStr) -> Result<(), Reason> {
+pub fn check_program(procfs: &Procfs, word: &OsStr) -> Result<(), Reason> {
+    // It will have our own limits.
+    fitting_shapes(procfs, std::process::id(), false)?;
     let Some(program) = find_program(word) else { return Ok(()) };
     if loses_privileges(&program) {
         return Err(Reason::GainsPrivileges);

@@ -154,6 +154,13 @@ impl Arena {
         self.memory.read(self.origin + range.start..self.origin + range.end, out);
     }
 
+    /// The payload of a time stamp packet at this offset.
+    pub fn stamp_at(&self, offset: usize) -> u64 {
+        let mut packet = Vec::new();
+        self.read(offset..offset + 8, &mut packet);
+        packet.try_into().map_or(0, |packet| u64::from_le_bytes(packet) >> 8)
+    }
+
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         self.memory.write(self.origin + offset, bytes);
     }

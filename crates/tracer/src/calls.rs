@@ -102,7 +102,7 @@ pub enum Verdict {
     /// That the process be let go first.
     Leave(Reason),
     /// That the process of this thread be let go first.
-    LeaveOther(u32),
+    LeaveOther(u32, Reason),
 }
 
 /// What a new thread has in common with its parent.
@@ -146,6 +146,11 @@ impl Call {
         ranges.into_iter().filter(|range| !range.is_empty()).collect()
     }
 
+    pub fn makes_executable(&self) -> bool {
+        [MMAP, MPROTECT, PKEY_MPROTECT].contains(&self.number)
+            && self.arguments[2] & libc::PROT_EXEC as u64 != 0
+    }
+
     /// All but what [`Self::remaps`] tells.
     pub fn verdict(&self, procfs: &Procfs, tid: u32, peek: Peek) -> Verdict {
         let [first, second, third, ..] = self.arguments;
@@ -167,7 +172,7 @@ impl Call {
             (PTRACE, request)
                 if [libc::PTRACE_ATTACH as i32, libc::PTRACE_SEIZE as i32].contains(&request) =>
             {
-                return Verdict::LeaveOther(second as u32);
+                return Verdict::LeaveOther(second as u32, Reason::Ptrace);
             }
             (PTRACE, request) if request == libc::PTRACE_TRACEME as i32 => Reason::Ptrace,
             (MLOCKALL, flags) if flags & libc::MCL_CURRENT != 0 => Reason::LocksAllMemory,
@@ -181,6 +186,9 @@ impl Call {
             (ARCH_PRCTL, ARCH_SHSTK_ENABLE) => Reason::ShadowStack,
             (SETRLIMIT, _) if limits_space(first, second) => Reason::AddressSpaceLimit,
             (PRLIMIT, 0) if limits_space(second, third) => Reason::AddressSpaceLimit,
+            (PRLIMIT, pid) if limits_space(second, third) => {
+                return Verdict::LeaveOther(pid as u32, Reason::AddressSpaceLimit);
+            }
             _ => return Verdict::Allow,
         })
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{Stop, Tracee};
 use coreglass_linux::shared::SharedMemory;
+use coreglass_linux::system::file_size_limit;
 use coreglass_linux::{error_text, memory};
 
 use crate::Reason;
@@ -46,10 +47,8 @@ struct Borrowed<'a> {
     registers: Registers,
     /// The address of a `syscall` instruction.
     instruction: u64,
-    /// The address of a short string, to name the arena by.
+    /// The address of an empty string, which is the arena's name.
     name: u64,
-    /// SIGSTOP came, which cannot be held back.
-    stopped: bool,
 }
 
 /// Runs `work`, and leaves the thread stopped as by an interrupt, with these `registers`.
@@ -57,22 +56,19 @@ fn borrow<T>(
     tracee: Tracee,
     procfs: &Procfs,
     registers: Registers,
-    work: impl FnOnce(&mut Borrowed) -> io::Result<T>,
+    work: impl FnOnce(&Borrowed) -> io::Result<T>,
 ) -> io::Result<T> {
     let (instruction, name) = find_instruction(tracee.0, procfs)?;
     let mask = tracee.blocked_signals()?;
     tracee.block_signals(u64::MAX)?;
-    let mut borrowed = Borrowed { tracee, procfs, registers, instruction, name, stopped: false };
-    let outcome = work(&mut borrowed);
+    let borrowed = Borrowed { tracee, procfs, registers, instruction, name };
+    let outcome = work(&borrowed);
     tracee.set_registers(registers.0)?;
     // Only from this kind of stop does the kernel go on to repeat a call that was interrupted.
     tracee.interrupt()?;
     tracee.resume(0)?;
     let stop = next_stop(tracee, procfs)?;
     tracee.block_signals(mask)?;
-    if borrowed.stopped {
-        coreglass_linux::signals::send(tracee.0, libc::SIGSTOP)?;
-    }
     if stop == Stop::JobControl {
         // So that it says so again as soon as it is resumed.
         tracee.interrupt()?;
@@ -80,7 +76,7 @@ fn borrow<T>(
     outcome
 }
 
-/// Finds the bytes of `syscall` in the vDSO or failing that in other code, and a string beside them.
+/// Finds the bytes of `syscall` in the vDSO or failing that in other code, and a zero beside them.
 fn find_instruction(tid: u32, procfs: &Procfs) -> io::Result<(u64, u64)> {
     let mut mappings = procfs.maps(tid)?;
     mappings.retain(|mapping| mapping.executable && !mapping.changeable);
@@ -97,7 +93,7 @@ fn find_instruction(tid: u32, procfs: &Procfs) -> io::Result<(u64, u64)> {
 }
 
 impl Borrowed<'_> {
-    fn call(&mut self, number: i64, arguments: &[u64]) -> io::Result<u64> {
+    fn call(&self, number: i64, arguments: &[u64]) -> io::Result<u64> {
         let mut registers = self.registers;
         registers.forget_call();
         registers.set_rip(self.instruction);
@@ -107,12 +103,13 @@ impl Borrowed<'_> {
             .zip(arguments)
             .for_each(|(register, &value)| registers[register] = value);
         self.tracee.set_registers(registers.0)?;
-        let mut stops = 0;
+        let (mut stops, mut signal) = (0, 0);
         while stops < 2 {
-            self.tracee.resume_until_system_call(0)?;
+            self.tracee.resume_until_system_call(std::mem::take(&mut signal))?;
             match next_stop(self.tracee, self.procfs)? {
                 Stop::SystemCall => stops += 1,
-                Stop::Signal(libc::SIGSTOP) => self.stopped = true,
+                // It cannot be held back. The process stops, and this thread will once we are done.
+                Stop::Signal(libc::SIGSTOP) => signal = libc::SIGSTOP,
                 Stop::Signal(_) => return Err(io::Error::other("a system call faulted")),
                 _ => {}
             }
@@ -123,7 +120,7 @@ impl Borrowed<'_> {
         }
     }
 
-    fn share(&mut self, descriptor: u64, shape: Shape) -> io::Result<Arena> {
+    fn share(&self, descriptor: u64, shape: Shape) -> io::Result<Arena> {
         let path = self.procfs.path(self.tracee.0, &format!("fd/{descriptor}"));
         let file = File::options().read(true).write(true).open(path)?;
         let size = shape.size() as u64;
@@ -179,7 +176,12 @@ pub fn fitting_shapes(procfs: &Procfs, tid: u32, counting: bool) -> Result<Vec<S
     let most = procfs.address_space_limit(tid).map_or(u64::MAX, |limit| limit / FAIR_SHARE);
     let shapes: Vec<_> =
         Shape::choices(counting).into_iter().filter(|shape| shape.size() as u64 <= most).collect();
-    if shapes.is_empty() { Err(Reason::AddressSpaceLimit) } else { Ok(shapes) }
+    // Shared memory is a file, and we are the ones who size it.
+    match (shapes.last(), file_size_limit()) {
+        (None, _) => Err(Reason::AddressSpaceLimit),
+        (Some(least), Some(limit)) if least.size() as u64 > limit => Err(Reason::FileSizeLimit),
+        _ => Ok(shapes),
+    }
 }
 
 /// Removes the arena. No thread may be in it.

@@ -15,6 +15,7 @@ use coreglass_symbols::elf::{Binary, Bytes};
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
+use crate::Reason;
 use crate::output::Output;
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
@@ -30,12 +31,14 @@ pub struct Region {
     /// What to take from a run-time address to get the module's.
     pub bias: u64,
     pub file: Option<Arc<LoadedFile>>,
+    /// Why the process must be let go before it runs this.
+    pub obstacle: Option<Reason>,
 }
 
 /// An ELF file that is mapped.
 pub struct LoadedFile {
     pub binary: Arc<Binary>,
-    pub has_restartable_sequences: bool,
+    has_restartable_sequences: bool,
     /// The module's addresses of the trigger function.
     pub triggers: Vec<u64>,
 }
@@ -65,6 +68,16 @@ impl Modules {
         self.files.values().flat_map(|(_, file)| file).any(|file| !file.triggers.is_empty())
     }
 
+    /// Whether a file that the process has mapped as code has the trigger function.
+    pub fn process_has_trigger(&mut self, pid: u32) -> bool {
+        let mappings = self.procfs.maps(pid).unwrap_or_default();
+        mappings
+            .iter()
+            .filter(|mapping| mapping.executable)
+            .for_each(|mapping| drop(self.file(pid, mapping)));
+        self.has_trigger()
+    }
+
     /// The id under which the recording has these bytes.
     pub fn content(&mut self, bytes: &[u8]) -> u32 {
         let id = self.contents.len() as u32 + 1;
@@ -86,10 +99,18 @@ impl Modules {
         jit_module: &mut Option<u32>,
     ) -> Region {
         let (range, changeable) = (mapping.start..mapping.end, mapping.changeable);
-        let Some((module, file)) = self.file(tid, mapping) else {
+        let found = self.file(tid, mapping);
+        let obstacle = match &found {
+            Some((_, Some(file))) if file.has_restartable_sequences => {
+                Some(Reason::restartable_sequences(&mapping.path))
+            }
+            _ if mapping.path.to_string_lossy().starts_with("[uprobes") => Some(Reason::Probed),
+            _ => (changeable && !mapping.readable).then_some(Reason::UnreadableCode),
+        };
+        let Some((module, file)) = found else {
             let module = *jit_module
                 .get_or_insert_with(|| self.add("[jit]".into(), ModuleKind::Jit, None, None));
-            return Region { range, changeable, module, bias: 0, file: None };
+            return Region { range, changeable, module, bias: 0, file: None, obstacle };
         };
         let offset = address - mapping.start + mapping.offset;
         let in_module = file.as_ref().and_then(|file| file.binary.address_of_offset(offset));
@@ -99,6 +120,7 @@ impl Modules {
             module,
             bias: address.wrapping_sub(in_module.unwrap_or(offset)),
             file,
+            obstacle,
         }
     }
 

@@ -26,6 +26,14 @@ pub enum Reason {
     GainsPrivileges,
     /// Our mapping would count against its limit.
     AddressSpaceLimit,
+    /// Our mapping is a file, and larger than we may make one.
+    FileSizeLimit,
+    /// The kernel knows a probe by its original address.
+    Probed,
+    /// Changeable code has to be read before it is run.
+    UnreadableCode,
+    /// It still has the mapping of a tracer that was killed, and may be running in it.
+    Orphaned,
     /// Our mapping would be locked too.
     LocksAllMemory,
     /// It unmaps or changes our mapping.
@@ -60,6 +68,10 @@ impl fmt::Display for Reason {
             Self::Seccomp => "it has a seccomp filter of its own",
             Self::GainsPrivileges => "it runs a set-uid, set-gid or capability program",
             Self::AddressSpaceLimit => "its address space is limited (ulimit -v)",
+            Self::FileSizeLimit => "ulimit -f is below the 35 MB of memory to be shared with it",
+            Self::Probed => "its code has a uprobe or another breakpoint in it",
+            Self::UnreadableCode => "it runs code that can change but cannot be read",
+            Self::Orphaned => "a coreglass was killed while tracing it",
             Self::LocksAllMemory => "it locks all its memory (mlockall)",
             Self::TouchesArena => "it changes memory that it did not map",
             Self::WatchesItself => {

@@ -21,6 +21,9 @@ pub const R11: Register = Register(11);
 /// Those that hold a system call's arguments.
 pub const ARGUMENTS: [Register; 6] = [RDI, RSI, RDX, R10, R8, R9];
 
+pub const TRAP_FLAG: u64 = 1 << 8;
+pub const ALIGNMENT_CHECK: u64 = 1 << 18;
+
 /// The length of `syscall`, by which the kernel steps back to repeat one.
 pub const SYSCALL_LENGTH: u64 = 2;
 

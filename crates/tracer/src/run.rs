@@ -11,6 +11,7 @@ use coreglass_model::event::{self, Finish, Kept, Tracing};
 use coreglass_model::units::{MILLISECOND, duration, size};
 use coreglass_session::{Error, Listener, Obstacle, Outcome, Supervisor, Target, access};
 
+use crate::trigger::unknown_function;
 use crate::{Engine, Limits, Mode, Output, Reason, Trigger, admission};
 
 /// Packets wait at most twice this long, so that the file is never a second behind.
@@ -63,10 +64,15 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
         .map_err(Error::while_trying("start the tracer"))?;
     system::prefer_prompt_wakeups();
 
-    let mut run = Run { target, procfs, supervisor, engine, output, flushed_ns: 0 };
+    let mut run =
+        Run { target, procfs, supervisor, engine, output, flushed_ns: 0, doubted_trigger: false };
     let traced = run.follow(options, start_ns);
     let left = run.let_go();
     traced.and(left)?;
+    if let (Some(reason), None) = (run.engine.refusal(), run.supervisor.child_pid()) {
+        return Err(run.refused(Obstacle::new(reason.to_string(), INSTEAD)));
+    }
+    run.check_trigger(options, &[]);
     let time_ns = run.output.now_ns();
     let give_up_ns = monotonic_ns() + GRACE_NS;
     while run.supervisor.was_signalled() && run.command_runs() && monotonic_ns() < give_up_ns {
@@ -84,7 +90,7 @@ fn check(target: &Target, procfs: &Procfs) -> Result<(), Error> {
         return Err(blocked(Obstacle::new("the software engine needs an x86-64 machine", INSTEAD)));
     }
     let checked = match target {
-        Target::Command(words) => admission::check_program(&words[0]),
+        Target::Command(words) => admission::check_program(procfs, &words[0]),
         Target::Processes(pids) => {
             pids.iter().try_for_each(|&pid| admission::check_process(procfs, pid))
         }
@@ -102,6 +108,7 @@ struct Run<'a> {
     engine: Engine,
     output: Output,
     flushed_ns: u64,
+    doubted_trigger: bool,
 }
 
 impl Run<'_> {
@@ -130,6 +137,10 @@ impl Run<'_> {
                         return Ok(());
                     }
                 }
+                // Before attaching, as reading symbols would hold up threads that are stopped.
+                if let Target::Processes(_) = self.target {
+                    self.check_trigger(options, &self.target.members(&self.procfs));
+                }
                 self.attach()?;
             }
         }
@@ -140,7 +151,11 @@ impl Run<'_> {
             if self.output.is_full() {
                 let (when, limit) =
                     (duration(self.output.now_ns()), size(options.limits.file_size));
-                self.output.notice(format!("tracing stopped after {when}, at the size limit of {limit}; --max-size changes it"));
+                let text = format!(
+                    "tracing stopped after {when}, at the size limit of {limit}; --max-size changes it"
+                );
+                self.supervisor.listener.note(&text);
+                self.output.notice(text);
                 return Ok(());
             }
             let gone = match self.supervisor.child_pid() {
@@ -153,6 +168,16 @@ impl Run<'_> {
             if gone || stopped || monotonic_ns() >= deadline_ns {
                 return Ok(());
             }
+        }
+    }
+
+    /// Says at once that the trigger is not found. A library that is loaded later may still have it.
+    fn check_trigger(&mut self, options: &Options, pids: &[u32]) {
+        if let Some(trigger) = options.trigger.as_ref().filter(|_| !self.doubted_trigger)
+            && !self.engine.knows_trigger(pids)
+        {
+            self.doubted_trigger = true;
+            self.supervisor.listener.note(&unknown_function(&trigger.function));
         }
     }
 

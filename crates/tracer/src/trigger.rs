@@ -12,6 +12,12 @@ pub struct Trigger {
     pub slower_than_ns: Option<u64>,
 }
 
+pub fn unknown_function(name: &str) -> String {
+    format!(
+        "no module has a function named {name}, so the trigger cannot fire; check the name, and that it is not inlined or stripped"
+    )
+}
+
 struct OpenCall {
     returns_to: u64,
     /// The stack pointer once it has returned.

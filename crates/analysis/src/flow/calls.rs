@@ -154,7 +154,7 @@ pub fn table(mut functions: Vec<(Name, Lengths)>, timed: bool, method: String) -
         title: "Calls".into(),
         method,
         unit: match (measured, timed) {
-            (false, _) => "calls",
+            (false, _) => "how many",
             (true, false) => "instructions a call",
             (true, true) => "time a call under tracing, which is not native time",
         }

@@ -44,6 +44,8 @@ pub trait Measure<'a> {
 pub struct Findings {
     /// Instructions of the threads that were replayed, before the other filters.
     pub instructions: u64,
+    /// How many of them are outside the window of time.
+    pub outside_window: u64,
     pub gaps: BTreeMap<Gap, u64>,
     pub guesses: u64,
     pub hints: Hints,
@@ -52,6 +54,7 @@ pub struct Findings {
 impl Findings {
     pub fn merge(&mut self, other: Self) {
         self.instructions += other.instructions;
+        self.outside_window += other.outside_window;
         self.guesses += other.guesses;
         other.gaps.into_iter().for_each(|(gap, count)| *self.gaps.entry(gap).or_default() += count);
         self.hints.extend(other.hints);
@@ -214,10 +217,12 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
         let (place, instructions) = &self.spans[span as usize];
         self.relay.context.at.span = span;
         self.stack.step(place, &mut self.relay);
-        let Relay { context, measure, .. } = &mut self.relay;
+        let Relay { context, measure, findings, .. } = &mut self.relay;
         if context.in_window() {
             let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
             measure.run(context, span, if whole { Part::Whole } else { Part::Matching });
+        } else {
+            findings.outside_window += u64::from(*instructions);
         }
         context.at.instructions += u64::from(*instructions);
     }

@@ -13,7 +13,7 @@ use super::calls::{self, Calls, Lengths};
 use super::caveats;
 use super::executed::{Executed, times};
 use super::follow::{Findings, Follower, Hints, Measure};
-use super::last_calls::{self, LastCalls};
+use super::last_calls::LastCalls;
 use super::places::{Name, Part, Places, Scope};
 use super::totals::Totals;
 use super::tree::Tree;
@@ -98,7 +98,9 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let mut amount = counted(self.findings.instructions, "instruction");
         let selected =
             self.places.iter().fold(0, |sum: u64, (_, count)| sum.saturating_add(*count));
-        if self.is_filtered() && matches!(view, View::Summary | View::Functions(_) | View::Mix(_)) {
+        let counted_all = matches!(view, View::Summary | View::Functions(_) | View::Mix(_));
+        totals.selected_instructions = counted_all.then_some(selected);
+        if self.is_filtered() && counted_all {
             amount += &format!(" ({} selected)", grouped(selected));
         }
         Ok(Report {
@@ -129,7 +131,11 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let mut warnings = self.selection.warnings(false);
         warnings.extend(caveats::warnings(&self.findings));
         warnings.extend(self.selection.missing_names(&self.places, "instructions"));
-        if self.findings.instructions == 0 {
+        if self.findings.outside_window == self.findings.instructions
+            && self.findings.instructions > 0
+        {
+            warnings.push("no instruction is within --from and --until".into());
+        } else if self.findings.instructions == 0 && warnings.is_empty() {
             warnings
                 .push("no instruction was traced: the target did not run, or only waited".into());
         }
@@ -338,9 +344,18 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         self.need_flow("a list of the last calls")?;
         let profile = self.selection.profile;
         let any = profile.endings.is_empty() || !profile.filter.threads.is_empty();
-        let wanted = |thread| any || profile.endings.iter().any(|ending| ending.thread == thread);
-        let rows = self.follow(&wanted, LastCalls::default, |last, _| last.rows)?.0;
-        Ok(last_calls::tables(self.selection.catalog, rows.into_iter().flatten().collect()))
+        self.last_calls_of(&|thread| {
+            any || profile.endings.iter().any(|ending| ending.thread == thread)
+        })
+    }
+
+    fn last_calls_of(&mut self, wanted: &dyn Fn(u32) -> bool) -> Result<Vec<Table>, FlowError> {
+        let slow = self.selection.profile.endings.iter().find(|ending| ending.after_slow_call);
+        let (timed, slow) = (self.tracing.timed, slow.map(|ending| ending.thread));
+        let (parts, _) =
+            self.follow(wanted, || LastCalls::new(timed, slow), |last, _| last.tables)?;
+        let by_thread: BTreeMap<_, _> = parts.into_iter().flatten().collect();
+        Ok(by_thread.into_values().flatten().collect())
     }
 
     fn summary(&mut self) -> Result<Vec<Table>, FlowError> {
@@ -368,11 +383,8 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             ..Table::default()
         }];
         if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
-            let rows = self
-                .follow(&|thread| thread == last.thread, LastCalls::default, |last, _| last.rows)?
-                .0;
-            let both = last_calls::tables(catalog, rows.into_iter().flatten().collect());
-            tables.extend(both.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
+            let last = self.last_calls_of(&|thread| thread == last.thread)?;
+            tables.extend(last.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
         }
         let (executed, inclusive) = self.measure(None)?;
         tables.push(summary::top(

@@ -97,14 +97,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     {
         return Err(wrong_call("a Perfetto trace is binary; name a file with -o"));
     }
+    let limits = arguments.slices.limits();
+    let shapes_slices = limits.clock != Clock::Wall || limits.floor != Moment::default();
+    if shapes_slices && arguments.to != Format::Perfetto {
+        return Err(wrong_call(
+            "--clock, --min-duration and --min-instructions go with --to perfetto",
+        ));
+    }
     let filter = arguments.filters.to_filter()?;
     let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
     let (profile, image) = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
-    let (limits, mut warnings) = (arguments.slices.limits(), Vec::new());
-    if profile.tracing().is_none()
-        && (limits.clock != Clock::Wall || limits.floor != Moment::default())
-    {
+    let mut warnings = Vec::new();
+    if profile.tracing().is_none() && shapes_slices {
         bail!("--clock, --min-duration and --min-instructions need a trace, and this has samples");
     } else if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
         bail!("cannot export {}: {}", arguments.file.display(), FlowError::NeedsFlow("an export"));

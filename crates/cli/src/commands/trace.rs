@@ -14,6 +14,7 @@ use coreglass_tracer::{Limits, Mode, Options, Trigger};
 use super::DEFAULT_RECORDING;
 use super::capture::{Capture, not_a_dash};
 
+const LEAST_RING: u64 = 1 << 20;
 const DEFAULT_RING: u64 = 4 << 20;
 
 const EXAMPLES: &str = "\
@@ -24,7 +25,7 @@ Examples:
   coreglass trace -p 4242 --trigger handle_request --slower-than 20ms
 
 It exits with the command's status (128 + signal), or with 125 if coreglass itself fails or
-refuses the target, 126 if the command cannot be run and 127 if it is not found.";
+refuses the target, 126 if the command cannot be run, 127 if it is not found, and 2 for a wrong call.";
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true), after_help = EXAMPLES)]
@@ -52,7 +53,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", requires = "trigger", value_parser = parse_duration)]
     slower_than: Option<u64>,
     /// Keep only this much of each thread's last packets [default with --trigger: 4M]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_ring)]
     ring: Option<u64>,
     /// Stop tracing once the file is this large; the target runs on
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = parse_size)]
@@ -77,6 +78,15 @@ enum Engine {
     Auto,
     /// Binary translation, on any x86-64 machine
     Software,
+}
+
+fn parse_ring(text: &str) -> Result<u64, String> {
+    let size = parse_size(text)?;
+    if size < LEAST_RING {
+        Err("a ring holds whole logs, and so at least 1M".into())
+    } else {
+        Ok(size)
+    }
 }
 
 impl Arguments {
@@ -109,7 +119,7 @@ impl Arguments {
         let has_pt = Sysfs::default().0.join("bus/event_source/devices/intel_pt").exists();
         let why = if has_pt { "" } else { "there is no Intel PT here, so " };
         let engine = format!(
-            "{why}tracing by translation: counts are exact, but the target runs about 1.5 to 4 times slower"
+            "{why}tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
         );
         let open_ended = self.command.is_empty() && self.duration.is_none();
         match (self.engine, open_ended) {

@@ -149,4 +149,7 @@ pub struct Ending {
     /// In a few words, such as "was killed by SIGSEGV at address 0x0".
     #[prost(string, tag = 2)]
     pub what: String,
+    /// The last call to return is what it ended for.
+    #[prost(bool, tag = 3)]
+    pub after_slow_call: bool,
 }

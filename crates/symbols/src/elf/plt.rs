@@ -42,6 +42,12 @@ pub fn stubs(binary: &Binary, name_at: impl Fn(u64) -> Option<String>) -> Vec<Sy
         Some(Symbol { start, size: (end - start).min(LONGEST_STUB), name: format!("{target}@plt") })
     });
     let mut stubs: Vec<Symbol> = named.collect();
+    // What the stubs jump to on their first call, to have their functions looked up.
+    if let Some(start) = file.section_by_name(".plt").map(|section| section.address())
+        && stubs.iter().all(|stub| stub.start != start)
+    {
+        stubs.push(Symbol { start, size: 16, name: "[resolver]@plt".into() });
+    }
     stubs.sort_by_key(|stub| stub.start);
     for index in 1..stubs.len() {
         let room = stubs[index].start - stubs[index - 1].start;

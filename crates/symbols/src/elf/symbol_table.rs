@@ -59,17 +59,36 @@ impl SymbolTable {
         Some(Symbol { start: entry.start, size: entry.size.into(), name })
     }
 
-    /// Any of a function's aliases counts, and so the files' own tables are searched.
+    /// A function's namespace and template arguments may be left out, and its parameters given. Any
+    /// of its aliases counts, and so the files' own tables are searched.
     pub fn starts_of(&self, wanted: &str) -> Vec<u64> {
+        let bare = |name: &str| {
+            name.split(['<', '(']).next().filter(|bare| !bare.is_empty()).unwrap_or(name).to_owned()
+        };
+        let wanted_bare = bare(wanted);
         // Demangling is slow, and every mangling keeps the function's own identifier as it is.
-        let path = wanted.split('<').next().unwrap_or(wanted);
-        let word =
-            path.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or("");
+        let word = wanted_bare
+            .rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .next()
+            .unwrap_or("");
         let word = if wanted.contains("operator") { "" } else { word };
-        let is_it = |name: &str| {
-            name.contains(word)
-                && !name.ends_with(".cold")
-                && readable_name(name.as_bytes()) == wanted
+        let is_it = |raw: &str| {
+            raw == wanted
+                || raw.contains(word) && !raw.ends_with(".cold") && {
+                    let name = readable_name(raw.as_bytes());
+                    let without_arguments = wanted
+                        .split('(')
+                        .next()
+                        .filter(|short| !short.is_empty())
+                        .unwrap_or(wanted);
+                    let ends_path = |name: &str| {
+                        name.strip_suffix(without_arguments)
+                            .is_some_and(|path| path.is_empty() || path.ends_with("::"))
+                    };
+                    name == wanted
+                        || ends_path(&name)
+                        || name.ends_with('>') && ends_path(&bare(&name))
+                }
         };
         let mut starts = Vec::new();
         for file in self.files.iter().filter_map(|bytes| object::File::parse(&**bytes).ok()) {

@@ -1,8 +1,11 @@
 //! Threads and processes coming and going: attaching, `clone`, `exec` and exit.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime};
 
+use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::Tracee;
 use coreglass_linux::{memory, signals};
 use coreglass_model::event::{self, Ending};
@@ -14,11 +17,55 @@ use crate::registers::Registers;
 
 /// A new thread whose parent has said nothing for this long has lost its parent.
 const ORPHAN_AGE: Duration = Duration::from_secs(1);
+/// The signals by which a thread's end is worth a look. SIGPIPE and SIGTERM end many that are well.
+const CRASHES: [i32; 8] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGABRT,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGQUIT,
+];
+const REAPING_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Seizes every thread of a process that runs user code, and gives their ids.
+fn seize_all(procfs: &Procfs, pid: u32) -> io::Result<BTreeSet<u32>> {
+    let (done, working) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        // Seizing waits for a thread that is in `exec`, which waits until we have reaped the others.
+        scope.spawn(move || {
+            while working.recv_timeout(REAPING_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                procfs
+                    .threads(pid)
+                    .into_iter()
+                    .filter(|&tid| tid != pid)
+                    .for_each(|tid| Tracee(tid).reap());
+            }
+        });
+        let (mut seized, mut refusal) =
+            (BTreeSet::new(), io::Error::from_raw_os_error(libc::ESRCH));
+        // A thread that is not seized yet may start others. Those of seized ones are ours already.
+        let mut found_more = true;
+        while std::mem::take(&mut found_more) {
+            let runs_code = |&tid: &u32| procfs.stat(tid).is_some_and(|stat| !stat.is_worker);
+            for tid in procfs.threads(pid).into_iter().filter(runs_code) {
+                match Tracee(tid).seize() {
+                    Ok(()) => found_more |= seized.insert(tid) || tid == pid,
+                    Err(error) => refusal = error,
+                }
+            }
+        }
+        drop(done);
+        if seized.is_empty() { Err(refusal) } else { Ok(seized) }
+    })
+}
 
 impl Engine {
     /// Traces our own child from its next `exec`.
     pub fn adopt(&mut self, pid: u32) -> io::Result<()> {
-        Tracee(pid).seize_to_the_end()?;
+        Tracee(pid).seize()?;
         let realm = self.new_realm(None);
         self.add(pid, pid, realm, Doing::Starting);
         Ok(())
@@ -26,30 +73,12 @@ impl Engine {
 
     /// Traces a running process.
     pub fn attach(&mut self, pid: u32) -> io::Result<()> {
+        let seized = seize_all(&self.shared.procfs, pid)?;
         let realm = self.new_realm(None);
-        let (mut seized, mut refusal) = (Vec::new(), None);
-        // A thread that is not seized yet may start others. Those of seized ones are ours already.
-        loop {
-            let before = seized.len();
-            for tid in self.shared.procfs.threads(pid) {
-                match Tracee(tid).seize_to_the_end() {
-                    Ok(()) => {
-                        self.add(tid, pid, realm, Doing::AboutToStop);
-                        seized.push(tid);
-                    }
-                    Err(error) => refusal = Some(error),
-                }
-            }
-            if seized.len() == before {
-                break;
-            }
+        seized.iter().for_each(|&tid| _ = self.add(tid, pid, realm, Doing::AboutToStop));
+        for tid in seized {
+            self.unless_gone(tid, Tracee(tid).interrupt());
         }
-        if seized.is_empty() {
-            self.realms.remove(&realm);
-            return Err(refusal.unwrap_or_else(|| io::Error::from_raw_os_error(libc::ESRCH)));
-        }
-        // One that cannot be interrupted is ending, and will say so.
-        seized.into_iter().for_each(|tid| drop(Tracee(tid).interrupt()));
         Ok(())
     }
 
@@ -112,10 +141,12 @@ impl Engine {
         let realm = if kinship.memory { realm } else { self.new_realm(Some(SystemTime::now())) };
         let pid = if kinship.process { pid } else { child };
         self.add(child, pid, realm, Doing::AboutToStop).borrows = kinship.borrows;
-        if let Some((stop, _)) = self.strays.remove(&child) {
-            let outcome = self.stopped(child, stop);
-            self.unless_gone(child, outcome);
-        }
+        let outcome = match self.strays.remove(&child) {
+            Some((stop, _)) => self.stopped(child, stop),
+            // It is about to stop anyway. This only tells whether it has been killed already.
+            None => Tracee(child).interrupt(),
+        };
+        self.unless_gone(child, outcome);
         Ok(())
     }
 
@@ -140,10 +171,11 @@ impl Engine {
             self.threads[&tid]
             && libc::WIFSIGNALED(status)
             && libc::WTERMSIG(status) == signal
+            && CRASHES.contains(&signal)
         {
             let at = fault.map(|address| format!(" at address {address:#x}")).unwrap_or_default();
             let what = format!("was killed by {}{at}", signals::name(signal));
-            self.shared.output.write(Ending { thread, what });
+            self.shared.output.write(Ending { thread, what, after_slow_call: false });
         }
         Ok(())
     }

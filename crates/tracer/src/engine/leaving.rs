@@ -47,6 +47,7 @@ impl Engine {
     }
 
     fn announce(&mut self, tid: u32, reason: &Reason) {
+        self.first_reason.get_or_insert_with(|| reason.clone());
         let pid = self.threads[&tid].pid;
         let name = self.shared.procfs.stat(pid).map(|stat| stat.name).unwrap_or_default();
         if self.notices.len() < MOST_NOTICES && self.notices.insert(format!("{name}{reason}")) {

@@ -25,7 +25,8 @@ use foldhash::HashMap;
 use crate::calls::Call;
 use crate::modules::Modules;
 use crate::space::Server;
-use crate::{Mode, Output, Shared, Trigger, lock};
+use crate::trigger::unknown_function;
+use crate::{Mode, Output, Reason, Shared, Trigger, lock};
 
 /// What a thread is doing, as far as we are concerned.
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +92,9 @@ pub struct Engine {
     /// New threads that have stopped before their parents have told us of them.
     strays: HashMap<u32, (Stop, Instant)>,
     leaving: bool,
+    has_traced: bool,
+    /// Why the first process that was let go early was.
+    first_reason: Option<Reason>,
     halts: Vec<Halt>,
     notices: BTreeSet<String>,
     timeouts: timeouts::Timeouts,
@@ -123,6 +127,8 @@ impl Engine {
             threads_recorded: 0,
             strays,
             leaving: false,
+            has_traced: false,
+            first_reason: None,
             halts,
             notices,
             timeouts: timeouts::Timeouts::new(),
@@ -164,6 +170,17 @@ impl Engine {
         self.shared.fired.get().is_some()
     }
 
+    /// Why no thread at all could be traced, if that is so.
+    pub fn refusal(&self) -> Option<&Reason> {
+        self.first_reason.as_ref().filter(|_| !self.has_traced)
+    }
+
+    /// Whether the trigger function is in any module that has run, or that one of `pids` has mapped.
+    pub fn knows_trigger(&self, pids: &[u32]) -> bool {
+        let mut modules = self.shared.modules();
+        modules.has_trigger() || pids.iter().any(|&pid| modules.process_has_trigger(pid))
+    }
+
     /// Writes what can only be said at the end. The engine must be idle.
     pub fn finish(self) {
         let Shared { output, trigger, fired, .. } = &*self.shared;
@@ -175,10 +192,12 @@ impl Engine {
         }
         match (trigger, fired.get()) {
             (_, Some(ending)) => output.write(ending.clone()),
-            (Some(Trigger { function, .. }), None) if !self.shared.modules().has_trigger() => output.notice(format!(
-                "no module that ran has a function named {function}, so the trigger could not fire; it may be inlined or stripped"
-            )),
-            (Some(_), None) => output.notice("the trigger did not fire; this is the last stretch before tracing ended".into()),
+            (Some(Trigger { function, .. }), None) if !self.knows_trigger(&[]) => {
+                output.notice(unknown_function(function))
+            }
+            (Some(_), None) => output.notice(
+                "the trigger did not fire; this is the last stretch before tracing ended".into(),
+            ),
             (None, None) => {}
         }
     }

@@ -7,7 +7,7 @@ use coreglass_linux::ptrace::{Stop, Tracee};
 
 use super::{Doing, Engine, HaltCause, Phase};
 use crate::inject::{map_arena, next_stop};
-use crate::registers::Registers;
+use crate::registers::{Registers, TRAP_FLAG};
 use crate::space::{Need, Server};
 use crate::{Mode, Reason, admission};
 
@@ -41,11 +41,11 @@ impl Engine {
                         continue;
                     }
                 }
-                Need::LeaveOther(_, other) if self.threads.contains_key(&other) => {
+                Need::LeaveOther(_, other, reason) if self.threads.contains_key(&other) => {
                     self.set_doing(tid, Doing::Awaiting(other));
-                    self.abandon(other, &Reason::Ptrace);
+                    self.abandon(other, &reason);
                 }
-                Need::Supervision(call) | Need::LeaveOther(call, _) => {
+                Need::Supervision(call) | Need::LeaveOther(call, ..) => {
                     self.server_of(tid)
                         .iter()
                         .for_each(|server| server.space().forget_remapped(&call));
@@ -94,7 +94,7 @@ impl Engine {
         if let Err(need) = server.space().enter(tid, registers, manner) {
             return Ok(Some(need));
         }
-        thread.doing = Doing::Translated;
+        (thread.doing, self.has_traced) = (Doing::Translated, true);
         thread.orders.note_entry();
         tracee.set_registers(registers.0)?;
         tracee.resume(0).map(|()| None)
@@ -109,6 +109,10 @@ impl Engine {
                 map_arena(Tracee(tid), procfs, registers, self.shared.mode == Mode::Counts)?;
             let server = Server::start(self.shared.clone(), arena, id, tid);
             realm.server = Some(server.map_err(|error| Reason::NoArena(error_text(&error)))?);
+        }
+        if self.threads[&tid].recorded.is_none() {
+            // It fails only if the thread is gone, as whatever comes next will.
+            let _ = Tracee(tid).follow_to_the_end();
         }
         let thread = self.record_thread(tid, false).unwrap_or(0);
         self.server_of(tid).map_or(Ok(()), |server| server.space().admit(tid, thread))
@@ -128,16 +132,27 @@ impl Engine {
         }
         let mask = tracee.blocked_signals()?;
         tracee.block_signals(mask & !SIGTRAP_BIT)?;
-        let mut stop = Stop::Interrupted;
-        while stop == Stop::Interrupted {
+        let (mut stop, mut suspended) = (Stop::Interrupted, false);
+        // Either of these may come between the instruction and its trap.
+        while matches!(stop, Stop::Interrupted | Stop::JobControl) {
+            suspended |= stop == Stop::JobControl;
             tracee.step()?;
             stop = next_stop(tracee, procfs)?;
         }
-        tracee.block_signals(mask)?;
+        if suspended {
+            tracee.interrupt()?;
+        }
+        // A fault may have unblocked its signal, in order to kill.
+        tracee.block_signals(tracee.blocked_signals()? | mask & SIGTRAP_BIT)?;
         self.set_doing(tid, Doing::AboutToStop);
         let stepped = stop == Stop::Signal(libc::SIGTRAP)
             && [libc::TRAP_TRACE, libc::TRAP_BRKPT].contains(&tracee.signal_details()?.code());
         if !stepped {
+            // Before an `iret` the kernel takes the trap flag that it set for the program's own.
+            if let Some(mut registers) = tracee.registers()?.map(Registers) {
+                registers.set_flags(registers.flags() & !TRAP_FLAG);
+                tracee.set_registers(registers.0)?;
+            }
             return self.stopped(tid, stop).map(|()| None);
         }
         self.run_in_place = (

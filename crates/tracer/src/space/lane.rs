@@ -112,9 +112,7 @@ impl Lane {
         if in_call {
             path.steps = &[];
         }
-        let mut stamp = Vec::new();
-        self.arena.read(self.stamp()..self.stamp() + 8, &mut stamp);
-        let ticks = stamp.try_into().map_or(0, |stamp| u64::from_le_bytes(stamp) >> 8);
+        let ticks = self.arena.stamp_at(self.stamp());
         match &mut self.ledger {
             Ledger::Log(log) => log.stopped(path, address),
             Ledger::Counters(counters) => counters.add(path, epoch, 1),

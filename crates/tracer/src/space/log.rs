@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use coreglass_linux::system::time_stamp;
 use coreglass_model::event::Packets;
-use coreglass_pt::packet::{Address, Packet};
+use coreglass_pt::packet::{Address, Packet, TSC_MASK};
 use coreglass_pt::stretch;
 
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
@@ -19,6 +19,9 @@ use crate::translate::{Path, StepKind};
 
 /// A stretch is closed at the next chance once it holds this much.
 const STRETCH_TARGET: usize = 512 << 10;
+
+/// One moment, in the recording's nanoseconds and by the time-stamp counter.
+type Time = (u64, u64);
 
 pub struct Log {
     arena: Arc<Arena>,
@@ -72,20 +75,36 @@ impl Log {
     /// Starts tracing a thread that is at `address`.
     pub fn start(&mut self, address: u64, epoch: u32) {
         let resumes = self.header.sequence > 0;
-        self.begin(address, epoch, (self.output.now_ns(), time_stamp()));
+        self.begin(address, epoch, self.now());
         if resumes {
             self.add(&[Packet::Overflow, Packet::Fup(Address::whole(address))]);
         }
     }
 
-    fn begin(&mut self, address: u64, epoch: u32, (now_ns, ticks): (u64, u64)) {
+    fn begin(&mut self, address: u64, epoch: u32, (now_ns, ticks): Time) {
         (self.header.epoch, self.header.start_ns, self.header.start_ticks) = (epoch, now_ns, ticks);
         stretch::begin(ticks, address, &mut self.open);
     }
 
-    /// Sends the open stretch, and gives the time at which it ends.
-    fn close(&mut self, end_address: Option<u64>, loan: Option<Loan>) -> (u64, u64) {
-        let (end_ns, end_ticks) = (self.output.now_ns(), time_stamp());
+    fn now(&self) -> Time {
+        (self.output.now_ns(), time_stamp())
+    }
+
+    /// When the thread got as far as it has logged. If it waits in a system call, that is the time
+    /// that it left for the call's record.
+    fn logged_until(&self) -> Time {
+        let ((now_ns, now_ticks), Packets { start_ns, start_ticks, .. }) =
+            (self.now(), &self.header);
+        let since_start = |ticks: u64| ticks.wrapping_sub(*start_ticks) & TSC_MASK;
+        let (part, whole) = (since_start(self.arena.stamp_at(self.taken)), since_start(now_ticks));
+        if part >= whole {
+            return (now_ns, now_ticks);
+        }
+        let passed_ns = u128::from(now_ns - start_ns) * u128::from(part) / u128::from(whole);
+        (start_ns + passed_ns as u64, start_ticks + part)
+    }
+
+    fn close(&mut self, end_address: Option<u64>, (end_ns, end_ticks): Time, loan: Option<Loan>) {
         let packets = std::mem::take(&mut self.open);
         self.output.packets(
             Packets { end_ns, end_ticks, end_address, ..self.header.clone() },
@@ -93,12 +112,11 @@ impl Log {
             loan,
         );
         self.header.sequence += 1;
-        (end_ns, end_ticks)
     }
 
-    fn cut(&mut self, address: u64, epoch: u32, loan: Option<Loan>) {
+    fn cut(&mut self, address: u64, epoch: u32, time: Time, loan: Option<Loan>) {
         if !self.open.is_empty() {
-            let time = self.close(Some(address), loan);
+            self.close(Some(address), time, loan);
             self.begin(address, epoch, time);
         }
     }
@@ -120,7 +138,7 @@ impl Log {
             self.take(logged);
         }
         self.rewind();
-        self.cut(address, epoch, loan);
+        self.cut(address, epoch, self.now(), loan);
         self.header.epoch = epoch;
     }
 
@@ -162,7 +180,7 @@ impl Log {
         self.take(self.taken..self.position());
         self.rewind();
         if !self.open.is_empty() {
-            self.close(None, None);
+            self.close(None, self.now(), None);
         }
         self.await_other_buffer();
     }
@@ -177,7 +195,7 @@ impl Log {
         self.take(logged);
         if let Some((offset, address)) = stretch::last_known_place(&self.open) {
             let rest = self.open.split_off(offset);
-            self.cut(address, self.header.epoch, None);
+            self.cut(address, self.header.epoch, self.logged_until(), None);
             self.open.extend(rest);
         }
     }

@@ -27,15 +27,15 @@ use translator::{Arrival, Translator};
 
 use crate::arena::{Arena, PATIENCE, WATCHED_CALLS, slot};
 use crate::calls::{self, Call, Verdict};
-use crate::registers::{ARGUMENTS, RAX, RSP, Registers, SYSCALL_LENGTH};
+use crate::registers::{
+    ALIGNMENT_CHECK, ARGUMENTS, RAX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG,
+};
 use crate::translate::StepKind;
 use crate::translate::gate::Request;
 use crate::trigger::Consequence;
 use crate::{Reason, Shared};
 
 const PAGE: u64 = 4096;
-const TRAP_FLAG: u64 = 1 << 8;
-const ALIGNMENT_CHECK: u64 = 1 << 18;
 /// Each costs a ptrace stop.
 const MOST_CHECKED_STEPS: u32 = 10_000;
 /// How long a thread sleeps in the gate before it checks that we are alive.
@@ -55,8 +55,8 @@ pub enum Need {
     /// It has fired the trigger.
     Trigger,
     Leave(Reason),
-    /// It is about to trace the thread with this id.
-    LeaveOther(Call, u32),
+    /// Its call is about to make the thread with this id impossible to trace.
+    LeaveOther(Call, u32, Reason),
 }
 
 /// How a stopped thread is to go on.
@@ -290,7 +290,9 @@ impl Space {
             Consequence::Fired(what) => {
                 // So that the recording has the code and the name of where it stops.
                 let _ = self.translator.fragment(address, self.arrival(tid));
-                self.shared.fired.get_or_init(|| Ending { thread: self.lanes[&tid].thread, what });
+                let (thread, after_slow_call) =
+                    (self.lanes[&tid].thread, trigger.slower_than_ns.is_some());
+                self.shared.fired.get_or_init(|| Ending { thread, what, after_slow_call });
                 return Err(Need::Trigger);
             }
         }
@@ -309,11 +311,15 @@ impl Space {
         if ranges.iter().any(|range| range.start < ours.end && ours.start < range.end) {
             return Err(Need::Leave(Reason::TouchesArena));
         }
+        // Another thread may be first to run the code, just as the call changes what it is.
+        let may_race = self.lanes.len() > 1 && call.makes_executable();
         match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
-            Verdict::Allow if !ranges.iter().any(|range| code.overlaps(range)) => Ok(()),
+            Verdict::Allow if !ranges.iter().any(|range| may_race || code.overlaps(range)) => {
+                Ok(())
+            }
             Verdict::Allow | Verdict::Supervise => Err(Need::Supervision(*call)),
             Verdict::Leave(reason) => Err(Need::Leave(reason)),
-            Verdict::LeaveOther(other) => Err(Need::LeaveOther(*call, other)),
+            Verdict::LeaveOther(other, reason) => Err(Need::LeaveOther(*call, other, reason)),
         }
     }
 

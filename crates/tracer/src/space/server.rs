@@ -4,7 +4,6 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread::JoinHandle;
 
 use super::Space;
 use crate::arena::{Arena, BELL, bell};
@@ -13,13 +12,16 @@ use crate::{Shared, lock};
 struct Served {
     space: Mutex<Space>,
     arena: Arc<Arena>,
-    closing: AtomicBool,
+    closing: Arc<AtomicBool>,
 }
+
+struct Closer(Arc<Arena>, Arc<AtomicBool>);
 
 /// An address space, and the thread that serves it until this is dropped.
 pub struct Server {
     served: Arc<Served>,
-    thread: Option<JoinHandle<()>>,
+    /// Dropped after `served`, so that it is the thread that frees the space, which is slow.
+    _closer: Closer,
 }
 
 impl Server {
@@ -27,13 +29,13 @@ impl Server {
     pub fn start(shared: Arc<Shared>, arena: Arena, id: u32, tid: u32) -> io::Result<Self> {
         let arena = Arc::new(arena);
         let space = Mutex::new(Space::new(shared, arena.clone(), id, tid)?);
-        let served = Arc::new(Served { space, arena, closing: AtomicBool::new(false) });
+        let served = Arc::new(Served { space, arena, closing: Arc::default() });
         let own = served.clone();
-        let thread = std::thread::Builder::new().name("gate".into()).spawn(move || {
+        std::thread::Builder::new().name("gate".into()).spawn(move || {
             coreglass_linux::system::prefer_prompt_wakeups();
             own.arena.vouch_during(|| own.serve());
         })?;
-        Ok(Self { served, thread: Some(thread) })
+        Ok(Self { _closer: Closer(served.arena.clone(), served.closing.clone()), served })
     }
 
     pub fn space(&self) -> MutexGuard<'_, Space> {
@@ -46,13 +48,12 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for Closer {
     fn drop(&mut self) {
-        self.served.closing.store(true, Ordering::SeqCst);
-        self.served.arena.half(BELL).store(bell::RUNG, Ordering::SeqCst);
-        self.served.arena.wake(BELL);
-        // A panic there has been printed already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        let Self(arena, closing) = self;
+        closing.store(true, Ordering::SeqCst);
+        arena.half(BELL).store(bell::RUNG, Ordering::SeqCst);
+        arena.wake(BELL);
     }
 }
 

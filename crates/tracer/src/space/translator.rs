@@ -10,9 +10,9 @@ use foldhash::HashSet;
 use super::cache::{Cache, Order};
 use super::code::Code;
 use super::{Need, PAGE};
+use crate::Shared;
 use crate::translate::{Plan, Source, Tier, Untranslatable, plan};
 use crate::trigger::Watch;
-use crate::{Reason, Shared};
 
 /// A visit to the gate costs about as much as making a few fragments.
 const GUESSES: usize = 2;
@@ -45,6 +45,12 @@ impl Source for Translator {
         self.breakpoints.contains(&address) || self.watch.covers(address)
     }
 
+    fn byte_in_file(&self, address: u64) -> Option<u8> {
+        let region = self.code.region(address)?;
+        let start = address.wrapping_sub(region.bias);
+        region.file.as_ref()?.binary.code(start..start.saturating_add(1)).first().copied()
+    }
+
     fn is_mostly_taken(&self, address: u64) -> Option<bool> {
         self.cache.heat.is_mostly_taken(address)
     }
@@ -70,11 +76,11 @@ impl Translator {
             self.code.discover(address.next_multiple_of(PAGE));
         }
         for region in std::mem::take(&mut self.code.found) {
-            let Some(file) = &region.file else { continue };
-            if file.has_restartable_sequences {
+            if let Some(reason) = &region.obstacle {
                 self.code.forget(region.range.clone());
-                return Err(Need::Leave(Reason::restartable_sequences(file.binary.path())));
+                return Err(Need::Leave(reason.clone()));
             }
+            let Some(file) = &region.file else { continue };
             let triggers = file.triggers.iter().map(|trigger| trigger.wrapping_add(region.bias));
             self.watch.entries.extend(triggers.filter(|address| region.range.contains(address)));
         }

@@ -29,6 +29,8 @@ pub trait Source {
     fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> (usize, bool);
     /// Whether a thread must come to the gate before it runs the instruction at `address`.
     fn is_barrier(&self, address: u64) -> bool;
+    /// What the file that is mapped at `address` has there.
+    fn byte_in_file(&self, address: u64) -> Option<u8>;
     /// Whether the branch at `address` has mostly been taken, if it has run.
     fn is_mostly_taken(&self, address: u64) -> Option<bool>;
 }
@@ -81,7 +83,14 @@ pub fn plan(
         // Where the vendors differ, AMD's reading is the one that is not copied.
         let instruction =
             Decoder::with_ip(64, &bytes[..length], plan.next, DecoderOptions::AMD).decode();
-        let mut kind = match plan.kind_of(&instruction) {
+        let is_planted = instruction.code() == Code::Int3
+            && source.byte_in_file(plan.next).is_some_and(|byte| byte != bytes[0]);
+        let kind = if is_planted {
+            Err(Untranslatable::Fatal(Reason::Probed))
+        } else {
+            plan.kind_of(&instruction, changeable)
+        };
+        let mut kind = match kind {
             Err(why) if first => return Err(why),
             Ok(kind) if first => kind,
             Ok(kind) if kind != StepKind::SystemCall && changeable == plan.changeable => kind,
@@ -141,7 +150,11 @@ impl Plan {
         })
     }
 
-    fn kind_of(&self, instruction: &Instruction) -> Result<StepKind, Untranslatable> {
+    fn kind_of(
+        &self,
+        instruction: &Instruction,
+        changeable: bool,
+    ) -> Result<StepKind, Untranslatable> {
         if uses_gs(instruction) {
             return Err(Untranslatable::Fatal(Reason::UsesGs));
         }
@@ -151,6 +164,14 @@ impl Plan {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Call_rel32_64 => {
                 match i32::try_from(target.wrapping_sub(address) as i64) {
                     Ok(distance) if round().is_some_and(|steps| !steps.iter().any(is_branch)) => {
+                        StepKind::Spin { distance }
+                    }
+                    // Such code is not followed through jumps, so any that goes back may close a loop.
+                    Ok(distance @ ..0)
+                        if changeable
+                            && !instruction.is_call_near()
+                            && !self.steps.iter().any(is_branch) =>
+                    {
                         StepKind::Spin { distance }
                     }
                     _ => StepKind::Jump,

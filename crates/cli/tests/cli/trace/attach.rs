@@ -138,3 +138,17 @@ fn under_yama_a_launch_works_and_a_refused_attach_names_the_setting() {
     assert_eq!(shown["faults"], "ok\n");
     assert!(shown["refused"].contains("kernel.yama.ptrace_scope is 1"), "{}", shown["refused"]);
 }
+
+#[test]
+fn attaching_to_a_process_that_is_in_exec_does_not_hang() {
+    let lab = Lab::with(&["reexec"]);
+    let mut target = Running::start(&mut lab.command("./reexec"));
+    for _ in 0..40 {
+        let (code, said) = lab.outcome(&format!(
+            "timeout -s KILL 60 ./coreglass trace -q --counts --duration 2ms -p {}",
+            target.0.id()
+        ));
+        assert!(matches!(code, Some(0 | 125)), "{code:?} {said}");
+    }
+    assert!(target.0.try_wait().unwrap().is_none() && !is_traced(target.0.id()));
+}

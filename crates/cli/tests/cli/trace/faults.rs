@@ -76,6 +76,11 @@ fn a_target_outlives_a_tracer_that_is_killed_outright_and_the_trace_so_far_opens
     });
     tracer.signal("KILL");
     assert_eq!(tracer.exit_code(), None);
+    assert!(
+        lab.outcome(&format!("./coreglass trace -p {}", target.0.id()))
+            .1
+            .contains("was killed while")
+    );
     lab.write("stop", "");
     assert_eq!((target.line(), target.exit_code()), ("ok".into(), Some(0)));
     lab.report("").assert_warns("incomplete");
@@ -148,4 +153,21 @@ fn a_million_symbols_fit_under_a_memory_limit() {
     lab.run("cc many.s -o many && ulimit -v 1000000 && ./coreglass trace -q --trigger f5 ./many");
     let last = lab.report("--view last-calls");
     assert!(last.names()[0] == "f5" && last.names().contains(&"f999999"));
+}
+
+#[test]
+fn an_overflowed_stack_is_folded_and_a_closed_pipe_is_no_crash() {
+    let lab = Lab::with(&[]);
+    lab.write(
+        "endless.c",
+        "int down(int n) { return down(n + 1) + 1; } int main(void) { return down(0); }",
+    );
+    lab.run("cc endless.c -o endless; ulimit -c 0; ./coreglass trace -q sh -c './endless; yes | head -1'");
+    let last = lab.report("--view last-calls");
+    let names = last.names();
+    assert!(
+        matches!(names[..6], ["down", "down", more, "main", ..] | ["down", more, "main", ..] if more.ends_with("more frames]")),
+        "{names:?}"
+    );
+    assert_eq!(lab.report("").rows().iter().filter(|row| row["view"] == "finding").count(), 1);
 }

@@ -66,8 +66,7 @@ fn timed_calls_have_lengths_and_a_window_selects_by_them() {
         .then(|| lab.report("--view calls"))
         .unwrap();
     calls.assert_within("slow_path", "calls", 1.0..=1.0);
-    // It tail-calls the function that sleeps.
-    calls.assert_within("request", "max_ns", 3e8..=3e10);
+    calls.assert_within("usleep", "max_ns", 4.49e8..=3e10);
     assert!(calls.value("request", "p50_ns") < 1e8 && calls.value("mix_step", "p50_ns") < 1e5);
     let mix =
         |window: &str| lab.report(&format!("--view mix {window}")).sum(|_| true, "instructions");
@@ -94,10 +93,13 @@ fn a_trigger_keeps_the_last_stretch_and_lets_the_target_go() {
 #[test]
 fn slower_than_passes_over_quick_calls() {
     let lab = Lab::with(&["service"]);
-    lab.run("(sleep 1; echo; sleep 1) | ./coreglass trace -q --trigger request --slower-than 290ms ./service");
+    lab.run("(sleep 1; echo; sleep 1) | ./coreglass trace -q --trigger request --slower-than 440ms ./service");
     let summary = lab.report("");
     assert!(summary.names()[0].contains("returned from request after"), "{:?}", summary.names());
     assert!(lab.report("--view calls").value("request", "calls") > 10.0);
+    let slow = lab.report("--view last-calls");
+    assert_eq!(slow.names()[..2], ["request", "usleep"]);
+    assert!(slow.rows()[1]["duration_ns"].as_u64().unwrap() > 440_000_000);
     assert!(lab.report("--view last-calls --function slow_path").names().contains(&"slow_path"));
 }
 
@@ -111,6 +113,11 @@ fn a_ring_is_bounded_and_is_saved_at_exit() {
     assert!((100_000..whole / 5).contains(&last.total("instructions")));
     // The trace starts deep in the recursion, and the returns show what was below.
     assert!(last.value("main", "total_share") > 0.99 && last.value("exit", "calls") == 1.0);
+    assert!(
+        lab.outcome("./coreglass trace -q --trigger no_such_thing ./shapes")
+            .1
+            .contains("cannot fire")
+    );
     lab.trace("--trigger no_such_thing ./shapes")
         .report("")
         .assert_warns("has a function named no_such_thing");
@@ -129,4 +136,24 @@ fn a_size_limit_or_a_duration_stops_the_tracing_and_not_the_target() {
     }
     lab.report("").assert_warns("at the size limit of 1.0 MiB");
     assert!(lab.read("coreglass.rec").len() < 5 << 20);
+}
+
+#[test]
+fn a_trigger_may_leave_out_its_namespace() {
+    let lab = Lab::with(&[]);
+    lab.write("deep.cpp", "namespace outer { template <class T> __attribute__((noipa)) T twice(T x) { return 2 * x; } }\nint main() { return outer::twice(0); }");
+    lab.run("c++ deep.cpp -o deep");
+    for name in [
+        "twice",
+        "outer::twice",
+        "outer::twice<int>",
+        "outer::twice<int>(int)",
+        "_ZN5outer5twiceIiEET_S1_",
+    ] {
+        assert_eq!(
+            lab.trace(&format!("--trigger '{name}' ./deep")).report("--view last-calls").names()[0],
+            "outer::twice<int>"
+        );
+    }
+    lab.trace("--trigger ice ./deep").report("").assert_warns("cannot fire");
 }

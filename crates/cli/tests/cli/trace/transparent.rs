@@ -35,10 +35,10 @@ macro_rules! behaviours {
 }
 
 behaviours! {
-    aliased_code alignment_check backtrace blocked_traps cancel clock descriptors exec_from_thread
+    aliased_code alignment_check backtrace blocked_fault blocked_traps cancel clock descriptors exec_from_thread
     exit_while_busy faults first_thread_ends fork ignored_signal instructions job_control many_threads
     patched_while_running reprotected_code restart rewritten_code signal_storm sigsuspend
-    stack_overflow system_call_registers vfork
+    protected_while_first_run stack_overflow stop_and_continue system_call_registers vfork
 }
 
 #[test]
@@ -92,6 +92,7 @@ fn static_programs_with_and_without_a_fixed_address() {
 fn what_cannot_be_traced_runs_on_untraced_and_is_named() {
     for (name, reason) in [
         ("address_limit", "ulimit -v"),
+        ("breakpoint", "uprobe"),
         ("far_returns", "cannot be translated"),
         ("gs", "GS register"),
         ("locked_memory", "mlockall"),
@@ -129,4 +130,11 @@ fn instructions_that_cannot_be_translated_give_one_warning_with_a_count() {
         lab.folded("").count(|stack| stack.ends_with(";main;far_return")) as f64,
         report.value("far_return", "instructions")
     );
+}
+
+#[test]
+fn a_signal_during_a_step_in_place_leaves_no_trap_flag() {
+    let lab = lab_with("untraceable/interrupt_returns.c");
+    assert_eq!(lab.run("./coreglass trace -q ./interrupt_returns"), "ok\n");
+    assert!(!lab.report("").warns("single-steps"));
 }
