@@ -42,6 +42,8 @@ pub enum Reason {
     WatchesItself,
     /// It has more threads than there are lanes.
     TooManyThreads(usize),
+    /// Each signal costs several ptrace stops.
+    SignalStorm,
     /// Each such instruction costs two ptrace stops.
     KeepsRunningUnknownCode,
     /// Our mapping could not be made, for this cause.
@@ -72,6 +74,7 @@ impl fmt::Display for Reason {
             Self::Probed => "its code has a uprobe or another breakpoint in it",
             Self::UnreadableCode => "it runs code that can change but cannot be read",
             Self::Orphaned => "a coreglass was killed while tracing it",
+            Self::SignalStorm => "its signals come too fast for it to run while traced",
             Self::LocksAllMemory => "it locks all its memory (mlockall)",
             Self::TouchesArena => "it changes memory that it did not map",
             Self::WatchesItself => {

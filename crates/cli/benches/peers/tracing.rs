@@ -121,7 +121,7 @@ pub fn decoding(bench: &Bench) {
 
 pub fn costs(bench: &Bench) {
     prepare(bench);
-    for (length, input) in [("1 s", "input"), ("15 s", "long")] {
+    for (length, input) in [("one input", "input"), ("15 times as long", "long")] {
         let recorder = bench.time(&format!("{TRACE} gzip -c {input}")).peak_mib;
         Bench::row(&format!("gzip for {length}: recorder's peak MiB"), recorder, None);
         Bench::row(

@@ -43,7 +43,7 @@ pub struct Arguments {
     /// Keep only how often each instruction ran: fastest and smallest, but with no stacks
     #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
     counts: bool,
-    /// Take the time at every call and return, which costs about 10 ns each
+    /// Take the time at every call and return, which costs some tens of nanoseconds each
     #[arg(long)]
     timed: bool,
     /// Keep only the last stretch, and stop when any thread reaches this function

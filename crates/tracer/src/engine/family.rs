@@ -100,6 +100,8 @@ impl Engine {
             doing,
             borrows: false,
             signal: None,
+            entered_at: 0,
+            starved_since: None,
             orders: Default::default(),
         };
         self.threads.entry(tid).insert_entry(thread).into_mut()

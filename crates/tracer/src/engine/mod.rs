@@ -59,6 +59,10 @@ struct Thread {
     borrows: bool,
     /// The signal that is being delivered to it, and for a fault the address.
     signal: Option<(i32, Option<u64>)>,
+    /// The translated address at which it was last sent on.
+    entered_at: u64,
+    /// Since when each signal has come before it could run a single instruction.
+    starved_since: Option<Instant>,
     orders: control::Orders,
 }
 

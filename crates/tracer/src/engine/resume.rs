@@ -95,6 +95,7 @@ impl Engine {
             return Ok(Some(need));
         }
         (thread.doing, self.has_traced) = (Doing::Translated, true);
+        thread.entered_at = registers.rip();
         thread.orders.note_entry();
         tracee.set_registers(registers.0)?;
         tracee.resume(0).map(|()| None)

@@ -1,7 +1,7 @@
 //! What each kind of ptrace stop calls for.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coreglass_linux::launch::Change;
 use coreglass_linux::ptrace::{Stop, Tracee};
@@ -10,6 +10,7 @@ use super::{Doing, Engine, Phase};
 use crate::Reason;
 use crate::registers::Registers;
 
+const LONGEST_STARVATION: Duration = Duration::from_secs(1);
 /// Faults whose details hold the address of the instruction, which is a translated one.
 const NAME_INSTRUCTION: [i32; 3] = [libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
 /// Those whose details hold the address of the data.
@@ -124,7 +125,20 @@ impl Engine {
             fault = (1..libc::SI_KERNEL).contains(&details.code()).then(|| details.address());
         }
         self.threads.entry(tid).and_modify(|thread| thread.signal = Some((signal, fault)));
-        self.stop_again(tid, signal)
+        self.stop_again(tid, signal)?;
+        if fault.is_none() && self.is_starved(tid, translated_rip) {
+            self.abandon(tid, &Reason::SignalStorm);
+        }
+        Ok(())
+    }
+
+    /// A timer that is quicker than our stops would keep the thread in its handler for ever.
+    fn is_starved(&mut self, tid: u32, stopped_at: u64) -> bool {
+        self.threads.get_mut(&tid).is_some_and(|thread| {
+            thread.starved_since = (stopped_at == thread.entered_at)
+                .then(|| thread.starved_since.unwrap_or_else(Instant::now));
+            thread.starved_since.is_some_and(|since| since.elapsed() > LONGEST_STARVATION)
+        })
     }
 
     /// Lets the kernel finish what it is doing, and has the thread stop before its next instruction.

@@ -7,14 +7,15 @@ use coreglass_testkit::{checker, installed, need};
 use super::recording::{events, write_for_libipt};
 use crate::support::Lab;
 
-/// Programs that take the same path each time, once addresses are not random.
+/// Programs that take the same path each time, once addresses are not random. Those with a number
+/// run long enough to be translated again as hot.
 const COMMANDS: [&str; 9] = [
-    "./shapes recursion 8",
-    "./shapes tail",
+    "./shapes recursion 17",
+    "./shapes tail 2500",
     "./shapes longjmp",
     "./shapes contexts",
     "./shapes signals",
-    "./shapes spin 25",
+    "./shapes spin 3000",
     "./shapes crash",
     "./instructions",
     "./system_call_registers",

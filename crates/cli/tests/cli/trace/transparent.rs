@@ -138,3 +138,10 @@ fn a_signal_during_a_step_in_place_leaves_no_trap_flag() {
     assert_eq!(lab.run("./coreglass trace -q ./interrupt_returns"), "ok\n");
     assert!(!lab.report("").warns("single-steps"));
 }
+
+/// Whether it gets to run while traced depends on the machine. Either way it must end.
+#[test]
+fn a_timer_that_outruns_the_tracer_does_not_hang_the_program() {
+    let lab = lab_with("untraceable/fast_timer.c");
+    assert_eq!(lab.run("timeout 200 ./coreglass trace -q --counts ./fast_timer"), "ok\n");
+}
