@@ -15,6 +15,7 @@
 
 static long rounds = 10;
 static volatile long sink;
+static long *volatile unset;
 
 FUNCTION static void leaf(void) { sink++; }
 
@@ -91,7 +92,7 @@ int main(int count, char **words) {
     if (!strcmp(shape, "contexts")) schedule();
     if (!strcmp(shape, "signals")) signaller();
     if (!strcmp(shape, "spin")) spin((char *)sbrk(0) + (-(long)sbrk(0) & 4095) - rounds);
-    if (!strcmp(shape, "crash")) sink = crash((long *)(sink & 0));
+    if (!strcmp(shape, "crash")) sink = crash(unset);
 #ifndef STATIC
     for (long round = 0; round < rounds && !strcmp(shape, "library"); round++) {
         sink = (long)((double (*)(double))dlsym(dlopen("libm.so.6", RTLD_LAZY), "cbrt"))(8) + getppid();
