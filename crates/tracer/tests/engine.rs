@@ -9,6 +9,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
 use coreglass_linux::launch::next_own_change;
+use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::{monotonic_ns, wait_readable};
 use coreglass_model::event::{Event, Finish};
 use coreglass_model::flow::{Flow, Gap};
@@ -176,11 +177,18 @@ fn threads_halt_anywhere_and_one_can_be_traced_alone() {
     let rig = Rig::new();
     let (mut engine, mix) = (rig.attach(Mode::Flow), rig.address_of("mix"));
     run_for(&mut engine, Duration::from_millis(50));
-    let mut lasting = engine.threads();
-    lasting.sort_unstable();
-    // They start in this order: the first, one that starts others, and two that only compute.
+    let lasting = Procfs::default().threads(rig.service.id());
+    // They are listed as they started: the first, one that starts others, and two that only compute.
     let (chosen, muted) = (lasting[2], lasting[3]);
-    engine.set_tracing(muted, false).unwrap();
+    assert!(engine.threads().contains(&muted));
+    let switch = |engine: &mut Engine, on| {
+        engine.halt(muted).unwrap();
+        halt_of(engine, Some(muted));
+        engine.set_tracing(muted, on).unwrap();
+        engine.resume(muted).unwrap();
+    };
+    switch(&mut engine, true);
+    switch(&mut engine, false);
     let mut places = std::collections::BTreeSet::new();
     for round in 0..400 {
         run_for(&mut engine, Duration::from_micros(300));
@@ -195,7 +203,7 @@ fn threads_halt_anywhere_and_one_can_be_traced_alone() {
     }
     assert!(places.range(mix..mix + 200).count() > 5, "{places:x?}");
     let quiet_until_ns = rig.output.now_ns();
-    engine.set_tracing(muted, true).unwrap();
+    switch(&mut engine, true);
     run_for(&mut engine, Duration::from_millis(50));
     leave(engine);
 
