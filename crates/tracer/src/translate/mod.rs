@@ -1,8 +1,9 @@
 //! Turns original code into *fragments*: copies that also log, or count, the way that they went.
 //!
 //! A fragment has one entry and follows one path. Code that turns out to be hot is translated again
-//! along its usual path, through jumps and calls and round short loops. Nothing is logged while a thread stays on that path. Each way out knows the whole path so far,
-//! and so stores its finished Intel PT packets as a constant.
+//! along its usual path, through jumps and calls and round short loops. Nothing is logged while a
+//! thread stays on that path. Each way out knows the whole path so far, and so stores its finished
+//! Intel PT packets as a constant.
 //!
 //! Added code never touches the stack or, but for the guard on changeable code, the flags. Every
 //! address in a fragment has a [`Point`] that leads back to the original registers.
