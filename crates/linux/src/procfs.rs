@@ -125,12 +125,11 @@ impl Procfs {
         line.split_whitespace().next()?.parse().ok()
     }
 
-    /// Whether a thread is under a seccomp filter that this process is not under. One that is gone is not.
+    /// Whether a thread is under a seccomp filter that this process is not under.
     pub fn has_own_sandbox(&self, tid: u32) -> bool {
-        ["Seccomp", "Seccomp_filters"].iter().any(|key| {
-            self.status_word(tid, key)
-                .is_some_and(|its| Some(its) != self.status_word(std::process::id(), key))
-        })
+        ["Seccomp", "Seccomp_filters"]
+            .iter()
+            .any(|key| self.status_word(tid, key) != self.status_word(std::process::id(), key))
     }
 
     /// A thread's name and state.

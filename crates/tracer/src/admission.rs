@@ -34,7 +34,12 @@ pub fn check_thread(procfs: &Procfs, tid: u32) -> Result<(), Reason> {
 pub fn check_process(procfs: &Procfs, pid: u32) -> Result<(), Reason> {
     let threads = procfs.threads(pid);
     for &tid in &threads {
-        check_thread(procfs, tid)?;
+        // A thread that has ended since it was listed stands in nobody's way.
+        if let Err(reason) = check_thread(procfs, tid)
+            && procfs.stat(tid).is_some()
+        {
+            return Err(reason);
+        }
         if procfs.status_number(tid, "TracerPid").is_some_and(|tracer| tracer != 0) {
             return Err(Reason::Ptrace);
         }
