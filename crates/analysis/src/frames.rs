@@ -68,6 +68,11 @@ impl<'a> Frames<'a> {
         self.resolved.borrow_mut().entry(address).or_insert_with(|| self.resolve(address)).clone()
     }
 
+    /// The name and module of the function that holds an address, whatever is inlined there.
+    pub(crate) fn function_at(&self, address: Address) -> (&'a str, Option<&'a str>) {
+        self.at(address).last().map(|frame| (frame.name, frame.module)).unwrap_or_default()
+    }
+
     fn resolve(&self, address: Address) -> Rc<[Frame<'a>]> {
         let catalog = self.catalog;
         let module = Some(catalog.module_name(address.module));

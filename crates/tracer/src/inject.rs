@@ -16,7 +16,7 @@ use crate::arena::{Arena, CODE, Shape};
 use crate::calls::{CLOSE, MADVISE, MEMFD_CREATE, MMAP, MPROTECT, MUNMAP};
 use crate::registers::{ARGUMENTS, RAX, Registers};
 
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
+pub(crate) const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const MUNLOCK: i64 = 150;
 /// Of a limited address space, the arena takes no more than one part in this many.
 const FAIR_SHARE: u64 = 8;

@@ -67,14 +67,7 @@ impl Executed {
 
     /// A function was called as often as its first instruction ran, less its own jumps to there.
     pub fn calls<'a>(&self, selection: &Selection<'a>) -> HashMap<Name<'a>, u64> {
-        let name = |at| {
-            selection
-                .frames
-                .at(at)
-                .last()
-                .map(|frame| (frame.name, frame.module))
-                .unwrap_or_default()
-        };
+        let name = |at| selection.frames.function_at(at);
         let is_start = |at: Address| {
             selection.catalog.function(at).is_some_and(|function| function.start == at.offset)
         };

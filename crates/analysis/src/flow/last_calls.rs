@@ -228,7 +228,7 @@ fn stack_rows(places: &Places, block: &Block, frames: &[Frame]) -> Vec<Vec<Cell>
     // The instruction that was about to run is the one that faulted, if any did.
     let [last, next] = [block.end().wrapping_sub(1), block.end()]
         .map(|offset| Address { module: block.module, offset });
-    let function = |at| places.frames.at(at).last().map(|frame| frame.name);
+    let function = |at| places.frames.function_at(at).0;
     let leaf = if block.code.is_empty() || function(next) == function(last) { next } else { last };
     let sites = frames.iter().filter_map(|frame| Some(places.sites.all[frame.site? as usize]));
     let mut stack: Vec<_> = (1..).zip(sites.chain([leaf])).collect();

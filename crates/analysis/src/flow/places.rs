@@ -113,8 +113,7 @@ impl<'a> Places<'a> {
     }
 
     fn function(&mut self, at: Address) -> u32 {
-        let name = self.frames.at(at).last().map(|frame| (frame.name, frame.module));
-        self.functions.id(name.unwrap_or_default())
+        self.functions.id(self.frames.function_at(at))
     }
 
     fn site(&mut self, at: Address) -> u32 {

@@ -5,7 +5,7 @@ use std::io;
 
 use coreglass_model::event::{Kept, Tracing};
 use coreglass_model::flow::Flow;
-use coreglass_model::table::{Cell, Column, FoldedStack, Report, Table};
+use coreglass_model::table::{FoldedStack, Report, Table};
 use coreglass_model::units::{counted, grouped};
 use foldhash::HashMap;
 
@@ -20,11 +20,10 @@ use super::tree::Tree;
 use crate::catalog::Address;
 use crate::mix::Grouping;
 use crate::views::functions::{self, Cost, RowKey};
+use crate::views::summary::{TOP_CLASSES, TOP_FUNCTIONS};
 use crate::views::{callers, mix, summary};
 use crate::{FunctionKey, Selection, View};
 
-const TOP_FUNCTIONS: usize = 10;
-const TOP_CLASSES: usize = 6;
 const TOP_FRAMES: usize = 8;
 
 /// Why a question about a trace has no answer.
@@ -153,7 +152,11 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
     }
 
     fn is_filtered(&self) -> bool {
-        self.scope().functions.is_some() || self.scope().window_ns != (0..u64::MAX)
+        self.selection.functions.is_some() || self.has_window()
+    }
+
+    fn has_window(&self) -> bool {
+        self.selection.profile.filter.window_ns != (0..u64::MAX)
     }
 
     pub(super) fn need_flow(&self, what: &'static str) -> Result<(), FlowError> {
@@ -217,7 +220,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         key: Option<FunctionKey>,
     ) -> Result<(Executed, Inclusive<'a>), FlowError> {
         let (mut executed, mut inclusive) = (Executed::default(), Inclusive::default());
-        if self.scope().window_ns != (0..u64::MAX) {
+        if self.has_window() {
             self.need_flow("a window of time")?;
         }
         if self.tracing.kept() != Kept::Counts && (key.is_some() || self.is_filtered()) {
@@ -367,21 +370,9 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             .collect();
         let finding = |ending: &&coreglass_model::event::Ending| {
             let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
-            vec![Cell::Text(format!(
-                "{} ({tid}) {}",
-                catalog.thread_name(ending.thread),
-                ending.what
-            ))]
+            format!("{} ({tid}) {}", catalog.thread_name(ending.thread), ending.what)
         };
-        let columns = vec![Column::shown("name", "")];
-        let rows = endings.iter().map(finding).collect();
-        let mut tables = vec![Table {
-            view: "finding",
-            title: "Findings".into(),
-            columns,
-            rows,
-            ..Table::default()
-        }];
+        let mut tables = vec![summary::findings_table(endings.iter().map(finding))];
         if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
             let last = self.last_calls_of(&|thread| thread == last.thread)?;
             tables.extend(last.into_iter().map(|table| summary::top(table, TOP_FRAMES)));

@@ -11,8 +11,8 @@ use super::{FunctionKey, OffCpuKey, functions, mix, off_cpu};
 use crate::Selection;
 use crate::mix::Grouping;
 
-const TOP_FUNCTIONS: usize = 10;
-const TOP_CLASSES: usize = 6;
+pub(crate) const TOP_FUNCTIONS: usize = 10;
+pub(crate) const TOP_CLASSES: usize = 6;
 const TOP_THREADS: usize = 3;
 /// Fewer samples than this support no finding.
 const MIN_SAMPLES: u64 = 50;
@@ -20,21 +20,24 @@ const MIN_SAMPLES: u64 = 50;
 const NOTABLE: f64 = 0.3;
 
 pub(super) fn tables(selection: &Selection) -> Vec<Table> {
-    let findings = Table {
-        view: "finding",
-        title: "Findings".into(),
-        columns: vec![Column::shown("name", "")],
-        rows: findings(selection).into_iter().map(|text| vec![Cell::Text(text)]).collect(),
-        ..Table::default()
-    };
     let mut tables = vec![
-        findings,
+        findings_table(findings(selection)),
         top(functions::table(selection, FunctionKey::Function), TOP_FUNCTIONS),
         top(mix::table(selection, Grouping::Class), TOP_CLASSES),
         top(off_cpu::table(selection, OffCpuKey::Thread), TOP_THREADS),
     ];
     tables.retain(|table| !table.rows.is_empty());
     tables
+}
+
+pub(crate) fn findings_table(findings: impl IntoIterator<Item = String>) -> Table {
+    Table {
+        view: "finding",
+        title: "Findings".into(),
+        columns: vec![Column::shown("name", "")],
+        rows: findings.into_iter().map(|text| vec![Cell::Text(text)]).collect(),
+        ..Table::default()
+    }
 }
 
 /// The first rows, and any later one that holds much of the time, as the mix's kernel row may.

@@ -67,12 +67,11 @@ impl Engine {
             for &tid in &realm.threads {
                 let Some(thread) = self.threads.get_mut(&tid) else { continue };
                 let interrupted = match (thread.doing, phase) {
+                    // One that is about to stop may have ended instead, and this finds out.
                     (Doing::Translated, _)
-                    | (Doing::Starting | Doing::Suspended, Phase::Leaving) => {
+                    | (Doing::Starting | Doing::Suspended | Doing::AboutToStop, Phase::Leaving) => {
                         Tracee(tid).interrupt()
                     }
-                    // It may have ended before its parent told us of it.
-                    (Doing::AboutToStop, Phase::Leaving) => Tracee(tid).interrupt(),
                     (Doing::Halted | Doing::Awaiting(_), Phase::Leaving) => {
                         thread.doing = Doing::Parked;
                         Ok(())

@@ -12,6 +12,7 @@ use super::plan::{Plan, Planned};
 use super::point::Held;
 use super::{Mode, Passed, Path, Point, StepKind};
 use crate::arena::{Arena, JUMP_TABLE, WATCHED_CALLS, slot};
+use crate::inject::SYSCALL;
 use crate::registers::{RAX, RCX, RDX};
 
 const STAMP_SIZE: usize = 8;
@@ -252,7 +253,7 @@ impl Emitter<'_> {
 
         self.out.around_call.0 = self.code.here();
         self.stamp(0);
-        self.code.put(&[&[0x0f, 0x05]]);
+        self.code.put(&[&SYSCALL]);
         self.out.around_call.1 = self.code.here();
         self.code.state = Point { held: Held::KnownAndDueInRcx, ..after };
         self.code.set(RCX, after.address);

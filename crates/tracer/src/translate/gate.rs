@@ -13,6 +13,7 @@ use super::Point;
 use super::assembler::Assembler;
 use super::point::Held;
 use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, bell, slot};
+use crate::inject::SYSCALL;
 use crate::registers::{R8, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP, Register};
 
 const SCHED_YIELD: u64 = 24;
@@ -21,7 +22,6 @@ const YIELDS: u64 = 2;
 const FUTEX: u64 = 202;
 const FUTEX_WAIT: u64 = 0;
 const FUTEX_WAKE: u64 = 1;
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Those that the gate uses, and those that the server reads.
 const KEPT: [Register; 8] = [RAX, RDX, RSI, RDI, R8, R10, R11, RSP];
 
