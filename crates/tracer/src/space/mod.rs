@@ -25,13 +25,13 @@ use lane::Lane;
 pub use server::Server;
 use translator::{Arrival, Translator};
 
-use crate::arena::{Arena, PATIENCE, WATCHED_CALLS, slot};
+use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
 use crate::calls::{self, Call, Verdict};
 use crate::registers::{
     ALIGNMENT_CHECK, ARGUMENTS, RAX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG,
 };
-use crate::translate::StepKind;
 use crate::translate::gate::Request;
+use crate::translate::{Held, StepKind};
 use crate::trigger::Consequence;
 use crate::{Reason, Shared};
 
@@ -146,6 +146,10 @@ impl Space {
         let Some((fragment, point)) = self.translator.cache.locate(registers.rip()) else {
             return false;
         };
+        // It may have rung the bell and not yet woken the server, which no later ring would do.
+        if point.held == Held::InGate {
+            self.arena.wake(BELL);
+        }
         let escalated = lane.escalated;
         point.restore(registers, |slot| lane.read(slot));
         lane.stopped(fragment.path(point.passed), fragment.epoch, registers.rip());

@@ -21,7 +21,7 @@ use coreglass_pt::packet::{Address, Outcomes, Packet};
 pub use emit::{Emitted, Setting, emit};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Source, Tier, Untranslatable, plan};
-pub use point::{Passed, Point};
+pub use point::{Held, Passed, Point};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
