@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use coreglass_model::event::{Code, Event, Function, Module, Source, Stack, Thread};
+use coreglass_model::event::{Code, Event, Function, Module, Object, Source, Stack, Thread};
 use coreglass_model::text::base_name;
 use foldhash::HashMap;
 
@@ -27,6 +27,7 @@ pub struct Catalog {
     /// The latest first thread of each process.
     pub leaders: HashMap<u32, u32>,
     pub modules: HashMap<u32, Module>,
+    pub objects: HashMap<u32, Object>,
     pub lines: Lines,
     /// Each stack node's parent and address.
     nodes: HashMap<u32, (u32, Address)>,
@@ -47,6 +48,7 @@ impl Catalog {
                 self.threads.insert(thread.id, thread);
             }
             Event::Module(module) => drop(self.modules.insert(module.id, module)),
+            Event::Object(object) => drop(self.objects.insert(object.id, object)),
             Event::Text(text) => self.lines.add_text(text),
             Event::SourceMap(map) => self.lines.add_map(map),
             Event::Stack(stack) => self.add_nodes(&stack),
@@ -107,6 +109,10 @@ impl Catalog {
 
     pub fn module_name(&self, module: u32) -> &str {
         self.modules.get(&module).map_or("[unknown]", |module| base_name(&module.path))
+    }
+
+    pub fn pid(&self, thread: u32) -> u32 {
+        self.threads.get(&thread).map_or(0, |thread| thread.pid)
     }
 
     pub fn thread_name(&self, thread: u32) -> &str {

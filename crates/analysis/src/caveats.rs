@@ -42,15 +42,21 @@ impl Selection<'_> {
         }
     }
 
-    /// The warnings for a report or an export. One that is not made `from_samples` needs none.
-    pub fn warnings(&self, from_samples: bool) -> Vec<String> {
+    /// The warnings that hold whatever is made from the recording.
+    pub(crate) fn recording_warnings(&self) -> Vec<String> {
         let profile = self.profile;
         let mut warnings = [&profile.notices[..], &self.filter_warnings].concat();
         if profile.finish.is_none() {
             let end = duration(profile.end_ns);
             warnings.push(format!("the recording is incomplete and stops after {end}: it was cut short, or is still being written"));
         }
-        warnings.extend(profile.losses.iter().map(|(&cause, &count)| loss(cause, count)));
+        warnings
+    }
+
+    /// The warnings for a report or an export. One that is not made `from_samples` needs none.
+    pub fn warnings(&self, from_samples: bool) -> Vec<String> {
+        let mut warnings = self.recording_warnings();
+        warnings.extend(self.profile.losses.iter().map(|(&cause, &count)| loss(cause, count)));
         warnings.extend(self.unsampled_kernel_time().map(|(_, warning)| warning));
         warnings.extend(self.few_samples().filter(|_| from_samples));
         warnings.extend(self.cut_stacks());
@@ -87,7 +93,9 @@ impl Selection<'_> {
     }
 
     fn cut_stacks(&self) -> Option<String> {
-        if !self.samples.is_empty()
+        if self.profile.is_for_accesses {
+            return None;
+        } else if !self.samples.is_empty()
             && self.samples.iter().all(|(key, _)| key.cut == Cut::NotRecorded)
         {
             return Some(
@@ -181,12 +189,14 @@ impl Selection<'_> {
     }
 
     fn other_events(&self) -> Option<String> {
-        // The mix uses the instruction samples.
+        // The mix uses the instruction samples, and the memory view those of accesses.
         let others = self.catalog.sources.values().filter(|source| {
-            !self.reports_on(source.id) && !crate::mix::counts_instructions(source)
+            !self.reports_on(source.id)
+                && !crate::mix::counts_instructions(source)
+                && !self.profile.memory.sources.contains(&source.id)
         });
         let names: Vec<_> = others.map(|source| source.name.as_str()).take(16).collect();
-        (!names.is_empty() && self.profile.filter.event.is_none())
+        (!names.is_empty() && self.profile.filter.event.is_none() && !self.profile.is_for_accesses)
             .then(|| format!("--event chooses among the other events: {}", names.join(", ")))
     }
 }

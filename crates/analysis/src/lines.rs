@@ -1,8 +1,10 @@
 //! Source lines and inlined calls by address.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use coreglass_model::event::{SourceMap, Text};
+use coreglass_model::text::base_name;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, covering};
@@ -14,6 +16,15 @@ const MAX_INLINE_DEPTH: usize = 256;
 pub struct Line<'a> {
     pub file: &'a str,
     pub number: u32,
+}
+
+impl fmt::Display for Line<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.file {
+            "" => out.write_str("[no line]"),
+            file => write!(out, "{}:{}", base_name(file), self.number),
+        }
+    }
 }
 
 #[derive(Default)]

@@ -9,7 +9,10 @@ use coreglass_model::event::{
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
+use crate::memory::working_set::WorkingSet;
+use crate::memory::{Extra, Memory};
 use crate::waits::{OpenWaits, span_within};
+use crate::{MemoryKey, View};
 
 /// More notices than this come only from a bad file.
 const MAX_NOTICES: usize = 64;
@@ -111,6 +114,10 @@ pub struct Profile {
     pub(crate) sample_counts: BTreeMap<u32, u64>,
     pub(crate) samples: HashMap<SampleKey, Tally>,
     pub(crate) waits: HashMap<WaitKey, WaitTally>,
+    pub(crate) memory: Memory,
+    pub(crate) working_set: WorkingSet,
+    /// The view is of loads and stores, so the events that sample those are reported on.
+    pub(crate) is_for_accesses: bool,
     pub(crate) end_ns: u64,
     open_waits: OpenWaits,
 }
@@ -121,13 +128,28 @@ impl Profile {
         Self { filter, ..Self::default() }
     }
 
+    /// Makes it keep what only this view needs. Call it before the first event.
+    pub fn prepare_for(&mut self, view: View) {
+        self.is_for_accesses = matches!(view, View::Memory(_) | View::Sharing(_));
+        self.memory.extra = match view {
+            View::Summary | View::Sharing(_) => Extra::Lines,
+            View::Memory(MemoryKey::Page) => Extra::Pages,
+            View::Memory(MemoryKey::Sample) => Extra::Samples,
+            _ => Extra::Nothing,
+        };
+    }
+
     /// Takes the next event.
     pub fn add(&mut self, event: Event) {
         match event {
             Event::Sample(sample) => {
                 self.reach(sample.time_ns);
                 *self.sample_counts.entry(sample.source).or_default() += 1;
+                self.memory.sources.extend(sample.access.map(|_| sample.source));
                 if self.filter.window_ns.contains(&sample.time_ns) {
+                    if let Some(access) = &sample.access {
+                        self.memory.add_sample(&sample, access, self.catalog.pid(sample.thread));
+                    }
                     let tally = Tally { count: 1, weight: sample.weight.max(1) as f64 };
                     *self.samples.entry(SampleKey::from(&sample)).or_default() += tally;
                 }
@@ -141,6 +163,22 @@ impl Profile {
             Event::Loss(loss) => {
                 let total = self.losses.entry(loss.cause()).or_default();
                 *total = total.saturating_add(loss.count);
+            }
+            Event::Topology(topology) => self.memory.set_topology(topology),
+            Event::Caches(caches) => self.memory.caches = Some(caches),
+            Event::Simulated(simulated) if self.filter.window_ns.contains(&simulated.time_ns) => {
+                self.memory.add_simulated(&simulated);
+            }
+            Event::Traffic(traffic) if self.filter.window_ns.contains(&traffic.time_ns) => {
+                self.memory.add_traffic(traffic);
+            }
+            Event::Touched(touched) => {
+                self.reach(touched.end_ns);
+                self.working_set.page_size = touched.page_size.max(1).into();
+                let window_ns = &self.filter.window_ns;
+                if window_ns.contains(&touched.start_ns.midpoint(touched.end_ns)) {
+                    self.working_set.add(touched, *window_ns == Filter::default().window_ns);
+                }
             }
             Event::Session(session) => self.session = session,
             Event::Tracing(tracing) => self.tracing = Some(tracing),

@@ -144,6 +144,9 @@ impl<'a> Selection<'a> {
         names.extend(
             self.profile.waits.keys().flat_map(|key| self.wait_frames(key)).map(|frame| frame.name),
         );
+        for key in self.profile.memory.sampled.keys() {
+            names.extend(self.frames.at(key.sample.leaf).iter().map(|frame| frame.name));
+        }
         if self.profile.tracing().is_some() {
             names.extend(self.catalog.function_names(self.profile.filter.inlined));
         }
@@ -167,7 +170,8 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// Those that `--event` names; else those that measure time; else the one with most samples.
+/// Those that `--event` names; else those that the view needs; else those that measure time;
+/// else the one with most samples.
 fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, UnknownEvent> {
     let all = || profile.catalog.sources.values();
     let those = |wanted: &dyn Fn(&Source) -> bool| {
@@ -185,7 +189,8 @@ fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, UnknownEvent> {
     }
     let busiest =
         || all().max_by_key(|source| profile.sample_counts.get(&source.id)).into_iter().collect();
-    Ok(those(&|source| source.counted() == Counted::Cycles)
+    Ok(those(&|source| profile.is_for_accesses && profile.memory.sources.contains(&source.id))
+        .or_else(|| those(&|source| source.counted() == Counted::Cycles))
         .or_else(|| those(&|source| source.counted() == Counted::Nanoseconds))
         .unwrap_or_else(busiest))
 }

@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use std::io;
 
 use coreglass_analysis::mix::Grouping;
-use coreglass_analysis::{Filter, FunctionKey, OffCpuKey, Profile, Selection, Timeline, View};
+use coreglass_analysis::{
+    Filter, FunctionKey, MemoryKey, OffCpuKey, Profile, Selection, SharingKey, Timeline, View,
+    WorkingSetKey,
+};
 use coreglass_model::event::*;
-use coreglass_model::table::Cell;
+use coreglass_model::table::{Cell, Table};
 use coreglass_model::timeline::{TimelineSink, Track};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -18,7 +21,7 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    (0..16u8, prop::array::uniform8(number()), vec(number(), 0..6), vec(any::<u8>(), 0..24))
+    (0..24u8, prop::array::uniform8(number()), vec(number(), 0..6), vec(any::<u8>(), 0..24))
         .prop_map(|(kind, n, list, bytes)| {
             let [a, b, c, d, ..] = n.map(|number| number as u32);
             let [.., e, f, g, h] = n;
@@ -72,6 +75,58 @@ fn event() -> impl Strategy<Value = Event> {
                     Finish { time_ns: e, user_ns: Some(f), system_ns: Some(g), ..Finish::default() }
                         .into()
                 }
+                12 => {
+                    Object { id: a, kind: b as i32, name, stack: c, thread: d, ..Object::default() }
+                        .into()
+                }
+                13 => {
+                    Topology { nodes: vec![Node { id: a, cpus: ids }], line_size: b, page_size: c }
+                        .into()
+                }
+                14 if h == 0 && g == 0 => Caches {
+                    line_size: a,
+                    levels: list.iter().map(|&size| CacheLevel { size, ways: b }).collect(),
+                }
+                .into(),
+                14 => {
+                    let served = Served {
+                        module: b,
+                        address: f,
+                        object: c,
+                        reads: g == 1,
+                        writes: h == 1,
+                        counts: list,
+                    };
+                    Simulated {
+                        thread: a,
+                        time_ns: e,
+                        by_instruction: vec![served.clone()],
+                        by_page: vec![served],
+                    }
+                    .into()
+                }
+                15 => {
+                    let region = TouchedRegion {
+                        path: name.clone(),
+                        start: g,
+                        size: h,
+                        pages: n[0],
+                        resident_pages: n[1],
+                        huge: h == 1,
+                    };
+                    Touched {
+                        start_ns: e,
+                        end_ns: f,
+                        pid: a,
+                        process: name,
+                        page_size: b,
+                        regions: vec![region],
+                        resets: c,
+                        short: d == 1,
+                    }
+                    .into()
+                }
+                16 => Traffic { time_ns: e, name, cpu: a, reads: f, writes: g }.into(),
                 _ => Sample {
                     time_ns: e,
                     thread: a,
@@ -82,11 +137,49 @@ fn event() -> impl Strategy<Value = Event> {
                     callers: d,
                     cut: h as i32,
                     exact: h == 1,
-                    cpu: None,
+                    cpu: Some(a),
+                    access: (kind > 19).then(|| Access {
+                        origin: d as i32,
+                        address: list.first().copied(),
+                        size: c,
+                        reads: e == 1,
+                        writes: f == 1,
+                        instruction_step: b as i32,
+                        object: d,
+                        offset: list.get(1).copied(),
+                        level: ids.get(2).map(|&level| level as i32),
+                        latency_cycles: ids.get(3).copied(),
+                        contended: ids.get(1).map(|&flag| flag == 1),
+                        node: ids.get(4).copied(),
+                        data_source: None,
+                        stored_nearby: h,
+                    }),
                 }
                 .into(),
             }
         })
+}
+
+fn assert_well_formed(tables: &[Table]) {
+    let is_fraction =
+        |cell: &Cell| !matches!(cell, Cell::Share(share) if !(0.0..=1.0).contains(share));
+    for table in tables {
+        for row in &table.rows {
+            assert_eq!(row.len(), table.columns.len());
+            assert!(row.iter().all(is_fraction));
+        }
+    }
+}
+
+fn view_of_data() -> impl Strategy<Value = View> {
+    use MemoryKey::*;
+    let memory =
+        [Object, Function, Line, Thread, Level, ThreadLevel, Node, Page, Sample, Controller];
+    let sharing = [SharingKey::Line, SharingKey::Offset].map(View::Sharing);
+    let working_set = [WorkingSetKey::Region, WorkingSetKey::Interval].map(View::WorkingSet);
+    prop::sample::select(
+        [&memory.map(View::Memory)[..], &sharing, &working_set, &[View::Summary]].concat(),
+    )
 }
 
 /// Checks the promise that a sink is given: each track's latest time and depth.
@@ -128,17 +221,22 @@ proptest! {
         profile.close();
         let selection = Selection::new(&profile).unwrap();
         let views = [View::Summary, View::Functions(FunctionKey::Line), View::Callers, View::OffCpu(OffCpuKey::Stack), View::Mix(Grouping::Mnemonic)];
-        for table in views.into_iter().flat_map(|view| selection.report(view).unwrap().tables) {
-            for row in &table.rows {
-                prop_assert_eq!(row.len(), table.columns.len());
-                let is_fraction = |cell: &Cell| !matches!(cell, Cell::Share(share) if !(0.0..=1.0).contains(share));
-                prop_assert!(row.iter().all(is_fraction));
-            }
-        }
+        views.into_iter().for_each(|view| assert_well_formed(&selection.report(view).unwrap().tables));
         prop_assert_eq!(selection.folded().iter().map(|stack| stack.count).sum::<u64>(), selection.totals().selected_samples);
 
         let mut timeline = Timeline::new(&selection, Strict::default());
         events.iter().for_each(|event| timeline.add(event).unwrap());
         prop_assert!(timeline.finish().unwrap().0.values().all(|&(_, depth)| depth == 0));
+    }
+
+    #[test]
+    fn views_of_data_are_well_formed_or_refused(events in vec(event(), 0..80), view in view_of_data()) {
+        let mut profile = Profile::new(Filter::default());
+        profile.prepare_for(view);
+        events.into_iter().for_each(|event| profile.add(event));
+        profile.close();
+        if let Ok(report) = Selection::new(&profile).unwrap().report(view) {
+            assert_well_formed(&report.tables);
+        }
     }
 }

@@ -46,7 +46,11 @@ impl Input {
 
     /// Adds up all events, and gathers the code of a trace.
     pub fn profile(&mut self, filter: Filter) -> Result<(Profile, Image)> {
-        let (mut profile, mut image) = (Profile::new(filter), Image::default());
+        self.fill(Profile::new(filter))
+    }
+
+    fn fill(&mut self, mut profile: Profile) -> Result<(Profile, Image)> {
+        let mut image = Image::default();
         let damage = self.for_each_event(|event| {
             image.take(event).into_iter().for_each(|event| profile.add(event));
             Ok(())
@@ -58,7 +62,9 @@ impl Input {
 
     /// Answers one question about the recording.
     pub fn report(&mut self, filter: Filter, view: View) -> Result<Report> {
-        let (profile, image) = self.profile(filter)?;
+        let mut profile = Profile::new(filter);
+        profile.prepare_for(view);
+        let (profile, image) = self.fill(profile)?;
         let selection = Selection::new(&profile).with_context(|| self.cannot_read())?;
         let report = match profile.tracing() {
             Some(tracing) => {

@@ -4,12 +4,15 @@
 #![forbid(unsafe_code)]
 
 mod aarch64;
+pub mod access;
 mod kinds;
+mod registers;
 mod x86;
 
 use coreglass_model::event::Arch;
 pub use kinds::{Category, Class, Width};
-pub use x86::frame_pointer_offset;
+pub use registers::{Registers, Roles};
+pub use x86::{frame_pointer_offset, reads_and_writes};
 
 /// A decoded instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -116,6 +116,12 @@ extern "C" fn replace_lost_page(signal: i32, info: *mut libc::siginfo_t, _: *mut
     }
 }
 
+/// Whether the file system of a path lets code be run from it.
+pub fn may_execute_from(path: &Path) -> bool {
+    use rustix::fs::{StatVfsMountFlags, statvfs};
+    statvfs(path).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::Write;

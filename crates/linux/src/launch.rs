@@ -20,17 +20,24 @@ pub struct Child {
 }
 
 impl Child {
-    /// Forks. The command keeps our standard streams, environment and process group.
-    pub fn suspended(command: &[OsString], signals: &Signals) -> io::Result<Self> {
-        let words: Vec<CString> =
-            command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
+    /// Forks. The command keeps our standard streams, process group and environment, in which
+    /// `variables` are set.
+    pub fn suspended(
+        command: &[OsString],
+        variables: &[(OsString, OsString)],
+        signals: &Signals,
+    ) -> io::Result<Self> {
+        let words = c_strings(command.iter().cloned())?;
         let program = words.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let argv: Vec<_> =
-            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+        let kept =
+            std::env::vars_os().filter(|(name, _)| variables.iter().all(|(set, _)| set != name));
+        let settings = kept.chain(variables.iter().cloned());
+        let settings = c_strings(settings.map(|(name, value)| [name, value].join("=".as_ref())))?;
+        let (argv, environment) = (pointers(&words), pointers(&settings));
         let (gate_out, gate_in) = pipe_with(PipeFlags::CLOEXEC)?;
         let (report_out, report_in) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        // SAFETY: the child allocates nothing, takes no lock and never returns, and `argv` is a
-        // null-terminated array of strings that outlive the call.
+        // SAFETY: the child allocates nothing, takes no lock and never returns, and both arrays are
+        // null-terminated ones of strings that outlive the call.
         let pid = unsafe {
             let pid = checked(libc::fork())?;
             if pid == 0 {
@@ -38,7 +45,7 @@ impl Child {
                 let mut byte = 0u8;
                 if libc::read(gate_out.as_raw_fd(), (&raw mut byte).cast(), 1) == 1 {
                     signals.inherited.restore();
-                    libc::execvp(program.as_ptr(), argv.as_ptr());
+                    libc::execvpe(program.as_ptr(), argv.as_ptr(), environment.as_ptr());
                     libc::write(report_in.as_raw_fd(), libc::__errno_location().cast(), 4);
                 }
                 libc::_exit(127);
@@ -66,6 +73,14 @@ impl Child {
             _ => Some(Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)))),
         }
     }
+}
+
+fn c_strings(words: impl Iterator<Item = OsString>) -> io::Result<Vec<CString>> {
+    words.map(|word| Ok(CString::new(word.as_bytes())?)).collect()
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
 /// How a process ended.

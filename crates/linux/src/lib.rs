@@ -12,8 +12,10 @@ pub mod procfs;
 pub mod ptrace;
 pub mod shared;
 pub mod signals;
+pub mod smaps;
 pub mod sysfs;
 pub mod system;
+pub mod topology;
 
 use std::io;
 

@@ -27,3 +27,22 @@ pub fn own_vdso() -> Option<Vec<u8>> {
     // SAFETY: the kernel keeps the vDSO mapped, readable and unchanged for our whole life.
     Some(unsafe { std::slice::from_raw_parts(vdso.start as *const u8, length) }.to_vec())
 }
+
+/// The NUMA node of the page at `address`, if it is in memory and the process may be inspected.
+pub fn node_of(tid: u32, address: u64) -> Option<u32> {
+    let mut status = -1i32;
+    let no_nodes = std::ptr::null::<i32>();
+    // SAFETY: with no nodes to move to, the call reads one address and writes one status.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_move_pages,
+            tid,
+            1usize,
+            &raw const address,
+            no_nodes,
+            &raw mut status,
+            0,
+        )
+    };
+    u32::try_from(status).ok().filter(|_| result == 0)
+}

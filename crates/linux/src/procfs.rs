@@ -216,7 +216,7 @@ pub fn parse_maps(text: &[u8]) -> Vec<Mapping> {
     text.split(|&byte| byte == b'\n').filter_map(parse_mapping).collect()
 }
 
-fn parse_mapping(line: &[u8]) -> Option<Mapping> {
+pub(crate) fn parse_mapping(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(fields.next()?).ok();
     let (start, end) = word()?.split_once('-')?;

@@ -13,6 +13,11 @@ use rustix::thread::futex::{self, Flags};
 /// What the kernel writes into the word of [`SharedMemory::vouch_during`] if the thread dies.
 pub const OWNER_DIED: u32 = libc::FUTEX_OWNER_DIED;
 
+/// A file that lives in memory and has no path. Programs that we start do not inherit it.
+pub fn memory_file(name: &str) -> io::Result<File> {
+    Ok(rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC)?.into())
+}
+
 /// A file, mapped for reading and writing.
 pub struct SharedMemory(MmapRaw);
 
@@ -100,7 +105,7 @@ impl SharedMemory {
         }
 
         let word = self.half(offset);
-        word.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::SeqCst);
+        word.store(crate::system::thread_id(), Ordering::SeqCst);
         // An empty list points to itself. The kernel treats the pending entry like any other.
         let mut list = RobustList { first: std::ptr::null(), distance_to_word: 0, pending: word };
         list.first = &raw const list;

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::checked;
 
 /// Blocking SIGXFSZ turns a write past `ulimit -f` into an error that can be reported.
-const TAKEN: [i32; 8] = [
+const TAKEN: [i32; 9] = [
+    libc::SIGUSR1,
     libc::SIGINT,
     libc::SIGTERM,
     libc::SIGHUP,
@@ -56,6 +57,8 @@ pub enum Request {
     Suspend,
     /// `fg` or `bg`.
     Continue,
+    /// SIGUSR1.
+    Mark,
 }
 
 /// The signals that a recorder handles itself. It is readable when one has arrived.
@@ -105,6 +108,7 @@ impl Signals {
                 libc::SIGCHLD | libc::SIGXFSZ => continue,
                 libc::SIGTSTP => Request::Suspend,
                 libc::SIGCONT => Request::Continue,
+                libc::SIGUSR1 => Request::Mark,
                 _ => Request::End { signal, from_terminal },
             });
         }

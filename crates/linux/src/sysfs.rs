@@ -47,6 +47,8 @@ pub struct Pmu {
     pub kind: u32,
     /// The CPUs that have it, where it says so, as one kind of core among several does.
     pub cpus: Option<Vec<u32>>,
+    /// The CPUs to open it on, if it is not a core's own: one for each socket, or all that have it.
+    pub cpumask: Option<Vec<u32>>,
     directory: PathBuf,
 }
 
@@ -56,6 +58,7 @@ impl Pmu {
             name: directory.file_name()?.to_str()?.to_owned(),
             kind: read_trimmed(&directory.join("type"))?.parse().ok()?,
             cpus: read_cpu_list(&directory.join("cpus")),
+            cpumask: read_cpu_list(&directory.join("cpumask")),
             directory,
         })
     }
@@ -67,16 +70,39 @@ impl Pmu {
 
     /// The highest `precise_ip` that it honours. Opening cannot tell, as Arm's PMUs ignore the field.
     pub fn max_precision(&self) -> u64 {
-        let listed = read_trimmed(&self.directory.join("caps/max_precise"));
-        listed.and_then(|text| text.parse().ok()).unwrap_or(0)
+        self.capability("max_precise").unwrap_or(0)
+    }
+
+    /// A number in its `caps` folder.
+    pub fn capability(&self, name: &str) -> Option<u64> {
+        read_trimmed(&self.directory.join("caps").join(name))?.parse().ok()
+    }
+
+    /// The names of the events that it lists, in order.
+    pub fn event_names(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.directory.join("events")).into_iter().flatten().flatten();
+        let mut names: Vec<_> =
+            entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let describes_another = |name: &str| {
+            [".scale", ".unit", ".per-pkg", ".snapshot"].iter().any(|suffix| name.ends_with(suffix))
+        };
+        names.retain(|name| !describes_another(name));
+        names.sort();
+        names
+    }
+
+    /// The terms of the event that it lists under `name`.
+    pub fn terms(&self, name: &str) -> Option<String> {
+        read_trimmed(&self.directory.join("events").join(name))
     }
 
     /// The event that it lists under `name`.
     pub fn event(&self, name: &str) -> Option<Attr> {
-        self.encode(&read_trimmed(&self.directory.join("events").join(name))?)
+        self.encode(&self.terms(name)?)
     }
 
     /// The event for terms such as `event=0xc0,umask=1`, unless one is unknown or too large.
+    /// Of two for one field, the later wins.
     pub fn encode(&self, terms: &str) -> Option<Attr> {
         let mut attr = Attr { kind: self.kind, ..Attr::default() };
         for term in terms.split(',').map(str::trim).filter(|term| !term.is_empty()) {
@@ -87,12 +113,15 @@ impl Pmu {
             };
             let format = read_trimmed(&self.directory.join("format").join(name))?;
             let (field, bits) = format.split_once(':')?;
-            *match field {
+            let positions = parse_list(bits)?;
+            let word = match field {
                 "config" => &mut attr.config,
                 "config1" => &mut attr.config1,
                 "config2" => &mut attr.config2,
                 _ => return None,
-            } |= scatter(value, &parse_list(bits)?)?;
+            };
+            let others = positions.iter().fold(*word, |word, &at| word & !1u64.wrapping_shl(at));
+            *word = others | scatter(value, &positions)?;
         }
         Some(attr)
     }
@@ -108,21 +137,21 @@ fn scatter(mut value: u64, positions: &[u32]) -> Option<u64> {
     (value == 0).then_some(scattered)
 }
 
-fn read_trimmed(path: &Path) -> Option<String> {
+pub(crate) fn read_trimmed(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-fn read_cpu_list(path: &Path) -> Option<Vec<u32>> {
+pub(crate) fn read_cpu_list(path: &Path) -> Option<Vec<u32>> {
     parse_list(&read_trimmed(path)?)
 }
 
 /// Reads a list such as `0-3,8`.
-fn parse_list(text: &str) -> Option<Vec<u32>> {
+pub fn parse_list(text: &str) -> Option<Vec<u32>> {
     let mut numbers = Vec::new();
     for range in text.split(',').filter(|range| !range.is_empty()) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last): (u32, u32) = (first.parse().ok()?, last.parse().ok()?);
-        if last >= MAX_CPUS {
+        if last >= MAX_CPUS || numbers.len() > MAX_CPUS as usize {
             return None;
         }
         numbers.extend(first..=last);

@@ -22,6 +22,15 @@ pub fn monotonic_ns() -> u64 {
     clock_ns(ClockId::Monotonic)
 }
 
+/// `CLOCK_MONOTONIC_RAW` if `clock` is that, and otherwise [`monotonic_ns`].
+pub fn posix_clock_ns(clock: i32) -> u64 {
+    if clock == libc::CLOCK_MONOTONIC_RAW {
+        clock_ns(ClockId::MonotonicRaw)
+    } else {
+        monotonic_ns()
+    }
+}
+
 /// The time since 1970.
 pub fn unix_ns() -> u64 {
     clock_ns(ClockId::Realtime)
@@ -44,6 +53,26 @@ pub fn time_stamp() -> u64 {
     return unsafe { std::arch::x86_64::_rdtsc() };
     #[cfg(not(target_arch = "x86_64"))]
     monotonic_ns()
+}
+
+/// Arm's virtual counter, which SPE takes its times from, and how often it ticks in a second.
+pub fn arm_counter() -> Option<(u64, u64)> {
+    #[cfg(target_arch = "aarch64")]
+    {
+        let (ticks, frequency): (u64, u64);
+        // SAFETY: it only reads two registers that Linux lets every process read.
+        unsafe {
+            std::arch::asm!("mrs {}, cntvct_el0", "mrs {}, cntfrq_el0", out(reg) ticks, out(reg) frequency);
+        }
+        Some((ticks, frequency))
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    None
+}
+
+/// The kernel's id of the calling thread.
+pub fn thread_id() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
 }
 
 /// The size of a page.

@@ -3,6 +3,7 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod allocators;
 pub mod bytes;
 pub mod event;
 pub mod flow;

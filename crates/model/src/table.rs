@@ -42,6 +42,9 @@ pub struct Totals {
     pub duration_ns: u64,
 }
 
+/// The view of a table that spells out a row of another for people. Only text has it.
+pub const DETAIL: &str = "detail";
+
 /// Rows under named columns, largest first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Table {
@@ -97,6 +100,8 @@ pub enum Cell {
     Id(u32),
     /// A length of time.
     Nanoseconds(u64),
+    /// A size.
+    Bytes(u64),
     /// Yes or no.
     Flag(bool),
 }

@@ -30,6 +30,12 @@ pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// The name of a mapping that has no file.
+pub fn anonymous_name(range: &std::ops::Range<u64>) -> String {
+    let size = crate::units::size(range.end.saturating_sub(range.start));
+    format!("anonymous {size} at {:#x}", range.start)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,6 @@ pub mod record;
 mod sorter;
 mod source;
 
-pub use decode::{Decoded, Decoder};
+pub use decode::{Decoded, Decoder, SpePackets};
 pub use sorter::Sorter;
 pub use source::describe_event;

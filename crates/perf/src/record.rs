@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use coreglass_linux::procfs::Mapping;
+use coreglass_memory::DataSource;
 use coreglass_model::event::{Cut, LossCause};
 use coreglass_symbols::unwind::Snapshot;
 
@@ -24,7 +25,7 @@ pub struct Record {
 pub enum Body {
     /// It was sampled.
     Sample(Box<RawSample>),
-    /// It mapped executable memory.
+    /// It mapped memory.
     Map(Box<Map>),
     /// It got a new name, or a new program.
     Name {
@@ -83,9 +84,24 @@ pub struct RawSample {
     pub snapshot: Option<Snapshot>,
     /// What to say if there is neither a snapshot nor a user chain, or the chain is doubtful.
     pub without_snapshot: Cut,
+    /// The fields that hardware fills in for a load or a store.
+    pub access: Option<RawAccess>,
 }
 
-/// Executable memory.
+/// What a sample says of data. A number that is unknown is 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RawAccess {
+    /// Its address.
+    pub address: u64,
+    /// What the access was, and what served it.
+    pub source: DataSource,
+    /// How long that took.
+    pub latency_cycles: u32,
+    /// Its physical address.
+    pub physical_address: u64,
+}
+
+/// Mapped memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Map {
     /// Its first address.
@@ -98,6 +114,10 @@ pub struct Map {
     pub file: FileIdentity,
     /// It belongs to the kernel.
     pub in_kernel: bool,
+    /// It is code.
+    pub executable: bool,
+    /// It may be read or run.
+    pub accessible: bool,
 }
 
 /// All that is known to tell a mapped file from another that later has its path.
@@ -112,9 +132,19 @@ pub struct FileIdentity {
 }
 
 impl From<Mapping> for Map {
-    fn from(Mapping { start, end, offset, inode, path, .. }: Mapping) -> Self {
+    fn from(
+        Mapping { start, end, offset, inode, path, executable, readable, .. }: Mapping,
+    ) -> Self {
         let file = FileIdentity { path, build_id: Vec::new(), inode };
-        Self { start, end, offset, file, in_kernel: false }
+        Self {
+            start,
+            end,
+            offset,
+            file,
+            in_kernel: false,
+            executable,
+            accessible: readable || executable,
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub fn describe_event(id: u32, attr: &Attr, name: Option<&str>) -> Source {
             (Counted::Cycles, Mechanism::Hardware)
         }
         (kind::HARDWARE, config::HW_INSTRUCTIONS) => (Counted::Instructions, Mechanism::Hardware),
+        // A threshold leaves only slow loads.
+        _ if name.contains("ldlat") => (Counted::Other, Mechanism::Hardware),
         _ if named(&["ibs_op"]) && named(&["cnt_ctl=1"]) => {
             (Counted::Operations, Mechanism::Hardware)
         }

@@ -25,7 +25,7 @@ fn field(cell: Cell) -> String {
         Cell::Text(text) => inert(&text),
         Cell::Stack(names) => inert(&crate::folded::join(&names)),
         Cell::Share(share) => share.to_string(),
-        Cell::Count(number) | Cell::Nanoseconds(number) => number.to_string(),
+        Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.to_string(),
         Cell::Id(number) => number.to_string(),
         Cell::Flag(flag) => flag.to_string(),
     }

@@ -1,6 +1,6 @@
 //! A report as the single table that JSON and CSV both hold.
 
-use coreglass_model::table::{Cell, Report};
+use coreglass_model::table::{Cell, DETAIL, Report};
 
 pub struct Flat {
     pub keys: Vec<&'static str>,
@@ -8,7 +8,7 @@ pub struct Flat {
 }
 
 /// A summary's columns are fixed, so that they do not depend on which views have data.
-const SUMMARY_KEYS: [&str; 12] = [
+const SUMMARY_KEYS: [&str; 18] = [
     "view",
     "name",
     "module",
@@ -21,6 +21,12 @@ const SUMMARY_KEYS: [&str; 12] = [
     "instructions",
     "calls",
     "line",
+    "loads",
+    "stores",
+    "latency_cycles",
+    "kind",
+    "threads",
+    "pages",
 ];
 
 /// Those of the view that has a stack and a list of calls for each thread.
@@ -40,7 +46,8 @@ const LAST_CALLS_KEYS: [&str; 11] = [
 
 impl Flat {
     pub fn of(report: &Report) -> Self {
-        if let [table] = &report.tables[..]
+        if let [table, others @ ..] = &report.tables[..]
+            && others.iter().all(|other| other.view == DETAIL)
             && table.view == report.view
         {
             return Self {

@@ -73,7 +73,7 @@ fn value(cell: Cell) -> Value {
         Cell::Text(text) => text.into(),
         Cell::Stack(names) => crate::folded::join(&names).into(),
         Cell::Share(share) => share.into(),
-        Cell::Count(number) | Cell::Nanoseconds(number) => number.into(),
+        Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.into(),
         Cell::Id(number) => number.into(),
         Cell::Flag(flag) => flag.into(),
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use coreglass_model::table::{Cell, Report, Table};
 use coreglass_model::text::printable;
-use coreglass_model::units::{counted, duration, grouped, percent};
+use coreglass_model::units::{counted, duration, grouped, percent, size};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 const INDENT: &str = "  ";
@@ -81,18 +81,23 @@ pub fn write(report: &Report, screen: Screen, out: &mut dyn Write) -> io::Result
     screen.paragraph(out, "", &report.facts)?;
     screen.styled_paragraph(out, Style::Dim, "", &report.method)?;
     for table in &report.tables {
-        writeln!(out)?;
-        let unit = if table.unit.is_empty() { String::new() } else { format!(": {}", table.unit) };
-        screen.styled_paragraph(out, Style::Bold, "", &format!("{}{unit}", table.title))?;
-        if !table.method.is_empty() {
-            screen.styled_paragraph(out, Style::Dim, "", &format!("({})", table.method))?;
-        }
-        write_rows(table, screen, out)?;
+        write_table(table, screen, out)?;
     }
     if !report.warnings.is_empty() {
         writeln!(out)?;
     }
     screen.warnings(out, &report.warnings)
+}
+
+/// Writes one table, after an empty line.
+pub fn write_table(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out)?;
+    let unit = if table.unit.is_empty() { String::new() } else { format!(": {}", table.unit) };
+    screen.styled_paragraph(out, Style::Bold, "", &format!("{}{unit}", table.title))?;
+    if !table.method.is_empty() {
+        screen.styled_paragraph(out, Style::Dim, "", &format!("({})", table.method))?;
+    }
+    write_rows(table, screen, out)
 }
 
 fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<()> {
@@ -192,6 +197,7 @@ fn format_cell(cell: &Cell) -> String {
         Cell::Count(count) => grouped(*count),
         Cell::Id(id) => id.to_string(),
         Cell::Nanoseconds(ns) => duration(*ns),
+        Cell::Bytes(bytes) => size(*bytes),
         Cell::Flag(flag) => if *flag { "yes" } else { "no" }.into(),
     }
 }

@@ -142,5 +142,5 @@ fn kernel_symbols(procfs: &Procfs) -> Result<String, Obstacle> {
 /// The child is never released, so it ends without running anything.
 fn trace_a_child() -> io::Result<()> {
     let signals = Signals::take_over()?;
-    Tracee(Child::suspended(&["true".into()], &signals)?.pid()).seize()
+    Tracee(Child::suspended(&["true".into()], &[], &signals)?.pid()).seize()
 }

@@ -5,12 +5,15 @@
 
 pub mod doctor;
 mod events;
+mod memory;
 mod pipeline;
 mod ptrace;
 mod session;
 mod stack_size;
+mod working_set;
 
 use coreglass_session::{Error, Obstacle, Target, access};
+pub use memory::{Allocations, Memory};
 pub use session::record;
 
 /// How to take samples.
@@ -41,4 +44,8 @@ pub struct Options {
     pub duration_ns: Option<u64>,
     /// Whether to record time off the CPU.
     pub off_cpu: bool,
+    /// Whether and how to record which data is accessed.
+    pub memory: Option<Memory>,
+    /// How often to count the pages that were touched, if at all.
+    pub working_set_interval_ns: Option<u64>,
 }

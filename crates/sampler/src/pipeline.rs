@@ -12,7 +12,7 @@ use coreglass_linux::system::{monotonic_ns, process_cpu_ns};
 use coreglass_model::event::{Arch, Cut, Event, Finish, Progress};
 use coreglass_model::recording::Writer;
 use coreglass_model::units::MILLISECOND;
-use coreglass_perf::convert::{Converter, Origin};
+use coreglass_perf::convert::{Converter, MemoryOptions, Origin};
 use coreglass_perf::record::{Body, Record};
 
 use crate::stack_size::{self, Needs};
@@ -28,7 +28,18 @@ const FULL_BYTES: usize = 96 << 20;
 
 enum Message {
     Batch { records: Vec<Record>, bytes: usize, complete_ns: u64 },
+    Events(Vec<Event>),
     Finish { end_ns: u64, finish: Finish },
+}
+
+/// A way into the recording for events that need no converting.
+pub struct Inlet(Sender<Message>);
+
+impl Inlet {
+    pub fn send(&self, events: Vec<Event>) {
+        // It fails only if the thread has stopped, which `finish` explains.
+        let _ = self.0.send(Message::Events(events));
+    }
 }
 
 pub struct Pipeline {
@@ -46,6 +57,7 @@ impl Pipeline {
         opening: &[Event],
         start_ns: u64,
         procfs: Procfs,
+        memory: Option<MemoryOptions>,
     ) -> io::Result<Self> {
         let mut writer = Writer::new(output)?;
         opening.iter().try_for_each(|event| writer.write(event))?;
@@ -54,8 +66,15 @@ impl Pipeline {
         let (needs_out, needs) = mpsc::channel();
         let queued_bytes = Arc::new(AtomicUsize::new(0));
         let queued = queued_bytes.clone();
+        let opening = opening.to_vec();
         let thread = std::thread::Builder::new().name("unwinder".into()).spawn(move || {
-            let converter = Converter::new(Origin::Live { start_ns }, procfs, Arch::host())?;
+            let mut converter = Converter::new(Origin::Live { start_ns }, procfs, Arch::host())?;
+            memory.into_iter().for_each(|options| converter.follow_memory(options));
+            for event in &opening {
+                if let Event::Source(source) = event {
+                    converter.note_source(source);
+                }
+            }
             convert(converter, writer, &inbox, &needs_out, &queued)
         })?;
         Ok(Self { messages, needs, queued_bytes, start_ns, thread })
@@ -78,6 +97,10 @@ impl Pipeline {
         self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
         // It fails only if the thread has stopped, which `finish` explains.
         let _ = self.messages.send(Message::Batch { records, bytes, complete_ns });
+    }
+
+    pub fn inlet(&self) -> Inlet {
+        Inlet(self.messages.clone())
     }
 
     pub fn is_full(&self) -> bool {
@@ -115,6 +138,7 @@ fn convert(
     for message in inbox {
         match message {
             Message::Batch { records, bytes, complete_ns } => {
+                converter.read_allocations();
                 records.into_iter().for_each(|record| converter.convert(record));
                 queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                 let _ = needs.send(stack_size::tally(&converter.take_stack_needs()));
@@ -133,6 +157,7 @@ fn convert(
                     flushed_ns = now_ns;
                 }
             }
+            Message::Events(events) => events.iter().try_for_each(|event| writer.write(event))?,
             Message::Finish { end_ns, finish } => {
                 // Reading debug information can take long, and must not put the samples at risk.
                 let mut outcome = writer.flush();

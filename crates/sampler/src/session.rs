@@ -13,8 +13,10 @@ use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_session::{Listener, Outcome, Supervisor};
 
 use crate::events::PerfCapture;
+use crate::memory::{self, Controllers, Heap};
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline};
 use crate::ptrace::PtraceCapture;
+use crate::working_set::WorkingSet;
 use crate::{Error, Method, Options, Target};
 
 const LIVENESS_INTERVAL_NS: u64 = 50 * MILLISECOND;
@@ -32,6 +34,8 @@ pub struct Setting<'a> {
 pub struct Manner {
     pub sources: Vec<Source>,
     pub wait_method: WaitMethod,
+    /// Hardware reports the addresses of data.
+    pub has_accesses: bool,
     /// Fallbacks and limits, which every report repeats.
     pub notices: Vec<String>,
 }
@@ -62,13 +66,15 @@ pub fn record(
 ) -> Result<Outcome, Error> {
     let (procfs, sysfs) = (Procfs::default(), Sysfs::default());
     let target = options.target.resolve(&procfs, &sysfs)?;
-    let mut supervisor = Supervisor::new(&target, listener)?;
+    let (hook, heap) = Heap::prepare(options.memory, &target);
+    let variables = hook.as_ref().map_or(&[][..], |hook| &hook.variables);
+    let mut supervisor = Supervisor::new(&target, variables, listener)?;
     let setting = Setting { options, target, child_pid: supervisor.child_pid(), procfs, sysfs };
 
     // On a thread of its own, because ending that thread is the one way to let go of traced
     // threads without interrupting them.
     let captured = std::thread::scope(|scope| {
-        scope.spawn(|| capture(&setting, &mut supervisor, output)).join()
+        scope.spawn(|| capture(&setting, &mut supervisor, heap, output)).join()
     });
     let (pipeline, end_ns) = captured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     let write_error = pipeline.finish(end_ns, supervisor.finish()).err();
@@ -79,13 +85,26 @@ pub fn record(
 fn capture(
     setting: &Setting,
     supervisor: &mut Supervisor,
+    heap: Heap,
     output: File,
 ) -> Result<(Pipeline, u64), Error> {
-    let Setting { options, target, procfs, .. } = setting;
+    let Setting { options, target, procfs, sysfs, .. } = setting;
     let (mut capture, manner) = choose_capture(setting)?;
+    let has_accesses = manner.has_accesses;
+    let mut opening = opening(setting, manner);
+    let memory = options.memory.map(|_| memory::follow(sysfs, has_accesses, heap, &mut opening));
     let start_ns = monotonic_ns() + options.delay_ns;
-    let pipeline = Pipeline::start(output, &opening(setting, manner), start_ns, procfs.clone())
+    let pipeline = Pipeline::start(output, &opening, start_ns, procfs.clone(), memory)
         .map_err(Error::while_trying("write the recording"))?;
+    let mut controllers = options.memory.and_then(|_| Controllers::start(sysfs, start_ns));
+    let working_set = options
+        .working_set_interval_ns
+        .map(|interval_ns| WorkingSet::start(setting, start_ns, interval_ns, pipeline.inlet()))
+        .transpose()
+        .map_err(Error::while_trying("start a thread"))?;
+    if working_set.is_some() {
+        supervisor.take_mark();
+    }
     system::prefer_prompt_wakeups();
     capture.begin(start_ns).map_err(Error::while_trying("start sampling"))?;
     supervisor.release()?;
@@ -100,6 +119,8 @@ fn capture(
             .map_err(Error::while_trying("wait for samples"))?;
         supervisor.attend(|tid, change| capture.changed(tid, change))?;
         capture.collect(&pipeline);
+        controllers.iter_mut().for_each(|all| all.read_if_due(&pipeline));
+        working_set.iter().for_each(|working_set| working_set.attend(supervisor));
         now_ns = monotonic_ns();
         let check = now_ns >= next_check_ns;
         if check {
@@ -112,6 +133,8 @@ fn capture(
             break;
         }
     }
+    controllers.iter_mut().for_each(|all| all.read(&pipeline));
+    working_set.into_iter().for_each(WorkingSet::finish);
     let give_up_ns = monotonic_ns() + 2 * SECOND;
     while !capture.wind_down() && monotonic_ns() < give_up_ns {
         let _ = system::wait_readable(&[supervisor.as_fd()], BATCH_INTERVAL_NS);

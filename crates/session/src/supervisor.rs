@@ -1,12 +1,13 @@
 //! Starts the command, passes signals on to it, and waits for it.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use coreglass_linux::launch::{self, Change, Child, Exit};
 use coreglass_linux::signals::{self, Request, Signals};
 use coreglass_linux::system::{self, monotonic_ns};
-use coreglass_model::event::Finish;
+use coreglass_model::event::{Event, Finish};
 use coreglass_model::units::MILLISECOND;
 
 use crate::{Error, Target};
@@ -20,6 +21,8 @@ pub trait Listener: Send {
     fn started(&mut self);
     /// Something that the user should know now.
     fn note(&mut self, text: &str);
+    /// The user has asked for the working set so far, which these events hold.
+    fn show_working_set(&mut self, _events: Vec<Event>) {}
 }
 
 /// How a recording ended.
@@ -41,16 +44,23 @@ pub struct Supervisor<'a> {
     started: bool,
     exit: Option<Exit>,
     signalled: bool,
+    /// Whether SIGUSR1 has come, if it is ours rather than the command's.
+    marked: Option<bool>,
     suspend_ns: u64,
 }
 
 impl<'a> Supervisor<'a> {
     /// Forks a command, which waits for [`Self::release`]. Call this before starting any thread.
-    pub fn new(target: &Target, listener: &'a mut dyn Listener) -> Result<Self, Error> {
+    /// It gets `variables` on top of our own environment.
+    pub fn new(
+        target: &Target,
+        variables: &[(OsString, OsString)],
+        listener: &'a mut dyn Listener,
+    ) -> Result<Self, Error> {
         let signals = Signals::take_over().map_err(Error::while_trying("take over signals"))?;
         let child = match target {
             Target::Command(words) => {
-                let child = Child::suspended(words, &signals)
+                let child = Child::suspended(words, variables, &signals)
                     .map_err(Error::while_trying("start a process"))?;
                 Some((child, words[0].to_string_lossy().into_owned()))
             }
@@ -64,6 +74,7 @@ impl<'a> Supervisor<'a> {
             started: false,
             exit: None,
             signalled: false,
+            marked: None,
             suspend_ns,
         })
     }
@@ -89,6 +100,22 @@ impl<'a> Supervisor<'a> {
         self.signalled
     }
 
+    /// Whether the target runs.
+    pub fn has_started(&self) -> bool {
+        self.started
+    }
+
+    /// Whether SIGUSR1 has come since the last call. Until the first, it goes to the command.
+    pub fn take_mark(&mut self) -> bool {
+        self.marked.replace(false) == Some(true)
+    }
+
+    fn pass_on(&self, signal: i32) {
+        if let Some(pid) = self.child_pid().filter(|_| !self.has_ended()) {
+            let _ = signals::send(pid, signal);
+        }
+    }
+
     /// By when [`Self::attend`] must be called, even if the descriptor is not readable.
     pub fn due_ns(&self) -> u64 {
         self.suspend_ns
@@ -103,12 +130,12 @@ impl<'a> Supervisor<'a> {
                 Request::End { signal, from_terminal } => {
                     self.signalled = true;
                     // The command decides what a signal means. The terminal has told it already.
-                    if let Some(pid) =
-                        self.child_pid().filter(|_| !from_terminal && !self.has_ended())
-                    {
-                        let _ = signals::send(pid, signal);
+                    if !from_terminal {
+                        self.pass_on(signal);
                     }
                 }
+                Request::Mark if self.marked.is_some() => self.marked = Some(true),
+                Request::Mark => self.pass_on(libc::SIGUSR1),
             }
         }
         if monotonic_ns() >= self.suspend_ns {

@@ -23,9 +23,30 @@ impl<T: Clone> AddressSpace<T> {
         (address < *end).then_some(value)
     }
 
+    /// As [`Self::get`], and narrows `same` to the range or the gap that `address` is in.
+    pub fn find(&self, address: u64, same: &mut Range<u64>) -> Option<&T> {
+        let (bounds, value) = match self.ranges.range(..=address).next_back() {
+            Some((&start, (end, value))) if address < *end => (start..*end, Some(value)),
+            before => {
+                let next =
+                    self.ranges.range(address..).next().map_or(u64::MAX, |(&start, _)| start);
+                (before.map_or(0, |(_, (end, _))| *end)..next, None)
+            }
+        };
+        *same = same.start.max(bounds.start)..same.end.min(bounds.end);
+        value
+    }
+
+    /// The ranges that overlap `range`, last first.
+    pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
+        let all = self.ranges.range(..range.end).rev();
+        all.map(|(&start, (end, value))| (start..*end, value))
+            .take_while(move |(it, _)| it.end > range.start)
+    }
+
     /// Whether any part of `range` is covered.
     pub fn overlaps(&self, range: &Range<u64>) -> bool {
-        self.ranges.range(..range.end).next_back().is_some_and(|(_, (end, _))| *end > range.start)
+        self.overlapping(range.clone()).next().is_some()
     }
 
     /// Covers `range` with `value`. Parts of older ranges on either side stay.

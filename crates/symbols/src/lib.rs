@@ -4,11 +4,13 @@
 #![deny(unsafe_code)]
 
 mod address_space;
+pub mod data;
 mod demangle;
 pub mod describe;
 pub mod elf;
 pub mod jit;
 pub mod kernel;
+pub mod stacks;
 pub mod unwind;
 
 pub use address_space::AddressSpace;

@@ -44,7 +44,7 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
     let procfs = Procfs::default();
     let target = options.target.resolve(&procfs, &Sysfs::default())?;
     check(&target, &procfs)?;
-    let supervisor = Supervisor::new(&target, listener)?;
+    let supervisor = Supervisor::new(&target, &[], listener)?;
     system::raise_open_file_limit();
     let start_ns = monotonic_ns() + options.delay_ns;
     let kept = match options.limits.ring_size {

@@ -37,6 +37,9 @@ pub enum FlowError {
     /// The question is about samples.
     #[error("it is a trace, which does not measure time off the CPU; use coreglass record")]
     NeedsSamples,
+    /// The question is about data that the trace lacks.
+    #[error(transparent)]
+    Unanswerable(#[from] crate::Unanswerable),
     /// Reading the recording or writing the output failed.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -89,6 +92,11 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             View::Calls => vec![self.calls()?],
             View::Callers => vec![self.callers()?],
             View::LastCalls => self.last_calls()?,
+            View::Memory(_) | View::Sharing(_) | View::WorkingSet(_) => {
+                let tables = self.selection.data_tables(view)?;
+                self.measure(None)?;
+                tables
+            }
             View::OffCpu(_) => return Err(FlowError::NeedsSamples),
         };
         let selection = self.selection;
@@ -107,7 +115,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             target: selection.profile.session.target.clone(),
             facts: selection.facts(amount, &totals),
             method: caveats::method(&self.tracing),
-            warnings: self.warnings(),
+            warnings: [selection.data_warnings(view), self.warnings()].concat(),
             totals,
             tables,
         })
@@ -372,7 +380,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
             format!("{} ({tid}) {}", catalog.thread_name(ending.thread), ending.what)
         };
-        let mut tables = vec![summary::findings_table(endings.iter().map(finding))];
+        let (findings, mut tables) = (endings.iter().map(finding).collect(), Vec::new());
         if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
             let last = self.last_calls_of(&|thread| thread == last.thread)?;
             tables.extend(last.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
@@ -383,7 +391,6 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             TOP_FUNCTIONS,
         ));
         tables.push(summary::top(self.mix(&executed, Grouping::Class), TOP_CLASSES));
-        tables.retain(|table| !table.rows.is_empty());
-        Ok(tables)
+        Ok(summary::assemble(self.selection, findings, tables)?)
     }
 }

@@ -1,7 +1,6 @@
 //! Where the time went: by function, line, module or thread.
 
 use coreglass_model::table::{Cell, Column, Table};
-use coreglass_model::text::base_name;
 use foldhash::HashMap;
 
 use crate::Selection;
@@ -188,11 +187,11 @@ fn lay_out(
         match key {
             FunctionKey::Function => cells.push(Cell::Flag(!cost.standalone)),
             FunctionKey::Line if line.file.is_empty() => {
-                cells[0] = "[no line]".into();
+                cells[0] = Cell::Text(line.to_string());
                 cells.extend([name.into(), Cell::Missing, Cell::Missing]);
             }
             FunctionKey::Line => {
-                cells[0] = Cell::Text(format!("{}:{}", base_name(line.file), line.number));
+                cells[0] = Cell::Text(line.to_string());
                 cells.extend([name.into(), line.file.into(), Cell::Id(line.number)]);
             }
             FunctionKey::Module => {}

@@ -1,16 +1,23 @@
 //! The views of `report`, each a table.
 
 pub(crate) mod callers;
+mod data;
 pub(crate) mod functions;
+mod memory;
 pub(crate) mod mix;
 mod off_cpu;
+mod sharing;
 pub(crate) mod summary;
+mod working_set;
 
 use coreglass_model::event::Counted;
 use coreglass_model::table::{Report, Totals};
 use coreglass_model::units::{counted, duration, grouped};
 pub use functions::FunctionKey;
+pub use memory::MemoryKey;
 pub use off_cpu::OffCpuKey;
+pub use sharing::SharingKey;
+pub use working_set::WorkingSetKey;
 
 use crate::Selection;
 use crate::mix::Grouping;
@@ -33,6 +40,12 @@ pub enum View {
     Calls,
     /// What threads did last.
     LastCalls,
+    /// Which data was waited on.
+    Memory(MemoryKey),
+    /// Which cache lines threads fought over.
+    Sharing(SharingKey),
+    /// How many pages were touched.
+    WorkingSet(WorkingSetKey),
 }
 
 impl View {
@@ -45,37 +58,63 @@ impl View {
             Self::Mix(_) => "mix",
             Self::Calls => "calls",
             Self::LastCalls => "last-calls",
+            Self::Memory(_) => "memory",
+            Self::Sharing(_) => "sharing",
+            Self::WorkingSet(_) => "working-set",
         }
     }
 }
 
-/// The view needs every call, and the recording has samples.
+/// The recording lacks what the view needs.
 #[derive(Debug, thiserror::Error)]
-#[error("it has samples, which do not show single calls; use coreglass trace")]
-pub struct NeedsTrace;
+#[allow(missing_docs)] // The messages say what each is.
+pub enum Unanswerable {
+    #[error("it has samples, which do not show single calls; use coreglass trace")]
+    NeedsTrace,
+    #[error("it has no addresses of data; use coreglass record --memory, or trace --memory")]
+    NoAccesses,
+    #[error("its caches were simulated, which gives only sums; use coreglass record --memory")]
+    OnlySimulated,
+    #[error("it has no count of touched pages; use coreglass record --working-set")]
+    NoWorkingSet,
+    #[error(
+        "it has no counts of memory controllers; record --memory takes them where coreglass doctor lists memory-controllers"
+    )]
+    NoControllers,
+}
 
 impl Selection<'_> {
     /// Answers the question from samples.
-    pub fn report(&self, view: View) -> Result<Report, NeedsTrace> {
+    pub fn report(&self, view: View) -> Result<Report, Unanswerable> {
         let tables = match view {
-            View::Summary => summary::tables(self),
+            View::Summary => summary::tables(self)?,
             View::Functions(key) => vec![functions::table(self, key)],
             View::Callers => vec![callers::table(self)],
             View::OffCpu(key) => vec![off_cpu::table(self, key)],
             View::Mix(grouping) => vec![mix::table(self, grouping)],
-            View::Calls | View::LastCalls => return Err(NeedsTrace),
+            View::Calls | View::LastCalls => return Err(Unanswerable::NeedsTrace),
+            View::Memory(_) | View::Sharing(_) | View::WorkingSet(_) => self.data_tables(view)?,
         };
         let totals = self.totals();
         let mut amount = counted(totals.samples, "sample");
         if totals.selected_samples != totals.samples {
             amount += &format!(" ({} selected)", grouped(totals.selected_samples));
         }
+        let is_counted = matches!(view, View::WorkingSet(_) | View::Memory(MemoryKey::Controller));
+        let warnings = match is_counted {
+            true => self.recording_warnings(),
+            false => self.warnings(!matches!(view, View::OffCpu(_))),
+        };
         Ok(Report {
             view: view.name(),
             target: self.profile.session.target.clone(),
             facts: self.facts(amount, &totals),
-            method: describe_sources(&self.sources),
-            warnings: self.warnings(!matches!(view, View::OffCpu(_))),
+            method: if is_counted {
+                "counts, not samples".into()
+            } else {
+                describe_sources(&self.sources)
+            },
+            warnings: [self.data_warnings(view), warnings].concat(),
             totals,
             tables,
         })

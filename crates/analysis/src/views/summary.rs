@@ -7,30 +7,44 @@ use coreglass_model::event::ModuleKind;
 use coreglass_model::table::{Cell, Column, Table};
 use coreglass_model::units::{SECOND, duration, percent};
 
-use super::{FunctionKey, OffCpuKey, functions, mix, off_cpu};
+use super::{FunctionKey, OffCpuKey, Unanswerable, View, functions, mix, off_cpu};
 use crate::Selection;
 use crate::mix::Grouping;
 
 pub(crate) const TOP_FUNCTIONS: usize = 10;
 pub(crate) const TOP_CLASSES: usize = 6;
 const TOP_THREADS: usize = 3;
+const TOP_BESIDE_DATA: usize = 3;
 /// Fewer samples than this support no finding.
 const MIN_SAMPLES: u64 = 50;
 /// A share from which something is worth pointing out.
 const NOTABLE: f64 = 0.3;
 
-pub(super) fn tables(selection: &Selection) -> Vec<Table> {
-    let mut tables = vec![
-        findings_table(findings(selection)),
+pub(super) fn tables(selection: &Selection) -> Result<Vec<Table>, Unanswerable> {
+    let of_code = vec![
         top(functions::table(selection, FunctionKey::Function), TOP_FUNCTIONS),
         top(mix::table(selection, Grouping::Class), TOP_CLASSES),
         top(off_cpu::table(selection, OffCpuKey::Thread), TOP_THREADS),
     ];
-    tables.retain(|table| !table.rows.is_empty());
-    tables
+    assemble(selection, findings(selection), of_code)
 }
 
-pub(crate) fn findings_table(findings: impl IntoIterator<Item = String>) -> Table {
+/// Puts the findings first, and then any tables of data, for which those of code make room.
+pub(crate) fn assemble(
+    selection: &Selection,
+    findings: Vec<String>,
+    mut of_code: Vec<Table>,
+) -> Result<Vec<Table>, Unanswerable> {
+    if selection.is_about_data() {
+        of_code.iter_mut().for_each(|table| table.rows.truncate(TOP_BESIDE_DATA));
+    }
+    let findings = findings_table(selection.data_findings().into_iter().chain(findings));
+    let mut tables = [vec![findings], selection.data_tables(View::Summary)?, of_code].concat();
+    tables.retain(|table| !table.rows.is_empty());
+    Ok(tables)
+}
+
+fn findings_table(findings: impl IntoIterator<Item = String>) -> Table {
     Table {
         view: "finding",
         title: "Findings".into(),

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use coreglass_analysis::{Filter, View};
+use coreglass_analysis::{Filter, Profile, Selection, View, WorkingSetKey};
+use coreglass_model::event::Event;
 use coreglass_model::units::size;
+use coreglass_render::text::Screen;
 use coreglass_session::{Error, Listener, Outcome};
 
 use super::DEFAULT_RECORDING;
@@ -18,6 +20,7 @@ use crate::terminal;
 const OWN_FAILURE: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const INTERIM_ROWS: usize = 10;
 
 pub fn not_a_dash(path: PathBuf) -> Result<PathBuf, &'static str> {
     if path == Path::new("-") {
@@ -49,6 +52,21 @@ impl Listener for Progress {
 
     fn note(&mut self, text: &str) {
         terminal::say(text);
+    }
+
+    fn show_working_set(&mut self, events: Vec<Event>) {
+        let mut profile = Profile::default();
+        events.into_iter().for_each(|event| profile.add(event));
+        let view = View::WorkingSet(WorkingSetKey::Region);
+        let report = Selection::new(&profile).ok().and_then(|all| all.report(view).ok());
+        let screen = Screen { rows: Some(INTERIM_ROWS), ..terminal::screen_of(&io::stderr()) };
+        // In one piece, because the target writes to the same stream.
+        let mut text = Vec::new();
+        for table in report.iter().flat_map(|report| &report.tables) {
+            let _ = coreglass_render::text::write_table(table, screen, &mut text);
+        }
+        let _ = io::Write::write_all(&mut io::stderr(), &text);
+        terminal::say("the working set starts afresh from here");
     }
 }
 
@@ -109,8 +127,10 @@ fn summarise(path: &Path, shown_as: &Path) -> Result<()> {
     } else {
         format!(" {}", shown_as.display())
     };
+    let mut views = report.tables.iter().map(|table| table.view);
+    let view = views.find(|view| ["memory", "working-set"].contains(view)).unwrap_or("functions");
     let closing = format!(
-        "Wrote {} ({}). Next: coreglass report{argument} --view functions",
+        "Wrote {} ({}). Next: coreglass report{argument} --view {view}",
         shown_as.display(),
         size(path.metadata()?.len())
     );

@@ -6,17 +6,22 @@ use std::process::ExitCode;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
-use coreglass_model::units::parse_duration;
-use coreglass_sampler::{Method, Options};
+use coreglass_model::units::{MILLISECOND, parse_duration};
+use coreglass_sampler::{Allocations, Memory, Method, Options};
 use coreglass_session::Target;
 
 use super::DEFAULT_RECORDING;
 use super::capture::{Capture, not_a_dash};
 
+const DEFAULT_INTERVAL_NS: u64 = 500 * MILLISECOND;
+const SHORTEST_INTERVAL_NS: u64 = 10 * MILLISECOND;
+
 const EXAMPLES: &str = "\
 Examples:
   coreglass record -- make -j8
   coreglass record -p 4242 --duration 10s
+  coreglass record --memory -- ./server
+  coreglass record --working-set -p 4242
   sudo coreglass record --all --duration 5s
 
 It exits with the command's status (128 + signal), or with 125 if coreglass itself fails, 126 if
@@ -64,6 +69,40 @@ pub struct Arguments {
     /// Print no summary
     #[arg(short, long)]
     quiet: bool,
+    /// Record which data is loaded and stored, for the memory and sharing views
+    #[arg(long, help_heading = "Memory")]
+    memory: bool,
+    /// Where hardware samples loads, take only those this slow [default: 30 on Intel, else all]
+    #[arg(long, help_heading = "Memory", value_name = "CYCLES", requires = "memory")]
+    min_latency: Option<u32>,
+    /// Which of a command's heap blocks to follow [default: sampled]
+    #[arg(long, help_heading = "Memory", value_enum, value_name = "WHICH", requires = "memory")]
+    allocations: Option<Blocks>,
+    /// Count the pages that are touched; SIGUSR1 to coreglass prints the count and resets it
+    #[arg(long, help_heading = "Memory", conflicts_with = "all")]
+    working_set: bool,
+    /// How often to count them [default: 500ms]
+    #[arg(long, help_heading = "Memory", value_name = "TIME", requires = "working_set", value_parser = parse_interval)]
+    interval: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Blocks {
+    /// All, but small ones are sampled while a thread allocates very often
+    Sampled,
+    /// All, whatever that costs
+    All,
+    /// None, so that nothing is loaded into the command
+    None,
+}
+
+fn parse_interval(text: &str) -> Result<u64, String> {
+    let interval_ns = parse_duration(text)?;
+    if interval_ns < SHORTEST_INTERVAL_NS {
+        Err("counting takes time too, so an interval is at least 10ms".into())
+    } else {
+        Ok(interval_ns)
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -92,6 +131,11 @@ impl Arguments {
             Sampler::Timer => Method::Timer,
             Sampler::Ptrace => Method::Ptrace,
         };
+        let allocations = match self.allocations {
+            None | Some(Blocks::Sampled) => Allocations::Sampled,
+            Some(Blocks::All) => Allocations::All,
+            Some(Blocks::None) => Allocations::None,
+        };
         Options {
             target,
             method,
@@ -99,6 +143,10 @@ impl Arguments {
             delay_ns: self.delay.unwrap_or(0),
             duration_ns: self.duration,
             off_cpu: !self.no_off_cpu,
+            memory: self.memory.then_some(Memory { min_latency: self.min_latency, allocations }),
+            working_set_interval_ns: self
+                .working_set
+                .then(|| self.interval.unwrap_or(DEFAULT_INTERVAL_NS)),
         }
     }
 }

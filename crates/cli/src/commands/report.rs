@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coreglass_analysis::mix::Grouping;
-use coreglass_analysis::{FunctionKey, OffCpuKey, View};
+use coreglass_analysis::{FunctionKey, MemoryKey, OffCpuKey, SharingKey, View, WorkingSetKey};
 use coreglass_render::text::Screen;
 use coreglass_render::{csv, json, text};
 
@@ -20,6 +20,7 @@ Examples:
   coreglass report --view functions --by line
   coreglass report --view mix --by mnemonic --function deflate
   coreglass report --view callers --function malloc
+  coreglass report --view memory --by line
   coreglass report perf.data --view functions --format csv";
 
 #[derive(Args)]
@@ -63,6 +64,13 @@ enum ViewName {
     Calls,
     /// From a trace: where threads stopped or crashed, and the calls before that
     LastCalls,
+    /// From --memory: which data was waited on, by object, function, line, thread, level,
+    /// thread-level, node, page, sample or controller
+    Memory,
+    /// From record --memory: cache lines that threads fight over, by line or offset
+    Sharing,
+    /// From record --working-set: pages touched, by region or interval
+    WorkingSet,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -90,6 +98,26 @@ impl ViewName {
                 ("thread", View::OffCpu(OffCpuKey::Thread)),
                 ("stack", View::OffCpu(OffCpuKey::Stack)),
             ],
+            Self::Memory => &[
+                ("object", View::Memory(MemoryKey::Object)),
+                ("function", View::Memory(MemoryKey::Function)),
+                ("line", View::Memory(MemoryKey::Line)),
+                ("thread", View::Memory(MemoryKey::Thread)),
+                ("level", View::Memory(MemoryKey::Level)),
+                ("thread-level", View::Memory(MemoryKey::ThreadLevel)),
+                ("node", View::Memory(MemoryKey::Node)),
+                ("page", View::Memory(MemoryKey::Page)),
+                ("sample", View::Memory(MemoryKey::Sample)),
+                ("controller", View::Memory(MemoryKey::Controller)),
+            ],
+            Self::Sharing => &[
+                ("line", View::Sharing(SharingKey::Line)),
+                ("offset", View::Sharing(SharingKey::Offset)),
+            ],
+            Self::WorkingSet => &[
+                ("region", View::WorkingSet(WorkingSetKey::Region)),
+                ("interval", View::WorkingSet(WorkingSetKey::Interval)),
+            ],
             Self::Mix => &[
                 ("class", View::Mix(Grouping::Class)),
                 ("width", View::Mix(Grouping::Width)),
@@ -112,9 +140,9 @@ impl Arguments {
                 Err(wrong_call("--view callers needs --function NAME"))
             }
             Some(&(_, view)) => Ok(view),
-            None if keys.len() == 1 => {
-                Err(wrong_call("--by goes with --view functions, off-cpu or mix"))
-            }
+            None if keys.len() == 1 => Err(wrong_call(
+                "--by goes with --view functions, off-cpu, mix, memory, sharing or working-set",
+            )),
             None => {
                 let names: Vec<_> = keys.iter().map(|&(key, _)| key).collect();
                 Err(wrong_call(&format!("for this view, --by takes one of: {}", names.join(", "))))

@@ -1,9 +1,11 @@
 //! AArch64, through disarm64.
 
+mod effect;
 mod mnemonics;
 
 use disarm64::{Insn, InsnOpcode};
 use disarm64_defn::{InsnClass, InsnOperandClass, InsnOperandKind, InsnOperandQualifier};
+pub(crate) use effect::effect;
 
 use crate::{Category, Class, Flow, Instruction, Width};
 

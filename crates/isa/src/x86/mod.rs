@@ -1,8 +1,11 @@
 //! x86, through iced-x86.
 
+mod effect;
 mod idioms;
 mod mnemonics;
 
+pub(crate) use effect::effect;
+pub use effect::reads_and_writes;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 pub use idioms::frame_pointer_offset;
 pub(crate) use idioms::plt_slot;

@@ -83,6 +83,7 @@ pub mod flag {
     pub const TASK: u64 = 1 << 13;
     pub const WATERMARK: u64 = 1 << 14;
     pub const PRECISE_SHIFT: u32 = 15;
+    pub const MMAP_DATA: u64 = 1 << 17;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const EXCLUDE_GUEST: u64 = 1 << 20;
     pub const EXCLUDE_CALLCHAIN_KERNEL: u64 = 1 << 21;
@@ -108,7 +109,13 @@ pub mod sample {
     pub const BRANCH_STACK: u64 = 1 << 11;
     pub const REGS_USER: u64 = 1 << 12;
     pub const STACK_USER: u64 = 1 << 13;
+    pub const WEIGHT: u64 = 1 << 14;
+    pub const DATA_SRC: u64 = 1 << 15;
     pub const IDENTIFIER: u64 = 1 << 16;
+    pub const TRANSACTION: u64 = 1 << 17;
+    pub const REGS_INTR: u64 = 1 << 18;
+    pub const PHYS_ADDR: u64 = 1 << 19;
+    pub const WEIGHT_STRUCT: u64 = 1 << 24;
 }
 
 pub mod branch {
@@ -134,6 +141,8 @@ pub mod record {
     pub const FORK: u32 = 7;
     pub const SAMPLE: u32 = 9;
     pub const MMAP2: u32 = 10;
+    pub const AUX: u32 = 11;
+    pub const ITRACE_START: u32 = 12;
     pub const LOST_SAMPLES: u32 = 13;
     pub const SWITCH: u32 = 14;
     pub const SWITCH_CPU_WIDE: u32 = 15;
@@ -161,6 +170,23 @@ pub mod context {
     pub const KERNEL: u64 = -128i64 as u64;
     pub const USER: u64 = -512i64 as u64;
     pub const MAX: u64 = -4095i64 as u64;
+}
+
+/// Flags of an AUX record.
+pub mod aux {
+    pub const TRUNCATED: u64 = 1;
+}
+
+/// Offsets in a ring's first page, `perf_event_mmap_page`.
+pub mod control {
+    pub const DATA_HEAD: usize = 1024;
+    pub const DATA_TAIL: usize = 1032;
+    pub const DATA_OFFSET: usize = 1040;
+    pub const DATA_SIZE: usize = 1048;
+    pub const AUX_HEAD: usize = 1056;
+    pub const AUX_TAIL: usize = 1064;
+    pub const AUX_OFFSET: usize = 1072;
+    pub const AUX_SIZE: usize = 1080;
 }
 
 pub const REGS_ABI_64: u64 = 2;

@@ -34,6 +34,17 @@ pub struct PerfEvent(File);
 impl PerfEvent {
     /// Opens an event on one CPU, or on whichever the thread runs on.
     pub fn open(attr: &Attr, scope: Scope, cpu: Option<u32>) -> io::Result<Self> {
+        Self::open_under(None, attr, scope, cpu)
+    }
+
+    /// As [`Self::open`], in the group of `leader` if there is one.
+    pub fn open_under(
+        leader: Option<&Self>,
+        attr: &Attr,
+        scope: Scope,
+        cpu: Option<u32>,
+    ) -> io::Result<Self> {
+        let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         let mut attr = Attr { size: size_of::<Attr>() as u32, ..*attr };
         let (pid, flags) = match scope {
             Scope::Caller => (0, FLAG_FD_CLOEXEC),
@@ -44,7 +55,7 @@ impl PerfEvent {
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         // SAFETY: `attr` is writable and as large as its `size` field says.
         let fd = checked(unsafe {
-            libc::syscall(libc::SYS_perf_event_open, &raw mut attr, pid, cpu, -1, flags)
+            libc::syscall(libc::SYS_perf_event_open, &raw mut attr, pid, cpu, group, flags)
         })?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(Self(unsafe { File::from_raw_fd(fd as RawFd) }))

@@ -7,15 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::PerfEvent;
+use super::abi::control::{AUX_HEAD, AUX_OFFSET, AUX_SIZE, AUX_TAIL, DATA_HEAD, DATA_TAIL};
 use super::abi::record::HEADER_SIZE;
-
-/// Offsets of `data_head` and `data_tail` in the control page.
-const HEAD: usize = 1024;
-const TAIL: usize = 1032;
 
 /// An event with its mapped ring. The kernel drops new records rather than overwrite unread ones.
 pub struct Ring {
     event: PerfEvent,
+    /// Where hardware writes a trace of its own.
+    aux: Option<MmapRaw>,
     mapping: MmapRaw,
     size: usize,
     /// Holds a record that wraps round the end.
@@ -27,7 +26,40 @@ impl Ring {
     pub fn map(event: PerfEvent, size: usize) -> io::Result<Self> {
         let length = size + crate::system::page_size();
         let mapping = MmapOptions::new().len(length).map_raw(event.as_fd().as_raw_fd())?;
-        Ok(Self { event, mapping, size, joined: Vec::new() })
+        Ok(Self { event, aux: None, mapping, size, joined: Vec::new() })
+    }
+
+    /// Adds an AUX area of `size` bytes, which must be a power of two and at least two pages.
+    pub fn with_aux(mut self, size: usize) -> io::Result<Self> {
+        let offset = self.mapping.len() as u64;
+        self.control(AUX_OFFSET).store(offset, Ordering::Release);
+        self.control(AUX_SIZE).store(size as u64, Ordering::Release);
+        let descriptor = self.event.as_fd().as_raw_fd();
+        self.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(descriptor)?);
+        Ok(self)
+    }
+
+    /// The event that it belongs to.
+    pub fn event(&self) -> &PerfEvent {
+        &self.event
+    }
+
+    /// Takes what waits in the AUX area, if there is one.
+    pub fn take_aux(&mut self) -> Vec<u8> {
+        let Some(aux) = &self.aux else { return Vec::new() };
+        let head = self.control(AUX_HEAD).load(Ordering::Acquire);
+        let tail = self.control(AUX_TAIL).load(Ordering::Relaxed);
+        let (offset, length) =
+            (tail as usize % aux.len(), (head.wrapping_sub(tail) as usize).min(aux.len()));
+        let before_end = length.min(aux.len() - offset);
+        // SAFETY: both ranges are inside the area, and between the tail and the head, which the
+        // hardware leaves alone until the tail has passed them.
+        let bytes = unsafe {
+            let first = std::slice::from_raw_parts(aux.as_ptr().add(offset), before_end);
+            [first, std::slice::from_raw_parts(aux.as_ptr(), length - before_end)].concat()
+        };
+        self.control(AUX_TAIL).store(head, Ordering::Release);
+        bytes
     }
 
     /// How many bytes of records it holds at most.
@@ -38,8 +70,8 @@ impl Ring {
     /// Passes on each waiting record, header included, and gives how many bytes were waiting.
     pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> usize {
         let mut joined = std::mem::take(&mut self.joined);
-        let head = self.control(HEAD).load(Ordering::Acquire);
-        let first = self.control(TAIL).load(Ordering::Relaxed);
+        let head = self.control(DATA_HEAD).load(Ordering::Acquire);
+        let first = self.control(DATA_TAIL).load(Ordering::Relaxed);
         let mut tail = first;
         while tail < head {
             // Records are 8-byte aligned, so a header never wraps.
@@ -60,15 +92,15 @@ impl Ring {
             }
             tail += length as u64;
             // Freed one by one, because this thread may lose the CPU for long at any point.
-            self.control(TAIL).store(tail, Ordering::Release);
+            self.control(DATA_TAIL).store(tail, Ordering::Release);
         }
-        self.control(TAIL).store(head, Ordering::Release);
+        self.control(DATA_TAIL).store(head, Ordering::Release);
         self.joined = joined;
         (head - first) as usize
     }
 
     fn control(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both offsets are aligned and inside the control page, which lives as long as
+        // SAFETY: all offsets are aligned and inside the control page, which lives as long as
         // `self`, and the kernel accesses these words atomically.
         unsafe { AtomicU64::from_ptr(self.mapping.as_mut_ptr().add(offset).cast()) }
     }

@@ -8,11 +8,16 @@
 
 mod code;
 mod flow;
+mod memory;
 mod run;
 mod sample;
 
 pub use code::{Arch, Code, Function, Module, ModuleKind, NameOrigin, SourceMap, Text};
 pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Tracing};
+pub use memory::{
+    Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
+    Topology, Touched, TouchedRegion, Traffic,
+};
 pub use run::{Finish, Loss, LossCause, Notice, Progress, Session, Thread, WaitMethod};
 pub use sample::{Counted, Cut, Mechanism, Sample, Source, Stack, Wait};
 
@@ -77,4 +82,10 @@ events! {
     19 => Mapped,
     20 => Content,
     21 => Ending,
+    22 => Object,
+    23 => Topology,
+    24 => Caches,
+    25 => Simulated,
+    26 => Touched,
+    27 => Traffic,
 }

@@ -2,6 +2,8 @@
 
 use prost::{Enumeration, Message};
 
+use super::Access;
+
 /// Something that triggers samples, such as a timer or a hardware counter.
 #[derive(Clone, PartialEq, Message)]
 pub struct Source {
@@ -108,6 +110,9 @@ pub struct Sample {
     /// The CPU.
     #[prost(uint32, optional, tag = 10)]
     pub cpu: Option<u32>,
+    /// The data that it was busy with, in a recording of memory.
+    #[prost(message, optional, tag = 11)]
+    pub access: Option<Access>,
 }
 
 /// A span in which a thread was off the CPU.

@@ -1,11 +1,12 @@
 //! Follows processes through their records, in time order, and writes what it sees as events.
 
+mod accesses;
+mod allocations;
 mod files;
 mod jit;
 mod modules;
 mod output;
 mod samples;
-mod stacks;
 mod tasks;
 mod waits;
 
@@ -13,6 +14,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+pub use accesses::{MemoryOptions, Placement};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::event::{Arch, Event, Loss, Notice};
 use coreglass_symbols::describe::Worker;
@@ -85,6 +87,7 @@ pub struct Converter {
     output: Output,
     describer: Worker,
     stack_needs: Vec<u64>,
+    memory: Option<accesses::Memory>,
     /// The newest record's time.
     now_ns: u64,
 }
@@ -105,6 +108,7 @@ impl Converter {
             waits: waits::Watchlist::default(),
             output: Output::new(start_ns),
             stack_needs: Vec::new(),
+            memory: None,
             now_ns: 0,
         })
     }
@@ -120,6 +124,7 @@ impl Converter {
     pub fn convert(&mut self, Record { time_ns, pid, tid, body }: Record) {
         self.now_ns = self.now_ns.max(time_ns);
         self.output.start_clock(time_ns);
+        self.apply_allocations(time_ns);
         let task = tasks::TaskId { pid, tid };
         match body {
             Body::Sample(sample) => self.sample(time_ns, task, *sample),
@@ -143,6 +148,7 @@ impl Converter {
     /// The events so far. Every record up to `complete_ns` must have been converted.
     pub fn take_events(&mut self, complete_ns: u64) -> Vec<Event> {
         self.now_ns = self.now_ns.max(complete_ns);
+        self.apply_allocations(complete_ns);
         self.announce_long_waits();
         self.forget_the_dead();
         self.modules.sweep(self.now_ns);
@@ -171,6 +177,11 @@ impl Converter {
         self.end_all_waits(end_ns);
         for process in self.tasks.processes.values_mut() {
             process.finish(&self.context, &mut self.output);
+        }
+        if let Some(allocations) =
+            self.memory.as_ref().and_then(|memory| memory.allocations.as_ref())
+        {
+            allocations.notices().for_each(|notice| self.output.push(notice));
         }
         each(self.take_events(end_ns));
         if !self.describer.finish(&mut each) {

@@ -18,7 +18,7 @@ const SWEEP_INTERVAL_NS: u64 = 15 * coreglass_model::units::SECOND;
 
 pub struct LoadedModule {
     pub description: Module,
-    binary: Option<Arc<Binary>>,
+    pub binary: Option<Arc<Binary>>,
     modified: Option<SystemTime>,
 }
 

@@ -4,17 +4,11 @@ use std::sync::Arc;
 
 use coreglass_model::event::{Event, Module};
 use coreglass_symbols::describe::Request;
+pub use coreglass_symbols::stacks::Frame;
+use coreglass_symbols::stacks::StackTree;
 use foldhash::HashSet;
 
 use super::modules::LoadedModule;
-use super::stacks::StackTree;
-
-/// An address in the terms of the recording. Module 0 means that nothing was mapped there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Frame {
-    pub module: u32,
-    pub address: u64,
-}
 
 pub struct Output {
     /// The record time that is zero in the recording.

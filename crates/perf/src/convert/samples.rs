@@ -27,6 +27,7 @@ impl Converter {
         }
         self.add_user_frames(time_ns, task, &addresses, !raw.in_kernel, &mut frames);
         let callers = self.output.stack(&frames[1..]);
+        let access = self.access(task, thread, &raw);
         self.output.push(Sample {
             time_ns: self.output.elapsed(time_ns),
             thread,
@@ -38,6 +39,7 @@ impl Converter {
             cut: cut.into(),
             exact: raw.exact,
             cpu: raw.cpu,
+            access,
         });
     }
 
@@ -106,7 +108,7 @@ impl Converter {
         (addresses, cut)
     }
 
-    fn add_user_frames(
+    pub(super) fn add_user_frames(
         &mut self,
         time_ns: u64,
         task: TaskId,

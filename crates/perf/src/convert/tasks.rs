@@ -8,9 +8,11 @@ use coreglass_linux::files::Root;
 use coreglass_model::event;
 use coreglass_model::units::SECOND;
 use coreglass_symbols::AddressSpace;
+use coreglass_symbols::data::{DataSpace, is_anonymous};
 use coreglass_symbols::unwind::CodeAt;
 use foldhash::HashMap;
 
+use super::allocations::Calls;
 use super::jit::{Jit, Surroundings};
 use super::modules::LoadedModule;
 use super::output::Output;
@@ -67,6 +69,10 @@ pub enum Region {
 pub struct Process {
     /// Shared with the parent until either changes it.
     pub regions: Arc<AddressSpace<Region>>,
+    /// Likewise. It is empty unless memory is followed.
+    pub data: Arc<DataSpace>,
+    pub data_reread_ns: Option<u64>,
+    pub calls: Calls,
     pub root: Arc<Root>,
     pub jit: Option<Box<Jit>>,
     born: Option<SystemTime>,
@@ -160,10 +166,12 @@ impl Converter {
         let name = self.thread(parent).0.description.name.clone();
         if child.pid != parent.pid {
             self.ensure_mapped(time_ns, parent, None);
-            let Process { regions, root, .. } = self.tasks.processes.entry(parent.pid).or_default();
+            let Process { regions, data, root, .. } =
+                self.tasks.processes.entry(parent.pid).or_default();
             let born = self.context.wall_time(time_ns).filter(|_| self.context.is_live());
             let process = Process {
                 regions: regions.clone(),
+                data: data.clone(),
                 root: root.clone(),
                 born,
                 ..Process::default()
@@ -215,12 +223,15 @@ impl Converter {
     }
 
     pub(super) fn map(&mut self, time_ns: u64, task: TaskId, map: &Map) {
-        const NO_FILE: [&str; 6] =
-            ["//anon", "[anon", "[heap", "[stack", "/dev/zero", "/anon_hugepage"];
+        const NO_FILE: [&str; 3] = ["[anon", "[heap", "[stack"];
         // A process that is first heard of by a new mapping has older ones too.
         if !self.tasks.processes.contains_key(&task.pid) {
             self.thread(task);
             self.ensure_mapped(time_ns, task, None);
+        }
+        self.map_data(task, map);
+        if !map.executable {
+            return;
         }
         let process = self.tasks.processes.entry(task.pid).or_default();
         let path = map.file.path.to_string_lossy();
@@ -229,7 +240,7 @@ impl Converter {
             return process.jit(&self.context, task).add_dump(map.file.path.clone());
         }
         let mut region = Region::Generated;
-        if !path.is_empty() && !NO_FILE.iter().any(|prefix| path.starts_with(prefix)) {
+        if !is_anonymous(&path) && !NO_FILE.iter().any(|prefix| path.starts_with(prefix)) {
             let module = self.modules.load(
                 &self.context,
                 &mut self.output,
@@ -237,6 +248,9 @@ impl Converter {
                 &mut process.root,
             );
             self.modules.touch(&module);
+            if let Some(binary) = module.binary.as_ref().filter(|_| self.memory.is_some()) {
+                Arc::make_mut(&mut process.data).load(binary, map.start, map.offset);
+            }
             // .NET and others generate code into a memfd, but a memfd may also hold a program.
             if module.is_readable() || !path.starts_with("/memfd:") {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };

@@ -1,14 +1,17 @@
 //! Decodes the kernel's records, whose layout depends on the event that wrote them.
 
 mod sample;
+mod spe;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use coreglass_linux::perf::abi::{Attr, flag, misc, record as kind, sample as field};
+use coreglass_linux::perf::abi::{Attr, aux, flag, misc, record as kind, sample as field};
 use coreglass_model::bytes::Cursor;
 use coreglass_model::event::{Arch, LossCause};
 use foldhash::HashMap;
+use spe::Occupancy;
+pub use spe::Packets as SpePackets;
 
 use crate::record::{Body, FileIdentity, Map, Record};
 
@@ -38,12 +41,32 @@ pub struct Decoder {
     layout_of_id: HashMap<u64, usize>,
     /// Stands in for the time of records that have none.
     latest_ns: u64,
+    /// It is kept only where there is SPE.
+    occupancy: Option<Occupancy>,
 }
 
 impl Decoder {
     /// Starts with no events.
     pub fn new(arch: Arch) -> Self {
-        Self { arch, layouts: Vec::new(), layout_of_id: HashMap::default(), latest_ns: 0 }
+        Self {
+            arch,
+            layouts: Vec::new(),
+            layout_of_id: HashMap::default(),
+            latest_ns: 0,
+            occupancy: None,
+        }
+    }
+
+    /// Readies it for [`Self::decode_spe`], from before the first record.
+    pub fn expect_spe(&mut self) {
+        self.occupancy.get_or_insert_default();
+    }
+
+    /// Passes on SPE's records as samples. The kernel's records of their time must have been decoded.
+    pub fn decode_spe(&self, packets: &SpePackets, visit: impl FnMut(Record)) {
+        if let Some(occupancy) = &self.occupancy {
+            occupancy.decode(packets, self.latest_ns, visit);
+        }
     }
 
     /// Adds an event whose samples belong to `source`, and gives its index.
@@ -74,7 +97,7 @@ impl Decoder {
         decoded
     }
 
-    fn try_decode(&self, bytes: &[u8]) -> Option<Decoded> {
+    fn try_decode(&mut self, bytes: &[u8]) -> Option<Decoded> {
         let mut fields = Cursor(bytes);
         let (record_kind, flags, _size) = (fields.u32()?, fields.u16()?, fields.u16()?);
         if !(1..=kind::LAST_KNOWN).contains(&record_kind) {
@@ -85,15 +108,23 @@ impl Decoder {
             return sample::decode(layout, self.arch, event_id, flags, fields).map(Decoded::Record);
         }
         let mut record = Record { time_ns: self.latest_ns, pid: 0, tid: 0, body: Body::Exit };
-        read_trailer(&layout.attr, &mut fields, &mut record)?;
+        let cpu = read_trailer(&layout.attr, &mut fields, &mut record)?;
+        if let (Some(occupancy), Some(cpu)) = (&mut self.occupancy, cpu) {
+            match record_kind {
+                kind::AUX | kind::ITRACE_START => {
+                    occupancy.note_turn(cpu, &record, record_kind != kind::AUX)
+                }
+                kind::SWITCH | kind::SWITCH_CPU_WIDE => {
+                    occupancy.note_turn(cpu, &record, flags & misc::SWITCH_OUT == 0)
+                }
+                _ => {}
+            }
+        }
         let lost = |count, cause| Body::Lost { count, cause };
         record.body = match record_kind {
             kind::MMAP | kind::MMAP2 => {
                 (record.pid, record.tid) = (fields.u32()?, fields.u32()?);
-                match read_map(record_kind, flags, fields)? {
-                    (map, true) => Body::Map(Box::new(map)),
-                    (_, false) => return Some(Decoded::Ignored),
-                }
+                Body::Map(Box::new(read_map(record_kind, flags, fields)?))
             }
             kind::COMM => {
                 (record.pid, record.tid) = (fields.u32()?, fields.u32()?);
@@ -120,8 +151,18 @@ impl Decoder {
             kind::LOST_SAMPLES if record.time_ns == 0 => return Some(Decoded::Ignored),
             kind::LOST_SAMPLES => lost(fields.u64()?, LossCause::Hardware),
             kind::THROTTLE => lost(1, LossCause::Throttled),
+            kind::AUX
+                if self.occupancy.is_some() && fields.u64s(3)?.last()? & aux::TRUNCATED != 0 =>
+            {
+                lost(1, LossCause::Hardware)
+            }
             _ => return Some(Decoded::Ignored),
         };
+        if let (Some(occupancy), Body::Name { .. } | Body::Fork { .. }) =
+            (&mut self.occupancy, &record.body)
+        {
+            occupancy.note_thread(&record);
+        }
         Some(Decoded::Record(record))
     }
 
@@ -147,7 +188,8 @@ impl Decoder {
 }
 
 /// Takes the thread and time from the end of a record that is not a sample, and cuts that end off.
-fn read_trailer(attr: &Attr, fields: &mut Cursor, record: &mut Record) -> Option<()> {
+/// Gives the CPU, if that is there.
+fn read_trailer(attr: &Attr, fields: &mut Cursor, record: &mut Record) -> Option<Option<u32>> {
     const IN_TRAILER: u64 =
         field::TID | field::TIME | field::ID | field::STREAM_ID | field::CPU | field::IDENTIFIER;
     let present = if attr.has(flag::SAMPLE_ID_ALL) { attr.sample_type & IN_TRAILER } else { 0 };
@@ -160,16 +202,16 @@ fn read_trailer(attr: &Attr, fields: &mut Cursor, record: &mut Record) -> Option
     if present & field::TIME != 0 {
         record.time_ns = trailer.u64()?;
     }
+    trailer.u64s((present & (field::ID | field::STREAM_ID)).count_ones().into()).map(drop)?;
     fields.0 = body;
-    Some(())
+    Some(trailer.u32().filter(|_| present & field::CPU != 0))
 }
 
-/// The mapping, and whether it is executable.
-fn read_map(record_kind: u32, flags: u16, mut fields: Cursor) -> Option<(Map, bool)> {
+fn read_map(record_kind: u32, flags: u16, mut fields: Cursor) -> Option<Map> {
     let (start, length, offset) = (fields.u64()?, fields.u64()?, fields.u64()?);
     let in_kernel = flags & misc::CPUMODE_MASK == misc::KERNEL;
     let mut file = FileIdentity::default();
-    let mut executable = flags & misc::MMAP_DATA == 0;
+    let (mut executable, mut accessible) = (flags & misc::MMAP_DATA == 0, true);
     if record_kind == kind::MMAP2 {
         let identity = fields.take(24)?;
         if flags & misc::MMAP_BUILD_ID != 0 {
@@ -180,7 +222,16 @@ fn read_map(record_kind: u32, flags: u16, mut fields: Cursor) -> Option<(Map, bo
         // Kernels before 3.16 had no protection field, and perf left it zero in made-up records.
         let (protection, _flags) = (fields.u32()?, fields.u32()?);
         executable &= protection == 0 || protection & PROT_EXEC != 0 || in_kernel;
+        accessible = protection != 0 || executable;
     }
     file.path = OsStr::from_bytes(fields.until_nul()).into();
-    Some((Map { start, end: start.saturating_add(length), offset, file, in_kernel }, executable))
+    Some(Map {
+        start,
+        end: start.saturating_add(length),
+        offset,
+        file,
+        in_kernel,
+        executable,
+        accessible,
+    })
 }

@@ -3,12 +3,13 @@
 use coreglass_linux::perf::abi::{
     Attr, REGS_ABI_64, branch, context, flag, format, misc, sample as field,
 };
+use coreglass_memory::DataSource;
 use coreglass_model::bytes::Cursor;
 use coreglass_model::event::{Arch, Cut};
 use coreglass_symbols::unwind::{Registers, Snapshot};
 
 use super::Layout;
-use crate::record::{Body, RawSample, Record};
+use crate::record::{Body, RawAccess, RawSample, Record};
 
 pub fn decode(
     layout: &Layout,
@@ -24,7 +25,8 @@ pub fn decode(
     let address = word(field::IP)?;
     let ids = word(field::TID)?.unwrap_or(0);
     let time_ns = word(field::TIME)?.unwrap_or(0);
-    for unused in [field::ADDR, field::ID, field::STREAM_ID] {
+    let data_address = word(field::ADDR)?;
+    for unused in [field::ID, field::STREAM_ID] {
         word(unused)?;
     }
     let cpu = word(field::CPU)?.map(|cpu| cpu as u32);
@@ -71,7 +73,28 @@ pub fn decode(
         sample.snapshot =
             registers.map(|registers| Snapshot { registers, stack: stack.to_vec(), stopped_early });
     }
+    if let Some(address) = data_address.filter(|_| has(field::DATA_SRC)) {
+        sample.access = Some(read_access(attr, address, &mut fields)?);
+    }
     Some(Record { time_ns, pid: ids as u32, tid: (ids >> 32) as u32, body: Body::Sample(sample) })
+}
+
+fn read_access(attr: &Attr, address: u64, fields: &mut Cursor) -> Option<RawAccess> {
+    let has = |wanted| attr.sample_type & wanted != 0;
+    let word = |fields: &mut Cursor, wanted| if has(wanted) { fields.u64() } else { Some(0) };
+    // The upper half of the newer field has the instruction's latencies.
+    let latency_cycles = word(fields, field::WEIGHT | field::WEIGHT_STRUCT)? as u32;
+    let source = DataSource(fields.u64()?);
+    word(fields, field::TRANSACTION)?;
+    if word(fields, field::REGS_INTR)? != 0 {
+        fields.u64s(attr.sample_regs_intr.count_ones().into()).map(drop)?;
+    }
+    Some(RawAccess {
+        address,
+        source,
+        latency_cycles,
+        physical_address: word(fields, field::PHYS_ADDR)?,
+    })
 }
 
 fn skip_counts(attr: &Attr, fields: &mut Cursor) -> Option<()> {

@@ -4,12 +4,15 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use coreglass_linux::perf::abi::{Attr, misc};
+use coreglass_linux::perf::abi::{Attr, misc, sample};
+use coreglass_memory::spe::{Clock, has_common_sources};
 use coreglass_model::bytes::Cursor;
-use coreglass_model::event::{Arch, Session};
+use coreglass_model::event::{Arch, Node, Session};
 use foldhash::HashMap;
 
-use crate::Decoder;
+use super::numa;
+use crate::convert::Placement;
+use crate::{Decoder, SpePackets};
 
 /// Events past this many are taken for damage.
 pub const MAX_EVENTS: usize = 1 << 14;
@@ -23,11 +26,25 @@ pub mod feature {
     pub const VERSION: u64 = 5;
     pub const ARCH: u64 = 6;
     pub const CPU: u64 = 8;
+    pub const CPU_ID: u64 = 9;
     pub const COMMAND_LINE: u64 = 11;
     pub const EVENT_NAMES: u64 = 12;
+    pub const NODES: u64 = 14;
+    pub const MEMORY_BLOCKS: u64 = 22;
     pub const DIRECTORY: u64 = 24;
-    pub const USED: [u64; 8] =
-        [BUILD_IDS, HOST, KERNEL, VERSION, ARCH, CPU, COMMAND_LINE, EVENT_NAMES];
+    pub const USED: [u64; 11] = [
+        BUILD_IDS,
+        HOST,
+        KERNEL,
+        VERSION,
+        ARCH,
+        CPU,
+        CPU_ID,
+        COMMAND_LINE,
+        EVENT_NAMES,
+        NODES,
+        MEMORY_BLOCKS,
+    ];
 }
 
 pub struct Metadata {
@@ -36,6 +53,13 @@ pub struct Metadata {
     pub events: Vec<(Attr, Option<String>)>,
     pub decoder: Decoder,
     pub build_ids: HashMap<PathBuf, Vec<u8>>,
+    pub nodes: Vec<Node>,
+    pub placement: Placement,
+    /// The type of the PMU, if the file's hardware trace is SPE's.
+    spe_kind: Option<u32>,
+    clock: Option<Clock>,
+    /// Arm's `MIDR_EL1`.
+    cpu_id: Option<u64>,
 }
 
 impl Default for Metadata {
@@ -49,6 +73,11 @@ impl Default for Metadata {
             events: Vec::new(),
             decoder: Decoder::new(Arch::host()),
             build_ids: HashMap::default(),
+            nodes: Vec::new(),
+            placement: Placement::Unknown,
+            spe_kind: None,
+            clock: None,
+            cpu_id: None,
         }
     }
 }
@@ -80,6 +109,46 @@ impl Metadata {
         Some(())
     }
 
+    pub fn read_trace_info(&mut self, mut body: Cursor) -> Option<()> {
+        const ARM_SPE: u32 = 4;
+        body.u64().filter(|&kind| kind as u32 == ARM_SPE)?;
+        let words: Vec<u64> = body.u64s(body.0.len() as u64 / 8)?.collect();
+        // The first layout has two words, and the second starts with its version and size.
+        self.spe_kind = Some(*words.get(if words.len() == 2 { 0 } else { 2 })? as u32);
+        self.decoder.expect_spe();
+        Some(())
+    }
+
+    pub fn read_clock(&mut self, mut body: Cursor) -> Option<()> {
+        let (shift, multiplier, zero) = (body.u64()? as u32, body.u64()?, body.u64()?);
+        let short = body.u64().zip(body.u64()).filter(|_| body.0.get(1) == Some(&1));
+        self.clock = Some(Clock { zero, multiplier, shift, short });
+        Some(())
+    }
+
+    /// Whether any event can have samples of loads and stores.
+    pub fn has_memory(&self) -> bool {
+        self.spe_kind.is_some()
+            || self.events.iter().any(|(attr, _)| attr.sample_type & sample::DATA_SRC != 0)
+    }
+
+    /// Describes the data that follows a trace record, if it is SPE's. Its bytes are left empty.
+    pub fn spe_packets(&self, mut body: Cursor) -> Option<SpePackets<'static>> {
+        let is_spe = |(attr, _): &(Attr, _)| Some(attr.kind) == self.spe_kind;
+        let index = self.events.iter().position(is_spe)?;
+        let (_size_offset_and_reference, _queue) = (body.take(24)?, body.u32()?);
+        let mut id = || body.u32().filter(|&id| id != u32::MAX);
+        Some(SpePackets {
+            bytes: &[],
+            source: index as u32 + 1,
+            period: self.events[index].0.period,
+            tid: id(),
+            cpu: id(),
+            clock: self.clock,
+            has_common_sources: self.cpu_id.is_some_and(has_common_sources),
+        })
+    }
+
     /// Gives `None` if the feature is one that we use and is malformed.
     pub fn read_feature(&mut self, number: u64, mut body: Cursor) -> Option<()> {
         match number {
@@ -92,6 +161,13 @@ impl Metadata {
             }
             feature::ARCH => self.decoder.arch = Arch::from_machine(&text(&mut body)?),
             feature::CPU => self.session.cpu = text(&mut body)?,
+            feature::CPU_ID => {
+                let id = text(&mut body)?;
+                self.cpu_id =
+                    id.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+            }
+            feature::NODES => self.nodes = numa::read_nodes(&mut body)?,
+            feature::MEMORY_BLOCKS => self.placement = numa::read_blocks(&mut body)?,
             feature::COMMAND_LINE => {
                 let words: Option<Vec<_>> =
                     (0..body.u32()?.min(256)).map(|_| text(&mut body)).collect();

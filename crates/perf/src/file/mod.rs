@@ -2,6 +2,7 @@
 
 mod header;
 mod metadata;
+mod numa;
 mod stream;
 
 use std::io::{self, BufReader, Read, Seek};
@@ -11,18 +12,20 @@ use std::time::SystemTime;
 use coreglass_linux::perf::abi::{flag, record::HEADER_SIZE};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::Cursor;
-use coreglass_model::event::{Event, Finish, Notice, Session, WaitMethod};
+use coreglass_model::event::{Event, Finish, Notice, Session, Topology, WaitMethod};
 use coreglass_model::units::counted;
 use coreglass_symbols::elf::Binary;
 use foldhash::HashSet;
 use metadata::Metadata;
 use stream::{Ending, kind};
 
-use crate::convert::{Converter, FileOrigin, Origin};
+use crate::convert::{Converter, FileOrigin, MemoryOptions, Origin, Placement};
 use crate::record::{Body, Record};
-use crate::{Decoded, Sorter, describe_event};
+use crate::{Decoded, Sorter, SpePackets, describe_event};
 
 const CLOCK_MONOTONIC: i32 = 1;
+/// Of one piece of a hardware trace only so much is decoded. perf writes a few megabytes at most.
+const MAX_TRACE_PIECE: u64 = 256 << 20;
 
 /// Whether these first bytes are those of some sort of perf.data file.
 pub fn is_perf_data(start: &[u8]) -> bool {
@@ -80,7 +83,9 @@ pub fn import(
         write,
     };
     let data = header::read(&mut input, &mut importer.metadata)?;
-    let ending = stream::for_each_record(input.take(data.size), |record| importer.take(record))?;
+    let ending = stream::for_each_record(input.take(data.size), |record, attached| {
+        importer.take(record, attached)
+    })?;
     if importer.metadata.events.is_empty() {
         return Err(ImportError::Damaged("it describes no events"));
     }
@@ -105,7 +110,7 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
-    fn take(&mut self, bytes: &[u8]) -> io::Result<()> {
+    fn take(&mut self, bytes: &[u8], attached: &mut dyn Read) -> io::Result<()> {
         let mut body = Cursor(&bytes[HEADER_SIZE..]);
         match Cursor(bytes).u32().unwrap_or(0) {
             kind::ATTR => drop(self.metadata.read_attr_record(body)),
@@ -125,9 +130,9 @@ impl Importer<'_> {
                 let ready = self.sorter.end_round();
                 self.convert(ready)?;
             }
-            kind::AUXTRACE => {
-                self.trace_bytes = self.trace_bytes.saturating_add(body.u64().unwrap_or(0))
-            }
+            kind::AUXTRACE_INFO => drop(self.metadata.read_trace_info(body)),
+            kind::TIME_CONV => drop(self.metadata.read_clock(body)),
+            kind::AUXTRACE => self.take_trace(body, attached)?,
             other if (kind::ATTR..=kind::LAST_KNOWN).contains(&other) => {}
             _ => match self.metadata.decoder.decode(bytes) {
                 Decoded::Record(record) => {
@@ -142,6 +147,19 @@ impl Importer<'_> {
         Ok(())
     }
 
+    fn take_trace(&mut self, mut body: Cursor, attached: &mut dyn Read) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        if let Some(packets) = self.metadata.spe_packets(body) {
+            attached.take(MAX_TRACE_PIECE).read_to_end(&mut bytes)?;
+            let packets = SpePackets { bytes: &bytes, ..packets };
+            self.metadata.decoder.decode_spe(&packets, |record| self.sorter.push(record));
+        }
+        let undecoded = body.u64().unwrap_or(0).saturating_sub(bytes.len() as u64);
+        self.trace_bytes = self.trace_bytes.saturating_add(undecoded);
+        let overflow = self.sorter.relieve();
+        self.convert(overflow)
+    }
+
     fn convert(&mut self, records: Vec<Record>) -> io::Result<()> {
         if records.is_empty() {
             return Ok(());
@@ -153,7 +171,9 @@ impl Importer<'_> {
                 && self.sources.insert(sample.source)
                 && let Some((attr, name)) = self.metadata.events.get(sample.source as usize - 1)
             {
-                (self.write)(&describe_event(sample.source, attr, name.as_deref()).into())?;
+                let source = describe_event(sample.source, attr, name.as_deref());
+                converter.note_source(&source);
+                (self.write)(&source.into())?;
             }
             converter.convert(record);
         }
@@ -183,7 +203,18 @@ impl Importer<'_> {
             monotonic,
         };
         (self.write)(&session.into())?;
-        Converter::new(Origin::File(origin), Procfs::default(), metadata.decoder.arch)
+        let mut converter =
+            Converter::new(Origin::File(origin), Procfs::default(), metadata.decoder.arch)?;
+        if metadata.has_memory() {
+            let nodes = std::mem::take(&mut metadata.nodes);
+            let placement = match &nodes[..] {
+                [only] => Placement::OneNode(only.id),
+                _ => std::mem::take(&mut metadata.placement),
+            };
+            converter.follow_memory(MemoryOptions { placement, ..MemoryOptions::default() });
+            (self.write)(&Topology { nodes, ..Topology::default() }.into())?;
+        }
+        Ok(converter)
     }
 
     fn finish(mut self, flaw: Option<&str>) -> io::Result<()> {

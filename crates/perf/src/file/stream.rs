@@ -12,8 +12,10 @@ pub mod kind {
     pub const TRACING_DATA: u32 = 66;
     pub const BUILD_ID: u32 = 67;
     pub const FINISHED_ROUND: u32 = 68;
+    pub const AUXTRACE_INFO: u32 = 70;
     pub const AUXTRACE: u32 = 71;
     pub const EVENT_UPDATE: u32 = 78;
+    pub const TIME_CONV: u32 = 79;
     pub const FEATURE: u32 = 80;
     pub const COMPRESSED: u32 = 81;
     pub const COMPRESSED2: u32 = 83;
@@ -29,10 +31,10 @@ pub enum Ending {
     Damaged,
 }
 
-/// Passes on each record, header included.
+/// Passes on each record, header included, with any data that is attached to it.
 pub fn for_each_record(
     mut input: impl Read,
-    mut visit: impl FnMut(&[u8]) -> io::Result<()>,
+    mut visit: impl FnMut(&[u8], &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<Ending> {
     let mut unpacker = Unpacker { decoder: Decoder::new()?, unpacked: Vec::new() };
     let mut record = Vec::new();
@@ -61,14 +63,15 @@ pub fn for_each_record(
                 _ => return Ok(Ending::Damaged),
             }
         }
-        visit(&record)?;
         // These two are followed by data that their size does not count.
         let attached = match record_kind {
             kind::AUXTRACE => body.u64().unwrap_or(0),
             kind::TRACING_DATA => body.u32().unwrap_or(0).into(),
-            _ => continue,
+            _ => 0,
         };
-        if io::copy(&mut (&mut input).take(attached), &mut io::sink())? < attached {
+        let mut attached = (&mut input).take(attached);
+        visit(&record, &mut attached)?;
+        if attached.limit() > 0 && attached.limit() > io::copy(&mut attached, &mut io::sink())? {
             return Ok(Ending::Cut);
         }
     }
@@ -92,7 +95,7 @@ impl Unpacker {
     fn feed(
         &mut self,
         packed: &[u8],
-        visit: &mut impl FnMut(&[u8]) -> io::Result<()>,
+        visit: &mut impl FnMut(&[u8], &mut dyn Read) -> io::Result<()>,
     ) -> io::Result<bool> {
         let mut input = InBuffer::around(packed);
         loop {
@@ -110,7 +113,7 @@ impl Unpacker {
             while rest.len() >= HEADER_SIZE {
                 let Some((_, size)) = parse_header(rest) else { return Ok(false) };
                 let Some(record) = rest.split_off(..size) else { break };
-                visit(record)?;
+                visit(record, &mut io::empty())?;
             }
             self.unpacked.drain(..self.unpacked.len() - rest.len());
             if input.pos() == packed.len() && !more_may_come {

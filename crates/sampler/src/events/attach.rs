@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use coreglass_linux::perf::abi::{Attr, flag};
-use coreglass_linux::perf::{self, Ring, Scope};
+use coreglass_linux::perf::{self, Scope};
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::units::counted;
@@ -25,15 +25,15 @@ const MAX_PASSES: usize = 6;
 /// An event to open for each thread, cgroup or machine. Its index is that of its layout.
 pub struct Blueprint {
     pub attr: Attr,
+    pub leader: Option<Attr>,
     pub role: Role,
-    pub cpus: Vec<u32>,
+    /// Each CPU that has it, with the ring that it writes to.
+    pub rings: Vec<(u32, RawFd)>,
 }
 
 pub struct Attacher<'a> {
     pub setting: &'a Setting<'a>,
     pub blueprints: &'a [Blueprint],
-    /// Each CPU with its ring.
-    pub rings: Vec<(u32, &'a Ring)>,
     pub descriptors: &'a mut Descriptors,
     pub decoder: &'a mut Decoder,
     pub notices: &'a mut Vec<String>,
@@ -113,15 +113,10 @@ impl Attacher<'_> {
     fn open_all(&mut self, scope: Scope) -> io::Result<()> {
         for (layout, blueprint) in self.blueprints.iter().enumerate() {
             let inherit = if matches!(scope, Scope::Thread(_)) { flag::INHERIT } else { 0 };
-            let attr = Attr { flags: blueprint.attr.flags | inherit, ..blueprint.attr };
-            for &(cpu, ring) in self.rings.iter().filter(|(cpu, _)| blueprint.cpus.contains(cpu)) {
-                let opening = Opening {
-                    attr,
-                    role: blueprint.role,
-                    scope,
-                    cpu,
-                    ring: ring.as_fd().as_raw_fd(),
-                };
+            let inherited = |attr: Attr| Attr { flags: attr.flags | inherit, ..attr };
+            let (attr, leader) = (inherited(blueprint.attr), blueprint.leader.map(inherited));
+            for &(cpu, ring) in &blueprint.rings {
+                let opening = Opening { attr, leader, role: blueprint.role, scope, cpu, ring };
                 self.decoder.add_id(self.descriptors.open(opening)?, layout);
             }
         }

@@ -16,7 +16,8 @@ use coreglass_linux::system;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Context,
-    Instructions,
+    /// Those without stacks: of instructions, and of loads and stores.
+    Precise,
     /// With the stack size of this index. The kernel cannot change the size of an open event, so
     /// there is one for each size and only one of them runs.
     Time(usize),
@@ -25,6 +26,7 @@ pub enum Role {
 #[derive(Clone, Copy)]
 pub struct Opening {
     pub attr: Attr,
+    pub leader: Option<Attr>,
     pub role: Role,
     pub scope: Scope,
     pub cpu: u32,
@@ -55,10 +57,12 @@ impl Descriptors {
     /// Opens an event into its ring, and gives its id.
     pub fn open(&mut self, opening: Opening) -> io::Result<u64> {
         let open = move |table: &mut Table| {
-            let event = PerfEvent::open(&opening.attr, opening.scope, Some(opening.cpu))?;
-            event.redirect_to(opening.ring)?;
+            let Opening { attr, leader, role, scope, cpu, ring } = opening;
+            let (leader, event) =
+                coreglass_memory::events::open(leader.as_ref(), &attr, scope, Some(cpu))?;
+            event.redirect_to(ring)?;
             let id = event.id()?;
-            table.push((opening.role, event));
+            table.extend([event].into_iter().chain(leader).map(|event| (role, event)));
             Ok(id)
         };
         if self.own.len() < self.own_room {

@@ -16,6 +16,7 @@ use coreglass_perf::{Decoded, Decoder, Sorter};
 use super::attach::describe_running;
 use super::descriptors::{Descriptors, Role};
 use super::duplicates::Duplicates;
+use super::spe::Spe;
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline};
 use crate::session::{Capture, Setting};
 use crate::stack_size::{SIZES, StackSizer};
@@ -32,6 +33,7 @@ pub struct PerfCapture<'a> {
     setting: &'a Setting<'a>,
     descriptors: Descriptors,
     rings: Vec<Ring>,
+    spe: Spe,
     decoder: Decoder,
     sorter: Sorter,
     sizer: StackSizer,
@@ -52,6 +54,7 @@ impl<'a> PerfCapture<'a> {
         setting: &'a Setting<'a>,
         descriptors: Descriptors,
         rings: Vec<Ring>,
+        spe: Spe,
         decoder: Decoder,
         sizer: StackSizer,
         duplicates: Duplicates,
@@ -60,6 +63,7 @@ impl<'a> PerfCapture<'a> {
             setting,
             descriptors,
             rings,
+            spe,
             decoder,
             sorter: Sorter::default(),
             sizer,
@@ -100,6 +104,10 @@ impl<'a> PerfCapture<'a> {
             });
             fullness = fullness.max(waiting as f64 / ring.size() as f64);
         }
+        if self.spe.drain(&mut self.decoder, &mut self.sorter) && self.running_size.is_some() {
+            // If it fails, the loss has been recorded all the same.
+            let _ = self.descriptors.set_enabled(Role::Precise, true);
+        }
         if new_threads && let Some(runnable) = self.setting.procfs.runnable_threads() {
             self.sizer.note_crowding((runnable / self.rings.len()) as u64, monotonic_ns());
         }
@@ -111,7 +119,7 @@ impl<'a> PerfCapture<'a> {
         let size = self.sizer.choice();
         self.descriptors.set_enabled(Role::Time(size), true)?;
         match self.running_size.replace(size) {
-            None => self.descriptors.set_enabled(Role::Instructions, true)?,
+            None => self.descriptors.set_enabled(Role::Precise, true)?,
             Some(old) if old != size => self.duplicates.replace_size(old, size, monotonic_ns()),
             Some(_) => {}
         }
@@ -164,13 +172,14 @@ impl Capture for PerfCapture<'_> {
         let next_ns = now_ns + if quiet { QUIET_INTERVAL_NS } else { BATCH_INTERVAL_NS };
         self.next_batch_ns = if batch_due { next_ns } else { next_ns.min(self.next_batch_ns) };
         if batch_due {
-            let complete_ns = now_ns.saturating_sub(WRITE_MARGIN_NS);
+            let complete_ns = now_ns.saturating_sub(WRITE_MARGIN_NS + self.spe.delay_ns());
             pipeline.send(self.sorter.release_until(complete_ns), complete_ns);
         }
     }
 
     fn wind_down(&mut self) -> bool {
-        for role in (0..SIZES.len()).map(Role::Time).chain([Role::Instructions, Role::Context]) {
+        self.running_size = None;
+        for role in (0..SIZES.len()).map(Role::Time).chain([Role::Precise, Role::Context]) {
             // An event that will not stop is closed in a moment anyway.
             let _ = self.descriptors.set_enabled(role, false);
         }

@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use super::descriptors::Role;
 use crate::stack_size::SIZES;
 
-/// For each CPU and role, the id of the first event that was heard from.
-type FirstHeard = HashMap<(Option<u32>, Role), u64>;
+/// For each CPU and each of the decoder's events, the id of the first copy that was heard from.
+type FirstHeard = HashMap<(Option<u32>, usize), u64>;
 
 pub struct Duplicates {
     /// The role of each of the decoder's events.
@@ -43,13 +43,11 @@ impl Duplicates {
     }
 
     pub fn keeps(&mut self, decoder: &Decoder, record: &Record, sample: &RawSample) -> bool {
-        let Some(role) = decoder.event_of(sample.event_id).map(|event| self.roles[event]) else {
-            return true;
-        };
-        !matches!(role, Role::Time(size) if !self.current_ns[size].contains(&record.time_ns))
+        let Some(event) = decoder.event_of(sample.event_id) else { return true };
+        !matches!(self.roles[event], Role::Time(size) if !self.current_ns[size].contains(&record.time_ns))
             && self.first_heard.as_mut().is_none_or(|first| {
                 let events = first.entry(record.tid).or_default();
-                *events.entry((sample.cpu, role)).or_insert(sample.event_id) == sample.event_id
+                *events.entry((sample.cpu, event)).or_insert(sample.event_id) == sample.event_id
             })
     }
 }

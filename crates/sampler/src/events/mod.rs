@@ -1,15 +1,21 @@
 //! Capture through perf events.
 
 mod attach;
+pub mod choice;
 mod descriptors;
 mod drain;
 mod duplicates;
 pub mod plan;
 pub mod rings;
+mod spe;
+
+use std::os::fd::{AsFd, AsRawFd};
 
 use attach::{Attacher, Blueprint};
+use choice::Events;
 use coreglass_linux::perf;
 use coreglass_linux::perf::abi::{Attr, flag};
+use coreglass_memory::events::{MemoryEvent, Unit};
 use coreglass_model::event::{Arch, WaitMethod};
 use coreglass_model::units::size;
 use coreglass_perf::{Decoder, describe_event};
@@ -17,11 +23,12 @@ use descriptors::{Descriptors, Role};
 pub use drain::PerfCapture;
 use duplicates::Duplicates;
 use plan::{Kernel, Planned, Planner};
+use spe::Spe;
 
 use crate::access::{self, Need};
 use crate::session::{Manner, Setting};
 use crate::stack_size::{SIZES, StackSizer};
-use crate::{Error, Method, Obstacle, Target};
+use crate::{Error, Obstacle, Target};
 
 /// Prime, so that sampling does not fall into step with a program's own timers.
 pub const DEFAULT_RATE_HZ: u64 = 997;
@@ -44,8 +51,7 @@ impl<'a> PerfCapture<'a> {
         })?;
         let mut notices = Vec::new();
         let rate_hz = allowed_rate(setting, &mut notices);
-        let (time, instructions) =
-            choose_events(&planner, kernel, options.method, rate_hz, &mut notices)?;
+        let events = Events::choose(&planner, kernel, options, rate_hz, &mut notices)?;
         let mut descriptors = Descriptors::new();
         let rings = rings::map(&planner).map_err(blocked)?;
         let ring_size = rings.first().map_or(0, perf::Ring::size);
@@ -58,34 +64,65 @@ impl<'a> PerfCapture<'a> {
         }
         let sizer = StackSizer::new(ring_size, rate_hz);
 
-        let (mut decoder, mut blueprints, mut sources) =
-            (Decoder::new(Arch::host()), Vec::new(), Vec::new());
-        let mut add = |event: &Planned, mut attr: Attr, role: Role, source: u32| {
-            let sampling_at_once = options.delay_ns == 0
-                && [Role::Instructions, Role::Time(sizer.choice())].contains(&role);
-            if setting.child_pid.is_some() && (role == Role::Context || sampling_at_once) {
-                attr.flags |= flag::ENABLE_ON_EXEC;
-            }
-            decoder.add_event(attr, source);
-            blueprints.push(Blueprint { attr, role, cpus: event.cpus.clone() });
+        let mut spe = Spe::new(&setting.sysfs);
+        let plain_rings = |cpus: &[u32]| -> Vec<_> {
+            let all = planner.cpus().iter().zip(&rings).filter(|(cpu, _)| cpus.contains(cpu));
+            all.map(|(&cpu, ring)| (cpu, ring.as_fd().as_raw_fd())).collect()
         };
-        let context = planner.context(options.off_cpu);
-        add(&context, context.attr, Role::Context, 0);
-        for (id, event) in (1..).zip(time.iter().chain(&instructions)) {
-            sources.push(describe_event(id, &event.attr, Some(&event.name)));
-            if instructions.contains(event) {
-                add(event, event.attr, Role::Instructions, id);
-                continue;
-            }
+        let plain = |event: &Planned, attr, role| Blueprint {
+            attr,
+            leader: None,
+            role,
+            rings: plain_rings(&event.cpus),
+        };
+        let context = events.context(&planner, options);
+        let mut blueprints = vec![(0, plain(&context, context.attr, Role::Context))];
+        let mut sources = Vec::new();
+        let mut source = |attr: &Attr, name: &str| {
+            sources.push(describe_event(sources.len() as u32 + 1, attr, Some(name)));
+            sources.len() as u32
+        };
+        for event in &events.time {
+            let id = source(&event.attr, &event.name);
             for (index, sample_stack_user) in SIZES.into_iter().enumerate() {
-                add(event, Attr { sample_stack_user, ..event.attr }, Role::Time(index), id);
+                let attr = Attr { sample_stack_user, ..event.attr };
+                blueprints.push((id, plain(event, attr, Role::Time(index))));
             }
         }
+        for event in &events.instructions {
+            let id = source(&event.attr, &event.name);
+            blueprints.push((id, plain(event, event.attr, Role::Precise)));
+        }
+        for event @ &MemoryEvent { attr, leader, .. } in &events.accesses {
+            let id = source(&attr, &event.name);
+            let rings = match event.unit {
+                Unit::Spe => {
+                    spe.add(event, id).map_err(|_| blocked(rings::locked_memory_obstacle()))?
+                }
+                _ => plain_rings(&event.cpus),
+            };
+            blueprints.push((id, Blueprint { attr, leader, role: Role::Precise, rings }));
+        }
 
+        let mut decoder = Decoder::new(Arch::host());
+        if spe.is_used() {
+            decoder.expect_spe();
+        }
+        let ready = |(source, mut blueprint): (u32, Blueprint)| {
+            let sampling_at_once = options.delay_ns == 0
+                && [Role::Precise, Role::Time(sizer.choice())].contains(&blueprint.role);
+            if setting.child_pid.is_some() && (blueprint.role == Role::Context || sampling_at_once)
+            {
+                let attrs = [&mut blueprint.attr].into_iter().chain(&mut blueprint.leader);
+                attrs.for_each(|attr| attr.flags |= flag::ENABLE_ON_EXEC);
+            }
+            decoder.add_event(blueprint.attr, source);
+            blueprint
+        };
+        let blueprints: Vec<_> = blueprints.into_iter().map(ready).collect();
         let by_thread = Attacher {
             setting,
             blueprints: &blueprints,
-            rings: planner.cpus().iter().copied().zip(&rings).collect(),
             descriptors: &mut descriptors,
             decoder: &mut decoder,
             notices: &mut notices,
@@ -96,11 +133,13 @@ impl<'a> PerfCapture<'a> {
             setting,
             descriptors,
             rings,
+            spe,
             decoder,
             sizer,
             Duplicates::new(roles, by_thread),
         );
-        Ok((capture, Manner { sources, wait_method: WaitMethod::SwitchRecords, notices }))
+        let (wait_method, has_accesses) = (WaitMethod::SwitchRecords, !events.accesses.is_empty());
+        Ok((capture, Manner { sources, wait_method, has_accesses, notices }))
     }
 }
 
@@ -116,28 +155,4 @@ fn allowed_rate(setting: &Setting, notices: &mut Vec<String>) -> u64 {
         ));
     }
     wanted.min(limit)
-}
-
-/// The events that measure time, and those that count instructions.
-fn choose_events(
-    planner: &Planner,
-    kernel: &Kernel,
-    method: Method,
-    rate_hz: u64,
-    notices: &mut Vec<String>,
-) -> Result<(Vec<Planned>, Vec<Planned>), Error> {
-    if method != Method::Timer {
-        match planner.cycles(rate_hz, kernel) {
-            Ok(cycles) => {
-                return Ok((cycles, planner.instructions(rate_hz, kernel).unwrap_or_default()));
-            }
-            Err(obstacle) if method == Method::Hardware => {
-                return Err(Error::Blocked { action: "use hardware counters".into(), obstacle });
-            }
-            Err(obstacle) => {
-                notices.push(format!("sampled with the timer, because {}", obstacle.cause))
-            }
-        }
-    }
-    Ok((vec![planner.timer(rate_hz)], Vec::new()))
 }

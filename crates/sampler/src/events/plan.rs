@@ -6,6 +6,7 @@ use coreglass_linux::perf::abi::{Attr, config, flag, format, kind, sample};
 use coreglass_linux::perf::{PerfEvent, Scope};
 use coreglass_linux::sysfs::{Pmu, Sysfs};
 use coreglass_linux::{error_text, system};
+use coreglass_memory::events::{self, Chooser, MemoryEvent, Pace, Wish};
 use coreglass_model::event::Arch;
 use coreglass_model::units::SECOND;
 use coreglass_symbols::unwind::Registers;
@@ -15,7 +16,11 @@ use crate::Obstacle;
 /// Tries events out.
 pub trait Probe {
     /// Whether the event can be opened on `cpu`, or with none for a thread of our own.
-    fn open(&self, attr: &Attr, cpu: Option<u32>) -> io::Result<()>;
+    fn open(&self, attr: &Attr, cpu: Option<u32>) -> io::Result<()> {
+        self.open_under(None, attr, cpu)
+    }
+    /// The same, in the group of `leader`.
+    fn open_under(&self, leader: Option<&Attr>, attr: &Attr, cpu: Option<u32>) -> io::Result<()>;
     /// Whether any of these counters advances. Some hypervisors offer counters that never do.
     fn any_counts(&self, counters: &[Attr]) -> bool;
 }
@@ -25,8 +30,8 @@ pub trait Probe {
 pub struct Kernel(pub Scope);
 
 impl Probe for Kernel {
-    fn open(&self, attr: &Attr, cpu: Option<u32>) -> io::Result<()> {
-        PerfEvent::open(attr, cpu.map_or(Scope::Caller, |_| self.0), cpu).map(drop)
+    fn open_under(&self, leader: Option<&Attr>, attr: &Attr, cpu: Option<u32>) -> io::Result<()> {
+        events::open(leader, attr, cpu.map_or(Scope::Caller, |_| self.0), cpu).map(drop)
     }
 
     fn any_counts(&self, counters: &[Attr]) -> bool {
@@ -151,6 +156,19 @@ impl Planner {
         }
         let wanted = ("instructions", ["instructions", "inst_retired"], config::HW_INSTRUCTIONS);
         self.on_each_core(wanted, 3, probe, |event| self.sampling(event, rate_hz))
+    }
+
+    /// Loads and stores, or in a few words why hardware cannot sample them.
+    pub fn accesses(
+        &self,
+        rate_hz: u64,
+        min_latency: Option<u32>,
+        probe: &impl Probe,
+    ) -> Result<Vec<MemoryEvent>, String> {
+        let wish = Wish { loads: true, stores: true, min_latency, pace: Pace::Hertz(rate_hz) };
+        let probe =
+            &|leader: Option<&Attr>, attr: &Attr, cpu| probe.open_under(leader, attr, Some(cpu));
+        Chooser { pmus: &self.pmus, cpus: &self.cpus, common: self.common, wish, probe }.choose()
     }
 
     fn ibs(&self, rate_hz: u64, probe: &impl Probe) -> Option<Planned> {

@@ -12,7 +12,7 @@ struct Rules {
 }
 
 impl Probe for Rules {
-    fn open(&self, attr: &Attr, _cpu: Option<u32>) -> io::Result<()> {
+    fn open_under(&self, _leader: Option<&Attr>, attr: &Attr, _cpu: Option<u32>) -> io::Result<()> {
         if (self.allows)(attr) { Ok(()) } else { Err(io::ErrorKind::InvalidInput.into()) }
     }
 

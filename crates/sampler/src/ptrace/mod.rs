@@ -120,6 +120,7 @@ impl<'a> PtraceCapture<'a> {
         let manner = Manner {
             sources: vec![source],
             wait_method: WaitMethod::Polling,
+            has_accesses: false,
             notices: notice.into_iter().collect(),
         };
         Ok((capture, manner))

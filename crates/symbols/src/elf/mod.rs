@@ -50,6 +50,7 @@ pub struct NotElf;
 
 struct Segment {
     address: u64,
+    size: u64,
     in_file: Range<u64>,
     executable: bool,
 }
@@ -66,6 +67,7 @@ pub struct Binary {
     segments: Vec<Segment>,
     debug_file: OnceLock<Option<debug_file::DebugFile>>,
     symbols: OnceLock<SymbolTable>,
+    variables: OnceLock<SymbolTable>,
     unwind_tables: OnceLock<UnwindTables>,
 }
 
@@ -77,6 +79,7 @@ impl Binary {
             let (offset, size) = segment.file_range();
             Segment {
                 address: segment.address(),
+                size: segment.size(),
                 in_file: offset..offset.saturating_add(size),
                 executable: segment.permissions().executable(),
             }
@@ -96,6 +99,7 @@ impl Binary {
             root,
             debug_file: OnceLock::new(),
             symbols: OnceLock::new(),
+            variables: OnceLock::new(),
             unwind_tables: OnceLock::new(),
         })
     }
@@ -136,6 +140,30 @@ impl Binary {
         segment.address.checked_add(offset - segment.in_file.start)
     }
 
+    /// What loading has added to its addresses, if its code is mapped from `offset` at `start`.
+    pub fn bias(&self, start: u64, offset: u64) -> Option<u64> {
+        let code = self.segments.iter().find(|it| it.executable && it.in_file.end > offset)?;
+        Some(start.wrapping_sub(offset).wrapping_add(code.in_file.start).wrapping_sub(code.address))
+    }
+
+    /// The addresses that come from the file, and the end of the zeroed data after them.
+    pub fn extent(&self) -> (Range<u64>, u64) {
+        let end = |size: fn(&Segment) -> u64| {
+            self.segments.iter().map(|it| it.address.saturating_add(size(it))).max().unwrap_or(0)
+        };
+        let start = self.segments.iter().map(|segment| segment.address).min().unwrap_or(0);
+        (start..end(|it| it.in_file.end - it.in_file.start), end(|it| it.size))
+    }
+
+    /// The name of the variable that holds `address`, and its bounds or those of the gap there.
+    pub fn variable(&self, address: u64) -> (Option<String>, Range<u64>) {
+        let table = self.variables.get_or_init(|| SymbolTable::of_variables(self));
+        match table.find(address) {
+            Some(Symbol { start, size, name }) => (Some(name), start..start.saturating_add(size)),
+            None => (None, table.gap(address)),
+        }
+    }
+
     /// The bytes of `range`, as far as the segment in which it starts has them.
     pub fn code(&self, range: Range<u64>) -> &[u8] {
         let bytes = self.segments.iter().find_map(|segment| {
@@ -150,12 +178,12 @@ impl Binary {
 
     /// The named function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<Symbol> {
-        self.symbols.get_or_init(|| SymbolTable::load(self)).find(address)
+        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).find(address)
     }
 
     /// The addresses at which functions of this name start.
     pub fn functions_named(&self, name: &str) -> Vec<u64> {
-        self.symbols.get_or_init(|| SymbolTable::load(self)).starts_of(name)
+        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).starts_of(name)
     }
 
     /// Whether it has a section of this name that is not empty.

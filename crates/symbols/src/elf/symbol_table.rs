@@ -1,4 +1,6 @@
-//! The named functions of a binary, from all of its symbol tables.
+//! The named functions or variables of a binary, from all of its symbol tables.
+
+use std::ops::Range;
 
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
@@ -26,7 +28,22 @@ pub struct SymbolTable {
 }
 
 impl SymbolTable {
-    pub fn load(binary: &Binary) -> Self {
+    pub fn of_functions(binary: &Binary) -> Self {
+        // Assembly often leaves the type out.
+        let (mut table, code_ranges) = Self::load(binary, &[SymbolKind::Text, SymbolKind::Unknown]);
+        size_labels(&mut table.entries, &code_ranges, binary);
+        table.stubs = plt::stubs(binary, |address| table.find(address).map(|symbol| symbol.name));
+        table
+    }
+
+    pub fn of_variables(binary: &Binary) -> Self {
+        let (mut table, _) = Self::load(binary, &[SymbolKind::Data]);
+        table.entries.retain(|entry| entry.size > 0);
+        table
+    }
+
+    /// Gives the bounds of the sections of code too.
+    fn load(binary: &Binary, kinds: &[SymbolKind]) -> (Self, Vec<Range<u64>>) {
         let more = binary.debug_file().map(|debug_file| debug_file.bytes.clone());
         let more = more.or_else(|| debug_file::embedded_symbols(binary));
         let files: Vec<Bytes> = [binary.bytes.clone()].into_iter().chain(more).collect();
@@ -37,14 +54,20 @@ impl SymbolTable {
             let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
             code_ranges.extend(code.map(|s| s.address()..s.address().saturating_add(s.size())));
             let symbols = file.symbols().chain(file.dynamic_symbols());
+            let symbols = symbols.filter(|symbol| kinds.contains(&symbol.kind()));
             entries.extend(symbols.filter_map(|symbol| entry(&symbol, bytes, index)));
         }
         entries.sort_unstable_by_key(|e| (e.start, e.size == 0, e.rank, e.name_length));
         entries.dedup_by_key(|entry| entry.start);
-        size_labels(&mut entries, &code_ranges, binary);
-        let mut table = Self { files, entries, stubs: Vec::new() };
-        table.stubs = plt::stubs(binary, |address| table.find(address).map(|symbol| symbol.name));
-        table
+        (Self { files, entries, stubs: Vec::new() }, code_ranges)
+    }
+
+    /// From the end of the symbol before `address` to the start of the next.
+    pub fn gap(&self, address: u64) -> Range<u64> {
+        let (before, after) =
+            self.entries.split_at(self.entries.partition_point(|it| it.start <= address));
+        let start = before.last().map_or(0, |entry| entry.start.saturating_add(entry.size.into()));
+        start..after.first().map_or(u64::MAX, |entry| entry.start)
     }
 
     pub fn find(&self, address: u64) -> Option<Symbol> {
@@ -103,9 +126,8 @@ impl SymbolTable {
 
 fn entry(symbol: &object::Symbol, bytes: &[u8], file: u8) -> Option<Entry> {
     let name = symbol.name_bytes().ok()?;
-    // Assembly often leaves the type out; `$x` and `.L1` only mark places.
-    let is_code = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown);
-    if !is_code || symbol.section_index().is_none() || matches!(name, [] | [b'$' | b'.', ..]) {
+    // `$x` and `.L1` only mark places.
+    if symbol.section_index().is_none() || matches!(name, [] | [b'$' | b'.', ..]) {
         return None;
     }
     // `malloc` is what people call `__GI___libc_malloc`.
@@ -114,7 +136,7 @@ fn entry(symbol: &object::Symbol, bytes: &[u8], file: u8) -> Option<Entry> {
     Some(Entry {
         start: symbol.address() & !thumb_bit,
         name_offset: (name.as_ptr().addr().checked_sub(bytes.as_ptr().addr())?) as u64,
-        size: u32::try_from(symbol.size()).ok()?,
+        size: u32::try_from(symbol.size()).unwrap_or(u32::MAX),
         name_length: u16::try_from(name.len()).unwrap_or(u16::MAX),
         file,
         rank: underscores * 2 + u8::from(symbol.is_local()),
@@ -122,7 +144,7 @@ fn entry(symbol: &object::Symbol, bytes: &[u8], file: u8) -> Option<Entry> {
 }
 
 /// Drops labels that lie inside a function or outside code, and lets the others reach to the next.
-fn size_labels(entries: &mut Vec<Entry>, code_ranges: &[std::ops::Range<u64>], binary: &Binary) {
+fn size_labels(entries: &mut Vec<Entry>, code_ranges: &[Range<u64>], binary: &Binary) {
     let section_of = |address| code_ranges.iter().find(|range| range.contains(&address));
     let mut covered_to = 0;
     entries.retain(|entry| {

@@ -4,15 +4,14 @@
 //! copy ends, the kernel's own walk of the frame pointers takes over for as long as it can be
 //! trusted. A stack that still stops short says why; a frame is never guessed.
 
-mod registers;
 mod step;
 mod tables;
 
 use std::sync::Arc;
 
+pub use coreglass_isa::Registers;
 use coreglass_model::event::{Arch, Cut};
 use foldhash::HashMap;
-pub use registers::Registers;
 use step::{Caller, StackCopy};
 use tables::Rule;
 pub(crate) use tables::UnwindTables;

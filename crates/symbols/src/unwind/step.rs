@@ -6,9 +6,9 @@ use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, Cut};
 use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
 
-use super::registers::Roles;
 use super::tables::{Formula, Rule};
 use super::{CodeAt, Registers, Snapshot};
+use coreglass_isa::Roles;
 
 /// An address further than this from the stack pointer is taken to be on another stack.
 const LARGEST_STACK: u64 = 64 << 20;

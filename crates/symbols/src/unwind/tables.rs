@@ -9,8 +9,8 @@ use gimli::{
     FrameDescriptionEntry, LittleEndian, RegisterRule, UnwindContext, UnwindSection, Vendor,
 };
 
-use super::registers::Roles;
 use crate::elf::{Binary, Bytes};
+use coreglass_isa::Roles;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 

@@ -16,14 +16,17 @@ pub struct Registers {
 }
 
 /// DWARF numbers of the registers that unwinding treats specially.
-pub(crate) struct Roles {
+pub struct Roles {
+    /// The stack pointer.
     pub stack_pointer: u16,
+    /// The frame pointer.
     pub frame_pointer: u16,
     /// On x86-64 this is no real register, and stands for the instruction pointer.
     pub return_address: u16,
 }
 
 impl Roles {
+    /// Those of an architecture.
     pub const fn of(arch: Arch) -> Self {
         match arch {
             Arch::Aarch64 => Self { stack_pointer: 31, frame_pointer: 29, return_address: 30 },
@@ -88,11 +91,13 @@ impl Registers {
         self.get(Roles::of(self.arch).stack_pointer)
     }
 
-    pub(crate) fn frame_pointer(&self) -> Option<u64> {
+    /// The frame pointer.
+    pub fn frame_pointer(&self) -> Option<u64> {
         self.get(Roles::of(self.arch).frame_pointer)
     }
 
-    pub(crate) fn get(&self, number: u16) -> Option<u64> {
+    /// A register, if its value is known.
+    pub fn get(&self, number: u16) -> Option<u64> {
         if self.arch == Arch::X86_64 && number == Roles::of(self.arch).return_address {
             return Some(self.instruction);
         }
@@ -100,7 +105,8 @@ impl Registers {
         (self.known >> number & 1 == 1).then_some(*value)
     }
 
-    pub(crate) fn set(&mut self, number: u16, value: Option<u64>) {
+    /// Changes a register, or makes it unknown.
+    pub fn set(&mut self, number: u16, value: Option<u64>) {
         if let Some(slot) = self.values.get_mut(usize::from(number)) {
             *slot = value.unwrap_or(0);
             self.known = self.known & !(1 << number) | u32::from(value.is_some()) << number;

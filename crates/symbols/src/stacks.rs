@@ -3,12 +3,20 @@
 use coreglass_model::event::Stack;
 use foldhash::HashMap;
 
-use super::output::Frame;
+/// An address in the terms of the recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The module; 0 means that nothing was mapped there.
+    pub module: u32,
+    /// The address in it.
+    pub address: u64,
+}
 
 /// With this many nodes the tree is forgotten, and stacks are stored again under new ids. That
 /// keeps memory flat on programs, such as compilers, whose stacks seldom repeat.
 const MAX_NODES: usize = 220_000;
 
+/// The stacks that have been stored.
 #[derive(Default)]
 pub struct StackTree {
     /// Each node's id, by its parent, module and address.

@@ -1,0 +1,165 @@
+//! Adds up which data a recording's threads accessed, from samples or from a simulation.
+
+mod entries;
+mod objects;
+pub(crate) mod sharing;
+pub(crate) mod working_set;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use coreglass_model::event::{
+    Access, AddressOrigin, Caches, Level, Sample, Served, Simulated, Topology, Traffic,
+};
+pub(crate) use entries::{Cost, Entry, Evidence};
+use foldhash::HashMap;
+pub(crate) use objects::ObjectName;
+
+use crate::catalog::Address;
+use crate::profile::SampleKey;
+
+const USUAL_PAGE: u32 = 4096;
+/// No machine has more levels of cache.
+const MAX_LEVELS: usize = 8;
+
+/// What is kept beyond the sums that most views need, as it grows with the run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Extra {
+    #[default]
+    Nothing,
+    Lines,
+    Pages,
+    Samples,
+}
+
+/// All that tells one sampled access from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct AccessKey {
+    /// Its leaf is the very instruction that made the access.
+    pub sample: SampleKey,
+    pub origin: AddressOrigin,
+    pub object: u32,
+    pub level: Option<Level>,
+    pub node: Option<u32>,
+    pub is_remote: Option<bool>,
+    pub page: Option<u64>,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct AccessTally {
+    pub count: u64,
+    pub weight: f64,
+    /// Those that have a latency.
+    pub timed: u64,
+    pub latency_cycles: u64,
+}
+
+/// Simulated accesses: the thread, and a row without its counts.
+type SimulatedKey = (u32, Address, u32, bool, bool);
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub extra: Extra,
+    /// Set if memory was recorded by sampling, even if no sample came of it.
+    pub topology: Option<Topology>,
+    node_of_cpu: HashMap<u32, u32>,
+    /// Those whose samples have accesses.
+    pub sources: BTreeSet<u32>,
+    pub sampled: HashMap<AccessKey, AccessTally>,
+    pub listed: Vec<Sample>,
+    pub lines: sharing::Lines,
+    pub caches: Option<Caches>,
+    /// By instruction, or for [`Extra::Pages`] by page.
+    pub simulated: HashMap<SimulatedKey, [u64; MAX_LEVELS + 1]>,
+    /// Lines read and written, by controller and socket's CPU.
+    pub traffic: BTreeMap<(String, u32), [u64; 2]>,
+}
+
+/// The sample, moved to the instruction that made its access.
+pub(crate) fn accessing(sample: &Sample, access: &Access) -> SampleKey {
+    let key = SampleKey::from(sample);
+    let offset = key.leaf.offset.wrapping_add_signed(access.instruction_step.into());
+    SampleKey { leaf: Address { offset, ..key.leaf }, exact: true, ..key }
+}
+
+impl Memory {
+    pub fn is_recorded(&self) -> bool {
+        self.topology.is_some() || self.caches.is_some() || !self.sources.is_empty()
+    }
+
+    pub fn page_size(&self) -> u64 {
+        let size = self.topology.as_ref().map(|topology| topology.page_size);
+        size.filter(|&size| size > 0).unwrap_or(USUAL_PAGE).into()
+    }
+
+    pub fn set_topology(&mut self, topology: Topology) {
+        let cpus =
+            topology.nodes.iter().flat_map(|node| node.cpus.iter().map(|&cpu| (cpu, node.id)));
+        self.node_of_cpu = cpus.collect();
+        self.lines.set_line_size(topology.line_size);
+        self.topology = Some(topology);
+    }
+
+    /// By where the thread and the page were, or else by what the hardware says.
+    pub fn is_remote(&self, sample: &Sample, access: &Access) -> Option<bool> {
+        let own = match self.topology.as_ref().map(|topology| &topology.nodes[..]) {
+            Some([only]) => Some(only.id),
+            _ => sample.cpu.and_then(|cpu| self.node_of_cpu.get(&cpu).copied()),
+        };
+        let by_level = access.level().is_remote();
+        let by_placement = own.zip(access.node).map(|(own, other)| own != other);
+        by_level.filter(|&is_remote| is_remote).or(by_placement).or(by_level)
+    }
+
+    /// `pid` is that of the sample's thread.
+    pub fn add_sample(&mut self, sample: &Sample, access: &Access, pid: u32) {
+        let page_size = self.page_size();
+        let page = access.address.map(|address| address - address % page_size);
+        let key = AccessKey {
+            sample: accessing(sample, access),
+            origin: access.origin(),
+            object: access.object,
+            level: access.level.map(|_| access.level()),
+            node: access.node,
+            is_remote: self.is_remote(sample, access),
+            page: page.filter(|_| self.extra == Extra::Pages),
+            reads: access.reads,
+            writes: access.writes,
+        };
+        let tally = self.sampled.entry(key).or_default();
+        tally.count += 1;
+        tally.weight += weight(sample, access);
+        tally.timed += u64::from(access.latency_cycles.is_some());
+        tally.latency_cycles += u64::from(access.latency_cycles.unwrap_or(0));
+        match self.extra {
+            Extra::Lines => self.lines.add(sample, access, pid),
+            Extra::Samples if access.origin() != AddressOrigin::NoAccess => {
+                self.listed.push(*sample)
+            }
+            _ => {}
+        }
+    }
+
+    pub fn add_simulated(&mut self, simulated: &Simulated) {
+        let Simulated { thread, by_instruction, by_page, .. } = simulated;
+        let rows = if self.extra == Extra::Pages { by_page } else { by_instruction };
+        for &Served { module, address, object, reads, writes, ref counts } in rows {
+            let key = (*thread, Address { module, offset: address }, object, reads, writes);
+            for (total, count) in self.simulated.entry(key).or_default().iter_mut().zip(counts) {
+                *total = total.saturating_add(*count);
+            }
+        }
+    }
+
+    pub fn add_traffic(&mut self, Traffic { name, cpu, reads, writes, .. }: Traffic) {
+        let total = self.traffic.entry((name, cpu)).or_default();
+        *total = [total[0].saturating_add(reads), total[1].saturating_add(writes)];
+    }
+}
+
+/// The time that a sample stands for: on the timer its own, and from hardware the latency of all
+/// the accesses that it was picked from. An access with no latency was too quick to be given one.
+fn weight(sample: &Sample, access: &Access) -> f64 {
+    sample.weight.max(1) as f64 * f64::from(access.latency_cycles.unwrap_or(1).max(1))
+}

@@ -1,0 +1,13 @@
+//! The hardware that samples and counts memory accesses: choosing its events from sysfs, and
+//! reading what it says. Nothing here knows a CPU by its model number, but for SPE's source codes.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![forbid(unsafe_code)]
+
+pub mod controllers;
+pub mod events;
+mod source;
+pub mod spe;
+pub mod thread;
+
+pub use source::DataSource;

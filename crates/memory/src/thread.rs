@@ -1,0 +1,309 @@
+//! Samples the accesses of single threads with no recorder, for the libraries.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use coreglass_isa::Registers;
+use coreglass_isa::access::{State, Suspect};
+use coreglass_linux::perf::abi::{
+    Attr, REGS_ABI_64, aux, config, flag, kind, misc, record, sample,
+};
+use coreglass_linux::perf::{PerfEvent, Ring, Scope};
+use coreglass_linux::sysfs::Sysfs;
+use coreglass_linux::{memory, system};
+use coreglass_model::bytes::Cursor;
+use coreglass_model::event::{AddressOrigin, Arch, Level};
+use coreglass_model::units::SECOND;
+use foldhash::HashMap;
+
+use crate::events::{self, Chooser, MemoryEvent, Pace, Unit, Wish};
+use crate::{DataSource, spe};
+
+const LARGEST_RING: usize = 128 << 10;
+const STACK_COPY: u32 = 256;
+/// On the timer, a wish for every so many accesses takes each to be worth this much time.
+const NS_AN_ACCESS: u64 = 100;
+/// A timer interrupt costs some 20 us in a VM.
+const SHORTEST_PERIOD_NS: u64 = 250_000;
+const MAX_SUSPECTS: usize = 1 << 14;
+
+/// One load or store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sample {
+    /// When, on the clock that was asked for.
+    pub time_ns: u64,
+    /// The process.
+    pub pid: u32,
+    /// The thread.
+    pub tid: u32,
+    /// The CPU; SPE does not say.
+    pub cpu: Option<u32>,
+    /// How many events, or on the timer nanoseconds, it stands for.
+    pub period: u64,
+    /// The instruction that made the access.
+    pub instruction: u64,
+    /// The data's address.
+    pub address: u64,
+    /// What it was and what served it.
+    pub source: DataSource,
+    /// How long it took, where the hardware says.
+    pub latency_cycles: Option<u32>,
+}
+
+/// How threads are sampled on this machine.
+#[derive(Clone, Debug)]
+pub struct Method {
+    /// The hardware, or why it is the timer.
+    pub unit: Result<Unit, String>,
+    /// Each with the leader that it needs.
+    events: Vec<(Option<Attr>, Attr)>,
+    wish: Wish,
+    clock: i32,
+    has_common_sources: bool,
+}
+
+impl Method {
+    /// The best that there is. Times are on the POSIX `clock`.
+    pub fn choose(sysfs: &Sysfs, wish: Wish, clock: i32) -> Self {
+        let common = Attr {
+            sample_type: sample::IDENTIFIER | sample::TID | sample::TIME,
+            flags: flag::DISABLED | flag::USE_CLOCKID | flag::EXCLUDE_KERNEL | flag::EXCLUDE_HV,
+            clockid: clock,
+            ..Attr::default()
+        };
+        let probe = |leader: Option<&Attr>, attr: &Attr, _| {
+            events::open(leader, attr, Scope::Caller, None).map(drop)
+        };
+        let (pmus, cpus) = (sysfs.pmus(), sysfs.online_cpus());
+        let chosen = Chooser { pmus: &pmus, cpus: &cpus, common, wish, probe: &probe }.choose();
+        let pair = |event: &MemoryEvent| (event.leader, event.attr);
+        let cpu_id = cpus.first().and_then(|&cpu| sysfs.arm_cpu_id(cpu));
+        Self {
+            events: chosen.as_ref().map_or(vec![(None, timer(common, wish.pace))], |events| {
+                events.iter().map(pair).collect()
+            }),
+            unit: chosen.map(|events| events[0].unit),
+            wish,
+            clock,
+            has_common_sources: cpu_id.is_some_and(spe::has_common_sources),
+        }
+    }
+
+    /// Opens the events on a thread, switched off.
+    pub fn open(&self, tid: u32) -> io::Result<ThreadSampler> {
+        let mut streams = Vec::new();
+        for (leader, attr) in &self.events {
+            let mut size = LARGEST_RING;
+            // What may be locked is limited, and shared by all of a user's rings.
+            streams.push(loop {
+                match self.stream(leader.as_ref(), attr, tid, size) {
+                    Err(error)
+                        if error.raw_os_error() == Some(libc::EPERM)
+                            && size > 2 * system::page_size() =>
+                    {
+                        size /= 2;
+                    }
+                    outcome => break outcome?,
+                }
+            });
+        }
+        let (pid, suspects) = (std::process::id(), HashMap::default());
+        Ok(ThreadSampler {
+            method: self.clone(),
+            pid,
+            tid,
+            streams,
+            suspects,
+            is_enabled: false,
+            was_stopped: false,
+            missed: Missed::default(),
+        })
+    }
+
+    fn stream(
+        &self,
+        leader: Option<&Attr>,
+        attr: &Attr,
+        tid: u32,
+        size: usize,
+    ) -> io::Result<Stream> {
+        let attr = Attr { flags: attr.flags | flag::WATERMARK, wakeup: size as u32 / 4, ..*attr };
+        let (leader, event) = events::open(leader, &attr, Scope::Thread(tid), None)?;
+        let ring = match self.unit {
+            Ok(Unit::Spe) => Ring::map(event, system::page_size())?.with_aux(size)?,
+            _ => Ring::map(event, size)?,
+        };
+        Ok(Stream { leader, ring, attr })
+    }
+}
+
+fn timer(common: Attr, pace: Pace) -> Attr {
+    let period = match pace {
+        Pace::Hertz(rate) => SECOND / rate.max(1),
+        Pace::Every(count) => count.saturating_mul(NS_AN_ACCESS).min(SECOND),
+    };
+    let fields = sample::IP | sample::CPU | sample::PERIOD | sample::REGS_USER | sample::STACK_USER;
+    Attr {
+        kind: kind::SOFTWARE,
+        config: config::SW_CPU_CLOCK,
+        period: period.max(SHORTEST_PERIOD_NS),
+        sample_type: common.sample_type | fields,
+        sample_regs_user: Registers::perf_mask(Arch::host()),
+        sample_stack_user: STACK_COPY,
+        ..common
+    }
+}
+
+struct Stream {
+    leader: Option<PerfEvent>,
+    ring: Ring,
+    attr: Attr,
+}
+
+/// Samples that gave no access.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Missed {
+    /// The kernel or the hardware dropped them.
+    pub lost: u64,
+    /// Their address could not be recovered.
+    pub without_address: u64,
+}
+
+/// The open events of one thread.
+pub struct ThreadSampler {
+    method: Method,
+    pid: u32,
+    tid: u32,
+    streams: Vec<Stream>,
+    suspects: HashMap<u64, Suspect>,
+    is_enabled: bool,
+    was_stopped: bool,
+    /// Since it was opened.
+    pub missed: Missed,
+}
+
+impl ThreadSampler {
+    /// Starts or stops sampling.
+    pub fn set_enabled(&mut self, enabled: bool) -> io::Result<()> {
+        self.is_enabled = enabled;
+        let mut events =
+            self.streams.iter().flat_map(|it| [it.ring.event()].into_iter().chain(&it.leader));
+        events.try_for_each(|event| event.set_enabled(enabled))
+    }
+
+    /// Each is readable when its ring should be drained, and for good once the thread has ended.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.streams.iter().map(|stream| stream.ring.as_fd())
+    }
+
+    /// Takes the samples that wait, in order of time.
+    pub fn drain(&mut self) -> Vec<Sample> {
+        let (mut streams, mut samples) = (std::mem::take(&mut self.streams), Vec::new());
+        for Stream { ring, attr, .. } in &mut streams {
+            ring.drain(|bytes| samples.extend(self.take_record(attr, Cursor(bytes))));
+            self.take_packets(attr, &ring.take_aux(), &mut samples);
+        }
+        self.streams = streams;
+        if std::mem::take(&mut self.was_stopped) && self.is_enabled {
+            // It fails only if the thread has ended.
+            let _ = self.set_enabled(true);
+        }
+        let Wish { loads, stores, .. } = self.method.wish;
+        samples.retain(|it| (loads && it.source.reads()) || (stores && it.source.writes()));
+        samples.sort_by_key(|sample| sample.time_ns);
+        samples
+    }
+
+    fn take_packets(&mut self, attr: &Attr, packets: &[u8], samples: &mut Vec<Sample>) {
+        if packets.is_empty() {
+            return;
+        }
+        let now_ns = system::posix_clock_ns(self.method.clock);
+        let clock = spe::Clock::of_this_machine(now_ns);
+        self.missed.lost += spe::decode(packets, |record| {
+            samples.extend(record.address.map(|address| Sample {
+                time_ns:
+                    clock.zip(record.ticks).map_or(now_ns, |(clock, ticks)| clock.time_ns(ticks)),
+                pid: self.pid,
+                tid: self.tid,
+                cpu: None,
+                period: attr.period,
+                instruction: record.instruction,
+                address,
+                source: record.data_source(self.method.has_common_sources),
+                latency_cycles: record.latency_cycles,
+            }));
+        });
+    }
+
+    fn take_record(&mut self, attr: &Attr, mut fields: Cursor) -> Option<Sample> {
+        let (kind, flags, _size) = (fields.u32()?, fields.u16()?, fields.u16()?);
+        match kind {
+            record::SAMPLE if flags & misc::CPUMODE_MASK == misc::USER => {}
+            record::LOST | record::LOST_SAMPLES => {
+                self.missed.lost +=
+                    fields.u64s(if kind == record::LOST { 2 } else { 1 })?.last()?;
+                return None;
+            }
+            // The kernel stops SPE when its buffer is full.
+            record::AUX if fields.u64s(3)?.last()? & aux::TRUNCATED != 0 => {
+                (self.missed.lost, self.was_stopped) = (self.missed.lost + 1, true);
+                return None;
+            }
+            _ => return None,
+        }
+        let (_id, instruction, pid, tid) =
+            (fields.u64()?, fields.u64()?, fields.u32()?, fields.u32()?);
+        let time_ns = fields.u64()?;
+        let address = if self.method.unit.is_ok() { fields.u64()? } else { 0 };
+        let (cpu, period) = (Some(fields.u64()? as u32), fields.u64()?);
+        let source = DataSource(0);
+        let sample = Sample {
+            time_ns,
+            pid,
+            tid,
+            cpu,
+            period,
+            instruction,
+            address,
+            source,
+            latency_cycles: None,
+        };
+        if self.method.unit.is_err() {
+            return self.compute(attr, fields, sample);
+        }
+        let (latency, source) = (fields.u64()? as u32, DataSource(fields.u64()?));
+        let is_access = source.reads() || source.writes();
+        self.missed.without_address += u64::from(is_access && address == 0);
+        let latency_cycles = Some(latency).filter(|&cycles| cycles > 0);
+        (address != 0).then_some(Sample { source, latency_cycles, ..sample })
+    }
+
+    fn compute(&mut self, attr: &Attr, mut fields: Cursor, sample: Sample) -> Option<Sample> {
+        fields.u64().filter(|&abi| abi == REGS_ABI_64)?;
+        let values = fields.u64s(attr.sample_regs_user.count_ones().into())?;
+        let registers = Registers::from_perf(Arch::host(), attr.sample_regs_user, values)?;
+        let size = fields.u64()?;
+        let copy = fields.take(size)?;
+        let stack = copy.get(..fields.u64().unwrap_or(0) as usize)?;
+        // Our own threads may have ended by now, but their memory is ours.
+        let reader = if sample.pid == self.pid { system::thread_id() } else { sample.tid };
+        let read_later = &|address, length| memory::read(reader, address, length);
+        let is_mapped = &|address| !read_later(address, 1).is_empty();
+        if self.suspects.len() >= MAX_SUSPECTS {
+            self.suspects.clear();
+        }
+        let suspect = self.suspects.entry(sample.instruction);
+        let suspect =
+            suspect.or_insert_with(|| Suspect::at(Arch::host(), sample.instruction, read_later));
+        let found =
+            suspect.locate(&State { registers: &registers, stack, read_later, is_mapped })?;
+        let is_real = matches!(found.origin, AddressOrigin::Computed | AddressOrigin::NextRound);
+        self.missed.without_address += u64::from(!is_real);
+        let address = found.address.filter(|_| is_real)?;
+        // A store retires before it is done, so the time of `x += 1` is all on its load.
+        let writes = found.writes || found.stored_nearby >> (address % 64) & 1 == 1;
+        let source = DataSource::new(found.reads, writes, Level::Unknown, None);
+        Some(Sample { instruction: found.instruction, address, source, ..sample })
+    }
+}
