@@ -18,6 +18,8 @@ pub const CLOSE: i64 = 3;
 pub const MMAP: i64 = 9;
 pub const MPROTECT: i64 = 10;
 pub const MUNMAP: i64 = 11;
+/// It is watched only if accesses are simulated.
+pub const BRK: i64 = 12;
 const RT_SIGRETURN: i64 = 15;
 const MREMAP: i64 = 25;
 pub const MADVISE: i64 = 28;
@@ -79,6 +81,7 @@ const PAGE: u64 = 4096;
 const RLIMIT_AS: u32 = 9;
 const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
 const ARCH_SET_GS: i32 = 0x1001;
+const ARCH_SET_FS: i32 = 0x1002;
 const ARCH_GET_GS: i32 = 0x1004;
 const ARCH_SHSTK_ENABLE: i32 = 0x5001;
 
@@ -144,6 +147,24 @@ impl Call {
             _ => Vec::new(),
         };
         ranges.into_iter().filter(|range| !range.is_empty()).collect()
+    }
+
+    /// Whether it may add, remove or split mappings.
+    pub fn changes_mappings(&self) -> bool {
+        [MMAP, MPROTECT, PKEY_MPROTECT, MUNMAP, MREMAP, BRK, SHMAT, SHMDT].contains(&self.number)
+    }
+
+    /// The memory whose contents it discards or moves.
+    pub fn unmaps(&self) -> Vec<Range<u64>> {
+        if [MMAP, MUNMAP, MREMAP].contains(&self.number) {
+            self.remaps(|_| None)
+        } else {
+            Vec::new()
+        }
+    }
+
+    pub fn sets_thread_pointer(&self) -> bool {
+        self.number == ARCH_PRCTL && self.arguments[0] as i32 == ARCH_SET_FS
     }
 
     pub fn makes_executable(&self) -> bool {

@@ -13,11 +13,13 @@ mod calls;
 mod engine;
 mod inject;
 mod jit_names;
+mod memory;
 mod modules;
 mod output;
 mod reason;
 mod registers;
 mod run;
+mod runs;
 mod space;
 mod translate;
 mod trigger;
@@ -26,6 +28,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::Waker;
+pub use coreglass_memory::caches::Geometry;
 use coreglass_model::event::Ending;
 pub use engine::{Engine, Halt, HaltCause};
 use modules::Modules;
@@ -44,6 +47,7 @@ struct Shared {
     procfs: Procfs,
     output: Output,
     modules: Mutex<Modules>,
+    simulations: Mutex<memory::Simulations>,
     fired: OnceLock<Ending>,
     /// Threads that wait in a gate for the engine.
     escalated: Mutex<Vec<u32>>,

@@ -16,6 +16,7 @@ use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
 use crate::Reason;
+use crate::memory::Allocators;
 use crate::output::Output;
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
@@ -41,6 +42,8 @@ pub struct LoadedFile {
     has_restartable_sequences: bool,
     /// The module's addresses of the trigger function.
     pub triggers: Vec<u64>,
+    /// They are looked for only if accesses are simulated.
+    pub allocators: Allocators,
 }
 
 /// A file's path, inode and time of modification, which a rebuild changes.
@@ -50,6 +53,7 @@ pub struct Modules {
     procfs: Procfs,
     output: Output,
     trigger: Option<String>,
+    follows_heap: bool,
     files: HashMap<Identity, (u32, Option<Arc<LoadedFile>>)>,
     count: u32,
     /// By two independent hashes, so that the bytes need not be kept.
@@ -58,9 +62,14 @@ pub struct Modules {
 }
 
 impl Modules {
-    pub fn new(procfs: Procfs, output: Output, trigger: Option<String>) -> Self {
+    pub fn new(
+        procfs: Procfs,
+        output: Output,
+        trigger: Option<String>,
+        follows_heap: bool,
+    ) -> Self {
         let (files, contents, hashers) = Default::default();
-        Self { procfs, output, trigger, files, count: 0, contents, hashers }
+        Self { procfs, output, trigger, follows_heap, files, count: 0, contents, hashers }
     }
 
     /// Whether any module so far has the trigger function.
@@ -125,7 +134,7 @@ impl Modules {
     }
 
     /// The module of a mapped file, and the file if it can be read. `None` for generated code.
-    fn file(&mut self, tid: u32, mapping: &Mapping) -> Option<(u32, Option<Arc<LoadedFile>>)> {
+    pub fn file(&mut self, tid: u32, mapping: &Mapping) -> Option<(u32, Option<Arc<LoadedFile>>)> {
         let (path, deleted) = undeleted(&mapping.path);
         let is_vdso = path == "[vdso]";
         if mapping.inode == 0 && !is_vdso {
@@ -162,6 +171,11 @@ impl Modules {
                 .as_ref()
                 .map(|name| binary.functions_named(name))
                 .unwrap_or_default(),
+            allocators: if self.follows_heap {
+                Allocators::find(&binary)
+            } else {
+                Allocators::default()
+            },
             binary: Arc::new(binary),
         });
         Some(self.files.entry(identity).or_insert((module, file.map(Arc::new))).clone())

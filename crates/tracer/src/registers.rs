@@ -32,6 +32,7 @@ const PLACES: [usize; 16] = [10, 11, 12, 5, 19, 4, 13, 14, 9, 8, 7, 6, 3, 2, 1, 
 const CALL_NUMBER: usize = 15;
 const RIP: usize = 16;
 const FLAGS: usize = 18;
+const FS_BASE: usize = 21;
 const GS_BASE: usize = 22;
 
 /// The kernel's own results, with which it asks itself to repeat a call.
@@ -74,6 +75,10 @@ impl Registers {
 
     pub(crate) fn set_flags(&mut self, flags: u64) {
         self.0.0[FLAGS] = flags;
+    }
+
+    pub(crate) fn fs_base(&self) -> u64 {
+        self.0.0[FS_BASE]
     }
 
     pub(crate) fn gs_base(&self) -> u64 {

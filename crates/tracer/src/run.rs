@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, monotonic_ns};
-use coreglass_model::event::{self, Finish, Kept, Tracing};
+use coreglass_model::event::{self, Caches, Finish, Kept, Notice, Tracing};
 use coreglass_model::units::{MILLISECOND, duration, size};
 use coreglass_session::{Error, Listener, Obstacle, Outcome, Supervisor, Target, access};
 
@@ -48,7 +48,7 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
     system::raise_open_file_limit();
     let start_ns = monotonic_ns() + options.delay_ns;
     let kept = match options.limits.ring_size {
-        _ if options.mode == Mode::Counts => Kept::Counts,
+        _ if matches!(options.mode, Mode::Counts | Mode::Memory(_)) => Kept::Counts,
         Some(_) => Kept::LastStretch,
         None => Kept::Whole,
     };
@@ -57,7 +57,14 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
         kept: kept.into(),
         timed: options.mode == Mode::TimedFlow,
     };
-    let opening = [target.session(&procfs, options.delay_ns).into(), tracing.into()];
+    let mut opening = vec![target.session(&procfs, options.delay_ns).into(), tracing.into()];
+    if let Mode::Memory(geometry) = options.mode {
+        opening.push(Caches::from(geometry).into());
+        if options.delay_ns > 0 || supervisor.child_pid().is_none() {
+            let text = "heap blocks from before the trace began are shown by their mappings".into();
+            opening.push(Notice { text }.into());
+        }
+    }
     let output = Output::start(file, &opening, start_ns, options.limits)
         .map_err(Error::while_trying("write the recording"))?;
     let engine = Engine::new(output.clone(), options.mode, options.trigger.clone())

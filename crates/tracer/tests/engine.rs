@@ -17,7 +17,7 @@ use coreglass_model::recording::Reader;
 use coreglass_pt::{Image, Trace};
 use coreglass_symbols::elf::Binary;
 use coreglass_testkit::Scratch;
-use coreglass_tracer::{Engine, Halt, HaltCause, Limits, Mode, Output, Register};
+use coreglass_tracer::{Engine, Geometry, Halt, HaltCause, Limits, Mode, Output, Register};
 
 const RDI: Register = Register(7);
 const R8: Register = Register(8);
@@ -130,7 +130,8 @@ fn leave(mut engine: Engine) {
 fn a_thousand_cycles_of_attaching_and_detaching_leave_the_program_correct() {
     let rig = Rig::new();
     for cycle in 0..1000 {
-        let mut engine = rig.attach([Mode::Flow, Mode::Counts, Mode::TimedFlow][cycle % 3]);
+        let modes = [Mode::Flow, Mode::Counts, Mode::TimedFlow, Mode::Memory(Geometry::usual())];
+        let mut engine = rig.attach(modes[cycle % modes.len()]);
         run_for(&mut engine, Duration::from_micros(cycle as u64 % 50 * 150));
         leave(engine);
     }

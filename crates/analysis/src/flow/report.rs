@@ -31,7 +31,7 @@ const TOP_FRAMES: usize = 8;
 pub enum FlowError {
     /// The recording has only counters.
     #[error(
-        "{0} needs the order in which code ran, and this has only counts; trace without --counts"
+        "{0} needs the order in which code ran, and this has only counts; trace without --counts or --memory"
     )]
     NeedsFlow(&'static str),
     /// The question is about samples.

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
 mod sampling;
@@ -12,7 +13,7 @@ mod tracing;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 10] = [
+    let benchmarks: [(_, fn(&Bench)); 12] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -23,6 +24,8 @@ fn main() {
         ("trace", tracing::slowdown),
         ("trace-decode", tracing::decoding),
         ("trace-costs", tracing::costs),
+        ("memory-record", memory::slowdown),
+        ("memory-trace", memory::simulation),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

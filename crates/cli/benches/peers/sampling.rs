@@ -7,7 +7,7 @@ use crate::bench::{Bench, medians};
 const RECORD: &str = "./coreglass record -q --sampler timer";
 const PERF_RECORD: &str = "./perf record -q -e cpu-clock -F 997 --call-graph dwarf";
 /// What the kernel's interrupts cost, which no sampler at this rate can go below.
-const BARE_TIMER: &str = "./perf record -q -e cpu-clock -F 997";
+pub const BARE_TIMER: &str = "./perf record -q -e cpu-clock -F 997";
 const PERF_REPORT: &str = "./perf report --stdio";
 
 /// Recursion, JSON and regular expressions, for ten seconds of CPU time.
@@ -24,7 +24,7 @@ fn cpus() -> usize {
 }
 
 /// The target's own wall time under a profiler, against its time alone in the same round.
-fn slowdowns<const N: usize>(
+pub fn slowdowns<const N: usize>(
     bench: &Bench,
     rounds: usize,
     profilers: [&str; N],

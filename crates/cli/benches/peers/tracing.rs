@@ -17,14 +17,14 @@ for _ in range(100):
 ";
 
 /// Each takes a second or two alone.
-const PROGRAMS: [(&str, &str); 4] = [
+pub const PROGRAMS: [(&str, &str); 4] = [
     ("gzip", "gzip -c input"),
     ("xz", "xz -3 -T1 -c short"),
     ("CPython", "/usr/bin/python3 work.py"),
     ("sha256sum", "sha256sum long"),
 ];
 
-fn prepare(bench: &Bench) {
+pub fn prepare(bench: &Bench) {
     std::fs::write(bench.scratch.path("work.py"), PYTHON).unwrap();
     // Source code and machine code, as Debian ships them.
     bench.run(

@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args, ValueEnum};
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::units::{parse_duration, parse_size};
 use coreglass_session::Target;
-use coreglass_tracer::{Limits, Mode, Options, Trigger};
+use coreglass_tracer::{Geometry, Limits, Mode, Options, Trigger};
 
 use super::DEFAULT_RECORDING;
 use super::capture::{Capture, not_a_dash};
@@ -21,6 +21,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass trace -- gzip -k big.tar
   coreglass trace --counts -- python3 job.py
+  coreglass trace --memory --cache 32K:8,1M:16 -- ./solver
   coreglass trace -p 4242 --duration 100ms --timed
   coreglass trace -p 4242 --trigger handle_request --slower-than 20ms
 
@@ -43,6 +44,12 @@ pub struct Arguments {
     /// Keep only how often each instruction ran: fastest and smallest, but with no stacks
     #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
     counts: bool,
+    /// Count as --counts does, and run every load and store through simulated caches
+    #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
+    memory: bool,
+    /// The caches to simulate, nearest first, such as 32K:8,1M:16,line=64 [default: this machine's]
+    #[arg(long, value_name = "SIZE:WAYS,...", requires = "memory")]
+    cache: Option<Geometry>,
     /// Take the time at every call and return, which costs some tens of nanoseconds each
     #[arg(long)]
     timed: bool,
@@ -101,6 +108,7 @@ impl Arguments {
                 _ => Target::Processes(self.pid.clone()),
             },
             mode: match (self.counts, self.timed) {
+                _ if self.memory => Mode::Memory(self.geometry()),
                 (true, _) => Mode::Counts,
                 (false, true) => Mode::TimedFlow,
                 (false, false) => Mode::Flow,
@@ -115,12 +123,20 @@ impl Arguments {
         }
     }
 
+    fn geometry(&self) -> Geometry {
+        let own = || Geometry::of_machine(&Sysfs::default());
+        self.cache.or_else(own).unwrap_or_else(Geometry::usual)
+    }
+
     fn greeting(&self) -> Option<String> {
         let has_pt = Sysfs::default().0.join("bus/event_source/devices/intel_pt").exists();
         let why = if has_pt { "" } else { "there is no Intel PT here, so " };
-        let engine = format!(
-            "{why}tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
-        );
+        let engine = match self.memory {
+            true => "tracing by translation: every access is simulated, so the target runs 5 to 20 times slower".into(),
+            false => format!(
+                "{why}tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
+            ),
+        };
         let open_ended = self.command.is_empty() && self.duration.is_none();
         match (self.engine, open_ended) {
             (Engine::Auto, true) => Some(format!("{engine}; press Ctrl-C to stop")),

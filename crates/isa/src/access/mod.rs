@@ -239,12 +239,11 @@ impl Suspect {
         // Pointers to whole objects seldom change, so those may be read after the fact.
         let later = Values { trusts_later_memory: true, ..*values };
         let whole = Operand { incomplete: false, ..*operand };
-        let unscaled = operand.index.filter(|index| index.shift == 0);
-        let parts =
-            [Operand { index: None, ..whole }, Operand { base: None, index: unscaled, ..whole }];
-        let tries = parts.iter().map(|part| (values, part));
-        let mut tries = tries.chain([&whole, &parts[0]].map(|part| (&later, part)));
-        match tries.find_map(|(values, part)| values.address(self.index, part).filter(is_mapped)) {
+        let near = values.anchors(self.index, operand).into_iter().find(is_mapped).or_else(|| {
+            let exact = later.address(self.index, &whole);
+            exact.into_iter().chain(later.anchors(self.index, operand)).find(is_mapped)
+        });
+        match near {
             Some(near) => (AddressOrigin::ObjectOnly, Some(near)),
             None => (AddressOrigin::Unrecoverable, None),
         }

@@ -34,6 +34,38 @@ impl Values<'_> {
         self.sum(at, operand, MAX_DEPTH)
     }
 
+    /// Addresses that the operand is an unknown distance from: each part of it that may be a
+    /// pointer, followed back through the additions that made it.
+    pub fn anchors(&self, at: usize, operand: &Operand) -> Vec<u64> {
+        let mut anchors = Vec::new();
+        self.add_anchors(at, operand, 0, MAX_DEPTH, &mut anchors);
+        anchors
+    }
+
+    fn add_anchors(&self, at: usize, sum: &Operand, offset: u64, depth: u32, out: &mut Vec<u64>) {
+        let offset = offset.wrapping_add(sum.offset);
+        let index = sum.index.filter(|index| *index == Term::whole(index.register));
+        for register in sum.base.into_iter().chain(index.map(|index| index.register)) {
+            if let Some(value) = self.term(at, Term::whole(register), depth) {
+                out.push(value.wrapping_add(offset));
+            } else if let Some((at, Expression::Sum(inner), 64)) =
+                self.last_assignment(at, register)
+                && depth > 0
+            {
+                self.add_anchors(at, &inner, offset, depth - 1, out);
+            }
+        }
+        // A program that is not position-independent has a table's address as the constant.
+        out.extend(sum.base.is_none().then_some(offset));
+    }
+
+    /// The last instruction before `at` that set the register, if what it did is known.
+    fn last_assignment(&self, at: usize, register: u8) -> Option<(usize, Expression, u8)> {
+        let at = self.effects[..at].iter().rposition(|effect| effect.changes(register))?;
+        let (set, expression, bits) = self.effects[at].assigns?;
+        (set == register).then_some((at, expression, bits))
+    }
+
     fn sum(&self, at: usize, operand: &Operand, depth: u32) -> Option<u64> {
         if operand.incomplete || operand.thread_local {
             return None;
@@ -63,16 +95,15 @@ impl Values<'_> {
     /// From the last instruction before `at` that set it.
     fn by_computing(&self, at: usize, register: u8, depth: u32) -> Option<u64> {
         let depth = depth.checked_sub(1)?;
-        let at = self.effects[..at].iter().rposition(|effect| effect.changes(register))?;
-        let effect = &self.effects[at];
-        let (_, expression, bits) = effect.assigns.filter(|&(set, ..)| set == register)?;
+        let (at, expression, bits) = self.last_assignment(at, register)?;
         let value = match expression {
             Expression::Sum(operand) => self.sum(at, &operand, depth)?,
             Expression::Apply(operation, left, right) => {
                 operation.apply(self.term(at, left, depth)?, self.sum(at, &right, depth)?)
             }
             Expression::Loaded { signed } => {
-                let source = effect.accesses[0].filter(|source| (1..=8).contains(&source.size))?;
+                let source =
+                    self.effects[at].accesses[0].filter(|source| (1..=8).contains(&source.size))?;
                 if self.is_stored_to_since(at, &source) {
                     return None;
                 }

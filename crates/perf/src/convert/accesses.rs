@@ -82,11 +82,10 @@ impl Converter {
     pub(super) fn map_data(&mut self, task: TaskId, map: &Map) {
         if self.memory.is_some() {
             let data = &mut self.tasks.processes.entry(task.pid).or_default().data;
-            Arc::make_mut(data).map(
-                map.start..map.end,
-                &map.file.path.to_string_lossy(),
-                map.accessible,
-            );
+            let path = map.file.path.to_string_lossy();
+            let is_log = path.starts_with(&format!("/memfd:{}", coreglass_heap::NAME));
+            let path = if is_log { "[coreglass's allocation log]" } else { &path };
+            Arc::make_mut(data).map(map.start..map.end, path, map.accessible);
         }
     }
 

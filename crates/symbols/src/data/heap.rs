@@ -75,14 +75,12 @@ impl Heap {
         }
     }
 
-    /// Ends the block that starts at `address`, if it is a large one.
-    pub fn free(&mut self, address: u64) {
-        if let Some((_, range)) =
-            self.large.get(address).filter(|(_, range)| range.start == address).cloned()
-        {
-            self.large.remove(range);
-            self.generation += 1;
-        }
+    /// Ends the block that starts at `address`, if it is a large one, and gives where it was.
+    pub fn free(&mut self, address: u64) -> Option<Range<u64>> {
+        let (_, range) = self.large.get(address).filter(|it| it.1.start == address)?.clone();
+        self.large.remove(range.clone());
+        self.generation += 1;
+        Some(range)
     }
 
     /// No block is in `range` any more.
@@ -117,6 +115,11 @@ impl Heap {
 
     fn page(&self, number: u64) -> Option<&Page> {
         self.small.get(&(number / PAGES as u64))?[number as usize % PAGES].as_deref()
+    }
+
+    /// Whether the page of `address` has had small blocks.
+    pub fn has_small_blocks_around(&self, address: u64) -> bool {
+        self.page(address / PAGE).is_some()
     }
 
     /// The site of the small block at `address`, or 0.

@@ -107,6 +107,18 @@ impl DataSpace {
         self.mappings.insert(range, Mapping { kind, name: name.into() });
     }
 
+    /// Takes the end of all that was in `range`. An image goes only whole, as its loader maps over parts.
+    pub fn unmap(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.heap.forget(range.clone());
+            self.stacks.remove(range.clone());
+            self.mappings.remove(range.clone());
+            let images = self.images.overlapping(range.clone()).map(|(bounds, _)| bounds);
+            let gone = images.filter(|it| range.start <= it.start && it.end <= range.end);
+            Vec::from_iter(gone).into_iter().for_each(|bounds| self.images.remove(bounds));
+        }
+    }
+
     /// The new part of an anonymous mapping, without the known ones at its two ends.
     fn without_neighbours(&self, mut range: Range<u64>) -> Range<u64> {
         let anonymous = |address| {

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use coreglass_linux::files::{MappedFile, Root};
 use coreglass_model::event::Arch;
 pub use dwarf::LineReader;
-use object::{Architecture, Object, ObjectSection, ObjectSegment};
+use object::{Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use symbol_table::SymbolTable;
 
 use crate::Symbol;
@@ -184,6 +184,16 @@ impl Binary {
     /// The addresses at which functions of this name start.
     pub fn functions_named(&self, name: &str) -> Vec<u64> {
         self.symbols.get_or_init(|| SymbolTable::of_functions(self)).starts_of(name)
+    }
+
+    /// The bounds of each function whose name, as the linker has it, `wanted` gives a value for.
+    pub fn functions_where<T>(&self, wanted: impl Fn(&str) -> Option<T>) -> Vec<(T, Range<u64>)> {
+        let Ok(file) = object::File::parse(&*self.bytes) else { return Vec::new() };
+        let symbols = file.symbols().chain(file.dynamic_symbols());
+        let defined =
+            symbols.filter(|it| it.is_definition() && it.kind() == object::SymbolKind::Text);
+        let bounds = |it: &object::Symbol| it.address()..it.address().saturating_add(it.size());
+        defined.filter_map(|it| Some((wanted(it.name().ok()?)?, bounds(&it)))).collect()
     }
 
     /// Whether it has a section of this name that is not empty.

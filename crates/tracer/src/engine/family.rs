@@ -85,10 +85,23 @@ impl Engine {
     fn new_realm(&mut self, born: Option<SystemTime>) -> u32 {
         self.realms_made += 1;
         let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
-        let realm =
-            Realm { server: None, phase, threads: Default::default(), born, run_in_place: 0 };
+        let realm = Realm {
+            server: None,
+            phase,
+            threads: Default::default(),
+            born,
+            run_in_place: 0,
+            inheritance: None,
+        };
         self.realms.insert(self.realms_made, realm);
         self.realms_made
+    }
+
+    fn forked_realm(&mut self, parent: u32) -> u32 {
+        let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
+        let id = self.new_realm(Some(SystemTime::now()));
+        self.realms.entry(id).and_modify(|realm| realm.inheritance = inheritance);
+        id
     }
 
     fn add(&mut self, tid: u32, pid: u32, realm: u32, doing: Doing) -> &mut Thread {
@@ -140,7 +153,7 @@ impl Engine {
         let call = registers
             .and_then(|registers| Some(Call::new(registers.call_number()? as u64, &registers)));
         let kinship = call.map(|call| call.kinship(&peek)).unwrap_or_default();
-        let realm = if kinship.memory { realm } else { self.new_realm(Some(SystemTime::now())) };
+        let realm = if kinship.memory { realm } else { self.forked_realm(tid) };
         let pid = if kinship.process { pid } else { child };
         self.add(child, pid, realm, Doing::AboutToStop).borrows = kinship.borrows;
         let outcome = match self.strays.remove(&child) {

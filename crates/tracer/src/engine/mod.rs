@@ -23,6 +23,7 @@ use coreglass_model::units::counted;
 use foldhash::HashMap;
 
 use crate::calls::Call;
+use crate::memory::Inheritance;
 use crate::modules::Modules;
 use crate::space::Server;
 use crate::trigger::unknown_function;
@@ -84,6 +85,7 @@ struct Realm {
     /// When its process began, if we saw that.
     born: Option<SystemTime>,
     run_in_place: u64,
+    inheritance: Option<Inheritance>,
 }
 
 /// The software tracer, for any number of processes.
@@ -115,7 +117,13 @@ impl Engine {
             mode,
             trigger,
             is_amd: procfs.cpu_info("vendor_id").is_some_and(|vendor| vendor == "AuthenticAMD"),
-            modules: Mutex::new(Modules::new(procfs.clone(), output.clone(), function)),
+            modules: Mutex::new(Modules::new(
+                procfs.clone(),
+                output.clone(),
+                function,
+                matches!(mode, Mode::Memory(_)),
+            )),
+            simulations: Mutex::default(),
             procfs,
             output,
             fired: OnceLock::new(),
@@ -186,7 +194,8 @@ impl Engine {
     }
 
     /// Writes what can only be said at the end. The engine must be idle.
-    pub fn finish(self) {
+    pub fn finish(mut self) {
+        self.await_simulators();
         let Shared { output, trigger, fired, .. } = &*self.shared;
         if let (count @ 1.., first) = self.run_in_place {
             let count = counted(count, "instruction");
@@ -203,6 +212,19 @@ impl Engine {
                 "the trigger did not fire; this is the last stretch before tracing ended".into(),
             ),
             (None, None) => {}
+        }
+    }
+
+    fn await_simulators(&mut self) {
+        self.realms.clear();
+        let Shared { simulations, output, .. } = &*self.shared;
+        let threads = std::mem::take(&mut lock(simulations).threads);
+        if threads.into_iter().filter_map(|thread| thread.join().err()).count() > 0 {
+            output.notice("the cache simulator failed, so some accesses are missing".into());
+        }
+        if let count @ 1.. = lock(simulations).gathers {
+            let count = counted(count, "gather or scatter instruction");
+            output.notice(format!("the accesses of {count} are not simulated"));
         }
     }
 

@@ -108,7 +108,8 @@ impl Engine {
             admission::check_thread(procfs, tid)?;
             let arena =
                 map_arena(Tracee(tid), procfs, registers, self.shared.mode == Mode::Counts)?;
-            let server = Server::start(self.shared.clone(), arena, id, tid);
+            let server =
+                Server::start(self.shared.clone(), arena, id, tid, realm.inheritance.take());
             realm.server = Some(server.map_err(|error| Reason::NoArena(error_text(&error)))?);
         }
         if self.threads[&tid].recorded.is_none() {

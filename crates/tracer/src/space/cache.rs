@@ -15,7 +15,8 @@ use super::heat::Heat;
 use crate::arena::{Arena, CODE, JUMP_TABLE};
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Landing, Mode, Passed, Path, Plan, Point, Setting, Step, Tier, emit, emit_landing,
+    Emitted, Landing, Mode, Passed, Path, Plan, Point, Script, Setting, Step, Tier, emit,
+    emit_landing,
 };
 
 /// More than any one request can add.
@@ -115,17 +116,16 @@ impl Cache {
     }
 
     /// The fragment and point at a target's address, if that is in translated code.
-    pub fn locate(&self, address: u64) -> Option<(&Fragment, &Point)> {
+    pub fn locate(&self, address: u64) -> Option<(u32, Point)> {
         let offset = Some(self.arena.offset(address)).filter(|at| (CODE..self.end).contains(at))?;
-        let fragment = &self.fragments[self.fragments.partition_point(|f| f.base <= offset) - 1];
-        let points = &fragment.points;
-        let after =
-            points.partition_point(|point| fragment.base + usize::from(point.offset) <= offset);
-        Some((fragment, &points[after - 1]))
+        let id = self.fragments.partition_point(|fragment| fragment.base <= offset) - 1;
+        let Fragment { base, points, .. } = &self.fragments[id];
+        let after = points.partition_point(|point| base + usize::from(point.offset) <= offset);
+        Some((id as u32, points[after - 1]))
     }
 
     /// Translates the plan. Gives `None` if it cannot be.
-    pub fn add(&mut self, plan: Plan, order: Order) -> Option<u32> {
+    pub fn add(&mut self, plan: Plan, script: Option<&Script>, order: Order) -> Option<u32> {
         let (start, id) = (plan.steps[0].address, self.fragments.len() as u32);
         let single = order.tier == Tier::Single;
         let linked = !single && !order.barred;
@@ -136,6 +136,7 @@ impl Cache {
             gate: self.gate,
             mode: self.mode,
             base: self.end,
+            script: script.map(|script| (id, script)),
             first_counter: self.counters.len(),
             least_epoch: if order.guarded { order.epoch } else { 0 },
             with_landing: order.with_landing && linked,

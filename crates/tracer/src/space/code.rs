@@ -130,7 +130,7 @@ impl Code {
         }
     }
 
-    fn mappings(&mut self) -> Vec<Mapping> {
+    pub fn mappings(&mut self) -> Vec<Mapping> {
         let mut text = Vec::new();
         // It reads as empty once the thread that it was opened through has ended.
         match self.maps.rewind().and_then(|()| self.maps.read_to_end(&mut text)) {

@@ -9,13 +9,16 @@ use super::cache::Cache;
 use super::counters::Counters;
 use super::log::Log;
 use crate::arena::{Arena, slot};
+use crate::memory::AccessLog;
 use crate::output::Output;
 use crate::registers::SYSCALL_LENGTH;
+use crate::runs::Runs;
 use crate::translate::{Mode, Path, Step, StepKind};
 
 enum Ledger {
     Log(Log),
     Counters(Counters),
+    Accesses(AccessLog),
 }
 
 /// Where the account has a thread that is out of translated code.
@@ -36,6 +39,9 @@ pub struct Lane {
     /// The thread's id in the recording.
     pub thread: u32,
     ledger: Ledger,
+    output: Output,
+    /// What has been counted, unless the ledger is a log of packets.
+    runs: Runs,
     outside: Option<Whereabouts>,
     tracing: bool,
     pub epoch: u32,
@@ -57,16 +63,17 @@ impl Lane {
         let stamp = arena.address(offset + slot::STAMP as usize);
         arena.word(offset + slot::POSITION as usize).store(stamp, Ordering::Relaxed);
         let ledger = match mode {
-            Mode::Counts => {
-                Ledger::Counters(Counters::new(arena.clone(), output, offset, thread, space))
-            }
-            _ => Ledger::Log(Log::new(arena.clone(), output, offset, thread, space)),
+            Mode::Counts => Ledger::Counters(Counters::new(arena.clone(), offset)),
+            Mode::Memory(_) => Ledger::Accesses(AccessLog::new(arena.clone(), offset, thread)),
+            _ => Ledger::Log(Log::new(arena.clone(), output.clone(), offset, thread, space)),
         };
         Self {
             arena,
             offset,
             thread,
             ledger,
+            output,
+            runs: Runs::new(thread, space),
             outside: None,
             tracing: false,
             epoch: 0,
@@ -77,6 +84,13 @@ impl Lane {
 
     pub fn read(&self, slot: u32) -> u64 {
         self.arena.word(self.offset + slot as usize).load(Ordering::Acquire)
+    }
+
+    pub fn accesses(&mut self) -> Option<&mut AccessLog> {
+        match &mut self.ledger {
+            Ledger::Accesses(log) => Some(log),
+            _ => None,
+        }
     }
 
     /// Whether it waits in the gate for the server.
@@ -115,7 +129,8 @@ impl Lane {
         let ticks = self.arena.stamp_at(self.stamp());
         match &mut self.ledger {
             Ledger::Log(log) => log.stopped(path, address),
-            Ledger::Counters(counters) => counters.add(path, epoch, 1),
+            Ledger::Counters(_) => self.runs.add(path, epoch, 1),
+            Ledger::Accesses(log) => log.rewind(),
         }
         self.outside =
             Some(Whereabouts { address, call_ticks: in_call.then_some(ticks), skipped: false });
@@ -125,6 +140,7 @@ impl Lane {
     fn stamp(&self) -> usize {
         match &self.ledger {
             Ledger::Log(log) => log.position(),
+            Ledger::Accesses(log) => log.position(),
             Ledger::Counters(_) => self.offset + slot::STAMP as usize,
         }
     }
@@ -170,7 +186,8 @@ impl Lane {
         if traced && !self.tracing {
             match &mut self.ledger {
                 Ledger::Log(log) => log.start(address, epoch),
-                Ledger::Counters(counters) => counters.flush(cache, false),
+                Ledger::Counters(_) => self.send_counts(cache),
+                Ledger::Accesses(log) => log.is_kept = true,
             }
             self.tracing = true;
         }
@@ -190,12 +207,12 @@ impl Lane {
         let Some(Whereabouts { address, call_ticks, .. }) = self.outside.take() else { return };
         match &mut self.ledger {
             Ledger::Log(log) => log.enter_kernel(address, call_ticks),
-            Ledger::Counters(counters) if call_ticks.is_some() => {
+            _ if call_ticks.is_some() && self.tracing => {
                 let (address, length) = (address - SYSCALL_LENGTH, SYSCALL_LENGTH as u8);
                 let steps = &[Step { address, length, kind: StepKind::SystemCall }];
-                counters.add(Path { steps, turned: false }, self.epoch, 1);
+                self.runs.add(Path { steps, turned: false }, self.epoch, 1);
             }
-            Ledger::Counters(_) => {}
+            _ => {}
         }
     }
 
@@ -204,8 +221,10 @@ impl Lane {
         self.enter_kernel();
         match &mut self.ledger {
             Ledger::Log(log) => log.stop(),
-            Ledger::Counters(counters) => counters.flush(cache, self.tracing),
+            Ledger::Counters(_) => {}
+            Ledger::Accesses(log) => log.is_kept = false,
         }
+        self.send_counts(cache);
         self.tracing = false;
     }
 
@@ -213,7 +232,14 @@ impl Lane {
     pub fn flush(&mut self, cache: &Cache, older_than_ns: u64) {
         match &mut self.ledger {
             Ledger::Log(log) => log.flush(older_than_ns),
-            Ledger::Counters(counters) => counters.flush(cache, self.tracing),
+            _ => self.send_counts(cache),
         }
+    }
+
+    fn send_counts(&mut self, cache: &Cache) {
+        if let Ledger::Counters(counters) = &mut self.ledger {
+            counters.read(cache, &mut self.runs);
+        }
+        if self.tracing { self.runs.send(&self.output) } else { self.runs.discard() }
     }
 }

@@ -3,6 +3,7 @@
 //! Two of our threads use it, in turn. Its server answers the gate, and the engine's thread deals
 //! with ptrace stops.
 
+mod accesses;
 mod cache;
 mod code;
 mod counters;
@@ -27,11 +28,12 @@ use translator::{Arrival, Translator};
 
 use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
 use crate::calls::{self, Call, Verdict};
+use crate::memory::{Feed, Inheritance};
 use crate::registers::{
     ALIGNMENT_CHECK, ARGUMENTS, RAX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG,
 };
 use crate::translate::gate::Request;
-use crate::translate::{Held, StepKind};
+use crate::translate::{Held, Mode, StepKind};
 use crate::trigger::Consequence;
 use crate::{Reason, Shared};
 
@@ -84,14 +86,24 @@ pub struct Space {
 }
 
 impl Space {
-    fn new(shared: Arc<Shared>, arena: Arc<Arena>, id: u32, tid: u32) -> io::Result<Self> {
-        for number in calls::WATCHED {
+    fn new(
+        shared: Arc<Shared>,
+        arena: Arc<Arena>,
+        id: u32,
+        tid: u32,
+        inheritance: Option<Inheritance>,
+    ) -> io::Result<Self> {
+        let feed = match shared.mode {
+            Mode::Memory(geometry) => Some(Feed::start(shared.clone(), geometry, id, inheritance)?),
+            _ => None,
+        };
+        for number in calls::WATCHED.into_iter().chain(feed.as_ref().map(|_| calls::BRK)) {
             arena.write(WATCHED_CALLS + number as usize, &[1]);
         }
         arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
         let cache = Cache::new(arena.clone(), shared.mode);
         let translator =
-            Translator::new(shared.clone(), Code::open(shared.clone(), id, tid)?, cache);
+            Translator::new(shared.clone(), Code::open(shared.clone(), id, tid)?, cache, feed);
         Ok(Self {
             shared,
             id,
@@ -131,8 +143,10 @@ impl Space {
     /// Ends a thread's trace, and frees its lane.
     pub fn dismiss(&mut self, tid: u32) {
         self.translator.watch.forget(tid);
+        self.drain_accesses();
         let Some(mut lane) = self.lanes.remove(&tid) else { return };
         lane.finish(&self.translator.cache);
+        self.translator.feed.iter_mut().for_each(|feed| feed.end(lane.thread));
         if self.arena.clear_lane(lane.offset).is_ok() {
             self.spare_lanes.push(lane.offset);
         }
@@ -142,16 +156,22 @@ impl Space {
     /// Takes a stopped thread out of translated code, by making its registers the original ones.
     /// Gives whether it was waiting in the gate for that.
     pub fn recover(&mut self, tid: u32, registers: &mut Registers) -> bool {
+        let Some((id, point)) = self.translator.cache.locate(registers.rip()) else { return false };
+        self.drain_accesses();
         let Some(lane) = self.lanes.get_mut(&tid) else { return false };
-        let Some((fragment, point)) = self.translator.cache.locate(registers.rip()) else {
-            return false;
-        };
+        let fragment = &self.translator.cache.fragments[id as usize];
         // It may have rung the bell and not yet woken the server, which no later ring would do.
         if point.held == Held::InGate {
             self.arena.wake(BELL);
         }
         let escalated = lane.escalated;
         point.restore(registers, |slot| lane.read(slot));
+        // A system call is a fragment of its own, and is not counted until it is sure to be over.
+        if let Some((feed, log)) = self.translator.feed.as_mut().zip(lane.accesses())
+            && fragment.steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
+        {
+            feed.stopped(log, id, point.passed, registers);
+        }
         lane.stopped(fragment.path(point.passed), fragment.epoch, registers.rip());
         escalated
     }
@@ -190,6 +210,7 @@ impl Space {
         let arrival = Arrival { single: manner.single, ..self.arrival(tid) };
         let stack = (in_call.is_none() && !manner.past_breakpoint).then_some(registers[RSP]);
         let found = self.fragment(tid, address, arrival, stack);
+        self.note_resumption(tid, registers);
         let Translator { code, cache, .. } = &self.translator;
         let lane = self.lanes.get_mut(&tid).ok_or(Need::RunInPlace)?;
         lane.arrive(address, code.epoch, !manner.untraced, cache);
@@ -227,6 +248,7 @@ impl Space {
             cpu = Some(self.lane(tid).read(slot::CPU) as u32);
             match self.consider(tid, address) {
                 Some(entry) => {
+                    self.make_room_for_accesses(tid);
                     let epoch = self.translator.code.epoch;
                     self.lane(tid).answer(address, entry, epoch);
                 }
@@ -309,7 +331,8 @@ impl Space {
         Arrival { others_epoch, ..Arrival::default() }
     }
 
-    fn judge(&self, tid: u32, call: &Call) -> Result<(), Need> {
+    fn judge(&mut self, tid: u32, call: &Call) -> Result<(), Need> {
+        self.note_call(tid, call)?;
         let (code, ours) = (&self.translator.code, &self.arena.mapped);
         let ranges = call.remaps(|address| Some(code.region(address)?.range.clone()));
         if ranges.iter().any(|range| range.start < ours.end && ours.start < range.end) {
@@ -339,12 +362,15 @@ impl Space {
     /// Empties the cache. No thread may be in it.
     pub fn start_afresh(&mut self) {
         self.flush(0);
+        self.translator.feed.iter_mut().for_each(Feed::forget_fragments);
         self.translator.cache = Cache::new(self.arena.clone(), self.shared.mode);
     }
 
     /// Sends on what threads have done since before `older_than_ns`, and asks for names.
     pub fn flush(&mut self, older_than_ns: u64) {
         self.lanes.values_mut().for_each(|lane| lane.flush(&self.translator.cache, older_than_ns));
+        self.drain_accesses();
+        self.translator.feed.iter_mut().for_each(Feed::flush);
         self.flush_names();
     }
 

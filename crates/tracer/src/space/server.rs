@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Space;
 use crate::arena::{Arena, BELL, bell};
+use crate::memory::Inheritance;
 use crate::{Shared, lock};
 
 struct Served {
@@ -26,9 +27,15 @@ pub struct Server {
 
 impl Server {
     /// `id` is the space's id in the recording, and `tid` any of its threads.
-    pub fn start(shared: Arc<Shared>, arena: Arena, id: u32, tid: u32) -> io::Result<Self> {
+    pub fn start(
+        shared: Arc<Shared>,
+        arena: Arena,
+        id: u32,
+        tid: u32,
+        inheritance: Option<Inheritance>,
+    ) -> io::Result<Self> {
         let arena = Arc::new(arena);
-        let space = Mutex::new(Space::new(shared, arena.clone(), id, tid)?);
+        let space = Mutex::new(Space::new(shared, arena.clone(), id, tid, inheritance)?);
         let served = Arc::new(Served { space, arena, closing: Arc::default() });
         let own = served.clone();
         std::thread::Builder::new().name("gate".into()).spawn(move || {

@@ -5,13 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coreglass_symbols::describe::Request;
+use coreglass_symbols::stacks::Frame;
 use foldhash::HashSet;
 
 use super::cache::{Cache, Order};
 use super::code::Code;
 use super::{Need, PAGE};
 use crate::Shared;
-use crate::translate::{Plan, Source, Tier, Untranslatable, plan};
+use crate::memory::{Description, Feed};
+use crate::translate::{Plan, Role, Script, Source, Tier, Untranslatable, is_call, plan};
 use crate::trigger::Watch;
 
 /// A visit to the gate costs about as much as making a few fragments.
@@ -34,6 +36,8 @@ pub struct Translator {
     pub watch: Watch,
     /// Code that has been translated, and whose names have not been asked for yet.
     pub unnamed: Vec<Request>,
+    /// Set if accesses are simulated.
+    pub feed: Option<Feed>,
 }
 
 impl Source for Translator {
@@ -57,9 +61,9 @@ impl Source for Translator {
 }
 
 impl Translator {
-    pub fn new(shared: Arc<Shared>, code: Code, cache: Cache) -> Self {
+    pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
         let (breakpoints, watch, unnamed) = Default::default();
-        Self { shared, code, cache, breakpoints, watch, unnamed }
+        Self { shared, code, cache, breakpoints, watch, unnamed, feed }
     }
 
     /// The mappings in `range` may no longer be what they were.
@@ -162,7 +166,7 @@ impl Translator {
             }
         }
         let calls = plan.instructions.iter().map(|planned| &planned.instruction).rev();
-        let calls = calls.filter(|call| call.is_call_near() || call.is_call_near_indirect());
+        let calls = calls.filter(|call| is_call(call));
         likely.extend(calls.map(|call| (call.next_ip(), true)));
         let order = Order {
             epoch,
@@ -172,9 +176,33 @@ impl Translator {
             tier,
             barred: self.is_barrier(address),
         };
-        let id = self.cache.add(plan, order).ok_or(Untranslatable::InPlace)?;
+        let script = self.feed.as_ref().map(|_| Script::write(&plan, |it| self.role(it)));
+        let id = self.cache.add(plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
+        script.into_iter().for_each(|script| self.describe(id, script));
         likely.extend(self.cache.targets(id).map(|target| (target, false)));
         Ok(id)
+    }
+
+    fn role(&self, address: u64) -> Role {
+        let region = self.code.region(address);
+        let role = region.and_then(|region| {
+            Some(region.file.as_ref()?.allocators.role(address.wrapping_sub(region.bias)))
+        });
+        role.unwrap_or_default()
+    }
+
+    fn describe(&mut self, id: u32, script: Script) {
+        let fragment = &self.cache.fragments[id as usize];
+        let place = |address: u64| {
+            let (module, bias) =
+                self.code.region(address).map_or((0, 0), |it| (it.module, it.bias));
+            Frame { module, address: address.wrapping_sub(bias) }
+        };
+        let places = fragment.steps.iter().map(|step| place(step.address)).collect();
+        let (epoch, steps) = (fragment.epoch, fragment.steps.to_vec());
+        if let Some(feed) = &mut self.feed {
+            feed.describe(Description { id, epoch, steps, places, script });
+        }
     }
 
     fn retire_changed(&mut self) {

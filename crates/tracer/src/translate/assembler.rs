@@ -86,6 +86,16 @@ impl Assembler {
         }
     }
 
+    /// `mov [base + offset], register`, for a base other than RSP and R12.
+    pub fn store_at(&mut self, Register(base): Register, offset: u32, Register(source): Register) {
+        let (rex, fields) =
+            (REX | WIDE | source >> 3 << 2 | base >> 3, (source & 7) << 3 | base & 7);
+        match i8::try_from(offset) {
+            Ok(short) => self.put(&[&[rex, 0x89, 0x40 | fields, short as u8]]),
+            Err(_) => self.put(&[&[rex, 0x89, 0x80 | fields], &offset.to_le_bytes()]),
+        }
+    }
+
     /// `lea rcx, [rcx + amount]`.
     pub fn add_to_rcx(&mut self, amount: i32) {
         match i8::try_from(amount) {

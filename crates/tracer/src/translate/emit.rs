@@ -1,7 +1,7 @@
 //! Writes the code of a fragment.
 
 use coreglass_pt::packet::{Address, Packet, TSC, WHOLE_TIP};
-use iced_x86::{Code, Instruction};
+use iced_x86::Code;
 
 use super::assembler::{Assembler, Hole};
 use super::gate::Gate;
@@ -10,10 +10,10 @@ use super::landing::{self, Landing};
 use super::operands::{self, Relocated};
 use super::plan::{Plan, Planned};
 use super::point::Held;
-use super::{Mode, Passed, Path, Point, StepKind};
+use super::{Mode, Passed, Path, Point, Script, StepKind, header, is_call, is_return};
 use crate::arena::{Arena, JUMP_TABLE, WATCHED_CALLS, slot};
 use crate::inject::SYSCALL;
-use crate::registers::{RAX, RCX, RDX};
+use crate::registers::{RAX, RCX, RDX, Register};
 
 const STAMP_SIZE: usize = 8;
 const TIP_SIZE: usize = 7;
@@ -25,6 +25,8 @@ pub struct Setting<'a> {
     pub mode: Mode,
     /// The arena's offset at which it goes.
     pub base: usize,
+    /// Its number, and what it is to log, in [`Mode::Memory`].
+    pub script: Option<(u32, &'a Script)>,
     /// The number of its first counter.
     pub first_counter: usize,
     /// A thread in an earlier epoch must come to the gate first.
@@ -113,9 +115,14 @@ impl Emitter<'_> {
             let next = plan.steps.get(index + 1).map_or(plan.next, |step| step.address);
             let passed = Passed { steps: index as u8 + 1, turned: false };
             let after = Point { passed, ..Point::at(next) };
-            let stamped = self.setting.mode == Mode::TimedFlow && is_call_or_return(instruction);
+            let stamped = self.setting.mode == Mode::TimedFlow
+                && (is_call(instruction) || is_return(instruction));
             if stamped {
                 self.stamp(self.packets(passed).len());
+            }
+            let line = self.setting.script.map(|(_, script)| &script.lines[index]);
+            if let Some(line) = line {
+                self.log(&line.before, usize::from(line.words) - line.after.len());
             }
             match step.kind {
                 StepKind::Plain => self.copy(planned, after)?,
@@ -134,11 +141,36 @@ impl Emitter<'_> {
                 }
             }
             self.code.state = after;
+            line.into_iter().for_each(|line| self.log(&line.after, line.words.into()));
             if index + 1 == plan.steps.len() {
                 self.exit(stamped);
             }
         }
         Some(())
+    }
+
+    /// Stores registers in the record that is yet to be committed, as its words before `end`.
+    fn log(&mut self, registers: &[Register], end: usize) {
+        let mut spare = self.setting.script.iter().flat_map(|(_, script)| &script.spare);
+        if !registers.is_empty()
+            && let Some(&pointer) = spare.find(|spare| !registers.contains(spare))
+        {
+            self.code.save(pointer);
+            self.code.load(pointer, slot::POSITION);
+            for (word, &register) in (end - registers.len()..).zip(registers) {
+                self.code.store_at(pointer, 8 * word as u32, register);
+            }
+            self.code.restore(pointer);
+        }
+    }
+
+    /// Gives the record of accesses its header, and commits it.
+    fn commit_accesses(&mut self, id: u32, script: &Script) -> Hole {
+        let passed = self.code.state.passed;
+        self.code.save(RCX);
+        self.code.load(RCX, slot::POSITION);
+        self.write(0, &header(id, passed).to_le_bytes(), true);
+        self.commit(8 * script.words(passed.steps))
     }
 
     fn copy(&mut self, planned: &Planned, after: Point) -> Option<()> {
@@ -224,6 +256,8 @@ impl Emitter<'_> {
         let full = if self.setting.mode == Mode::Counts {
             self.count();
             None
+        } else if let Some((id, script)) = self.setting.script {
+            Some(self.commit_accesses(id, script))
         } else {
             let size = self.begin_record(stamped, &[WHOLE_TIP]);
             self.code.put(&[&[0x48, 0x89, 0x41, size as u8]]); // mov [rcx+size], rax
@@ -240,7 +274,7 @@ impl Emitter<'_> {
 
     /// The call is logged only once it has returned, so that one that is repeated counts once.
     fn system_call(&mut self, after: Point) {
-        let (start, counting) = (self.code.state.address, self.setting.mode == Mode::Counts);
+        let start = self.code.state.address;
         self.code.save(RCX);
         self.code.set(RCX, self.setting.arena.address(WATCHED_CALLS));
         self.code.put(&[&[0x66, 0x89, 0xc1, 0x0f, 0xb6, 0x09]]); // mov cx, ax; movzx ecx, byte [rcx]
@@ -258,7 +292,7 @@ impl Emitter<'_> {
         self.code.state = Point { held: Held::KnownAndDueInRcx, ..after };
         self.code.set(RCX, after.address);
         self.code.state = after;
-        if counting {
+        if matches!(self.setting.mode, Mode::Counts | Mode::Memory(_)) {
             return self.exit(false);
         }
         self.stamp(STAMP_SIZE + 1);
@@ -280,6 +314,8 @@ impl Emitter<'_> {
         let mut full = None;
         if self.setting.mode == Mode::Counts {
             self.count();
+        } else if let Some((id, script)) = self.setting.script {
+            full = Some(self.commit_accesses(id, script));
         } else if stamped || !self.packets(self.code.state.passed).is_empty() {
             let size = self.begin_record(stamped, &[]);
             full = Some(self.commit(size));
@@ -389,10 +425,4 @@ impl Emitter<'_> {
         self.code.land(cold);
         self.code.restore(RCX);
     }
-}
-
-fn is_call_or_return(instruction: &Instruction) -> bool {
-    instruction.is_call_near()
-        || instruction.is_call_near_indirect()
-        || matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16)
 }

@@ -16,12 +16,16 @@ mod landing;
 mod operands;
 mod plan;
 mod point;
+mod script;
 
+use coreglass_memory::caches::Geometry;
 use coreglass_pt::packet::{Address, Outcomes, Packet};
 pub use emit::{Emitted, Setting, emit};
+use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Source, Tier, Untranslatable, plan};
 pub use point::{Held, Passed, Point};
+pub use script::{Allocator, Deed, Operand, Role, Script, Value, header, read_header};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +36,16 @@ pub enum Mode {
     TimedFlow,
     /// They count how often each way out was taken.
     Counts,
+    /// They log what is needed to count, and to run every load and store through such caches.
+    Memory(Geometry),
+}
+
+pub fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
+}
+
+fn is_return(instruction: &Instruction) -> bool {
+    matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16)
 }
 
 /// One original instruction on a fragment's path.

@@ -1,0 +1,187 @@
+//! A model of data caches: set-associative, least recently used, allocating on a store, with no
+//! prefetching and no coherence.
+
+use std::str::FromStr;
+
+use coreglass_linux::sysfs::Sysfs;
+use coreglass_model::event::{CacheLevel, Caches};
+use coreglass_model::units::parse_size;
+
+/// No machine has more.
+pub const MAX_LEVELS: usize = 4;
+const MAX_SIZE: u64 = 4 << 30;
+const MAX_WAYS: u32 = 1024;
+const USUAL_LINE: u32 = 64;
+const USUAL_WAYS: u32 = 16;
+/// For a machine that does not describe its own.
+const USUAL_LEVELS: [(u64, u32); 3] = [(32 << 10, 8), (1 << 20, 16), (32 << 20, 16)];
+
+/// The shape of the caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    line_size: u32,
+    /// Each level's bytes and ways.
+    levels: [Option<(u64, u32)>; MAX_LEVELS],
+}
+
+impl Geometry {
+    fn new(line_size: u32, levels: impl IntoIterator<Item = (u64, u32)>) -> Self {
+        let mut levels = levels.into_iter();
+        Self { line_size, levels: std::array::from_fn(|_| levels.next()) }
+    }
+
+    /// That of the first CPU, if sysfs has it.
+    pub fn of_machine(sysfs: &Sysfs) -> Option<Self> {
+        let caches = sysfs.caches();
+        let line_size = caches.first()?.line_size.filter(|size| size.is_power_of_two());
+        let levels = caches.iter().filter(|cache| (1..=MAX_SIZE).contains(&cache.size));
+        let levels = levels.map(|it| (it.size, it.ways.unwrap_or(USUAL_WAYS).min(MAX_WAYS)));
+        Some(Self::new(line_size.unwrap_or(USUAL_LINE), levels)).filter(|it| it.depth() > 0)
+    }
+
+    /// A recent server's.
+    pub fn usual() -> Self {
+        Self::new(USUAL_LINE, USUAL_LEVELS)
+    }
+
+    /// How many levels there are.
+    pub fn depth(&self) -> usize {
+        self.levels.iter().flatten().count()
+    }
+
+    /// The bytes of a line, as a power of two.
+    pub fn line_bits(&self) -> u32 {
+        self.line_size.ilog2()
+    }
+
+    /// Empty caches, nearest first.
+    pub fn build(&self) -> impl Iterator<Item = Cache> {
+        self.levels.iter().flatten().map(|&(size, ways)| {
+            let sets = (size / u64::from(self.line_size) / u64::from(ways)).max(1);
+            Cache { lines: vec![0; (sets * u64::from(ways)) as usize], sets, ways: ways as usize }
+        })
+    }
+}
+
+/// Reads `32K:8,1M:16`, which may end in `,line=128`.
+impl FromStr for Geometry {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const EXAMPLE: &str = "write SIZE:WAYS for each level, such as 32K:8,1M:16,line=64";
+        let (mut line_size, mut levels) = (USUAL_LINE, Vec::new());
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            if let Some((name, bytes)) = part.split_once('=')
+                && name.trim().eq_ignore_ascii_case("line")
+            {
+                let bytes = u32::try_from(parse_size(bytes)?).ok();
+                line_size = bytes
+                    .filter(|bytes| bytes.is_power_of_two() && (16..=4096).contains(bytes))
+                    .ok_or("a line is a power of two from 16 to 4096 bytes")?;
+                continue;
+            }
+            let (size, ways) = part.split_once(':').ok_or(EXAMPLE)?;
+            let ways = ways.trim().parse().ok().filter(|ways| (1..=MAX_WAYS).contains(ways));
+            let ways = ways.ok_or(format!("a level has 1 to {MAX_WAYS} ways; {EXAMPLE}"))?;
+            levels.push((parse_size(size)?, ways));
+        }
+        if !(1..=MAX_LEVELS).contains(&levels.len()) {
+            return Err(format!("there are 1 to {MAX_LEVELS} levels; {EXAMPLE}"));
+        }
+        for (number, &(size, ways)) in (1..).zip(&levels) {
+            let set = u64::from(ways * line_size);
+            if size > MAX_SIZE {
+                return Err(format!("level {number} is larger than 4G"));
+            } else if !size.is_multiple_of(set) {
+                return Err(format!(
+                    "level {number} must be whole sets, and {ways} ways of {line_size}-byte lines make {set} bytes"
+                ));
+            }
+        }
+        Ok(Self::new(line_size, levels))
+    }
+}
+
+impl From<Geometry> for Caches {
+    fn from(Geometry { line_size, levels }: Geometry) -> Self {
+        let levels = levels.iter().flatten().map(|&(size, ways)| CacheLevel { size, ways });
+        Self { line_size, levels: levels.collect() }
+    }
+}
+
+/// One level.
+pub struct Cache {
+    /// Each set's lines, the latest first. Line 0 is never mapped, and so stands for none.
+    lines: Vec<u64>,
+    sets: u64,
+    ways: usize,
+}
+
+impl Cache {
+    #[inline]
+    fn first_of_set(&self, line: u64) -> usize {
+        let is_power = self.sets & (self.sets - 1) == 0;
+        (if is_power { line & (self.sets - 1) } else { line % self.sets }) as usize * self.ways
+    }
+
+    /// Whether a line, by its number, was the last that its set saw. Using it then changes nothing.
+    #[inline]
+    pub fn is_latest(&self, line: u64) -> bool {
+        self.lines[self.first_of_set(line)] == line
+    }
+
+    /// Uses a line, and gives whether it was there.
+    #[inline]
+    pub fn touch(&mut self, line: u64) -> bool {
+        let (first, mut displaced) = (self.first_of_set(line), line);
+        self.lines[first..first + self.ways].iter_mut().any(|way| {
+            displaced = std::mem::replace(way, displaced);
+            displaced == line
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(coreglass_testkit::seeded(128))]
+
+        #[test]
+        fn a_line_stays_until_as_many_others_as_there_are_ways_have_used_its_set(
+            sets in 1..7u64, ways in 1..5u32, lines in prop::collection::vec(1..40u64, 0..200)
+        ) {
+            let geometry = Geometry::new(64, [(sets * u64::from(ways) * 64, ways)]);
+            let mut cache = geometry.build().next().expect("it has a level");
+            for (now, &line) in lines.iter().enumerate() {
+                let others_since = lines[..now].iter().rposition(|&earlier| earlier == line).map(|then| {
+                    let since = lines[then + 1..now].iter().filter(|&other| other % sets == line % sets);
+                    std::collections::BTreeSet::from_iter(since).len() as u32
+                });
+                prop_assert_eq!(cache.is_latest(line), others_since == Some(0));
+                prop_assert_eq!(cache.touch(line), others_since.is_some_and(|count| count < ways));
+            }
+        }
+    }
+
+    #[test]
+    fn a_geometry_is_read_as_people_type_it_or_refused_with_the_cause() {
+        let expected = Geometry::new(128, [(48 << 10, 12), (2 << 20, 16)]);
+        for text in ["48K:12,2M:16,line=128", " LINE = 128, 48 KiB : 12 , 2mb:16,"] {
+            assert_eq!(text.parse(), Ok(expected));
+        }
+        for (text, cause) in [
+            ("", "1 to 4 levels"),
+            ("32K", "SIZE:WAYS"),
+            ("32K:0", "1 to 1024 ways"),
+            ("32K:12", "whole sets"),
+            ("32K:8,8G:8", "level 2 is larger"),
+            ("32K:8,line=48", "power of two"),
+        ] {
+            assert!(text.parse::<Geometry>().is_err_and(|error| error.contains(cause)), "{text}");
+        }
+    }
+}

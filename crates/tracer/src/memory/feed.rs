@@ -1,0 +1,195 @@
+//! Takes records out of the arena, and passes them to the simulator.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, SyncSender};
+
+use coreglass_linux::procfs::Mapping;
+use coreglass_memory::caches::Geometry;
+use foldhash::HashSet;
+
+use super::simulator::Simulator;
+use super::{Description, Inheritance, Job};
+use crate::arena::{Arena, LOG_SLACK, Shape, slot};
+use crate::registers::{RSP, Registers};
+use crate::translate::{Passed, header};
+use crate::{Shared, lock};
+
+/// Batches that may wait. A thread that gets further ahead of the simulator waits in the gate.
+const QUEUE: usize = 8;
+/// No record is longer, or it could not end within a log's slack.
+const LONGEST_RECORD: usize = LOG_SLACK - 16;
+
+/// One thread's log of records.
+pub struct AccessLog {
+    arena: Arc<Arena>,
+    lane: usize,
+    thread: u32,
+    /// The arena's offset up to which records have been taken out.
+    taken: usize,
+    /// What it logs is to be simulated.
+    pub is_kept: bool,
+    /// It has been let into a call that changes mappings, and has not been seen to come back.
+    is_remapping: bool,
+}
+
+impl AccessLog {
+    pub fn new(arena: Arc<Arena>, lane: usize, thread: u32) -> Self {
+        let mut log = Self { arena, lane, thread, taken: 0, is_kept: false, is_remapping: false };
+        log.rewind();
+        log
+    }
+
+    fn buffer(&self) -> Range<usize> {
+        let buffer = Shape::log(self.lane, 0);
+        buffer.start.next_multiple_of(8)..buffer.end
+    }
+
+    /// The arena's offset at which the thread's next record goes.
+    pub fn position(&self) -> usize {
+        let position = self.arena.word(self.lane + slot::POSITION as usize).load(Ordering::Acquire);
+        self.arena.offset(position).clamp(self.taken, self.buffer().end + LOG_SLACK - 16)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.position() >= self.buffer().end
+    }
+
+    /// The thread must not be running, and its records must have been taken.
+    pub fn rewind(&mut self) {
+        self.taken = self.buffer().start;
+        let position = self.arena.word(self.lane + slot::POSITION as usize);
+        position.store(self.arena.address(self.taken), Ordering::Release);
+    }
+
+    fn take(&mut self) -> Option<(u32, Vec<u8>)> {
+        let (logged, mut bytes) = (self.taken..self.position(), Vec::new());
+        self.taken = logged.end;
+        self.is_remapping &= logged.is_empty();
+        (self.is_kept && !logged.is_empty()).then(|| self.arena.read(logged, &mut bytes))?;
+        Some((self.thread, bytes))
+    }
+}
+
+/// The way to one address space's simulator.
+pub struct Feed {
+    shared: Arc<Shared>,
+    batches: SyncSender<Vec<Job>>,
+    /// What goes before the next records.
+    waiting: Vec<Job>,
+    /// Those that the simulator has been told of. `None` if it has been told of none.
+    mappings: Option<HashSet<Mapping>>,
+}
+
+impl Feed {
+    pub fn start(
+        shared: Arc<Shared>,
+        geometry: Geometry,
+        space: u32,
+        inheritance: Option<Inheritance>,
+    ) -> io::Result<Self> {
+        let ((batches, arriving), own) = (mpsc::sync_channel::<Vec<Job>>(QUEUE), shared.clone());
+        let thread = std::thread::Builder::new().name("simulator".into()).spawn(move || {
+            let data = inheritance.and_then(|Inheritance(data)| data.recv().ok());
+            let mut simulator = Simulator::new(own, geometry, space, data.unwrap_or_default());
+            arriving.into_iter().flatten().for_each(|job| simulator.work_on(job));
+            simulator.work_on(Job::Flush);
+        })?;
+        let mut simulations = lock(&shared.simulations);
+        simulations.threads.retain(|thread| !thread.is_finished());
+        simulations.threads.push(thread);
+        drop(simulations);
+        Ok(Self { shared, batches, waiting: Vec::new(), mappings: None })
+    }
+
+    fn send(&mut self, last: impl IntoIterator<Item = Job>) {
+        self.waiting.extend(last);
+        if !self.waiting.is_empty() {
+            // It fails only if the simulator has panicked, and the target must run on even then.
+            let _ = self.batches.send(std::mem::take(&mut self.waiting));
+        }
+    }
+
+    pub fn describe(&mut self, description: Description) {
+        self.waiting.push(Job::Describe(Box::new(description)));
+    }
+
+    pub fn forget_fragments(&mut self) {
+        self.waiting.push(Job::ForgetFragments);
+    }
+
+    /// Sends what all threads have logged. `look` reads the mappings, through thread `tid`.
+    pub fn drain<'a>(
+        &mut self,
+        logs: impl Iterator<Item = &'a mut AccessLog>,
+        tid: u32,
+        look: impl FnOnce() -> Vec<Mapping>,
+    ) {
+        let (mut is_remapped, mut taken) = (self.mappings.is_none(), Vec::new());
+        for log in logs {
+            is_remapped |= log.is_remapping;
+            taken.extend(log.take());
+        }
+        if is_remapped {
+            self.tell_of_mappings(tid, look());
+        }
+        // A thread that has done little may have allocated what the busy ones then used.
+        taken.sort_by_key(|(_, bytes)| bytes.len());
+        self.send(taken.into_iter().map(|(thread, bytes)| Job::Records { thread, bytes }));
+    }
+
+    fn tell_of_mappings(&mut self, tid: u32, now: Vec<Mapping>) {
+        let known = self.mappings.take().unwrap_or_default();
+        let with_module = |mapping: &Mapping| {
+            let file = mapping.executable.then(|| self.shared.modules().file(tid, mapping));
+            let module = file.flatten().and_then(|(id, file)| Some((id, file?.binary.clone())));
+            (mapping.clone(), module)
+        };
+        let new = now.iter().filter(|mapping| !known.contains(mapping)).map(with_module).collect();
+        self.waiting.push(Job::Map(new));
+        self.mappings = Some(now.into_iter().collect());
+    }
+
+    /// A thread is about to change mappings, and to remove these. All logs must have been drained.
+    pub fn remaps(&mut self, log: &mut AccessLog, removed: Vec<Range<u64>>) {
+        log.is_remapping = true;
+        for range in removed {
+            if let Some(known) = &mut self.mappings {
+                known.retain(|mapping| mapping.end <= range.start || range.end <= mapping.start);
+            }
+            self.waiting.push(Job::Unmap(range));
+        }
+    }
+
+    /// A thread has been stopped with these original registers, part of the way through a fragment.
+    /// Its log must have been drained.
+    pub fn stopped(&mut self, log: &AccessLog, fragment: u32, passed: Passed, at: &Registers) {
+        if log.is_kept && passed.steps > 0 {
+            let mut bytes = header(fragment, passed).to_le_bytes().to_vec();
+            log.arena.read(log.taken + 8..log.taken + LONGEST_RECORD, &mut bytes);
+            self.send([Job::Unfinished { thread: log.thread, bytes, registers: Box::new(*at) }]);
+        }
+    }
+
+    /// A thread goes on from a stop. Mappings must be up to date, so that its stack is found.
+    pub fn resumes(&mut self, log: &AccessLog, registers: &Registers) {
+        let (stack_pointer, fs_base) = (registers[RSP], registers.fs_base());
+        self.waiting.push(Job::Resume { thread: log.thread, stack_pointer, fs_base });
+    }
+
+    pub fn bequeath(&mut self) -> Inheritance {
+        let (sender, receiver) = mpsc::channel();
+        self.send([Job::Bequeath(sender)]);
+        Inheritance(receiver)
+    }
+
+    pub fn end(&mut self, thread: u32) {
+        self.send([Job::End { thread }]);
+    }
+
+    pub fn flush(&mut self) {
+        self.send([Job::Flush]);
+    }
+}

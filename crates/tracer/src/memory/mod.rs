@@ -1,0 +1,80 @@
+//! Runs every load and store through simulated caches, and says whose data it was.
+//!
+//! Each address space has a simulator on a thread of its own. Its [`Feed`] copies the threads'
+//! logs to it, in order with the changes of mappings that give their addresses a meaning.
+
+mod feed;
+mod heap;
+mod owners;
+mod simulator;
+mod tally;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::thread::JoinHandle;
+
+use coreglass_linux::procfs::Mapping;
+use coreglass_symbols::data::{DataSpace, Objects};
+use coreglass_symbols::elf::Binary;
+use coreglass_symbols::stacks::{Frame, StackTree};
+pub use feed::{AccessLog, Feed};
+pub use heap::Allocators;
+
+use crate::registers::Registers;
+use crate::translate::{Script, Step};
+
+/// What the simulators of all address spaces have in common.
+#[derive(Default)]
+pub struct Simulations {
+    objects: Objects,
+    stacks: StackTree,
+    /// Gathers and scatters, which are not simulated.
+    pub gathers: u64,
+    pub threads: Vec<JoinHandle<()>>,
+}
+
+/// A forked process's data, once its parent's simulator has got as far as the fork.
+pub struct Inheritance(Receiver<DataSpace>);
+
+/// What the simulator must know of a fragment.
+pub struct Description {
+    pub id: u32,
+    pub epoch: u32,
+    pub steps: Vec<Step>,
+    /// Each step's address in the terms of the recording.
+    pub places: Vec<Frame>,
+    pub script: Script,
+}
+
+/// A mapping, with its module if it is code from a file.
+type NewMapping = (Mapping, Option<(u32, Arc<Binary>)>);
+
+/// Threads have their ids in the recording.
+enum Job {
+    Describe(Box<Description>),
+    /// The cache has been emptied, and fragments are numbered afresh.
+    ForgetFragments,
+    Records {
+        thread: u32,
+        bytes: Vec<u8>,
+    },
+    /// The record of a thread that was stopped before it could finish it.
+    Unfinished {
+        thread: u32,
+        bytes: Vec<u8>,
+        registers: Box<Registers>,
+    },
+    Resume {
+        thread: u32,
+        stack_pointer: u64,
+        fs_base: u64,
+    },
+    Map(Vec<NewMapping>),
+    Unmap(Range<u64>),
+    Bequeath(Sender<DataSpace>),
+    End {
+        thread: u32,
+    },
+    Flush,
+}

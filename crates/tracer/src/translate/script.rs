@@ -1,0 +1,255 @@
+//! What a fragment logs in [`Mode::Memory`](super::Mode::Memory), and how to read that.
+//!
+//! A record is a header and then register values, each taken just before the first instruction
+//! that needs it. A register that has only moved by a constant since is not taken again.
+
+use coreglass_isa::reads_and_writes;
+use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, UsedMemory};
+
+use super::operands::number;
+use super::{Passed, Plan, is_call, is_return};
+use crate::registers::{RAX, RDI, RDX, RSI, RSP, Register};
+
+/// What `xsave` and its like are taken to touch, as their size depends on the CPU's state.
+const SAVE_AREA: u16 = 1024;
+
+/// A register's value: one of the record's words, and how far it has moved since.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Value {
+    pub word: u16,
+    pub moved: i32,
+}
+
+/// A load or a store at `base + (index << shift) + offset`. The reader makes word 0 zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Operand {
+    pub offset: u64,
+    pub base: u16,
+    pub index: u16,
+    pub size: u16,
+    pub shift: u8,
+    pub reads: bool,
+    pub writes: bool,
+}
+
+/// How an allocator's function takes its arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocator {
+    Malloc,
+    Calloc,
+    Realloc,
+    Memalign,
+    PosixMemalign,
+    Free,
+}
+
+/// What an address is to the heap.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Role {
+    pub entry_of: Option<Allocator>,
+    /// It is in a function that hands out its block by a store.
+    pub stores_block: bool,
+}
+
+/// Something that an instruction does.
+#[derive(Clone, Copy, Debug)]
+pub enum Deed {
+    Access(Operand),
+    /// Relative to FS, or with a 32-bit address, or both.
+    OddAccess {
+        operand: Operand,
+        is_local: bool,
+        is_narrow: bool,
+    },
+    /// A repeated string instruction, whose `pointer` is in word `end` afterwards.
+    Sweep {
+        operand: Operand,
+        pointer: Register,
+        end: u16,
+    },
+    /// A gather or a scatter, whose addresses are in a vector.
+    Gather,
+    /// The stack pointer is that before the instruction, here and below.
+    Call {
+        stack: Value,
+    },
+    Return {
+        stack: Value,
+        result: Value,
+    },
+    Enter {
+        allocator: Allocator,
+        stack: Value,
+        arguments: [Value; 3],
+    },
+    Store {
+        operand: Operand,
+        value: Value,
+    },
+}
+
+/// One instruction's part of a script.
+#[derive(Clone, Debug, Default)]
+pub struct Line {
+    pub deeds: Vec<Deed>,
+    /// The registers that are logged before it, and after it.
+    pub before: Vec<Register>,
+    pub after: Vec<Register>,
+    /// The length of the record once it has run, with the header.
+    pub words: u16,
+}
+
+/// A line for each step of a plan.
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    pub lines: Vec<Line>,
+    /// Registers for added code to borrow, least used first.
+    pub spare: Vec<Register>,
+}
+
+/// A record's first word.
+pub fn header(fragment: u32, Passed { steps, turned }: Passed) -> u64 {
+    u64::from(fragment) << 32 | u64::from(steps) << 1 | u64::from(turned)
+}
+
+/// Undoes [`header`].
+pub fn read_header(word: u64) -> (u32, Passed) {
+    ((word >> 32) as u32, Passed { steps: (word >> 1) as u8, turned: word & 1 == 1 })
+}
+
+struct Writer {
+    known: [Option<Value>; 16],
+    line: Line,
+}
+
+impl Script {
+    pub fn write(plan: &Plan, role: impl Fn(u64) -> Role) -> Self {
+        let line = Line { words: 1, ..Line::default() };
+        let (mut writer, mut uses) = (Writer { known: [None; 16], line }, [0u32; 16]);
+        let (mut factory, mut lines) = (InstructionInfoFactory::new(), Vec::new());
+        for instruction in plan.instructions.iter().map(|planned| &planned.instruction) {
+            let info = factory.info(instruction);
+            let used = info.used_registers().iter().filter_map(|used| number(used.register()));
+            used.for_each(|register| uses[usize::from(register.0)] += 1);
+            writer.add_heap_deeds(instruction, info, role(instruction.ip()));
+            writer.add_accesses(instruction, info);
+            writer.follow_changes(instruction, info);
+            let next = Line { words: writer.line.words, ..Line::default() };
+            lines.push(std::mem::replace(&mut writer.line, next));
+        }
+        // RSP and R12 need a longer encoding as a base.
+        let mut spare = Vec::from_iter((0..16).filter(|number| number & 7 != 4).map(Register));
+        spare.sort_by_key(|register| uses[usize::from(register.0)]);
+        Self { lines, spare }
+    }
+
+    /// The length of the record of a thread that has run so many steps.
+    pub fn words(&self, steps: u8) -> usize {
+        self.lines[..steps.into()].last().map_or(1, |line| line.words.into())
+    }
+}
+
+impl Writer {
+    fn value(&mut self, register: Register) -> Value {
+        *self.known[usize::from(register.0)].get_or_insert_with(|| {
+            self.line.before.push(register);
+            self.line.words += 1;
+            Value { word: self.line.words - 1, moved: 0 }
+        })
+    }
+
+    fn operand(&mut self, used: &UsedMemory) -> Operand {
+        // `xlat` has a byte as its index, which moves it by too little to matter.
+        let mut term = |register: iced_x86::Register| {
+            number(register).filter(|_| register.size() >= 4).map(|it| self.value(it))
+        };
+        let [base, index] = [used.base(), used.index()].map(|it| term(it).unwrap_or_default());
+        let shift = used.scale().ilog2() as u8;
+        let moved = i64::from(base.moved) + (i64::from(index.moved) << shift);
+        let (reads, writes) = reads_and_writes(used.access());
+        Operand {
+            offset: used.displacement().wrapping_add_signed(moved),
+            base: base.word,
+            index: index.word,
+            size: Some(used.memory_size().size() as u16).filter(|&it| it > 0).unwrap_or(SAVE_AREA),
+            shift,
+            reads,
+            writes,
+        }
+    }
+
+    fn add_heap_deeds(&mut self, instruction: &Instruction, info: &InstructionInfo, role: Role) {
+        if let Some(allocator) = role.entry_of {
+            let (stack, arguments) = (self.value(RSP), [RDI, RSI, RDX].map(|it| self.value(it)));
+            self.line.deeds.push(Deed::Enter { allocator, stack, arguments });
+        }
+        let deed = if is_call(instruction) {
+            Deed::Call { stack: self.value(RSP) }
+        } else if is_return(instruction) {
+            Deed::Return { stack: self.value(RSP), result: self.value(RAX) }
+        } else if role.stores_block
+            && instruction.code() == Code::Mov_rm64_r64
+            && let ([used], Some(source)) = (info.used_memory(), number(instruction.op1_register()))
+        {
+            Deed::Store { operand: self.operand(used), value: self.value(source) }
+        } else {
+            return;
+        };
+        self.line.deeds.push(deed);
+    }
+
+    fn add_accesses(&mut self, instruction: &Instruction, info: &InstructionInfo) {
+        let repeats = instruction.is_string_instruction()
+            && (instruction.has_rep_prefix() || instruction.has_repne_prefix());
+        let is_real = |used: &&UsedMemory| reads_and_writes(used.access()) != (false, false);
+        let mut swept = Vec::new();
+        for used in info.used_memory().iter().filter(is_real) {
+            if used.vsib_size() != 0 {
+                self.line.deeds.push(Deed::Gather);
+                continue;
+            }
+            let operand = self.operand(used);
+            let is_local = used.segment() == iced_x86::Register::FS;
+            let is_narrow = used.base().size() == 4 || used.index().size() == 4;
+            match number(used.base()).filter(|_| repeats) {
+                Some(pointer) => swept.push((operand, pointer)),
+                None if is_local || is_narrow => {
+                    self.line.deeds.push(Deed::OddAccess { operand, is_local, is_narrow })
+                }
+                None => self.line.deeds.push(Deed::Access(operand)),
+            }
+        }
+        for (operand, pointer) in swept {
+            let operand = Operand { size: instruction.memory_size().size() as u16, ..operand };
+            self.line.deeds.push(Deed::Sweep { operand, pointer, end: self.line.words });
+            self.line.after.push(pointer);
+            self.line.words += 1;
+        }
+    }
+
+    fn follow_changes(&mut self, instruction: &Instruction, info: &InstructionInfo) {
+        let moved = constant_move(instruction).and_then(|(register, step)| {
+            let Value { word, moved } = self.known[usize::from(register.0)]?;
+            Some((register, Value { word, moved: moved.checked_add(step)? }))
+        });
+        let written = info.used_registers().iter().filter(|it| reads_and_writes(it.access()).1);
+        for register in written.filter_map(|used| number(used.register())) {
+            self.known[usize::from(register.0)] = None;
+        }
+        if let Some((register, value)) = moved {
+            self.known[usize::from(register.0)] = Some(value);
+        }
+    }
+}
+
+fn constant_move(instruction: &Instruction) -> Option<(Register, i32)> {
+    let target = number(instruction.op0_register());
+    let immediate = || i32::try_from(instruction.immediate(1) as i64).ok();
+    match instruction.code() {
+        Code::Push_r64 | Code::Call_rel32_64 => Some((RSP, -8)),
+        Code::Pop_r64 if target != Some(RSP) => Some((RSP, 8)),
+        Code::Add_rm64_imm8 | Code::Add_rm64_imm32 => target.zip(immediate()),
+        Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32 => target.zip(immediate()?.checked_neg()),
+        _ => None,
+    }
+}
