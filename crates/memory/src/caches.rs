@@ -118,27 +118,36 @@ pub struct Cache {
 }
 
 impl Cache {
-    #[inline]
-    fn first_of_set(&self, line: u64) -> usize {
-        let is_power = self.sets & (self.sets - 1) == 0;
-        (if is_power { line & (self.sets - 1) } else { line % self.sets }) as usize * self.ways
+    /// How many sets it has.
+    pub fn sets(&self) -> u64 {
+        self.sets
     }
 
-    /// Whether a line, by its number, was the last that its set saw. Using it then changes nothing.
-    #[inline]
-    pub fn is_latest(&self, line: u64) -> bool {
-        self.lines[self.first_of_set(line)] == line
-    }
-
-    /// Uses a line, and gives whether it was there.
+    /// Uses a line, by its number, and gives whether it was there.
     #[inline]
     pub fn touch(&mut self, line: u64) -> bool {
-        let (first, mut displaced) = (self.first_of_set(line), line);
-        self.lines[first..first + self.ways].iter_mut().any(|way| {
-            displaced = std::mem::replace(way, displaced);
-            displaced == line
-        })
+        let is_power = self.sets & (self.sets - 1) == 0;
+        let set = if is_power { line & (self.sets - 1) } else { line % self.sets };
+        let ways = &mut self.lines[set as usize * self.ways..][..self.ways];
+        match ways.len() {
+            8 => move_to_front(&mut ways[..8], line),
+            12 => move_to_front(&mut ways[..12], line),
+            16 => move_to_front(&mut ways[..16], line),
+            _ => move_to_front(ways, line),
+        }
     }
+}
+
+/// It does not stop at the line, because no branch predictor can tell where that is.
+#[inline(always)]
+fn move_to_front(ways: &mut [u64], line: u64) -> bool {
+    let (mut carried, mut is_found) = (line, false);
+    for way in ways {
+        let old = *way;
+        *way = std::hint::select_unpredictable(is_found, old, carried);
+        (carried, is_found) = (old, is_found | (old == line));
+    }
+    is_found
 }
 
 #[cfg(test)]
@@ -152,7 +161,7 @@ mod tests {
 
         #[test]
         fn a_line_stays_until_as_many_others_as_there_are_ways_have_used_its_set(
-            sets in 1..7u64, ways in 1..5u32, lines in prop::collection::vec(1..40u64, 0..200)
+            sets in 1..7u64, ways in 1..17u32, lines in prop::collection::vec(1..60u64, 0..200)
         ) {
             let geometry = Geometry::new(64, [(sets * u64::from(ways) * 64, ways)]);
             let mut cache = geometry.build().next().expect("it has a level");
@@ -161,7 +170,6 @@ mod tests {
                     let since = lines[then + 1..now].iter().filter(|&other| other % sets == line % sets);
                     std::collections::BTreeSet::from_iter(since).len() as u32
                 });
-                prop_assert_eq!(cache.is_latest(line), others_since == Some(0));
                 prop_assert_eq!(cache.touch(line), others_since.is_some_and(|count| count < ways));
             }
         }

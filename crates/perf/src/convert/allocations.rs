@@ -114,7 +114,7 @@ impl Converter {
                 Some(site) => {
                     heap.allocate(entry.address, entry.size, site, entry.kind == Kind::Sampled)
                 }
-                None => drop(heap.free(entry.address)),
+                None => heap.free(entry.address),
             }
         }
     }

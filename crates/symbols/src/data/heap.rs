@@ -75,12 +75,12 @@ impl Heap {
         }
     }
 
-    /// Ends the block that starts at `address`, if it is a large one, and gives where it was.
-    pub fn free(&mut self, address: u64) -> Option<Range<u64>> {
-        let (_, range) = self.large.get(address).filter(|it| it.1.start == address)?.clone();
-        self.large.remove(range.clone());
-        self.generation += 1;
-        Some(range)
+    /// Ends the block that starts at `address`, if it is a large one.
+    pub fn free(&mut self, address: u64) {
+        if let Some((_, range)) = self.large.get(address).filter(|it| it.1.start == address) {
+            self.large.remove(range.clone());
+            self.generation += 1;
+        }
     }
 
     /// No block is in `range` any more.
@@ -113,18 +113,21 @@ impl Heap {
         }
     }
 
+    #[inline]
     fn page(&self, number: u64) -> Option<&Page> {
         self.small.get(&(number / PAGES as u64))?[number as usize % PAGES].as_deref()
     }
 
-    /// Whether the page of `address` has had small blocks.
-    pub fn has_small_blocks_around(&self, address: u64) -> bool {
-        self.page(address / PAGE).is_some()
+    /// The site of the small block at `address`, or 0. `None` if its page has never had one.
+    #[inline]
+    pub fn small_site(&self, address: u64) -> Option<Site> {
+        Some(self.page(address / PAGE)?.sites[(address % PAGE / GRAIN) as usize])
     }
 
-    /// The site of the small block at `address`, or 0.
-    pub fn small_site(&self, address: u64) -> Site {
-        self.page(address / PAGE).map_or(0, |page| page.sites[(address % PAGE / GRAIN) as usize])
+    /// The large block at `address`. It narrows `same` as [`Self::find`] does.
+    pub fn find_large(&self, address: u64, same: &mut Range<u64>) -> Option<Block> {
+        let (site, range) = self.large.find(address, same)?;
+        Some(Block { site: *site, is_sampled: false, start: Some(range.start) })
     }
 
     /// The block at `address`. It narrows `same` to addresses for which the answer is the same.
@@ -135,15 +138,15 @@ impl Heap {
             (None, true) => PAGE,
             (None, false) => SPAN,
         };
-        if let site @ 1.. = self.small_site(address) {
+        if let Some(site @ 1..) = self.small_site(address) {
             *same = address..address;
             return Some(Block {
                 site,
                 is_sampled: page.is_some_and(|page| page.is_sampled),
                 start: None,
             });
-        } else if let Some((site, range)) = self.large.find(address, same) {
-            return Some(Block { site: *site, is_sampled: false, start: Some(range.start) });
+        } else if let Some(block) = self.find_large(address, same) {
+            return Some(block);
         }
         let start = address - address.checked_rem(unit).unwrap_or(0);
         *same = same.start.max(start)..same.end.min(start.saturating_add(unit));

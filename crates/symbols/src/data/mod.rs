@@ -187,10 +187,24 @@ impl DataSpace {
 
     /// The owner of `address`. `first_thread` is the process's, for a stack that is not yet known.
     pub fn find(&self, address: u64, first_thread: u32) -> Found {
+        self.find_with(Heap::find, address, first_thread)
+    }
+
+    /// The same, as if there were no small heap blocks.
+    pub fn find_beneath_small_blocks(&self, address: u64) -> Found {
+        self.find_with(Heap::find_large, address, 0)
+    }
+
+    fn find_with(
+        &self,
+        find_block: fn(&Heap, u64, &mut Range<u64>) -> Option<heap::Block>,
+        address: u64,
+        first_thread: u32,
+    ) -> Found {
         let mut same = 0..u64::MAX;
         let (owner, offset) = if let Some(image) = self.images.find(address, &mut same) {
             image.find(address, &mut same)
-        } else if let Some(block) = self.heap.find(address, &mut same) {
+        } else if let Some(block) = find_block(&self.heap, address, &mut same) {
             let owner = Owner::Heap { site: block.site, is_sampled: block.is_sampled };
             (Some(owner), block.start.map(|start| address - start))
         } else if let Some(&thread) = self.stacks.find(address, &mut same) {

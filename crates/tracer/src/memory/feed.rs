@@ -68,7 +68,10 @@ impl AccessLog {
         let (logged, mut bytes) = (self.taken..self.position(), Vec::new());
         self.taken = logged.end;
         self.is_remapping &= logged.is_empty();
-        (self.is_kept && !logged.is_empty()).then(|| self.arena.read(logged, &mut bytes))?;
+        (self.is_kept && !logged.is_empty()).then_some(())?;
+        // The simulator pads it.
+        bytes.reserve(logged.len() + LOG_SLACK);
+        self.arena.read(logged, &mut bytes);
         Some((self.thread, bytes))
     }
 }
@@ -90,10 +93,11 @@ impl Feed {
         space: u32,
         inheritance: Option<Inheritance>,
     ) -> io::Result<Self> {
-        let ((batches, arriving), own) = (mpsc::sync_channel::<Vec<Job>>(QUEUE), shared.clone());
+        let (batches, arriving) = mpsc::sync_channel::<Vec<Job>>(QUEUE);
+        let mut simulator = Simulator::new(shared.clone(), geometry, space)?;
         let thread = std::thread::Builder::new().name("simulator".into()).spawn(move || {
             let data = inheritance.and_then(|Inheritance(data)| data.recv().ok());
-            let mut simulator = Simulator::new(own, geometry, space, data.unwrap_or_default());
+            data.into_iter().for_each(|data| simulator.inherit(data));
             arriving.into_iter().flatten().for_each(|job| simulator.work_on(job));
             simulator.work_on(Job::Flush);
         })?;

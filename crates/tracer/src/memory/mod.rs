@@ -1,11 +1,14 @@
 //! Runs every load and store through simulated caches, and says whose data it was.
 //!
-//! Each address space has a simulator on a thread of its own. Its [`Feed`] copies the threads'
-//! logs to it, in order with the changes of mappings that give their addresses a meaning.
+//! Each address space has two threads for this. Its [`Feed`] copies the logs to the first, in order
+//! with the changes of mappings that give their addresses a meaning. That one finds each access's
+//! address and owner, and the second runs the caches.
 
 mod feed;
 mod heap;
+mod hierarchy;
 mod owners;
+mod ports;
 mod simulator;
 mod tally;
 

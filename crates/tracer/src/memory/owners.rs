@@ -14,77 +14,94 @@ use super::heap::Change;
 use crate::{Shared, lock};
 
 const PAGE: u64 = 4096;
-const PAGES: usize = 1 << 12;
-const ADDRESSES: usize = 1 << 14;
-const WIDE_RANGES: usize = 8;
-/// In place of an object, for a page that has several: with small heap blocks, and without.
-const HEAP: u32 = u32::MAX;
-const MIXED: u32 = u32::MAX - 1;
-const NO_PAGE: (u64, u32) = (u64::MAX, 0);
+const RECENT: usize = 1 << 12;
 /// More wrappers than this are a recursion, and the site is named after the last.
 const MAX_WRAPPERS: usize = 32;
+
+/// Whose some addresses are, apart from any small heap blocks among them.
+#[derive(Clone, Default)]
+struct Answer {
+    same: Range<u64>,
+    object: u32,
+    generation: u32,
+}
 
 pub struct Owners {
     shared: Arc<Shared>,
     pub data: DataSpace,
+    /// Goes up whenever a range that has been given may have changed its owner.
+    pub generation: u32,
     binaries: HashMap<u32, Arc<Binary>>,
     wrappers: HashMap<Frame, bool>,
     sites: HashMap<Vec<Frame>, Site>,
     /// Each site's object, or 0.
     object_of_site: Vec<u32>,
-    /// Recent answers. For pages; for addresses in pages that have several objects, each with the
-    /// generation that it holds in; and for ranges of whole pages.
-    pages: Box<[(u64, u32); PAGES]>,
-    addresses: Vec<(u64, u32, u32)>,
-    wide: Vec<(Range<u64>, u32)>,
-    generation: u32,
+    /// Recent answers: by page if they hold for so much, and else by address.
+    by_page: Vec<Answer>,
+    by_address: Vec<Answer>,
+    /// For pages with small heap blocks, the object of what lies between those.
+    between_blocks: Vec<Answer>,
 }
 
 impl Owners {
-    pub fn new(shared: Arc<Shared>, data: DataSpace) -> Self {
-        let (binaries, wrappers, sites, object_of_site, wide) = Default::default();
-        let (pages, addresses) = (Box::new([NO_PAGE; _]), vec![(0, 0, 0); ADDRESSES]);
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let (binaries, wrappers, sites, object_of_site) = Default::default();
+        let [by_page, by_address, between_blocks] = [(); 3].map(|()| vec![<_>::default(); RECENT]);
         Self {
             shared,
-            data,
+            data: DataSpace::default(),
+            generation: 1,
             binaries,
             wrappers,
             sites,
             object_of_site,
-            pages,
-            addresses,
-            wide,
-            generation: 1,
+            by_page,
+            by_address,
+            between_blocks,
         }
     }
 
-    /// The id of the object; 0 if none is known.
+    /// The id of the object, which is 0 if none is known, and addresses that have the same.
     #[inline]
-    pub fn object(&mut self, address: u64) -> u32 {
-        match self.pages[(address / PAGE) as usize % PAGES] {
-            (page, object) if page == address / PAGE && object < MIXED => object,
-            (page, kind) if page == address / PAGE => self.object_among_several(address, kind),
-            _ => self.object_in_new_page(address),
+    pub fn object(&mut self, address: u64) -> (u32, Range<u64>) {
+        let page = (address / PAGE) as usize % RECENT;
+        let holds = |it: &Answer| it.generation == self.generation && it.same.contains(&address);
+        if holds(&self.by_page[page]) {
+            return (self.by_page[page].object, self.by_page[page].same.clone());
         }
-    }
-
-    fn object_among_several(&mut self, address: u64, kind: u32) -> u32 {
-        if kind == HEAP
-            && let site @ 1.. = self.data.heap.small_site(address)
-        {
-            return match self.object_of_site.get(usize::from(site)) {
+        let object = match self.data.heap.small_site(address) {
+            None => return self.object_outside_heap(address),
+            Some(0) if holds(&self.between_blocks[page]) => self.between_blocks[page].object,
+            Some(0) => {
+                let Found { owner, same, .. } = self.data.find_beneath_small_blocks(address);
+                let object = self.id(owner);
+                self.between_blocks[page] = Answer { same, object, generation: self.generation };
+                object
+            }
+            Some(site) => match self.object_of_site.get(usize::from(site)) {
                 Some(&object @ 1..) => object,
                 _ => self.learn_site(site),
-            };
+            },
+        };
+        (object, 0..0)
+    }
+
+    #[inline(never)]
+    fn object_outside_heap(&mut self, address: u64) -> (u32, Range<u64>) {
+        let (index, generation) =
+            (((address / 4) ^ (address >> 14)) as usize % RECENT, self.generation);
+        let known = &self.by_address[index];
+        if known.generation == generation && known.same.contains(&address) {
+            return (known.object, known.same.clone());
         }
-        let index = (address ^ address >> 14) as usize % ADDRESSES;
-        let (known, object, generation) = self.addresses[index];
-        if (known, generation) == (address, self.generation) {
-            return object;
-        }
-        let object = self.id(self.data.find(address, 0).owner);
-        self.addresses[index] = (address, object, self.generation);
-        object
+        let Found { owner, same, .. } = self.data.find(address, 0);
+        let answer = Answer { same: same.clone(), object: self.id(owner), generation };
+        let place = match same.end - same.start >= PAGE {
+            true => &mut self.by_page[(address / PAGE) as usize % RECENT],
+            false => &mut self.by_address[index],
+        };
+        *place = answer;
+        (place.object, same)
     }
 
     fn learn_site(&mut self, site: Site) -> u32 {
@@ -94,27 +111,6 @@ impl Owners {
         object
     }
 
-    fn object_in_new_page(&mut self, address: u64) -> u32 {
-        let page = address / PAGE;
-        let known = self.wide.iter().find(|(pages, _)| pages.contains(&page)).map(|it| it.1);
-        let object = known.unwrap_or_else(|| {
-            if self.data.heap.has_small_blocks_around(address) {
-                return HEAP;
-            }
-            let Found { owner, same, .. } = self.data.find(address, 0);
-            let pages = same.start.div_ceil(PAGE)..same.end / PAGE;
-            if !pages.contains(&page) {
-                return MIXED;
-            }
-            let object = self.id(owner);
-            self.wide.truncate(WIDE_RANGES - 1);
-            self.wide.insert(0, (pages, object));
-            object
-        });
-        self.pages[page as usize % PAGES] = (page, object);
-        self.object(address)
-    }
-
     fn id(&self, owner: Option<Owner>) -> u32 {
         let Some(owner) = owner else { return 0 };
         let (id, event) = lock(&self.shared.simulations).objects.id(&owner);
@@ -122,50 +118,46 @@ impl Owners {
         id
     }
 
-    fn forget_answers(&mut self, range: Range<u64>) {
+    fn forget_answers(&mut self) {
         self.generation = self.generation.wrapping_add(1);
-        self.wide.clear();
-        for page in (range.start / PAGE..range.end.div_ceil(PAGE)).take(PAGES) {
-            self.pages[page as usize % PAGES] = NO_PAGE;
-        }
     }
 
     pub fn map(&mut self, mappings: Vec<NewMapping>) {
+        if !mappings.is_empty() {
+            self.forget_answers();
+        }
         for (mapping, _) in &mappings {
             let is_accessible = mapping.readable || mapping.executable;
             let path = mapping.path.to_string_lossy();
             self.data.map(mapping.start..mapping.end, &path, is_accessible);
-            self.forget_answers(mapping.start..mapping.end);
         }
         for (mapping, (module, binary)) in mappings.into_iter().filter_map(|(a, b)| Some((a, b?))) {
             self.data.load(&binary, mapping.start, mapping.offset);
             self.binaries.insert(module, binary);
-            self.forget_answers(0..u64::MAX);
         }
     }
 
     pub fn unmap(&mut self, range: Range<u64>) {
-        self.data.unmap(range.clone());
-        self.forget_answers(range);
+        self.data.unmap(range);
+        self.forget_answers();
     }
 
     pub fn note_stack(&mut self, thread: u32, pointer: u64) {
         if self.data.note_stack(thread, pointer) {
-            self.forget_answers(0..u64::MAX);
+            self.forget_answers();
         }
     }
 
     /// `callers` are those of the allocator, innermost first.
     pub fn apply(&mut self, change: Change, callers: impl Iterator<Item = Frame>) {
-        if let Some(range) = self.data.heap.free(change.freed) {
-            self.forget_answers(range);
+        let generation = self.data.heap.generation;
+        self.data.heap.free(change.freed);
+        if change.address != 0 {
+            let site = self.site(callers);
+            self.data.heap.allocate(change.address, change.size, site, false);
         }
-        let Change { address: start @ 1.., size, .. } = change else { return };
-        let (site, generation) = (self.site(callers), self.data.heap.generation);
-        self.data.heap.allocate(start, size, site, false);
-        // A small block in a page that had some already is found without any answer of ours.
         if self.data.heap.generation != generation {
-            self.forget_answers(start..start.saturating_add(size.max(1)));
+            self.forget_answers();
         }
     }
 

@@ -12,6 +12,7 @@ use crate::Output;
 const PAGE: u64 = 4096;
 /// So that an event stays well below the size of a chunk.
 const ROWS_PER_EVENT: usize = 20_000;
+const RECENT: usize = 1 << 14;
 
 /// How many accesses each level served, and then memory.
 type Counts = [u64; MAX_LEVELS + 1];
@@ -27,53 +28,92 @@ pub struct Key {
     pub writes: bool,
 }
 
-#[derive(Default)]
+/// A page's misses, of one thread, object and kind of access.
+#[derive(Clone, Copy, Default)]
+struct PageMisses {
+    page: u64,
+    group: u32,
+    counts: [u32; MAX_LEVELS],
+}
+
+struct Row {
+    counts: Counts,
+    /// The first row with the same key but for the place.
+    group: u32,
+}
+
 pub struct Tally {
-    /// A row keeps its number until [`Self::clear`], so that instructions can remember theirs.
-    pub rows: Vec<Counts>,
-    numbers: HashMap<Key, u32>,
-    /// By row and page.
-    misses: HashMap<(u32, u64), Counts>,
+    rows: Vec<Row>,
     keys: Vec<Key>,
+    groups: HashMap<Key, u32>,
+    /// By group and page.
+    pages: HashMap<(u32, u64), Counts>,
+    /// It spares most lookups of those.
+    recent_pages: Vec<PageMisses>,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        let (rows, keys, groups, pages) = Default::default();
+        Self { rows, keys, groups, pages, recent_pages: vec![<_>::default(); RECENT] }
+    }
 }
 
 impl Tally {
-    pub fn row(&mut self, key: Key) -> u32 {
-        *self.numbers.entry(key).or_insert_with(|| {
-            self.rows.push(Counts::default());
-            self.keys.push(key);
-            self.rows.len() as u32 - 1
-        })
+    pub fn add_row(&mut self, key: Key) {
+        let place = Frame { module: 0, address: 0 };
+        let group = *self.groups.entry(Key { place, ..key }).or_insert(self.rows.len() as u32);
+        self.rows.push(Row { counts: Counts::default(), group });
+        self.keys.push(key);
     }
 
-    /// For an access of a row that was served at `depth`, beyond the first level.
+    /// An access was served at `depth`, beyond the first level.
     #[inline]
     pub fn add_miss(&mut self, row: u32, address: u64, depth: usize) {
-        self.misses.entry((row, address / PAGE)).or_default()[depth] += 1;
+        let Row { counts, group } = &mut self.rows[row as usize];
+        counts[depth] += 1;
+        let (page, group) = (address / PAGE, *group);
+        let index = (page as usize).wrapping_add(group as usize * 0x9e37) % RECENT;
+        let recent = &mut self.recent_pages[index];
+        if (recent.page, recent.group) != (page, group) {
+            let new = PageMisses { page, group, ..PageMisses::default() };
+            std::mem::replace(recent, new).add_to(&mut self.pages);
+        }
+        recent.counts[depth - 1] += 1;
     }
 
-    /// Writes what has been added since the last time.
-    pub fn flush(&mut self, output: &Output) {
-        let mut pages: HashMap<Key, Counts> = HashMap::default();
-        for ((row, page), counts) in self.misses.drain() {
+    /// Writes the misses since the last time. The rest of each row's `totals` are hits.
+    pub fn flush(&mut self, totals: &[u64], output: &Output) {
+        self.recent_pages.iter_mut().for_each(|it| std::mem::take(it).add_to(&mut self.pages));
+        let pages = self.pages.drain().map(|((group, page), counts)| {
             let place = Frame { module: 0, address: page * PAGE };
-            let total = pages.entry(Key { place, ..self.keys[row as usize] }).or_default();
-            total.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
-        }
-        let rows = self.keys.iter().copied().zip(self.rows.iter_mut().map(std::mem::take));
+            (Key { place, ..self.keys[group as usize] }, counts)
+        });
+        let rows = self.keys.iter().zip(&mut self.rows).zip(totals).map(|((&key, row), total)| {
+            let mut counts = std::mem::take(&mut row.counts);
+            counts[0] = total.saturating_sub(counts.iter().sum());
+            (key, counts)
+        });
         let time_ns = output.now_ns();
         let write = |event: Simulated| output.write(Simulated { time_ns, ..event });
         in_batches(rows, |thread, by_instruction| {
             write(Simulated { thread, by_instruction, ..Simulated::default() })
         });
-        in_batches(pages.into_iter(), |thread, by_page| {
+        in_batches(pages, |thread, by_page| {
             write(Simulated { thread, by_page, ..Simulated::default() })
         });
     }
+}
 
-    /// Forgets the rows, which must have been flushed.
-    pub fn clear(&mut self) {
-        *self = Self::default();
+impl PageMisses {
+    fn add_to(self, pages: &mut HashMap<(u32, u64), Counts>) {
+        if self.counts != [0; _] {
+            let totals = &mut pages.entry((self.group, self.page)).or_default()[1..];
+            totals
+                .iter_mut()
+                .zip(self.counts)
+                .for_each(|(total, count)| *total += u64::from(count));
+        }
     }
 }
 

@@ -1,0 +1,212 @@
+//! Runs batches of accesses through the caches, on a thread of its own.
+//!
+//! The last level is shared by all threads of a process, and each has the others to itself. Most
+//! accesses are to the line that their set saw last, and a first pass drops those. Each level then
+//! takes all that the one before has missed, so that our own cache misses overlap.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::JoinHandle;
+
+use coreglass_memory::caches::{Cache, Geometry};
+use foldhash::HashMap;
+
+use super::tally::{Key, Tally};
+use crate::Output;
+
+pub const BATCH: usize = 1 << 16;
+const QUEUE: usize = 4;
+/// So many accesses at a time keep the lists in the nearest cache.
+const SLICE: usize = 2048;
+const FILTER: usize = 1024;
+const SIZE_BITS: u32 = 16;
+
+/// One thread's accesses, in order.
+pub struct Batch {
+    pub accesses: Vec<u64>,
+    pub rows: Vec<u32>,
+    pub length: usize,
+}
+
+impl Batch {
+    pub fn new() -> Self {
+        Self { accesses: vec![0; BATCH], rows: vec![0; BATCH], length: 0 }
+    }
+
+    /// A program gets addresses of more than 48 bits only if it asks, and they lose the rest.
+    #[inline(always)]
+    pub fn pack(address: u64, size: u16) -> u64 {
+        address << SIZE_BITS | u64::from(size)
+    }
+}
+
+pub enum Order {
+    /// The rows that are new get the next numbers.
+    Run {
+        thread: u32,
+        new_rows: Vec<Key>,
+        batch: Batch,
+    },
+    End {
+        thread: u32,
+    },
+    /// With each row's accesses since the last time.
+    Flush {
+        totals: Vec<u64>,
+        drops_rows: bool,
+    },
+}
+
+/// The way to the caches' thread. Dropping it waits for that.
+pub struct Conveyor {
+    running: Option<(SyncSender<Order>, JoinHandle<()>)>,
+    empty: Receiver<Batch>,
+}
+
+impl Conveyor {
+    pub fn start(geometry: Geometry, output: Output) -> io::Result<Self> {
+        let ((orders, arriving), (emptied, empty)) = (mpsc::sync_channel(QUEUE), mpsc::channel());
+        let thread = std::thread::Builder::new().name("caches".into()).spawn(move || {
+            let mut hierarchy = Hierarchy::new(geometry);
+            for order in arriving {
+                match order {
+                    Order::Run { thread, new_rows, batch } => {
+                        new_rows.into_iter().for_each(|key| hierarchy.tally.add_row(key));
+                        hierarchy.run(thread, &batch);
+                        let _ = emptied.send(Batch { length: 0, ..batch });
+                    }
+                    Order::End { thread } => drop(hierarchy.cores.remove(&thread)),
+                    Order::Flush { totals, drops_rows } => {
+                        hierarchy.tally.flush(&totals, &output);
+                        if drops_rows {
+                            hierarchy.tally = Tally::default();
+                        }
+                    }
+                }
+            }
+        })?;
+        Ok(Self { running: Some((orders, thread)), empty })
+    }
+
+    pub fn empty_batch(&self) -> Batch {
+        self.empty.try_recv().unwrap_or_else(|_| Batch::new())
+    }
+
+    pub fn send(&self, order: Order) {
+        if let Some((orders, _)) = &self.running {
+            orders.send(order).expect("the caches' thread runs until this is dropped");
+        }
+    }
+}
+
+impl Drop for Conveyor {
+    fn drop(&mut self) {
+        if let Some((orders, thread)) = self.running.take() {
+            drop(orders);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The caches that one thread has to itself.
+struct Core {
+    levels: Vec<Cache>,
+    /// The latest line of each group of the first level's sets.
+    latest: Box<[u64; FILTER]>,
+}
+
+/// A line that the caches must see.
+#[derive(Clone, Copy)]
+struct Touch {
+    line: u64,
+    /// Its access.
+    index: usize,
+}
+
+struct Hierarchy {
+    geometry: Geometry,
+    cores: HashMap<u32, Core>,
+    /// There is none if the first level is the only one.
+    last_level: Option<Cache>,
+    tally: Tally,
+    /// Lines that differ in these bits are in different sets.
+    filter_mask: u64,
+}
+
+/// Calls `keep` with the index of each item that passes. It tests 64 before it keeps any, because
+/// a branch on each test would be mispredicted, and a store that depends on it would stall the next.
+#[inline(always)]
+fn select<T: Copy>(items: &[T], mut passes: impl FnMut(T) -> bool, mut keep: impl FnMut(usize)) {
+    for (first, chunk) in (0..).step_by(64).zip(items.chunks(64)) {
+        let bits = chunk.iter().fold(0u64, |bits, &item| bits << 1 | u64::from(passes(item)));
+        let mut bits = bits.reverse_bits() >> (64 - chunk.len());
+        while bits != 0 {
+            keep(first + bits.trailing_zeros() as usize);
+            bits &= bits - 1;
+        }
+    }
+}
+
+impl Hierarchy {
+    fn new(geometry: Geometry) -> Self {
+        let sets = geometry.build().next().map_or(1, |first| first.sets());
+        Self {
+            geometry,
+            cores: HashMap::default(),
+            last_level: geometry.build().skip(1).last(),
+            tally: Tally::default(),
+            filter_mask: (1 << sets.trailing_zeros()) - 1,
+        }
+    }
+
+    fn run(&mut self, thread: u32, batch: &Batch) {
+        let (geometry, bits, mask) = (self.geometry, self.geometry.line_bits(), self.filter_mask);
+        let Core { levels, latest } = self.cores.entry(thread).or_insert_with(|| Core {
+            levels: geometry.build().take((geometry.depth() - 1).max(1)).collect(),
+            latest: Box::new([0; _]),
+        });
+        let lines = |access: u64| {
+            let (address, size) = (access >> SIZE_BITS, u64::from(access as u16));
+            (address >> bits, (address + size - 1) >> bits)
+        };
+        let (mut touches, mut missed, mut misses) = (Vec::new(), Vec::new(), Vec::new());
+        let mut depths = [0u8; SLICE];
+        for (accesses, rows) in
+            batch.accesses[..batch.length].chunks(SLICE).zip(batch.rows.chunks(SLICE))
+        {
+            let is_news = |access| {
+                let (first, last) = lines(access);
+                let mut replace =
+                    |line| std::mem::replace(&mut latest[(line & mask) as usize % FILTER], line);
+                if first == last {
+                    return replace(first) != first;
+                }
+                (first..last + 1).for_each(|line| _ = replace(line));
+                true
+            };
+            touches.clear();
+            select(accesses, is_news, |index| {
+                let (first, last) = lines(accesses[index]);
+                touches.push(Touch { line: first, index });
+                if last != first {
+                    touches.extend((first + 1..last + 1).map(|line| Touch { line, index }));
+                }
+            });
+            for (depth, cache) in (1..).zip(levels.iter_mut().chain(&mut self.last_level)) {
+                missed.clear();
+                select(&touches, |touch| !cache.touch(touch.line), |at| missed.push(touches[at]));
+                missed.iter().for_each(|touch| depths[touch.index] = depth);
+                if depth == 1 {
+                    misses.clone_from(&missed);
+                }
+                std::mem::swap(&mut touches, &mut missed);
+            }
+            // An access that spans lines counts once, at the deepest level that any came from.
+            for &Touch { line, index } in &misses {
+                if let depth @ 1.. = std::mem::take(&mut depths[index]) {
+                    self.tally.add_miss(rows[index], line << bits, depth.into());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Counts each access in the row of its instruction and object, and passes it on to the caches.
+
+use std::io;
+use std::ops::Range;
+
+use coreglass_memory::caches::Geometry;
+use coreglass_symbols::stacks::Frame;
+use foldhash::HashMap;
+
+use super::hierarchy::{BATCH, Batch, Conveyor, Order};
+use super::owners::Owners;
+use super::tally::Key;
+use crate::Output;
+use crate::translate::Operand;
+
+const RECENT: usize = 1 << 13;
+/// Threads that come and go leave rows behind, which are dropped once there are so many.
+const MAX_ROWS: usize = 1 << 20;
+/// A string instruction that seems to be longer is one whose record the target has scribbled on.
+const LONGEST_SWEEP: u64 = 1 << 40;
+
+/// One operand of a translated instruction.
+#[derive(Clone, Copy)]
+struct Port {
+    operand: Operand,
+    /// Addresses that are known to belong to its row's object.
+    start: u64,
+    length: u64,
+    row: u32,
+    object: u32,
+    /// Accesses that are not in the row yet.
+    count: u64,
+}
+
+struct Rows {
+    owners: Owners,
+    thread: u32,
+    /// By port.
+    places: Vec<Frame>,
+    numbers: HashMap<Key, u32>,
+    /// It spares most lookups. A row is there by its port, thread and object.
+    recent: Box<[([u32; 3], u32); RECENT]>,
+    totals: Vec<u64>,
+    /// Those that the caches' thread has not been told of.
+    new: Vec<Key>,
+}
+
+pub struct Ports {
+    ports: Vec<Port>,
+    rows: Rows,
+    line_size: u64,
+    batch: Batch,
+    conveyor: Conveyor,
+}
+
+impl Ports {
+    pub fn start(geometry: Geometry, owners: Owners, output: Output) -> io::Result<Self> {
+        let (places, numbers, totals, new) = Default::default();
+        let recent = Box::new([([0; 3], 0); _]);
+        Ok(Self {
+            ports: Vec::new(),
+            rows: Rows { owners, thread: 0, places, numbers, recent, totals, new },
+            line_size: 1 << geometry.line_bits(),
+            batch: Batch::new(),
+            conveyor: Conveyor::start(geometry, output)?,
+        })
+    }
+
+    pub fn owners(&mut self) -> &mut Owners {
+        &mut self.rows.owners
+    }
+
+    /// The number that the next port gets.
+    pub fn next(&self) -> u32 {
+        self.ports.len() as u32
+    }
+
+    pub fn add(&mut self, operand: Operand, place: Frame) -> u32 {
+        self.ports.push(Port { operand, start: 0, length: 0, row: 0, object: u32::MAX, count: 0 });
+        self.rows.places.push(place);
+        self.next() - 1
+    }
+
+    /// Makes ports forget whose their addresses were, as the thread or the owners are changing.
+    pub fn reset(&mut self, ports: Range<u32>) {
+        for port in &mut self.ports[ports.start as usize..ports.end as usize] {
+            self.rows.settle(port);
+            (port.length, port.object) = (0, u32::MAX);
+        }
+    }
+
+    /// Takes an access of each of `count` ports from `first`.
+    #[inline(always)]
+    pub fn take(&mut self, first: u32, count: u16, locate: impl Fn(&Operand) -> u64) {
+        let count = usize::from(count);
+        if self.batch.length + count > BATCH {
+            self.send_batch();
+        }
+        let (batch, ports) = (&mut self.batch, &mut self.ports[first as usize..][..count]);
+        let accesses = &mut batch.accesses[batch.length..][..count];
+        let rows = &mut batch.rows[batch.length..][..count];
+        batch.length += count;
+        for index in 0..count {
+            let port = &mut ports[index];
+            let address = locate(&port.operand);
+            if address.wrapping_sub(port.start) >= port.length {
+                self.rows.retune(port, first + index as u32, address);
+            }
+            port.count += 1;
+            (accesses[index], rows[index]) = (Batch::pack(address, port.operand.size), port.row);
+        }
+    }
+
+    /// Only the first element in each line is simulated, as the rest are sure to hit.
+    pub fn sweep(&mut self, port: u32, from: u64, to: u64) {
+        let (size, line) = (u64::from(self.ports[port as usize].operand.size), self.line_size);
+        let (mut left, mut address) = (from.abs_diff(to) % LONGEST_SWEEP / size, from);
+        while left > 0 {
+            let room = if to > from { line - address % line } else { address % line + size };
+            let count = (room / size).clamp(1, left);
+            self.take(port, 1, |_| address);
+            self.ports[port as usize].count += count - 1;
+            let step = (count * size) as i64;
+            address = address.wrapping_add_signed(if to > from { step } else { -step });
+            left -= count;
+        }
+    }
+
+    #[inline(never)]
+    fn send_batch(&mut self) {
+        if self.batch.length > 0 {
+            let batch = std::mem::replace(&mut self.batch, self.conveyor.empty_batch());
+            let (thread, new_rows) = (self.rows.thread, std::mem::take(&mut self.rows.new));
+            self.conveyor.send(Order::Run { thread, new_rows, batch });
+        }
+    }
+
+    // All ports must have been reset before any of the following.
+
+    pub fn switch_to(&mut self, thread: u32) {
+        self.send_batch();
+        self.rows.thread = thread;
+    }
+
+    pub fn end(&mut self, thread: u32) {
+        self.send_batch();
+        self.conveyor.send(Order::End { thread });
+    }
+
+    pub fn clear(&mut self) {
+        (self.ports, self.rows.places) = Default::default();
+        self.rows.recent.fill(([0; 3], 0));
+    }
+
+    pub fn flush(&mut self) {
+        self.send_batch();
+        let Rows { totals, numbers, recent, .. } = &mut self.rows;
+        let drops_rows = totals.len() > MAX_ROWS;
+        let kept = vec![0; if drops_rows { 0 } else { totals.len() }];
+        self.conveyor.send(Order::Flush { totals: std::mem::replace(totals, kept), drops_rows });
+        if drops_rows {
+            numbers.clear();
+            recent.fill(([0; 3], 0));
+        }
+    }
+}
+
+impl Rows {
+    #[inline(always)]
+    fn settle(&mut self, port: &mut Port) {
+        if let Some(total) = self.totals.get_mut(port.row as usize) {
+            *total += std::mem::take(&mut port.count);
+        }
+    }
+
+    /// Gives a port the row for `address`.
+    #[inline(never)]
+    fn retune(&mut self, port: &mut Port, number: u32, address: u64) {
+        let (object, same) = self.owners.object(address);
+        (port.start, port.length) = (same.start, same.end - same.start);
+        if object != port.object {
+            self.settle(port);
+            let index = number.wrapping_add(object.wrapping_mul(0x9e37)) as usize % RECENT;
+            let tag = [number, self.thread, object];
+            if self.recent[index].0 != tag {
+                self.recent[index] = (tag, self.find(port.operand, number, object));
+            }
+            (port.object, port.row) = (object, self.recent[index].1);
+        }
+    }
+
+    #[inline(never)]
+    fn find(&mut self, Operand { reads, writes, .. }: Operand, port: u32, object: u32) -> u32 {
+        let key =
+            Key { thread: self.thread, object, place: self.places[port as usize], reads, writes };
+        *self.numbers.entry(key).or_insert_with(|| {
+            self.new.push(key);
+            self.totals.push(0);
+            self.totals.len() as u32 - 1
+        })
+    }
+}
