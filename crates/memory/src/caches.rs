@@ -6,6 +6,7 @@ use std::str::FromStr;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::event::{CacheLevel, Caches};
 use coreglass_model::units::parse_size;
+use wide::{i32x4, u32x4};
 
 /// No machine has more.
 pub const MAX_LEVELS: usize = 4;
@@ -58,7 +59,7 @@ impl Geometry {
     pub fn build(&self) -> impl Iterator<Item = Cache> {
         self.levels.iter().flatten().map(|&(size, ways)| {
             let sets = (size / u64::from(self.line_size) / u64::from(ways)).max(1);
-            Cache { lines: vec![0; (sets * u64::from(ways)) as usize], sets, ways: ways as usize }
+            Cache { tags: vec![0; (sets * u64::from(ways)) as usize], sets, ways: ways as usize }
         })
     }
 }
@@ -111,8 +112,8 @@ impl From<Geometry> for Caches {
 
 /// One level.
 pub struct Cache {
-    /// Each set's lines, the latest first. Line 0 is never mapped, and so stands for none.
-    lines: Vec<u64>,
+    /// Each set's lines, the latest first. 0 is none.
+    tags: Vec<u32>,
     sets: u64,
     ways: usize,
 }
@@ -124,30 +125,45 @@ impl Cache {
     }
 
     /// Uses a line, by its number, and gives whether it was there.
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, line: u64) -> bool {
-        let is_power = self.sets & (self.sets - 1) == 0;
-        let set = if is_power { line & (self.sets - 1) } else { line % self.sets };
-        let ways = &mut self.lines[set as usize * self.ways..][..self.ways];
-        match ways.len() {
-            8 => move_to_front(&mut ways[..8], line),
-            12 => move_to_front(&mut ways[..12], line),
-            16 => move_to_front(&mut ways[..16], line),
-            _ => move_to_front(ways, line),
-        }
+        let (set, rest) = match self.sets & (self.sets - 1) {
+            0 => (line & (self.sets - 1), line >> self.sets.trailing_zeros()),
+            _ => (line % self.sets, line / self.sets),
+        };
+        // Lines that are terabytes apart may get the same tag, if all their other bits agree.
+        let tag = ((rest ^ rest >> 32 << 20) as u32).wrapping_add(1);
+        let ways = &mut self.tags[set as usize * self.ways..][..self.ways];
+        let usual = match ways.len() {
+            8 => ways.first_chunk_mut::<8>().map(|ways| move_to_front(ways, tag)),
+            12 => ways.first_chunk_mut::<12>().map(|ways| move_to_front(ways, tag)),
+            16 => ways.first_chunk_mut::<16>().map(|ways| move_to_front(ways, tag)),
+            _ => None,
+        };
+        usual.unwrap_or_else(|| {
+            let mut carried = tag;
+            ways.iter_mut().any(|way| {
+                carried = std::mem::replace(way, carried);
+                carried == tag
+            })
+        })
     }
 }
 
-/// It does not stop at the line, because no branch predictor can tell where that is.
+/// In vectors and without branches, because no predictor can tell where the tag is.
 #[inline(always)]
-fn move_to_front(ways: &mut [u64], line: u64) -> bool {
-    let (mut carried, mut is_found) = (line, false);
-    for way in ways {
-        let old = *way;
-        *way = std::hint::select_unpredictable(is_found, old, carried);
-        (carried, is_found) = (old, is_found | (old == line));
+fn move_to_front<const WAYS: usize>(ways: &mut [u32; WAYS], tag: u32) -> bool {
+    let (ways, tags) = (bytemuck::cast_slice_mut::<u32, [u32; 4]>(ways), u32x4::splat(tag));
+    let bits = |vector: &[u32; 4]| u32x4::from(*vector).simd_eq(tags).to_bitmask();
+    let found = ways.iter().rev().fold(0, |found, vector| found << 4 | bits(vector));
+    let (end, mut carried) = (i32x4::splat(found.trailing_zeros() as i32), tag);
+    for (first, vector) in (0..).step_by(4).zip(ways) {
+        let [a, b, c, d] = *vector;
+        let stays = i32x4::from([first, first + 1, first + 2, first + 3]).simd_gt(end);
+        let moved = u32x4::from([std::mem::replace(&mut carried, d), a, b, c]);
+        *vector = bytemuck::cast::<_, u32x4>(stays).select(u32x4::from(*vector), moved).to_array();
     }
-    is_found
+    found != 0
 }
 
 #[cfg(test)]

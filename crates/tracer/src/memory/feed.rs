@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use coreglass_linux::procfs::Mapping;
 use coreglass_memory::caches::Geometry;
@@ -14,7 +14,7 @@ use super::simulator::Simulator;
 use super::{Description, Inheritance, Job};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
 use crate::registers::{RSP, Registers};
-use crate::translate::{Passed, header};
+use crate::translate::Passed;
 use crate::{Shared, lock};
 
 /// Batches that may wait. A thread that gets further ahead of the simulator waits in the gate.
@@ -64,11 +64,12 @@ impl AccessLog {
         position.store(self.arena.address(self.taken), Ordering::Release);
     }
 
-    fn take(&mut self) -> Option<(u32, Vec<u8>)> {
-        let (logged, mut bytes) = (self.taken..self.position(), Vec::new());
+    fn take(&mut self, spare: &Receiver<Vec<u8>>) -> Option<(u32, Vec<u8>)> {
+        let logged = self.taken..self.position();
         self.taken = logged.end;
         self.is_remapping &= logged.is_empty();
         (self.is_kept && !logged.is_empty()).then_some(())?;
+        let mut bytes = spare.try_recv().unwrap_or_default();
         // The simulator pads it.
         bytes.reserve(logged.len() + LOG_SLACK);
         self.arena.read(logged, &mut bytes);
@@ -80,6 +81,8 @@ impl AccessLog {
 pub struct Feed {
     shared: Arc<Shared>,
     batches: SyncSender<Vec<Job>>,
+    /// Buffers that it has done with, which cost no page faults.
+    spare: Receiver<Vec<u8>>,
     /// What goes before the next records.
     waiting: Vec<Job>,
     /// Those that the simulator has been told of. `None` if it has been told of none.
@@ -94,7 +97,8 @@ impl Feed {
         inheritance: Option<Inheritance>,
     ) -> io::Result<Self> {
         let (batches, arriving) = mpsc::sync_channel::<Vec<Job>>(QUEUE);
-        let mut simulator = Simulator::new(shared.clone(), geometry, space)?;
+        let (used, spare) = mpsc::sync_channel(QUEUE);
+        let mut simulator = Simulator::new(shared.clone(), geometry, space, used)?;
         let thread = std::thread::Builder::new().name("simulator".into()).spawn(move || {
             let data = inheritance.and_then(|Inheritance(data)| data.recv().ok());
             data.into_iter().for_each(|data| simulator.inherit(data));
@@ -105,7 +109,7 @@ impl Feed {
         simulations.threads.retain(|thread| !thread.is_finished());
         simulations.threads.push(thread);
         drop(simulations);
-        Ok(Self { shared, batches, waiting: Vec::new(), mappings: None })
+        Ok(Self { shared, batches, spare, waiting: Vec::new(), mappings: None })
     }
 
     fn send(&mut self, last: impl IntoIterator<Item = Job>) {
@@ -134,7 +138,7 @@ impl Feed {
         let (mut is_remapped, mut taken) = (self.mappings.is_none(), Vec::new());
         for log in logs {
             is_remapped |= log.is_remapping;
-            taken.extend(log.take());
+            taken.extend(log.take(&self.spare));
         }
         if is_remapped {
             self.tell_of_mappings(tid, look());
@@ -171,9 +175,9 @@ impl Feed {
     /// Its log must have been drained.
     pub fn stopped(&mut self, log: &AccessLog, fragment: u32, passed: Passed, at: &Registers) {
         if log.is_kept && passed.steps > 0 {
-            let mut bytes = header(fragment, passed).to_le_bytes().to_vec();
-            log.arena.read(log.taken + 8..log.taken + LONGEST_RECORD, &mut bytes);
-            self.send([Job::Unfinished { thread: log.thread, bytes, registers: Box::new(*at) }]);
+            let (thread, mut bytes, registers) = (log.thread, Vec::new(), Box::new(*at));
+            log.arena.read(log.taken..log.taken + LONGEST_RECORD, &mut bytes);
+            self.send([Job::Unfinished { thread, fragment, passed, bytes, registers }]);
         }
     }
 

@@ -25,7 +25,7 @@ pub use feed::{AccessLog, Feed};
 pub use heap::Allocators;
 
 use crate::registers::Registers;
-use crate::translate::{Script, Step};
+use crate::translate::{Passed, Script, Step};
 
 /// What the simulators of all address spaces have in common.
 #[derive(Default)]
@@ -65,6 +65,8 @@ enum Job {
     /// The record of a thread that was stopped before it could finish it.
     Unfinished {
         thread: u32,
+        fragment: u32,
+        passed: Passed,
         bytes: Vec<u8>,
         registers: Box<Registers>,
     },

@@ -13,7 +13,7 @@ use super::tally::Key;
 use crate::Output;
 use crate::translate::Operand;
 
-const RECENT: usize = 1 << 13;
+const RECENT: usize = 1 << 15;
 /// Threads that come and go leave rows behind, which are dropped once there are so many.
 const MAX_ROWS: usize = 1 << 20;
 /// A string instruction that seems to be longer is one whose record the target has scribbled on.
@@ -39,7 +39,7 @@ struct Rows {
     places: Vec<Frame>,
     numbers: HashMap<Key, u32>,
     /// It spares most lookups. A row is there by its port, thread and object.
-    recent: Box<[([u32; 3], u32); RECENT]>,
+    recent: Vec<([u32; 3], u32)>,
     totals: Vec<u64>,
     /// Those that the caches' thread has not been told of.
     new: Vec<Key>,
@@ -56,7 +56,7 @@ pub struct Ports {
 impl Ports {
     pub fn start(geometry: Geometry, owners: Owners, output: Output) -> io::Result<Self> {
         let (places, numbers, totals, new) = Default::default();
-        let recent = Box::new([([0; 3], 0); _]);
+        let recent = vec![([0; 3], 0); RECENT];
         Ok(Self {
             ports: Vec::new(),
             rows: Rows { owners, thread: 0, places, numbers, recent, totals, new },

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 
 use coreglass_memory::caches::Geometry;
 use coreglass_symbols::data::DataSpace;
@@ -15,7 +16,7 @@ use super::ports::Ports;
 use super::{Description, Job};
 use crate::registers::Registers;
 use crate::runs::Runs;
-use crate::translate::{Deed, Operand, Path, Step, Value, read_header};
+use crate::translate::{Deed, Header, Operand, Passed, Path, Step, Value};
 use crate::{Shared, lock};
 
 /// The words that a record may have.
@@ -80,16 +81,22 @@ pub struct Simulator {
     fragments: Vec<Fragment>,
     threads: HashMap<u32, Thread>,
     /// The thread that the fragments' times are of, and the headers of those that are not 0.
-    counted: (u32, Vec<u64>),
+    counted: (u32, Vec<Header>),
     gathers: u64,
+    used_buffers: SyncSender<Vec<u8>>,
 }
 
 impl Simulator {
-    pub fn new(shared: Arc<Shared>, geometry: Geometry, space: u32) -> io::Result<Self> {
+    pub fn new(
+        shared: Arc<Shared>,
+        geometry: Geometry,
+        space: u32,
+        used_buffers: SyncSender<Vec<u8>>,
+    ) -> io::Result<Self> {
         let owners = Owners::new(shared.clone());
         let ports = Ports::start(geometry, owners, shared.output.clone())?;
         let (fragments, threads, counted) = Default::default();
-        Ok(Self { shared, space, ports, fragments, threads, counted, gathers: 0 })
+        Ok(Self { shared, space, ports, fragments, threads, counted, gathers: 0, used_buffers })
     }
 
     pub fn inherit(&mut self, data: DataSpace) {
@@ -105,11 +112,15 @@ impl Simulator {
                 self.fragments.clear();
                 self.ports.clear();
             }
-            Job::Records { thread, bytes } => self.replay(thread, bytes),
-            Job::Unfinished { thread, mut bytes, registers } => {
-                let words = self.finish(bytes.as_chunks_mut().0, &registers);
+            Job::Records { thread, mut bytes } => {
+                self.replay(thread, &mut bytes);
+                bytes.clear();
+                let _ = self.used_buffers.try_send(bytes);
+            }
+            Job::Unfinished { thread, fragment, passed, mut bytes, registers } => {
+                let words = self.finish(bytes.as_chunks_mut().0, fragment, passed, &registers);
                 bytes.truncate(8 * words.unwrap_or(0));
-                self.replay(thread, bytes);
+                self.replay(thread, &mut bytes);
             }
             Job::Resume { thread, stack_pointer, fs_base } => {
                 owners.note_stack(thread, stack_pointer);
@@ -171,9 +182,14 @@ impl Simulator {
         };
     }
 
-    /// Gives the length of a stopped thread's record, and adds what comes after its last step.
-    fn finish(&self, record: &mut [[u8; 8]], registers: &Registers) -> Option<usize> {
-        let (id, passed) = read_header(u64::from_le_bytes(*record.first()?));
+    /// Adds a stopped thread's header and what comes after its last step. Gives the record's length.
+    fn finish(
+        &self,
+        record: &mut [[u8; 8]],
+        id: u32,
+        passed: Passed,
+        registers: &Registers,
+    ) -> Option<usize> {
         let fragment = self.fragments.get(id as usize)?;
         let [.., before, after] = fragment.progress.get(..=passed.steps.into())? else {
             return None;
@@ -183,11 +199,14 @@ impl Simulator {
                 *record.get_mut(usize::from(end))? = registers[pointer].to_le_bytes();
             }
         }
-        Some(after.words.into())
+        let Progress { words, accesses, .. } = *after;
+        *record.first_mut()? =
+            Header { fragment: id, passed, words, accesses }.pack().to_le_bytes();
+        Some(words.into())
     }
 
     /// It stops at a record that makes no sense, as the target may have scribbled on its log.
-    fn replay(&mut self, thread: u32, mut bytes: Vec<u8>) {
+    fn replay(&mut self, thread: u32, bytes: &mut Vec<u8>) {
         if self.counted.0 != thread {
             self.settle_counts();
             self.counted.0 = thread;
@@ -196,23 +215,26 @@ impl Simulator {
         let Some(thread) = self.threads.get_mut(&thread) else { return };
         // So that every record has a whole window, and there is none after the last.
         bytes.resize(bytes.len() + 8 * (WINDOW - 1), 0);
-        let (ports, words, mut at) = (&mut self.ports, bytes.as_chunks_mut().0, 0);
-        while let Some(record) = words.get_mut(at..).and_then(|rest| rest.first_chunk_mut()) {
-            let header = u64::from_le_bytes(std::mem::take(&mut record[0]));
-            let (record, (id, passed)): (&Window, _) = (record, read_header(header));
-            let Some(fragment) = self.fragments.get_mut(id as usize) else { break };
+        let (ports, log, mut at) = (&mut self.ports, bytes.as_chunks_mut().0, 0);
+        while let Some(record) = log.get_mut(at..).and_then(|rest| rest.first_chunk_mut()) {
+            let header = Header::unpack(u64::from_le_bytes(std::mem::take(&mut record[0])));
+            let (record, Header { passed, words, accesses, .. }): (&Window, _) = (record, header);
+            let Some(fragment) = self.fragments.get_mut(header.fragment as usize) else { break };
             let Some(end) = fragment.progress.get_mut(usize::from(passed.steps)) else { break };
+            if end.accesses < accesses || words == 0 {
+                break;
+            }
             let times = &mut end.times[usize::from(passed.turned)];
             if *times == 0 {
                 self.counted.1.push(header);
             }
-            (*times, at) = (*times + 1, at + usize::from(end.words));
+            (*times, at) = (*times + 1, at + usize::from(words));
             if fragment.generation != ports.owners().generation {
                 fragment.generation = ports.owners().generation;
                 ports.reset(fragment.ports.clone());
             }
             let first = fragment.ports.start;
-            ports.take(first, end.accesses, |operand| address(record, operand));
+            ports.take(first, accesses, |operand| address(record, operand));
             for act in &fragment.acts[..end.acts.into()] {
                 self.gathers += u64::from(matches!(act.deed, Deed::Gather));
                 thread.perform(ports, act, record);
@@ -223,7 +245,7 @@ impl Simulator {
     /// Moves all that the fragments and their ports have counted to the thread that it is of.
     fn settle_counts(&mut self) {
         let mut thread = self.threads.get_mut(&self.counted.0);
-        for (id, passed) in self.counted.1.drain(..).map(read_header) {
+        for Header { fragment: id, passed, .. } in self.counted.1.drain(..) {
             let (fragment, steps) = (&mut self.fragments[id as usize], usize::from(passed.steps));
             self.ports.reset(fragment.ports.clone());
             let times = &mut fragment.progress[steps].times[usize::from(passed.turned)];

@@ -10,7 +10,7 @@ use super::landing::{self, Landing};
 use super::operands::{self, Relocated};
 use super::plan::{Plan, Planned};
 use super::point::Held;
-use super::{Mode, Passed, Path, Point, Script, StepKind, header, is_call, is_return};
+use super::{Mode, Passed, Path, Point, Script, StepKind, is_call, is_return};
 use crate::arena::{Arena, JUMP_TABLE, WATCHED_CALLS, slot};
 use crate::inject::SYSCALL;
 use crate::registers::{RAX, RCX, RDX, Register};
@@ -166,11 +166,11 @@ impl Emitter<'_> {
 
     /// Gives the record of accesses its header, and commits it.
     fn commit_accesses(&mut self, id: u32, script: &Script) -> Hole {
-        let passed = self.code.state.passed;
+        let header = script.header(id, self.code.state.passed);
         self.code.save(RCX);
         self.code.load(RCX, slot::POSITION);
-        self.write(0, &header(id, passed).to_le_bytes(), true);
-        self.commit(8 * script.words(passed.steps))
+        self.write(0, &header.pack().to_le_bytes(), true);
+        self.commit(8 * usize::from(header.words))
     }
 
     fn copy(&mut self, planned: &Planned, after: Point) -> Option<()> {

@@ -25,7 +25,7 @@ use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Source, Tier, Untranslatable, plan};
 pub use point::{Held, Passed, Point};
-pub use script::{Allocator, Deed, Operand, Role, Script, Value, header, read_header};
+pub use script::{Allocator, Deed, Header, Operand, Role, Script, Value};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -107,14 +107,34 @@ pub struct Script {
     pub spare: Vec<Register>,
 }
 
-/// A record's first word.
-pub fn header(fragment: u32, Passed { steps, turned }: Passed) -> u64 {
-    u64::from(fragment) << 32 | u64::from(steps) << 1 | u64::from(turned)
+/// A record's first word. The last two fields follow from the others, but a reader that has them
+/// at once need not wait for its tables.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub fragment: u32,
+    pub passed: Passed,
+    /// The record's length, with the header.
+    pub words: u16,
+    /// How many of its deeds are [`Deed::Access`].
+    pub accesses: u16,
 }
 
-/// Undoes [`header`].
-pub fn read_header(word: u64) -> (u32, Passed) {
-    ((word >> 32) as u32, Passed { steps: (word >> 1) as u8, turned: word & 1 == 1 })
+impl Header {
+    pub fn pack(self) -> u64 {
+        let way_out = u64::from(self.passed.steps) << 1 | u64::from(self.passed.turned);
+        let sizes = u64::from(self.words) << 11 | u64::from(self.accesses);
+        u64::from(self.fragment) << 32 | sizes << 9 | way_out
+    }
+
+    #[inline(always)]
+    pub fn unpack(word: u64) -> Self {
+        Self {
+            fragment: (word >> 32) as u32,
+            passed: Passed { steps: (word >> 1) as u8, turned: word & 1 == 1 },
+            words: (word >> 20) as u16 & 0xfff,
+            accesses: (word >> 9) as u16 & 0x7ff,
+        }
+    }
 }
 
 struct Writer {
@@ -143,9 +163,11 @@ impl Script {
         Self { lines, spare }
     }
 
-    /// The length of the record of a thread that has run so many steps.
-    pub fn words(&self, steps: u8) -> usize {
-        self.lines[..steps.into()].last().map_or(1, |line| line.words.into())
+    pub fn header(&self, fragment: u32, passed: Passed) -> Header {
+        let lines = &self.lines[..passed.steps.into()];
+        let deeds = lines.iter().flat_map(|line| &line.deeds);
+        let accesses = deeds.filter(|deed| matches!(deed, Deed::Access(_))).count() as u16;
+        Header { fragment, passed, words: lines.last().map_or(1, |line| line.words), accesses }
     }
 }
 
