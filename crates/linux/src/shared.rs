@@ -27,6 +27,16 @@ impl SharedMemory {
         MmapRaw::map_raw(file).map(Self)
     }
 
+    /// Zeroed memory, for code in this process that is as little trusted as another's.
+    pub fn anonymous(length: usize) -> io::Result<Self> {
+        Ok(Self(memmap2::MmapMut::map_anon(length)?.into()))
+    }
+
+    /// Its first byte.
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
     fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(offset.checked_add(length).is_some_and(|end| end <= self.0.len()));
         self.0.as_mut_ptr().wrapping_add(offset)

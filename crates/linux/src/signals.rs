@@ -43,6 +43,20 @@ fn action_of(signal: i32) -> libc::sighandler_t {
     }
 }
 
+/// Runs `work` with every signal blocked, so that a thread which it starts takes none of the
+/// program's. `work` must not panic.
+pub fn while_blocked<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: zeroed sets are valid, and the calls only read and write them.
+    unsafe {
+        let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, &raw mut before);
+        let outcome = work();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut());
+        outcome
+    }
+}
+
 /// What a signal asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {

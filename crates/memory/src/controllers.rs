@@ -30,6 +30,13 @@ pub struct Controller {
     pub events: Vec<[Attr; 2]>,
 }
 
+impl Controller {
+    /// The node of its CPU, among [`Sysfs::nodes`].
+    pub fn node(&self, nodes: &[(u32, Vec<u32>)]) -> Option<u32> {
+        nodes.iter().find(|(_, cpus)| cpus.contains(&self.cpu)).map(|&(id, _)| id)
+    }
+}
+
 /// All that sysfs lists.
 pub fn list(sysfs: &Sysfs) -> Vec<Controller> {
     let mut pmus = sysfs.pmus();

@@ -8,8 +8,11 @@
 pub mod caches;
 pub mod controllers;
 pub mod events;
-mod source;
+pub mod measurement;
+mod per_process;
+pub mod source;
 pub mod spe;
 pub mod thread;
 
+pub use per_process::PerProcess;
 pub use source::DataSource;

@@ -9,7 +9,9 @@ const OP_UNKNOWN: u64 = 1;
 const OP_LOAD: u64 = 1 << 1;
 const OP_STORE: u64 = 1 << 2;
 
-mod old {
+/// The bits of the old field.
+#[allow(missing_docs)] // Each is the kernel's `PERF_MEM_LVL_` of much the same name.
+pub mod old {
     pub const UNKNOWN: u64 = 1 << 5;
     pub const HIT: u64 = 1 << 6;
     pub const MISS: u64 = 1 << 7;

@@ -89,6 +89,12 @@ impl Method {
         }
     }
 
+    /// Makes samplers keep the kernel's records of new code, new threads and exits.
+    pub fn with_side_records(mut self) -> Self {
+        self.events[0].1.flags |= flag::MMAP | flag::TASK;
+        self
+    }
+
     /// Opens the events on a thread, switched off.
     pub fn open(&self, tid: u32) -> io::Result<ThreadSampler> {
         let mut streams = Vec::new();
@@ -116,7 +122,7 @@ impl Method {
             suspects,
             is_enabled: false,
             was_stopped: false,
-            missed: Missed::default(),
+            drained: Drained::default(),
         })
     }
 
@@ -160,12 +166,16 @@ struct Stream {
     attr: Attr,
 }
 
-/// Samples that gave no access.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Missed {
-    /// The kernel or the hardware dropped them.
+/// What has come of one thread since the last time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Drained {
+    /// In order of time.
+    pub samples: Vec<Sample>,
+    /// See [`Method::with_side_records`].
+    pub side_records: Vec<Vec<u8>>,
+    /// Samples that the kernel or the hardware dropped.
     pub lost: u64,
-    /// Their address could not be recovered.
+    /// Samples of accesses whose address could not be recovered.
     pub without_address: u64,
 }
 
@@ -178,8 +188,7 @@ pub struct ThreadSampler {
     suspects: HashMap<u64, Suspect>,
     is_enabled: bool,
     was_stopped: bool,
-    /// Since it was opened.
-    pub missed: Missed,
+    drained: Drained,
 }
 
 impl ThreadSampler {
@@ -196,8 +205,8 @@ impl ThreadSampler {
         self.streams.iter().map(|stream| stream.ring.as_fd())
     }
 
-    /// Takes the samples that wait, in order of time.
-    pub fn drain(&mut self) -> Vec<Sample> {
+    /// Takes all that waits.
+    pub fn drain(&mut self) -> Drained {
         let (mut streams, mut samples) = (std::mem::take(&mut self.streams), Vec::new());
         for Stream { ring, attr, .. } in &mut streams {
             ring.drain(|bytes| samples.extend(self.take_record(attr, Cursor(bytes))));
@@ -211,7 +220,7 @@ impl ThreadSampler {
         let Wish { loads, stores, .. } = self.method.wish;
         samples.retain(|it| (loads && it.source.reads()) || (stores && it.source.writes()));
         samples.sort_by_key(|sample| sample.time_ns);
-        samples
+        Drained { samples, ..std::mem::take(&mut self.drained) }
     }
 
     fn take_packets(&mut self, attr: &Attr, packets: &[u8], samples: &mut Vec<Sample>) {
@@ -220,7 +229,7 @@ impl ThreadSampler {
         }
         let now_ns = system::posix_clock_ns(self.method.clock);
         let clock = spe::Clock::of_this_machine(now_ns);
-        self.missed.lost += spe::decode(packets, |record| {
+        self.drained.lost += spe::decode(packets, |record| {
             samples.extend(record.address.map(|address| Sample {
                 time_ns:
                     clock.zip(record.ticks).map_or(now_ns, |(clock, ticks)| clock.time_ns(ticks)),
@@ -237,17 +246,22 @@ impl ThreadSampler {
     }
 
     fn take_record(&mut self, attr: &Attr, mut fields: Cursor) -> Option<Sample> {
+        let whole = fields.0;
         let (kind, flags, _size) = (fields.u32()?, fields.u16()?, fields.u16()?);
         match kind {
             record::SAMPLE if flags & misc::CPUMODE_MASK == misc::USER => {}
             record::LOST | record::LOST_SAMPLES => {
-                self.missed.lost +=
+                self.drained.lost +=
                     fields.u64s(if kind == record::LOST { 2 } else { 1 })?.last()?;
+                return None;
+            }
+            record::MMAP | record::FORK | record::EXIT => {
+                self.drained.side_records.push(whole.into());
                 return None;
             }
             // The kernel stops SPE when its buffer is full.
             record::AUX if fields.u64s(3)?.last()? & aux::TRUNCATED != 0 => {
-                (self.missed.lost, self.was_stopped) = (self.missed.lost + 1, true);
+                (self.drained.lost, self.was_stopped) = (self.drained.lost + 1, true);
                 return None;
             }
             _ => return None,
@@ -274,7 +288,7 @@ impl ThreadSampler {
         }
         let (latency, source) = (fields.u64()? as u32, DataSource(fields.u64()?));
         let is_access = source.reads() || source.writes();
-        self.missed.without_address += u64::from(is_access && address == 0);
+        self.drained.without_address += u64::from(is_access && address == 0);
         let latency_cycles = Some(latency).filter(|&cycles| cycles > 0);
         (address != 0).then_some(Sample { source, latency_cycles, ..sample })
     }
@@ -299,7 +313,7 @@ impl ThreadSampler {
         let found =
             suspect.locate(&State { registers: &registers, stack, read_later, is_mapped })?;
         let is_real = matches!(found.origin, AddressOrigin::Computed | AddressOrigin::NextRound);
-        self.missed.without_address += u64::from(!is_real);
+        self.drained.without_address += u64::from(!is_real);
         let address = found.address.filter(|_| is_real)?;
         // A store retires before it is done, so the time of `x += 1` is all on its load.
         let writes = found.writes || found.stored_nearby >> (address % 64) & 1 == 1;

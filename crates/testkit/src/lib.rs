@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod guest;
+pub mod numap;
 pub mod perfetto;
 mod scratch;
 
