@@ -138,7 +138,8 @@ fn scatter(mut value: u64, positions: &[u32]) -> Option<u64> {
 }
 
 pub(crate) fn read_trimmed(path: &Path) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
+    // Some kernels end a list of CPUs with a zero byte.
+    Some(fs::read_to_string(path).ok()?.trim_end_matches('\0').trim().to_owned())
 }
 
 pub(crate) fn read_cpu_list(path: &Path) -> Option<Vec<u32>> {

@@ -8,10 +8,12 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::Tracee;
 use coreglass_linux::signals::Signals;
 use coreglass_linux::sysfs::Sysfs;
-use coreglass_model::units::size;
+use coreglass_memory::controllers::Counting;
+use coreglass_model::units::{counted, size};
 
 use crate::Obstacle;
 use crate::access::{self, Need};
+use crate::events::choice::accesses_obstacle;
 use crate::events::plan::{Kernel, Planned, Planner};
 use crate::events::{DEFAULT_RATE_HZ, rings};
 
@@ -76,6 +78,19 @@ pub fn diagnose() -> Diagnosis {
         opened.map(|_| String::new()).map_err(|error| refusal(Need::Machine, &error))
     });
     let inspection = access::inspection_obstacle(&procfs).map_or(Ok(String::new()), Err);
+    let accesses = with_perf(&|planner| {
+        let events = planner.accesses(DEFAULT_RATE_HZ, None, &Kernel(Scope::Caller));
+        let names = events.map_err(accesses_obstacle)?.into_iter().map(|event| event.name);
+        Ok(names.collect::<Vec<_>>().join(", "))
+    });
+    let controllers = with_perf(&|_| match Counting::start_all(&Sysfs::default()) {
+        Ok(all) => Ok(counted(all.len() as u64, "controller")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Obstacle::new(
+            "the kernel lists no memory controller",
+            "use a metal machine with an Intel CPU, or an AMD one from Zen 4 on",
+        )),
+        Err(error) => Err(refusal(Need::Machine, &error)),
+    });
     let capabilities = [
         ("perf-events", "timer samples and exact off-CPU time", timer),
         ("hardware-counters", "samples by cycles and by instructions", cycles),
@@ -86,6 +101,9 @@ pub fn diagnose() -> Diagnosis {
         ("ring-buffers", "room for samples with deep stacks", rings),
         ("ptrace", "trace, and sampling where perf events are denied", ptrace),
         ("inspect-running", "trace -p; blocked stacks and JIT code with record -p", inspection),
+        ("memory-samples", "level and latency with --memory; addresses need no hardware", accesses),
+        ("memory-controllers", "reads and writes of each memory controller", controllers),
+        ("numa-nodes", "local and remote shares with --memory", Ok(nodes(&Sysfs::default()))),
     ];
     let capabilities =
         capabilities.map(|(name, purpose, status)| Capability { name, purpose, status });
@@ -94,6 +112,14 @@ pub fn diagnose() -> Diagnosis {
 
 fn names(events: &[Planned]) -> String {
     events.iter().map(|event| event.name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+fn nodes(sysfs: &Sysfs) -> String {
+    let described = sysfs.nodes().into_iter().map(|(id, cpus)| match cpus.len() {
+        0 => format!("node {id} with no CPU"),
+        count => format!("node {id} with {}", counted(count as u64, "CPU")),
+    });
+    described.collect::<Vec<_>>().join(", ")
 }
 
 fn precise_samples(planner: &Planner) -> Result<String, Obstacle> {

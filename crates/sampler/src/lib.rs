@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod doctor;
+pub mod event_list;
 mod events;
 mod memory;
 mod pipeline;

@@ -34,6 +34,14 @@ impl Guest {
         Self::new("x86_64", "amd64", "-cpu max -smp 2", "ttyS0")
     }
 
+    /// The same, with each CPU and half of the memory on a NUMA node of its own.
+    pub fn two_nodes() -> Result<Self, String> {
+        let machine = "-cpu max -smp 2,sockets=2 \
+            -object memory-backend-ram,id=m0,size=512M -numa node,cpus=0,memdev=m0 \
+            -object memory-backend-ram,id=m1,size=512M -numa node,cpus=1,memdev=m1";
+        Self::new("x86_64", "amd64", machine, "ttyS0")
+    }
+
     /// One AArch64 CPU with a PMU, on which a cycle is an instruction is a nanosecond.
     pub fn aarch64() -> Result<Self, String> {
         Self::new(
@@ -70,7 +78,8 @@ impl Guest {
     /// Puts a program of this machine in the guest's `/bin`, with the libraries that it needs.
     pub fn install_with_libraries(&self, program: &Path) {
         self.install(program);
-        let listing = stdout_of(self.scratch.command("ldd").arg(program));
+        let listing =
+            stdout_of(self.scratch.command("ldd").arg(program).env_remove("LD_LIBRARY_PATH"));
         for library in listing.split_whitespace().filter_map(|word| word.strip_prefix('/')) {
             self.copy(&Path::new("/").join(library), Path::new(library));
         }

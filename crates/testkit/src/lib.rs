@@ -6,6 +6,7 @@
 
 pub mod guest;
 pub mod numap;
+pub mod perf_data;
 pub mod perfetto;
 mod scratch;
 

@@ -4,13 +4,20 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use coreglass_linux::sysfs::Sysfs;
+use coreglass_model::table::{Cell, Column, Table};
+use coreglass_render::{json::write_value, text};
 use coreglass_sampler::doctor::{Capability, Diagnosis, diagnose};
+use coreglass_sampler::event_list::{self, Listed};
 use serde_json::{Value, json};
 
 use crate::{destination, terminal};
 
 #[derive(Args)]
 pub struct Arguments {
+    /// List the events that the kernel names instead, and whether each opens
+    #[arg(long)]
+    events: bool,
     /// How to write it
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
@@ -23,13 +30,43 @@ enum Format {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let diagnosis = diagnose();
+    let events = || event_list::list(&Sysfs::default());
     destination::write_to(None, |out| {
-        Ok(match arguments.format {
-            Format::Text => write_text(&diagnosis, out),
-            Format::Json => coreglass_render::json::write_value(&to_json(&diagnosis), out),
+        Ok(match (arguments.events, arguments.format) {
+            (false, Format::Text) => write_text(&diagnose(), out),
+            (false, Format::Json) => write_value(&to_json(&diagnose()), out),
+            (true, Format::Text) => write_events(&events(), out),
+            (true, Format::Json) => write_value(&events_to_json(&events()), out),
         }?)
     })
+}
+
+fn write_events(events: &[Listed], out: &mut dyn Write) -> io::Result<()> {
+    let row = |Listed { pmu, name, terms, refusal }: &Listed| {
+        let opens = refusal.as_ref().map_or("yes".into(), |cause| format!("no: {cause}"));
+        [format!("{pmu}/{name}/"), terms.clone(), opens].map(Cell::Text).into()
+    };
+    let table = Table {
+        title: "Events".into(),
+        method: "as sysfs names them, each tried as this user".into(),
+        columns: ["event", "terms", "opens"].map(|key| Column::shown(key, key)).into(),
+        rows: events.iter().map(row).collect(),
+        ..Table::default()
+    };
+    text::write_table(&table, terminal::screen_of(&io::stdout()), out)
+}
+
+fn events_to_json(events: &[Listed]) -> Value {
+    let row = |Listed { pmu, name, terms, refusal }: &Listed| {
+        json!({
+            "name": name,
+            "pmu": pmu,
+            "terms": terms,
+            "available": refusal.is_none(),
+            "cause": refusal,
+        })
+    };
+    json!({ "view": "events", "rows": events.iter().map(row).collect::<Vec<_>>() })
 }
 
 fn write_text(diagnosis: &Diagnosis, out: &mut dyn Write) -> io::Result<()> {

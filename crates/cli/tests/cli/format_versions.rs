@@ -42,3 +42,25 @@ fn traces_of_version_1_open_whole() {
         assert!(!mix.warns("skipped") && !mix.warns("incomplete") && !mix.warns("gap"));
     }
 }
+
+/// One is of `sharing false plain 60` and `objects three 150`, with the working set. The other is a
+/// trace of a program that reads 64 KiB twice.
+#[test]
+fn memory_recordings_of_version_1_open_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("simulated.rec", include_bytes!("../recordings/version-1-simulated.rec"));
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-memory.rec"));
+    let (sampled, simulated) =
+        (lab.report("--view memory"), lab.report("simulated.rec --view memory"));
+    assert_eq!(["loads", "stores"].map(|key| sampled.value("counters", key)), [106.0, 24.0]);
+    assert_eq!(sampled.value("heap: three (objects.c:37)", "loads"), 38.0);
+    assert_eq!(lab.report("--view sharing").rows()[0]["kind"], "false");
+    assert_eq!(lab.report("--view working-set").value("objects", "peak_pages"), 1029.0);
+    assert_eq!(
+        ["loads", "l1_misses", "last_level_misses"].map(|key| simulated.value("words", key)),
+        [16384.0, 2048.0, 1024.0]
+    );
+    for report in [sampled, simulated] {
+        assert!(!report.warns("skipped") && !report.warns("incomplete"));
+    }
+}

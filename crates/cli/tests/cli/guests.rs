@@ -105,6 +105,10 @@ coreglass record -q -- jit dump 100
 show jit coreglass export --to folded
 coreglass record -q -- threads lock 300
 show waits coreglass report --format json --view off-cpu --by stack
+coreglass record -q --memory -- objects three 600
+show objects coreglass report --format json --view memory
+coreglass record -q --memory -- objects chase 300
+show chase coreglass report --format json --view memory
 show calls coreglass record -q --sampler ptrace -F 5000 -- calls check 200
 coreglass record -q --sampler ptrace -- shares 200
 show ptrace coreglass export --to folded
@@ -118,7 +122,7 @@ fn aarch64_samples_with_a_real_pmu() {
         binary.ok_or("the AArch64 build comes with scripts/test".to_owned())
     )));
     let lab = Lab::with(&[]);
-    for program in ["shares", "loops", "frames", "threads", "calls", "jit"] {
+    for program in ["shares", "loops", "frames", "threads", "calls", "jit", "memory/objects"] {
         let frames =
             if ["frames", "jit"].contains(&program) { "-fno-omit-frame-pointer" } else { "-O2" };
         guest.install(&lab.build_with(&compiler, &format!("{program}.c"), &["-static", frames]));
@@ -140,6 +144,9 @@ fn aarch64_samples_with_a_real_pmu() {
     stacks("large").assert_most(0.6, &[";main;large;large;leaf"]);
     stacks("jit").assert_most(0.6, &["_start", ";main;run_generated;JS:"]);
     assert!(report("waits").sum(|stack| stack.contains(";main;hold_lock;"), "blocked_ns") > 2.5e8);
+    report("objects").assert_within("table", "share", 0.3..=0.7);
+    assert!(report("objects").value("[no address]", "share") < 0.1);
+    report("chase").assert_within("[heap]", "share", 0.8..=1.0);
     assert_eq!(shown["calls"], "");
     stacks("ptrace").assert_most(0.8, &["_start", ";main;", ";leaf;inlined_work"]);
 }

@@ -12,6 +12,7 @@ mod exports;
 mod format_versions;
 mod guests;
 mod jit;
+mod memory;
 mod mix;
 mod names;
 mod off_cpu;

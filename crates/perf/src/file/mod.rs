@@ -80,6 +80,7 @@ pub fn import(
         sources: HashSet::default(),
         unknown_records: 0,
         trace_bytes: 0,
+        has_accesses: false,
         write,
     };
     let data = header::read(&mut input, &mut importer.metadata)?;
@@ -106,6 +107,7 @@ struct Importer<'a> {
     sources: HashSet<u32>,
     unknown_records: u64,
     trace_bytes: u64,
+    has_accesses: bool,
     write: &'a mut dyn FnMut(&Event) -> io::Result<()>,
 }
 
@@ -175,6 +177,8 @@ impl Importer<'_> {
                 converter.note_source(&source);
                 (self.write)(&source.into())?;
             }
+            self.has_accesses |= matches!(&record.body, Body::Sample(sample)
+                if sample.access.is_some_and(|it| it.source.reads() || it.source.writes()));
             converter.convert(record);
         }
         converter.take_events(0).iter().try_for_each(&mut self.write)?;
@@ -236,7 +240,10 @@ impl Importer<'_> {
                 coreglass_model::units::size(self.trace_bytes)
             )
         });
-        let notices = [flaw.map(str::to_owned), unknown, trace].into_iter().flatten();
+        let heap = self.has_accesses.then(|| {
+            "heap blocks are shown by their mappings, because perf.data has no allocations".into()
+        });
+        let notices = [flaw.map(str::to_owned), unknown, trace, heap].into_iter().flatten();
         events.extend(notices.map(|text| Notice { text }.into()));
         events.push(Finish { time_ns, ..Finish::default() }.into());
         events.iter().try_for_each(self.write)

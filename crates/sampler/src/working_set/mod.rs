@@ -86,10 +86,11 @@ fn next_order(inbox: &Receiver<Order>, until_ns: u64) -> Result<Order, RecvTimeo
 /// False if the recording ends first.
 fn wait_for_start(inbox: &Receiver<Order>, start_ns: u64) -> bool {
     let mut order = inbox.recv().map_err(RecvTimeoutError::from);
-    while order.is_ok() {
+    // Before the start there is nothing to reset, but a reset just after it must not be lost.
+    while order.is_ok() && monotonic_ns() < start_ns {
         order = next_order(inbox, start_ns);
     }
-    matches!(order, Err(RecvTimeoutError::Timeout))
+    !matches!(order, Err(RecvTimeoutError::Disconnected))
 }
 
 fn measure(

@@ -37,8 +37,9 @@ int main(int argc, char **argv) {
     fflush(stdout);
     if (!strcmp(mode, "warm")) {
         volatile char *warm = map_apart((size_t)WARM_PAGES * PAGE, MADV_NOHUGEPAGE);
-        for (struct pollfd input = {.events = POLLIN}; poll(&input, 1, 0) == 0;)
+        do
             touch(warm, WARM_PAGES, PAGE);
+        while (poll(&(struct pollfd){.events = POLLIN}, 1, 0) == 0);
         getchar();
         puts("warm");
         fflush(stdout);

@@ -12,15 +12,16 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
-enum { TURN_MS = 20, BATCH_MS = 10 };
+enum { TURN_MS = 20, BATCH_MS = 1 };
 
 _Alignas(128) volatile uint64_t counters[32];
 static const char *layout;
 static bool is_atomic;
 static double wanted_ms;
 /* For each batch of the clock, which threads ran for nearly all of it. */
-static _Alignas(128) unsigned char ran[1 << 14][2];
+static _Alignas(128) unsigned char ran[1 << 13][2];
 static double start_ms;
 
 FRAME void add_plainly(volatile uint64_t *counter) {
@@ -67,15 +68,15 @@ static void update(size_t which) {
 static void *work(void *argument) {
     size_t which = (size_t)argument;
     keep_to_own_cpu(which);
-    for (size_t batch = 0, together = 0; batch < sizeof ran / 2 && (double)together * BATCH_MS < wanted_ms; batch++) {
+    /* Where it is allowed, this keeps other tests from holding the two apart. */
+    setpriority(PRIO_PROCESS, 0, -10);
+    for (size_t batch = 0, judged = 0, together = 0; batch < sizeof ran / 2 && (double)together * BATCH_MS < wanted_ms; batch++) {
         double before_ms = cpu_ms();
         while (elapsed_ms() < (double)(batch + 1) * BATCH_MS)
             update(which);
         __atomic_store_n(&ran[batch][which], 1 + (cpu_ms() - before_ms > 0.8 * BATCH_MS), __ATOMIC_RELAXED);
-        together = 0;
-        for (size_t earlier = 0; earlier <= batch; earlier++)
-            together += __atomic_load_n(&ran[earlier][0], __ATOMIC_RELAXED) == 2 &&
-                        __atomic_load_n(&ran[earlier][1], __ATOMIC_RELAXED) == 2;
+        for (unsigned char other; judged <= batch && (other = __atomic_load_n(&ran[judged][!which], __ATOMIC_RELAXED)); judged++)
+            together += ran[judged][which] == 2 && other == 2;
     }
     return NULL;
 }

@@ -14,7 +14,7 @@ fn lab_with(source: &str) -> Lab {
 #[track_caller]
 fn passes(lab: &Lab, program: &str) {
     assert_eq!(lab.run(&format!("./{program}")), "ok\n");
-    for mode in ["", "--counts", "--timed"] {
+    for mode in ["", "--counts", "--timed", "--memory"] {
         assert_eq!(
             lab.run(&format!("timeout 100 ./coreglass trace -q {mode} -- ./{program}")),
             "ok\n"
