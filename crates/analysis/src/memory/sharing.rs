@@ -134,6 +134,11 @@ impl Line {
         match same.or(is_full.then_some(MAX_PARTS - 1)) {
             Some(index) => {
                 let part = &mut self.parts[index];
+                // Hardware samples the load and the store of one instruction apart.
+                if same.is_some() {
+                    part.written |= new.written;
+                    part.reads |= new.reads;
+                }
                 part.count += new.count;
                 part.weight += new.weight;
                 part.contended += new.contended;
@@ -157,7 +162,7 @@ impl Line {
                 && (cpu.is_none() || other.cpu != cpu)
                 && (other.wrote || own.wrote || writes)
         };
-        let ran_ns = now.cpu_ns - own.last.cpu_ns;
+        let ran_ns = now.cpu_ns.saturating_sub(own.last.cpu_ns);
         let never_left =
             ran_ns as f64 >= RUNNING_SHARE * time_ns.saturating_sub(own.last_ns) as f64;
         let is_crossing = never_left && self.visitors.iter().any(came_between);
@@ -193,7 +198,7 @@ impl Line {
     /// A gap that is longer than the thread's usual one may be a turn that it spent elsewhere.
     fn crossings(&self) -> u64 {
         let of_visitor = |visitor: &Visitor| {
-            let span = visitor.last.samples - visitor.first.samples + 1;
+            let span = visitor.last.samples.saturating_sub(visitor.first.samples) + 1;
             let usual_gap = span.div_ceil(visitor.count) as usize;
             visitor.crossings.iter().flat_map(|by_gap| by_gap.iter().take(usual_gap)).sum::<u64>()
         };

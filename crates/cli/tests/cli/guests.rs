@@ -145,7 +145,7 @@ fn aarch64_samples_with_a_real_pmu() {
     stacks("jit").assert_most(0.6, &["_start", ";main;run_generated;JS:"]);
     assert!(report("waits").sum(|stack| stack.contains(";main;hold_lock;"), "blocked_ns") > 2.5e8);
     report("objects").assert_within("table", "share", 0.3..=0.7);
-    assert!(report("objects").value("[no address]", "share") < 0.1);
+    assert!(report("objects").value("[address not recoverable]", "share") < 0.1);
     report("chase").assert_within("[heap]", "share", 0.8..=1.0);
     assert_eq!(shown["calls"], "");
     stacks("ptrace").assert_most(0.8, &["_start", ";main;", ";leaf;inlined_work"]);
