@@ -35,7 +35,9 @@ enum { LARGE = 16 << 10 };
 enum { STACK_TOP = 48, STACK_COPY = 4096 };
 /* A thread logs every block while it has credit, which it earns with time. Without credit it logs
  * about one for each SAMPLE_GAP of bytes, counting BLOCK_WEIGHT more for each block. */
-enum { MOST_CREDIT = 500000, NS_A_CREDIT = 10000, SAMPLE_GAP = 4096, BLOCK_WEIGHT = 64 };
+enum { MOST_CREDIT = 200000, NS_A_CREDIT = 50000, SAMPLE_GAP = 4096, BLOCK_WEIGHT = 64 };
+/* A sampled block that repeats a logged one is left out, until the thread has sampled 1 << this. */
+enum { REPEAT_BITS = 15 };
 enum { MOST_COPIES = 512, NS_A_COPY = 1000000 };
 
 struct entry {
@@ -54,6 +56,8 @@ struct log {
     struct chunk chunks[CHUNKS];
 };
 
+static void free_first(void *block);
+
 static struct {
     void *(*malloc)(size_t);
     void *(*calloc)(size_t, size_t);
@@ -63,10 +67,12 @@ static struct {
     void *(*valloc)(size_t);
     int (*posix_memalign)(void **, size_t, size_t);
     void (*free)(void *);
-} next;
+} next = {.free = free_first};
 
 static __thread __attribute__((tls_model("initial-exec"))) struct {
+    /* It is positive only once the allocator is known. */
     int64_t until_sample;
+    uint64_t samples;
     bool is_busy, is_sampling;
     int32_t pid;
     uint32_t tid, used;
@@ -78,13 +84,34 @@ static __thread __attribute__((tls_model("initial-exec"))) struct {
 static struct log *shared;
 /* In a page that any kind of fork zeroes. It is negative where the recorder cannot know the id. */
 static int32_t *process_id;
-/* A bit for each page, folded, in which a large block has ever begun. */
+/* A bit for each page, folded, in which a large or early block has ever begun. */
 static uint8_t large_starts[32 << 10];
 /* Calls whose stack has been copied. */
 static uint64_t copied_calls[1024];
+/* Digests of the pages and calls of sampled blocks. */
+static uint16_t sampled_blocks[1 << 15];
 /* For what dlsym allocates before the real allocator is known. */
 static _Alignas(16) char early_memory[4096];
 static size_t early_used;
+
+static uint64_t scramble(uint64_t value) { return value * 0x9e3779b97f4a7c15u; }
+
+static uint8_t *large_start_byte(const void *block, uint8_t *bit) {
+    uintptr_t page = (uintptr_t)block / PAGE;
+    *bit = (uint8_t)(1u << page % 8);
+    return &large_starts[page / 8 % sizeof large_starts];
+}
+
+static void *watch_for_end(void *block) {
+    uint8_t bit, *byte = large_start_byte(block, &bit);
+    __atomic_fetch_or(byte, bit, __ATOMIC_RELAXED);
+    return block;
+}
+
+static inline bool is_watched(const void *block) {
+    uint8_t bit;
+    return LOAD(*large_start_byte(block, &bit)) & bit;
+}
 
 static bool is_early(const void *block) {
     return (uintptr_t)block - (uintptr_t)early_memory < sizeof early_memory;
@@ -94,7 +121,7 @@ static void *allocate_early(size_t size) {
     if (size >= sizeof early_memory) return NULL;
     size_t length = size / 16 * 16 + 16;
     size_t start = __atomic_fetch_add(&early_used, length, __ATOMIC_RELAXED);
-    return start + length <= sizeof early_memory ? early_memory + start : NULL;
+    return start + length <= sizeof early_memory ? watch_for_end(early_memory + start) : NULL;
 }
 
 static void open_log(void) {
@@ -122,7 +149,7 @@ static void open_log(void) {
 
 /* False while this very thread is looking for the allocator. */
 static bool find_allocator(void) {
-    if (__builtin_expect(__atomic_load_n(&next.free, __ATOMIC_ACQUIRE) != NULL, 1)) return true;
+    if (__builtin_expect(__atomic_load_n(&next.free, __ATOMIC_ACQUIRE) != free_first, 1)) return true;
     if (own.is_busy) return false;
     own.is_busy = true;
     FIND(malloc);
@@ -135,6 +162,10 @@ static bool find_allocator(void) {
     FIND(free);
     own.is_busy = false;
     return true;
+}
+
+static void free_first(void *block) {
+    if (find_allocator()) next.free(block);
 }
 
 /* Other libraries' constructors may allocate before this one runs. Only the C library's is sure to
@@ -194,7 +225,7 @@ static bool spend(uint64_t *spent_ns, uint64_t now_ns, uint64_t price_ns, uint64
 /* How much of the stack to copy. The page after this one may be past the end of a coroutine's. */
 static size_t stack_to_copy(const struct entry *entry) {
     uint64_t call = entry->caller ^ entry->stack_pointer << 16;
-    uint64_t *known = &copied_calls[call * 0x9e3779b97f4a7c15u >> 54];
+    uint64_t *known = &copied_calls[scramble(call) >> 54];
     uint64_t reserve = entry->size >= LARGE ? 0u : MOST_COPIES / (LOAD(*known) == call ? 2u : 8u);
     size_t in_page = PAGE - entry->stack_pointer % PAGE;
     if (!spend(&own.copied_ns, entry->time_ns, NS_A_COPY, MOST_COPIES, reserve))
@@ -205,13 +236,28 @@ static size_t stack_to_copy(const struct entry *entry) {
     return errno == EINVAL ? STACK_COPY : in_page;
 }
 
-static uint8_t *large_start_byte(const void *block, uint8_t *bit) {
-    uintptr_t page = (uintptr_t)block / PAGE;
-    *bit = (uint8_t)(1u << page % 8);
-    return &large_starts[page / 8 % sizeof large_starts];
+/* Chance keeps the gaps out of step with the program. */
+static int64_t next_gap(const struct entry *entry) {
+    return (int64_t)(scramble(scramble(++own.samples) >> 20 ^ entry->address) >> 32) % (2 * SAMPLE_GAP);
+}
+
+/* Whether the recorder has lately been told of a block in this page from this call. */
+static bool is_repeat(const struct entry *entry) {
+    uint64_t call = scramble(entry->caller ^ entry->stack_pointer << 16) + entry->size;
+    uint64_t place = scramble(call + entry->address / PAGE);
+    uint64_t period = scramble(own.samples >> REPEAT_BITS << 32 | (uint32_t)LOAD(*process_id));
+    uint16_t *known = &sampled_blocks[place >> 49], digest = (uint16_t)(scramble(place ^ period) >> 48);
+    if (LOAD(*known) == digest) return true;
+    STORE(*known, digest);
+    return false;
 }
 
 static void append(struct entry *entry) {
+    if (own.is_sampling && entry->kind != FREED && entry->size < LARGE && is_repeat(entry)) {
+        /* No more than this, or a structure that grows amid the churn would have pages with no site near. */
+        own.until_sample = 3 * next_gap(entry);
+        return;
+    }
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     entry->time_ns = (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
@@ -220,8 +266,7 @@ static void append(struct entry *entry) {
                           spend(&own.spent_ns, entry->time_ns, NS_A_CREDIT, MOST_CREDIT, 0);
         if (own.is_sampling && entry->size < LARGE) entry->kind = SAMPLED;
         own.is_sampling = !has_credit;
-        /* The clock's low bits keep the gaps out of step with the program. */
-        own.until_sample = has_credit ? 0 : (int64_t)(entry->time_ns * 0x9e3779b97f4a7c15u >> 32) % (2 * SAMPLE_GAP);
+        own.until_sample = has_credit ? 0 : next_gap(entry);
         entry->stack_size = (uint32_t)stack_to_copy(entry);
     }
     if (!make_room(sizeof *entry + entry->stack_size)) return;
@@ -242,10 +287,7 @@ __attribute__((noinline)) static void log_entry(struct entry entry) {
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     int saved = errno;
     if (RARELY(!LOAD(shared))) start();
-    if (entry.size >= LARGE) {
-        uint8_t bit, *byte = large_start_byte((void *)entry.address, &bit);
-        __atomic_fetch_or(byte, bit, __ATOMIC_RELAXED);
-    }
+    if (entry.size >= LARGE) watch_for_end((void *)entry.address);
     if (LOAD(shared) && !LOAD(shared->is_closed))
         append(&entry);
     else if (environ)
@@ -267,13 +309,19 @@ __attribute__((always_inline)) static inline void *logged(void *block, size_t si
 }
 
 static inline void log_end(const void *block) {
-    uint8_t bit;
-    if (RARELY(LOAD(*large_start_byte(block, &bit)) & bit))
-        log_entry((struct entry){.address = (uintptr_t)block, .kind = FREED});
+    if (RARELY(is_watched(block))) log_entry((struct entry){.address = (uintptr_t)block, .kind = FREED});
+}
+
+/* It is reached by a jump, so that its frame is that of the function which the program called. */
+__attribute__((noinline)) static void *malloc_and_log(size_t size) {
+    return find_allocator() ? logged(next.malloc(size), size) : allocate_early(size);
 }
 
 EXPORTED void *malloc(size_t size) {
-    return find_allocator() ? logged(next.malloc(size), size) : allocate_early(size);
+    int64_t rest = own.until_sample - (int64_t)(size % LARGE) - BLOCK_WEIGHT;
+    if (RARELY(size >= LARGE || rest < 0)) return malloc_and_log(size);
+    own.until_sample = rest;
+    return next.malloc(size);
 }
 
 EXPORTED void *calloc(size_t count, size_t size) {
@@ -306,8 +354,12 @@ EXPORTED int posix_memalign(void **block, size_t alignment, size_t size) {
     return error;
 }
 
-EXPORTED void free(void *block) {
-    if (RARELY(is_early(block) || !find_allocator())) return;
+__attribute__((noinline)) static void log_and_free(void *block) {
+    if (is_early(block)) return;
     log_end(block);
     next.free(block);
+}
+
+EXPORTED void free(void *block) {
+    (RARELY(is_watched(block)) ? log_and_free : LOAD(next.free))(block);
 }

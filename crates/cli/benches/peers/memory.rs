@@ -5,8 +5,8 @@ use crate::sampling::{BARE_TIMER, slowdowns};
 use crate::tracing::{PROGRAMS, prepare};
 
 const RECORD: &str = "./coreglass record -q --sampler timer --memory";
-const TRACE: &str = "./coreglass trace -q --memory --cache 32K:8,1M:16";
-const CACHEGRIND: &str = "valgrind -q --tool=cachegrind --cache-sim=yes --D1=32768,8,64 \
+const TRACE: &str = "env PYTHONHASHSEED=0 ./coreglass trace -q --memory --cache 32K:8,1M:16";
+const CACHEGRIND: &str = "env PYTHONHASHSEED=0 valgrind -q --tool=cachegrind --cache-sim=yes --D1=32768,8,64 \
     --LL=1048576,16,64 --cachegrind-out-file=profile 2> /dev/null";
 
 /// The peer is the bare timer, which no sampler at this rate can beat.
@@ -25,13 +25,11 @@ pub fn simulation(bench: &Bench) {
     prepare(bench);
     bench.scratch.build_with("c++", "memory/tree.cpp", &[]);
     for (name, command) in PROGRAMS.into_iter().chain([("std::map", "./tree 200000 3")]) {
-        let command = format!("env PYTHONHASHSEED=0 {command}");
         let [native_s, wall_s, cpu_s] = medians(3, || {
-            let (native, traced) =
-                (bench.time(&command), bench.time(&format!("{TRACE} {command}")));
+            let (native, traced) = (bench.time(command), bench.time(&format!("{TRACE} {command}")));
             [native.wall_s, traced.wall_s, traced.cpu_s]
         });
-        let peer = bench.time(&format!("{CACHEGRIND} --trace-children=yes {command}"));
+        let peer = bench.time(&format!("{CACHEGRIND} {command}"));
         let summary = bench.run("sed -n 's/^summary: //p' profile");
         let theirs: Vec<f64> = summary.split_whitespace().map(|it| it.parse().unwrap()).collect();
         let rows = bench.report("--view memory --by thread")["rows"].take();

@@ -70,7 +70,13 @@ impl Heap {
                 self.generation += 1;
                 Box::new(Page { sites: [0; _], is_sampled: false })
             });
-            page.sites[grains(&range, number)].fill(site);
+            let grains = grains(&range, number);
+            // A sampled block stands for others, which have replaced more of the same site's.
+            let former = page.sites[grains.start];
+            if is_sampled && former != site {
+                page.sites.iter_mut().for_each(|it| *it = if *it == former { 0 } else { *it });
+            }
+            page.sites[grains].fill(site);
             page.is_sampled |= is_sampled;
         }
     }

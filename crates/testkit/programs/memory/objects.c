@@ -3,6 +3,7 @@
  * three   a global, a heap block and another behind a wrapper, for 50%, 30% and 20% of MS
  * chase   a list of small heap blocks, through one instruction that overwrites its own pointer
  * reuse   the same addresses, first from one site and then from another, for half of MS each
+ * churn   as chase, after more blocks than are all logged have come and gone at the same addresses
  * others  a thread's stack and a mapped file, for half of MS each
  */
 #define _GNU_SOURCE
@@ -59,6 +60,17 @@ FRAME void chase(double ms) {
             node = *(void *volatile *)node;
 }
 
+FRAME void churn(double ms) {
+    static void *blocks[NODES];
+    for (int round = 0; round < 12; round++) {
+        for (int index = 0; index < NODES; index++)
+            blocks[index] = xmalloc(56);
+        for (int index = 0; index < NODES; index++)
+            free(blocks[index]);
+    }
+    chase(ms);
+}
+
 FRAME void reuse(double ms) {
     uint64_t *block = xmalloc(8 * SMALL); /* site: before */
     uintptr_t address = (uintptr_t)block;
@@ -94,6 +106,7 @@ int main(int argc, char **argv) {
     const char *mode = argv[1];
     void (*run)(double) = !strcmp(mode, "three")   ? three
                           : !strcmp(mode, "chase") ? chase
+                          : !strcmp(mode, "churn") ? churn
                           : !strcmp(mode, "reuse") ? reuse
                                                    : others;
     run(atof(argv[2]));

@@ -33,6 +33,13 @@ fn a_pointer_chase_is_attributed_although_it_overwrites_its_address() {
 }
 
 #[test]
+fn sampled_small_blocks_are_labelled_and_replace_those_before_them() {
+    let report = Lab::with(&["memory/objects"]).objects("./objects churn 500");
+    report.assert_within(&heap("chase", "objects.c", "nodes"), "share", 0.5..=1.0);
+    assert_eq!(report.rows()[0]["sampled"], true);
+}
+
+#[test]
 fn a_reused_address_belongs_to_each_site_in_its_time() {
     let lab = Lab::with(&["memory/objects"]);
     let command = "./coreglass record -q --memory --sampler timer -F 4999 ./objects reuse 600";
