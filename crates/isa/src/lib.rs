@@ -33,6 +33,8 @@ pub struct Instruction {
     pub class: Class,
     /// How much data it works on at once.
     pub width: Width,
+    /// It loads or stores through an operand that it names.
+    pub has_memory_operand: bool,
     /// It repeats, and an interrupt in the middle reports its own address (x86's `rep`).
     pub repeats: bool,
 }

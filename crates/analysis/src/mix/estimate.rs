@@ -2,7 +2,7 @@
 //!
 //! An interrupt is taken once the instruction that holds the pipeline has retired, so the sampled
 //! address is the one after it. The time belongs to the predecessor. How often an instruction ran
-//! is another matter, as all instructions of a block run equally often however the samples fall.
+//! is another matter, which `frequency` estimates.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,8 @@ use super::Listing;
 pub struct Hit {
     /// The instruction's index.
     pub index: usize,
-    /// Their weight.
-    pub weight: f64,
+    /// How many, where one of the average weight counts as 1.
+    pub samples: f64,
     /// The hardware named this very instruction.
     pub exact: bool,
 }
@@ -30,19 +30,6 @@ pub enum Measure {
     Instructions,
 }
 
-/// Rough time against a simple instruction's. Without it a block that divides would seem to run
-/// far more often than a block of the same length that only adds.
-fn relative_cost(instruction: &Instruction) -> f64 {
-    match instruction.category {
-        Category::System => 200.0,
-        Category::String if instruction.repeats => 100.0,
-        Category::Atomic | Category::Fence => 40.0,
-        Category::Gather => 30.0,
-        Category::Divide => 20.0,
-        _ => 1.0,
-    }
-}
-
 /// Whom a part of a sample is blamed on.
 enum Culprit {
     Listed(usize),
@@ -54,7 +41,7 @@ impl Listing {
     /// Passes on each instruction with the time that it held, and gives how much of that time
     /// could have belonged to more than one.
     pub fn blame_time(&self, hits: &[Hit], mut credit: impl FnMut(&Instruction, f64)) -> f64 {
-        self.blame(hits, |_, culprit, weight| match culprit {
+        self.blame(hits, |culprit, weight| match culprit {
             Culprit::Listed(index) => credit(&self.instructions[index], weight),
             Culprit::Elsewhere(flow) => coreglass_isa::typical(self.arch, flow)
                 .iter()
@@ -69,30 +56,19 @@ impl Listing {
         measure: Measure,
         mut credit: impl FnMut(&Instruction, f64),
     ) {
-        let mut block_weights: BTreeMap<usize, f64> = BTreeMap::new();
-        self.blame(hits, |hit, culprit, weight| {
-            let index = if let Culprit::Listed(index) = culprit { index } else { hit.index };
-            if hit.exact && measure == Measure::Instructions {
-                credit(&self.instructions[index], weight);
-            } else {
-                *block_weights.entry(self.block(index).start).or_default() += weight;
-            }
+        let is_counted = |hit: &Hit| hit.exact && measure == Measure::Instructions;
+        let (counted, others): (Vec<_>, Vec<_>) = hits.iter().copied().partition(is_counted);
+        counted.iter().for_each(|hit| credit(&self.instructions[hit.index], hit.samples));
+        self.frequencies(&others, measure, |block, frequency| {
+            block.iter().for_each(|instruction| credit(instruction, frequency));
         });
-        for (start, weight) in block_weights {
-            let block = &self.instructions[self.block(start)];
-            let cost = match measure {
-                Measure::Time => block.iter().map(relative_cost).sum(),
-                Measure::Instructions => block.len() as f64,
-            };
-            block.iter().for_each(|instruction| credit(instruction, weight / cost));
-        }
     }
 
     /// Where several instructions lead to the sampled one, each is blamed by how hot its block is.
-    fn blame(&self, hits: &[Hit], mut blame: impl FnMut(&Hit, Culprit, f64)) -> f64 {
+    fn blame(&self, hits: &[Hit], mut blame: impl FnMut(Culprit, f64)) -> f64 {
         let mut heat: BTreeMap<usize, f64> = BTreeMap::new();
         for hit in hits {
-            *heat.entry(self.block(hit.index).start).or_default() += hit.weight;
+            *heat.entry(self.block(hit.index).start).or_default() += hit.samples;
         }
         let heat_of = |index: usize| {
             let block = self.block(index);
@@ -110,18 +86,18 @@ impl Listing {
                 self.predecessors(hit.index).map(|index| (index, heat_of(index))).collect();
             let total: f64 = candidates.iter().map(|&(_, heat)| heat).sum();
             if hit.exact || self.instructions[hit.index].repeats {
-                blame(hit, Culprit::Listed(hit.index), hit.weight);
+                blame(Culprit::Listed(hit.index), hit.samples);
             } else if follows_call && total < 1.0 {
-                blame(hit, Culprit::Elsewhere(Flow::Return), hit.weight);
+                blame(Culprit::Elsewhere(Flow::Return), hit.samples);
             } else if total < 1e-9 {
                 let flow = if hit.index == 0 { Flow::Call(None) } else { Flow::Jump(None) };
-                blame(hit, Culprit::Elsewhere(flow), hit.weight);
+                blame(Culprit::Elsewhere(flow), hit.samples);
             } else {
                 if candidates.len() + usize::from(follows_call || hit.index == 0) > 1 {
-                    ambiguous += hit.weight;
+                    ambiguous += hit.samples;
                 }
                 for (index, heat) in candidates {
-                    blame(hit, Culprit::Listed(index), hit.weight * heat / total);
+                    blame(Culprit::Listed(index), hit.samples * heat / total);
                 }
             }
         }
@@ -150,7 +126,7 @@ mod tests {
     }
 
     fn hit(index: usize, exact: bool) -> [Hit; 1] {
-        [Hit { index, weight: 120.0, exact }]
+        [Hit { index, samples: 120.0, exact }]
     }
 
     #[test]
@@ -170,7 +146,25 @@ mod tests {
         let counts = by_mnemonic(|listing, credit| {
             listing.count_executions(&hit(1, false), Measure::Time, credit)
         });
-        assert_eq!(counts, [("add", 10.0), ("dec", 5.0), ("jne", 5.0), ("vdivpd", 5.0)].into());
+        let once = counts["vdivpd"];
+        assert_eq!([counts["dec"], counts["jne"]], [once; 2]);
+        assert!((2.0..2.1).contains(&(counts["add"] / once)), "{counts:?}");
+    }
+
+    #[test]
+    fn a_stall_in_one_block_of_a_loop_is_not_taken_for_more_rounds() {
+        // mov (%rax),%rax; test; je to the end; xor; xor; xor; dec; jne to the start; ret
+        let code = b"\x48\x8b\0\x85\xc0\x74\x0a\x31\xd2\x31\xd2\x31\xd2\xff\xc9\x75\xef\xc3";
+        let samples = [20.0, 5000.0, 10.0, 20.0, 10.0, 10.0, 10.0, 10.0];
+        let hits = (0..).zip(samples).map(|(index, samples)| Hit { index, samples, exact: false });
+        let mut counts = BTreeMap::new();
+        Listing::new(Arch::X86_64, code, 0).count_executions(
+            &Vec::from_iter(hits),
+            Measure::Time,
+            |instruction, count| _ = counts.insert(instruction.mnemonic, count),
+        );
+        // Spread evenly, the load would seem to run 140 times as often.
+        assert!((1.0..2.0).contains(&(counts["mov"] / counts["dec"])), "{counts:?}");
     }
 
     #[test]

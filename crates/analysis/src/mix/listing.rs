@@ -27,7 +27,11 @@ pub struct Listing {
 impl Listing {
     /// Decodes `bytes`, which start with an instruction at `start`.
     pub fn new(arch: Arch, bytes: &[u8], start: u64) -> Self {
-        let instructions: Vec<_> = coreglass_isa::decode_all(arch, bytes, start).collect();
+        Self::of(arch, coreglass_isa::decode_all(arch, bytes, start).collect())
+    }
+
+    /// Of instructions in order of address, which may have gaps between them.
+    pub fn of(arch: Arch, instructions: Vec<Instruction>) -> Self {
         let mut listing = Self { arch, instructions, block_starts: vec![0], edges: Vec::new() };
         for (index, instruction) in listing.instructions.iter().enumerate() {
             if let Flow::Branch(target) | Flow::Jump(Some(target)) = instruction.flow
@@ -36,14 +40,22 @@ impl Listing {
                 listing.edges.push((target, index));
                 listing.block_starts.push(target);
             }
-            if !matches!(instruction.flow, Flow::Next | Flow::Call(_)) {
+            if !matches!(instruction.flow, Flow::Next | Flow::Call(_)) || !listing.adjoins(index) {
                 listing.block_starts.push(index + 1);
             }
         }
         listing.edges.sort_unstable();
         listing.block_starts.sort_unstable();
         listing.block_starts.dedup();
+        listing.block_starts.retain(|&start| start < listing.instructions.len());
         listing
+    }
+
+    /// Whether the next instruction starts where this one ends.
+    pub(super) fn adjoins(&self, index: usize) -> bool {
+        self.instructions
+            .get(index + 1)
+            .is_some_and(|it| it.address == self.instructions[index].end())
     }
 
     /// The position of the instruction that starts at `address`.
@@ -53,15 +65,31 @@ impl Listing {
 
     /// The block that holds an instruction.
     pub(super) fn block(&self, index: usize) -> Range<usize> {
-        let next = self.block_starts.partition_point(|&start| start <= index);
-        self.block_starts[next - 1]
-            ..self.block_starts.get(next).copied().unwrap_or(self.instructions.len())
+        self.numbered_block(self.block_number(index))
+    }
+
+    pub(super) fn block_count(&self) -> usize {
+        self.block_starts.len()
+    }
+
+    pub(super) fn block_number(&self, index: usize) -> usize {
+        self.block_starts.partition_point(|&start| start <= index) - 1
+    }
+
+    pub(super) fn numbered_block(&self, number: usize) -> Range<usize> {
+        let end = self.block_starts.get(number + 1).copied();
+        self.block_starts[number]..end.unwrap_or(self.instructions.len())
+    }
+
+    pub(super) fn edges(&self) -> &[(usize, usize)] {
+        &self.edges
     }
 
     /// The instructions here that can run just before this one.
     pub(super) fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
         let falls_through = |&before: &usize| {
             matches!(self.instructions[before].flow, Flow::Next | Flow::Branch(_))
+                && self.adjoins(before)
         };
         let first_edge = self.edges.partition_point(|&(target, _)| target < index);
         let edges =

@@ -1,6 +1,7 @@
 //! The instruction mix: which sorts of instruction ran, and which held the time.
 
 mod estimate;
+mod frequency;
 mod listing;
 
 use std::collections::BTreeMap;
@@ -69,6 +70,8 @@ pub(crate) fn counts_instructions(source: &Source) -> bool {
 struct Placed {
     listings: BTreeMap<Address, (Rc<Listing>, Vec<Hit>)>,
     undecoded: BTreeMap<&'static str, f64>,
+    /// The average weight of a sample.
+    unit: f64,
 }
 
 impl Selection<'_> {
@@ -79,7 +82,7 @@ impl Selection<'_> {
         for (listing, hits) in timed.listings.values() {
             ambiguous += listing.blame_time(hits, |instruction, weight| {
                 let shares = groups.entry(grouping.of(instruction)).or_default();
-                shares.time += weight / self.total.weight;
+                shares.time += weight * timed.unit / self.total.weight;
                 shares.instructions.get_or_insert(0.0);
             });
         }
@@ -116,7 +119,10 @@ impl Selection<'_> {
             .for_each(|share| *share /= total);
 
         let count_method = match measure {
-            Measure::Time => "each sample is spread evenly over its basic block".into(),
+            Measure::Time => {
+                "from the samples of each basic block and its neighbours, with stalls discounted"
+                    .into()
+            }
             Measure::Instructions => format!(
                 "from {} of {}, {}",
                 counted(counted_samples.iter().map(|(_, tally)| tally.count).sum(), "sample"),
@@ -131,7 +137,7 @@ impl Selection<'_> {
         let time_method = if mostly_exact(&self.samples) {
             "blamed on the instruction that the hardware named".into()
         } else {
-            let shared = percent(ambiguous / self.total.weight.max(1.0));
+            let shared = percent(ambiguous * timed.unit / self.total.weight.max(1.0));
             format!(
                 "blamed on the instruction before the sampled one ({shared} fell on branch targets, and is shared among the ways there)"
             )
@@ -147,11 +153,13 @@ impl Selection<'_> {
         for (key, tally) in samples {
             *weights.entry((key.leaf, key.exact)).or_default() += tally.weight;
         }
-        let mut placed = Placed::default();
+        let count: f64 = samples.iter().map(|(_, tally)| tally.count as f64).sum();
+        let unit = (weights.values().sum::<f64>() / count).max(f64::MIN_POSITIVE);
+        let mut placed = Placed { unit, ..Placed::default() };
         for ((address, exact), weight) in weights {
             if let Some((start, listing, index)) = self.frames.listings.find(address) {
                 let (_, hits) = placed.listings.entry(start).or_insert((listing, Vec::new()));
-                hits.push(Hit { index, weight, exact });
+                hits.push(Hit { index, samples: weight / unit, exact });
                 continue;
             }
             let cause = match self.catalog.modules.get(&address.module) {

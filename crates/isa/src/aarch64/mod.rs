@@ -29,6 +29,7 @@ pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
         category,
         class: Class::of(category, width, float, memory),
         width,
+        has_memory_operand: memory,
         repeats: false,
     })
 }

@@ -39,6 +39,7 @@ pub(crate) fn decode(bitness: u32, bytes: &[u8], address: u64) -> Option<Instruc
         category,
         class: Class::of(category, width, float, memory),
         width,
+        has_memory_operand: memory && !matches!(raw.mnemonic(), Mnemonic::Lea | Mnemonic::Nop),
         repeats: category == Category::String && (raw.has_rep_prefix() || raw.has_repne_prefix()),
     })
 }
