@@ -13,7 +13,7 @@ fn main() {
         .args(arguments)
         .args(["-O2", "-g0", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-builtin-malloc"])
         // Binding a symbol lazily would take the loader's lock inside malloc.
-        .args(["-U_FORTIFY_SOURCE", "-Wl,-z,now", "hook.c", "-ldl", "-o"])
+        .args(["-U_FORTIFY_SOURCE", "-Wl,-z,now", "hook.c", "-ldl", "-pthread", "-o"])
         .arg(library)
         .status();
     assert!(status.is_ok_and(|status| status.success()), "the C compiler could not build hook.c");

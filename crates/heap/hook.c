@@ -1,6 +1,7 @@
 /* Preloaded into a recorded program, this logs its allocations to a mapping that the recorder reads.
  *
- * It takes no lock, never waits and never allocates: an entry that finds no room is dropped. It
+ * It takes no lock, never waits and never allocates: an entry that finds no room is dropped. After
+ * its start it makes no system call but two in a forked child, as the program may forbid them. It
  * leaves operator new alone, because standing in for it would pair a plugin's own delete with
  * another's new. Instead each entry has the top of the stack, from which the recorder finds the
  * caller of any thin wrapper. src/log.rs has the same layout.
@@ -10,6 +11,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -32,7 +34,7 @@ enum { VACANT, OPEN, FULL };
 /* Blocks from this size are always logged, and so is their end. */
 enum { LARGE = 16 << 10 };
 /* The bytes of stack in every entry, and in some. */
-enum { STACK_TOP = 48, STACK_COPY = 4096 };
+enum { STACK_TOP = 48, STACK_COPY = 4096, USUAL_STACK = 8 << 20 };
 /* A thread logs every block while it has credit, which it earns with time. Without credit it logs
  * about one for each SAMPLE_GAP of bytes, counting BLOCK_WEIGHT more for each block. */
 enum { MOST_CREDIT = 200000, NS_A_CREDIT = 50000, SAMPLE_GAP = 4096, BLOCK_WEIGHT = 64 };
@@ -56,6 +58,8 @@ struct log {
     struct chunk chunks[CHUNKS];
 };
 
+extern void *__libc_stack_end;
+extern char __libc_single_threaded __attribute__((weak));
 static void free_first(void *block);
 
 static struct {
@@ -73,17 +77,21 @@ static __thread __attribute__((tls_model("initial-exec"))) struct {
     /* It is positive only once the allocator is known. */
     int64_t until_sample;
     uint64_t samples;
-    bool is_busy, is_sampling;
+    bool is_busy, is_sampling, is_first_thread;
     int32_t pid;
     uint32_t tid, used;
     struct chunk *chunk;
     /* Credit is kept as the time up to which it has been spent. */
     uint64_t spent_ns, copied_ns;
+    /* How many pages under this struct's are known to be the thread's stack. */
+    uintptr_t stack_pages;
 } own;
 
 static struct log *shared;
 /* In a page that any kind of fork zeroes. It is negative where the recorder cannot know the id. */
 static int32_t *process_id;
+/* How far under its end nothing but the first thread's stack can be. */
+static uintptr_t first_stack_size;
 /* A bit for each page, folded, in which a large or early block has ever begun. */
 static uint8_t large_starts[32 << 10];
 /* Calls whose stack has been copied. */
@@ -124,6 +132,19 @@ static void *allocate_early(size_t size) {
     return start + length <= sizeof early_memory ? watch_for_end(early_memory + start) : NULL;
 }
 
+static int32_t find_process_id(const struct log *log) {
+    struct stat namespace;
+    pid_t pid = getpid();
+    bool is_other = stat("/proc/self/ns/pid", &namespace) == 0 && namespace.st_ino != log->pid_namespace;
+    return is_other || pid == 1 ? -1 : pid;
+}
+
+/* The kernel names a thread's clock after its id, which the C library knows without asking. */
+static uint32_t find_thread_id(void) {
+    clockid_t clock;
+    return pthread_getcpuclockid(pthread_self(), &clock) == 0 ? (uint32_t)~(clock >> 3) : 0;
+}
+
 static void open_log(void) {
     /* It is the log's inode, a colon, and its path, which may be another's once the recorder ends. */
     const char *setting = getenv("COREGLASS_HEAP_LOG"), *path = setting ? strchr(setting, ':') : NULL;
@@ -141,6 +162,10 @@ static void open_log(void) {
     if (log == MAP_FAILED || process_id == MAP_FAILED || madvise(process_id, PAGE, MADV_WIPEONFORK))
         return;
     madvise(log, sizeof *log, MADV_DONTDUMP);
+    *process_id = find_process_id(log);
+    own.is_first_thread = true;
+    if (getrlimit(RLIMIT_STACK, &limit) == 0)
+        first_stack_size = limit.rlim_cur < USUAL_STACK ? limit.rlim_cur : USUAL_STACK;
     __atomic_fetch_add(&log->loads, 1, __ATOMIC_RELAXED);
     STORE(shared, log);
 }
@@ -178,18 +203,11 @@ __attribute__((constructor)) static void start(void) {
     errno = saved;
 }
 
-static int32_t find_process_id(void) {
-    struct stat namespace;
-    pid_t pid = getpid();
-    bool is_other = stat("/proc/self/ns/pid", &namespace) == 0 && namespace.st_ino != shared->pid_namespace;
-    return is_other || pid == 1 ? -1 : pid;
-}
-
 static bool make_room(size_t size) {
-    if (RARELY(LOAD(*process_id) == 0)) STORE(*process_id, find_process_id());
+    if (RARELY(LOAD(*process_id) == 0)) STORE(*process_id, find_process_id(shared));
     if (RARELY(own.pid != LOAD(*process_id))) {
         own.pid = LOAD(*process_id);
-        own.tid = (uint32_t)syscall(SYS_gettid);
+        own.tid = find_thread_id();
         own.chunk = NULL;
     }
     if (own.chunk && own.used + size <= sizeof own.chunk->entries) return true;
@@ -222,18 +240,26 @@ static bool spend(uint64_t *spent_ns, uint64_t now_ns, uint64_t price_ns, uint64
     return true;
 }
 
-/* How much of the stack to copy. The page after this one may be past the end of a coroutine's. */
+/* Whether the page after this one is sure to be stack too. On a coroutine's it may be another's, and
+ * go at any moment. A thread's own stack ends at its thread-local storage. */
+static bool has_stack_above(uintptr_t stack_pointer) {
+    uintptr_t page = stack_pointer / PAGE;
+    if ((uintptr_t)__libc_stack_end / PAGE - page - 1 < first_stack_size / PAGE) return true;
+    uintptr_t depth = (uintptr_t)&own / PAGE - page;
+    if (own.is_first_thread || depth == 0 || depth > (own.stack_pages ? own.stack_pages : 1) + 1) return false;
+    if (depth > own.stack_pages) own.stack_pages = depth;
+    return true;
+}
+
 static size_t stack_to_copy(const struct entry *entry) {
     uint64_t call = entry->caller ^ entry->stack_pointer << 16;
     uint64_t *known = &copied_calls[scramble(call) >> 54];
     uint64_t reserve = entry->size >= LARGE ? 0u : MOST_COPIES / (LOAD(*known) == call ? 2u : 8u);
-    size_t in_page = PAGE - entry->stack_pointer % PAGE;
+    size_t most = has_stack_above(entry->stack_pointer) ? STACK_COPY : PAGE - entry->stack_pointer % PAGE;
     if (!spend(&own.copied_ns, entry->time_ns, NS_A_COPY, MOST_COPIES, reserve))
-        return in_page < STACK_TOP ? in_page : STACK_TOP;
+        return most < STACK_TOP ? most : STACK_TOP;
     STORE(*known, call);
-    /* It reads the mask before it looks at the wrong first argument, and so changes nothing. */
-    syscall(SYS_rt_sigprocmask, -1, entry->stack_pointer + in_page, NULL, 8);
-    return errno == EINVAL ? STACK_COPY : in_page;
+    return most;
 }
 
 /* Chance keeps the gaps out of step with the program. */
@@ -362,4 +388,18 @@ __attribute__((noinline)) static void log_and_free(void *block) {
 
 EXPORTED void free(void *block) {
     (RARELY(is_watched(block)) ? log_and_free : LOAD(next.free))(block);
+}
+
+/* Locking all memory counts the log against the user's limit, so it makes way. */
+EXPORTED int mlockall(int flags) {
+    int saved = errno, result = (int)syscall(SYS_mlockall, flags);
+    struct log *log = LOAD(shared);
+    if (result == 0 || errno != ENOMEM || !log || own.is_busy || !&__libc_single_threaded ||
+        !__libc_single_threaded)
+        return result;
+    STORE(shared, NULL);
+    __atomic_fetch_add(&log->dropped, 1, __ATOMIC_RELAXED);
+    munmap(log, sizeof *log);
+    errno = saved;
+    return (int)syscall(SYS_mlockall, flags);
 }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use coreglass_linux::files::may_execute_from;
@@ -63,8 +63,10 @@ fn in_front(name: &str, first: OsString) -> (OsString, OsString) {
 /// starts a program when the library is gone.
 fn cached_library() -> Option<PathBuf> {
     let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    // Root's home is closed to the programs that its command starts as other users.
     let caches = caches
         .filter(|path| path.is_absolute())
+        .or_else(|| (user_id() == 0).then(|| "/var/cache".into()))
         .or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
     let is_ours = |path: &std::path::Path| path.metadata().is_ok_and(|it| it.uid() == user_id());
     // Under sudo the home may be another user's, who must not choose what we load.
@@ -79,6 +81,7 @@ fn cached_library() -> Option<PathBuf> {
     if !fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY) {
         let mut file = tempfile::NamedTempFile::new_in(&folder).ok()?;
         file.write_all(LIBRARY).ok()?;
+        file.as_file().set_permissions(fs::Permissions::from_mode(0o644)).ok()?;
         file.persist(&path).ok()?;
     }
     Some(path)

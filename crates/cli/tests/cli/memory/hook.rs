@@ -1,9 +1,11 @@
 //! The allocation hook must leave its program alone, and say when it is not there.
 
-use coreglass_testkit::{checker, need};
+use std::os::unix::process::CommandExt;
+
+use coreglass_testkit::{Scratch, checker, need};
 
 use super::heap;
-use crate::support::Lab;
+use crate::support::{Lab, outcome};
 
 #[track_caller]
 fn allocates_as_promised(lab: &Lab, environment: &str) {
@@ -59,4 +61,25 @@ fn a_daemon_that_outlives_the_recorder_starts_programs_quietly() {
     let daemon = "(while [ ! -e go ]; do sleep 0.05; done; ls go) &";
     let script = format!("exec 2>&1; ./coreglass record -q --memory sh -c '{daemon}'; touch go");
     assert_eq!(lab.run(&script), "go\n");
+}
+
+#[test]
+fn a_sandbox_and_stacks_that_come_and_go_are_left_alone() {
+    let lab = Lab::with(&["memory/confined"]);
+    for case in ["seccomp", "coroutines"] {
+        assert_eq!(lab.run(&format!("./coreglass record -q --memory ./confined {case}")), "ok\n");
+    }
+}
+
+#[test]
+fn an_ordinary_user_can_still_lock_all_memory() {
+    let lab = Lab::with(&["memory/confined"]);
+    let run = |script: &str| {
+        let mut command = lab.shell(&format!("ulimit -l 8192 && {script} ./confined locked"));
+        Scratch::ordinary_user().map(|user| command.uid(user).gid(user));
+        outcome(&mut command)
+    };
+    let (status, complaint) = run("");
+    need!((status == Some(0)).then_some(()).ok_or(format!("it fails alone too: {complaint}")));
+    assert_eq!(run("./coreglass record -q --memory"), (Some(0), String::new()));
 }
