@@ -9,6 +9,8 @@ use coreglass_linux::sysfs::Pmu;
 
 /// perf's choice. A lower one floods the samples with L1 hits, whose latency is mostly queueing.
 pub const USUAL_MIN_LATENCY: u32 = 30;
+/// The highest precision is for one counter of a core, which several events would take turns at.
+pub const SHARED_PRECISION: u64 = 2;
 /// Roughly the operations that a busy core runs in a second, for SPE, which takes no frequency.
 const OPERATIONS_A_SECOND: u64 = 2_000_000_000;
 /// IBS and SPE pick any operation, and about one in this many is a load or a store.
@@ -182,7 +184,7 @@ impl Chooser<'_> {
             let precise =
                 |level: u64| Attr { flags: attr.flags | level << flag::PRECISE_SHIFT, ..attr };
             let event = MemoryEvent { name, unit: Unit::Pebs, attr, leader, cpus };
-            events.push(self.first_to_open(event, (1..=3).rev().map(precise))?);
+            events.push(self.first_to_open(event, (1..=SHARED_PRECISION).rev().map(precise))?);
         }
         Ok(events)
     }

@@ -128,6 +128,11 @@ impl Measurement {
         outcome
     }
 
+    /// Whether the sink is what called this.
+    pub fn is_in_sink(&self) -> bool {
+        self.deliverer.load(Ordering::SeqCst) == thread_id()
+    }
+
     /// Passes what waits to the sink. Called from the sink, it does nothing.
     pub fn deliver(&self) {
         struct Leaving<'a>(&'a AtomicU32);
@@ -137,7 +142,7 @@ impl Measurement {
             }
         }
 
-        if self.is_inherited() || self.deliverer.load(Ordering::SeqCst) == thread_id() {
+        if self.is_inherited() || self.is_in_sink() {
             return;
         }
         let mut sink = lock(&self.sink);

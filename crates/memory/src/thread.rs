@@ -65,12 +65,7 @@ pub struct Method {
 impl Method {
     /// The best that there is. Times are on the POSIX `clock`.
     pub fn choose(sysfs: &Sysfs, wish: Wish, clock: i32) -> Self {
-        let common = Attr {
-            sample_type: sample::IDENTIFIER | sample::TID | sample::TIME,
-            flags: flag::DISABLED | flag::USE_CLOCKID | flag::EXCLUDE_KERNEL | flag::EXCLUDE_HV,
-            clockid: clock,
-            ..Attr::default()
-        };
+        let common = common_attr(clock);
         let probe = |leader: Option<&Attr>, attr: &Attr, _| {
             events::open(leader, attr, Scope::Caller, None).map(drop)
         };
@@ -87,6 +82,19 @@ impl Method {
             clock,
             has_common_sources: cpu_id.is_some_and(spe::has_common_sources),
         }
+    }
+
+    /// Changes to the timer if the hardware is taken on one of these threads, as SPE can be.
+    pub fn usable_on(self, tids: &[u32]) -> Self {
+        let is_busy = |&tid: &u32| {
+            let opened = events::open(None, &self.events[0].1, Scope::Thread(tid), None);
+            opened.is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+        };
+        if self.unit != Ok(Unit::Spe) || !tids.iter().any(is_busy) {
+            return self;
+        }
+        let events = vec![(None, timer(common_attr(self.clock), self.wish.pace))];
+        Self { events, unit: Err("another measurement has the thread's SPE".into()), ..self }
     }
 
     /// Makes samplers keep the kernel's records of new code, new threads and exits.
@@ -140,6 +148,15 @@ impl Method {
             _ => Ring::map(event, size)?,
         };
         Ok(Stream { leader, ring, attr })
+    }
+}
+
+fn common_attr(clock: i32) -> Attr {
+    Attr {
+        sample_type: sample::IDENTIFIER | sample::TID | sample::TIME,
+        flags: flag::DISABLED | flag::USE_CLOCKID | flag::EXCLUDE_KERNEL | flag::EXCLUDE_HV,
+        clockid: clock,
+        ..Attr::default()
     }
 }
 

@@ -86,7 +86,8 @@ struct __attribute__((packed)) mmap_sample {
 int numap_sampling_init_measure(struct numap_sampling_measure *measure, int nb_threads,
                                 int sampling_rate, int mmap_pages_count);
 /* The handler is called whenever a thread has had nb_refresh more samples, with that thread's entry
- * of fd_per_tid. It runs on the library's thread or within a stop, and never in a signal. */
+ * of fd_per_tid. It runs on the library's thread or within a stop, and never in a signal. On
+ * the timer a stop also calls it for the samples since its last call. */
 int numap_sampling_set_measure_handler(struct numap_sampling_measure *measure,
                                        void (*handler)(struct numap_sampling_measure *, int),
                                        int nb_refresh);

@@ -146,7 +146,8 @@ fn stop(measure: &Sampling) -> Result<(), Failure> {
     if measure.started.replace(0) == 0 {
         return Err(error::STOP_BEFORE_START.into());
     }
-    session_of(measure).map_or(Ok(()), |session| session.set_enabled(false))
+    let Some(session) = session_of(measure) else { return Ok(()) };
+    session.set_enabled(false).inspect(|()| session.hand_over_rest(measure))
 }
 
 #[unsafe(no_mangle)]

@@ -67,7 +67,8 @@ impl Session {
                 request.tids.iter().map(|_| outlet(request.pages)).collect::<Result<_, _>>()?,
             ),
         };
-        let method = method(request.stores, request.rate).with_side_records();
+        let method =
+            method(request.stores, request.rate).usable_on(&request.tids).with_side_records();
         let is_open = Arc::new(AtomicBool::new(true));
         let (address, layout) = (key(measure), request.layout);
         let courier =
@@ -93,6 +94,20 @@ impl Session {
         }
         let outcome = self.measurement.set_enabled(enabled);
         outcome.map_err(|error| Failure::refused("switch sampling on or off", &error, 2))
+    }
+
+    /// The timer may take fewer samples in all than a handler waits for, so it gets the last ones.
+    pub fn hand_over_rest(&self, measure: &Sampling) {
+        let Some(handler) = measure.handler.get().filter(|_| self.fallback.is_some()) else {
+            return;
+        };
+        for (thread, outlet) in self.outlets.iter().enumerate() {
+            let has_rest = std::mem::take(&mut lock(outlet).since_refresh) > 0;
+            if has_rest && self.is_open.load(Ordering::SeqCst) && !self.measurement.is_in_sink() {
+                // SAFETY: the caller gave it for this very use.
+                unsafe { handler(measure, measure.fd_per_tid[thread].get() as c_int) };
+            }
+        }
     }
 
     pub fn catch_up(&self) {

@@ -75,7 +75,9 @@ pub enum Unanswerable {
     NoAccesses,
     #[error("its caches were simulated, which gives only sums; use coreglass record --memory")]
     OnlySimulated,
-    #[error("it has no count of touched pages; use coreglass record --working-set")]
+    #[error(
+        "it has no count of touched pages; that takes record --working-set, and a process that lives for some milliseconds"
+    )]
     NoWorkingSet,
     #[error(
         "it has no counts of memory controllers; record --memory takes them where coreglass doctor lists memory-controllers"

@@ -122,5 +122,9 @@ pub(crate) fn warnings(selection: &Selection) -> Vec<String> {
         .then_some(
             "the working set is that of whole processes, whatever --thread and --function say",
         );
-    huge.into_iter().chain(filtered).map(str::to_owned).collect()
+    let intervals = &profile.working_set.intervals;
+    let short = (!intervals.is_empty() && !intervals.values().any(|it| it.is_whole)).then_some(
+        "the run was shorter than half an interval, so the pages are those touched up to the last look before it ended",
+    );
+    huge.into_iter().chain(short).chain(filtered).map(str::to_owned).collect()
 }

@@ -132,7 +132,7 @@ impl Arguments {
         let has_pt = Sysfs::default().0.join("bus/event_source/devices/intel_pt").exists();
         let why = if has_pt { "" } else { "there is no Intel PT here, so " };
         let engine = match self.memory {
-            true => "tracing by translation: every access is simulated, so the target runs 5 to 20 times slower".into(),
+            true => "tracing by translation: every access is simulated, so the target runs 5 to 25 times slower".into(),
             false => format!(
                 "{why}tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
             ),

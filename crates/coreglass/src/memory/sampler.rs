@@ -80,7 +80,8 @@ impl Options {
             let cause = "there is nothing to sample: no thread, or neither loads nor stores";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
-        let chosen = thread::Method::choose(&Sysfs::default(), self.wish, libc::CLOCK_MONOTONIC);
+        let chosen = thread::Method::choose(&Sysfs::default(), self.wish, libc::CLOCK_MONOTONIC)
+            .usable_on(&tids);
         let method = Method::of(chosen.unit.clone());
         let profile = Arc::new(Mutex::new(empty(method)));
         let own = profile.clone();

@@ -4,6 +4,8 @@ use coreglass_linux::perf::abi::{flag, sample};
 use coreglass_memory::events::{MemoryEvent, Unit};
 
 use super::plan::{Kernel, Planned, Planner};
+use super::spe::Spe;
+use crate::session::Setting;
 use crate::{Error, Method, Obstacle, Options};
 
 /// All that take samples.
@@ -12,13 +14,14 @@ pub struct Events {
     pub time: Vec<Planned>,
     pub instructions: Vec<Planned>,
     pub accesses: Vec<MemoryEvent>,
+    pub spe: Spe,
 }
 
 impl Events {
     pub fn choose(
         planner: &Planner,
         kernel: &Kernel,
-        options: &Options,
+        Setting { options, sysfs, target, .. }: &Setting,
         rate_hz: u64,
         notices: &mut Vec<String>,
     ) -> Result<Self, Error> {
@@ -33,8 +36,9 @@ impl Events {
             return Err(blocked("use hardware counters", obstacle.clone()));
         }
         let accesses = options.memory.map(|it| planner.accesses(rate_hz, it.min_latency, kernel));
-        match accesses.unwrap_or(Ok(Vec::new())) {
-            Ok(accesses) => events.accesses = accesses,
+        let with_buffers = |accesses: Vec<_>| Ok((Spe::map(&accesses, sysfs, target)?, accesses));
+        match accesses.unwrap_or(Ok(Vec::new())).and_then(with_buffers) {
+            Ok(found) => (events.spe, events.accesses) = found,
             Err(cause) if insists => {
                 return Err(blocked("sample memory in hardware", accesses_obstacle(cause)));
             }

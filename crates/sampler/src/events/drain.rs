@@ -106,7 +106,7 @@ impl<'a> PerfCapture<'a> {
         }
         if self.spe.drain(&mut self.decoder, &mut self.sorter) && self.running_size.is_some() {
             // If it fails, the loss has been recorded all the same.
-            let _ = self.descriptors.set_enabled(Role::Precise, true);
+            let _ = self.start_precise_events();
         }
         if new_threads && let Some(runnable) = self.setting.procfs.runnable_threads() {
             self.sizer.note_crowding((runnable / self.rings.len()) as u64, monotonic_ns());
@@ -114,12 +114,17 @@ impl<'a> PerfCapture<'a> {
         fullness
     }
 
+    fn start_precise_events(&mut self) -> io::Result<()> {
+        self.spe.set_enabled(true)?;
+        self.descriptors.set_enabled(Role::Precise, true)
+    }
+
     /// Starts the events of the chosen size before stopping the others, so that there is no gap.
     fn apply_size(&mut self) -> io::Result<()> {
         let size = self.sizer.choice();
         self.descriptors.set_enabled(Role::Time(size), true)?;
         match self.running_size.replace(size) {
-            None => self.descriptors.set_enabled(Role::Precise, true)?,
+            None => self.start_precise_events()?,
             Some(old) if old != size => self.duplicates.replace_size(old, size, monotonic_ns()),
             Some(_) => {}
         }
@@ -179,6 +184,7 @@ impl Capture for PerfCapture<'_> {
 
     fn wind_down(&mut self) -> bool {
         self.running_size = None;
+        let _ = self.spe.set_enabled(false);
         for role in (0..SIZES.len()).map(Role::Time).chain([Role::Precise, Role::Context]) {
             // An event that will not stop is closed in a moment anyway.
             let _ = self.descriptors.set_enabled(role, false);

@@ -15,7 +15,7 @@ use attach::{Attacher, Blueprint};
 use choice::Events;
 use coreglass_linux::perf;
 use coreglass_linux::perf::abi::{Attr, flag};
-use coreglass_memory::events::{MemoryEvent, Unit};
+use coreglass_memory::events::{MemoryEvent, SHARED_PRECISION, Unit};
 use coreglass_model::event::{Arch, WaitMethod};
 use coreglass_model::units::size;
 use coreglass_perf::{Decoder, describe_event};
@@ -23,7 +23,6 @@ use descriptors::{Descriptors, Role};
 pub use drain::PerfCapture;
 use duplicates::Duplicates;
 use plan::{Kernel, Planned, Planner};
-use spe::Spe;
 
 use crate::access::{self, Need};
 use crate::session::{Manner, Setting};
@@ -41,7 +40,7 @@ impl<'a> PerfCapture<'a> {
         let whole_machine = setting.target == Target::Machine;
         let kernel =
             &Kernel(if whole_machine { perf::Scope::Machine } else { perf::Scope::Caller });
-        let planner = Planner::new(&setting.sysfs, kernel).map_err(|error| {
+        let mut planner = Planner::new(&setting.sysfs, kernel).map_err(|error| {
             blocked(access::perf_obstacle(
                 procfs,
                 Need::OwnProcesses,
@@ -49,9 +48,12 @@ impl<'a> PerfCapture<'a> {
                 perf::is_filtered_or_absent(),
             ))
         })?;
+        if options.memory.is_some() {
+            planner.max_precision = SHARED_PRECISION;
+        }
         let mut notices = Vec::new();
         let rate_hz = allowed_rate(setting, &mut notices);
-        let events = Events::choose(&planner, kernel, options, rate_hz, &mut notices)?;
+        let mut events = Events::choose(&planner, kernel, setting, rate_hz, &mut notices)?;
         let mut descriptors = Descriptors::new();
         let rings = rings::map(&planner).map_err(blocked)?;
         let ring_size = rings.first().map_or(0, perf::Ring::size);
@@ -64,7 +66,7 @@ impl<'a> PerfCapture<'a> {
         }
         let sizer = StackSizer::new(ring_size, rate_hz);
 
-        let mut spe = Spe::new(&setting.sysfs);
+        let mut spe = std::mem::take(&mut events.spe);
         let plain_rings = |cpus: &[u32]| -> Vec<_> {
             let all = planner.cpus().iter().zip(&rings).filter(|(cpu, _)| cpus.contains(cpu));
             all.map(|(&cpu, ring)| (cpu, ring.as_fd().as_raw_fd())).collect()
@@ -96,18 +98,14 @@ impl<'a> PerfCapture<'a> {
         for event @ &MemoryEvent { attr, leader, .. } in &events.accesses {
             let id = source(&attr, &event.name);
             let rings = match event.unit {
-                Unit::Spe => {
-                    spe.add(event, id).map_err(|_| blocked(rings::locked_memory_obstacle()))?
-                }
+                Unit::Spe => spe.assign(event, id),
                 _ => plain_rings(&event.cpus),
             };
             blueprints.push((id, Blueprint { attr, leader, role: Role::Precise, rings }));
         }
 
         let mut decoder = Decoder::new(Arch::host());
-        if spe.is_used() {
-            decoder.expect_spe();
-        }
+        let source_ids = Vec::from_iter(blueprints.iter().map(|&(source, _)| source));
         let ready = |(source, mut blueprint): (u32, Blueprint)| {
             let sampling_at_once = options.delay_ns == 0
                 && [Role::Precise, Role::Time(sizer.choice())].contains(&blueprint.role);
@@ -120,6 +118,7 @@ impl<'a> PerfCapture<'a> {
             blueprint
         };
         let blueprints: Vec<_> = blueprints.into_iter().map(ready).collect();
+        spe.introduce(&mut decoder, &source_ids);
         let by_thread = Attacher {
             setting,
             blueprints: &blueprints,

@@ -61,6 +61,8 @@ pub struct Planner {
     /// Why time in the kernel cannot be sampled.
     pub kernel_refusal: Option<io::Error>,
     has_build_ids: bool,
+    /// For cycles and instructions.
+    pub max_precision: u64,
 }
 
 impl Planner {
@@ -93,6 +95,7 @@ impl Planner {
             common,
             kernel_refusal,
             has_build_ids,
+            max_precision: 3,
         })
     }
 
@@ -125,7 +128,7 @@ impl Planner {
     /// Cycles on every CPU, with stacks: one event for each kind of core.
     pub fn cycles(&self, rate_hz: u64, probe: &impl Probe) -> Result<Vec<Planned>, Obstacle> {
         // AMD's precise cycles would take the one IBS unit, which serves better for instructions.
-        let precision = if self.pmu("ibs_op").is_some() { 0 } else { 3 };
+        let precision = if self.pmu("ibs_op").is_some() { 0 } else { self.max_precision };
         let wanted = ("cycles", ["cpu-cycles", "cpu_cycles"], config::HW_CPU_CYCLES);
         let events = self.on_each_core(wanted, precision, probe, |event| {
             with_stacks(self.sampling(event, rate_hz))
@@ -155,7 +158,7 @@ impl Planner {
             return Ok(vec![ibs]);
         }
         let wanted = ("instructions", ["instructions", "inst_retired"], config::HW_INSTRUCTIONS);
-        self.on_each_core(wanted, 3, probe, |event| self.sampling(event, rate_hz))
+        self.on_each_core(wanted, self.max_precision, probe, |event| self.sampling(event, rate_hz))
     }
 
     /// Loads and stores, or in a few words why hardware cannot sample them.

@@ -3,15 +3,18 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
+use coreglass_linux::error_text;
 use coreglass_linux::perf::{PerfEvent, Ring, Scope};
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{monotonic_ns, page_size};
-use coreglass_memory::events::MemoryEvent;
+use coreglass_memory::events::{MemoryEvent, Unit};
 use coreglass_memory::spe::{Clock, has_common_sources};
 use coreglass_model::event::LossCause;
 use coreglass_model::units::MILLISECOND;
 use coreglass_perf::record::Body;
 use coreglass_perf::{Decoded, Decoder, Sorter, SpePackets};
+
+use crate::Target;
 
 /// Two seconds of records at the usual rate.
 const PACKETS_SIZE: usize = 128 << 10;
@@ -19,15 +22,44 @@ const RECORDS_SIZE: usize = 64 << 10;
 /// Packets are handed over a page at a time, which at the usual rate takes about this long.
 const DELAY_NS: u64 = 60 * MILLISECOND;
 
+#[derive(Default)]
 pub struct Spe {
-    sysfs: Sysfs,
+    /// The buffers' own events take the samples. The kernel lets SPE have events on threads or on
+    /// CPUs but not both, and only one on each.
+    is_machine_wide: bool,
     /// Each with all that is known of its packets beforehand.
     buffers: Vec<(Ring, SpePackets<'static>)>,
 }
 
 impl Spe {
-    pub fn new(sysfs: &Sysfs) -> Self {
-        Self { sysfs: sysfs.clone(), buffers: Vec::new() }
+    /// Maps the buffers for those of `events` that are SPE's, or says in a few words why not.
+    pub fn map(events: &[MemoryEvent], sysfs: &Sysfs, target: &Target) -> Result<Self, String> {
+        let is_machine_wide = *target == Target::Machine;
+        let scope = if is_machine_wide { Scope::Machine } else { Scope::Caller };
+        let map = |(event, cpu): (&MemoryEvent, u32)| {
+            if matches!(target, Target::Cgroup(_)) {
+                return Err(io::Error::other("it cannot follow a cgroup"));
+            }
+            // Only an event of the same unit can own it.
+            let owner = PerfEvent::open(&event.attr, scope, Some(cpu))?;
+            let ring = Ring::map(owner, RECORDS_SIZE.max(page_size()))?.with_aux(PACKETS_SIZE)?;
+            let packets = SpePackets {
+                bytes: &[],
+                source: 0,
+                period: event.attr.period,
+                cpu: Some(cpu),
+                tid: None,
+                clock: None,
+                has_common_sources: sysfs.arm_cpu_id(cpu).is_some_and(has_common_sources),
+            };
+            Ok((ring, packets))
+        };
+        let events = events.iter().filter(|event| event.unit == Unit::Spe);
+        let places = events.flat_map(|event| event.cpus.iter().map(move |&cpu| (event, cpu)));
+        let buffers = places.map(map).collect::<io::Result<_>>();
+        let buffers =
+            buffers.map_err(|error| format!("SPE cannot be used ({})", error_text(&error)))?;
+        Ok(Self { is_machine_wide, buffers })
     }
 
     pub fn is_used(&self) -> bool {
@@ -39,26 +71,39 @@ impl Spe {
         if self.is_used() { DELAY_NS } else { 0 }
     }
 
-    /// Maps the buffers for an event, and gives each CPU's.
-    pub fn add(&mut self, event: &MemoryEvent, source: u32) -> io::Result<Vec<(u32, RawFd)>> {
-        let map = |&cpu: &u32| {
-            // Only an event of the same unit can own it. This one is never switched on.
-            let owner = PerfEvent::open(&event.attr, Scope::Caller, Some(cpu))?;
-            let ring = Ring::map(owner, RECORDS_SIZE.max(page_size()))?.with_aux(PACKETS_SIZE)?;
-            let descriptor = ring.as_fd().as_raw_fd();
-            let packets = SpePackets {
-                bytes: &[],
-                source,
-                period: event.attr.period,
-                cpu: Some(cpu),
-                tid: None,
-                clock: None,
-                has_common_sources: self.sysfs.arm_cpu_id(cpu).is_some_and(has_common_sources),
-            };
-            self.buffers.push((ring, packets));
-            Ok((cpu, descriptor))
-        };
-        event.cpus.iter().map(map).collect()
+    /// Names an event's samples, and gives each CPU that it must be opened on with its buffer.
+    pub fn assign(&mut self, event: &MemoryEvent, source: u32) -> Vec<(u32, RawFd)> {
+        let mut rings = Vec::new();
+        for (ring, packets) in &mut self.buffers {
+            let Some(cpu) = packets.cpu.filter(|cpu| event.cpus.contains(cpu)) else { continue };
+            packets.source = source;
+            rings.extend((!self.is_machine_wide).then(|| (cpu, ring.as_fd().as_raw_fd())));
+        }
+        rings
+    }
+
+    /// The events that take samples without being opened on the target, each with its source.
+    fn own_events(&self) -> impl Iterator<Item = (&PerfEvent, u32)> {
+        let buffers = self.buffers.iter().filter(|_| self.is_machine_wide);
+        buffers.map(|(ring, packets)| (ring.event(), packets.source))
+    }
+
+    /// `sources` has the source of each of the decoder's events.
+    pub fn introduce(&self, decoder: &mut Decoder, sources: &[u32]) {
+        if self.is_used() {
+            decoder.expect_spe();
+        }
+        for (event, source) in self.own_events() {
+            if let (Ok(id), Some(layout)) =
+                (event.id(), sources.iter().position(|&it| it == source))
+            {
+                decoder.add_id(id, layout);
+            }
+        }
+    }
+
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        self.own_events().try_for_each(|(event, _)| event.set_enabled(enabled))
     }
 
     /// Gives whether a buffer ran full, for which the kernel switches its event off.

@@ -154,7 +154,8 @@ static int calls;
 static void handler(measure *it, int descriptor) {
     CHECK(descriptor == it->fd_per_tid[0]);
     drain(it->metadata_pages_per_tid[0], loaded, &handled);
-    CHECK(handled.samples == 10 * (uint64_t)__atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED));
+    uint64_t due = 10 * (uint64_t)__atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED);
+    CHECK(handled.samples == due || (!it->started && handled.samples > due - 10));
 }
 
 /* The ring of one page wraps round several times. */
@@ -164,7 +165,8 @@ static void refresh(void) {
     CHECK(numap_sampling_set_measure_handler(&it, handler, 10) == 0 && numap_sampling_read_start(&it) == 0);
     while (__atomic_load_n(&calls, __ATOMIC_RELAXED) < 40)
         load(10);
-    CHECK(numap_sampling_read_stop(&it) == 0 && calls == it.total_samples / 10);
+    int rest = strcmp(numap_sampling_method(), "timer") == 0 ? 9 : 0;
+    CHECK(numap_sampling_read_stop(&it) == 0 && calls == (it.total_samples + rest) / 10);
     CHECK(handled.inside > handled.samples * 8 / 10 && numap_sampling_end(&it) == 0);
     struct sigaction action;
     CHECK(sigaction(SIGIO, NULL, &action) == 0 && action.sa_handler == SIG_DFL);

@@ -99,7 +99,7 @@ pub(crate) fn warnings(selection: &Selection) -> Vec<String> {
     let is_explained = selection.profile.notices.iter().any(|text| text.starts_with("heap blocks"));
     if let Some(share @ NOTABLE..) = share_of(&is_bare).filter(|_| !is_explained) {
         warnings.push(format!(
-            "{} of the accesses are known only by their mapping: that memory did not come from a malloc or new that was seen",
+            "{} of the accesses are known only by their mapping: that memory did not come from a malloc or new that was seen, as in a static program or one started without LD_PRELOAD",
             percent(share)
         ));
     }

@@ -58,3 +58,10 @@ fn sigusr1_prints_and_leaves_out_the_warm_up() {
     assert!(report.sum(|_| true, "peak_pages") < 1000.0, "{report:?}");
     assert!(report.method().contains("since the last reset"));
 }
+
+#[test]
+fn a_run_shorter_than_an_interval_is_marked() {
+    let lab = Lab::with(&["memory/pages"]);
+    lab.record("--working-set --interval 100s ./pages 64 100");
+    lab.report("--view working-set").assert_warns("shorter than half an interval");
+}
