@@ -11,7 +11,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{doctor, export, record, report, trace};
+use commands::{doctor, export, record, report, trace, watch};
 
 /// See what the CPU really did: which functions and instructions ran, and where threads waited.
 #[derive(Parser)]
@@ -25,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass record -- xz -k big.tar     profile a command and print a summary
   coreglass trace -- gzip -k big.tar    count every instruction and call
+  coreglass watch                       the instruction mix of every process, live
   coreglass report --view mix           which instructions ran
   coreglass export --to perfetto -o trace.pftrace
   coreglass doctor                      what this machine offers";
@@ -35,6 +36,8 @@ enum Command {
     Record(record::Arguments),
     /// Record every instruction and call of a command or of running processes
     Trace(trace::Arguments),
+    /// Show the instruction mix of every process, live
+    Watch(watch::Arguments),
     /// Show a recording or a perf.data file as a table
     Report(report::Arguments),
     /// Convert a recording or a perf.data file for another tool
@@ -44,7 +47,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let name = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let is_process_watch = name.file_name().is_some_and(|name| name == "processwatch");
+    let command =
+        if is_process_watch { Command::Watch(Parser::parse()) } else { Cli::parse().command };
+    let outcome = match command {
+        Command::Watch(arguments) => watch::run(&arguments, is_process_watch),
         Command::Record(arguments) => return record::run(&arguments),
         Command::Trace(arguments) => return trace::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),

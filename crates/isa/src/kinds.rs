@@ -116,6 +116,8 @@ macro_rules! categories {
         }
 
         impl Category {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+
             /// Its name in reports.
             pub fn name(self) -> &'static str {
                 match self {

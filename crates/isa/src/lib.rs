@@ -7,6 +7,7 @@ mod aarch64;
 pub mod access;
 mod kinds;
 mod registers;
+pub mod vocabulary;
 mod x86;
 
 use coreglass_model::event::Arch;

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use coreglass_isa::{Category, Flow, Instruction, decode, decode_all, earliest_start};
+use coreglass_isa::{Category, Flow, Instruction, decode, decode_all, earliest_start, vocabulary};
 use coreglass_model::event::Arch;
 use coreglass_testkit::{Scratch, checker, installed, need, stdout_of};
 use proptest::prelude::*;
@@ -109,6 +109,13 @@ fn check(arch: Arch, compiler: &Path, objdump: &Path, directive: &str, table: &s
         {
             assert!(text.contains(&format!("{target:x} <")), "{instruction:?} {text}");
         }
+    }
+    let (mnemonics, extensions) = (vocabulary::mnemonics(arch), vocabulary::extensions(arch));
+    for (it, _) in &instructions {
+        assert!(
+            mnemonics.binary_search(&it.mnemonic).is_ok() && extensions.contains(&it.extension),
+            "{it:?}"
+        );
     }
     let other: Vec<_> = instructions
         .iter()

@@ -137,6 +137,23 @@ impl Procfs {
         parse_stat(&self.thread_text(tid, "stat")?)
     }
 
+    /// As [`Self::stat`], with the times of all the process's threads, living and dead.
+    pub fn process_stat(&self, pid: u32) -> Option<Stat> {
+        parse_stat(&read_lossy(self.path(pid, "stat"))?)
+    }
+
+    /// Whose a process is. One that its user may not inspect is root's.
+    pub fn owner(&self, pid: u32) -> Option<u32> {
+        Some(std::os::unix::fs::MetadataExt::uid(&self.path(pid, "maps").metadata().ok()?))
+    }
+
+    /// A process's cgroup, in the hierarchy that systemd keeps.
+    pub fn cgroup(&self, pid: u32) -> Option<String> {
+        let text = read_lossy(self.path(pid, "cgroup"))?;
+        let path = |marker| text.lines().find_map(|line| Some(line.split_once(marker)?.1));
+        path(":name=systemd:").or_else(|| path("0::")).map(str::to_owned)
+    }
+
     /// A thread's time on and waiting for a CPU, where the kernel counts them.
     pub fn scheduler_times(&self, tid: u32) -> Option<SchedulerTimes> {
         let text = self.thread_text(tid, "schedstat")?;

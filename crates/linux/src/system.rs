@@ -137,6 +137,28 @@ pub fn wait_readable(fds: &[BorrowedFd], timeout_ns: u64) -> io::Result<()> {
     }
 }
 
+/// What a descriptor has to tell at this moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    /// Nothing.
+    None,
+    /// It can be read.
+    Readable,
+    /// Its other end is gone: the terminal, the pipe's reader, or all threads of a perf event.
+    Gone,
+}
+
+/// Asks a descriptor, without waiting.
+pub fn news_of(fd: BorrowedFd) -> News {
+    let mut polled = [PollFd::new(&fd, PollFlags::IN)];
+    let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+    match polled[0].revents() {
+        flags if flags.intersects(PollFlags::HUP | PollFlags::ERR) => News::Gone,
+        flags if flags.contains(PollFlags::IN) => News::Readable,
+        _ => News::None,
+    }
+}
+
 /// Lets one thread end another's [`wait_readable`].
 pub struct Waker(OwnedFd);
 

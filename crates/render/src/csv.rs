@@ -33,7 +33,7 @@ fn field(cell: Cell) -> String {
 
 /// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. Some
 /// split cells at semicolons, so the same goes for what follows one.
-fn inert(text: &str) -> String {
+pub fn inert(text: &str) -> String {
     let text = printable(text);
     let guard = |part: &str| {
         let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);

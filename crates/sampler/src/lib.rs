@@ -14,6 +14,7 @@ mod stack_size;
 mod working_set;
 
 use coreglass_session::{Error, Obstacle, Target, access};
+pub use events::stream;
 pub use memory::{Allocations, Memory};
 pub use session::record;
 

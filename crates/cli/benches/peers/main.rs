@@ -9,11 +9,12 @@ mod memory;
 mod recording;
 mod sampling;
 mod tracing;
+mod watching;
 
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 12] = [
+    let benchmarks: [(_, fn(&Bench)); 14] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -26,6 +27,8 @@ fn main() {
         ("trace-costs", tracing::costs),
         ("memory-record", memory::slowdown),
         ("memory-trace", memory::simulation),
+        ("mix-accuracy", watching::accuracy),
+        ("watch", watching::cost),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

@@ -6,6 +6,7 @@ pub mod export;
 pub mod record;
 pub mod report;
 pub mod trace;
+pub mod watch;
 
 /// Where `record` and `trace` write and the others read, unless told otherwise.
 const DEFAULT_RECORDING: &str = "coreglass.rec";

@@ -97,6 +97,7 @@ show functions coreglass report --format json --view functions
 show stacks coreglass export --to folded
 coreglass record -q -- loops fma 300
 show mix coreglass report --format json --view mix
+loops fma 60000 & show watch coreglass watch -c -i 0.3 -n 1 -s 1000000; kill $!
 coreglass record -q -- frames signal 100
 show signal coreglass export --to folded
 coreglass record -q -- frames two-large 100
@@ -140,6 +141,13 @@ fn aarch64_samples_with_a_real_pmu() {
 
     assert!(report("mix").method().contains("hardware samples (instructions)"));
     report("mix").assert_within("128-bit vector", "share", 0.7..=0.83);
+    let watched = &shown["watch"];
+    assert!(
+        watched.contains("one in 1,000,000 instructions")
+            && watched.contains(",HasFPARMv8,HasNEON,HasSVE,")
+    );
+    let neon = watched.split(",loops,").nth(1).and_then(|row| row.split(',').nth(1)?.parse().ok());
+    assert!(neon.is_some_and(|percent| (57.0..63.0).contains(&percent)), "{watched}");
     stacks("signal").assert_most(0.6, &["_start", ";main;interrupted;", ";handler;leaf"]);
     stacks("large").assert_most(0.6, &[";main;large;large;leaf"]);
     stacks("jit").assert_most(0.6, &["_start", ";main;run_generated;JS:"]);

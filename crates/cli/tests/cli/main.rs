@@ -23,3 +23,4 @@ mod stacks;
 mod support;
 #[cfg(target_arch = "x86_64")]
 mod trace;
+mod watch;

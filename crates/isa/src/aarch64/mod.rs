@@ -1,7 +1,7 @@
 //! AArch64, through disarm64.
 
 mod effect;
-mod mnemonics;
+pub(crate) mod mnemonics;
 
 use disarm64::{Insn, InsnOpcode};
 use disarm64_defn::{InsnClass, InsnOperandClass, InsnOperandKind, InsnOperandQualifier};
@@ -11,7 +11,7 @@ use crate::{Category, Class, Flow, Instruction, Width};
 
 pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
     let word = u32::from_le_bytes(*bytes.first_chunk()?);
-    let definition = disarm64::decoder::decode(word)?.definition();
+    let definition = definition(word)?;
     let mnemonic = mnemonics::usual_name(definition, word);
     let flow = flow(definition, word, address);
     let uses = |class| definition.operands.iter().any(|operand| operand.class == class);
@@ -32,6 +32,10 @@ pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
         has_memory_operand: memory,
         repeats: false,
     })
+}
+
+pub(crate) fn definition(word: u32) -> Option<&'static Insn> {
+    Some(disarm64::decoder::decode(word)?.definition())
 }
 
 /// The `width` bits of `word` that start at bit `low`.

@@ -2,7 +2,7 @@
 
 mod effect;
 mod idioms;
-mod mnemonics;
+pub(crate) mod mnemonics;
 
 pub(crate) use effect::effect;
 pub use effect::reads_and_writes;

@@ -11,6 +11,7 @@ use coreglass_linux::error_text;
 use coreglass_linux::files::{Root, undeleted};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::hex;
+use coreglass_model::event::Arch;
 use coreglass_symbols::elf::{Binary, Bytes};
 use foldhash::HashMap;
 
@@ -38,13 +39,38 @@ impl Roots {
 }
 
 /// The circumstances of a mapping.
-pub struct Wanted<'a> {
+pub(super) struct Wanted<'a> {
     pub context: &'a Context,
     pub map: &'a Map,
     pub identity: &'a FileIdentity,
     pub tid: u32,
     pub root: &'a Arc<Root>,
     pub time_ns: u64,
+}
+
+/// A mapped file.
+pub struct Found {
+    /// Its contents.
+    pub binary: Arc<Binary>,
+    /// Where those were read from, unless they were at hand.
+    pub file: Option<File>,
+}
+
+impl Found {
+    pub(super) fn modified(&self) -> Option<SystemTime> {
+        self.file.as_ref()?.metadata().ok()?.modified().ok()
+    }
+}
+
+/// The file that a thread of this machine mapped at `time_ns`, when `root` was its `/`.
+pub fn find_mapped_file(
+    procfs: &Procfs,
+    (time_ns, tid, map): (u64, u32, &Map),
+    root: &Arc<Root>,
+) -> Result<Found, String> {
+    let origin = Origin::Live { start_ns: 0 };
+    let context = &Context { origin, procfs: procfs.clone(), arch: Arch::host() };
+    Wanted { context, map, identity: &map.file, tid, root, time_ns }.find()
 }
 
 /// A place where the file may be.
@@ -56,8 +82,8 @@ enum Candidate {
 }
 
 impl Wanted<'_> {
-    /// The binary and when it was last modified, or in a few words why there is none.
-    pub fn find(&self) -> Result<(Arc<Binary>, Option<SystemTime>), String> {
+    /// The file, or in a few words why there is none.
+    pub fn find(&self) -> Result<Found, String> {
         let (path, deleted) = undeleted(&self.identity.path);
         let mut candidates = Vec::new();
         match &self.context.origin {
@@ -73,7 +99,7 @@ impl Wanted<'_> {
             }
             Origin::File(origin) => {
                 if let Some(supplied) = self.supplied(origin, path) {
-                    return Ok((supplied, None));
+                    return Ok(Found { binary: supplied, file: None });
                 }
                 if path == "[vdso]" && !self.identity.build_id.is_empty() {
                     return self.own_vdso();
@@ -98,11 +124,7 @@ impl Wanted<'_> {
         metadata.modified().ok().filter(|_| metadata.ino() == self.identity.inode)
     }
 
-    fn try_candidate(
-        &self,
-        candidate: &Candidate,
-        path: &Path,
-    ) -> Result<(Arc<Binary>, Option<SystemTime>), String> {
+    fn try_candidate(&self, candidate: &Candidate, path: &Path) -> Result<Found, String> {
         let describe = |error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => "the file is not on this machine".to_owned(),
             _ => error_text(&error),
@@ -115,8 +137,8 @@ impl Wanted<'_> {
         if self.identity.build_id.is_empty() {
             self.check_without_build_id(&file, matches!(candidate, Candidate::InProcessRoot))?;
         }
-        let modified = file.metadata().and_then(|metadata| metadata.modified()).ok();
-        Ok((self.parse(Bytes::map(&file).map_err(describe)?, path)?, modified))
+        let binary = self.parse(Bytes::map(&file).map_err(describe)?, path)?;
+        Ok(Found { binary, file: Some(file) })
     }
 
     fn parse(&self, bytes: Bytes, path: &Path) -> Result<Arc<Binary>, String> {
@@ -155,13 +177,12 @@ impl Wanted<'_> {
         }
     }
 
-    fn own_vdso(&self) -> Result<(Arc<Binary>, Option<SystemTime>), String> {
+    fn own_vdso(&self) -> Result<Found, String> {
         let is_64_bit = self.map.start > u32::MAX.into();
         let bytes = coreglass_linux::memory::own_vdso().filter(|_| is_64_bit);
-        Ok((
-            self.parse(bytes.ok_or("no copy of it is at hand")?.into(), Path::new("[vdso]"))?,
-            None,
-        ))
+        let binary =
+            self.parse(bytes.ok_or("no copy of it is at hand")?.into(), Path::new("[vdso]"))?;
+        Ok(Found { binary, file: None })
     }
 
     fn supplied(&self, origin: &FileOrigin, path: &Path) -> Option<Arc<Binary>> {

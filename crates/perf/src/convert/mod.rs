@@ -20,6 +20,7 @@ use coreglass_model::event::{Arch, Event, Loss, Notice};
 use coreglass_symbols::describe::Worker;
 use coreglass_symbols::elf::Binary;
 use coreglass_symbols::unwind::Unwinder;
+pub use files::{Found, Roots, find_mapped_file};
 use foldhash::HashMap;
 use modules::Modules;
 use output::Output;

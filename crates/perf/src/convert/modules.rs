@@ -84,7 +84,8 @@ impl Modules {
         if let Some(known) = known.filter(|known| !known.is_readable() && found.is_err()) {
             return known;
         }
-        let (binary, modified) = found.as_ref().ok().cloned().unzip();
+        let (binary, modified) =
+            found.as_ref().ok().map(|it| (it.binary.clone(), it.modified())).unzip();
         let description = Module {
             id: output.new_module_id(),
             path: undeleted(&identity.path).0.to_string_lossy().into_owned(),

@@ -20,7 +20,7 @@ use crate::{Error, Obstacle, Target};
 
 /// A thread that is born while we attach may be missed by one pass over the threads. Once its
 /// creator has the events it inherits them, so few passes are needed however fast threads come.
-const MAX_PASSES: usize = 6;
+pub const MAX_PASSES: usize = 6;
 
 /// An event to open for each thread, cgroup or machine. Its index is that of its layout.
 pub struct Blueprint {

@@ -4,7 +4,7 @@
 //! descriptors, so the overflow goes to helper threads that each have a table of their own.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
@@ -89,6 +89,15 @@ impl Descriptors {
             events.try_for_each(|(_, event)| event.set_enabled(enabled))
         };
         self.in_each_table(switch).map(drop)
+    }
+
+    /// Closes the events whose threads, and all that inherited from them, have ended.
+    pub fn close_finished(&mut self) {
+        let close = |table: &mut Table| {
+            table.retain(|(_, event)| system::news_of(event.as_fd()) != system::News::Gone);
+            Ok(())
+        };
+        let _ = self.in_each_table(close);
     }
 
     /// How many records the kernel has dropped, where it says; otherwise 0.

@@ -22,7 +22,7 @@ use crate::session::{Capture, Setting};
 use crate::stack_size::{SIZES, StackSizer};
 
 /// A record is in its ring at most this long after the time that it bears.
-const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
+pub const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
 /// Each of our wake-ups takes a CPU from a busy target, for 50 us or so in a VM. Promptness matters
 /// only for new mappings, blocked stacks and a change of stack size, so without those for a while
 /// batches are this far apart.

@@ -8,6 +8,7 @@ mod duplicates;
 pub mod plan;
 pub mod rings;
 mod spe;
+pub mod stream;
 
 use std::os::fd::{AsFd, AsRawFd};
 

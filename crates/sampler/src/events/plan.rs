@@ -118,10 +118,15 @@ impl Planner {
     }
 
     pub fn timer(&self, rate_hz: u64) -> Planned {
+        let timer = self.bare_timer(SECOND / rate_hz);
+        Planned { attr: with_stacks(timer.attr), ..timer }
+    }
+
+    /// The timer without stacks.
+    pub fn bare_timer(&self, period_ns: u64) -> Planned {
         let event = Attr { kind: kind::SOFTWARE, config: config::SW_CPU_CLOCK, ..Attr::default() };
-        let mut attr = with_stacks(self.sampling(&event, rate_hz));
+        let mut attr = self.sampling(&event, period_ns);
         attr.flags = attr.flags & !flag::FREQ | flag::EXCLUDE_IDLE;
-        attr.period = SECOND / rate_hz;
         Planned { name: "cpu-clock".into(), attr, cpus: self.cpus.clone() }
     }
 

@@ -16,11 +16,15 @@ pub const USUAL: usize = 512 << 10;
 const SMALLEST: usize = 16 << 10;
 const ALL_TOGETHER: usize = 32 << 20;
 
-/// The rings, in the order of the planner's CPUs.
+/// Rings for samples with stacks, in the order of the planner's CPUs.
 pub fn map(planner: &Planner) -> Result<Vec<Ring>, Obstacle> {
+    map_up_to(planner, (ALL_TOGETHER / planner.cpus().len().max(1)).clamp(USUAL, LARGEST))
+}
+
+/// The same, each of at most `size` bytes.
+pub fn map_up_to(planner: &Planner, size: usize) -> Result<Vec<Ring>, Obstacle> {
     system::raise_locked_memory_limit();
-    let fair = (ALL_TOGETHER / planner.cpus().len().max(1)).clamp(USUAL, LARGEST);
-    let mut ring_size = 1 << fair.ilog2();
+    let mut ring_size = 1 << size.ilog2();
     loop {
         // Each belongs to an idle event on our own thread, which cannot end before we do.
         let map_one = |&cpu: &u32| {
