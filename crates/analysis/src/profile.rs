@@ -190,6 +190,7 @@ impl Profile {
                 self.reach(counts.time_ns);
                 self.tracing.get_or_insert_default().set_kept(Kept::Counts);
             }
+            Event::Processor(_) => {}
             Event::Ending(ending) if self.endings.len() < MAX_NOTICES => self.endings.push(ending),
             Event::Notice(notice) => self.warn(notice.text),
             Event::Progress(progress) => self.reach(progress.time_ns),
@@ -203,7 +204,8 @@ impl Profile {
 
     /// How it was traced, if it is a trace and not samples.
     pub fn tracing(&self) -> Option<Tracing> {
-        self.tracing
+        // A perf.data file may have samples as well.
+        self.tracing.filter(|_| self.filter.event.is_none() || self.catalog.sources.is_empty())
     }
 
     /// Adds a warning that every report will carry.

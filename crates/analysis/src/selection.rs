@@ -81,7 +81,8 @@ impl<'a> Selection<'a> {
         self.sources.is_empty() || self.sources.iter().any(|chosen| chosen.id == source)
     }
 
-    pub(crate) fn has_thread(&self, thread: u32) -> bool {
+    /// Whether the filter lets a thread through, by its id in the recording.
+    pub fn has_thread(&self, thread: u32) -> bool {
         self.threads.as_ref().is_none_or(|threads| threads.contains(&thread))
     }
 

@@ -79,13 +79,44 @@ pub fn write_to(
         return out.flush().context("cannot write to standard output");
     };
     refuse_to_replace_a_recording(path)?;
-    let (mut pending, file) =
-        Pending::create(path, path.metadata().map_or(0o666, |old| old.mode() & 0o777))?;
+    write_file(path, path.metadata().map_or(0o666, |old| old.mode() & 0o777), false, write)
+}
+
+/// The same for what is a recording itself: only its owner may read it, and an old one is kept.
+pub fn write_private(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    write_file(path, 0o600, true, write)
+}
+
+/// Lets `write` fill a new folder, which then takes the place of none or of an empty one.
+pub fn write_folder(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    if path.exists() && !path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        bail!("{} exists; remove it, or name another folder", path.display());
+    }
+    let fill = || {
+        let path = std::path::absolute(path)?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".coreglass-").permissions(fs::Permissions::from_mode(0o700));
+        let folder = builder
+            .tempdir_in(path.parent().unwrap_or(&path))
+            .map_err(|error| io::Error::from(error.kind()))?;
+        write(folder.path())?;
+        fs::rename(folder.path(), path)
+    };
+    fill().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn write_file(
+    path: &Path,
+    mode: u32,
+    keep_old: bool,
+    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let (mut pending, file) = Pending::create(path, mode)?;
     let mut out = BufWriter::new(file);
     write(&mut out)
         .and_then(|()| Ok(out.flush()?))
         .with_context(|| format!("cannot write {}", path.display()))?;
-    pending.put_in_place(false)
+    pending.put_in_place(keep_old)
 }
 
 /// `-o` names the recording for `record`, so it is an easy slip to give it to `report` too.

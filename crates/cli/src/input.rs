@@ -10,11 +10,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coreglass_analysis::{Filter, Profile, Selection, Traced, View};
-use coreglass_model::event::{Event, Tracing};
+use coreglass_model::event::{Event, Kept, Tracing};
 use coreglass_model::recording::{MAGIC, Reader, Writer};
 use coreglass_model::table::Report;
+use coreglass_perf::export::{Exported, Gatherer};
 use coreglass_perf::file::{ImportOptions, import, is_perf_data};
 use coreglass_pt::{Events, Image, Trace};
+use coreglass_remote::bundle;
 use coreglass_symbols::describe::Renamer;
 use coreglass_symbols::elf::Binary;
 use flate2::read::MultiGzDecoder;
@@ -73,6 +75,29 @@ impl Input {
             None => selection.report(view).map_err(anyhow::Error::from),
         };
         report.with_context(|| format!("cannot show that of {}", self.path.display()))
+    }
+
+    /// The threads and the time that the filter wants of a trace, for another tool.
+    pub fn exported(&mut self, filter: Filter) -> Result<Exported> {
+        let (window_ns, mut gatherer) = (filter.window_ns.clone(), Gatherer::default());
+        let (profile, _) = self.profile(filter)?;
+        let selection = Selection::new(&profile).with_context(|| self.cannot_read())?;
+        if profile.tracing().is_none_or(|tracing| tracing.kept() == Kept::Counts) {
+            bail!(
+                "{} has no Intel PT packets; use coreglass trace, without --counts or --memory",
+                self.path.display()
+            );
+        }
+        self.for_each_event(|event| {
+            gatherer.add(event, &window_ns);
+            Ok(())
+        })?;
+        let mut trace = gatherer.finish(|thread| selection.has_thread(thread.id));
+        trace.warnings.extend(selection.warnings(false));
+        if trace.processes.is_empty() {
+            bail!("no thread of {} has packets that the filters let through", self.path.display());
+        }
+        Ok(trace)
     }
 
     /// The selection of a trace, with the means to decode it.
@@ -140,10 +165,18 @@ fn as_recording(
         opened => opened?,
     };
     let metadata = file.metadata()?;
-    if metadata.is_dir() {
-        bail!("it is a folder; name a recording or a perf.data file");
+    let import_bundle = |path: &Path, supplied| {
+        rewrite(|writer| Ok(bundle::import(path, supplied, &mut |event| writer.write(event))?))
+    };
+    if metadata.is_dir() && path.join(bundle::DESCRIPTION).exists() {
+        return import_bundle(&path.join(bundle::DESCRIPTION), supplied);
+    } else if metadata.is_dir() {
+        bail!("it is a folder with no trace.json; name a recording or a perf.data file");
     }
     let mut start = first_bytes(&mut file)?;
+    if metadata.is_file() && bundle::may_be_description(&start) {
+        return import_bundle(path, supplied);
+    }
     if start.starts_with(GZIP_MAGIC) {
         let mut unpacked = MultiGzDecoder::new(io::Cursor::new(start).chain(file));
         start = first_bytes(&mut unpacked).context("its gzip data is damaged")?;

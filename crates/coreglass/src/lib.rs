@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 pub mod memory;
+#[cfg(feature = "trace")]
+pub mod trace;
 
 /// The kernel's id of the calling thread.
 pub fn thread_id() -> u32 {

@@ -182,7 +182,12 @@ impl Tracee {
 
     /// Lets it run one instruction, after which the kernel raises SIGTRAP.
     pub fn step(self) -> io::Result<()> {
-        self.command(libc::PTRACE_SINGLESTEP as _, 0)
+        self.step_with(0)
+    }
+
+    /// The same, delivering `signal` unless that is 0.
+    pub fn step_with(self, signal: i32) -> io::Result<()> {
+        self.command(libc::PTRACE_SINGLESTEP as _, signal as usize)
     }
 
     /// Stops tracing it, and lets it run.
@@ -262,6 +267,17 @@ impl Tracee {
     pub fn set_registers(self, mut registers: RawRegisters) -> io::Result<()> {
         let bytes = bytemuck::cast_slice_mut(&mut registers.0);
         self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, bytes).map(drop)
+    }
+
+    /// On x86-64, its x87 and SSE registers, as `fxsave` lays them out.
+    pub fn float_registers(self) -> io::Result<[u8; 512]> {
+        let mut bytes = [0; 512];
+        self.transfer(libc::PTRACE_GETREGSET as _, libc::NT_PRFPREG, &mut bytes).map(|_| bytes)
+    }
+
+    /// Changes them.
+    pub fn set_float_registers(self, mut bytes: [u8; 512]) -> io::Result<()> {
+        self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRFPREG, &mut bytes).map(drop)
     }
 
     /// On entering a system call with these `registers`, makes it run call `number` instead.

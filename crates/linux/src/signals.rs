@@ -161,11 +161,29 @@ impl Inherited {
     }
 }
 
+/// Whether a signal that asks for the end has come, and has not been taken from [`Signals`] yet.
+pub fn is_end_pending() -> bool {
+    // SAFETY: a zeroed set is valid, and the calls only write and read it.
+    unsafe {
+        let mut pending = std::mem::zeroed();
+        libc::sigpending(&raw mut pending);
+        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
+            .into_iter()
+            .any(|it| libc::sigismember(&raw const pending, it) == 1)
+    }
+}
+
 /// Sends a signal to a process.
 pub fn send(pid: u32, signal: i32) -> io::Result<()> {
     let pid = i32::try_from(pid).ok().filter(|&pid| pid > 0).ok_or(io::ErrorKind::InvalidInput)?;
     // SAFETY: it takes only numbers.
     checked(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+/// Sends a signal to one thread of a process.
+pub fn send_to_thread(pid: u32, tid: u32, signal: i32) -> io::Result<()> {
+    // SAFETY: it takes only numbers.
+    checked(unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, signal) }).map(drop)
 }
 
 /// A signal's name, such as `SIGSEGV`.

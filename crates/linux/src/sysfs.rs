@@ -78,6 +78,11 @@ impl Pmu {
         read_trimmed(&self.directory.join("caps").join(name))?.parse().ok()
     }
 
+    /// One of its files, such as `caps/psb_periods`.
+    pub fn text(&self, name: &str) -> Option<String> {
+        read_trimmed(&self.directory.join(name))
+    }
+
     /// The names of the events that it lists, in order.
     pub fn event_names(&self) -> Vec<String> {
         let entries = fs::read_dir(self.directory.join("events")).into_iter().flatten().flatten();

@@ -137,6 +137,12 @@ pub fn wait_readable(fds: &[BorrowedFd], timeout_ns: u64) -> io::Result<()> {
     }
 }
 
+/// Whether a write of a page would not have to wait, after sleeping for that at most so long.
+pub fn wait_writable(fd: BorrowedFd, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
+    rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], timeout.as_ref()) != Ok(0)
+}
+
 /// What a descriptor has to tell at this moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum News {
@@ -210,6 +216,22 @@ impl Watchlist {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+impl AsFd for Watchlist {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Takes standard input and output for the caller alone. Whatever else uses them, in this process
+/// or a child, then reads nothing and writes to standard error.
+pub fn take_standard_streams() -> io::Result<(std::fs::File, std::fs::File)> {
+    let (input, output) =
+        (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    rustix::stdio::dup2_stdout(io::stderr())?;
+    Ok((input.into(), output.into()))
 }
 
 /// Keeps this thread to one CPU, if it may run there.

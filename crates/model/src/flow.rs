@@ -49,16 +49,19 @@ pub enum Exit {
 }
 
 /// Why some of a thread's flow is unknown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Enumeration)]
+#[repr(i32)]
 pub enum Gap {
     /// The thread ran with tracing off.
-    Untraced,
+    Untraced = 0,
     /// A stretch of the trace is not in the recording.
-    Missing,
+    Missing = 1,
     /// The trace is malformed, or does not fit the code.
-    Damaged,
+    Damaged = 2,
     /// The code that ran is not in the recording.
-    NoCode,
+    NoCode = 3,
+    /// Packets came faster than they could be stored.
+    Overflow = 4,
 }
 
 impl Gap {
@@ -69,6 +72,7 @@ impl Gap {
             Self::Missing => "part of the trace is missing",
             Self::Damaged => "the trace is damaged",
             Self::NoCode => "code is missing from the recording",
+            Self::Overflow => "the CPU's buffer overflowed, or tracing was off",
         }
     }
 }

@@ -5,11 +5,14 @@
 
 pub mod convert;
 mod decode;
+pub mod export;
 pub mod file;
 pub mod record;
+mod running;
 mod sorter;
 mod source;
 
-pub use decode::{Decoded, Decoder, SpePackets};
+pub use decode::{Decoded, Decoder, Occupancy, SpePackets};
+pub use running::describe_running;
 pub use sorter::Sorter;
 pub use source::describe_event;

@@ -9,7 +9,7 @@ use coreglass_model::event::Packets;
 use coreglass_model::flow::{Block, Exit, Gap};
 
 use crate::graph::{Graph, Last, Lifetime, Node};
-use crate::packet::{Packet, find_sync};
+use crate::packet::{Outcomes, Packet, find_sync};
 
 /// How many calls the CPU remembers in order to compress their returns.
 const RETURN_STACK: usize = 64;
@@ -23,6 +23,10 @@ pub trait Sink {
     fn stamp(&mut self, _ticks: u64) {}
     /// Everything before now has been reported.
     fn caught_up(&mut self) {}
+    /// The node that has just run leads on with tracing still on. `taken` is as for `run`.
+    fn passed(&mut self, _node: &Node, _taken: bool) {}
+    /// The computed branch that was just passed went here.
+    fn arrived(&mut self, _address: u64) {}
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,9 +44,13 @@ pub struct Decoder<'g, 'a> {
     pub last_address: u64,
     /// The epochs in which every node that was passed is the same. The caller resets it.
     pub lifetime: Lifetime,
+    /// The width of the code at the next address that a packet gives.
+    pub bits: u8,
     place: Place,
     in_sync_point: bool,
     returns: Option<VecDeque<u64>>,
+    /// Where a CPU may hold a TIP back: the outcomes that came before it, and are of what follows.
+    deferred: Option<Outcomes>,
 }
 
 impl<'g, 'a> Decoder<'g, 'a> {
@@ -52,18 +60,48 @@ impl<'g, 'a> Decoder<'g, 'a> {
             graph,
             last_address: 0,
             lifetime: Lifetime::ALWAYS,
+            bits: 64,
             place: Place::Lost,
             in_sync_point: false,
             returns: stretch.compresses_returns.then(VecDeque::new),
+            deferred: None,
         }
     }
 
-    /// The node that it stands at, if that is all of its state that branches depend on.
+    /// For a CPU's own packets, which the caller reads and passes on through the other methods.
+    pub fn of_hardware(graph: &'g mut Graph<'a>, compresses_returns: bool) -> Self {
+        let stretch = Packets { compresses_returns, ..Packets::default() };
+        Self { deferred: Some(Outcomes::NONE), ..Self::new(graph, &stretch) }
+    }
+
+    /// The node that it stands at.
+    pub fn position(&self) -> Option<u32> {
+        if let Place::At(node) = self.place { Some(node) } else { None }
+    }
+
+    /// The same, if that is all of its state that branches depend on.
     pub fn plain_position(&self) -> Option<u32> {
-        match self.place {
-            Place::At(node) if !self.in_sync_point && self.returns.is_none() => Some(node),
-            _ => None,
-        }
+        self.position().filter(|_| !self.in_sync_point && self.returns.is_none())
+    }
+
+    /// Whether outcomes wait for a TIP.
+    pub fn is_deferring(&self) -> bool {
+        self.deferred.is_some_and(|outcomes| outcomes != Outcomes::NONE)
+    }
+
+    /// Puts it at an address, and gives whether there is code.
+    pub fn enter(&mut self, address: u64) -> bool {
+        self.graph.bits = self.bits;
+        let node = self.graph.node_at(address);
+        self.move_to(node);
+        self.graph.nodes[node as usize].last != Last::NoCode
+    }
+
+    /// Forgets where it is, and the calls that led there unless they `still_hold`.
+    pub fn leave(&mut self, still_hold: bool) {
+        self.place = Place::Off;
+        self.deferred = self.deferred.and(Some(Outcomes::NONE));
+        self.returns.iter_mut().filter(|_| !still_hold).for_each(VecDeque::clear);
     }
 
     pub fn move_to(&mut self, node: u32) {
@@ -96,24 +134,13 @@ impl<'g, 'a> Decoder<'g, 'a> {
     #[inline]
     fn take(&mut self, packet: Packet, sink: &mut impl Sink) -> Result<(), Gap> {
         match (packet, self.place) {
-            (Packet::Tnt(outcomes), Place::At(mut node)) => {
-                for taken in outcomes.iter() {
-                    node = self.branch(node, taken, sink)?;
-                }
-                self.move_to(node);
-            }
+            (Packet::Tnt(outcomes), Place::At(node)) => self.branch(node, outcomes, sink),
             (Packet::Tip(address), Place::At(node)) => {
                 let address = address.expand(&mut self.last_address).ok_or(Gap::Damaged)?;
-                let (id, node) = self.run_direct(node, |_| false, sink)?;
-                if node.last == Last::Branch {
-                    return Err(Gap::Damaged);
-                }
-                self.pass(&node, false, sink);
-                self.place = Place::At(self.graph.successor(id, true, address));
+                self.transfer(node, address, sink)
             }
-            _ => return self.take_rare(packet, sink),
+            _ => self.take_rare(packet, sink),
         }
-        Ok(())
     }
 
     fn take_rare(&mut self, packet: Packet, sink: &mut impl Sink) -> Result<(), Gap> {
@@ -128,11 +155,12 @@ impl<'g, 'a> Decoder<'g, 'a> {
             (_, Place::Lost) => return Err(Gap::Damaged),
             (Packet::PsbEnd, _) => self.in_sync_point = false,
             (Packet::Tsc(ticks), _) => sink.stamp(ticks),
-            (Packet::Mode64 | Packet::Other, _) => {}
+            (Packet::Mode(bits), _) => self.bits = bits,
+            (Packet::Other | Packet::Written(..), _) => {}
             (Packet::Overflow, _) => {
                 sink.gap(Gap::Untraced);
-                self.returns.iter_mut().for_each(VecDeque::clear);
-                (self.place, self.in_sync_point) = (Place::Off, false);
+                self.leave(false);
+                self.in_sync_point = false;
             }
             (Packet::Fup(address), Place::At(node)) => {
                 let address = address.expand(&mut self.last_address).ok_or(Gap::Damaged)?;
@@ -144,16 +172,13 @@ impl<'g, 'a> Decoder<'g, 'a> {
             (Packet::Fup(address) | Packet::Enable(address), Place::Off)
             | (Packet::Tip(address), Place::Interrupted) => {
                 let address = address.expand(&mut self.last_address).ok_or(Gap::Damaged)?;
-                self.place = Place::At(self.graph.node_at(address));
+                self.enter(address);
                 sink.caught_up();
             }
             (Packet::Disable(address), Place::At(_) | Place::Interrupted) => {
                 let address = address.expand(&mut self.last_address);
                 if let Place::At(node) = self.place {
-                    let leads_there =
-                        |node: &Node| node.last != Last::Straight && Some(node.target) == address;
-                    let (_, node) = self.run_direct(node, leads_there, sink)?;
-                    self.pass(&node, leads_there(&node), sink);
+                    self.run_out(node, address, |_| false, sink)?;
                 }
                 self.place = Place::Off;
             }
@@ -162,19 +187,88 @@ impl<'g, 'a> Decoder<'g, 'a> {
         Ok(())
     }
 
+    /// Follows conditional branches and compressed returns.
     #[inline]
-    fn branch(&mut self, from: u32, taken: bool, sink: &mut impl Sink) -> Result<u32, Gap> {
-        let (id, node) = self.run_direct(from, |_| false, sink)?;
-        let address = match node.last {
-            Last::Branch if taken => node.target,
-            Last::Branch => node.end,
-            Last::Return if taken => {
-                self.returns.as_ref().and_then(|calls| calls.back().copied()).ok_or(Gap::Damaged)?
+    pub fn branch(
+        &mut self,
+        mut from: u32,
+        mut outcomes: Outcomes,
+        sink: &mut impl Sink,
+    ) -> Result<(), Gap> {
+        if self.is_deferring() {
+            return Err(Gap::Damaged);
+        }
+        while let Some((taken, rest)) = outcomes.split_first() {
+            let (id, node) = self.run_direct(from, |_| false, sink)?;
+            let address = match (node.last, &self.returns) {
+                (Last::Branch, _) if taken => node.target,
+                (Last::Branch, _) => node.end,
+                (Last::Return, Some(calls)) => {
+                    *calls.back().filter(|_| taken).ok_or(Gap::Damaged)?
+                }
+                _ => {
+                    *self.deferred.as_mut().ok_or(Gap::Damaged)? = outcomes;
+                    from = id;
+                    break;
+                }
+            };
+            self.pass(&node, taken && node.last == Last::Branch, sink);
+            if node.last == Last::Return {
+                sink.arrived(address);
             }
-            _ => return Err(Gap::Damaged),
+            (from, outcomes) = (self.graph.successor(id, taken, address), rest);
+        }
+        self.move_to(from);
+        Ok(())
+    }
+
+    /// Follows the next computed branch to `address`.
+    #[inline]
+    pub fn transfer(&mut self, from: u32, address: u64, sink: &mut impl Sink) -> Result<(), Gap> {
+        let (id, node) = self.run_direct(from, |_| false, sink)?;
+        if node.last == Last::Branch {
+            return Err(Gap::Damaged);
+        }
+        self.pass(&node, false, sink);
+        sink.arrived(address);
+        self.graph.bits = self.bits;
+        let next = self.graph.successor(id, true, address);
+        self.move_to(next);
+        match self.deferred.as_mut().map(|it| std::mem::replace(it, Outcomes::NONE)) {
+            None | Some(Outcomes::NONE) => Ok(()),
+            Some(outcomes) => self.branch(next, outcomes, sink),
+        }
+    }
+
+    /// Follows the branch that turns tracing off: that to `address`, or one to where tracing
+    /// `is_off`, or else the next that needs a packet. Gives its target, if it is a direct one.
+    pub fn run_out(
+        &mut self,
+        from: u32,
+        address: Option<u64>,
+        is_off: impl Fn(u64) -> bool,
+        sink: &mut impl Sink,
+    ) -> Result<Option<u64>, Gap> {
+        let leads_out = |node: &Node| match node.last {
+            Last::Jump | Last::Call | Last::Branch => {
+                address.map_or(is_off(node.target), |it| it == node.target)
+            }
+            _ => false,
         };
-        self.pass(&node, taken && node.last == Last::Branch, sink);
-        Ok(self.graph.successor(id, taken, address))
+        let stops =
+            |node: &Node| leads_out(node) || (node.last == Last::Switch && address.is_none());
+        let (_, node) = self.run_direct(from, stops, sink)?;
+        self.note_calls(&node);
+        sink.run(&self.graph.blocks, node.block, leads_out(&node));
+        Ok(leads_out(&node).then_some(node.target))
+    }
+
+    /// Whether `address` can be come to with no packet. Code that is unknown may lead anywhere.
+    pub fn reaches(&mut self, from: u32, address: u64) -> bool {
+        let (returns, lifetime) = (self.returns.take(), self.lifetime);
+        let outcome = self.run_until(from, address, Exit::Direct, &mut Nobody);
+        (self.returns, self.lifetime) = (returns, lifetime);
+        outcome != Err(Gap::Damaged)
     }
 
     /// Goes through what needs no packet, and gives the first node that needs one or that `stops`.
@@ -192,7 +286,7 @@ impl<'g, 'a> Decoder<'g, 'a> {
             self.lifetime = self.lifetime.within(node.lifetime);
             let (taken, address) = match node.last {
                 _ if stops(&node) => return Ok((id, node)),
-                Last::Straight => (false, node.end),
+                Last::Straight | Last::Switch => (false, node.end),
                 Last::Jump | Last::Call => (true, node.target),
                 Last::NoCode => return Err(Gap::NoCode),
                 _ => return Ok((id, node)),
@@ -209,7 +303,8 @@ impl<'g, 'a> Decoder<'g, 'a> {
         }
     }
 
-    fn run_until(
+    /// Reports what ran before the instruction at `end`.
+    pub fn run_until(
         &mut self,
         from: u32,
         end: u64,
@@ -230,6 +325,13 @@ impl<'g, 'a> Decoder<'g, 'a> {
 
     #[inline]
     fn pass(&mut self, node: &Node, taken: bool, sink: &mut impl Sink) {
+        self.note_calls(node);
+        sink.run(&self.graph.blocks, node.block, taken);
+        sink.passed(node, taken);
+    }
+
+    #[inline]
+    fn note_calls(&mut self, node: &Node) {
         if let Some(returns) = &mut self.returns {
             match node.last {
                 Last::Call | Last::ComputedCall => {
@@ -242,6 +344,13 @@ impl<'g, 'a> Decoder<'g, 'a> {
                 _ => {}
             }
         }
-        sink.run(&self.graph.blocks, node.block, taken);
     }
+}
+
+/// A sink that drops everything.
+pub struct Nobody;
+
+impl Sink for Nobody {
+    fn run(&mut self, _: &[Block], _: u32, _: bool) {}
+    fn gap(&mut self, _: Gap) {}
 }

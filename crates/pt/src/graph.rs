@@ -3,9 +3,9 @@
 use coreglass_model::event::Arch;
 use coreglass_model::flow::{Block, Exit};
 use foldhash::HashMap;
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
-use crate::Image;
+use crate::Code;
 
 /// A longer run of straight-line code is split.
 const WINDOW: usize = 256;
@@ -19,6 +19,8 @@ const UNLINKED: u32 = u32::MAX;
 pub enum Last {
     /// It runs on into the next.
     Straight,
+    /// It runs on too, but has changed the address space, which may turn tracing off.
+    Switch,
     Jump,
     Call,
     Branch,
@@ -59,26 +61,30 @@ pub struct Node {
     pub target: u64,
     pub block: u32,
     pub last: Last,
+    bits: u8,
     pub lifetime: Lifetime,
     /// The node at `end`, and the one at `target` or at the latest computed target.
     successors: [u32; 2],
 }
 
 pub struct Graph<'a> {
-    image: &'a Image,
+    image: &'a dyn Code,
+    /// The width of the code that is looked up.
+    pub bits: u8,
     pub space: u32,
     pub epoch: u32,
     pub nodes: Vec<Node>,
-    by_address: HashMap<(u32, u64), u32>,
+    by_address: HashMap<(u32, u8, u64), u32>,
     pub blocks: Vec<Block>,
     block_ids: HashMap<Block, u32>,
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(image: &'a Image) -> Self {
+    pub fn new(image: &'a dyn Code) -> Self {
         let (by_address, block_ids) = Default::default();
         Self {
             image,
+            bits: 64,
             space: 0,
             epoch: 0,
             nodes: Vec::new(),
@@ -99,7 +105,7 @@ impl<'a> Graph<'a> {
     }
 
     pub fn node_at(&mut self, address: u64) -> u32 {
-        match self.by_address.get(&(self.space, address)) {
+        match self.by_address.get(&(self.space, self.bits, address)) {
             Some(&id) if self.nodes[id as usize].lifetime.contains(self.epoch) => id,
             _ => self.add_node(address),
         }
@@ -110,7 +116,12 @@ impl<'a> Graph<'a> {
     pub fn successor(&mut self, from: u32, taken: bool, address: u64) -> u32 {
         let linked = self.nodes[from as usize].successors[usize::from(taken)];
         match self.nodes.get(linked as usize) {
-            Some(node) if node.start == address && node.lifetime.contains(self.epoch) => linked,
+            Some(node)
+                if (node.start, node.bits) == (address, self.bits)
+                    && node.lifetime.contains(self.epoch) =>
+            {
+                linked
+            }
             _ => {
                 let found = self.node_at(address);
                 self.nodes[from as usize].successors[usize::from(taken)] = found;
@@ -124,7 +135,7 @@ impl<'a> Graph<'a> {
         let whole = &self.blocks[node.block as usize];
         let code: Box<[u8]> = whole.code.get(..address.checked_sub(node.start)? as usize)?.into();
         let mut instructions = 0;
-        for instruction in Decoder::new(64, &code, DecoderOptions::NONE) {
+        for instruction in Decoder::new(node.bits.into(), &code, DecoderOptions::NONE) {
             instructions += (!instruction.is_invalid()).then_some(1)?;
         }
         Some(self.intern(Block { code, instructions, exit, ..*whole }))
@@ -134,7 +145,9 @@ impl<'a> Graph<'a> {
     fn add_node(&mut self, start: u64) -> u32 {
         let window = self.image.read(self.space, self.epoch, start, WINDOW);
         let (mut size, mut instructions, mut last, mut target) = (0, 0, Last::Straight, 0);
-        for instruction in Decoder::with_ip(64, &window.bytes, start, DecoderOptions::NONE) {
+        for instruction in
+            Decoder::with_ip(self.bits.into(), &window.bytes, start, DecoderOptions::NONE)
+        {
             if instruction.is_invalid() || last != Last::Straight {
                 break;
             }
@@ -150,15 +163,17 @@ impl<'a> Graph<'a> {
             last = Last::Jump;
         }
         let exit = match last {
-            Last::Straight | Last::Jump | Last::Branch | Last::NoCode => Exit::Direct,
+            Last::Straight | Last::Switch | Last::Jump | Last::Branch | Last::NoCode => {
+                Exit::Direct
+            }
             Last::Call | Last::ComputedCall => Exit::Call,
             Last::ComputedJump => Exit::Computed,
             Last::Return => Exit::Return,
             Last::Far => Exit::Kernel,
         };
         let (module, address, code) = (window.module, window.address, window.bytes[..size].into());
-        let block =
-            self.intern(Block { module, address, arch: Arch::X86_64, code, instructions, exit });
+        let arch = if self.bits == 64 { Arch::X86_64 } else { Arch::X86 };
+        let block = self.intern(Block { module, address, arch, code, instructions, exit });
         let relevant = if last == Last::NoCode { LONGEST_INSTRUCTION } else { size };
         let epochs = self.image.lifetime(
             self.space,
@@ -173,10 +188,11 @@ impl<'a> Graph<'a> {
             target,
             block,
             last,
+            bits: self.bits,
             lifetime,
             successors: [UNLINKED; 2],
         });
-        self.by_address.insert((self.space, start), id);
+        self.by_address.insert((self.space, self.bits, start), id);
         id
     }
 
@@ -197,6 +213,7 @@ fn ending(instruction: &Instruction) -> Last {
         FlowControl::IndirectCall if instruction.is_call_near_indirect() => Last::ComputedCall,
         FlowControl::Return if instruction.mnemonic() == Mnemonic::Ret => Last::Return,
         FlowControl::Interrupt if instruction.mnemonic() != Mnemonic::Int => Last::Straight,
+        FlowControl::Next if instruction.op0_register() == Register::CR3 => Last::Switch,
         FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => {
             Last::Straight
         }

@@ -17,12 +17,22 @@ pub struct Image {
 }
 
 /// The code at an address.
-pub(crate) struct Window {
+pub struct Window {
+    /// Its module.
     pub module: u32,
     /// The first byte's address in the module.
     pub address: u64,
     /// As far as they are known without a break.
     pub bytes: Vec<u8>,
+}
+
+/// Where a decoder gets code from.
+pub trait Code {
+    /// At most so many bytes from `start`.
+    fn read(&self, space: u32, epoch: u32, start: u64, most: usize) -> Window;
+    /// The epochs around `epoch` through which nothing in `range` changes. It is asked of all code
+    /// that is decoded.
+    fn lifetime(&self, space: u32, epoch: u32, range: Range<u64>) -> RangeInclusive<u32>;
 }
 
 impl Image {
@@ -40,6 +50,14 @@ impl Image {
             other => return Some(other),
         }
         None
+    }
+
+    /// All mappings with their bytes, in no order.
+    pub fn mappings(&self) -> impl Iterator<Item = (&Mapped, &[u8])> {
+        self.pages
+            .values()
+            .flatten()
+            .filter_map(|it| Some((it, &self.contents.get(&it.content)?[..])))
     }
 
     /// Each mapping that overlaps `range`, with the overlap and its bytes.
@@ -61,8 +79,10 @@ impl Image {
             (start < end).then(|| (mapped, start..end, &bytes[within]))
         })
     }
+}
 
-    pub(crate) fn read(&self, space: u32, epoch: u32, start: u64, most: usize) -> Window {
+impl Code for Image {
+    fn read(&self, space: u32, epoch: u32, start: u64, most: usize) -> Window {
         let mut window = Window { module: 0, address: start, bytes: vec![0; most] };
         let mut known = vec![false; most];
         let range = start..start.saturating_add(most as u64);
@@ -82,13 +102,7 @@ impl Image {
         window
     }
 
-    /// The epochs around `epoch` through which nothing in `range` changes.
-    pub(crate) fn lifetime(
-        &self,
-        space: u32,
-        epoch: u32,
-        range: Range<u64>,
-    ) -> RangeInclusive<u32> {
+    fn lifetime(&self, space: u32, epoch: u32, range: Range<u64>) -> RangeInclusive<u32> {
         let (mut first, mut last) = (0, u32::MAX);
         for (mapped, ..) in self.overlapping(space, range) {
             if mapped.epoch <= epoch {

@@ -9,11 +9,13 @@ mod count;
 mod decoder;
 mod edges;
 mod graph;
+pub mod hardware;
 mod image;
+pub mod joined;
 pub mod packet;
 mod replay;
 pub mod stretch;
 mod trace;
 
-pub use image::Image;
+pub use image::{Code, Image, Window};
 pub use trace::{Events, Trace};

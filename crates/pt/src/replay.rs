@@ -31,13 +31,17 @@ impl<'a> Player<'a> {
         let mut clock = Clock::new(stretch, self.timed);
         if visitor.wants_time() {
             clock.note(stretch.start_ns);
-            self.edges.decode(stretch, bytes, &mut clock);
+            match stretch.moment_ns[..] {
+                [] => self.edges.decode(stretch, bytes, &mut clock),
+                _ => clock.take_stored(),
+            }
             clock.note(stretch.end_ns);
         }
         visitor.stretch(Stretch { thread: stretch.thread, moments: &clock.moments });
         if after_loss {
             visitor.gap(Gap::Missing);
         }
+        stretch.gap.iter().for_each(|_| visitor.gap(stretch.gap()));
         if unpacked.is_none() {
             visitor.gap(Gap::Damaged);
         }
@@ -95,6 +99,16 @@ struct Clock<'a> {
 impl<'a> Clock<'a> {
     fn new(stretch: &'a Packets, timed: bool) -> Self {
         Self { stretch, timed, instructions: 0, waiting: VecDeque::new(), moments: Vec::new() }
+    }
+
+    fn take_stored(&mut self) {
+        let Packets { moment_instructions, moment_ns, .. } = self.stretch;
+        let mut start_ns = self.stretch.start_ns;
+        for (&instructions, &passed_ns) in moment_instructions.iter().zip(moment_ns) {
+            self.instructions = self.instructions.saturating_add(instructions);
+            start_ns = start_ns.saturating_add(passed_ns);
+            self.note(start_ns);
+        }
     }
 
     fn note(&mut self, time_ns: u64) {

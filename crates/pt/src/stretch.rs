@@ -9,8 +9,12 @@ pub const MAX_SIZE: usize = 4 << 20;
 
 /// Appends a sync point for a thread that is about to run the instruction at `address`.
 pub fn begin(ticks: u64, address: u64, out: &mut Vec<u8>) {
+    begin_in_mode(64, ticks, address, out);
+}
+
+pub(crate) fn begin_in_mode(bits: u8, ticks: u64, address: u64, out: &mut Vec<u8>) {
     let at = Packet::Fup(Address::whole(address));
-    for packet in [Packet::Psb, Packet::Tsc(ticks), Packet::Mode64, at, Packet::PsbEnd] {
+    for packet in [Packet::Psb, Packet::Tsc(ticks), Packet::Mode(bits), at, Packet::PsbEnd] {
         packet.write(out);
     }
 }

@@ -105,6 +105,18 @@ pub fn ptrace_obstacle(procfs: &Procfs, error: &io::Error) -> Obstacle {
     }
 }
 
+/// Why a running process may not be traced.
+pub fn attach_obstacle(procfs: &Procfs, pid: u32, error: &io::Error) -> Obstacle {
+    let is_ours = procfs.status_number(pid, "Uid") == Some(user_id());
+    match inspection_obstacle(procfs).filter(|_| is_ours) {
+        Some(obstacle) => obstacle,
+        None if error.kind() == io::ErrorKind::PermissionDenied && user_id() != 0 => {
+            process_obstacle(procfs, pid)
+        }
+        None => ptrace_obstacle(procfs, error),
+    }
+}
+
 /// Why the memory of our own user's processes may not be read, unless they are our descendants.
 pub fn inspection_obstacle(procfs: &Procfs) -> Option<Obstacle> {
     const CAP_SYS_PTRACE: u32 = 19;

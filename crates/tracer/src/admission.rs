@@ -72,7 +72,8 @@ pub fn check_program(procfs: &Procfs, word: &OsStr) -> Result<(), Reason> {
     check_sequences(&Root::default(), &program)
 }
 
-fn find_program(word: &OsStr) -> Option<PathBuf> {
+/// The file that a command's first word names.
+pub fn find_program(word: &OsStr) -> Option<PathBuf> {
     if word.as_bytes().contains(&b'/') {
         return Some(word.into());
     }

@@ -26,18 +26,19 @@ mod trigger;
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+pub use admission::{check_process, check_program, find_program};
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::Waker;
 pub use coreglass_memory::caches::Geometry;
 use coreglass_model::event::Ending;
-pub use engine::{Engine, Halt, HaltCause};
+pub use engine::{Engine, Halt, HaltCause, seize_all};
 use modules::Modules;
 pub use output::{Limits, Output};
 pub use reason::Reason;
 pub use registers::{Register, Registers};
 pub use run::{Options, trace};
 pub use translate::Mode;
-pub use trigger::Trigger;
+pub use trigger::{Trigger, unknown_function};
 
 /// What the engine and the servers of all address spaces have in common.
 struct Shared {

@@ -14,6 +14,7 @@ use coreglass_linux::system::{monotonic_ns, process_cpu_ns};
 use coreglass_model::event::{Event, Finish, Notice, Packets, Progress};
 use coreglass_model::recording::Writer;
 use coreglass_pt::stretch::Packer;
+use coreglass_pt::{Image, joined};
 use coreglass_symbols::describe::{Request, Worker};
 
 use crate::arena::Arena;
@@ -34,7 +35,7 @@ pub struct Limits {
     pub ring_size: Option<u64>,
 }
 
-type Stretch = (Packets, Vec<u8>);
+pub(crate) type Stretch = (Packets, Vec<u8>);
 
 /// Packets that are still in a thread's buffer, which it must leave alone until this is dropped.
 pub(crate) struct Loan {
@@ -114,6 +115,9 @@ struct Inner {
     packers: Mutex<Vec<JoinHandle<()>>>,
     rings: Mutex<Rings>,
     names: Mutex<Option<Worker>>,
+    /// Where there is no file: the code, which is needed to cut a stretch short.
+    image: Option<Mutex<Image>>,
+    ring_size: AtomicU64,
 }
 
 /// A recording that is being written. Any thread may use a clone of it.
@@ -160,7 +164,50 @@ impl Output {
             packers: packers.into(),
             rings: Mutex::default(),
             names,
+            image: None,
+            ring_size: limits.ring_size.unwrap_or(0).into(),
         })))
+    }
+
+    /// Keeps only code and each thread's last packets, in memory.
+    pub fn in_memory() -> Self {
+        let writer = Mutex::new(Err(io::Error::other("there is no file")));
+        let (queues, packers, rings, names, ring_size) = Default::default();
+        Self(Arc::new(Inner {
+            start_ns: monotonic_ns(),
+            limits: Limits { file_size: u64::MAX, ring_size: Some(0) },
+            store: Arc::new(Store { writer, size: Arc::default(), failed: false.into() }),
+            image: Some(Mutex::default()),
+            queues,
+            packers,
+            rings,
+            names,
+            ring_size,
+        }))
+    }
+
+    /// Makes every ring hold at least so many bytes.
+    pub fn widen_rings(&self, size: u64) {
+        self.0.ring_size.fetch_max(size, Ordering::Relaxed);
+    }
+
+    /// The last `size` bytes of a thread's ring and its `open` stretch, as one stream.
+    pub(crate) fn tail(&self, thread: u32, open: Option<Stretch>, size: usize) -> Vec<u8> {
+        let Some(image) = &self.0.image else { return Vec::new() };
+        let rings = lock(&self.0.rings);
+        let closed = rings.threads.get(&thread).into_iter().flat_map(|(_, ring)| ring.iter().rev());
+        let newest_first =
+            open.iter().chain(closed).map(|(header, packets)| (header.clone(), packets));
+        joined::tail(&*lock(image), newest_first, size)
+    }
+
+    pub(crate) fn empty_ring(&self, thread: u32) {
+        let mut rings = lock(&self.0.rings);
+        rings.size -= rings.threads.remove(&thread).map_or(0, |(size, _)| size);
+    }
+
+    pub(crate) fn is_in_memory(&self) -> bool {
+        self.0.image.is_some()
     }
 
     /// The time since the recording began.
@@ -171,7 +218,10 @@ impl Output {
     /// Adds an event.
     pub fn write(&self, event: impl Into<Event>) {
         let event = event.into();
-        self.0.store.with(|writer| writer.write(&event));
+        match &self.0.image {
+            Some(image) => drop(lock(image).take(event)),
+            None => self.0.store.with(|writer| writer.write(&event)),
+        }
     }
 
     /// Adds a warning that every report will carry.
@@ -180,9 +230,10 @@ impl Output {
     }
 
     pub(crate) fn packets(&self, header: Packets, mut packets: Vec<u8>, loan: Option<Loan>) {
-        let Some(ring_size) = self.0.limits.ring_size else {
+        if self.0.limits.ring_size.is_none() {
             return self.pack((header, packets), loan);
-        };
+        }
+        let ring_size = self.0.ring_size.load(Ordering::Relaxed);
         loan.into_iter().for_each(|loan| loan.arena.read(loan.range, &mut packets));
         lock(&self.0.rings).add((header, packets), ring_size);
     }

@@ -95,7 +95,7 @@ impl Registers {
     }
 
     /// Keeps the kernel from treating RAX as a system call's result.
-    pub(crate) fn forget_call(&mut self) {
+    pub fn forget_call(&mut self) {
         self.0.0[CALL_NUMBER] = u64::MAX;
     }
 

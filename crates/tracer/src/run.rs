@@ -1,7 +1,6 @@
 //! One trace from start to end: refusing or starting the target, and knowing when to let it go.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::AsFd;
 
 use coreglass_linux::procfs::Procfs;
@@ -208,25 +207,14 @@ impl Run<'_> {
                 Ok(Ok(())) => continue,
                 Ok(Err(_)) if Target::Processes(vec![pid]).is_gone(&self.procfs) => continue,
                 Ok(Err(error)) if named.contains(&pid) => {
-                    return Err(self.refused(self.obstacle(pid, &error)));
+                    return Err(self.refused(access::attach_obstacle(&self.procfs, pid, &error)));
                 }
-                Ok(Err(error)) => self.obstacle(pid, &error).cause,
+                Ok(Err(error)) => access::attach_obstacle(&self.procfs, pid, &error).cause,
                 Err(reason) => Reason::to_string(&reason),
             };
             self.output.notice(format!("gap: process {pid} ran untraced, because {cause}"));
         }
         Ok(())
-    }
-
-    fn obstacle(&self, pid: u32, error: &io::Error) -> Obstacle {
-        let is_ours = self.procfs.status_number(pid, "Uid") == Some(system::user_id());
-        match access::inspection_obstacle(&self.procfs).filter(|_| is_ours) {
-            Some(obstacle) => obstacle,
-            None if error.kind() == io::ErrorKind::PermissionDenied && system::user_id() != 0 => {
-                access::process_obstacle(&self.procfs, pid)
-            }
-            None => access::ptrace_obstacle(&self.procfs, error),
-        }
     }
 
     fn let_go(&mut self) -> Result<(), Error> {

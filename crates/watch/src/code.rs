@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -24,12 +24,31 @@ pub struct CodeFile {
     pub path: PathBuf,
     /// The vDSO has no file.
     contents: Result<File, Arc<Binary>>,
+    /// As it was when it was opened.
+    pub stamp: Option<Stamp>,
+}
+
+/// A file's device, inode, size and time of modification.
+pub type Stamp = (u64, u64, u64, i64, i64);
+
+fn stamp_of(file: &File) -> Option<Stamp> {
+    file.metadata().ok().map(|it| (it.dev(), it.ino(), it.size(), it.mtime(), it.mtime_nsec()))
 }
 
 impl CodeFile {
     pub fn new(Found { binary, file }: Found) -> Self {
         let path = undeleted(binary.path()).0.into();
-        Self { arch: binary.arch(), path, contents: file.ok_or(binary) }
+        Self {
+            arch: binary.arch(),
+            path,
+            stamp: file.as_ref().and_then(stamp_of),
+            contents: file.ok_or(binary),
+        }
+    }
+
+    /// `cp` writes a new program into the very file that held the old one.
+    pub fn is_unchanged(&self) -> bool {
+        self.contents.as_ref().ok().and_then(stamp_of) == self.stamp
     }
 
     /// For its symbols.

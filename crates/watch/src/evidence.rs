@@ -68,6 +68,9 @@ impl Evidence {
     /// ran. Gives how many samples are of code that could not be read or decoded.
     pub fn estimate(&self, scale: Scale, mut credit: impl FnMut(&Instruction, f64)) -> u64 {
         let code: &dyn Code = match &self.origin {
+            Origin::File(file) if !file.is_unchanged() => {
+                return self.tallies.values().map(|it| it.count).sum();
+            }
             Origin::File(file) => &**file,
             Origin::Memory(snapshot) => snapshot,
         };

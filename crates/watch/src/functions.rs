@@ -17,7 +17,7 @@ use crate::evidence::{Origin, Scale};
 use crate::interval::{Mix, MixSum, Row};
 use crate::names::Kinds;
 
-const GENERATED: &str = "[generated code]";
+pub const GENERATED: &str = "[generated code]";
 
 pub struct Function {
     pub name: String,

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::signals::{Request, Signals};
+use coreglass_linux::signals::{self, Request, Signals};
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{monotonic_ns, unix_ns};
 use coreglass_model::units::MILLISECOND;
@@ -115,6 +115,7 @@ impl Watch {
         let mut began_ns = monotonic_ns();
         let mut due_ns = began_ns + self.options.interval_ns;
         for number in 0..self.options.intervals.unwrap_or(u64::MAX) {
+            self.stream.take_attached().into_iter().for_each(|pid| processes.adopt(pid, began_ns));
             let ending = self.collect(&mut processes, viewer, due_ns)?;
             let now_ns = monotonic_ns();
             self.stream.look_for_newcomers();
@@ -159,6 +160,10 @@ impl Watch {
             if control == Control::Suspend {
                 viewer.set_suspended(true)?;
                 self.signals.suspend();
+                // `kill` continues a stopped job in the background, where the terminal is not ours.
+                if signals::is_end_pending() {
+                    return Ok(Some(Ending::Asked));
+                }
                 viewer.set_suspended(false)?;
             }
             let ending = match control {

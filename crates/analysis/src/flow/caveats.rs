@@ -9,6 +9,7 @@ use super::follow::Findings;
 pub fn method(tracing: &Tracing) -> String {
     let engine = match tracing.engine() {
         Engine::Software => "binary translation",
+        Engine::IntelPt => "Intel PT",
     };
     let kept = match tracing.kept() {
         Kept::Whole => "every instruction",

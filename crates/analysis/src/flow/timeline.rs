@@ -2,6 +2,7 @@
 
 use std::io;
 
+use coreglass_model::event::Engine;
 use coreglass_model::flow::{Flow, Moment};
 use coreglass_model::timeline::TimelineSink;
 use coreglass_model::units::{counted, duration};
@@ -49,6 +50,7 @@ impl<F: Flow> Traced<'_, '_, F> {
     fn explain_timeline(&mut self, limits: &SliceLimits, asked: Moment, census: &Census) {
         self.notes.push(match (limits.clock, self.tracing.timed) {
             (Clock::Instructions, _) => "the clock is each thread's own instructions, shown as nanoseconds, so threads do not line up",
+            (Clock::Wall, _) if self.tracing.engine() == Engine::IntelPt => "the clock is the CPU's, spread evenly over the instructions between its timing packets; --clock instructions is exact",
             (Clock::Wall, true) => "the clock is the time under tracing, which is not native time; --clock instructions is exact",
             (Clock::Wall, false) => "the clock is the time under tracing, spread evenly over the instructions between system calls; trace --timed measures each call, and --clock instructions is exact",
         }.into());

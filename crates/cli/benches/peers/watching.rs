@@ -66,12 +66,20 @@ pub fn accuracy(bench: &Bench) {
         };
         let exact = mix_by("trace --counts");
         let recorded = mix_by(&format!("record --sampler timer -F {rate_hz}"));
-        let watcher = format!(
-            "./coreglass watch --timer --json --by mnemonic -i 1000 -s {}",
-            1_000_000_000 / rate_hz
-        );
-        let line = bench.run(&(watched(&watcher, &format!("exec {command}")) + "; cat watched"));
-        let all = serde_json::from_str::<Value>(&line).unwrap()["all"].take();
+        // The machine's speed drifts, so the period is corrected until the count is about right.
+        let (mut period_ns, mut all) = (1e9 / rate_hz as f64, Value::Null);
+        for _ in 0..4 {
+            let watcher =
+                format!("./coreglass watch --timer --json --by mnemonic -i 1000 -s {period_ns:.0}");
+            let line =
+                bench.run(&(watched(&watcher, &format!("exec {command}")) + "; cat watched"));
+            all = serde_json::from_str::<Value>(&line).unwrap()["all"].take();
+            let excess = all["samples"].as_f64().unwrap() / SAMPLES;
+            if (0.9..1.1).contains(&excess) {
+                break;
+            }
+            period_ns *= excess;
+        }
         let errors = [serde_json::from_value(all["mix"].clone()).unwrap(), recorded]
             .map(|it| misassigned(&exact, &it));
         Bench::row(

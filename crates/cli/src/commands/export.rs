@@ -5,10 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use coreglass_analysis::{Clock, FlowError, Selection, SliceLimits, Timeline};
+use coreglass_analysis::{Clock, Filter, FlowError, Selection, SliceLimits, Timeline};
 use coreglass_model::event::Kept;
 use coreglass_model::flow::Moment;
 use coreglass_model::units::{counted, parse_duration};
+use coreglass_perf::export::{Copies, Loaded, perf_data};
+use coreglass_remote::bundle;
 use coreglass_render::{folded, perfetto};
 
 use super::DEFAULT_RECORDING;
@@ -23,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
+  coreglass export --to lldb -o bundle
   coreglass export --to folded | inferno-flamegraph > flame.svg";
 
 #[derive(Args)]
@@ -90,6 +93,10 @@ enum Format {
     Perfetto,
     /// Stacks with counts of samples or instructions, for flame graph tools and speedscope
     Folded,
+    /// A trace as a perf.data file with Intel PT, for perf script
+    Perf,
+    /// A trace as a bundle for LLDB's trace load, in the folder that -o names
+    Lldb,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -106,6 +113,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let filter = arguments.filters.to_filter()?;
     let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
+    if matches!(arguments.to, Format::Perf | Format::Lldb) {
+        return export_packets(arguments, input, filter);
+    }
     let (profile, image) = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
     let mut warnings = Vec::new();
@@ -125,7 +135,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 let traced = input.traced(&selection, tracing, &image);
                 warnings = traced.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
             }
-            (Format::Perfetto, Some(tracing)) => {
+            (_, Some(tracing)) => {
                 let (traced, writer) =
                     (input.traced(&selection, tracing, &image), perfetto::Writer::new(out));
                 let (writer, notes) = traced.timeline(limits, writer).map_err(plain)?;
@@ -136,7 +146,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 warnings = selection.warnings(true);
                 folded::write(&selection.folded(), out)?;
             }
-            (Format::Perfetto, None) => {
+            (_, None) => {
                 warnings = selection.warnings(true);
                 let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out));
                 input.for_each_event(|event| timeline.add(&event))?;
@@ -150,5 +160,31 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Ok(())
     })?;
     warnings.iter().for_each(|warning| terminal::say(warning));
+    Ok(())
+}
+
+fn export_packets(arguments: &Arguments, mut input: Input, filter: Filter) -> Result<()> {
+    let Some(path) =
+        arguments.output.as_deref().filter(|&path| path != "-" && filter.functions.is_empty())
+    else {
+        return Err(wrong_call("--to perf and --to lldb need -o, and cannot heed --function"));
+    };
+    let trace = input.exported(filter)?;
+    if arguments.to == Format::Lldb {
+        destination::write_folder(path, |folder| bundle::export(&trace, folder))?;
+    } else {
+        // perf reads code from files, by their paths.
+        let folder = std::path::absolute(path.with_added_extension("files"))?;
+        let mut copies = Copies::new(folder.clone());
+        let place = |file: &Loaded| {
+            if file.is_original {
+                Ok(file.path.clone().into())
+            } else {
+                Ok(folder.join(copies.place(file)?))
+            }
+        };
+        destination::write_private(path, |out| Ok(perf_data::write(&trace, place, out)?))?;
+    }
+    trace.warnings.iter().for_each(|warning| terminal::say(warning));
     Ok(())
 }

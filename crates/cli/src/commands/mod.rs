@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod export;
 pub mod record;
 pub mod report;
+pub mod serve;
 pub mod trace;
 pub mod watch;
 

@@ -6,9 +6,11 @@ use std::process::ExitCode;
 
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
+use coreglass_control::intel_pt::{self, Request, Unit};
+use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::units::{parse_duration, parse_size};
-use coreglass_session::Target;
+use coreglass_session::{Error, Obstacle, Target};
 use coreglass_tracer::{Geometry, Limits, Mode, Options, Trigger};
 
 use super::DEFAULT_RECORDING;
@@ -77,14 +79,33 @@ pub struct Arguments {
     /// Print no summary
     #[arg(short, long)]
     quiet: bool,
+    /// Whether each CPU or each thread has a buffer [default: cpu]
+    #[arg(long, help_heading = "Intel PT", value_enum, value_name = "OWNER")]
+    buffers: Option<BufferOwner>,
+    /// The size of each, rounded up to a power of two [default: 4M]
+    #[arg(long, help_heading = "Intel PT", value_name = "SIZE", value_parser = parse_size, conflicts_with_all = ["ring", "trigger"])]
+    buffer_size: Option<u64>,
+    /// Trace only this code, by the CPU's address filters; may be repeated
+    #[arg(long, help_heading = "Intel PT", value_name = "[FUNCTION][@FILE]", value_parser = NonEmptyStringValueParser::new())]
+    only: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Engine {
-    /// The best that this machine offers
+    /// Intel PT if it can be used and can do what is asked, and otherwise software
     Auto,
+    /// Intel PT
+    Pt,
     /// Binary translation, on any x86-64 machine
     Software,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum BufferOwner {
+    /// New threads are traced from their first instruction
+    Cpu,
+    /// A busy thread cannot push out the packets of another
+    Thread,
 }
 
 fn parse_ring(text: &str) -> Result<u64, String> {
@@ -128,25 +149,69 @@ impl Arguments {
         self.cache.or_else(own).unwrap_or_else(Geometry::usual)
     }
 
-    fn greeting(&self) -> Option<String> {
-        let has_pt = Sysfs::default().0.join("bus/event_source/devices/intel_pt").exists();
-        let why = if has_pt { "" } else { "there is no Intel PT here, so " };
-        let engine = match self.memory {
-            true => "tracing by translation: every access is simulated, so the target runs 5 to 25 times slower".into(),
-            false => format!(
-                "{why}tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
-            ),
+    /// Intel PT's unit, or why the translator is used; `None` if that was asked for.
+    fn unit(&self) -> Result<Unit, Option<Obstacle>> {
+        let translators = [
+            (self.counts, "--counts"),
+            (self.memory, "--memory"),
+            (self.slower_than.is_some(), "--slower-than"),
+        ];
+        match translators.into_iter().find(|it| it.0) {
+            _ if self.engine == Engine::Software => Err(None),
+            Some((_, flag)) => Err(Some(Obstacle::new(
+                format!("Intel PT cannot do {flag}"),
+                "use --engine software",
+            ))),
+            None => Unit::usable(&Sysfs::default(), &Procfs::default()).map_err(Some),
+        }
+    }
+
+    fn greeting(&self, unit: &Result<Unit, Option<Obstacle>>) -> Option<String> {
+        let engine = match unit {
+            Ok(_) => Some("tracing by Intel PT".into()),
+            Err(None) => None,
+            Err(_) if self.memory => Some("tracing by translation: every access is simulated, so the target runs 5 to 25 times slower".into()),
+            Err(Some(Obstacle { cause, .. })) => Some(format!(
+                "{cause}, so tracing by translation: counts are exact, but hot code runs 1.1 to 3 times slower, and start-up far slower"
+            )),
         };
         let open_ended = self.command.is_empty() && self.duration.is_none();
-        match (self.engine, open_ended) {
-            (Engine::Auto, true) => Some(format!("{engine}; press Ctrl-C to stop")),
-            (Engine::Auto, false) => Some(engine),
-            (Engine::Software, _) => open_ended.then(|| "tracing; press Ctrl-C to stop".into()),
+        if open_ended {
+            Some(format!("{}; press Ctrl-C to stop", engine.unwrap_or("tracing".into())))
+        } else {
+            engine
         }
     }
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {
-    Capture { output: &arguments.output, quiet: arguments.quiet, greeting: arguments.greeting() }
-        .run(|file, listener| coreglass_tracer::trace(&arguments.options(), file, listener))
+    let Arguments { buffers, buffer_size, only, .. } = arguments;
+    let request = Request {
+        per_thread: *buffers == Some(BufferOwner::Thread),
+        buffer_size: *buffer_size,
+        only: only.clone(),
+    };
+    let needs_pt = arguments.engine == Engine::Pt
+        || buffers.is_some()
+        || buffer_size.is_some()
+        || !only.is_empty();
+    let (options, unit) = (arguments.options(), arguments.unit());
+    let capture = Capture {
+        output: &arguments.output,
+        quiet: arguments.quiet,
+        greeting: arguments.greeting(&unit),
+    };
+    capture.run(|file, listener| match unit {
+        Ok(unit) => intel_pt::trace(unit, &options, &request, file, listener),
+        Err(why) if needs_pt => {
+            let obstacle = why.unwrap_or_else(|| {
+                Obstacle::new(
+                    "--only and the options for buffers need it",
+                    "leave out --engine software",
+                )
+            });
+            Err(Error::Blocked { action: "use Intel PT".into(), obstacle })
+        }
+        Err(_) => coreglass_tracer::trace(&options, file, listener),
+    })
 }

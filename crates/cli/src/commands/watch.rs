@@ -1,9 +1,9 @@
 //! `coreglass watch`, which is also all that a link named `processwatch` does.
 
 use std::io::{self, IsTerminal, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use coreglass_analysis::mix::Grouping;
 use coreglass_model::event::Arch;
@@ -11,10 +11,11 @@ use coreglass_model::units::{MILLISECOND, parse_duration};
 use coreglass_watch::names::process_watch::Field;
 use coreglass_watch::names::{Column, Scheme};
 use coreglass_watch::output::{Choice, Format, Printer};
-use coreglass_watch::prometheus::{Exporter, parse_address};
+use coreglass_watch::prometheus::Exporter;
 use coreglass_watch::screen::Screen;
 use coreglass_watch::{Ending, Options, Watch};
 
+use crate::address::{listen, parse_address};
 use crate::{terminal, wrong_call};
 
 const SHORTEST_INTERVAL_NS: u64 = 50 * MILLISECOND;
@@ -40,7 +41,7 @@ pub struct Arguments {
     /// Stop after this many intervals; 0 is never
     #[arg(short, long, value_name = "COUNT", value_parser = parse_number::<u64>)]
     num_intervals: Option<u64>,
-    /// Watch only these processes and their children, until they end
+    /// Watch only these processes and their children, until the named ones end
     #[arg(short, long, value_delimiter = ',', value_parser = parse_number::<std::num::NonZeroU32>)]
     pid: Vec<std::num::NonZeroU32>,
     /// Sample once in so many instructions, or on the timer nanoseconds [default: 251 Hz, less on many CPUs]
@@ -242,8 +243,6 @@ pub fn run(arguments: &Arguments, is_process_watch: bool) -> Result<()> {
         return list(arguments.scheme(format));
     }
     let choice = arguments.choice(format, is_process_watch)?;
-    let listen =
-        |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
     let listener = arguments.prometheus.map(listen).transpose()?;
     let watch = Watch::start(Options {
         pids: arguments.pid.iter().map(|pid| pid.get()).collect(),

@@ -179,6 +179,10 @@ pub mod aux {
 
 /// Offsets in a ring's first page, `perf_event_mmap_page`.
 pub mod control {
+    pub const CAPABILITIES: usize = 40;
+    /// `pmc_width`, `time_shift` and `time_mult`.
+    pub const TIME_SCALE: usize = 48;
+    pub const TIME_ZERO: usize = 64;
     pub const DATA_HEAD: usize = 1024;
     pub const DATA_TAIL: usize = 1032;
     pub const DATA_OFFSET: usize = 1040;

@@ -12,6 +12,7 @@ const FLAG_FD_CLOEXEC: libc::c_ulong = 1 << 3;
 const IOC_ENABLE: u32 = 0x2400;
 const IOC_DISABLE: u32 = 0x2401;
 const IOC_SET_OUTPUT: u32 = 0x2405;
+const IOC_SET_FILTER: u32 = 0x4008_2406;
 const IOC_ID: u32 = 0x8008_2407;
 
 /// Whose activity an event watches.
@@ -71,6 +72,14 @@ impl PerfEvent {
         self.command(IOC_SET_OUTPUT, owner as libc::c_ulong)
     }
 
+    /// Sets its address filters, in the kernel's syntax.
+    pub fn set_filter(&self, filters: &str) -> io::Result<()> {
+        let text = std::ffi::CString::new(filters)?;
+        // SAFETY: this request reads one string, which outlives the call.
+        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), IOC_SET_FILTER as _, text.as_ptr()) })
+            .map(drop)
+    }
+
     /// The id that its records carry.
     pub fn id(&self) -> io::Result<u64> {
         let mut id = 0u64;
@@ -91,6 +100,13 @@ impl PerfEvent {
     fn command(&self, request: u32, argument: libc::c_ulong) -> io::Result<()> {
         // SAFETY: the requests passed here take a plain number and touch no memory.
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, argument) }).map(drop)
+    }
+}
+
+/// A plain file can stand in for an event, with a test in the kernel's place.
+impl From<File> for PerfEvent {
+    fn from(file: File) -> Self {
+        Self(file)
     }
 }
 

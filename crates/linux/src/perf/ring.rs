@@ -1,13 +1,16 @@
 //! The buffer that the kernel writes an event's records into.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::PerfEvent;
-use super::abi::control::{AUX_HEAD, AUX_OFFSET, AUX_SIZE, AUX_TAIL, DATA_HEAD, DATA_TAIL};
+use super::abi::control::{
+    AUX_HEAD, AUX_OFFSET, AUX_SIZE, AUX_TAIL, CAPABILITIES, DATA_HEAD, DATA_TAIL, TIME_SCALE,
+    TIME_ZERO,
+};
 use super::abi::record::HEADER_SIZE;
 
 /// An event with its mapped ring. The kernel drops new records rather than overwrite unread ones.
@@ -30,13 +33,50 @@ impl Ring {
     }
 
     /// Adds an AUX area of `size` bytes, which must be a power of two and at least two pages.
-    pub fn with_aux(mut self, size: usize) -> io::Result<Self> {
+    pub fn with_aux(self, size: usize) -> io::Result<Self> {
+        self.add_aux(size, |options, descriptor| options.map_raw(descriptor))
+    }
+
+    /// Adds one that the hardware overwrites, for [`Self::copy_aux`]. A page is enough.
+    pub fn with_overwritten_aux(self, size: usize) -> io::Result<Self> {
+        self.add_aux(size, |options, descriptor| options.map_raw_read_only(descriptor))
+    }
+
+    fn add_aux(
+        mut self,
+        size: usize,
+        map: impl Fn(&MmapOptions, RawFd) -> io::Result<MmapRaw>,
+    ) -> io::Result<Self> {
         let offset = self.mapping.len() as u64;
         self.control(AUX_OFFSET).store(offset, Ordering::Release);
         self.control(AUX_SIZE).store(size as u64, Ordering::Release);
-        let descriptor = self.event.as_fd().as_raw_fd();
-        self.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(descriptor)?);
+        self.aux =
+            Some(map(MmapOptions::new().offset(offset).len(size), self.event.as_fd().as_raw_fd())?);
         Ok(self)
+    }
+
+    /// All that an overwritten AUX area holds, oldest byte first. Its events must be switched off.
+    pub fn copy_aux(&self) -> Vec<u8> {
+        let Some(aux) = &self.aux else { return Vec::new() };
+        let head = self.control(AUX_HEAD).load(Ordering::Acquire) as usize % aux.len();
+        // SAFETY: it is the whole area, which nothing writes to while the events are off.
+        let (newer, older) =
+            unsafe { std::slice::from_raw_parts(aux.as_ptr(), aux.len()) }.split_at(head);
+        // The head does not count its rounds, but the area starts as zeros.
+        let has_wrapped = older.iter().any(|&byte| byte != 0);
+        [if has_wrapped { older } else { &[] }, newer].concat()
+    }
+
+    /// The zero, multiplier and shift that turn the time-stamp counter into the records' times.
+    pub fn time_conversion(&self) -> Option<(u64, u32, u32)> {
+        const HAS_TIME_ZERO: u64 = 1 << 4;
+        let [capabilities, scale, zero] = [CAPABILITIES, TIME_SCALE, TIME_ZERO]
+            .map(|it| self.control(it).load(Ordering::Acquire));
+        (capabilities & HAS_TIME_ZERO != 0).then_some((
+            zero,
+            (scale >> 32) as u32,
+            (scale >> 16) as u16 as u32,
+        ))
     }
 
     /// The event that it belongs to.

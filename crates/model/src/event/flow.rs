@@ -5,6 +5,8 @@
 
 use prost::{Enumeration, Message};
 
+use crate::flow::Gap;
+
 /// The recording holds flow rather than samples.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Tracing {
@@ -25,6 +27,8 @@ pub struct Tracing {
 pub enum Engine {
     /// The binary translator.
     Software = 0,
+    /// The CPU, or whatever wrote a file of its packets.
+    IntelPt = 1,
 }
 
 /// How much of the flow a recording keeps.
@@ -75,6 +79,59 @@ pub struct Packets {
     /// The packets, as one zstd frame.
     #[prost(bytes, tag = 11)]
     pub packed: Vec<u8>,
+    /// Why something that ran just before it is unknown.
+    #[prost(enumeration = "Gap", optional, tag = 12)]
+    pub gap: Option<i32>,
+    /// Moments at which the time is known, each as the instructions since the one before. With
+    /// these, the packets' own time stamps are only for other tools.
+    #[prost(uint64, repeated, tag = 13)]
+    pub moment_instructions: Vec<u64>,
+    /// The same moments, each as the time since the one before.
+    #[prost(uint64, repeated, tag = 14)]
+    pub moment_ns: Vec<u64>,
+}
+
+/// The CPU that wrote a trace, and how its clocks relate. A number that is unknown is 0.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Processor {
+    /// As `/proc/cpuinfo` has it, if the CPU is Intel's.
+    #[prost(uint32, tag = 1)]
+    pub family: u32,
+    /// Likewise.
+    #[prost(uint32, tag = 2)]
+    pub model: u32,
+    /// Likewise.
+    #[prost(uint32, tag = 3)]
+    pub stepping: u32,
+    /// The kernel's nanoseconds are `time_zero + (ticks * time_multiplier >> time_shift)`.
+    #[prost(uint64, tag = 4)]
+    pub time_zero: u64,
+    /// See `time_zero`.
+    #[prost(uint32, tag = 5)]
+    pub time_multiplier: u32,
+    /// See `time_zero`.
+    #[prost(uint32, tag = 6)]
+    pub time_shift: u32,
+    /// The time-stamp counter ticks this often while the crystal ticks `crystal_ticks` times.
+    #[prost(uint32, tag = 7)]
+    pub counter_ticks: u32,
+    /// See `counter_ticks`.
+    #[prost(uint32, tag = 8)]
+    pub crystal_ticks: u32,
+    /// The time-stamp counter's ticks for each of the bus.
+    #[prost(uint32, tag = 9)]
+    pub nominal_ratio: u32,
+    /// An MTC packet comes when this bit of the crystal's count changes.
+    #[prost(uint32, tag = 10)]
+    pub mtc_period: u32,
+}
+
+impl Processor {
+    /// The kernel's time at a reading of the time-stamp counter.
+    pub fn time_ns(&self, ticks: u64) -> u64 {
+        let scaled = u128::from(ticks) * u128::from(self.time_multiplier);
+        self.time_zero.wrapping_add(scaled.wrapping_shr(self.time_shift) as u64)
+    }
 }
 
 /// How often a thread ran stretches of straight-line code since its last such event, by column.

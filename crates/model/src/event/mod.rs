@@ -13,7 +13,7 @@ mod run;
 mod sample;
 
 pub use code::{Arch, Code, Function, Module, ModuleKind, NameOrigin, SourceMap, Text};
-pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Tracing};
+pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Tracing};
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
     Topology, Touched, TouchedRegion, Traffic,
@@ -88,4 +88,5 @@ events! {
     25 => Simulated,
     26 => Touched,
     27 => Traffic,
+    28 => Processor,
 }

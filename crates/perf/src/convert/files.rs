@@ -190,7 +190,7 @@ impl Wanted<'_> {
             [] => binary.path().file_name() == path.file_name(),
             wanted => same_build(wanted, binary.build_id()),
         };
-        origin.supplied.iter().find(matches).cloned()
+        origin.bundled.get(self.identity).or_else(|| origin.supplied.iter().find(matches)).cloned()
     }
 
     /// `perf record` keeps a copy of each binary that it sampled.

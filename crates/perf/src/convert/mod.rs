@@ -3,6 +3,7 @@
 mod accesses;
 mod allocations;
 mod files;
+mod flow;
 mod jit;
 mod modules;
 mod output;
@@ -21,12 +22,13 @@ use coreglass_symbols::describe::Worker;
 use coreglass_symbols::elf::Binary;
 use coreglass_symbols::unwind::Unwinder;
 pub use files::{Found, Roots, find_mapped_file};
+pub use flow::{Buffers, Filter, Owner};
 use foldhash::HashMap;
 use modules::Modules;
 use output::Output;
 use tasks::Tasks;
 
-use crate::record::{Body, Record};
+use crate::record::{Body, FileIdentity, Record};
 
 /// Where records come from, which decides what else may be consulted.
 pub enum Origin {
@@ -46,6 +48,8 @@ pub struct FileOrigin {
     pub build_ids: HashMap<std::path::PathBuf, Vec<u8>>,
     /// Binaries that the user supplied.
     pub supplied: Vec<Arc<Binary>>,
+    /// Those that came with the file, each for just one identity.
+    pub bundled: HashMap<FileIdentity, Arc<Binary>>,
     /// Whether it names this host; `None` if it names none.
     pub same_host: Option<bool>,
     /// When it was last written.
@@ -89,6 +93,7 @@ pub struct Converter {
     describer: Worker,
     stack_needs: Vec<u64>,
     memory: Option<accesses::Memory>,
+    history: Option<flow::History>,
     /// The newest record's time.
     now_ns: u64,
 }
@@ -110,6 +115,7 @@ impl Converter {
             output: Output::new(start_ns),
             stack_needs: Vec::new(),
             memory: None,
+            history: None,
             now_ns: 0,
         })
     }

@@ -40,6 +40,10 @@ impl Output {
         self.start_ns = self.start_ns.or(Some(time_ns).filter(|&time_ns| time_ns > 0));
     }
 
+    pub fn start_ns(&self) -> u64 {
+        self.start_ns.unwrap_or(0)
+    }
+
     pub fn elapsed(&self, time_ns: u64) -> u64 {
         self.start_ns.map_or(0, |start_ns| time_ns.saturating_sub(start_ns))
     }
@@ -66,10 +70,16 @@ impl Output {
     pub fn frame(&mut self, module: &Module, address: u64, running: bool) -> (Frame, bool) {
         let frame = Frame { module: module.id, address };
         let new = self.described.insert((frame, running));
-        if new && self.announced.insert(module.id) {
-            self.push(module.clone());
+        if new {
+            self.announce(module);
         }
         (frame, new)
+    }
+
+    pub fn announce(&mut self, module: &Module) {
+        if self.announced.insert(module.id) {
+            self.push(module.clone());
+        }
     }
 
     /// The frame for a byte of a mapped file.

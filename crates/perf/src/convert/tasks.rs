@@ -127,6 +127,7 @@ impl Converter {
     fn start_thread(&mut self, TaskId { pid, tid }: TaskId, name: String) {
         self.tasks.last_thread_id += 1;
         let description = event::Thread { id: self.tasks.last_thread_id, pid, tid, name };
+        self.history.iter_mut().for_each(|it| it.add_thread(self.now_ns, description.clone()));
         let thread =
             Thread { description, announced: false, exited: false, wait: WaitState::default() };
         self.tasks.processes.entry(pid).or_default().known_threads += 1;
@@ -177,6 +178,7 @@ impl Converter {
                 ..Process::default()
             };
             self.replace_process(child.pid, process);
+            self.history.iter_mut().for_each(|it| it.new_space(child.pid, Some(parent.pid)));
         }
         self.start_thread(child, name);
     }
@@ -189,15 +191,18 @@ impl Converter {
         let root = live_root.flatten().unwrap_or_else(|| old.root.clone());
         let born = self.context.wall_time(self.now_ns).filter(|_| self.context.is_live());
         self.replace_process(task.pid, Process { root, born, ..Process::default() });
+        self.history.iter_mut().for_each(|it| it.new_space(task.pid, None));
         self.start_thread(task, name);
     }
 
     pub(super) fn rename(&mut self, task: TaskId, name: String) {
         let (thread, output) = self.thread(task);
         thread.description.name = name;
+        let description = thread.description.clone();
         if thread.announced {
-            output.push(thread.description.clone());
+            output.push(description.clone());
         }
+        self.history.iter_mut().for_each(|it| it.rename(&description));
     }
 
     pub(super) fn exit(&mut self, time_ns: u64, task: TaskId) {
@@ -256,6 +261,9 @@ impl Converter {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };
             }
         }
+        self.history
+            .iter_mut()
+            .for_each(|it| it.map(task.pid, time_ns, map.start..map.end, &region));
         Arc::make_mut(&mut process.regions).insert(map.start..map.end, region);
     }
 

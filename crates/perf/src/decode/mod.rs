@@ -1,5 +1,6 @@
 //! Decodes the kernel's records, whose layout depends on the event that wrote them.
 
+mod occupancy;
 mod sample;
 mod spe;
 
@@ -10,7 +11,7 @@ use coreglass_linux::perf::abi::{Attr, aux, flag, misc, record as kind, sample a
 use coreglass_model::bytes::Cursor;
 use coreglass_model::event::{Arch, LossCause};
 use foldhash::HashMap;
-use spe::Occupancy;
+pub use occupancy::Occupancy;
 pub use spe::Packets as SpePackets;
 
 use crate::record::{Body, FileIdentity, Map, Record};
@@ -41,7 +42,8 @@ pub struct Decoder {
     layout_of_id: HashMap<u64, usize>,
     /// Stands in for the time of records that have none.
     latest_ns: u64,
-    /// It is kept only where there is SPE.
+    shift_ns: u64,
+    /// It is kept only where there is a hardware trace.
     occupancy: Option<Occupancy>,
 }
 
@@ -53,6 +55,7 @@ impl Decoder {
             layouts: Vec::new(),
             layout_of_id: HashMap::default(),
             latest_ns: 0,
+            shift_ns: 0,
             occupancy: None,
         }
     }
@@ -60,6 +63,21 @@ impl Decoder {
     /// Readies it for [`Self::decode_spe`], from before the first record.
     pub fn expect_spe(&mut self) {
         self.occupancy.get_or_insert_default();
+    }
+
+    /// Readies it for [`Self::take_occupancy`], from before the first record.
+    pub fn expect_flow(&mut self) {
+        self.occupancy.get_or_insert_default().keeps_all = true;
+    }
+
+    /// Adds this to the times that records bear, with wrapping.
+    pub fn shift_times(&mut self, shift_ns: u64) {
+        self.shift_ns = shift_ns;
+    }
+
+    /// Who ran where, by all records so far.
+    pub fn take_occupancy(&mut self) -> Occupancy {
+        self.occupancy.take().unwrap_or_default()
     }
 
     /// Passes on SPE's records as samples. The kernel's records of their time must have been decoded.
@@ -105,10 +123,15 @@ impl Decoder {
         }
         let (event_id, layout) = self.layout(record_kind == kind::SAMPLE, fields.0)?;
         if record_kind == kind::SAMPLE {
-            return sample::decode(layout, self.arch, event_id, flags, fields).map(Decoded::Record);
+            let record = sample::decode(layout, self.arch, event_id, flags, fields)?;
+            return Some(Decoded::Record(Record {
+                time_ns: record.time_ns.wrapping_add(self.shift_ns),
+                ..record
+            }));
         }
         let mut record = Record { time_ns: self.latest_ns, pid: 0, tid: 0, body: Body::Exit };
         let cpu = read_trailer(&layout.attr, &mut fields, &mut record)?;
+        record.time_ns = record.time_ns.wrapping_add(self.shift_ns);
         if let (Some(occupancy), Some(cpu)) = (&mut self.occupancy, cpu) {
             match record_kind {
                 kind::AUX | kind::ITRACE_START => {

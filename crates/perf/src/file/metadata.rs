@@ -60,6 +60,8 @@ pub struct Metadata {
     clock: Option<Clock>,
     /// Arm's `MIDR_EL1`.
     cpu_id: Option<u64>,
+    /// As perf writes it.
+    pub cpu_name: String,
 }
 
 impl Default for Metadata {
@@ -78,6 +80,7 @@ impl Default for Metadata {
             spe_kind: None,
             clock: None,
             cpu_id: None,
+            cpu_name: String::new(),
         }
     }
 }
@@ -165,6 +168,7 @@ impl Metadata {
                 let id = text(&mut body)?;
                 self.cpu_id =
                     id.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+                self.cpu_name = id;
             }
             feature::NODES => self.nodes = numa::read_nodes(&mut body)?,
             feature::MEMORY_BLOCKS => self.placement = numa::read_blocks(&mut body)?,

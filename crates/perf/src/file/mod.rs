@@ -1,9 +1,10 @@
 //! Reads perf.data, in file or pipe mode, compressed or not.
 
-mod header;
+pub(crate) mod header;
+pub(crate) mod intel_pt;
 mod metadata;
 mod numa;
-mod stream;
+pub(crate) mod stream;
 
 use std::io::{self, BufReader, Read, Seek};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use coreglass_model::event::{Event, Finish, Notice, Session, Topology, WaitMetho
 use coreglass_model::units::counted;
 use coreglass_symbols::elf::Binary;
 use foldhash::HashSet;
+use intel_pt::IntelPt;
 use metadata::Metadata;
 use stream::{Ending, kind};
 
@@ -80,6 +82,7 @@ pub fn import(
         sources: HashSet::default(),
         unknown_records: 0,
         trace_bytes: 0,
+        intel_pt: None,
         has_accesses: false,
         write,
     };
@@ -107,6 +110,7 @@ struct Importer<'a> {
     sources: HashSet<u32>,
     unknown_records: u64,
     trace_bytes: u64,
+    intel_pt: Option<IntelPt>,
     has_accesses: bool,
     write: &'a mut dyn FnMut(&Event) -> io::Result<()>,
 }
@@ -132,6 +136,11 @@ impl Importer<'_> {
                 let ready = self.sorter.end_round();
                 self.convert(ready)?;
             }
+            kind::AUXTRACE_INFO if Cursor(body.0).u32() == Some(intel_pt::KIND) => {
+                self.intel_pt = Some(IntelPt::new(Cursor(body.0.get(8..).unwrap_or_default()))?);
+                self.metadata.decoder.expect_flow();
+                self.converter.iter_mut().for_each(Converter::expect_flow);
+            }
             kind::AUXTRACE_INFO => drop(self.metadata.read_trace_info(body)),
             kind::TIME_CONV => drop(self.metadata.read_clock(body)),
             kind::AUXTRACE => self.take_trace(body, attached)?,
@@ -150,6 +159,9 @@ impl Importer<'_> {
     }
 
     fn take_trace(&mut self, mut body: Cursor, attached: &mut dyn Read) -> io::Result<()> {
+        if let Some(intel_pt) = &mut self.intel_pt {
+            return intel_pt.add(body, attached);
+        }
         let mut bytes = Vec::new();
         if let Some(packets) = self.metadata.spe_packets(body) {
             attached.take(MAX_TRACE_PIECE).read_to_end(&mut bytes)?;
@@ -205,10 +217,12 @@ impl Importer<'_> {
                 .then(|| session.host == coreglass_linux::system::host_name()),
             written: self.options.written,
             monotonic,
+            ..FileOrigin::default()
         };
         (self.write)(&session.into())?;
         let mut converter =
             Converter::new(Origin::File(origin), Procfs::default(), metadata.decoder.arch)?;
+        self.intel_pt.iter().for_each(|_| converter.expect_flow());
         if metadata.has_memory() {
             let nodes = std::mem::take(&mut metadata.nodes);
             let placement = match &nodes[..] {
@@ -224,7 +238,17 @@ impl Importer<'_> {
     fn finish(mut self, flaw: Option<&str>) -> io::Result<()> {
         let rest = self.sorter.release_until(u64::MAX);
         self.convert(rest)?;
-        let converter = self.take_converter()?;
+        let mut converter = self.take_converter()?;
+        if let Some(intel_pt) = self.intel_pt.take() {
+            let Metadata { events, cpu_name, decoder, .. } = &mut self.metadata;
+            let buffers = intel_pt.finish(events.iter().map(|it| &it.0), cpu_name);
+            converter.convert_flow(
+                &buffers,
+                &decoder.take_occupancy(),
+                !self.sources.is_empty(),
+                self.write,
+            )?;
+        }
         let (time_ns, end_ns) = (converter.elapsed_ns(), converter.now_ns());
         let mut events = Vec::new();
         converter.finish(end_ns, |more| events.extend(more));

@@ -1,4 +1,4 @@
-//! Opens the planned events on a target, and describes what was running before they were.
+//! Opens the planned events on a target.
 
 use std::fs::File;
 use std::io;
@@ -6,11 +6,8 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use coreglass_linux::perf::abi::{Attr, flag};
 use coreglass_linux::perf::{self, Scope};
-use coreglass_linux::procfs::Procfs;
-use coreglass_linux::system::monotonic_ns;
 use coreglass_model::units::counted;
 use coreglass_perf::Decoder;
-use coreglass_perf::record::{Body, Record};
 use foldhash::HashSet;
 
 use super::descriptors::{Descriptors, Opening, Role};
@@ -136,39 +133,5 @@ impl Attacher<'_> {
 
     fn blocked(&self, obstacle: Obstacle) -> Error {
         Error::Blocked { action: format!("record {}", self.setting.target.name()), obstacle }
-    }
-}
-
-/// Records for the names, mappings and sleep of processes that are running already.
-///
-/// Call it once the context events run, so that nothing can fall between the two.
-pub fn describe_running(
-    procfs: &Procfs,
-    pids: &[u32],
-    off_cpu: bool,
-    mut push: impl FnMut(Record),
-) {
-    for &pid in pids {
-        let mut living = None;
-        for tid in procfs.threads(pid) {
-            let time_ns = monotonic_ns();
-            let Some(stat) = procfs.stat(tid).filter(|stat| stat.state != 'Z') else { continue };
-            living.get_or_insert(tid);
-            push(Record {
-                time_ns: 0,
-                pid,
-                tid,
-                body: Body::Name { name: stat.name, exec: false },
-            });
-            if off_cpu && stat.state != 'R' {
-                push(Record { time_ns, pid, tid, body: Body::SwitchOut { preempted: false } });
-            }
-        }
-        let (Some(tid), time_ns) = (living, monotonic_ns()) else { continue };
-        for mapping in
-            procfs.maps(tid).unwrap_or_default().into_iter().filter(|mapping| mapping.executable)
-        {
-            push(Record { time_ns, pid, tid, body: Body::Map(Box::new(mapping.into())) });
-        }
     }
 }

@@ -11,9 +11,8 @@ use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::LossCause;
 use coreglass_model::units::MILLISECOND;
 use coreglass_perf::record::{Body, Record};
-use coreglass_perf::{Decoded, Decoder, Sorter};
+use coreglass_perf::{Decoded, Decoder, Sorter, describe_running};
 
-use super::attach::describe_running;
 use super::descriptors::{Descriptors, Role};
 use super::duplicates::Duplicates;
 use super::spe::Spe;

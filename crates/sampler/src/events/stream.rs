@@ -63,6 +63,7 @@ pub struct Stream {
     /// Where it follows all of this user's processes, those that have the events.
     own: Option<HashSet<u32>>,
     fullness: f64,
+    attached: Vec<u32>,
 }
 
 impl Stream {
@@ -111,6 +112,7 @@ impl Stream {
             own: (*target == Target::Machine && scope != Scope::Machine).then(HashSet::default),
             sorter: Sorter::default(),
             fullness: 0.0,
+            attached: Vec::new(),
             manner,
             procfs,
             events,
@@ -145,6 +147,7 @@ impl Stream {
     }
 
     fn attach_process(&mut self, pid: u32) -> io::Result<()> {
+        self.attached.push(pid);
         let mut seen = HashSet::default();
         for _ in 0..MAX_PASSES {
             let mut threads = self.procfs.threads(pid);
@@ -222,6 +225,11 @@ impl Stream {
             self.fullness = self.fullness.max(waiting as f64 / ring.size() as f64);
         }
         self.sorter.release_until(complete_ns)
+    }
+
+    /// The processes that it has attached to one by one since the last call.
+    pub fn take_attached(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.attached)
     }
 
     /// How full the fullest ring has been since the last call, from 0 to 1.

@@ -176,6 +176,22 @@ impl Binary {
         bytes.unwrap_or_default()
     }
 
+    /// The whole file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The addresses of each segment of code, with where in the file it starts.
+    pub fn code_segments(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let code = self.segments.iter().filter(|it| it.executable);
+        code.map(|it| (it.address..it.address.saturating_add(it.size), it.in_file.start))
+    }
+
+    /// The address of a section that is loaded.
+    pub fn section_address(&self, name: &str) -> Option<u64> {
+        Some(self.section(name, false)?.0)
+    }
+
     /// The named function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<Symbol> {
         self.symbols.get_or_init(|| SymbolTable::of_functions(self)).find(address)

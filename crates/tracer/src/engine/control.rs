@@ -28,6 +28,10 @@ pub enum HaltCause {
     Breakpoint,
     /// It has run one instruction, or has entered a signal handler.
     Stepped,
+    /// This signal has come, which [`Engine::resume_with`] may pass on.
+    Signal(i32),
+    /// It is at the first instruction of a new program.
+    Exec,
 }
 
 /// What our caller wants of a thread.
@@ -41,9 +45,24 @@ pub(super) struct Orders {
     /// The address at which it was resumed, where a breakpoint does not halt it again.
     resumed_at: Option<u64>,
     untraced: bool,
+    /// The halt that is wanted is for a new program.
+    has_executed: bool,
+    /// It has halted for a signal, at this translated address.
+    signal_at: Option<u64>,
+    /// It has halted while job control had it stopped.
+    is_suspended: bool,
 }
 
 impl Orders {
+    /// For a thread that a debugger is to hear of before it runs, if it `is_wanted` at all.
+    pub fn at_birth(is_wanted: bool) -> Self {
+        Self { halt: is_wanted, untraced: true, ..Self::default() }
+    }
+
+    pub fn after_exec(self) -> Self {
+        Self { halt: true, has_executed: true, untraced: self.untraced, ..Self::default() }
+    }
+
     pub fn note_stop(&mut self, at_gate: bool) {
         self.came_to_gate = at_gate;
     }
@@ -57,7 +76,7 @@ impl Orders {
         if self.stepping.is_some_and(moved) {
             Some(HaltCause::Stepped)
         } else {
-            self.halt.then_some(HaltCause::Asked)
+            self.halt.then_some(if self.has_executed { HaltCause::Exec } else { HaltCause::Asked })
         }
     }
 
@@ -68,6 +87,40 @@ impl Orders {
 }
 
 impl Engine {
+    /// Serves a debugger of one process. Its threads halt when they are new, after `exec` and for
+    /// each signal, and start with tracing off. Other processes are let go.
+    pub fn debug(&mut self, pid: u32) {
+        self.debugged = Some(pid);
+    }
+
+    /// The process of a thread that is traced.
+    pub fn process_of(&self, tid: u32) -> Option<u32> {
+        Some(self.threads.get(&tid)?.pid)
+    }
+
+    /// The end of a halted thread's trace, from a sync point. The output must be in memory.
+    pub fn history(&self, tid: u32, size: usize) -> io::Result<Vec<u8>> {
+        self.check_halted(tid)?;
+        Ok(self.server_of(tid).map(|server| server.space().history(tid, size)).unwrap_or_default())
+    }
+
+    /// Drops a halted thread's trace so far.
+    pub fn forget_history(&mut self, tid: u32) -> io::Result<()> {
+        self.check_halted(tid)?;
+        self.server_of(tid).iter().for_each(|server| server.space().forget_history(tid));
+        Ok(())
+    }
+
+    /// The caller has written to `range` in the memory of `tid`, which may have held code.
+    pub fn note_write(&mut self, tid: u32, range: std::ops::Range<u64>) {
+        self.server_of(tid).iter().for_each(|server| server.space().forget_code(range.clone()));
+    }
+
+    /// Why the first process that was let go early was.
+    pub fn first_reason(&self) -> Option<&crate::Reason> {
+        self.first_reason.as_ref()
+    }
+
     /// The threads that are traced.
     pub fn threads(&self) -> Vec<u32> {
         self.threads.keys().copied().collect()
@@ -110,26 +163,60 @@ impl Engine {
 
     /// Lets a halted thread run.
     pub fn resume(&mut self, tid: u32) -> io::Result<()> {
-        self.release(tid, false)
+        self.resume_with(tid, false, 0)
     }
 
     /// Lets a halted thread run one instruction.
     pub fn step(&mut self, tid: u32) -> io::Result<()> {
-        self.release(tid, true)
+        self.resume_with(tid, true, 0)
     }
 
-    fn release(&mut self, tid: u32, single: bool) -> io::Result<()> {
+    /// Does either, and delivers `signal` unless it is 0 or the thread has not halted for one.
+    pub fn resume_with(&mut self, tid: u32, single: bool, signal: i32) -> io::Result<()> {
         let address = self.registers(tid)?.rip();
         let orders = &mut self.threads.get_mut(&tid).ok_or_else(not_traced)?.orders;
         (orders.resumed_at, orders.stepping) = (Some(address), single.then_some(address));
-        self.go_on(tid);
-        Ok(())
+        match (orders.signal_at.take(), std::mem::take(&mut orders.is_suspended)) {
+            (Some(translated), _) if signal != 0 => self.deliver(tid, signal, translated, address),
+            (_, true) => {
+                self.set_doing(tid, Doing::Suspended);
+                Tracee(tid).listen()
+            }
+            _ => {
+                self.go_on(tid);
+                Ok(())
+            }
+        }
     }
 
     fn order(&mut self, tid: u32, change: impl FnOnce(&mut Orders)) -> io::Result<()> {
         let thread = self.threads.get_mut(&tid).ok_or_else(not_traced)?;
         change(&mut thread.orders);
-        if matches!(thread.doing, Doing::Translated) { Tracee(tid).interrupt() } else { Ok(()) }
+        match thread.doing {
+            Doing::Translated | Doing::Suspended => Tracee(tid).interrupt(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Halts a thread that has its original registers, if a debugger wants to hear of the signal.
+    pub(super) fn halts_for_signal(&mut self, tid: u32, signal: i32, translated: u64) -> bool {
+        let halts =
+            self.debugged.is_some() && self.debugged == self.process_of(tid) && !self.leaving;
+        if halts {
+            self.halted(tid, HaltCause::Signal(signal));
+            self.threads.entry(tid).and_modify(|thread| thread.orders.signal_at = Some(translated));
+        }
+        halts
+    }
+
+    /// The same for one that job control has stopped, if it is wanted to halt.
+    pub(super) fn halts_suspended(&mut self, tid: u32) -> bool {
+        let halts = self.threads[&tid].orders.halt;
+        if halts {
+            self.halted(tid, HaltCause::Asked);
+            self.threads.entry(tid).and_modify(|thread| thread.orders.is_suspended = true);
+        }
+        halts
     }
 
     fn check_halted(&self, tid: u32) -> io::Result<()> {

@@ -10,6 +10,7 @@ use coreglass_linux::ptrace::Tracee;
 use coreglass_linux::{memory, signals};
 use coreglass_model::event::{self, Ending};
 
+use super::control::Orders;
 use super::{Doing, Engine, Phase, Realm, Thread};
 use crate::calls::Call;
 use crate::jit_names;
@@ -31,7 +32,7 @@ const CRASHES: [i32; 8] = [
 const REAPING_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Seizes every thread of a process that runs user code, and gives their ids.
-fn seize_all(procfs: &Procfs, pid: u32) -> io::Result<BTreeSet<u32>> {
+pub fn seize_all(procfs: &Procfs, pid: u32) -> io::Result<BTreeSet<u32>> {
     let (done, working) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         // Seizing waits for a thread that is in `exec`, which waits until we have reaped the others.
@@ -97,6 +98,13 @@ impl Engine {
         self.realms_made
     }
 
+    /// For a realm that has no thread yet.
+    fn leave_unless_debugged(&mut self, realm: u32, pid: u32) {
+        if self.debugged.is_some_and(|debugged| debugged != pid) {
+            self.realms.entry(realm).and_modify(|realm| realm.phase = Phase::Leaving);
+        }
+    }
+
     fn forked_realm(&mut self, parent: u32) -> u32 {
         let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
         let id = self.new_realm(Some(SystemTime::now()));
@@ -115,7 +123,7 @@ impl Engine {
             signal: None,
             entered_at: 0,
             starved_since: None,
-            orders: Default::default(),
+            orders: self.debugged.map(|it| Orders::at_birth(it == pid)).unwrap_or_default(),
         };
         self.threads.entry(tid).insert_entry(thread).into_mut()
     }
@@ -155,6 +163,9 @@ impl Engine {
         let kinship = call.map(|call| call.kinship(&peek)).unwrap_or_default();
         let realm = if kinship.memory { realm } else { self.forked_realm(tid) };
         let pid = if kinship.process { pid } else { child };
+        if !kinship.memory {
+            self.leave_unless_debugged(realm, pid);
+        }
         self.add(child, pid, realm, Doing::AboutToStop).borrows = kinship.borrows;
         let outcome = match self.strays.remove(&child) {
             Some((stop, _)) => self.stopped(child, stop),
@@ -175,6 +186,8 @@ impl Engine {
             self.remove(tid);
         }
         let realm = self.new_realm(Some(SystemTime::now()));
+        self.leave_unless_debugged(realm, pid);
+        let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
         self.add(pid, pid, realm, Doing::AboutToStop).orders = orders;
         self.stop_again(pid, 0)
     }

@@ -20,6 +20,7 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{Stop, Tracee};
 use coreglass_linux::system::Waker;
 use coreglass_model::units::counted;
+pub use family::seize_all;
 use foldhash::HashMap;
 
 use crate::calls::Call;
@@ -98,6 +99,8 @@ pub struct Engine {
     /// New threads that have stopped before their parents have told us of them.
     strays: HashMap<u32, (Stop, Instant)>,
     leaving: bool,
+    /// The one process that a debugger wants.
+    debugged: Option<u32>,
     has_traced: bool,
     /// Why the first process that was let go early was.
     first_reason: Option<Reason>,
@@ -139,6 +142,7 @@ impl Engine {
             threads_recorded: 0,
             strays,
             leaving: false,
+            debugged: None,
             has_traced: false,
             first_reason: None,
             halts,

@@ -96,12 +96,16 @@ impl Engine {
             }
             Stop::Signal(signal) => {
                 tracee.set_registers(registers.0)?;
-                self.deliver(tid, signal, stopped_with.rip(), registers.rip())?;
+                if !self.halts_for_signal(tid, signal, stopped_with.rip()) {
+                    self.deliver(tid, signal, stopped_with.rip(), registers.rip())?;
+                }
             }
             Stop::JobControl if self.realms[&realm].phase != Phase::Leaving => {
                 tracee.set_registers(registers.0)?;
-                tracee.listen()?;
-                self.set_doing(tid, Doing::Suspended);
+                if !self.halts_suspended(tid) {
+                    tracee.listen()?;
+                    self.set_doing(tid, Doing::Suspended);
+                }
             }
             _ => return self.proceed(tid, registers),
         }
@@ -110,7 +114,13 @@ impl Engine {
     }
 
     /// The kernel builds the handler's frame from the original registers.
-    fn deliver(&mut self, tid: u32, signal: i32, translated_rip: u64, rip: u64) -> io::Result<()> {
+    pub(super) fn deliver(
+        &mut self,
+        tid: u32,
+        signal: i32,
+        translated_rip: u64,
+        rip: u64,
+    ) -> io::Result<()> {
         let mut fault = None;
         if NAME_INSTRUCTION.contains(&signal) || NAME_DATA.contains(&signal) {
             let mut details = Tracee(tid).signal_details()?;

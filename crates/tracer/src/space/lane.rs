@@ -228,6 +228,21 @@ impl Lane {
         self.tracing = false;
     }
 
+    /// The last `size` bytes of a stopped thread's packets.
+    pub fn history(&self, size: usize) -> Vec<u8> {
+        let Ledger::Log(log) = &self.ledger else { return Vec::new() };
+        let end = |was: Whereabouts| was.call_ticks.is_none().then_some(was.address);
+        self.output.tail(self.thread, self.outside.and_then(|was| log.open_stretch(end(was))), size)
+    }
+
+    /// Drops all packets of a thread that is stopped or gone.
+    pub fn forget_history(&mut self, cache: &Cache) {
+        self.finish(cache);
+        if let Ledger::Log(log) = &mut self.ledger {
+            log.forget();
+        }
+    }
+
     /// Sends on what has waited since before `older_than_ns`. The thread may be running.
     pub fn flush(&mut self, cache: &Cache, older_than_ns: u64) {
         match &mut self.ledger {

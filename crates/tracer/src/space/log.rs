@@ -14,7 +14,7 @@ use coreglass_pt::packet::{Address, Packet, TSC_MASK};
 use coreglass_pt::stretch;
 
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
-use crate::output::{Loan, Output};
+use crate::output::{Loan, Output, Stretch};
 use crate::translate::{Path, StepKind};
 
 /// A stretch is closed at the next chance once it holds this much.
@@ -173,6 +173,20 @@ impl Log {
             self.add(&[Packet::Overflow]);
         }
         self.add(&[Packet::Tsc(time_stamp()), Packet::Enable(Address::whole(to))]);
+    }
+
+    /// The stretch of a stopped thread so far, as if it ended at `address` or else in a system call.
+    pub fn open_stretch(&self, address: Option<u64>) -> Option<Stretch> {
+        let mut packets = Some(self.open.clone()).filter(|open| !open.is_empty())?;
+        Packet::Tsc(time_stamp()).write(&mut packets);
+        address.is_none().then(|| Packet::Disable(Address::SUPPRESSED).write(&mut packets));
+        Some((Packets { end_address: address, ..self.header.clone() }, packets))
+    }
+
+    /// Makes the next start that of a new trace, with no gap before it.
+    pub fn forget(&mut self) {
+        self.header.sequence = 0;
+        self.output.empty_ring(self.header.thread);
     }
 
     /// Ends the trace, where it is.

@@ -145,7 +145,10 @@ impl Space {
         self.translator.watch.forget(tid);
         self.drain_accesses();
         let Some(mut lane) = self.lanes.remove(&tid) else { return };
-        lane.finish(&self.translator.cache);
+        match self.shared.output.is_in_memory() {
+            true => lane.forget_history(&self.translator.cache),
+            false => lane.finish(&self.translator.cache),
+        }
         self.translator.feed.iter_mut().for_each(|feed| feed.end(lane.thread));
         if self.arena.clear_lane(lane.offset).is_ok() {
             self.spare_lanes.push(lane.offset);
@@ -383,6 +386,23 @@ impl Space {
         let breakpoints = &mut self.translator.breakpoints;
         if if set { breakpoints.insert(address) } else { breakpoints.remove(&address) } {
             self.translator.cache.retire(address..address.saturating_add(1));
+        }
+    }
+
+    /// See [`Lane::history`].
+    pub fn history(&self, tid: u32, size: usize) -> Vec<u8> {
+        self.lanes.get(&tid).map(|lane| lane.history(size)).unwrap_or_default()
+    }
+
+    /// See [`Lane::forget_history`].
+    pub fn forget_history(&mut self, tid: u32) {
+        self.lanes.entry(tid).and_modify(|lane| lane.forget_history(&self.translator.cache));
+    }
+
+    /// Something outside the process has written to `range`.
+    pub fn forget_code(&mut self, range: std::ops::Range<u64>) {
+        if self.translator.code.overlaps(&range) {
+            self.translator.forget(range);
         }
     }
 

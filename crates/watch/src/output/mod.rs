@@ -6,8 +6,10 @@ mod table;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
-use coreglass_linux::system::{News, news_of};
+use coreglass_linux::signals::is_end_pending;
+use coreglass_linux::system::{News, news_of, wait_writable};
 use coreglass_model::units::{counted, percent};
 
 use crate::interval::{Interval, Row, ranked};
@@ -97,10 +99,19 @@ impl Printer {
     }
 }
 
+/// Our signals are blocked, so a reader that has stalled must not keep us in a write.
 fn print(bytes: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    out.write_all(bytes)?;
-    out.flush()
+    for piece in bytes.chunks(2048) {
+        while !wait_writable(out.as_fd(), Duration::from_millis(200)) {
+            if is_end_pending() {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+        }
+        out.write_all(piece)?;
+        out.flush()?;
+    }
+    Ok(())
 }
 
 impl Viewer for Printer {

@@ -8,7 +8,7 @@ use coreglass_perf::convert::{Roots, find_mapped_file};
 use coreglass_perf::record::{FileIdentity, Map};
 use foldhash::HashMap;
 
-use crate::code::CodeFile;
+use crate::code::{CodeFile, Stamp};
 
 /// Mapped code.
 pub struct Mapped {
@@ -23,9 +23,13 @@ impl Mapped {
     }
 }
 
-/// Each with whether it has been asked for since the last sweep.
 #[derive(Default)]
-pub struct Files(HashMap<FileIdentity, (Rc<CodeFile>, bool)>);
+pub struct Files {
+    /// Those with a build id, which alone is sure to mean the same file to another process.
+    by_identity: HashMap<FileIdentity, Option<Stamp>>,
+    /// Each with whether it has been asked for since the last sweep.
+    open: HashMap<Option<Stamp>, (Rc<CodeFile>, bool)>,
+}
 
 impl Files {
     /// The file and the offset in it of `address`, for the first of `relatives`.
@@ -37,7 +41,8 @@ impl Files {
         address: u64,
     ) -> Option<(Rc<CodeFile>, u64)> {
         let open = || {
-            if let Some((file, is_wanted)) = self.0.get_mut(&map.file) {
+            let known = self.by_identity.get(&map.file).and_then(|stamp| self.open.get_mut(stamp));
+            if let Some((file, is_wanted)) = known.filter(|it| it.0.is_unchanged()) {
                 *is_wanted = true;
                 return Some(file.clone());
             }
@@ -48,19 +53,18 @@ impl Files {
             let root = has_file.then(|| roots.next().unwrap_or_default())?;
             let found =
                 find_mapped_file(procfs, (*time_ns, *relatives.first()?, map), &root).ok()?;
-            let file = Rc::new(CodeFile::new(found));
-            // Only a build id is sure to mean the same file to another process.
-            if !map.file.build_id.is_empty() {
-                self.0.insert(map.file.clone(), (file.clone(), true));
-            }
-            Some(file)
+            let file = CodeFile::new(found);
+            self.by_identity
+                .extend((!map.file.build_id.is_empty()).then(|| (map.file.clone(), file.stamp)));
+            Some(self.open.entry(file.stamp).or_insert((Rc::new(file), true)).0.clone())
         };
         Some((file.get_or_init(open).clone()?, (address - map.start).checked_add(map.offset)?))
     }
 
     /// Closes those that are out of use, as an open file keeps its container's file system mounted.
     pub fn sweep(&mut self) {
-        self.0
+        self.open
             .retain(|_, (file, is_wanted)| std::mem::take(is_wanted) || Rc::strong_count(file) > 1);
+        self.by_identity.retain(|_, stamp| self.open.contains_key(stamp));
     }
 }

@@ -72,15 +72,19 @@ impl Processes {
                     generating
                         .extend(self.take_sample(time_ns, (pid, tid), &sample).then_some(pid));
                 }
-                Body::Fork { parent_pid, .. } if pid == tid && pid != 0 => {
-                    let serial = self.next_serial();
-                    let child =
-                        self.known(parent_pid, parent_pid, time_ns).forked(serial, pid, time_ns);
+                Body::Fork { parent_pid, parent_tid } if pid == tid && pid != 0 => {
+                    let (serial, procfs) = (self.next_serial(), self.procfs.clone());
+                    let child = self.known(parent_pid, time_ns).forked(
+                        &procfs,
+                        parent_tid,
+                        (serial, pid),
+                        time_ns,
+                    );
                     self.replace(child);
                 }
                 Body::Name { name, exec: true } if pid != 0 => {
                     let serial = self.next_serial();
-                    let process = self.known(pid, tid, time_ns).executed(serial, name, time_ns);
+                    let process = self.known(pid, time_ns).executed(serial, name, time_ns);
                     self.replace(process);
                 }
                 Body::Lost { count, .. } => {
@@ -115,14 +119,21 @@ impl Processes {
         }
     }
 
+    /// Where the kernel is not sampled, a process that runs only there would never be heard of.
+    pub fn adopt(&mut self, pid: u32, now_ns: u64) {
+        if !self.sees_kernel {
+            self.known(pid, now_ns);
+        }
+    }
+
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
     }
 
-    fn known(&mut self, pid: u32, tid: u32, time_ns: u64) -> &mut Process {
+    fn known(&mut self, pid: u32, time_ns: u64) -> &mut Process {
         let serial = self.next_serial();
-        let load = || Process::load(&self.procfs, serial, (pid, tid), time_ns);
+        let load = || Process::load(&self.procfs, serial, pid, time_ns);
         let process = self.by_pid.entry(pid).or_insert_with(load);
         process.active_ns = time_ns;
         process
@@ -144,7 +155,7 @@ impl Processes {
 
     /// Gives whether it is the first that waits for its process's generated code to be read.
     fn take_sample(&mut self, time_ns: u64, (pid, tid): (u32, u32), sample: &RawSample) -> bool {
-        self.known(pid, tid, time_ns);
+        self.known(pid, time_ns);
         let relatives = self.relatives(pid, tid);
         let Some(process) = self.by_pid.get_mut(&pid) else { return false };
         if process.row.service.is_empty() {
@@ -177,12 +188,15 @@ impl Processes {
         let scale = Scale { measure, unit: (weight / count.max(1) as f64).max(1.0) };
         let mut rows = std::mem::take(&mut self.finished);
         for process in self.by_pid.values_mut() {
-            if !self.sees_kernel {
-                process.count_kernel_time(&self.procfs);
+            if !self.sees_kernel && process.count_kernel_time(&self.procfs) {
+                process.active_ns = process.active_ns.max(now_ns.saturating_sub(IDLE_NS / 2));
             }
             rows.extend(process.take_row());
         }
         for row in &mut rows {
+            if row.service.is_empty() {
+                row.service = services::of_cgroup(&self.procfs.cgroup(row.pid).unwrap_or_default());
+            }
             let mut mix = MixSum::default();
             for evidence in &row.evidence {
                 row.undecoded_samples += evidence.estimate(scale, |instruction, count| {

@@ -21,7 +21,7 @@ pub struct Process {
     pub row: Row,
     pub parent: u32,
     pub active_ns: u64,
-    /// Records were lost, of which some may have been its mappings.
+    /// It has mappings that no record has told us of.
     pub is_stale: bool,
     /// Shared with its parent until either maps more.
     space: Rc<AddressSpace<Rc<Mapped>>>,
@@ -34,21 +34,30 @@ pub struct Process {
 
 impl Process {
     /// One that was running before we looked.
-    pub fn load(procfs: &Procfs, serial: u64, (pid, tid): (u32, u32), time_ns: u64) -> Self {
+    pub fn load(procfs: &Procfs, serial: u64, pid: u32, time_ns: u64) -> Self {
         let stat = procfs.process_stat(pid);
         let name = stat.as_ref().map_or(UNKNOWN.into(), |stat| stat.name.clone());
-        let mut process = Self {
+        Self {
             row: Row { serial, pid, name, ..Row::default() },
             parent: stat.as_ref().map_or(0, |stat| stat.parent),
             system_ns: stat.map(|stat| stat.system_ns),
             active_ns: time_ns,
+            is_stale: true,
             ..Self::default()
-        };
-        process.read_maps(procfs, tid);
-        process
+        }
     }
 
-    pub fn forked(&self, serial: u64, pid: u32, time_ns: u64) -> Self {
+    /// `tid` is the thread that has forked.
+    pub fn forked(
+        &mut self,
+        procfs: &Procfs,
+        tid: u32,
+        (serial, pid): (u64, u32),
+        time_ns: u64,
+    ) -> Self {
+        if self.is_stale {
+            self.read_maps(procfs, tid);
+        }
         Self {
             row: Row { serial, pid, name: self.row.name.clone(), ..Row::default() },
             parent: self.row.pid,
@@ -141,12 +150,13 @@ impl Process {
             .for_each(|(address, weight, exact)| all[index].add(address, weight, exact));
     }
 
-    /// For where the kernel may not be sampled.
-    pub fn count_kernel_time(&mut self, procfs: &Procfs) {
+    /// For where the kernel may not be sampled. Gives whether the process is still there.
+    pub fn count_kernel_time(&mut self, procfs: &Procfs) -> bool {
         let now_ns = procfs.process_stat(self.row.pid).map(|stat| stat.system_ns);
         self.row.kernel_ns +=
             now_ns.zip(self.system_ns).map_or(0, |(now, then)| now.saturating_sub(then));
         self.system_ns = now_ns;
+        now_ns.is_some()
     }
 
     /// What it has done since the last time, if anything.

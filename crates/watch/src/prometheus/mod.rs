@@ -4,7 +4,7 @@ mod counters;
 mod server;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use coreglass_linux::procfs::Procfs;
@@ -13,18 +13,6 @@ use counters::Counters;
 use crate::interval::Interval;
 use crate::output::Choice;
 use crate::{Manner, Viewer};
-
-/// Reads `9464`, `:9464` or `HOST:9464`. Without a host it is the loopback address.
-pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let text = text.trim();
-    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
-        return Ok((Ipv4Addr::LOCALHOST, port).into());
-    }
-    let found = text.to_socket_addrs().ok().and_then(|all| all.min());
-    found.ok_or_else(|| {
-        "write a port, or an address and a port, such as 9464 or 0.0.0.0:9464".into()
-    })
-}
 
 /// Adds up intervals, for a server on another thread.
 pub struct Exporter {

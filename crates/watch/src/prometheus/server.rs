@@ -1,11 +1,14 @@
 //! As much of HTTP as a scrape needs. No client can hold it up for long, or make it grow.
 
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Weak};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-const WORKERS: usize = 4;
+/// A connection is closed once so many newer ones have come.
+const MOST_CLIENTS: usize = 16;
 const MAX_REQUEST: usize = 8 << 10;
 const TIME_ALLOWED: Duration = Duration::from_secs(5);
 
@@ -13,23 +16,26 @@ pub fn start(
     listener: TcpListener,
     page: impl Fn() -> Arc<str> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let shared = Arc::new((listener, page));
-    for (listener_and_page, _) in std::iter::repeat(shared).zip(0..WORKERS) {
-        std::thread::Builder::new().name("metrics".into()).spawn(move || {
-            let (listener, page) = &*listener_and_page;
-            for client in listener.incoming() {
-                match client {
-                    // What goes wrong with one client is that client's concern.
-                    Ok(client) => drop(serve(client, page)),
-                    Err(_) => std::thread::sleep(Duration::from_millis(100)),
-                }
+    let (page, mut clients) = (Arc::new(page), VecDeque::new());
+    let mut take = move |client: TcpStream| {
+        let oldest = (clients.len() == MOST_CLIENTS).then(|| clients.pop_front()).flatten();
+        oldest.and_then(|it: Weak<TcpStream>| it.upgrade()).map(|it| it.shutdown(Shutdown::Both));
+        let (client, page) = (Arc::new(client), page.clone());
+        clients.push_back(Arc::downgrade(&client));
+        // What goes wrong with one client is that client's concern.
+        Builder::new().spawn(move || serve(&client, &*page))
+    };
+    let accept = move || {
+        for client in listener.incoming() {
+            if client.and_then(&mut take).is_err() {
+                std::thread::sleep(Duration::from_millis(100));
             }
-        })?;
-    }
-    Ok(())
+        }
+    };
+    Builder::new().name("metrics".into()).spawn(accept).map(drop)
 }
 
-fn serve(mut client: TcpStream, page: impl Fn() -> Arc<str>) -> io::Result<()> {
+fn serve(mut client: &TcpStream, page: impl Fn() -> Arc<str>) -> io::Result<()> {
     let deadline = Instant::now() + TIME_ALLOWED;
     let left =
         || deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut).map(Some);

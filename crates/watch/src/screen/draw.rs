@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use coreglass_model::text::printable;
-use coreglass_model::units::{counted, duration, percent};
+use coreglass_model::units::{counted, percent};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
@@ -12,6 +12,7 @@ use ratatui::widgets::{Block, Borders, Cell, Clear, Paragraph, Row, Table, Table
 
 use super::sheet::{Field, Sheet};
 use super::state::{Prompt, State, row_of};
+use crate::functions::GENERATED;
 use crate::interval::Interval;
 use crate::names::Column;
 
@@ -45,7 +46,7 @@ The other columns are estimated percent of the decoded user instructions.";
 pub fn all(frame: &mut Frame, state: &mut State) {
     let sheet = state.sheet();
     let area = frame.area();
-    let notes = notes(state);
+    let notes = notes(state, sheet.as_ref());
     let rows_of = |note: &String| note.chars().count().div_ceil(usize::from(area.width.max(1)));
     let is_roomy = area.height >= ROOMY_HEIGHT;
     let notes_height =
@@ -86,9 +87,7 @@ fn heading(state: &State) -> Vec<Line<'static>> {
         _ => format!(" PAUSED, {back} back ").reversed(),
     }));
     first.push(format!(" {}, {}", state.manner.subject, state.manner.method).into());
-    let amount = |it: &Rc<Interval>| {
-        format!("; {} in {}", counted(it.all.samples, "sample"), duration(it.duration_ns))
-    };
+    let amount = |it: &Rc<Interval>| format!(" from {}", counted(it.all.samples, "sample"));
     let scheme = Span::styled(state.scheme.title(), coloured(state, Color::Cyan).bold());
     let second = match &state.detail {
         Some(detail) => vec![
@@ -108,10 +107,42 @@ fn heading(state: &State) -> Vec<Line<'static>> {
     vec![first.into(), second.into()]
 }
 
-fn notes(state: &State) -> Vec<String> {
+fn notes(state: &State, sheet: Option<&Sheet>) -> Vec<String> {
     let lost = state.history().last().map(|it| it.lost).filter(|&lost| lost > 0);
     let lost = lost.map(|lost| format!("the kernel dropped {}", counted(lost, "record")));
-    lost.into_iter().chain(state.manner.notices.clone()).collect()
+    let functions = sheet.filter(|_| state.detail.is_some()).and_then(|sheet| {
+        match &*sheet.lines[state.cursor].name {
+            _ if sheet.lines[0].values[2].is_none() => {
+                Some("it ran no user code in this interval; [ steps back".into())
+            }
+            GENERATED => {
+                Some("to name this code, have its compiler write /tmp/perf-PID.map".into())
+            }
+            name => (state.cursor > 0).then(|| printable(name).into_owned()),
+        }
+    });
+    functions.into_iter().chain(lost).chain(state.manner.notices.clone()).collect()
+}
+
+/// A function's name without template arguments, and cut from the left if it is still too long.
+fn shortened(name: &str, width: usize) -> String {
+    let mut depth = 0;
+    let is_outside = |it: &char| {
+        let before = depth;
+        depth = (depth + i32::from(*it == '<') - i32::from(*it == '>')).max(0);
+        before.min(depth) == 0
+    };
+    let fits = |text: &str| text.chars().count() <= width;
+    let bare: String = if fits(name) || name.starts_with('<') {
+        name.into()
+    } else {
+        name.chars().filter(is_outside).collect()
+    };
+    if fits(&bare) {
+        bare
+    } else {
+        ['…'].into_iter().chain(bare.chars().skip(bare.chars().count() + 1 - width)).collect()
+    }
 }
 
 fn key_line(state: &State, width: u16) -> Line<'static> {
@@ -188,9 +219,10 @@ fn table(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
         align(index, format!("{arrow}{}", field.heading(of_functions)).into())
     };
     let row = |(number, line): (usize, &super::sheet::Line)| {
-        let cell = |&(index, _): &(usize, usize)| {
+        let cell = |&(index, width): &(usize, usize)| {
             let text = match (sheet.fields[index], line.values[index]) {
                 (Field::Pid, _) => printable(&line.owner).into_owned().into(),
+                (Field::Name, _) if of_functions => shortened(&printable(&line.name), width).into(),
                 (Field::Name, _) => printable(&line.name).into_owned().into(),
                 (_, None) => "-".dim(),
                 (_, Some(..0.0005)) => "·".dim(),
@@ -209,7 +241,11 @@ fn table(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
     let widths = visible.iter().map(|&(_, width)| Constraint::Length(width as u16));
     let table = Table::new(sheet.lines.iter().enumerate().map(row), widths)
         .header(Row::new(visible.iter().map(head)).bold().underlined())
-        .row_highlight_style(Style::new().reversed());
+        .row_highlight_style(if state.is_selection_idle {
+            Style::new()
+        } else {
+            Style::new().reversed()
+        });
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(state.cursor));
     if visible.last().is_some_and(|it| it.0 + 1 < sheet.fields.len()) {
         frame.render_widget(
@@ -260,10 +296,10 @@ fn history(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
     };
     let fields = [Field::Amount].into_iter().chain(groups.into_iter().map(|it| it.0));
     let lines = Vec::from_iter(fields.take(HISTORY_HEIGHT.into()).map(line));
-    let service = if latest.serial == 0 {
-        String::new()
-    } else {
-        format!(" ({}, in {})", latest.pid, latest.service)
+    let service = match (latest.serial, &*latest.service) {
+        (0, _) => String::new(),
+        (_, "/") => format!(" ({})", latest.pid),
+        (_, service) => format!(" ({}, in {service})", latest.pid),
     };
     let title = format!("─ History of {}{} ", printable(&latest.name), printable(&service));
     frame.render_widget(

@@ -63,7 +63,9 @@ impl Sheet {
         groups: Vec<Column>,
         filter: &str,
     ) -> Self {
-        let undecoded = (interval.all.undecoded_samples > 0).then_some(Column::Undecoded);
+        let undecoded = (interval.all.undecoded_samples > 0
+            && !groups.contains(&Column::Undecoded))
+        .then_some(Column::Undecoded);
         let shares = [Column::Kernel].into_iter().chain(undecoded).chain(groups).map(Field::Share);
         let fields =
             Vec::from_iter([Field::Pid, Field::Name, Field::Amount].into_iter().chain(shares));

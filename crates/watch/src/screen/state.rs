@@ -55,6 +55,7 @@ pub struct State {
     /// The selected line, and in the list of processes whose it is.
     pub cursor: usize,
     pub selected: u64,
+    pub is_selection_idle: bool,
     /// The serial numbers and fields of the last sheet.
     shown: (Vec<u64>, Vec<Field>),
     kinds: Kinds,
@@ -78,6 +79,7 @@ impl State {
             detail: None,
             cursor: 0,
             selected: 0,
+            is_selection_idle: false,
             shown: Default::default(),
             kinds: Kinds::default(),
         }
@@ -97,10 +99,19 @@ impl State {
         history.iter().take(history.len() - back).cloned().collect()
     }
 
+    /// Of the last whole interval, in 80 columns.
     pub fn last_table(&self) -> String {
-        let columns = self.choice.columns.clone().filter(|_| self.scheme == self.choice.scheme);
-        let choice = Choice { scheme: self.scheme, columns };
-        self.live.back().map(|interval| plain_table(interval, &choice)).unwrap_or_default()
+        let Some(interval) = self.live.iter().rev().take(2).max_by_key(|it| it.duration_ns) else {
+            return String::new();
+        };
+        let groups = self.groups(std::slice::from_ref(interval)).into_iter().take(3);
+        plain_table(
+            interval,
+            &Choice {
+                scheme: self.scheme,
+                columns: Some(groups.chain([Column::Kernel]).collect()),
+            },
+        )
     }
 
     /// Ranked over the whole history, so that they keep their places.
@@ -121,7 +132,9 @@ impl State {
                 }
                 ranked(sums).into_iter().map(|(name, _)| Column::Group(name)).collect()
             });
-        groups.retain(|it| matches!(*it, Column::Group(name) if matches(&self.column_filter, [name, heading(name)])));
+        groups.retain(|it| {
+            *it != Column::Kernel && matches(&self.column_filter, [it.name(), heading(it.name())])
+        });
         groups
     }
 
@@ -151,8 +164,13 @@ impl State {
         }
         sheet.sort(self.sort, self.is_reversed);
         self.shown = (sheet.lines.iter().map(|line| line.serial).collect(), sheet.fields.clone());
+        // A process that is missing from an interval stays selected, for when it comes back.
         let followed = self.shown.0.iter().position(|&it| it == self.selected);
-        self.move_to(followed.filter(|_| self.detail.is_none()).unwrap_or(self.cursor));
+        self.is_selection_idle = followed.is_none() && self.detail.is_none();
+        self.cursor = followed
+            .filter(|_| self.detail.is_none())
+            .unwrap_or(self.cursor)
+            .min(sheet.lines.len() - 1);
         Some(sheet)
     }
 

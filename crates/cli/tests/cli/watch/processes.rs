@@ -71,7 +71,7 @@ fn an_ordinary_user_sees_their_own_processes_and_why_not_the_rest() {
         need!(Scratch::ordinary_user().ok_or("it takes a user with no other processes".to_owned()));
     let lab = Lab::with(&["loops"]);
     let script =
-        "./loops fma 60000 > /dev/null & echo $!; dd if=/dev/zero of=/dev/null bs=4k 2>&- & echo $!
+        "./loops fma 60000 > /dev/null & echo $!; dd if=/dev/zero of=/dev/null bs=64M 2>&- & echo $!
         exec ./coreglass watch --timer --json -i 0.5";
     let mut watcher = Running::start(&mut lab.shell_as(Some(user), script));
     let pids = [watcher.line(), watcher.line()];
@@ -93,4 +93,14 @@ fn an_ordinary_user_sees_their_own_processes_and_why_not_the_rest() {
     first.assert_share("loops", VECTOR, 0.8);
     let later = later.unwrap();
     assert!(first.sum("dd", "kernel_ns") + later.sum("dd", "kernel_ns") > 0.0, "{later:?}");
+}
+
+#[test]
+fn a_program_that_is_overwritten_is_not_taken_for_the_new_one() {
+    let lab = Lab::with(&["loops", "threads"]);
+    let watched = lab.watch("", "./loops fma 300; cp threads loops; sleep 0.1");
+    assert!(
+        watched.sum("loops", "undecoded_samples") > 0.8 * watched.sum("loops", "samples"),
+        "{watched:?}"
+    );
 }

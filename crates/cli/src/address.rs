@@ -1,0 +1,21 @@
+//! Addresses to listen on, as people type them.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+
+use anyhow::{Context, Result};
+
+/// Reads `9464`, `:9464` or `HOST:9464`. Without a host it is the loopback address.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min());
+    found.ok_or_else(|| {
+        "write a port, or an address and a port, such as 9464 or 0.0.0.0:9464".into()
+    })
+}
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
+}

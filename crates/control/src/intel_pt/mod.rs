@@ -1,0 +1,12 @@
+//! Capture by Intel PT, through perf events.
+
+mod buffers;
+mod capture;
+mod request;
+mod streams;
+mod unit;
+
+pub(crate) use buffers::Hardware;
+pub use capture::trace;
+pub use request::Request;
+pub use unit::{Timing, Unit};
