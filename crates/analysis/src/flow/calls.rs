@@ -1,5 +1,6 @@
 //! How long each function's calls took.
 
+use coreglass_model::event::Engine;
 use coreglass_model::flow::Moment;
 use coreglass_model::table::{Cell, Column, Table};
 use foldhash::HashMap;
@@ -104,7 +105,9 @@ impl<'a> Measure<'a> for Calls {
     }
 }
 
-pub fn table(mut functions: Vec<(Name, Lengths)>, timed: bool, method: String) -> Table {
+/// `clock` is the engine that took the times, if calls have any.
+pub fn table(mut functions: Vec<(Name, Lengths)>, clock: Option<Engine>, method: String) -> Table {
+    let timed = clock.is_some();
     let total = |lengths: &Lengths| {
         lengths.total.map(|total| if timed { total.time_ns } else { total.instructions })
     };
@@ -153,10 +156,11 @@ pub fn table(mut functions: Vec<(Name, Lengths)>, timed: bool, method: String) -
         view: "calls",
         title: "Calls".into(),
         method,
-        unit: match (measured, timed) {
+        unit: match (measured, clock) {
             (false, _) => "how many",
-            (true, false) => "instructions a call",
-            (true, true) => "time a call under tracing, which is not native time",
+            (true, None) => "instructions a call",
+            (true, Some(Engine::IntelPt)) => "time a call",
+            (true, Some(Engine::Software)) => "time a call under tracing, which is not native time",
         }
         .into(),
         columns: columns.collect(),

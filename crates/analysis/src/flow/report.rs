@@ -314,7 +314,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                 .map(|(name, calls)| (name, Lengths::only(calls)));
             return Ok(calls::table(
                 rows.collect(),
-                false,
+                None,
                 "lengths are not measured with --counts".into(),
             ));
         }
@@ -328,7 +328,8 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         if !timed {
             method += "; trace --timed adds times";
         }
-        Ok(calls::table(functions.into_iter().collect(), timed, method))
+        let clock = timed.then(|| self.tracing.engine());
+        Ok(calls::table(functions.into_iter().collect(), clock, method))
     }
 
     fn callers(&mut self) -> Result<Table, FlowError> {

@@ -4,10 +4,13 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use coreglass_control::intel_pt::Unit;
+use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::table::{Cell, Column, Table};
+use coreglass_model::units::counted;
 use coreglass_render::{json::write_value, text};
-use coreglass_sampler::doctor::{Capability, Diagnosis, diagnose};
+use coreglass_sampler::doctor::{self, Capability, Diagnosis};
 use coreglass_sampler::event_list::{self, Listed};
 use serde_json::{Value, json};
 
@@ -27,6 +30,17 @@ pub struct Arguments {
 enum Format {
     Text,
     Json,
+}
+
+fn diagnose() -> Diagnosis {
+    let mut diagnosis = doctor::diagnose();
+    let unit = Unit::usable(&Sysfs::default(), &Procfs::default());
+    diagnosis.capabilities.push(Capability {
+        name: "intel-pt",
+        purpose: "trace at nearly full speed; translation needs no hardware",
+        status: unit.map(|unit| counted(unit.filter_count() as u64, "address filter")),
+    });
+    diagnosis
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {

@@ -7,6 +7,8 @@
 mod access;
 mod attach;
 mod bad_input;
+#[cfg(target_arch = "x86_64")]
+mod debuggers;
 mod endings;
 mod exports;
 mod format_versions;

@@ -57,8 +57,13 @@ impl Occupancy {
 
     /// It goes by the ends of turns, because a trace starts again just before a turn's first record.
     pub fn on_cpu(&self, cpu: u32, time_ns: u64) -> Option<Task> {
+        self.turn_at(cpu, time_ns).map(|(_, task)| task)
+    }
+
+    /// The same, with the number of the turn.
+    pub fn turn_at(&self, cpu: u32, time_ns: u64) -> Option<(usize, Task)> {
         let Turns { ended, current } = self.cpus.get(&cpu)?;
-        let turn = ended.get(ended.partition_point(|&(end_ns, _)| end_ns < time_ns));
-        turn.map(|&(_, task)| task).or(*current)
+        let turn = ended.partition_point(|&(end_ns, _)| end_ns < time_ns);
+        Some((turn, ended.get(turn).map(|&(_, task)| task).or(*current)?))
     }
 }

@@ -1,5 +1,6 @@
 //! Writes a trace as the perf.data file that `perf record --per-thread -e intel_pt//u` would.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -10,10 +11,13 @@ use super::elf::put;
 use super::{Exported, Loaded, stream};
 use crate::file::header::MAGIC;
 use crate::file::intel_pt::{KIND, word};
+use crate::file::metadata::feature;
 use crate::file::stream::kind;
 
 /// Any number serves that no fixed PMU has.
 const PMU: u64 = 8;
+/// perf adds events of its own as it decodes, and then needs every record to say which it is of.
+const EVENT_ID: u64 = 1;
 const TSC_BIT: u64 = 1 << 10;
 const NO_RETURN_COMPRESSION_BIT: u64 = 1 << 11;
 const HEADER_SIZE: u64 = 104;
@@ -38,7 +42,7 @@ fn write_side(
     put(&mut body, &[&ids, fields].concat());
     body.extend(text.iter().flat_map(|text| text.iter().take(4095).chain(&[0])));
     body.resize(body.len().next_multiple_of(8), 0);
-    put(&mut body, &[ids[0], ids[1], (time_ns, 8)]);
+    put(&mut body, &[ids[0], ids[1], (time_ns, 8), (EVENT_ID, 8)]);
     write_record(out, kind, flags, &body)
 }
 
@@ -73,21 +77,11 @@ pub fn write(
             let at = if exec == 0 { bytes.len() } else { 0 };
             bytes.splice(at..at, own);
         }
+        // The child of a `vfork` has its parent's code under an id of its own.
+        let owners = BTreeMap::from_iter(process.threads.iter().map(|it| (it.0.pid, &it.0)));
         for file in &process.files {
             let path = place(file)?.into_os_string().into_encoded_bytes();
-            for (range, offset) in file.binary.code_segments() {
-                let (start, slack) = (range.start.wrapping_add(file.bias), offset % PAGE);
-                let size = (range.end - range.start + slack).next_multiple_of(PAGE);
-                let fields = [(start.wrapping_sub(slack), 8), (size, 8), (offset - slack, 8)];
-                write_side(
-                    &mut bytes,
-                    (record::MMAP, misc::USER),
-                    first,
-                    time_ns,
-                    &fields,
-                    Some(&path),
-                )?;
-            }
+            owners.values().try_for_each(|it| write_maps(&mut bytes, it, time_ns, file, &path))?;
         }
         records.push((time_ns, bytes));
     }
@@ -96,10 +90,43 @@ pub fn write(
     // The header has the size of the data, and the output may be a pipe.
     let mut counter = Counter(0);
     write_streams(trace, &mut counter)?;
-    out.write_all(&header((head.len() + records.len()) as u64 + counter.0))?;
+    let data_size = (head.len() + records.len()) as u64 + counter.0;
+    let header = header(data_size);
+    out.write_all(&header)?;
     out.write_all(&head)?;
     write_streams(trace, out)?;
-    out.write_all(&records)
+    out.write_all(&records)?;
+    write_host(out, header.len() as u64 + data_size)
+}
+
+fn write_maps(
+    out: &mut dyn Write,
+    thread: &Thread,
+    time_ns: u64,
+    file: &Loaded,
+    path: &[u8],
+) -> io::Result<()> {
+    let build_id = Some(file.binary.build_id()).filter(|it| it.len() <= 20).unwrap_or_default();
+    let flags = misc::USER | if build_id.is_empty() { 0 } else { misc::MMAP_BUILD_ID };
+    for (range, offset) in file.binary.code_segments() {
+        let (start, slack) = (range.start.wrapping_add(file.bias), offset % PAGE);
+        let size = (range.end - range.start + slack).next_multiple_of(PAGE);
+        let mut fields = vec![(start.wrapping_sub(slack), 8), (size, 8), (offset - slack, 8)];
+        fields.push((build_id.len() as u64, 4));
+        fields.extend((0..20).map(|at| (build_id.get(at).copied().unwrap_or(0).into(), 1)));
+        // Readable and executable, and private.
+fields.extend([(5, 4), (2, 4)]);
+        write_side(out, (record::MMAP2, flags), thread, time_ns, &fields, Some(path))?;
+    }
+    Ok(())
+}
+
+/// A file with no build id is trusted only on the host that a perf.data file names.
+fn write_host(out: &mut dyn Write, offset: u64) -> io::Result<()> {
+    let (mut name, mut bytes) = (coreglass_linux::system::host_name().into_bytes(), Vec::new());
+    name.resize((name.len() + 1).next_multiple_of(64), 0);
+    put(&mut bytes, &[(offset + 16, 8), (4 + name.len() as u64, 8), (name.len() as u64, 4)]);
+    out.write_all(&[bytes, name].concat())
 }
 
 struct Counter(u64);
@@ -121,21 +148,23 @@ fn header(data_size: u64) -> Vec<u8> {
         size: size_of::<Attr>() as u32,
         config: TSC_BIT | NO_RETURN_COMPRESSION_BIT,
         period: 1,
-        sample_type: sample::IP | sample::TID | sample::TIME,
+        sample_type: sample::IP | sample::TID | sample::TIME | sample::IDENTIFIER,
         flags: flag::SAMPLE_ID_ALL
             | flag::EXCLUDE_KERNEL
             | flag::EXCLUDE_HV
             | flag::MMAP
+| flag::MMAP2
             | flag::COMM,
         ..Attr::default()
     };
     let (entry_size, mut out) = (size_of::<Attr>() as u64 + 16, MAGIC.to_vec());
     let ids_at = HEADER_SIZE + entry_size;
     let words =
-        [HEADER_SIZE, entry_size, HEADER_SIZE, entry_size, ids_at + 8, data_size, 0, 0, 0, 0, 0, 0];
+        [HEADER_SIZE, entry_size, HEADER_SIZE, entry_size, ids_at + 8, data_size, 0, 0];
     put(&mut out, &words.map(|word| (word, 8)));
+    put(&mut out, &[1 << feature::HOST, 0, 0, 0].map(|word| (word, 8)));
     out.extend(bytemuck::bytes_of(&attr));
-    put(&mut out, &[(ids_at, 8), (8, 8), (1, 8)]);
+    put(&mut out, &[(ids_at, 8), (8, 8), (EVENT_ID, 8)]);
     out
 }
 

@@ -2,7 +2,7 @@
 
 pub(crate) mod header;
 pub(crate) mod intel_pt;
-mod metadata;
+pub(crate) mod metadata;
 mod numa;
 pub(crate) mod stream;
 

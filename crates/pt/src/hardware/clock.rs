@@ -19,8 +19,11 @@ pub struct Clock {
     /// The crystal's count at `base`, and how many of its bits are known.
     crystal: Option<(u32, u32)>,
     ticks_a_cycle: u64,
-    /// The cycles since the last MTC, unless some may be missing.
-    cycles: Option<u64>,
+    /// A known time and the cycles since, unless some may be missing. They give the core's speed.
+    measure: Option<(u64, u64)>,
+    /// The ticks of whole MTC periods that the next CYC spans; `None` if this period has had one.
+    spanned: Option<u64>,
+    has_crystal: bool,
     /// Whether it has had cycles, which come with nearly every packet.
     pub is_fine: bool,
 }
@@ -35,11 +38,18 @@ impl Clock {
         Some(self.base?.wrapping_add(self.since >> FRACTION))
     }
 
-    pub fn read(&mut self, low: u64) {
+    /// A reading outside a sync point may come after a pause in the count of cycles.
+    pub fn read(&mut self, low: u64, in_sync_point: bool) {
         let ahead = (low.wrapping_sub(self.recent) << 8) as i64 >> 8;
         let nearest = self.recent.checked_add_signed(ahead).filter(|_| self.recent > TSC_MASK / 2);
-        (self.base, self.since) = (nearest.or(Some(low)), 0);
-        (self.crystal, self.cycles) = (None, None);
+        let now = nearest.unwrap_or(low);
+        (self.base, self.since, self.crystal, self.spanned) = (Some(now), 0, None, None);
+        if self.has_crystal || !in_sync_point {
+            self.measure = None;
+        }
+        if !self.has_crystal {
+            self.calibrate(now);
+        }
     }
 
     pub fn align(&mut self, crystal: u16, ticks_since: u16) {
@@ -61,16 +71,30 @@ impl Clock {
             return;
         };
         (*base, self.since, self.crystal) = (base.wrapping_add(ticks), 0, Some((now, bits)));
-        if let Some(cycles @ 1..) = self.cycles.replace(0) {
-            self.ticks_a_cycle = ticks.saturating_mul(1 << FRACTION) / cycles;
+        let now = *base;
+        self.spanned = Some(self.spanned.map_or(0, |before| before.saturating_add(ticks)));
+        if !std::mem::replace(&mut self.has_crystal, true) {
+            self.measure = None;
+        }
+        // With a high threshold, one CYC may stand for several periods.
+        if self.measure.is_none_or(|(_, cycles)| cycles > 0) {
+            self.calibrate(now);
+        }
+    }
+
+    fn calibrate(&mut self, now: u64) {
+        if let Some((then, cycles @ 1..)) = self.measure.replace((now, 0)) {
+            self.ticks_a_cycle = now.saturating_sub(then).saturating_mul(1 << FRACTION) / cycles;
         }
     }
 
     #[inline]
     pub fn count(&mut self, cycles: u64) {
         self.is_fine = true;
-        self.cycles = self.cycles.map(|sum| sum.saturating_add(cycles));
-        self.since = self.since.saturating_add(cycles.saturating_mul(self.ticks_a_cycle));
+        self.measure = self.measure.map(|(then, sum)| (then, sum.saturating_add(cycles)));
+        let spanned = self.spanned.take().unwrap_or(0).saturating_mul(1 << FRACTION);
+        let passed = cycles.saturating_mul(self.ticks_a_cycle).saturating_sub(spanned);
+        self.since = self.since.saturating_add(passed);
     }
 
     pub fn set_core_ratio(&mut self, ratio: u8) {
@@ -82,6 +106,6 @@ impl Clock {
 
     /// Cycles may have gone uncounted, so this period says nothing of the core's speed.
     pub fn distrust_cycles(&mut self) {
-        self.cycles = None;
+        self.measure = None;
     }
 }

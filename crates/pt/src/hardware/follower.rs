@@ -53,6 +53,8 @@ pub struct Follower<'g, 'a, K> {
     is_in_gap: bool,
     /// Tracing went off at an address filter.
     has_skipped: bool,
+    /// An address that the thread is known to have come to, past the decoder's place.
+    reached: Option<u64>,
     noted_ticks: Option<u64>,
     kernel_entries: u64,
 }
@@ -74,7 +76,8 @@ pub fn follow<K: Keeper>(
         early_gap: None,
         is_in_gap: false,
         has_skipped: false,
-        noted_ticks: None,
+        reached: None,
+noted_ticks: None,
         kernel_entries: 0,
     };
     feed(&mut follower);
@@ -118,9 +121,7 @@ impl<K: Keeper> Follower<'_, '_, K> {
     }
 
     fn finish(mut self) -> (K, Totals) {
-        if let State::Interrupted(address) = self.state {
-            self.recoder.pause(Some(address), None, self.time_ns());
-        }
+        self.catch_up();
         self.recoder.close(self.time_ns());
         self.recoder.context =
             self.recoder.context.or_else(|| self.recoder.keeper.context(None, 0));
@@ -139,10 +140,23 @@ impl<K: Keeper> Follower<'_, '_, K> {
         self.reader.clock.ticks().map_or(0, |ticks| self.recoder.keeper.time_ns(ticks))
     }
 
-    fn lose(&mut self, gap: Gap) {
-        if let State::Interrupted(address) = self.state {
-            self.recoder.pause(Some(address), None, self.time_ns());
+    /// Reports all that is known to have run, as no more packets will say how it went on.
+    fn catch_up(&mut self) {
+        match (self.state, self.decoder.position().zip(self.reached.take())) {
+            (State::Interrupted(address), _) => {
+                self.recoder.pause(Some(address), None, self.time_ns())
+            }
+            (State::Following | State::Tentative, Some((node, address)))
+                if self.decoder.run_until(node, address, Exit::Direct, &mut self.recoder).is_ok() =>
+            {
+                self.recoder.reach(address)
+            }
+            _ => {}
         }
+    }
+
+    fn lose(&mut self, gap: Gap) {
+        self.catch_up();
         match self.recoder.context {
             Some(_) => self.recoder.mark(gap, self.time_ns()),
             None => self.early_gap = self.early_gap.or(Some(gap)),
@@ -162,11 +176,15 @@ impl<K: Keeper> Follower<'_, '_, K> {
         else {
             return self.take_between(item);
         };
-        let bits = self.decoder.graph.bits;
+        let (bits, reached) = (self.decoder.graph.bits, self.reached.take());
         match item {
             Item::Outcomes(outcomes) => self.decoder.branch(node, outcomes, &mut self.recoder)?,
             Item::Target(Some(address)) if !self.is_left_out(address) => {
                 self.decoder.transfer(node, address, &mut self.recoder)?;
+            }
+            Item::Mode(_) | Item::Written(_) | Item::Overflow => {
+                self.reached = reached;
+                return self.take_rare(node, item);
             }
             _ => return self.take_rare(node, item),
         }
@@ -187,7 +205,9 @@ impl<K: Keeper> Follower<'_, '_, K> {
             Item::Mode(bits) => self.decoder.bits = bits,
             Item::Written(packet) => self.recoder.write(packet),
             Item::Overflow => self.lose(Gap::Overflow),
-            Item::Place(_) => {}
+            Item::Place(address) => {
+self.reached = self.decoder.reaches(node, address).then_some(address)
+}
             Item::Enable(_) | Item::Sync(None)
                 if self.state == State::Tentative && (errata.bdm70 || errata.apl12) =>
             {
@@ -196,7 +216,9 @@ impl<K: Keeper> Follower<'_, '_, K> {
                 self.take_while_away(item);
             }
             _ if self.decoder.is_deferring() => return Err(Gap::Damaged),
-            Item::Sync(Some(address)) if self.decoder.reaches(node, address) => {}
+            Item::Sync(Some(address)) if self.decoder.reaches(node, address) => {
+self.reached = Some(address)
+}
             Item::Sync(_) | Item::Enable(_) => return Err(Gap::Missing),
             Item::Interrupt(address, aborts) => {
                 let is_misled = aborts && errata.bdm64 && !self.decoder.reaches(node, address);

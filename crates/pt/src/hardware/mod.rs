@@ -36,6 +36,8 @@ pub struct Context {
     pub space: u32,
     /// Likewise.
     pub epoch: u32,
+    /// Which of its turns on this CPU. Between two it may have run on another, so each is a stretch.
+    pub turn: usize,
 }
 
 /// Knows what the packets do not say, and takes the stretches.

@@ -87,7 +87,7 @@ impl Reader {
 
     fn take_rare(&mut self, packet: Packet) -> Option<Item> {
         match packet {
-            Packet::Tsc(ticks) => self.clock.read(ticks),
+            Packet::Tsc(ticks) => self.clock.read(ticks, matches!(self.next, Next::Sync(_))),
             Packet::Tma(Some((crystal, ticks))) => self.clock.align(crystal, ticks),
             Packet::Mtc(count) => self.clock.tick(count),
             Packet::Cbr(ratio) => self.clock.set_core_ratio(ratio),

@@ -75,7 +75,8 @@ impl<K: Keeper> Recoder<K> {
         time_ns: u64,
         skipped: bool,
     ) {
-        let is_same = self.context == Some(context);
+        let has_gap = skipped && self.context.is_some_and(|it| it.thread == context.thread);
+let is_same = self.context == Some(context);
         let mut packets = vec![Packet::Tsc(time_ns), Packet::Enable(Address::whole(address))];
         if is_same && bits == self.bits && !self.packets.is_empty() && !self.is_full() {
             self.note(time_ns);
@@ -83,10 +84,10 @@ impl<K: Keeper> Recoder<K> {
             self.close(self.noted.time_ns);
             (self.context, self.bits) = (Some(context), bits);
             self.open(address, time_ns);
-            packets.retain(|_| skipped && is_same);
+            packets.retain(|_| has_gap);
         }
         self.next = Some(address);
-        let gap = (skipped && is_same).then_some(Packet::Overflow);
+        let gap = has_gap.then_some(Packet::Overflow);
         gap.into_iter().chain(packets).for_each(|packet| self.write(packet));
     }
 
@@ -99,6 +100,11 @@ impl<K: Keeper> Recoder<K> {
             .for_each(|address| self.write(Packet::Fup(Address::whole(address))));
         self.write(Packet::Disable(target.map_or(Address::SUPPRESSED, Address::whole)));
         self.next = None;
+    }
+
+    /// What was just reported ends before the instruction at `address`.
+    pub fn reach(&mut self, address: u64) {
+        self.next = Some(address);
     }
 
     #[inline]
@@ -116,7 +122,7 @@ impl<K: Keeper> Recoder<K> {
     }
 
     fn header_at(&self, time_ns: u64) -> Packets {
-        let Context { thread, space, epoch } = self.context.unwrap_or_default();
+        let Context { thread, space, epoch, .. } = self.context.unwrap_or_default();
         let (start_ns, end_ns, start_ticks, end_ticks) = (time_ns, time_ns, time_ns, time_ns);
         Packets {
             thread,

@@ -34,7 +34,9 @@ impl Server {
             }
             "Z" | "z" if rest.starts_with(['0', '1']) => {
                 let [_, address, _] = needed(rest.split(';').next().and_then(numbers))?;
-                Ok(self.subject.session()?.set_breakpoint(address, kind == "Z").map(ok)?)
+                // GDB sets them before going back through a recording too, where it finds them itself.
+                let session = self.subject.session().ok();
+                Ok(session.map_or(Ok(()), |it| it.set_breakpoint(address, kind == "Z")).map(ok)?)
             }
             "c" | "s" | "C" | "S" => {
                 let only =

@@ -12,7 +12,7 @@ use crate::Subject;
 use crate::wire::{MAX_PACKET, numbers, xml};
 
 const FEATURES: &str = "QStartNoAckMode+;QPassSignals+;multiprocess+;swbreak+;exec-events+;vContSupported+;\
-    qXfer:features:read+;qXfer:threads:read+;qXfer:exec-file:read+;qXfer:btrace:read+;qXfer:btrace-conf:read+;\
+    qXfer:features:read+;qXfer:auxv:read+;qXfer:threads:read+;qXfer:exec-file:read+;qXfer:btrace:read+;qXfer:btrace-conf:read+;\
     Qbtrace:pt+;Qbtrace:off+;Qbtrace-conf:pt:size+";
 const TRIPLE: &[u8] = b"x86_64-unknown-linux-gnu";
 
@@ -24,12 +24,9 @@ impl Server {
             "qSupported" => {
                 self.client.features = rest.split(';').map(str::to_owned).collect();
                 // A live process has its own list of libraries, which debuggers read from its memory.
-                let object = if matches!(self.subject, Subject::Live(..)) {
-                    "auxv"
-                } else {
-                    "libraries-svr4"
-                };
-                format!("PacketSize={MAX_PACKET:x};{FEATURES};qXfer:{object}:read+")
+                let is_live = matches!(self.subject, Subject::Live(..));
+                let libraries = if is_live { "" } else { ";qXfer:libraries-svr4:read+" };
+                format!("PacketSize={MAX_PACKET:x};{FEATURES}{libraries}")
             }
             "QStartNoAckMode" | "QEnableErrorStrings" | "QSetDetachOnError" => {
                 self.set_option(name, rest);
@@ -52,7 +49,6 @@ impl Server {
                 if names.is_empty() { "l".into() } else { format!("m{}", names.join(",")) }
             }
             "qsThreadInfo" => "l".into(),
-            "qOffsets" => self.offsets().unwrap_or_default(),
             "qMemoryRegionInfo" if !rest.is_empty() => {
                 self.region_at(needed(numbers::<1>(rest))?[0]).unwrap_or_default()
             }
@@ -80,11 +76,6 @@ impl Server {
         let own = Some(self.last_event.clone())
             .filter(|it| matches!(it, Event::Halted(other, _) if *other == tid));
         Ok(self.stop_reply(&own.unwrap_or(Event::Halted(tid, HaltCause::Asked))))
-    }
-
-    fn offsets(&self) -> Option<String> {
-        let Subject::Recorded(replay, _) = &self.subject else { return None };
-        replay.files().first().map(|it| format!("Text={0:x};Data={0:x};Bss={0:x}", it.bias))
     }
 
     fn region_at(&self, address: u64) -> Option<String> {
@@ -134,6 +125,12 @@ impl Server {
         Ok(Ok(match (object, &self.subject) {
             ("features", _) if annex == "target.xml" => registers::description().into(),
             ("auxv", Subject::Live(..)) => fs::read(needed(self.subject.proc_file("auxv"))?)?,
+            // The entry point tells a debugger where the program was loaded.
+            ("auxv", Subject::Recorded(replay, _)) => {
+                let entry = replay.files().first().map(|it| it.binary.entry().wrapping_add(it.bias));
+                let pairs = entry.into_iter().flat_map(|it| [libc::AT_ENTRY, it]).chain([0, 0]);
+                pairs.flat_map(u64::to_le_bytes).collect()
+            }
             ("exec-file", _) => {
                 needed(self.subject.program())?.into_os_string().into_encoded_bytes()
             }
@@ -157,7 +154,7 @@ impl Server {
                     let dynamic =
                         it.binary.section_address(".dynamic").unwrap_or(0).wrapping_add(it.bias);
                     text += &format!(
-                        r#"<library name="{}" lm="{dynamic:#x}" l_addr="{:#x}" l_ld="{dynamic:#x}"/>"#,
+                        r#"<library name="{}" lm="{dynamic:#x}" lmid="0x0" l_addr="{:#x}" l_ld="{dynamic:#x}"/>"#,
                         xml(&it.path),
                         it.bias
                     );

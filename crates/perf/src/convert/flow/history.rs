@@ -109,6 +109,6 @@ impl History {
         let Life { thread, space, .. } = likely.or_else(any).unwrap_or(&lives[begun - 1]);
         let changes_ns = &self.spaces[*space as usize].changes_ns;
         let epoch = changes_ns.partition_point(|&it| it <= time_ns.unwrap_or(u64::MAX)) as u32;
-        Some((Context { thread: thread.id, space: *space, epoch }, thread))
+        Some((Context { thread: thread.id, space: *space, epoch, turn: 0 }, thread))
     }
 }

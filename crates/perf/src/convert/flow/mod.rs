@@ -53,15 +53,15 @@ impl Keeper for BufferKeeper<'_> {
         if self.buffers.trigger.as_ref().is_some_and(|it| time_ns > Some(it.0)) {
             return None;
         }
-        let tid = match self.owner {
-            Owner::Thread(tid) => Some(tid),
-            Owner::Cpu(cpu) => time_ns.and_then(|it| self.occupancy.on_cpu(cpu, it)).map(|it| it.1),
+        let runner = match self.owner {
+            Owner::Thread(tid) => Some((0, (0, tid))),
+            Owner::Cpu(cpu) => time_ns.and_then(|it| self.occupancy.turn_at(cpu, it)),
         };
-        let found = tid.and_then(|tid| self.history.context(tid, time_ns, address));
+        let found = runner.and_then(|(_, (_, tid))| self.history.context(tid, time_ns, address));
         self.shelf.strangers += u64::from(found.is_none() && address != 0);
         let (context, thread) = found?;
         self.shelf.threads.entry(thread.id).or_insert_with(|| thread.clone());
-        Some(context)
+        Some(Context { turn: runner?.0, ..context })
     }
 
     fn time_ns(&self, ticks: u64) -> u64 {
