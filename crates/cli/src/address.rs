@@ -12,7 +12,7 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     }
     let found = text.to_socket_addrs().ok().and_then(|all| all.min());
     found.ok_or_else(|| {
-        "write a port, or an address and a port, such as 9464 or 0.0.0.0:9464".into()
+        "write a port, or an address and a port, such as 9464 or 127.0.0.1:9464".into()
     })
 }
 

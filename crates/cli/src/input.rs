@@ -82,10 +82,17 @@ impl Input {
         let (window_ns, mut gatherer) = (filter.window_ns.clone(), Gatherer::default());
         let (profile, _) = self.profile(filter)?;
         let selection = Selection::new(&profile).with_context(|| self.cannot_read())?;
+        let warnings = selection.warnings(false);
+        let notes = |word: &str| {
+            String::from_iter(
+                warnings.iter().filter(|it| it.contains(word)).map(|it| format!(" ({it})")),
+            )
+        };
         if profile.tracing().is_none_or(|tracing| tracing.kept() == Kept::Counts) {
             bail!(
-                "{} has no Intel PT packets; use coreglass trace, without --counts or --memory",
-                self.path.display()
+                "{} has no Intel PT packets that can be used{}; use coreglass trace, without --counts or --memory",
+                self.path.display(),
+                notes("cannot be followed")
             );
         }
         self.for_each_event(|event| {
@@ -93,10 +100,14 @@ impl Input {
             Ok(())
         })?;
         let mut trace = gatherer.finish(|thread| selection.has_thread(thread.id));
-        trace.warnings.extend(selection.warnings(false));
         if trace.processes.is_empty() {
-            bail!("no thread of {} has packets that the filters let through", self.path.display());
+            bail!(
+                "no thread of {} has packets that the filters let through{}",
+                self.path.display(),
+                notes("no thread")
+            );
         }
+        trace.warnings.extend(warnings);
         Ok(trace)
     }
 

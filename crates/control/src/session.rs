@@ -240,7 +240,7 @@ impl Session {
             if threads.iter().all(|tid| self.halted.contains_key(tid))
                 || monotonic_ns() > give_up_ns
             {
-                return;
+                return self.debuggee.set_running(false);
             }
             self.wait(&[]);
         }
@@ -288,6 +288,7 @@ impl Session {
             return;
         }
         (self.is_halting, self.all_run, self.pause_ns) = (false, all_run, PAUSES_NS.0);
+        self.debuggee.set_running(true);
         for (tid, held, (motion, signal)) in orders {
             if held.is_none() {
                 self.send(tid, signal);

@@ -100,6 +100,8 @@ pub trait Recorder {
     fn processor(&self) -> Processor {
         Processor::default()
     }
+    /// The process runs on, or has halted. Buffers for CPUs would fill with other programs then.
+    fn set_running(&mut self, _is_running: bool) {}
     /// Starts an empty buffer.
     fn start(&mut self, owner: Owner, config: &Config) -> Result<(), Error>;
     /// Drops it. Its thread may have ended.

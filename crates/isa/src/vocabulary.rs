@@ -46,7 +46,8 @@ pub fn mnemonics(arch: Arch) -> Vec<&'static str> {
         return sorted(Mnemonic::values().map(|it| x86::mnemonics::facts(it).name.as_str()));
     }
     // The decoder keeps its list to itself. The lowest ten bits mostly just name registers.
-    let with_registers = |high: u32| [0, 0x010, 0x051, 0x3c0, 0x3e0, 0x3ff].map(|low| high << 10 | low);
+    let with_registers =
+        |high: u32| [0, 0x010, 0x051, 0x3c0, 0x3e0, 0x3ff].map(|low| high << 10 | low);
     let name = |word| Some(aarch64::mnemonics::usual_name(aarch64::definition(word)?, word));
     let exceptions = (0..32).map(|it| 0xd400_0000 | (it >> 2) << 21 | it & 3);
     let systems = (0xd503_2000..0xd503_4000).chain(exceptions);

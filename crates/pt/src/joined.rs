@@ -1,10 +1,11 @@
 //! A thread's stretches as one stream, which is how other tools take a trace.
 
 use coreglass_model::event::Packets;
+use coreglass_model::flow::{Block, Gap};
 
 use crate::Code;
-use crate::decoder::{Decoder, Nobody};
-use crate::graph::Graph;
+use crate::decoder::{Decoder, Nobody, Sink};
+use crate::graph::{Graph, Node};
 use crate::packet::{Address, Packet};
 use crate::stretch::begin_in_mode;
 
@@ -18,22 +19,28 @@ pub struct Joiner {
 
 impl Joiner {
     /// Appends a stretch, whose packets are `bytes`.
-    pub fn add(&mut self, stretch: &Packets, bytes: &[u8], out: &mut Vec<u8>) {
+    pub fn add(&mut self, stretch: &Packets, mut bytes: &[u8], out: &mut Vec<u8>) {
         self.has_gap |=
             stretch.gap.is_some() || self.last.is_some_and(|it| it.0 != stretch.sequence);
         let start = start_of(bytes);
-        if let (Some((_, end)), Some((bits, start))) = (self.last, start)
-            && (self.has_gap || end != Some(start))
+        if let (Some((_, end)), Some(Start { ticks, bits, address, length })) = (self.last, start)
+            && (self.has_gap || end != Some(address))
         {
+            // The sync point comes while tracing is off, as LLDB stumbles on one that follows at once.
             turn_off(end, out);
+            let sync = [Packet::Psb, Packet::Tsc(ticks), Packet::PsbEnd];
             let gap = self.has_gap.then_some(Packet::Overflow);
-            let on = [Packet::Mode(bits), Packet::Enable(Address::whole(start))];
-            gap.into_iter().chain(on).for_each(|packet| packet.write(out));
+            let on = [Packet::Mode(bits), Packet::Enable(Address::whole(address))];
+            gap.into_iter().chain(sync).chain(on).for_each(|packet| packet.write(out));
+            bytes = &bytes[length..];
         }
         let next = stretch.sequence.wrapping_add(1);
         if start.is_some() {
-            out.extend(bytes);
-            (self.last, self.has_gap) = (Some((next, stretch.end_address)), false);
+            // Where nothing runs after tracing comes on, the next stretch turns it on instead.
+            let idle = stretch.end_address.and_then(|end| last_enable(bytes, end));
+            out.extend(&bytes[..idle.unwrap_or(bytes.len())]);
+            let end = stretch.end_address.filter(|_| idle.is_none());
+            (self.last, self.has_gap) = (Some((next, end)), false);
         } else {
             self.last = self.last.map(|(_, end)| (next, end));
         }
@@ -52,17 +59,43 @@ fn turn_off(end: Option<u64>, out: &mut Vec<u8>) {
     }
 }
 
-/// The width and the address of a stretch's first instruction.
-fn start_of(mut bytes: &[u8]) -> Option<(u8, u64)> {
-    let mut bits = 64;
+/// Where the packets begin that end `bytes` by turning tracing on at `end`.
+fn last_enable(bytes: &[u8], end: u64) -> Option<usize> {
+    let (mut offset, mut mode, mut enable) = (0, None, None);
+    while let Some((packet, length)) = Packet::read(&bytes[offset..]) {
+        // The bits that a short address leaves out are those of the one before it, which is near.
+        let is_at_end = |address: Address| address.expand(&mut { end }) == Some(end);
+        (mode, enable) = match packet {
+            Packet::Mode(_) => (Some(offset), None),
+            Packet::Enable(address) if is_at_end(address) => (None, mode.or(Some(offset))),
+            _ => (None, None),
+        };
+        offset += length;
+    }
+    enable
+}
+
+/// What the sync point at the start of a stretch says, and its length.
+#[derive(Clone, Copy, Default)]
+struct Start {
+    ticks: u64,
+    bits: u8,
+    address: u64,
+    length: usize,
+}
+
+fn start_of(bytes: &[u8]) -> Option<Start> {
+    let mut start = Start { bits: 64, ..Start::default() };
     loop {
-        let (packet, length) = Packet::read(bytes)?;
+        let (packet, length) = Packet::read(&bytes[start.length..])?;
+        start.length += length;
         match packet {
-            Packet::Mode(own) => bits = own,
-            Packet::Fup(address) => return Some((bits, address.expand(&mut 0)?)),
+            Packet::Tsc(ticks) => start.ticks = ticks,
+            Packet::Mode(bits) => start.bits = bits,
+            Packet::Fup(address) => start.address = address.expand(&mut 0)?,
+            Packet::PsbEnd => return Some(start),
             _ => {}
         }
-        bytes = &bytes[length..];
     }
 }
 
@@ -110,14 +143,23 @@ fn shorten(code: &dyn Code, stretch: &Packets, bytes: &[u8], size: usize) -> Vec
     Vec::new()
 }
 
-/// The last address that a stream gives.
-pub fn last_address(mut bytes: &[u8]) -> Option<u64> {
-    let (mut last, mut found) = (0, None);
-    while let Some((packet, length)) = Packet::read(bytes) {
-        if let Packet::Tip(it) | Packet::Enable(it) | Packet::Fup(it) = packet {
-            found = it.expand(&mut last).or(found);
+/// Where a thread is at the end of a stretch, whose packets are `bytes`.
+pub fn end_of(code: &dyn Code, stretch: &Packets, mut bytes: &[u8]) -> Option<u64> {
+    struct Here(Option<u64>);
+    impl Sink for Here {
+        fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
+            self.0 = self.0.map(|it| it.wrapping_add(blocks[block as usize].code.len() as u64));
         }
-        bytes = &bytes[length..];
+        fn gap(&mut self, _: Gap) {}
+        fn passed(&mut self, node: &Node, taken: bool) {
+            self.0 = Some(if taken { node.target } else { node.end });
+        }
     }
-    found
+    let (mut graph, mut here) = (Graph::new(code), Here(None));
+    let mut decoder = Decoder::new(&mut graph, stretch);
+    while !bytes.is_empty() && stretch.end_address.is_none() {
+        bytes = &bytes[decoder.step(bytes, &mut here)..];
+        here.0 = decoder.position().map(|it| decoder.graph.nodes[it as usize].start).or(here.0);
+    }
+    stretch.end_address.or(here.0)
 }

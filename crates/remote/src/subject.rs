@@ -8,6 +8,8 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_model::event::{Packets, Thread};
 use coreglass_perf::export::{Exported, Loaded, Process};
 use coreglass_pt::Code;
+use coreglass_pt::joined::end_of;
+use coreglass_pt::stretch::Unpacker;
 
 /// One program of a recording, as a process that has stopped for good where its trace ends.
 pub struct Replay {
@@ -51,8 +53,9 @@ impl Replay {
 
     /// Where a thread's trace ends.
     pub(crate) fn last_address(&self, tid: u32) -> Option<u64> {
-        let packets = self.trace.tail(&self.thread(tid)?.1, 4096);
-        coreglass_pt::joined::last_address(&packets)
+        let mut unpacker = Unpacker::default();
+        let end = |it: &Packets| end_of(&self.trace.image, it, unpacker.unpack(&it.packed)?);
+        self.thread(tid)?.1.iter().rev().find_map(end)
     }
 
     /// Recorded code, or else what the files hold.

@@ -14,7 +14,7 @@ mod watching;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 14] = [
+    let benchmarks: [(_, fn(&Bench)); 15] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -24,6 +24,7 @@ fn main() {
         ("ptrace", sampling::ptrace),
         ("trace", tracing::slowdown),
         ("trace-decode", tracing::decoding),
+        ("trace-import", tracing::call_tree),
         ("trace-costs", tracing::costs),
         ("memory-record", memory::slowdown),
         ("memory-trace", memory::simulation),

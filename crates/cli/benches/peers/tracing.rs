@@ -119,6 +119,29 @@ pub fn decoding(bench: &Bench) {
     }
 }
 
+/// Both read one perf.data, with a time for every call and return.
+pub fn call_tree(bench: &Bench) {
+    prepare(bench);
+    bench.run("head -c 4000000 input > input.part; head -c 1000000 input > short; mv input.part input; sed -i 's/range(100)/range(2)/' work.py");
+    for (name, command) in &PROGRAMS[..3] {
+        bench.run(&format!(
+            "{TRACE} --timed {command} > /dev/null; ./coreglass export --to perf -o out.data"
+        ));
+        assert!(
+            bench.report("out.data --view calls")["rows"][0]["total_ns"].is_u64(),
+            "it has no times"
+        );
+        let [wall_s, cpu_s, peer_wall_s, peer_cpu_s] = medians(3, || {
+            let ours = bench.time("./coreglass report out.data --view calls");
+            let peer = bench.time("./perf script -i out.data --itrace=cr");
+            [ours.wall_s, ours.cpu_s, peer.wall_s, peer.cpu_s]
+        });
+        Bench::row(&format!("{name}: million instructions"), instructions(bench) / 1e6, None);
+        Bench::row(&format!("{name}: seconds to a timed call tree"), wall_s, Some(peer_wall_s));
+        Bench::row(&format!("{name}: CPU seconds"), cpu_s, Some(peer_cpu_s));
+    }
+}
+
 pub fn costs(bench: &Bench) {
     prepare(bench);
     for (length, input) in [("one input", "input"), ("15 times as long", "long")] {

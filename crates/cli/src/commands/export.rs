@@ -164,11 +164,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn export_packets(arguments: &Arguments, mut input: Input, filter: Filter) -> Result<()> {
-    let Some(path) =
-        arguments.output.as_deref().filter(|&path| path != "-" && filter.functions.is_empty())
-    else {
-        return Err(wrong_call("--to perf and --to lldb need -o, and cannot heed --function"));
+    let Some(path) = arguments.output.as_deref().filter(|&path| path != "-") else {
+        return Err(wrong_call("--to perf and --to lldb need -o"));
     };
+    if !filter.functions.is_empty() {
+        return Err(wrong_call("--to perf and --to lldb cannot heed --function"));
+    }
     let trace = input.exported(filter)?;
     if arguments.to == Format::Lldb {
         destination::write_folder(path, |folder| bundle::export(&trace, folder))?;

@@ -52,7 +52,7 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value_t = EngineName::Auto, conflicts_with = "file")]
     engine: EngineName,
     /// Serve the program of a trace that ran this thread, by id or name [default: the busiest]
-    #[arg(long, value_name = "THREAD", value_delimiter = ',', requires = "file")]
+    #[arg(long, value_name = "THREAD", value_delimiter = ',', conflicts_with_all = ["command", "pid"])]
     thread: Vec<String>,
 }
 
@@ -142,6 +142,12 @@ fn accept(listener: &TcpListener, signals: &Signals) -> Result<Option<(File, Fil
 }
 
 fn recorded(file: &Path, threads: &[String]) -> Result<Subject> {
+    if !file.exists() {
+        bail!(
+            "there is no file {}; make one with coreglass trace, or put -- before a command",
+            file.display()
+        );
+    }
     let trace = Input::open(file, &[])?
         .exported(Filter { threads: threads.into(), ..Filter::default() })?;
     trace.warnings.iter().for_each(|warning| terminal::say(warning));

@@ -64,3 +64,18 @@ fn memory_recordings_of_version_1_open_whole() {
         assert!(!report.warns("skipped") && !report.warns("incomplete"));
     }
 }
+
+/// It is the same trace, through the decoder for a CPU's own packets.
+#[test]
+fn a_trace_by_intel_pt_of_version_1_opens_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-intel-pt.rec"));
+    let calls = lab.report("--view calls");
+    assert!(
+        calls.method().contains("Intel PT")
+            && !calls.warns("skipped")
+            && !calls.warns("incomplete")
+    );
+    assert_eq!(calls.value("fibonacci", "calls"), 465.0);
+    assert!(calls.value("fibonacci", "max_ns") > 0.0);
+}

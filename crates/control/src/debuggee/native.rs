@@ -197,6 +197,10 @@ impl Recorder for Native {
         self.hardware.as_ref().map(Hardware::processor).unwrap_or_default()
     }
 
+    fn set_running(&mut self, is_running: bool) {
+        self.hardware.iter_mut().for_each(|hardware| hardware.set_running(is_running));
+    }
+
     fn start(&mut self, owner: Owner, config: &Config) -> Result<(), Error> {
         self.hardware()?.start(owner, config)
     }

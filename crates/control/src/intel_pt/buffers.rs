@@ -64,10 +64,18 @@ impl Hardware {
             ),
             _ => error.into(),
         })?;
-        ring.event().set_enabled(true)?;
+        ring.event().set_enabled(matches!(owner, Owner::Thread(_)))?;
         self.unit.learn_time(&ring);
         self.buffers.insert(owner, Buffer { ring, records: VecDeque::new(), records_size: 0 });
         Ok(())
+    }
+
+    /// Buffers for CPUs are on only while the process runs.
+    pub fn set_running(&self, is_running: bool) {
+        for (_, buffer) in self.buffers.range(Owner::Cpu(0)..) {
+            // It fails only for a descriptor that is no event's.
+            let _ = buffer.ring.event().set_enabled(is_running);
+        }
     }
 
     pub fn stop(&mut self, owner: Owner) {
@@ -100,7 +108,7 @@ impl Hardware {
         // Until then the CPU may hold packets back, and the head is stale.
         ring.event().set_enabled(false)?;
         let packets = ring.copy_aux();
-        ring.event().set_enabled(true)?;
+        ring.event().set_enabled(matches!(owner, Owner::Thread(_)))?;
         Ok(packets)
     }
 }

@@ -24,6 +24,9 @@ use super::{Request, Timing, Unit};
 use crate::Owner;
 
 const USUAL_SIZE: u64 = 4 << 20;
+/// An ordinary user's locked memory must do for threads that are yet to come.
+const USUAL_FOR_THREAD: u64 = 512 << 10;
+const MOST_LISTINGS: usize = 4;
 /// New threads and mappings wait at most this long.
 const CHECK_INTERVAL_NS: u64 = 2 * MILLISECOND;
 
@@ -144,7 +147,11 @@ fn prepare(
         .limits
         .ring_size
         .or(request.buffer_size)
-        .unwrap_or(USUAL_SIZE)
+        .unwrap_or(if request.per_thread && system::user_id() != 0 {
+            USUAL_FOR_THREAD
+        } else {
+            USUAL_SIZE
+        })
         .clamp(2 * system::page_size() as u64, 1 << 30);
     let cpus = (!request.per_thread).then(|| Sysfs::default().online_cpus());
     Streams::new(unit.event(timing, None)?, cpus, size.next_power_of_two() as usize, buffers)
@@ -178,8 +185,13 @@ impl Run<'_> {
             self.is_running = self.options.delay_ns == 0;
             self.streams.open(pid, Some(self.is_running)).map_err(|error| (pid, error))?;
         }
-        for &pid in &members {
-            for tid in self.procfs.threads(pid) {
+        // A thread may be born of one that has no events yet, so they are listed more than once.
+        let mut seen = BTreeSet::new();
+        for _ in 0..MOST_LISTINGS {
+            let all = members
+                .iter()
+                .flat_map(|&pid| self.procfs.threads(pid).into_iter().map(move |tid| (pid, tid)));
+            for (pid, tid) in Vec::from_iter(all.filter(|&it| seen.insert(it))) {
                 match self.streams.open(tid, None) {
                     // It has ended, or has inherited the events just now.
                     Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH)) => {}
@@ -235,23 +247,51 @@ impl Run<'_> {
             (Body::Map(map), Some(trigger)) => {
                 self.arm(&trigger.function, (time_ns, pid, tid), map)
             }
-            (Body::Fork { parent_pid, .. }, _) if self.streams.is_per_thread() => {
-                let addresses = self.triggers.get(parent_pid).cloned().unwrap_or_default();
-                // It has been running for a moment.
-                self.streams.buffers.note_loss(Owner::Thread(tid));
-                let opened = self
-                    .streams
-                    .open(tid, None)
-                    .and_then(|()| self.streams.set_enabled(self.is_running));
-                let armed = opened.and_then(|()| {
-                    addresses.iter().try_for_each(|&it| self.streams.set_trigger(tid, it))
-                });
-                self.note_failure("a new thread is not traced", armed);
-                self.triggers.insert(pid, addresses);
+            (&Body::Fork { parent_pid, .. }, _) if self.streams.is_per_thread() => {
+                self.sorter.push(record);
+                return self.adopt(parent_pid, (time_ns, pid, tid));
+            }
+            (Body::Lost { .. }, _) if !self.streams.is_per_thread() => {
+                self.notices.insert("switches were lost, so some packets may be given to the wrong thread; --buffers thread avoids that".into());
             }
             _ => {}
         }
         self.sorter.push(record);
+    }
+
+    /// Gives a buffer to a new thread. It has been running for a moment, in which it may have called
+    /// `exec` or started others without a record.
+    fn adopt(&mut self, parent_pid: u32, (time_ns, pid, tid): (u64, u32, u32)) {
+        if self.streams.has_buffer(tid) {
+            return;
+        }
+        let addresses = self.triggers.get(&parent_pid).cloned().unwrap_or_default();
+        self.streams.buffers.note_loss(Owner::Thread(tid));
+        let opened =
+            self.streams.open(tid, None).and_then(|()| self.streams.set_enabled(self.is_running));
+        let armed = opened
+            .and_then(|()| addresses.iter().try_for_each(|&it| self.streams.set_trigger(tid, it)));
+        self.note_failure("a new thread is not traced", armed);
+        self.triggers.insert(pid, addresses);
+        if pid != tid || !self.streams.has_buffer(tid) {
+            return;
+        }
+        let mut records = Vec::new();
+        describe_running(self.procfs, &[pid], false, |record| records.push(record));
+        for mut record in records {
+            if let Body::Name { exec, .. } = &mut record.body {
+                *exec = record.tid == pid;
+            }
+            self.take(Record { time_ns: time_ns + 1, ..record });
+        }
+        for member in self.procfs.with_descendants(&[pid]) {
+            for other in self.procfs.threads(member) {
+                if !self.streams.has_buffer(other) {
+                    let body = Body::Fork { parent_pid: pid, parent_tid: tid };
+                    self.take(Record { time_ns: time_ns + 2, pid: member, tid: other, body });
+                }
+            }
+        }
     }
 
     fn arm(&mut self, function: &str, (time_ns, pid, tid): (u64, u32, u32), map: &Map) {

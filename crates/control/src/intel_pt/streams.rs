@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use coreglass_linux::perf::abi::{Attr, config, flag, kind, sample};
 use coreglass_linux::perf::{PerfEvent, Ring, Scope};
-use coreglass_linux::system::{Watchlist, page_size};
+use coreglass_linux::system::{Watchlist, monotonic_ns, page_size};
 use coreglass_model::event::{Arch, Kept, LossCause};
 use coreglass_perf::convert::Buffers;
 use coreglass_perf::record::{Body, Record};
@@ -18,6 +18,7 @@ use crate::Owner;
 /// For the kernel's records. It is small, so that packets get most of an ordinary user's share.
 const RECORDS_SIZE: usize = 64 << 10;
 const EXECUTE_BREAKPOINT: u32 = 4;
+const REVIVAL_INTERVAL_NS: u64 = 10_000_000;
 
 struct Place {
     /// It belongs to the first event for packets.
@@ -26,6 +27,9 @@ struct Place {
     more: Vec<PerfEvent>,
     /// Those for records and triggers, which stay on.
     others: Vec<PerfEvent>,
+    /// Once it has been near full, when it was last switched on. The kernel may have switched an
+    /// event off without a record, or the record may have been lost.
+    suspect_since_ns: Option<u64>,
 }
 
 impl Place {
@@ -63,7 +67,11 @@ impl Streams {
         let packets = Attr { sample_type, flags: packets.flags | inherit, ..packets };
         let mut decoder = Decoder::new(Arch::X86_64);
         decoder.add_event(packets, 1);
-        decoder.expect_flow();
+        if buffers.kept == Kept::Whole {
+            decoder.expect_flow();
+        } else {
+            decoder.expect_recent_flow();
+        }
         Ok(Self {
             buffers,
             decoder,
@@ -114,40 +122,58 @@ impl Streams {
             let event = PerfEvent::open(&packets, Scope::Thread(tid), cpu)?;
             if filters.is_empty() { Ok(event) } else { event.set_filter(&filters).map(|()| event) }
         };
-        for (owner, cpu) in self.owners_for(tid) {
-            match self.places.get_mut(&owner) {
-                Some(place) => {
-                    let event = open_packets(cpu)?;
-                    event.redirect_to(place.ring.as_fd().as_raw_fd())?;
-                    place.more.push(event);
-                }
-                None => {
-                    let ring = self.map(|| open_packets(cpu))?;
-                    self.watchlist.add(ring.as_fd())?;
-                    self.places.insert(owner, Place { ring, more: Vec::new(), others: Vec::new() });
-                }
+        let owners = self.owners_for(tid);
+        if owners.iter().all(|it| !self.places.contains_key(&it.0)) {
+            for (ring, &(owner, _)) in self.map_all(&owners, open_packets)?.into_iter().zip(&owners)
+            {
+                self.watchlist.add(ring.as_fd())?;
+                let (more, others, suspect_since_ns) = Default::default();
+                self.places.insert(owner, Place { ring, more, others, suspect_since_ns });
             }
-            self.add_other(&records, tid, (owner, cpu), at_exec.is_none())?;
+        } else {
+            for (owner, cpu) in &owners {
+                let Some(place) = self.places.get_mut(owner) else { continue };
+                let event = open_packets(*cpu)?;
+                event.redirect_to(place.ring.as_fd().as_raw_fd())?;
+                place.more.push(event);
+            }
         }
-        Ok(())
+        owners
+            .into_iter()
+            .try_for_each(|place| self.add_other(&records, tid, place, at_exec.is_none()))
     }
 
-    fn map(&mut self, open: impl Fn() -> io::Result<PerfEvent>) -> io::Result<Ring> {
+    pub fn has_buffer(&self, tid: u32) -> bool {
+        self.places.contains_key(&Owner::Thread(tid))
+    }
+
+    /// All shrink together, or the first would take the locked memory that the last need.
+    fn map_all(
+        &mut self,
+        owners: &[(Owner, Option<u32>)],
+        open: impl Fn(Option<u32>) -> io::Result<PerfEvent>,
+    ) -> io::Result<Vec<Ring>> {
         loop {
-            let ring = Ring::map(open()?, RECORDS_SIZE.max(page_size()))?;
-            let mapped = if self.buffers.kept == Kept::Whole {
-                ring.with_aux(self.size)
-            } else {
-                ring.with_overwritten_aux(self.size)
-            };
-            match mapped {
-                Err(error)
-                    if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM))
-                        && self.size > 2 * page_size() =>
-                {
-                    self.size /= 2
+            let events = owners.iter().map(|it| open(it.1)).collect::<io::Result<Vec<_>>>()?;
+            let map = |event| {
+                let ring = Ring::map(event, RECORDS_SIZE.max(page_size()))?;
+                if self.buffers.kept == Kept::Whole {
+                    ring.with_aux(self.size)
+                } else {
+                    ring.with_overwritten_aux(self.size)
                 }
-                outcome => return outcome,
+            };
+            match events.into_iter().map(map).collect::<io::Result<_>>() {
+                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
+                    return Err(error);
+                }
+                Err(_) if self.size > 2 * page_size() => self.size /= 2,
+                Err(_) => {
+                    return Err(io::Error::other(
+                        "no locked memory is left for a buffer; raise ulimit -l",
+                    ));
+                }
+                rings => return rings,
             }
         }
     }
@@ -182,9 +208,12 @@ impl Streams {
             flags,
             ..Attr::default()
         };
-        self.owners_for(tid)
-            .into_iter()
-            .try_for_each(|place| self.add_other(&attr, tid, place, true))
+        // The address means nothing after an `exec`, but only Linux 5.13 and later take the flag.
+        let fleeting = Attr { flags: flags | flag::REMOVE_ON_EXEC, ..attr };
+        self.owners_for(tid).into_iter().try_for_each(|place| {
+            self.add_other(&fleeting, tid, place, true)
+                .or_else(|_| self.add_other(&attr, tid, place, true))
+        })
     }
 
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
@@ -203,12 +232,16 @@ impl Streams {
                     _ => visit(record),
                 }
             });
-            if self.buffers.kept == Kept::Whole {
-                self.buffers.add(owner, &place.ring.take_aux())?;
-            }
-            // The kernel has switched the event off, so all that was just taken came before the loss.
+            let packets =
+                if self.buffers.kept == Kept::Whole { place.ring.take_aux() } else { Vec::new() };
+            self.buffers.add(owner, &packets)?;
             if ran_full {
                 self.buffers.note_loss(owner);
+            }
+            let is_due =
+                place.suspect_since_ns.is_some_and(|it| monotonic_ns() > it + REVIVAL_INTERVAL_NS);
+            if ran_full || is_due || packets.len() > self.size / 4 * 3 {
+                place.suspect_since_ns = Some(monotonic_ns());
                 place.set_enabled(is_running)?;
             }
         }

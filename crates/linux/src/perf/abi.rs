@@ -92,6 +92,7 @@ pub mod flag {
     pub const USE_CLOCKID: u64 = 1 << 25;
     pub const CONTEXT_SWITCH: u64 = 1 << 26;
     pub const BUILD_ID: u64 = 1 << 34;
+    pub const REMOVE_ON_EXEC: u64 = 1 << 36;
 }
 
 pub mod sample {

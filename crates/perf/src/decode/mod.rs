@@ -70,6 +70,11 @@ impl Decoder {
         self.occupancy.get_or_insert_default().keeps_all = true;
     }
 
+    /// The same for rings that are overwritten, which need only the latest turns.
+    pub fn expect_recent_flow(&mut self) {
+        self.occupancy.get_or_insert_default();
+    }
+
     /// Adds this to the times that records bear, with wrapping.
     pub fn shift_times(&mut self, shift_ns: u64) {
         self.shift_ns = shift_ns;

@@ -115,7 +115,7 @@ fn write_maps(
         fields.push((build_id.len() as u64, 4));
         fields.extend((0..20).map(|at| (build_id.get(at).copied().unwrap_or(0).into(), 1)));
         // Readable and executable, and private.
-fields.extend([(5, 4), (2, 4)]);
+        fields.extend([(5, 4), (2, 4)]);
         write_side(out, (record::MMAP2, flags), thread, time_ns, &fields, Some(path))?;
     }
     Ok(())
@@ -153,14 +153,13 @@ fn header(data_size: u64) -> Vec<u8> {
             | flag::EXCLUDE_KERNEL
             | flag::EXCLUDE_HV
             | flag::MMAP
-| flag::MMAP2
+            | flag::MMAP2
             | flag::COMM,
         ..Attr::default()
     };
     let (entry_size, mut out) = (size_of::<Attr>() as u64 + 16, MAGIC.to_vec());
     let ids_at = HEADER_SIZE + entry_size;
-    let words =
-        [HEADER_SIZE, entry_size, HEADER_SIZE, entry_size, ids_at + 8, data_size, 0, 0];
+    let words = [HEADER_SIZE, entry_size, HEADER_SIZE, entry_size, ids_at + 8, data_size, 0, 0];
     put(&mut out, &words.map(|word| (word, 8)));
     put(&mut out, &[1 << feature::HOST, 0, 0, 0].map(|word| (word, 8)));
     out.extend(bytemuck::bytes_of(&attr));

@@ -97,7 +97,9 @@ impl IntelPt {
             None => {}
         }
         let new = &bytes[repeated.map(|it| it.0).or_else(|| find_sync(bytes)).unwrap_or(0)..];
-        let last = new.windows(PSB.len()).rposition(|it| it == PSB).unwrap_or(new.len());
+        // One that is too near the end could not be told from others.
+        let searched = &new[..(new.len() + PSB.len()).saturating_sub(LANDMARK)];
+        let last = searched.windows(PSB.len()).rposition(|it| it == PSB).unwrap_or(new.len());
         self.ends.entry(queue).or_default().1 = new[last..].into();
         self.buffers.add(owner, new)
     }

@@ -34,8 +34,8 @@ pub struct Totals {
     pub instructions: u64,
     /// The packets had times.
     pub has_time: bool,
-    /// They counted cycles too.
-    pub has_cycles: bool,
+    /// They counted cycles too, or else gave a time for nearly every return.
+    pub is_timed: bool,
     /// How often the kernel's code was come to, and left out.
     pub kernel_entries: u64,
 }
@@ -56,6 +56,7 @@ pub struct Follower<'g, 'a, K> {
     /// An address that the thread is known to have come to, past the decoder's place.
     reached: Option<u64>,
     noted_ticks: Option<u64>,
+    times_noted: u64,
     kernel_entries: u64,
 }
 
@@ -77,7 +78,8 @@ pub fn follow<K: Keeper>(
         is_in_gap: false,
         has_skipped: false,
         reached: None,
-noted_ticks: None,
+        noted_ticks: None,
+        times_noted: 0,
         kernel_entries: 0,
     };
     feed(&mut follower);
@@ -129,11 +131,9 @@ impl<K: Keeper> Follower<'_, '_, K> {
             self.recoder.mark(gap, 0);
         }
         let (clock, kernel_entries) = (&self.reader.clock, self.kernel_entries);
+        let is_timed = clock.is_fine || self.times_noted > self.recoder.returns / 4 * 3;
         let (instructions, has_time) = (self.recoder.total_instructions, clock.ticks().is_some());
-        (
-            self.recoder.keeper,
-            Totals { instructions, has_time, has_cycles: clock.is_fine, kernel_entries },
-        )
+        (self.recoder.keeper, Totals { instructions, has_time, is_timed, kernel_entries })
     }
 
     fn time_ns(&self) -> u64 {
@@ -147,7 +147,10 @@ impl<K: Keeper> Follower<'_, '_, K> {
                 self.recoder.pause(Some(address), None, self.time_ns())
             }
             (State::Following | State::Tentative, Some((node, address)))
-                if self.decoder.run_until(node, address, Exit::Direct, &mut self.recoder).is_ok() =>
+                if self
+                    .decoder
+                    .run_until(node, address, Exit::Direct, &mut self.recoder)
+                    .is_ok() =>
             {
                 self.recoder.reach(address)
             }
@@ -191,6 +194,7 @@ impl<K: Keeper> Follower<'_, '_, K> {
         self.state = State::Following;
         if self.recoder.has_called && self.reader.clock.ticks() != self.noted_ticks {
             self.noted_ticks = self.reader.clock.ticks();
+            self.times_noted += 1;
             self.recoder.note(self.time_ns());
         }
         if bits != self.decoder.graph.bits || self.recoder.is_full() {
@@ -206,8 +210,8 @@ impl<K: Keeper> Follower<'_, '_, K> {
             Item::Written(packet) => self.recoder.write(packet),
             Item::Overflow => self.lose(Gap::Overflow),
             Item::Place(address) => {
-self.reached = self.decoder.reaches(node, address).then_some(address)
-}
+                self.reached = self.decoder.reaches(node, address).then_some(address)
+            }
             Item::Enable(_) | Item::Sync(None)
                 if self.state == State::Tentative && (errata.bdm70 || errata.apl12) =>
             {
@@ -217,8 +221,8 @@ self.reached = self.decoder.reaches(node, address).then_some(address)
             }
             _ if self.decoder.is_deferring() => return Err(Gap::Damaged),
             Item::Sync(Some(address)) if self.decoder.reaches(node, address) => {
-self.reached = Some(address)
-}
+                self.reached = Some(address)
+            }
             Item::Sync(_) | Item::Enable(_) => return Err(Gap::Missing),
             Item::Interrupt(address, aborts) => {
                 let is_misled = aborts && errata.bdm64 && !self.decoder.reaches(node, address);

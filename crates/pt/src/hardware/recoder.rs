@@ -29,6 +29,7 @@ pub struct Recoder<K> {
     /// Since that moment. Only calls and returns need the time.
     pub has_called: bool,
     pub total_instructions: u64,
+    pub returns: u64,
 }
 
 impl<K: Keeper> Recoder<K> {
@@ -45,6 +46,7 @@ impl<K: Keeper> Recoder<K> {
             noted: Moment::default(),
             has_called: false,
             total_instructions: 0,
+            returns: 0,
         }
     }
 
@@ -76,7 +78,7 @@ impl<K: Keeper> Recoder<K> {
         skipped: bool,
     ) {
         let has_gap = skipped && self.context.is_some_and(|it| it.thread == context.thread);
-let is_same = self.context == Some(context);
+        let is_same = self.context == Some(context);
         let mut packets = vec![Packet::Tsc(time_ns), Packet::Enable(Address::whole(address))];
         if is_same && bits == self.bits && !self.packets.is_empty() && !self.is_full() {
             self.note(time_ns);
@@ -177,6 +179,7 @@ impl<K: Keeper> Sink for Recoder<K> {
     fn passed(&mut self, node: &Node, taken: bool) {
         self.next = Some(if taken { node.target } else { node.end });
         self.has_called |= matches!(node.last, Last::Call | Last::ComputedCall | Last::Return);
+        self.returns += u64::from(node.last == Last::Return);
         if node.last == Last::Branch {
             self.outcomes = self.outcomes.then(taken);
             if self.outcomes.count() == 6 {

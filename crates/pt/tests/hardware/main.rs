@@ -20,6 +20,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
+const MTC_TICKS: u64 = 400;
+
 struct Stretches(Vec<Event>);
 
 impl Keeper for Stretches {
@@ -82,18 +84,23 @@ fn random_traces_from_libipts_encoder_decode_as_libipt_decodes_them() {
         let packets = fs::read(scratch.path("packets")).unwrap();
         let (ours, mut ran, mut gaps) = (decode(&code, 0, &packets, step), Vec::new(), Vec::new());
         let mut starts = Vec::new();
-for (kind, number) in theirs.lines().filter_map(|line| line.split_once(' ')) {
+        for (kind, number) in theirs.lines().filter_map(|line| line.split_once(' ')) {
             let number = u64::from_str_radix(number, 16).unwrap();
             match kind {
                 "ran" => ran.push(number),
                 "on" => starts.push((ran.len(), number)),
-_ => gaps.push((ran.len(), Gap::Overflow)),
+                _ => gaps.push((ran.len(), Gap::Overflow)),
             }
         }
         let same = ours.addresses(0).iter().zip(&ran).take_while(|(a, b)| a == b).count();
         prop_assert_eq!((same, same, &ours.gaps), (ran.len(), ours.addresses(0).len(), &gaps));
- starts.retain(|it| !ours.moments.contains(it));
- prop_assert_eq!(starts, [], "{:?}", ours.moments);
+        // After an overflow libipt forgets the core's speed, and so counts no cycles for a while.
+        let exact_until = gaps.first().map_or(usize::MAX, |gap| gap.0);
+        starts.retain(|&(place, time)| {
+            let slack = if place < exact_until { 0 } else { MTC_TICKS };
+            !ours.moments.iter().any(|it| it.0 == place && it.1.abs_diff(time) <= slack)
+        });
+        prop_assert_eq!(starts, []);
 
         // After any damage, and from the middle of a packet, the next sync point is found.
         let mut damaged = packets[5..].to_vec();

@@ -135,7 +135,15 @@ pub fn import(
     occupancy.keeps_all = true;
     let mut reader =
         Reader { folder, buffers, occupancy, origin, records, notices, first_ticks: None };
-    root.get("processes").items()?.iter().try_for_each(|it| reader.add_process(it))?;
+    // A process that has called `exec` is there twice, and only times tell its programs apart.
+    let mut earliest = None;
+    for process in root.get("processes").items()? {
+        let first = reader.records.len();
+        reader.add_process(&process)?;
+        let time_ns = reader.first_ticks.take().map(|ticks| processor.time_ns(ticks));
+        reader.records[first..].iter_mut().for_each(|it| it.time_ns = time_ns.unwrap_or(0));
+        earliest = [earliest, time_ns].into_iter().flatten().min();
+    }
     for cpu in root.get("cpus").given().map(|it| it.items()).transpose()?.unwrap_or_default() {
         let id = cpu.get("id").number()?;
         reader.add_packets(Owner::Cpu(id), &cpu.get("iptTrace"))?;
@@ -149,8 +157,12 @@ pub fn import(
     let mut converter =
         Converter::new(Origin::File(reader.origin), Procfs::default(), Arch::X86_64)?;
     converter.expect_flow();
-    let time_ns = reader.first_ticks.map_or(0, |ticks| processor.time_ns(ticks));
-    reader.records.into_iter().for_each(|record| converter.convert(Record { time_ns, ..record }));
+    let start_ns =
+        reader.first_ticks.map(|ticks| processor.time_ns(ticks)).or(earliest).unwrap_or(0);
+    reader.records.sort_by_key(|it| it.time_ns);
+    for record in reader.records {
+        converter.convert(Record { time_ns: record.time_ns.max(start_ns), ..record });
+    }
     converter.convert_flow(&reader.buffers, &reader.occupancy, false, write)?;
     let (time_ns, end_ns) = (converter.elapsed_ns(), converter.now_ns());
     let mut events = Vec::from_iter(reader.notices.into_iter().map(|text| Notice { text }.into()));

@@ -8,6 +8,8 @@ use coreglass_model::bytes::hex;
 use super::{Server, ok};
 
 const USUAL_SIZE: usize = 16 << 10;
+/// What `unlimited` comes to.
+const LARGEST_SIZE: usize = 256 << 20;
 
 #[derive(Default)]
 pub struct State {
@@ -37,7 +39,7 @@ impl Server {
                 .strip_prefix("pt:size=0x")
                 .and_then(|it| usize::from_str_radix(it, 16).ok())
             {
-                Some(size) => return ok(self.btrace.size.replace(size)),
+                Some(size) => return ok(self.btrace.size.replace(size.min(LARGEST_SIZE))),
                 None => return complain("only Intel PT's format can be had"),
             },
         };

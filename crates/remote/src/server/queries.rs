@@ -127,7 +127,8 @@ impl Server {
             ("auxv", Subject::Live(..)) => fs::read(needed(self.subject.proc_file("auxv"))?)?,
             // The entry point tells a debugger where the program was loaded.
             ("auxv", Subject::Recorded(replay, _)) => {
-                let entry = replay.files().first().map(|it| it.binary.entry().wrapping_add(it.bias));
+                let entry =
+                    replay.files().first().map(|it| it.binary.entry().wrapping_add(it.bias));
                 let pairs = entry.into_iter().flat_map(|it| [libc::AT_ENTRY, it]).chain([0, 0]);
                 pairs.flat_map(u64::to_le_bytes).collect()
             }

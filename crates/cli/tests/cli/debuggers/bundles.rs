@@ -118,3 +118,13 @@ fn it_loads_however_it_was_saved_and_names_what_is_missing() {
     }
     assert!(lab.outcome("./coreglass export --to lldb -o bundle").1.contains("bundle exists"));
 }
+
+#[test]
+fn each_program_of_a_process_is_read_back_with_its_own_code() {
+    let lab = Lab::with(&[]);
+    lab.trace("--engine software sh -c 'ls / | wc -l; exec date'");
+    export(&lab);
+    let [ours, again] = ["", "bundle"].map(|file| lab.report(&format!("{file} --view mix")));
+    again.assert_no_gap();
+    assert_eq!(again.total("instructions"), ours.total("instructions"));
+}

@@ -101,7 +101,7 @@ fn a_process_that_it_detaches_from_runs_on() {
 fn a_recording_has_its_history() {
     let (gdb, lab) = (need!(checker("bin/gdb")), Lab::with_history());
     let ours = lab.trace_history("");
-    let serve = "target remote | ./coreglass serve coreglass.rec\nset record btrace pt buffer-size 1000000\nrecord btrace pt";
+    let serve = "target remote | ./coreglass serve coreglass.rec\nset record btrace pt buffer-size unlimited\nrecord btrace pt";
     assert_eq!(
         listed(&lab.debug(&gdb, FLAGS, &format!("{serve}\n{WHOLE_HISTORY}"))),
         ours.addresses(1)
@@ -109,7 +109,10 @@ fn a_recording_has_its_history() {
 
     lab.build("history", &[]);
     lab.trace_history("");
-    let text =
-        lab.debug(&gdb, FLAGS, &format!("{serve}\nbreak getppid\nreverse-continue\nbacktrace"));
-    assert_has(&text, &["Breakpoint 1, ", "getppid", "#1 ", " work "]);
+    let text = lab.debug(
+        &gdb,
+        FLAGS,
+        &format!("{serve}\ninfo symbol $pc\nbreak getppid\nreverse-continue\nbacktrace"),
+    );
+    assert_has(&text, &["_exit + ", "Breakpoint 1, ", "getppid", "#1 ", " work "]);
 }

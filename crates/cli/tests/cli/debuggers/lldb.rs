@@ -42,3 +42,14 @@ fn it_loads_our_bundle_with_or_without_the_program() {
         assert!(lab.listing(&format!("{bundle}/trace.json")).threads == ours.threads);
     }
 }
+
+#[test]
+fn its_usual_small_buffer_decodes_without_an_error() {
+    let (lldb, lab) = (need!(checker("bin/lldb")), Lab::with(&[]));
+    let (_server, address) =
+        lab.serve("--engine software -- /usr/bin/python3 -S -c 'import os; os.getppid()'");
+    let text = lab.debug(&lldb, FLAGS, &format!(
+        "target create /usr/bin/python3\ngdb-remote {address}\nprocess trace start\nbreakpoint set -n getppid\ncontinue\n{DUMP} --events\nkill"
+    ));
+    assert!(listed(&text).len() > 1000 && !text.contains("(error)"), "{text}");
+}

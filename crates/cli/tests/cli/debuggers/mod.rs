@@ -48,8 +48,8 @@ impl Lab {
             Some("json") => coreglass_remote::bundle::import(&path, Vec::new(), &mut take).unwrap(),
             Some("data") => {
                 let written = file.metadata().unwrap().modified().ok();
- let options = ImportOptions { supplied: Vec::new(), written };
- import(file, options, &mut take).unwrap()
+                let options = ImportOptions { supplied: Vec::new(), written };
+                import(file, options, &mut take).unwrap()
             }
             _ => {
                 let mut reader = Reader::new(file).unwrap();

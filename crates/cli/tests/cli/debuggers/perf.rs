@@ -36,9 +36,12 @@ fn perf_script_decodes_our_export_and_so_do_we() {
         assert!(theirs == expected);
         let again = lab.listing("out.data");
         let sorted = |it: &Listing| BTreeSet::from_iter(it.threads.values().cloned());
- assert_eq!(again.gaps, []);
-assert_eq!(lengths(&Vec::from_iter(sorted(&again))), lengths(&Vec::from_iter(sorted(&ours))));
-assert!(sorted(&again) == sorted(&ours));
+        assert_eq!(again.gaps, []);
+        assert_eq!(
+            lengths(&Vec::from_iter(sorted(&again))),
+            lengths(&Vec::from_iter(sorted(&ours)))
+        );
+        assert!(sorted(&again) == sorted(&ours));
     }
 }
 

@@ -152,7 +152,7 @@ fn wrong_calls_name_their_cause() {
         ("--listen 0.0.0.0:0 -- true", 2, "--allow-remote"),
         ("-- ./nothing", 1, "cannot debug ./nothing: No such file"),
         ("-p 99999999", 1, "it is not running"),
-        ("nothing.rec", 1, "no such file"),
+        ("nothing.rec", 1, "there is no file nothing.rec"),
     ] {
         let (code, error) = lab.outcome(&format!("./coreglass serve {arguments}"));
         assert!(code == Some(status) && error.contains(cause), "{arguments}: {error}");

@@ -169,7 +169,7 @@ impl Converter {
             (has_samples, "the file also holds samples, which --event shows"),
         ];
         notices.extend(remarks.into_iter().filter(|it| it.0).map(|it| it.1.into()));
-        let timed = has_time && any(|it| it.has_cycles);
+        let timed = has_time && any(|it| it.is_timed);
         self.output.push(Tracing {
             engine: Engine::IntelPt.into(),
             kept: buffers.kept.into(),
