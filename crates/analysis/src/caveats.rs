@@ -71,6 +71,9 @@ impl Selection<'_> {
 
     fn few_samples(&self) -> Option<String> {
         match self.total.count {
+            0 if self.sources.is_empty() && self.profile.enclaves.is_recorded() => {
+                Some("there are no samples, only enclave calls; see --view enclave".into())
+            }
             0 if self.profile.sample_counts.is_empty() => Some(match self.profile.finish.as_ref()?.time_ns {
                 0 => "there are no samples: the target ended before recording began".into(),
                 _ => "there are no samples: the target hardly ran; try a higher -F, or --view off-cpu".into(),
@@ -201,7 +204,7 @@ impl Selection<'_> {
     }
 }
 
-fn loss(cause: LossCause, count: u64) -> String {
+pub(crate) fn loss(cause: LossCause, count: u64) -> String {
     let records = counted(count, "record");
     match cause {
         LossCause::RingFull => {
@@ -210,6 +213,10 @@ fn loss(cause: LossCause, count: u64) -> String {
         LossCause::Hardware => {
             format!("lost {} in the PMU or its driver", counted(count, "sample"))
         }
+        LossCause::EnclaveLog => format!(
+            "lost {} of enclave calls, because the hook's log was full or could not grow",
+            counted(count, "record")
+        ),
         LossCause::Malformed => format!("lost {records} that could not be parsed"),
         LossCause::Throttled => format!(
             "the kernel paused sampling {} for taking too long; lower -F",

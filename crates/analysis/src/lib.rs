@@ -6,6 +6,7 @@
 pub mod call_stack;
 mod catalog;
 mod caveats;
+mod enclave;
 mod flow;
 mod frames;
 mod lines;
@@ -17,6 +18,7 @@ mod timeline;
 mod views;
 mod waits;
 
+pub use enclave::{Crossed, EnclaveKey, EnclaveOptions, Plot};
 pub use flow::{Clock, FlowError, SliceLimits, Traced};
 pub use profile::{Filter, Profile};
 pub use selection::{Selection, UnknownEvent};

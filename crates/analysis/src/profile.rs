@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use coreglass_model::crossing::FIRST_THREAD;
 use coreglass_model::event::{
-    Cut, Ending, Event, Finish, Kept, LossCause, Sample, Session, Tracing, Wait,
+    Cut, Ending, Event, Finish, Kept, LossCause, Sample, Session, Thread, Tracing, Wait,
 };
+use coreglass_model::interface::Definitions;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
+use crate::enclave::Enclaves;
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
 use crate::waits::{OpenWaits, span_within};
-use crate::{MemoryKey, View};
+use crate::{EnclaveKey, EnclaveOptions, MemoryKey, View};
 
 /// More notices than this come only from a bad file.
 const MAX_NOTICES: usize = 64;
@@ -30,6 +33,8 @@ pub struct Filter {
     pub event: Option<String>,
     /// Whether an inlined function counts as a function of its own.
     pub inlined: bool,
+    /// What concerns enclaves alone.
+    pub enclaves: EnclaveOptions,
 }
 
 impl Default for Filter {
@@ -40,6 +45,7 @@ impl Default for Filter {
             functions: Vec::new(),
             event: None,
             inlined: true,
+            enclaves: EnclaveOptions::default(),
         }
     }
 }
@@ -116,6 +122,7 @@ pub struct Profile {
     pub(crate) waits: HashMap<WaitKey, WaitTally>,
     pub(crate) memory: Memory,
     pub(crate) working_set: WorkingSet,
+    pub(crate) enclaves: Enclaves,
     /// The view is of loads and stores, so the events that sample those are reported on.
     pub(crate) is_for_accesses: bool,
     pub(crate) end_ns: u64,
@@ -131,6 +138,8 @@ impl Profile {
     /// Makes it keep what only this view needs. Call it before the first event.
     pub fn prepare_for(&mut self, view: View) {
         self.is_for_accesses = matches!(view, View::Memory(_) | View::Sharing(_));
+        self.enclaves.keeps_points =
+            matches!(view, View::Enclave(EnclaveKey::Histogram | EnclaveKey::Scatter));
         self.memory.extra = match view {
             View::Summary | View::Sharing(_) => Extra::Lines,
             View::Memory(MemoryKey::Page) => Extra::Pages,
@@ -180,6 +189,16 @@ impl Profile {
                     self.working_set.add(touched, *window_ns == Filter::default().window_ns);
                 }
             }
+            Event::Enclave(_)
+            | Event::Bridge(_)
+            | Event::ThreadOrigin(_)
+            | Event::Crossings(_)
+            | Event::Eviction(_)
+            | Event::EnclavePages(_)
+            | Event::Signal(_) => {
+                let time_ns = self.enclaves.add(event, &self.filter.window_ns);
+                self.reach(time_ns);
+            }
             Event::Session(session) => self.session = session,
             Event::Tracing(tracing) => self.tracing = Some(tracing),
             Event::Packets(packets) => {
@@ -208,6 +227,12 @@ impl Profile {
         self.tracing.filter(|_| self.filter.event.is_none() || self.catalog.sources.is_empty())
     }
 
+    /// What its enclaves' steps refer to, with every call named, and the threads that made them.
+    pub fn enclave_definitions(&self) -> (&Definitions, Vec<&Thread>) {
+        let threads = self.catalog.threads.range(FIRST_THREAD..).map(|(_, thread)| thread);
+        (&self.enclaves.definitions, threads.collect())
+    }
+
     /// Adds a warning that every report will carry.
     pub fn warn(&mut self, text: String) {
         if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
@@ -217,6 +242,7 @@ impl Profile {
 
     /// Call this after the last event.
     pub fn close(&mut self) {
+        self.enclaves.close(&self.filter.enclaves);
         for wait in self.open_waits.close_all(self.end_ns) {
             self.add_wait(&wait);
         }

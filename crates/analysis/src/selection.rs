@@ -148,6 +148,7 @@ impl<'a> Selection<'a> {
         for key in self.profile.memory.sampled.keys() {
             names.extend(self.frames.at(key.sample.leaf).iter().map(|frame| frame.name));
         }
+        names.extend(self.profile.enclaves.names());
         if self.profile.tracing().is_some() {
             names.extend(self.catalog.function_names(self.profile.filter.inlined));
         }

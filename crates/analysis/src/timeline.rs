@@ -4,6 +4,7 @@
 //! if nothing follows soon. Neighbours that share callers share those callers' slices.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io;
 
 use coreglass_model::event::{Event, Sample, Wait};
@@ -13,6 +14,7 @@ use foldhash::HashMap;
 
 use crate::Selection;
 use crate::catalog::Catalog;
+use crate::enclave::Lanes;
 use crate::frames::Frame;
 use crate::profile::{SampleKey, WaitKey};
 use crate::waits::{OpenWaits, span_within};
@@ -30,6 +32,7 @@ pub(crate) fn track(catalog: &Catalog, id: u32) -> Track<'_> {
         tid,
         process_name: catalog.thread_name(leader),
         thread_name: catalog.thread_name(id),
+        parent: None,
     }
 }
 
@@ -43,6 +46,7 @@ pub struct Timeline<'a, S> {
     tracks: BTreeMap<u32, OpenSlices<'a>>,
     open_waits: OpenWaits,
     frames: Vec<Frame<'a>>,
+    lanes: Option<Lanes<'a>>,
 }
 
 #[derive(Default)]
@@ -73,7 +77,14 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
             tracks: BTreeMap::new(),
             open_waits: OpenWaits::default(),
             frames: Vec::new(),
+            lanes: None,
         }
+    }
+
+    /// Adds enclave calls that take at least `floor_ns`, or the `most` longest of them.
+    pub fn with_enclave_calls(self, floor_ns: u64, most: u64) -> Self {
+        let crossed = self.selection.crossed().ok();
+        Self { lanes: crossed.map(|crossed| Lanes::new(crossed, floor_ns, most)), ..self }
     }
 
     /// Takes the next event.
@@ -83,19 +94,35 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
             Event::Wait(wait) => {
                 self.open_waits.push(*wait).map_or(Ok(()), |closed| self.wait(&closed))
             }
+            Event::Crossings(crossings) if self.selection.has_thread(crossings.thread) => {
+                let parent = self.track_of(crossings.thread);
+                self.introduce(parent)?;
+                self.lanes
+                    .iter_mut()
+                    .try_for_each(|lanes| lanes.add(crossings, parent, &mut self.sink))
+            }
             _ => Ok(()),
         }
     }
 
-    /// Closes every slice, and gives the sink back.
-    pub fn finish(mut self) -> io::Result<S> {
+    fn introduce(&mut self, thread: u32) -> io::Result<()> {
+        if let Entry::Vacant(entry) = self.tracks.entry(thread) {
+            entry.insert(OpenSlices::default());
+            self.sink.track(track(self.selection.catalog, thread))?;
+        }
+        Ok(())
+    }
+
+    /// Closes every slice, and gives the sink back, with notes on enclave calls.
+    pub fn finish(mut self) -> io::Result<(S, Vec<String>)> {
         for wait in self.open_waits.close_all(self.selection.profile.end_ns) {
             self.wait(&wait)?;
         }
         for (&thread, open) in &mut self.tracks {
             open.close_to(0, open.until_ns, thread, &mut self.sink)?;
         }
-        Ok(self.sink)
+        let notes = self.lanes.map(|lanes| lanes.finish(&mut self.sink)).transpose()?;
+        Ok((self.sink, notes.unwrap_or_default()))
     }
 
     fn sample(&mut self, sample: &Sample) -> io::Result<()> {
@@ -164,9 +191,7 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
         span: std::ops::Range<u64>,
         stack: impl FnOnce(&[&'a str]) -> (usize, Vec<&'a str>),
     ) -> io::Result<()> {
-        if !self.tracks.contains_key(&thread) {
-            self.sink.track(track(self.selection.catalog, thread))?;
-        }
+        self.introduce(thread)?;
         let open = self.tracks.entry(thread).or_default();
         if span.start > open.until_ns.saturating_add(self.interval_ns) {
             open.close_to(0, open.until_ns, thread, &mut self.sink)?;

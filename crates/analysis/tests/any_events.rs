@@ -6,9 +6,10 @@ use std::io;
 
 use coreglass_analysis::mix::Grouping;
 use coreglass_analysis::{
-    Filter, FunctionKey, MemoryKey, OffCpuKey, Profile, Selection, SharingKey, Timeline, View,
+    EnclaveKey, EnclaveOptions, Filter, FunctionKey, MemoryKey, OffCpuKey, Profile, Selection, SharingKey, Timeline, View,
     WorkingSetKey,
 };
+use coreglass_model::crossing::{Call, Step, StepWriter};
 use coreglass_model::event::*;
 use coreglass_model::table::{Cell, Table};
 use coreglass_model::timeline::{TimelineSink, Track};
@@ -160,6 +161,46 @@ fn event() -> impl Strategy<Value = Event> {
         })
 }
 
+fn step() -> impl Strategy<Value = Step> {
+    (0..16u8, number(), number()).prop_map(|(kind, a, b)| {
+        let call = |kind| Call { enclave: a as u32, kind, index: b as u32 };
+        match kind {
+            0..3 => Step::Enter { call: call(CallKind::Ecall), is_switchless: a == 2 },
+            3..5 => Step::Enter { call: call(CallKind::Ocall), is_switchless: false },
+            5 => Step::Exits(a >> 4),
+            6 => Step::PageIn(a >> 4),
+            7 => Step::Woken { waker: a as u32, ago_ns: b },
+            8 if a == 1 => Step::Break,
+            8..11 => [Step::Exit, Step::Wait, Step::Wake][usize::from(kind - 8)],
+            _ => Step::Return(a as u32),
+        }
+    })
+}
+
+fn enclave_event() -> impl Strategy<Value = Event> {
+    (0..12u8, prop::array::uniform4(number()), vec((number(), step()), 1..40)).prop_map(|(kind, n, steps)| {
+        let ([a, b, c, d], [.., e, f]) = (n.map(|number| number as u32), n);
+        match kind {
+            0 | 1 => Enclave { id: a, mode: b as i32, epc_bytes: e, has_allow_lists: f == 1, ..Enclave::default() }.into(),
+            2 | 3 => {
+                let name = format!("name {d}");
+                Bridge { enclave: a, kind: b as i32, index: c, name, allowed: vec![d], ..Bridge::default() }.into()
+            }
+            4 => Eviction { time_ns: e, enclave: a, page: f }.into(),
+            5 => EnclavePages { enclave: a, resets: b, touched: e, ..EnclavePages::default() }.into(),
+            6 => Signal { number: a, tid: b, address: e, ..Signal::default() }.into(),
+            _ => {
+                let (mut writer, mut now_ns) = (StepWriter::new(a), 0u64);
+                for (delta_ns, step) in steps {
+                    now_ns = now_ns.saturating_add(delta_ns >> 3);
+                    writer.push(now_ns, step);
+                }
+                Crossings { serial: f, ..writer.take().unwrap() }.into()
+            }
+        }
+    })
+}
+
 fn assert_well_formed(tables: &[Table]) {
     let is_fraction =
         |cell: &Cell| !matches!(cell, Cell::Share(share) if !(0.0..=1.0).contains(share));
@@ -226,7 +267,25 @@ proptest! {
 
         let mut timeline = Timeline::new(&selection, Strict::default());
         events.iter().for_each(|event| timeline.add(event).unwrap());
-        prop_assert!(timeline.finish().unwrap().0.values().all(|&(_, depth)| depth == 0));
+        prop_assert!(timeline.finish().unwrap().0.0.values().all(|&(_, depth)| depth == 0));
+    }
+
+    #[test]
+    fn views_of_enclaves_are_well_formed_and_slices_nest(events in vec(enclave_event(), 0..30), start_ns in 0..2u64, most in 1..99u64) {
+        use EnclaveKey::*;
+        let enclaves = EnclaveOptions { min_ecalls: Some(1), min_ocalls: Some(2), ..EnclaveOptions::default() };
+        let mut profile = Profile::new(Filter { window_ns: start_ns..u64::MAX, enclaves, ..Filter::default() });
+        profile.prepare_for(View::Enclave(Scatter));
+        events.iter().cloned().for_each(|event| profile.add(event));
+        profile.close();
+        let selection = Selection::new(&profile).unwrap();
+        let views = [Call, Enclave, Caller, Thread, Wait, Histogram, Scatter, Page, Signal].map(View::Enclave);
+        let views = views.into_iter().chain([View::Summary, View::Advice, View::WorkingSet(WorkingSetKey::Region)]);
+        views.flat_map(|view| selection.report(view)).for_each(|report| assert_well_formed(&report.tables));
+
+        let mut timeline = Timeline::new(&selection, Strict::default()).with_enclave_calls(0, most);
+        events.iter().for_each(|event| timeline.add(event).unwrap());
+        prop_assert!(timeline.finish().unwrap().0.0.values().all(|&(_, depth)| depth == 0));
     }
 
     #[test]

@@ -124,8 +124,7 @@ fn refuse_to_replace_a_recording(path: &Path) -> Result<()> {
     let mut start = [0; 8];
     if path.is_file()
         && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && (start == coreglass_model::recording::MAGIC
-            || coreglass_perf::file::is_perf_data(&start))
+        && crate::input::is_profile(&start)
     {
         bail!(
             "{} is a recording and would be lost; -o names the output, and the input comes without a flag",

@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use coreglass_analysis::Filter;
-use coreglass_model::units::parse_duration;
+use coreglass_analysis::{EnclaveOptions, Filter};
+use coreglass_enclave::edl;
+use coreglass_model::units::{parse_duration, parse_size};
 
 use crate::wrong_call;
+
+const USUAL_SDK: &str = "/opt/intel/sgxsdk";
 
 #[derive(Args)]
 #[command(next_help_heading = "Filters")]
@@ -20,7 +23,7 @@ pub struct Filters {
     /// Only this thread, by id or name; repeat it or use commas for several
     #[arg(long, value_name = "THREAD", value_delimiter = ',')]
     thread: Vec<String>,
-    /// Only stacks that pass through this function; repeat it for several
+    /// Only stacks that pass through this function, or only this ecall or ocall; repeat it for several
     #[arg(long, value_name = "NAME")]
     pub function: Vec<String>,
     /// The event to use, where a perf.data file has several
@@ -32,6 +35,59 @@ pub struct Filters {
     /// Take names from this binary or debug file, matched by build id; repeat it for several
     #[arg(long, value_name = "FILE")]
     pub elf: Vec<PathBuf>,
+    #[command(flatten)]
+    pub enclaves: Enclaves,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Enclaves")]
+pub struct Enclaves {
+    /// An enclave's EDL file, for names and for advice on its interface; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    pub edl: Vec<PathBuf>,
+    /// Where else imports are; $SGX_SDK/include and /opt/intel/sgxsdk/include come last
+    #[arg(short = 'I', long, value_name = "FOLDER", value_delimiter = ':', requires = "edl")]
+    search_path: Vec<PathBuf>,
+    /// A macro for the EDL's preprocessor lines
+    #[arg(short = 'D', long, value_name = "NAME[=VALUE]", requires = "edl")]
+    define: Vec<String>,
+    /// Leave out calls that were made less often [default: none, and 30 for advice]
+    #[arg(long, value_name = "N")]
+    min_calls: Option<u64>,
+    /// The same for ecalls alone
+    #[arg(long, value_name = "N")]
+    min_ecalls: Option<u64>,
+    /// The same for ocalls alone
+    #[arg(long, value_name = "N")]
+    min_ocalls: Option<u64>,
+    /// The EPC to set the working set against, such as 93M [default: the recording machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    epc: Option<u64>,
+    /// What a crossing and its return cost, for advice [default: 4us, or a faster ecall on hardware]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    crossing_cost: Option<u64>,
+}
+
+impl Enclaves {
+    fn options(&self) -> anyhow::Result<EnclaveOptions> {
+        let sdks =
+            std::env::var_os("SGX_SDK").map(PathBuf::from).into_iter().chain([USUAL_SDK.into()]);
+        let search_paths =
+            self.search_path.iter().cloned().chain(sdks.map(|sdk| sdk.join("include")));
+        let setup =
+            edl::Setup { search_paths: search_paths.collect(), defines: self.define.clone() };
+        Ok(EnclaveOptions {
+            interfaces: self
+                .edl
+                .iter()
+                .map(|path| edl::read(path, &setup))
+                .collect::<Result<_, _>>()?,
+            min_ecalls: self.min_ecalls.or(self.min_calls),
+            min_ocalls: self.min_ocalls.or(self.min_calls),
+            epc_bytes: self.epc,
+            crossing_ns: self.crossing_cost,
+        })
+    }
 }
 
 impl Filters {
@@ -46,6 +102,7 @@ impl Filters {
             functions: self.function.clone(),
             event: self.event.clone(),
             inlined: !self.no_inline,
+            enclaves: self.enclaves.options()?,
         })
     }
 }

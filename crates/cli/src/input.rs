@@ -5,11 +5,13 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coreglass_analysis::{Filter, Profile, Selection, Traced, View};
+use coreglass_enclave::{log, sgx_perf};
 use coreglass_model::event::{Event, Kept, Tracing};
 use coreglass_model::recording::{MAGIC, Reader, Writer};
 use coreglass_model::table::Report;
@@ -20,6 +22,7 @@ use coreglass_remote::bundle;
 use coreglass_symbols::describe::Renamer;
 use coreglass_symbols::elf::Binary;
 use flate2::read::MultiGzDecoder;
+use tempfile::NamedTempFile;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 /// The most that is copied from a pipe or out of a gzip file.
@@ -51,7 +54,8 @@ impl Input {
         self.fill(Profile::new(filter))
     }
 
-    fn fill(&mut self, mut profile: Profile) -> Result<(Profile, Image)> {
+    /// The same for a profile that has been prepared.
+    pub fn fill(&mut self, mut profile: Profile) -> Result<(Profile, Image)> {
         let mut image = Image::default();
         let damage = self.for_each_event(|event| {
             image.take(event).into_iter().for_each(|event| profile.add(event));
@@ -206,6 +210,11 @@ fn as_recording(
         rewrite(|writer| {
             Ok(import(file, ImportOptions { supplied, written }, &mut |event| writer.write(event))?)
         })
+    } else if start == log::MAGIC {
+        file.rewind()?;
+        rewrite(|writer| Ok(log::import(file, &mut |event| writer.write(event))?))
+    } else if start == sgx_perf::MAGIC {
+        import_database(file, path)
     } else if supplied.is_empty() {
         Ok(file)
     } else {
@@ -221,6 +230,25 @@ fn as_recording(
     }
 }
 
+/// SQLite reads only a file that has a name, which a stream's copy lacks.
+fn import_database(mut file: File, path: &Path) -> Result<File> {
+    let mut copy = None;
+    let path = if file.metadata()?.nlink() > 0 {
+        (if path == "-" { Path::new("/dev/stdin") } else { path }).canonicalize()?
+    } else {
+        let copy = copy.insert(named_temporary_file()?);
+        file.rewind()?;
+        io::copy(&mut file, copy).context("copying it to a temporary file failed")?;
+        copy.path().into()
+    };
+    rewrite(|writer| Ok(sgx_perf::import(&path, &mut |event| writer.write(event))?))
+}
+
+/// Whether these first bytes are those of a file that holds a profile.
+pub fn is_profile(start: &[u8]) -> bool {
+    [&MAGIC[..], log::MAGIC, sgx_perf::MAGIC].contains(&start) || is_perf_data(start)
+}
+
 fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     input.take(MAGIC.len() as u64).read_to_end(&mut start)?;
@@ -230,7 +258,7 @@ fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
 fn check_format(start: &[u8]) -> Result<()> {
     match start {
         [] => bail!("it is empty; record again"),
-        _ if MAGIC.starts_with(start) || is_perf_data(start) => Ok(()),
+        _ if MAGIC.starts_with(start) || is_profile(start) => Ok(()),
         [0x7f, b'E', b'L', b'F', ..] => {
             bail!("it is a program; profile it with: coreglass record -- PROGRAM")
         }
@@ -244,10 +272,16 @@ fn check_format(start: &[u8]) -> Result<()> {
     }
 }
 
+fn no_temporary_file() -> String {
+    format!("no temporary file can be made in {}; set TMPDIR", std::env::temp_dir().display())
+}
+
 fn temporary_file() -> Result<File> {
-    tempfile::tempfile().with_context(|| {
-        format!("no temporary file can be made in {}; set TMPDIR", std::env::temp_dir().display())
-    })
+    tempfile::tempfile().with_context(no_temporary_file)
+}
+
+pub fn named_temporary_file() -> Result<NamedTempFile> {
+    NamedTempFile::new().with_context(no_temporary_file)
 }
 
 /// Copies a stream, whose `start` has been read, to where it can be read again.

@@ -12,7 +12,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{doctor, export, record, report, serve, trace, watch};
+use commands::{doctor, export, hook, record, report, serve, trace, watch};
 
 /// See what the CPU really did: which functions and instructions ran, and where threads waited.
 #[derive(Parser)]
@@ -39,12 +39,14 @@ enum Command {
     Trace(trace::Arguments),
     /// Show the instruction mix of every process, live
     Watch(watch::Arguments),
-    /// Show a recording, a perf.data file or an LLDB bundle as a table
+    /// Show a recording, a perf.data file, an LLDB bundle or sgx-perf's database as a table
     Report(report::Arguments),
     /// Convert a recording or a perf.data file for another tool
     Export(export::Arguments),
     /// Let GDB or LLDB debug a process with its instruction history, or look through a trace
     Serve(serve::Arguments),
+    /// Print the path of the enclave hook, for LD_PRELOAD
+    Hook(hook::Arguments),
     /// Say what this machine offers, why the rest is missing, and the fix
     Doctor(doctor::Arguments),
 }
@@ -61,6 +63,7 @@ fn main() -> ExitCode {
         Command::Report(arguments) => report::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Hook(arguments) => hook::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

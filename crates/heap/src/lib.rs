@@ -4,10 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod log;
-mod preload;
 
 pub use log::{Entry, Kind, Log};
-pub use preload::Hook;
+
+/// The hook, as a shared library.
+pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook.so"));
+/// Through which the hook finds its log.
+pub const LOG_VARIABLE: &str = "COREGLASS_HEAP_LOG";
 
 /// The names under which the hook and its log appear among a process's mappings.
 pub const NAME: &str = "coreglass-heap";

@@ -84,7 +84,8 @@ pub struct Log {
 
 impl Log {
     /// Gives the file too, which must stay open for as long as programs are to find it.
-    pub(crate) fn create(logs_all: bool) -> io::Result<(Self, File)> {
+    /// With `logs_all`, small blocks are never sampled, whatever that costs.
+    pub fn create(logs_all: bool) -> io::Result<(Self, File)> {
         if file_size_limit().is_some_and(|limit| limit < SIZE as u64) {
             return Err(io::Error::other("ulimit -f leaves no room for its log"));
         }

@@ -16,6 +16,17 @@ impl<'a> Cursor<'a> {
         self.take(N as u64)?.try_into().ok()
     }
 
+    /// The next byte.
+    pub fn u8(&mut self) -> Option<u8> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    /// The next number of seven bits to a byte, lowest first.
+    #[inline]
+    pub fn varint(&mut self) -> Option<u64> {
+        prost::encoding::decode_varint(&mut self.0).ok()
+    }
+
     /// The next 16-bit number.
     pub fn u16(&mut self) -> Option<u16> {
         self.array().map(u16::from_le_bytes)

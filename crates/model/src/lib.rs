@@ -5,8 +5,11 @@
 
 pub mod allocators;
 pub mod bytes;
+pub mod crossing;
 pub mod event;
 pub mod flow;
+pub mod graph;
+pub mod interface;
 pub mod recording;
 pub mod table;
 pub mod text;

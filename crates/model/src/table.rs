@@ -45,6 +45,9 @@ pub struct Totals {
 /// The view of a table that spells out a row of another for people. Only text has it.
 pub const DETAIL: &str = "detail";
 
+/// The keys of columns that hold sentences. Text has those under their row.
+pub const EXPLANATIONS: [&str; 2] = ["evidence", "action"];
+
 /// Rows under named columns, largest first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Table {

@@ -15,6 +15,8 @@ pub struct Track<'a> {
     pub process_name: &'a str,
     /// The thread's name.
     pub thread_name: &'a str,
+    /// The thread's own track, if this is a further one under it. The name is then this one's.
+    pub parent: Option<u32>,
 }
 
 /// Receives a timeline. On each track time never goes back, and slices nest strictly.

@@ -8,7 +8,7 @@ pub struct Flat {
 }
 
 /// A summary's columns are fixed, so that they do not depend on which views have data.
-const SUMMARY_KEYS: [&str; 18] = [
+const SUMMARY_KEYS: [&str; 19] = [
     "view",
     "name",
     "module",
@@ -27,6 +27,7 @@ const SUMMARY_KEYS: [&str; 18] = [
     "kind",
     "threads",
     "pages",
+    "total_ns",
 ];
 
 /// Those of the view that has a stack and a list of calls for each thread.

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod csv;
+pub mod dot;
 mod flat;
 pub mod folded;
 pub mod json;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use coreglass_model::table::{Cell, Report, Table};
+use coreglass_model::table::{Cell, EXPLANATIONS, Report, Table};
 use coreglass_model::text::printable;
 use coreglass_model::units::{counted, duration, grouped, percent, size};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
@@ -103,7 +103,8 @@ pub fn write_table(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Re
 fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<()> {
     let rows = &table.rows[..table.rows.len().min(screen.rows.unwrap_or(usize::MAX))];
     if table.columns.len() == 1 {
-        return rows
+        return table
+            .rows
             .iter()
             .try_for_each(|row| screen.paragraph(out, INDENT, &format_cell(&row[0])));
     }
@@ -124,6 +125,13 @@ fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<
         let cells: Vec<_> = columns.iter().map(|column| column.padded(index)).collect();
         let line = format!("{INDENT}{}", cells.join(GAP));
         screen.line(out, if index == 0 { Style::Dim } else { Style::Plain }, line.trim_end())?;
+        let cells =
+            index.checked_sub(1).into_iter().flat_map(|row| table.columns.iter().zip(&rows[row]));
+        let sentences = cells.filter(|(column, _)| EXPLANATIONS.contains(&column.key));
+        let text = Vec::from_iter(sentences.map(|(_, cell)| format_cell(cell))).join(" ");
+        if !text.is_empty() {
+            screen.styled_paragraph(out, Style::Dim, &INDENT.repeat(3), &text)?;
+        }
     }
     match table.rows.len() - rows.len() {
         0 => Ok(()),

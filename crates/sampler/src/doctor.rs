@@ -104,6 +104,7 @@ pub fn diagnose() -> Diagnosis {
         ("memory-samples", "level and latency with --memory; addresses need no hardware", accesses),
         ("memory-controllers", "reads and writes of each memory controller", controllers),
         ("numa-nodes", "local and remote shares with --memory", Ok(nodes(&Sysfs::default()))),
+        ("sgx", "AEX and paging with --enclave; calls need no hardware", sgx()),
     ];
     let capabilities =
         capabilities.map(|(name, purpose, status)| Capability { name, purpose, status });
@@ -120,6 +121,17 @@ fn nodes(sysfs: &Sysfs) -> String {
         count => format!("node {id} with {}", counted(count as u64, "CPU")),
     });
     described.collect::<Vec<_>>().join(", ")
+}
+
+fn sgx() -> Result<String, Obstacle> {
+    let devices = ["/dev/sgx_enclave", "/dev/sgx/enclave", "/dev/isgx"];
+    let device = devices.into_iter().find(|device| std::path::Path::new(device).exists());
+    device.map(String::from).ok_or_else(|| {
+        Obstacle::new(
+            "there is no /dev/sgx_enclave",
+            "use an Intel CPU with SGX switched on, and Linux 5.11 or later",
+        )
+    })
 }
 
 fn precise_samples(planner: &Planner) -> Result<String, Obstacle> {

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod doctor;
+mod enclaves;
 pub mod event_list;
 mod events;
 mod memory;
@@ -14,6 +15,7 @@ mod stack_size;
 mod working_set;
 
 use coreglass_session::{Error, Obstacle, Target, access};
+pub use enclaves::{Enclaves, Exits};
 pub use events::stream;
 pub use memory::{Allocations, Memory};
 pub use session::record;
@@ -50,4 +52,6 @@ pub struct Options {
     pub memory: Option<Memory>,
     /// How often to count the pages that were touched, if at all.
     pub working_set_interval_ns: Option<u64>,
+    /// Whether and how to log what crosses the boundaries of a command's enclaves.
+    pub enclaves: Option<Enclaves>,
 }

@@ -1,12 +1,14 @@
 //! What `record --memory` needs beside its samples: the heap, the nodes and the controllers.
 
-use coreglass_heap::{Hook, Log};
+use coreglass_heap::{LIBRARY, LOG_VARIABLE, Log, NAME};
+use coreglass_linux::error_text;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{monotonic_ns, page_size};
 use coreglass_memory::controllers::Counting;
 use coreglass_model::event::{Event, Node, Notice, Topology, Traffic};
 use coreglass_model::units::SECOND;
 use coreglass_perf::convert::{MemoryOptions, Placement};
+use coreglass_session::preload::Preload;
 
 use crate::Target;
 use crate::pipeline::Pipeline;
@@ -37,26 +39,20 @@ pub enum Allocations {
 pub struct Heap(Result<Log, String>);
 
 impl Heap {
-    /// The hook must be kept until the command has ended.
-    pub fn prepare(memory: Option<Memory>, target: &Target) -> (Option<Hook>, Self) {
+    pub fn prepare(memory: Option<Memory>, target: &Target, preload: &mut Preload) -> Self {
         let allocations = memory.map_or(Allocations::None, |memory| memory.allocations);
-        let installed = match (allocations, target) {
+        Self(match (allocations, target) {
             (Allocations::None, _) => Err("allocations were not followed".into()),
-            (_, Target::Command(_)) => {
-                Hook::install(allocations == Allocations::All).map_err(|error| {
-                    format!(
-                        "the allocation hook could not be set up ({})",
-                        coreglass_linux::error_text(&error)
-                    )
+            (_, Target::Command(_)) => Log::create(allocations == Allocations::All)
+                .and_then(|(log, file)| {
+                    preload.add(NAME, LIBRARY, LOG_VARIABLE, file).map(|()| log)
                 })
-            }
+                .map_err(|error| {
+                    format!("the allocation hook could not be set up ({})", error_text(&error))
+                }),
             _ => Err("the allocation hook can only be loaded into a command that coreglass starts"
                 .into()),
-        };
-        match installed {
-            Ok((hook, log)) => (Some(hook), Self(Ok(log))),
-            Err(cause) => (None, Self(Err(cause))),
-        }
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use coreglass_model::units::MILLISECOND;
 use coreglass_perf::convert::{Converter, MemoryOptions, Origin};
 use coreglass_perf::record::{Body, Record};
 
+use crate::enclaves::Follower;
 use crate::stack_size::{self, Needs};
 
 /// How often captured records are handed over, and blocked threads looked at.
@@ -58,6 +59,7 @@ impl Pipeline {
         start_ns: u64,
         procfs: Procfs,
         memory: Option<MemoryOptions>,
+        enclaves: Option<Follower>,
     ) -> io::Result<Self> {
         let mut writer = Writer::new(output)?;
         opening.iter().try_for_each(|event| writer.write(event))?;
@@ -75,7 +77,7 @@ impl Pipeline {
                     converter.note_source(source);
                 }
             }
-            convert(converter, writer, &inbox, &needs_out, &queued)
+            convert(converter, enclaves, writer, &inbox, &needs_out, &queued)
         })?;
         Ok(Self { messages, needs, queued_bytes, start_ns, thread })
     }
@@ -129,6 +131,7 @@ impl Pipeline {
 
 fn convert(
     mut converter: Converter,
+    mut enclaves: Option<Follower>,
     mut writer: Writer<File>,
     inbox: &Receiver<Message>,
     needs: &Sender<Needs>,
@@ -137,7 +140,10 @@ fn convert(
     let mut flushed_ns = monotonic_ns();
     for message in inbox {
         match message {
-            Message::Batch { records, bytes, complete_ns } => {
+            Message::Batch { mut records, bytes, complete_ns } => {
+                let mut crossed =
+                    enclaves.iter_mut().flat_map(|it| it.read(&mut records, complete_ns));
+                crossed.try_for_each(|event| writer.write(&event))?;
                 converter.read_allocations();
                 records.into_iter().for_each(|record| converter.convert(record));
                 queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
@@ -159,6 +165,8 @@ fn convert(
             }
             Message::Events(events) => events.iter().try_for_each(|event| writer.write(event))?,
             Message::Finish { end_ns, finish } => {
+                let mut crossed = enclaves.into_iter().flat_map(|it| it.finish(end_ns));
+                crossed.try_for_each(|event| writer.write(&event))?;
                 // Reading debug information can take long, and must not put the samples at risk.
                 let mut outcome = writer.flush();
                 converter.finish(end_ns, |events| {

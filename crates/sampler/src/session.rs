@@ -4,12 +4,14 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use coreglass_enclave::log::Pool;
 use coreglass_linux::launch::Change;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::{Event, Notice, Session, Source, WaitMethod};
 use coreglass_model::units::{MILLISECOND, SECOND};
+use coreglass_session::preload::Preload;
 use coreglass_session::{Listener, Outcome, Supervisor};
 
 use crate::events::PerfCapture;
@@ -17,7 +19,7 @@ use crate::memory::{self, Controllers, Heap};
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline};
 use crate::ptrace::PtraceCapture;
 use crate::working_set::WorkingSet;
-use crate::{Error, Method, Options, Target};
+use crate::{Error, Method, Options, Target, enclaves};
 
 const LIVENESS_INTERVAL_NS: u64 = 50 * MILLISECOND;
 
@@ -66,15 +68,17 @@ pub fn record(
 ) -> Result<Outcome, Error> {
     let (procfs, sysfs) = (Procfs::default(), Sysfs::default());
     let target = options.target.resolve(&procfs, &sysfs)?;
-    let (hook, heap) = Heap::prepare(options.memory, &target);
-    let variables = hook.as_ref().map_or(&[][..], |hook| &hook.variables);
-    let mut supervisor = Supervisor::new(&target, variables, listener)?;
+    let mut preload = Preload::default();
+    let heap = Heap::prepare(options.memory, &target, &mut preload);
+    let pool = options.enclaves.map(|enclaves| enclaves.prepare(&mut preload)).transpose();
+    let pool = pool.map_err(Error::while_trying("set up the enclave hook"))?;
+    let mut supervisor = Supervisor::new(&target, &preload.variables(), listener)?;
     let setting = Setting { options, target, child_pid: supervisor.child_pid(), procfs, sysfs };
 
     // On a thread of its own, because ending that thread is the one way to let go of traced
     // threads without interrupting them.
     let captured = std::thread::scope(|scope| {
-        scope.spawn(|| capture(&setting, &mut supervisor, heap, output)).join()
+        scope.spawn(|| capture(&setting, &mut supervisor, heap, pool, output)).join()
     });
     let (pipeline, end_ns) = captured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     let write_error = pipeline.finish(end_ns, supervisor.finish()).err();
@@ -86,6 +90,7 @@ fn capture(
     setting: &Setting,
     supervisor: &mut Supervisor,
     heap: Heap,
+    pool: Option<Pool>,
     output: File,
 ) -> Result<(Pipeline, u64), Error> {
     let Setting { options, target, procfs, sysfs, .. } = setting;
@@ -94,7 +99,8 @@ fn capture(
     let mut opening = opening(setting, manner);
     let memory = options.memory.map(|_| memory::follow(sysfs, has_accesses, heap, &mut opening));
     let start_ns = monotonic_ns() + options.delay_ns;
-    let pipeline = Pipeline::start(output, &opening, start_ns, procfs.clone(), memory)
+    let (resetter, follower) = pool.map(|pool| enclaves::follow(pool, start_ns)).unzip();
+    let pipeline = Pipeline::start(output, &opening, start_ns, procfs.clone(), memory, follower)
         .map_err(Error::while_trying("write the recording"))?;
     let mut controllers = options.memory.and_then(|_| Controllers::start(sysfs, start_ns));
     let working_set = options
@@ -102,7 +108,8 @@ fn capture(
         .map(|interval_ns| WorkingSet::start(setting, start_ns, interval_ns, pipeline.inlet()))
         .transpose()
         .map_err(Error::while_trying("start a thread"))?;
-    if working_set.is_some() {
+    let resets_enclaves = options.enclaves.is_some_and(|enclaves| enclaves.working_set);
+    if working_set.is_some() || resets_enclaves {
         supervisor.take_mark();
     }
     system::prefer_prompt_wakeups();
@@ -121,6 +128,7 @@ fn capture(
         capture.collect(&pipeline);
         controllers.iter_mut().for_each(|all| all.read_if_due(&pipeline));
         working_set.iter().for_each(|working_set| working_set.attend(supervisor));
+        resetter.iter().for_each(|resetter| resetter.attend(supervisor, resets_enclaves));
         now_ns = monotonic_ns();
         let check = now_ns >= next_check_ns;
         if check {

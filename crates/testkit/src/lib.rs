@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used)]
 
+pub mod enclave;
 pub mod flow;
 pub mod guest;
 pub mod numap;

@@ -39,6 +39,16 @@ impl Histogram {
         buckets
     }
 
+    /// The least value that no more than `most` reach.
+    pub fn floor_for(&self, most: u64) -> u64 {
+        let mut count = 0;
+        let overflowing = self.buckets().into_iter().rev().find(|bucket| {
+            count += bucket.count;
+            count > most
+        });
+        overflowing.map_or(0, |bucket| bucket.largest.saturating_add(1))
+    }
+
     /// For each percentage, a value that was seen and that so many do not exceed.
     pub fn percentiles<const N: usize>(&self, percentages: [u64; N]) -> [Option<u64>; N] {
         let buckets = self.buckets();

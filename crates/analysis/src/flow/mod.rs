@@ -8,7 +8,7 @@ mod caveats;
 mod clock;
 mod executed;
 mod follow;
-mod histogram;
+pub(crate) mod histogram;
 mod last_calls;
 mod places;
 mod report;

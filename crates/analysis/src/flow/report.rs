@@ -98,6 +98,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                 tables
             }
             View::OffCpu(_) => return Err(FlowError::NeedsSamples),
+            View::Enclave(_) | View::Advice => return Err(crate::Unanswerable::NoEnclaves.into()),
         };
         let selection = self.selection;
         let mut totals = selection.totals();

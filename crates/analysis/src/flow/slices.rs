@@ -81,12 +81,7 @@ impl Census {
     /// The least length that keeps within the budget, and how many marks there is room for.
     pub fn fit(&self, most: u64) -> (u64, u64) {
         let marks = self.marks.min(most / MARK_SHARE);
-        let mut slices = marks;
-        let overflowing = self.lengths.buckets().into_iter().rev().find(|bucket| {
-            slices += bucket.count;
-            slices > most
-        });
-        (overflowing.map_or(0, |bucket| bucket.largest.saturating_add(1)), marks)
+        (self.lengths.floor_for(most - marks), marks)
     }
 }
 

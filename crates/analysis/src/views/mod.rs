@@ -19,9 +19,9 @@ pub use off_cpu::OffCpuKey;
 pub use sharing::SharingKey;
 pub use working_set::WorkingSetKey;
 
-use crate::Selection;
 use crate::mix::Grouping;
 use crate::selection::describe_sources;
+use crate::{EnclaveKey, Selection};
 
 /// A question to ask of a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,10 @@ pub enum View {
     Sharing(SharingKey),
     /// How many pages were touched.
     WorkingSet(WorkingSetKey),
+    /// What crossed enclaves' boundaries.
+    Enclave(EnclaveKey),
+    /// What to change about an enclave's interface.
+    Advice,
 }
 
 impl View {
@@ -61,6 +65,8 @@ impl View {
             Self::Memory(_) => "memory",
             Self::Sharing(_) => "sharing",
             Self::WorkingSet(_) => "working-set",
+            Self::Enclave(_) => "enclave",
+            Self::Advice => "advice",
         }
     }
 }
@@ -83,6 +89,10 @@ pub enum Unanswerable {
         "it has no counts of memory controllers; record --memory takes them where coreglass doctor lists memory-controllers"
     )]
     NoControllers,
+    #[error("it has no enclaves; use coreglass record --enclave")]
+    NoEnclaves,
+    #[error("{0}")]
+    Because(String),
 }
 
 impl Selection<'_> {
@@ -95,6 +105,10 @@ impl Selection<'_> {
             View::OffCpu(key) => vec![off_cpu::table(self, key)],
             View::Mix(grouping) => vec![mix::table(self, grouping)],
             View::Calls | View::LastCalls => return Err(Unanswerable::NeedsTrace),
+            View::Enclave(_) | View::Advice => return self.crossed()?.report(view),
+            View::WorkingSet(_) if self.profile.enclaves.has_working_set() => {
+                return self.crossed()?.report(view);
+            }
             View::Memory(_) | View::Sharing(_) | View::WorkingSet(_) => self.data_tables(view)?,
         };
         let totals = self.totals();
@@ -103,19 +117,28 @@ impl Selection<'_> {
             amount += &format!(" ({} selected)", grouped(totals.selected_samples));
         }
         let is_counted = matches!(view, View::WorkingSet(_) | View::Memory(MemoryKey::Controller));
-        let warnings = match is_counted {
+        let crossed = (view == View::Summary).then(|| self.crossed().ok()).flatten();
+        let mut warnings = match is_counted {
             true => self.recording_warnings(),
-            false => self.warnings(!matches!(view, View::OffCpu(_))),
+            false => self.warnings(!matches!(view, View::OffCpu(_)) && crossed.is_none()),
         };
+        let mut method =
+            if is_counted { "counts, not samples".into() } else { describe_sources(&self.sources) };
+        if let Some(crossed) = crossed {
+            warnings = [crossed.own_warnings(), crossed.unmeasured(), warnings].concat();
+            (amount, method) = match self.sources.is_empty() {
+                true => (crossed.amount(), crossed.method()),
+                false => (
+                    format!("{}, {amount}", crossed.amount()),
+                    format!("{}; {method}", crossed.method()),
+                ),
+            };
+        }
         Ok(Report {
             view: view.name(),
             target: self.profile.session.target.clone(),
             facts: self.facts(amount, &totals),
-            method: if is_counted {
-                "counts, not samples".into()
-            } else {
-                describe_sources(&self.sources)
-            },
+            method,
             warnings: [self.data_warnings(view), warnings].concat(),
             totals,
             tables,

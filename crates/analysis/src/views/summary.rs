@@ -8,12 +8,13 @@ use coreglass_model::table::{Cell, Column, Table};
 use coreglass_model::units::{SECOND, duration, percent};
 
 use super::{FunctionKey, OffCpuKey, Unanswerable, View, functions, mix, off_cpu};
-use crate::Selection;
 use crate::mix::Grouping;
+use crate::{EnclaveKey, Selection, WorkingSetKey};
 
 pub(crate) const TOP_FUNCTIONS: usize = 10;
 pub(crate) const TOP_CLASSES: usize = 6;
 const TOP_THREADS: usize = 3;
+const TOP_CALLS: usize = 8;
 const TOP_BESIDE_DATA: usize = 3;
 /// Fewer samples than this support no finding.
 const MIN_SAMPLES: u64 = 50;
@@ -29,17 +30,24 @@ pub(super) fn tables(selection: &Selection) -> Result<Vec<Table>, Unanswerable> 
     assemble(selection, findings(selection), of_code)
 }
 
-/// Puts the findings first, and then any tables of data, for which those of code make room.
+/// Puts the findings first, and then any tables of enclaves and of data, for which those of code make room.
 pub(crate) fn assemble(
     selection: &Selection,
     findings: Vec<String>,
     mut of_code: Vec<Table>,
 ) -> Result<Vec<Table>, Unanswerable> {
-    if selection.is_about_data() {
+    let (mut of_enclaves, mut advice) = (Vec::new(), Vec::new());
+    if let Ok(crossed) = selection.crossed() {
+        of_enclaves.push(top(crossed.table(EnclaveKey::Call)?, TOP_CALLS));
+        of_enclaves.push(top(crossed.working_set(WorkingSetKey::Region), TOP_CALLS));
+        advice = crossed.findings();
+    }
+    if selection.is_about_data() || !of_enclaves.is_empty() {
         of_code.iter_mut().for_each(|table| table.rows.truncate(TOP_BESIDE_DATA));
     }
-    let findings = findings_table(selection.data_findings().into_iter().chain(findings));
-    let mut tables = [vec![findings], selection.data_tables(View::Summary)?, of_code].concat();
+    let findings = findings_table([advice, selection.data_findings(), findings].concat());
+    let mut tables =
+        [vec![findings], of_enclaves, selection.data_tables(View::Summary)?, of_code].concat();
     tables.retain(|table| !table.rows.is_empty());
     Ok(tables)
 }

@@ -128,7 +128,9 @@ fn summarise(path: &Path, shown_as: &Path) -> Result<()> {
         format!(" {}", shown_as.display())
     };
     let mut views = report.tables.iter().map(|table| table.view);
-    let view = views.find(|view| ["memory", "working-set"].contains(view)).unwrap_or("functions");
+    let view = views
+        .find(|view| ["enclave", "memory", "working-set"].contains(view))
+        .unwrap_or("functions");
     let closing = format!(
         "Wrote {} ({}). Next: coreglass report{argument} --view {view}",
         shown_as.display(),

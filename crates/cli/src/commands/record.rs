@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
 use coreglass_model::units::{MILLISECOND, parse_duration};
-use coreglass_sampler::{Allocations, Memory, Method, Options};
+use coreglass_sampler::{Allocations, Enclaves, Exits, Memory, Method, Options};
 use coreglass_session::Target;
 
 use super::DEFAULT_RECORDING;
@@ -22,6 +22,7 @@ Examples:
   coreglass record -p 4242 --duration 10s
   coreglass record --memory -- ./server
   coreglass record --working-set -p 4242
+  coreglass record --enclave -- ./app
   sudo coreglass record --all --duration 5s
 
 It exits with the command's status (128 + signal), or with 125 if coreglass itself fails, 126 if
@@ -84,6 +85,23 @@ pub struct Arguments {
     /// How often to count them [default: 500ms]
     #[arg(long, help_heading = "Memory", value_name = "TIME", requires = "working_set", value_parser = parse_interval)]
     interval: Option<u64>,
+    /// Log every ecall and ocall of a command's SGX enclaves; --working-set is then theirs
+    #[arg(long, help_heading = "Enclaves", conflicts_with_all = ["pid", "cgroup", "all", "interval"])]
+    enclave: bool,
+    /// On SGX hardware, also measure asynchronous exits
+    #[arg(long, help_heading = "Enclaves", value_enum, value_name = "HOW", requires = "enclave")]
+    aex: Option<Aex>,
+    /// On SGX hardware, also follow pages out of and into the EPC; needs root
+    #[arg(long, help_heading = "Enclaves", requires = "enclave")]
+    paging: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Aex {
+    /// A count for each ecall
+    Count,
+    /// The time of each, for the timeline
+    Trace,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -144,9 +162,16 @@ impl Arguments {
             duration_ns: self.duration,
             off_cpu: !self.no_off_cpu,
             memory: self.memory.then_some(Memory { min_latency: self.min_latency, allocations }),
-            working_set_interval_ns: self
-                .working_set
+            working_set_interval_ns: (self.working_set && !self.enclave)
                 .then(|| self.interval.unwrap_or(DEFAULT_INTERVAL_NS)),
+            enclaves: self.enclave.then_some(Enclaves {
+                exits: self.aex.map(|how| match how {
+                    Aex::Count => Exits::Count,
+                    Aex::Trace => Exits::Trace,
+                }),
+                paging: self.paging,
+                working_set: self.working_set,
+            }),
         }
     }
 }

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coreglass_analysis::mix::Grouping;
-use coreglass_analysis::{FunctionKey, MemoryKey, OffCpuKey, SharingKey, View, WorkingSetKey};
+use coreglass_analysis::{
+    EnclaveKey, FunctionKey, MemoryKey, OffCpuKey, SharingKey, View, WorkingSetKey,
+};
 use coreglass_render::text::Screen;
 use coreglass_render::{csv, json, text};
 
@@ -21,12 +23,13 @@ Examples:
   coreglass report --view mix --by mnemonic --function deflate
   coreglass report --view callers --function malloc
   coreglass report --view memory --by line
+  coreglass report --view advice --edl Enclave.edl
   coreglass report perf.data --view functions --format csv";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A recording or a perf.data file, gzipped or not; - is standard input
+    /// A recording, a perf.data file or an sgx-perf database, gzipped or not; - is standard input
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
     /// What to show
@@ -71,6 +74,11 @@ enum ViewName {
     Sharing,
     /// From record --working-set: pages touched, by region or interval
     WorkingSet,
+    /// From record --enclave: ecalls and ocalls, by call, enclave, caller, thread, wait, histogram,
+    /// scatter, page or signal
+    Enclave,
+    /// From record --enclave: what to change about an enclave's interface, and what that would save
+    Advice,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,6 +94,18 @@ impl ViewName {
         match self {
             Self::Summary => &[("", View::Summary)],
             Self::Callers => &[("", View::Callers)],
+            Self::Advice => &[("", View::Advice)],
+            Self::Enclave => &[
+                ("call", View::Enclave(EnclaveKey::Call)),
+                ("enclave", View::Enclave(EnclaveKey::Enclave)),
+                ("caller", View::Enclave(EnclaveKey::Caller)),
+                ("thread", View::Enclave(EnclaveKey::Thread)),
+                ("wait", View::Enclave(EnclaveKey::Wait)),
+                ("histogram", View::Enclave(EnclaveKey::Histogram)),
+                ("scatter", View::Enclave(EnclaveKey::Scatter)),
+                ("page", View::Enclave(EnclaveKey::Page)),
+                ("signal", View::Enclave(EnclaveKey::Signal)),
+            ],
             Self::Calls => &[("", View::Calls)],
             Self::LastCalls => &[("", View::LastCalls)],
             Self::Functions => &[
@@ -141,7 +161,7 @@ impl Arguments {
             }
             Some(&(_, view)) => Ok(view),
             None if keys.len() == 1 => Err(wrong_call(
-                "--by goes with --view functions, off-cpu, mix, memory, sharing or working-set",
+                "--by goes with --view functions, off-cpu, mix, memory, sharing, working-set or enclave",
             )),
             None => {
                 let names: Vec<_> = keys.iter().map(|&(key, _)| key).collect();

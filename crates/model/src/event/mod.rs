@@ -7,12 +7,17 @@
 //! hold addresses only; the names, code and lines for those addresses may come later in the stream.
 
 mod code;
+mod enclave;
 mod flow;
 mod memory;
 mod run;
 mod sample;
 
 pub use code::{Arch, Code, Function, Module, ModuleKind, NameOrigin, SourceMap, Text};
+pub use enclave::{
+    Bound, Bridge, CallKind, Crossings, ENCLAVE_PAGE, Enclave, EnclaveMode, EnclavePages, Eviction,
+    Signal, ThreadOrigin,
+};
 pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Tracing};
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
@@ -89,4 +94,11 @@ events! {
     26 => Touched,
     27 => Traffic,
     28 => Processor,
+    29 => Enclave,
+    30 => Bridge,
+    31 => ThreadOrigin,
+    32 => Crossings,
+    33 => Eviction,
+    34 => EnclavePages,
+    35 => Signal,
 }

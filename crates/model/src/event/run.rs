@@ -86,6 +86,8 @@ pub enum LossCause {
     Throttled = 2,
     /// The record could not be parsed.
     Malformed = 3,
+    /// The enclave hook's log was full.
+    EnclaveLog = 4,
 }
 
 /// Something that every report of this recording should tell its reader.

@@ -119,17 +119,23 @@ impl<W: Write> TimelineSink for Writer<W> {
         self.sequence_of_track.insert(track.id, sequence);
         self.sequences.push(Sequence::default());
         self.start_sequence(sequence)?;
+        if let Some(parent) = track.parent.and_then(|id| self.sequence_of_track.get(&id)) {
+            let (uuid, parent, name) =
+                (sequence as u64 + 1, *parent as u64 + 1, track.thread_name.into());
+            let track = proto::TrackDescriptor { uuid, parent, name, ..Default::default() };
+            return self.push(sequence, Packet { track: Some(track), ..Packet::default() });
+        }
         let (pid, tid) = (Some(track.pid as i32), Some(track.tid as i32));
         let thread = proto::ThreadDescriptor { pid, tid, name: track.thread_name.into() };
         let thread = proto::TrackDescriptor {
             uuid: sequence as u64 + 1,
             thread: Some(thread),
-            process: None,
+            ..Default::default()
         };
         let process = self.processes.insert(track.pid).then(|| proto::TrackDescriptor {
             uuid: PROCESS_TRACKS + u64::from(track.pid),
             process: Some(proto::ProcessDescriptor { pid, name: track.process_name.into() }),
-            thread: None,
+            ..Default::default()
         });
         (process.into_iter().chain([thread])).try_for_each(|track| {
             self.push(sequence, Packet { track: Some(track), ..Packet::default() })

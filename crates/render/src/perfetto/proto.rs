@@ -85,6 +85,10 @@ pub struct Defaults {
 pub struct TrackDescriptor {
     #[prost(uint64, tag = 1)]
     pub uuid: u64,
+    #[prost(string, tag = 2)]
+    pub name: String,
+    #[prost(uint64, tag = 5)]
+    pub parent: u64,
     #[prost(message, optional, tag = 3)]
     pub process: Option<ProcessDescriptor>,
     #[prost(message, optional, tag = 4)]

@@ -155,5 +155,9 @@ fn regions(mappings: &[Usage]) -> impl Iterator<Item = TouchedRegion> {
         }
     };
     let all = mappings.iter().enumerate().filter(|(_, usage)| usage.touched > 0).map(region);
-    all.filter(|region| !region.path.contains(coreglass_heap::NAME))
+    all.filter(|region| {
+        ![coreglass_heap::NAME, coreglass_enclave::NAME]
+            .iter()
+            .any(|name| region.path.contains(name))
+    })
 }

@@ -1,4 +1,4 @@
-//! Puts the hook where the dynamic loader can find it.
+//! Puts hooks where the dynamic loader can find them.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -12,41 +12,49 @@ use coreglass_linux::files::may_execute_from;
 use coreglass_linux::shared::memory_file;
 use coreglass_linux::system::user_id;
 
-use crate::{Log, NAME};
-
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook.so"));
-
-/// The hook, which programs can load for as long as this lives.
-pub struct Hook {
-    /// What to set in their environment.
-    pub variables: Vec<(OsString, OsString)>,
-    _files: Vec<File>,
+/// Hooks and their logs, which programs can load for as long as this lives.
+#[derive(Default)]
+pub struct Preload {
+    libraries: Vec<OsString>,
+    settings: Vec<(OsString, OsString)>,
+    files: Vec<File>,
 }
 
-impl Hook {
-    /// With `logs_all`, small blocks are never sampled, whatever that costs.
-    pub fn install(logs_all: bool) -> io::Result<(Self, Log)> {
-        let (log, log_file) = Log::create(logs_all)?;
-        let setting = format!("{}:{}", log_file.metadata()?.ino(), path_of(&log_file).display());
-        let mut files = vec![log_file];
-        let library = match cached_library() {
+impl Preload {
+    /// Adds a hook, which finds its `log` through `variable`.
+    pub fn add(&mut self, name: &str, library: &[u8], variable: &str, log: File) -> io::Result<()> {
+        let setting = format!("{}:{}", log.metadata()?.ino(), path_of(&log).display());
+        let path = match cached_library(name, library) {
             Some(path) => path,
             None => {
-                let mut file = memory_file(NAME)?;
-                file.write_all(LIBRARY)?;
+                let mut file = memory_file(name)?;
+                file.write_all(library)?;
                 let path = path_of(&file);
-                files.push(file);
+                self.files.push(file);
                 path
             }
         };
-        let variables = vec![
-            ("COREGLASS_HEAP_LOG".into(), setting.into()),
-            // First, so that it passes calls on to any allocator that the user preloads.
-            in_front("LD_PRELOAD", library.into()),
+        self.libraries.push(path.into());
+        self.files.push(log);
+        self.set(variable, &setting);
+        Ok(())
+    }
+
+    /// Tells the hooks something through the environment.
+    pub fn set(&mut self, variable: &str, value: &str) {
+        self.settings.push((variable.into(), value.into()));
+    }
+
+    /// What to set in a command's environment.
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
+        let mut variables = self.settings.clone();
+        if !self.libraries.is_empty() {
+            // First, so that they pass calls on to anything that the user preloads.
+            variables.push(in_front("LD_PRELOAD", self.libraries.join(":".as_ref())));
             // AddressSanitizer would refuse to run after another library.
-            in_front("ASAN_OPTIONS", "verify_asan_link_order=0".into()),
-        ];
-        Ok((Self { variables, _files: files }, log))
+            variables.push(in_front("ASAN_OPTIONS", "verify_asan_link_order=0".into()));
+        }
+        variables
     }
 }
 
@@ -61,7 +69,7 @@ fn in_front(name: &str, first: OsString) -> (OsString, OsString) {
 
 /// A file that outlasts us, because the loader complains if a daemon that the command leaves behind
 /// starts a program when the library is gone.
-fn cached_library() -> Option<PathBuf> {
+pub fn cached_library(name: &str, library: &[u8]) -> Option<PathBuf> {
     let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     // Root's home is closed to the programs that its command starts as other users.
     let caches = caches
@@ -72,15 +80,15 @@ fn cached_library() -> Option<PathBuf> {
     // Under sudo the home may be another user's, who must not choose what we load.
     caches.ancestors().find(|path| path.exists()).filter(|path| is_ours(path))?;
     let folder = caches.join("coreglass");
-    let path = folder.join(format!("{NAME}-{:08x}.so", crc32fast::hash(LIBRARY)));
+    let path = folder.join(format!("{name}-{:08x}.so", crc32fast::hash(library)));
     fs::create_dir_all(&folder).ok()?;
     let has_separator = path.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
     if has_separator || !is_ours(&folder) || !may_execute_from(&folder) {
         return None;
     }
-    if !fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY) {
+    if !fs::read(&path).is_ok_and(|bytes| bytes == library) {
         let mut file = tempfile::NamedTempFile::new_in(&folder).ok()?;
-        file.write_all(LIBRARY).ok()?;
+        file.write_all(library).ok()?;
         file.as_file().set_permissions(fs::Permissions::from_mode(0o644)).ok()?;
         file.persist(&path).ok()?;
     }

@@ -1,5 +1,7 @@
 //! `coreglass export`.
 
+mod enclave;
+
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
@@ -26,12 +28,13 @@ Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
   coreglass export --to lldb -o bundle
+  coreglass export --to dot | dot -Tsvg > calls.svg
   coreglass export --to folded | inferno-flamegraph > flame.svg";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A recording or a perf.data file, gzipped or not; - is standard input
+    /// A recording, a perf.data file or an sgx-perf database, gzipped or not; - is standard input
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
     /// The format to write
@@ -47,7 +50,7 @@ pub struct Arguments {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "The timeline of a trace")]
+#[command(next_help_heading = "The timeline of a trace, or of enclave calls")]
 struct Slices {
     /// What the horizontal axis is
     #[arg(long, value_enum, default_value_t = ClockName::Wall)]
@@ -97,6 +100,14 @@ enum Format {
     Perf,
     /// A trace as a bundle for LLDB's trace load, in the folder that -o names
     Lldb,
+    /// Enclave calls as a graph for Graphviz
+    Dot,
+    /// Histograms and scatter data of enclave calls, in the folder that -o names
+    Plots,
+    /// The --edl file, narrowed to what the run used
+    Edl,
+    /// Enclave calls as sgx-perf's SQLite database
+    SgxPerf,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -112,6 +123,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         ));
     }
     let filter = arguments.filters.to_filter()?;
+    if matches!(arguments.to, Format::Dot | Format::Plots | Format::Edl | Format::SgxPerf) {
+        return enclave::run(arguments, filter);
+    }
     let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
     if matches!(arguments.to, Format::Perf | Format::Lldb) {
         return export_packets(arguments, input, filter);
@@ -119,7 +133,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (profile, image) = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
     let mut warnings = Vec::new();
-    if profile.tracing().is_none() && shapes_slices {
+    let has_enclaves = selection.crossed().is_ok();
+    let floors_calls =
+        has_enclaves && limits.clock == Clock::Wall && limits.floor.instructions == 0;
+    if profile.tracing().is_none() && shapes_slices && !floors_calls {
         bail!("--clock, --min-duration and --min-instructions need a trace, and this has samples");
     } else if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
         bail!("cannot export {}: {}", arguments.file.display(), FlowError::NeedsFlow("an export"));
@@ -147,10 +164,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 folded::write(&selection.folded(), out)?;
             }
             (_, None) => {
-                warnings = selection.warnings(true);
-                let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out));
+                let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out))
+                    .with_enclave_calls(limits.floor.time_ns, limits.most);
                 input.for_each_event(|event| timeline.add(&event))?;
-                let slices = timeline.finish()?.finish()?;
+                let (writer, notes) = timeline.finish()?;
+                warnings = [selection.warnings(!has_enclaves), notes].concat();
+                let slices = writer.finish()?;
                 if slices > COMFORTABLE_SLICES {
                     let slices = counted(slices, "slice");
                     warnings.push(format!("{slices} may be more than the viewer opens; narrow it with --from, --until or --thread"));

@@ -1,0 +1,129 @@
+//! What crossed enclaves' boundaries, added up as it streams past. Memory follows the number of
+//! distinct calls and threads.
+
+mod advice;
+mod calls;
+mod details;
+mod graph;
+mod names;
+mod pages;
+mod plots;
+mod selected;
+mod stats;
+mod timeline;
+mod views;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use coreglass_model::crossing::{Call, StepReader};
+use coreglass_model::event::{CallKind, EnclavePages, Event, Signal};
+use coreglass_model::interface::{Definitions, Interface};
+use foldhash::HashMap;
+pub use plots::Plot;
+pub use selected::Crossed;
+use stats::Page;
+pub(crate) use timeline::Lanes;
+pub use views::EnclaveKey;
+use walk::Walker;
+
+/// What the user says of enclaves.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EnclaveOptions {
+    /// Their EDL files.
+    pub interfaces: Vec<Interface>,
+    /// Ecalls that were made less often are not shown, and get no advice.
+    pub min_ecalls: Option<u64>,
+    /// Likewise.
+    pub min_ocalls: Option<u64>,
+    /// The protected memory of the machine that they are meant for.
+    pub epc_bytes: Option<u64>,
+    /// What it costs to cross a boundary and come back.
+    pub crossing_ns: Option<u64>,
+}
+
+impl EnclaveOptions {
+    fn minimum(&self, kind: CallKind) -> Option<u64> {
+        if kind == CallKind::Ecall { self.min_ecalls } else { self.min_ocalls }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Enclaves {
+    pub definitions: Definitions,
+    /// Each call's own time is kept too.
+    pub keeps_points: bool,
+    reader: StepReader,
+    threads: BTreeMap<u32, Walker>,
+    /// By enclave and page.
+    pages: HashMap<(u32, u64), Page>,
+    /// The latest count, by enclave and resets.
+    working_sets: BTreeMap<(u32, u32), EnclavePages>,
+    /// The first of each kind by thread, and how many there were.
+    signals: BTreeMap<(u32, u32, Option<i32>), (Signal, u64)>,
+    /// Each enclave's place among the EDL files.
+    interfaces: BTreeMap<u32, usize>,
+    /// For each enclave, the first that has its interface.
+    originals: BTreeMap<u32, u32>,
+    warnings: Vec<String>,
+}
+
+impl Enclaves {
+    pub fn is_recorded(&self) -> bool {
+        !self.definitions.enclaves.is_empty() || !self.threads.is_empty()
+    }
+
+    pub fn has_working_set(&self) -> bool {
+        !self.working_sets.is_empty()
+    }
+
+    /// Gives the time that the event reaches.
+    pub fn add(&mut self, event: Event, window_ns: &Range<u64>) -> u64 {
+        match event {
+            Event::Crossings(crossings) => {
+                let walker = self.threads.entry(crossings.thread).or_default();
+                walker.keeps_points = self.keeps_points;
+                let steps = self.reader.steps(&crossings);
+                return steps.fold(0, |_, (time_ns, step)| {
+                    walker.take(time_ns, step, window_ns, &mut self.pages);
+                    time_ns
+                });
+            }
+            Event::Enclave(enclave) => drop(self.definitions.enclaves.insert(enclave.id, enclave)),
+            Event::Bridge(bridge) => {
+                let call =
+                    Call { enclave: bridge.enclave, kind: bridge.kind(), index: bridge.index };
+                self.definitions.bridges.insert(call, bridge);
+            }
+            Event::ThreadOrigin(origin) => {
+                drop(self.definitions.origins.insert(origin.thread, origin))
+            }
+            Event::Eviction(eviction) if window_ns.contains(&eviction.time_ns) => {
+                self.pages.entry((eviction.enclave, eviction.page)).or_default().evictions += 1;
+            }
+            Event::EnclavePages(pages) if window_ns.contains(&pages.time_ns) => {
+                self.working_sets.insert((pages.enclave, pages.resets), pages);
+            }
+            Event::Signal(signal) if window_ns.contains(&signal.time_ns) => {
+                self.signals
+                    .entry((signal.number, signal.tid, signal.code))
+                    .or_insert((signal, 0))
+                    .1 += 1;
+            }
+            _ => {}
+        }
+        0
+    }
+
+    /// Call this after the last event.
+    pub fn close(&mut self, options: &EnclaveOptions) {
+        self.threads.values_mut().for_each(Walker::abandon_calls);
+        self.settle_names(&options.interfaces);
+    }
+
+    /// The names of the calls, for filters to match.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.definitions.bridges.values().map(|bridge| bridge.name.as_str())
+    }
+}

@@ -1,0 +1,203 @@
+//! The calls that the filters leave, which every view of enclaves is made from.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::crossing::Call;
+use coreglass_model::event::{Bridge, CallKind, Enclave, EnclaveMode, LossCause};
+use coreglass_model::interface::INTERNAL_ECALLS;
+use coreglass_model::table::{Cell, Column};
+use coreglass_model::text::base_name;
+use coreglass_model::units::counted;
+
+use super::stats::Stats;
+use super::walk::Walker;
+use super::{EnclaveOptions, Enclaves};
+use crate::caveats::loss;
+use crate::{Selection, Unanswerable};
+
+/// A selection's enclaves.
+pub struct Crossed<'a, 'p> {
+    pub(super) selection: &'a Selection<'p>,
+    pub(super) all: &'a Enclaves,
+    pub(super) options: &'a EnclaveOptions,
+    /// Of the threads and names that the filters let through, however seldom they were made.
+    pub(super) calls: BTreeMap<Call, Stats>,
+}
+
+impl<'p> Selection<'p> {
+    /// What crossed its enclaves' boundaries.
+    pub fn crossed(&self) -> Result<Crossed<'_, 'p>, Unanswerable> {
+        let (all, options) = (&self.profile.enclaves, &self.profile.filter.enclaves);
+        if !all.is_recorded() {
+            let notice = self.profile.notices.iter().find(|notice| notice.contains("enclave"));
+            return Err(notice.cloned().map_or(Unanswerable::NoEnclaves, Unanswerable::Because));
+        }
+        let mut crossed = Crossed { selection: self, all, options, calls: BTreeMap::new() };
+        let mut calls: BTreeMap<Call, Stats> = BTreeMap::new();
+        for (call, stats) in crossed.threads().flat_map(|(_, thread)| &thread.calls) {
+            if crossed.is_wanted(*call) {
+                calls.entry(*call).or_default().merge(stats, |call| call);
+            }
+        }
+        crossed.calls = calls;
+        Ok(crossed)
+    }
+}
+
+/// A column that text has only where it says something.
+pub fn shown_if(is_shown: bool, key: &'static str, heading: &'static str) -> Column {
+    Column { key, heading: is_shown.then_some(heading) }
+}
+
+pub fn time(ns: Option<u64>) -> Cell {
+    ns.map_or(Cell::Missing, Cell::Nanoseconds)
+}
+
+impl<'a, 'p> Crossed<'a, 'p> {
+    pub(super) fn threads(&self) -> impl Iterator<Item = (u32, &'a Walker)> + use<'a, 'p> {
+        let selection = self.selection;
+        self.all
+            .threads
+            .iter()
+            .map(|(&id, walker)| (id, walker))
+            .filter(|&(id, _)| selection.has_thread(id))
+    }
+
+    pub(super) fn bridge(&self, call: Call) -> Option<&'a Bridge> {
+        self.all.definitions.bridges.get(&call)
+    }
+
+    pub(super) fn name(&self, call: Call) -> &'a str {
+        self.bridge(call).map_or("[unknown]", |bridge| &bridge.name)
+    }
+
+    /// Whether it has a name of its own, from a symbol or an EDL file.
+    pub(super) fn is_named(&self, call: Call) -> bool {
+        !self.name(call).starts_with('[')
+    }
+
+    pub(super) fn is_internal(&self, call: Call) -> bool {
+        call.kind == CallKind::Ecall && INTERNAL_ECALLS.contains(&self.name(call))
+    }
+
+    pub(super) fn is_wanted(&self, call: Call) -> bool {
+        self.selection.functions.as_ref().is_none_or(|names| names.contains(self.name(call)))
+    }
+
+    pub(super) fn is_shown(&self, call: Call) -> bool {
+        self.calls
+            .get(&call)
+            .is_some_and(|stats| stats.calls >= self.options.minimum(call.kind).unwrap_or(0))
+    }
+
+    /// The longest in total first.
+    pub(super) fn shown(&self) -> Vec<(Call, &Stats)> {
+        let mut shown = Vec::from_iter(self.calls.iter().map(|(&call, stats)| (call, stats)));
+        shown.retain(|&(call, _)| self.is_shown(call));
+        shown.sort_by_key(|&(call, stats)| {
+            (self.is_internal(call), std::cmp::Reverse(stats.lengths.total_ns))
+        });
+        shown
+    }
+
+    pub(super) fn enclaves(&self) -> impl Iterator<Item = &'a Enclave> + use<'a, 'p> {
+        self.all.definitions.enclaves.values()
+    }
+
+    pub(super) fn enclave(&self, id: u32) -> Option<&'a Enclave> {
+        self.all.definitions.enclaves.get(&id)
+    }
+
+    pub(super) fn enclave_name(&self, id: u32) -> String {
+        let file = self
+            .enclave(id)
+            .map(|enclave| base_name(&enclave.path))
+            .filter(|name| !name.is_empty());
+        file.map_or_else(|| format!("[enclave {id}]"), String::from)
+    }
+
+    pub(super) fn enclave_column(&self) -> Column {
+        shown_if(self.enclaves().nth(1).is_some(), "enclave", "enclave")
+    }
+
+    pub(super) fn has_exits(&self, enclave: u32) -> bool {
+        self.enclave(enclave).is_some_and(|enclave| enclave.without_exits.is_empty())
+    }
+
+    pub(super) fn has_paging(&self, enclave: u32) -> bool {
+        self.enclave(enclave).is_some_and(|enclave| enclave.without_paging.is_empty())
+    }
+
+    pub(super) fn epc_bytes(&self, enclave: u32) -> Option<u64> {
+        self.options
+            .epc_bytes
+            .or(self.enclave(enclave).map(|it| it.epc_bytes))
+            .filter(|&bytes| bytes > 0)
+    }
+
+    pub(crate) fn amount(&self) -> String {
+        let count = |kind: CallKind| {
+            let of_kind = self.calls.iter().filter(|(call, _)| call.kind == kind);
+            counted(of_kind.map(|(_, stats)| stats.calls).sum(), kind.name())
+        };
+        format!("{}, {}", count(CallKind::Ecall), count(CallKind::Ocall))
+    }
+
+    pub(crate) fn method(&self) -> String {
+        let logger = match self.selection.profile.session.recorder.as_str() {
+            "sgx-perf" => "sgx-perf",
+            _ => "a hook in the program",
+        };
+        let has = |mode| self.enclaves().any(|enclave| enclave.mode() == mode);
+        let mode = match (has(EnclaveMode::Hardware), has(EnclaveMode::Simulation)) {
+            (true, true) => ", on hardware and in simulation",
+            (true, false) => ", on SGX hardware",
+            (false, true) => ", in simulation, where crossing costs less than on hardware",
+            (false, false) => "",
+        };
+        format!("every enclave call, timed by {logger}{mode}")
+    }
+
+    /// What any result must say, and what was lost.
+    pub fn warnings(&self) -> Vec<String> {
+        let losses = self.selection.profile.losses.iter();
+        let losses = losses
+            .filter(|(cause, _)| matches!(cause, LossCause::EnclaveLog | LossCause::Malformed));
+        let losses = losses.map(|(&cause, &count)| loss(cause, count)).collect();
+        [self.selection.recording_warnings(), losses, self.own_warnings()].concat()
+    }
+
+    pub(crate) fn own_warnings(&self) -> Vec<String> {
+        let mut warnings = self.all.warnings.clone();
+        let open: u64 = self.calls.values().map(Stats::open).sum();
+        if open > 0 {
+            let calls = counted(open, "open call");
+            warnings.push(format!(
+                "{calls} had no end in the recording; such calls are counted, but not timed"
+            ));
+        }
+        if self.options.interfaces.is_empty() && !self.calls.keys().all(|&call| self.is_named(call))
+        {
+            warnings.push("calls in brackets have no symbol; --edl FILE names them".into());
+        }
+        warnings
+    }
+
+    /// What was not measured, and why.
+    pub(crate) fn unmeasured(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for Enclave { without_exits, without_paging, .. } in self.enclaves() {
+            let parts = match without_exits == without_paging {
+                true => vec![("AEX and paging are", without_exits)],
+                false => vec![("AEX are", without_exits), ("paging is", without_paging)],
+            };
+            for (what, cause) in parts.into_iter().filter(|(_, cause)| !cause.is_empty()) {
+                let line = format!("{what} not measured: {cause}");
+                if !lines.contains(&line) {
+                    lines.push(line);
+                }
+            }
+        }
+        lines
+    }
+}
