@@ -6,8 +6,8 @@ use std::io;
 
 use coreglass_analysis::mix::Grouping;
 use coreglass_analysis::{
-    EnclaveKey, EnclaveOptions, Filter, FunctionKey, MemoryKey, OffCpuKey, Profile, Selection, SharingKey, Timeline, View,
-    WorkingSetKey,
+    EnclaveKey, EnclaveOptions, Filter, FunctionKey, MemoryKey, OffCpuKey, Profile, Selection,
+    SharingKey, Timeline, View, WorkingSetKey,
 };
 use coreglass_model::crossing::{Call, Step, StepWriter};
 use coreglass_model::event::*;
@@ -178,27 +178,45 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn enclave_event() -> impl Strategy<Value = Event> {
-    (0..12u8, prop::array::uniform4(number()), vec((number(), step()), 1..40)).prop_map(|(kind, n, steps)| {
-        let ([a, b, c, d], [.., e, f]) = (n.map(|number| number as u32), n);
-        match kind {
-            0 | 1 => Enclave { id: a, mode: b as i32, epc_bytes: e, has_allow_lists: f == 1, ..Enclave::default() }.into(),
-            2 | 3 => {
-                let name = format!("name {d}");
-                Bridge { enclave: a, kind: b as i32, index: c, name, allowed: vec![d], ..Bridge::default() }.into()
-            }
-            4 => Eviction { time_ns: e, enclave: a, page: f }.into(),
-            5 => EnclavePages { enclave: a, resets: b, touched: e, ..EnclavePages::default() }.into(),
-            6 => Signal { number: a, tid: b, address: e, ..Signal::default() }.into(),
-            _ => {
-                let (mut writer, mut now_ns) = (StepWriter::new(a), 0u64);
-                for (delta_ns, step) in steps {
-                    now_ns = now_ns.saturating_add(delta_ns >> 3);
-                    writer.push(now_ns, step);
+    (0..12u8, prop::array::uniform4(number()), vec((number(), step()), 1..40)).prop_map(
+        |(kind, n, steps)| {
+            let ([a, b, c, d], [.., e, f]) = (n.map(|number| number as u32), n);
+            match kind {
+                0 | 1 => Enclave {
+                    id: a,
+                    mode: b as i32,
+                    epc_bytes: e,
+                    has_allow_lists: f == 1,
+                    ..Enclave::default()
                 }
-                Crossings { serial: f, ..writer.take().unwrap() }.into()
+                .into(),
+                2 | 3 => {
+                    let name = format!("name {d}");
+                    Bridge {
+                        enclave: a,
+                        kind: b as i32,
+                        index: c,
+                        name,
+                        allowed: vec![d],
+                        ..Bridge::default()
+                    }
+                    .into()
+                }
+                4 => Eviction { time_ns: e, enclave: a, page: f }.into(),
+                5 => EnclavePages { enclave: a, resets: b, touched: e, ..EnclavePages::default() }
+                    .into(),
+                6 => Signal { number: a, tid: b, address: e, ..Signal::default() }.into(),
+                _ => {
+                    let (mut writer, mut now_ns) = (StepWriter::new(a), 0u64);
+                    for (delta_ns, step) in steps {
+                        now_ns = now_ns.saturating_add(delta_ns >> 3);
+                        writer.push(now_ns, step);
+                    }
+                    Crossings { serial: f, ..writer.take().unwrap() }.into()
+                }
             }
-        }
-    })
+        },
+    )
 }
 
 fn assert_well_formed(tables: &[Table]) {

@@ -46,7 +46,7 @@ pub struct Follower {
     counts: Sender<Vec<Event>>,
     living: BTreeMap<u32, Enclave>,
     has_enclaves: bool,
-    /// Simulated enclaves' code, which waits until the samples have caught up.
+    /// Simulated enclaves' code, until the records have reached the end of their making.
     maps: Vec<Record>,
 }
 
@@ -92,9 +92,8 @@ impl Follower {
     /// The log's new events. `records`, which reach to `complete_ns`, gain the enclaves' code.
     pub fn read(&mut self, records: &mut Vec<Record>, complete_ns: u64) -> Vec<Event> {
         let events = self.drain(u64::MAX);
-        for map in self.maps.extract_if(.., |map| map.time_ns <= complete_ns) {
-            records.insert(records.partition_point(|record| record.time_ns <= map.time_ns), map);
-        }
+        self.maps.iter().for_each(|map| name_code(records, map));
+        self.maps.retain(|map| map.time_ns > complete_ns);
         events
     }
 
@@ -131,6 +130,26 @@ impl Follower {
             let _ = self.counts.send(shown);
         }
         events
+    }
+}
+
+/// An enclave runs before the hook can tell of it, so its name takes the place of the kernel's word
+/// on that memory, or else holds from the first record.
+fn name_code(records: &mut Vec<Record>, enclave: &Record) {
+    let Body::Map(whole) = &enclave.body else { return };
+    let mut is_placed = false;
+    for record in
+        records.iter_mut().filter(|it| it.pid == enclave.pid && it.time_ns <= enclave.time_ns)
+    {
+        if matches!(&record.body, Body::Map(part) if part.executable && (whole.start..whole.end).contains(&part.start))
+        {
+            (record.body, is_placed) = (enclave.body.clone(), true);
+        }
+    }
+    if !is_placed {
+        let time_ns =
+            records.first().map_or(enclave.time_ns, |first| first.time_ns.min(enclave.time_ns));
+        records.insert(0, Record { time_ns, ..enclave.clone() });
     }
 }
 

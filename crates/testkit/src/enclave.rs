@@ -13,7 +13,10 @@ pub fn build(scratch: &Scratch, headers: &Path) {
         scratch.build(&format!("enclave/{name}"), &flags);
     };
     build("stand_in_urts", "-shared -fPIC -s -Wl,-soname,stand_in_urts");
-    build("enclave", "-shared -fPIC -nostdlib -fvisibility=hidden -fno-stack-protector -Wl,-e,enclave_entry");
+    build(
+        "enclave",
+        "-shared -fPIC -nostdlib -fvisibility=hidden -fno-stack-protector -Wl,-e,enclave_entry",
+    );
     build("app", "-Wl,--no-as-needed,-rpath,$ORIGIN ./stand_in_urts");
     stdout_of(scratch.shell("cp \"$0\"/*.edl .").arg(Scratch::source("enclave")));
 }

@@ -90,7 +90,7 @@ impl Crossed<'_, '_> {
         columns.extend(CALL_DETAILS.map(Column::detail));
         Table {
             title: "Enclave calls".into(),
-            method: "an ecall's time has its crossing in it, and an ocall's is its caller's; own time leaves out the calls inside".into(),
+            method: "an ecall's time includes its crossing, and an ocall's does not; own time leaves out the calls inside".into(),
             columns,
             rows: shown.iter().map(|&(call, stats)| self.call_row(call, stats)).collect(),
             ..Table::default()

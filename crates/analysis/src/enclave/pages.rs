@@ -71,7 +71,7 @@ impl Crossed<'_, '_> {
                 (count.resident > 0).then_some(Cell::Count(count.resident)).into(),
                 epc_bytes.map(Cell::Bytes).into(),
                 epc_bytes.map(|epc| Cell::share(bytes as f64, epc as f64)).into(),
- epc_bytes.map(|epc| Cell::Bytes(bytes.saturating_sub(epc))).into(),
+                epc_bytes.map(|epc| Cell::Bytes(bytes.saturating_sub(epc))).into(),
                 Cell::Flag(count.bound() == Bound::AtMost),
                 Cell::Flag(count.bound() == Bound::AtLeast),
                 Cell::Id(count.resets),
@@ -95,7 +95,7 @@ impl Crossed<'_, '_> {
                 Column::detail("resident_pages"),
                 shown_if(has_epc, "epc_bytes", "EPC"),
                 shown_if(has_epc, "epc_share", "filled"),
- shown_if(has_epc, "excess_bytes", "too much"),
+                shown_if(has_epc, "excess_bytes", "too much"),
                 shown_if(
                     any(&|count| count.bound() == Bound::AtMost),
                     "upper_bound",

@@ -164,7 +164,9 @@ impl<'a, 'p> Crossed<'a, 'p> {
         let losses = losses
             .filter(|(cause, _)| matches!(cause, LossCause::EnclaveLog | LossCause::Malformed));
         let losses = losses.map(|(&cause, &count)| loss(cause, count)).collect();
-        [self.selection.recording_warnings(), losses, self.own_warnings()].concat()
+        let mut general = self.selection.recording_warnings();
+        general.retain(|warning| !warning.starts_with("sampled "));
+        [general, losses, self.own_warnings()].concat()
     }
 
     pub(crate) fn own_warnings(&self) -> Vec<String> {

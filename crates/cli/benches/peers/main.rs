@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+mod enclaves;
 mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
@@ -14,7 +15,7 @@ mod watching;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 15] = [
+    let benchmarks: [(_, fn(&Bench)); 16] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -30,6 +31,7 @@ fn main() {
         ("memory-trace", memory::simulation),
         ("mix-accuracy", watching::accuracy),
         ("watch", watching::cost),
+        ("enclave", enclaves::cost),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

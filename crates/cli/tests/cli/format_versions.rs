@@ -79,3 +79,20 @@ fn a_trace_by_intel_pt_of_version_1_opens_whole() {
     assert_eq!(calls.value("fibonacci", "calls"), 465.0);
     assert!(calls.value("fibonacci", "max_ns") > 0.0);
 }
+
+/// It is of Intel's SDK in simulation: four threads that each take a lock 25 times.
+#[test]
+fn enclave_calls_of_version_1_open_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-enclave.rec"));
+    lab.write("out-1.enclave.gz", include_bytes!("../recordings/version-1.enclave.gz"));
+    for file in ["coreglass.rec", "out-1.enclave.gz"] {
+        let report = |view: &str| lab.report(&format!("{file} --view {view}"));
+        let calls = report("enclave");
+        assert_eq!(["ecall_lock", "ocall_sleep"].map(|name| calls.value(name, "calls")), [100.0; 2]);
+        assert!(!calls.warns("skipped") && !calls.warns("incomplete") && !calls.warns("no end"));
+        assert_eq!(report("enclave --by thread").value("worker-3", "ecalls"), 25.0);
+        assert_eq!(report("enclave --by wait").value("ecall_lock", "waits"), 99.0);
+        assert!(report("working-set").value("enclave.signed.so", "pages") > 10.0);
+    }
+}

@@ -9,6 +9,8 @@ mod attach;
 mod bad_input;
 #[cfg(target_arch = "x86_64")]
 mod debuggers;
+#[cfg(target_arch = "x86_64")]
+mod enclaves;
 mod endings;
 mod exports;
 mod format_versions;

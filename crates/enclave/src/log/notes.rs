@@ -5,6 +5,7 @@ use coreglass_model::crossing::FIRST_THREAD;
 use coreglass_model::event::{
     Bridge, CallKind, Enclave, EnclavePages, Event, Eviction, Notice, Signal, Thread, ThreadOrigin,
 };
+use coreglass_symbols::readable_name;
 use foldhash::{HashMap, HashSet};
 
 const PROCESS: u8 = 1;
@@ -162,7 +163,7 @@ impl Notes {
             end_ns: None,
             pthread: note.number(3),
             creator_tid: note.id(4),
-            function,
+            function: readable_name(function.as_bytes()),
             file,
             address: note.number(5),
             offset: note.number(6),

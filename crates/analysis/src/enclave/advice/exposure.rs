@@ -78,8 +78,7 @@ impl Adviser<'_, '_> {
             let Some(total) = self.enough_ecalls(enclave) else { continue };
             for (&ecall, _) in self.crossed.all.bridges(enclave, CallKind::Ecall) {
                 if self.is_unused(ecall) {
-                    let evidence =
-                        format!("It is none of the enclave's {}.", counted(total, "ecall"));
+                    let evidence = format!("It was never called, in {}.", counted(total, "ecall"));
                     advise(
                         "unused",
                         ecall,

@@ -8,7 +8,7 @@ use coreglass_model::units::{counted, grouped, size};
 
 use super::{Advice, Adviser};
 
-/// Orenbach and others (2017) measured about 40,000 cycles for a fault with its eviction.
+/// An assumption: a fault, an eviction and a load, at about the cost of a crossing each.
 const PAGE_IN_NS: u64 = 12_000;
 const ACTION: &str = "Keep less in the enclave, or work on it in blocks that fit.";
 

@@ -21,7 +21,7 @@ use crate::Unanswerable;
 
 /// With fewer runs, shares say little and there is little to save.
 const MIN_CALLS: u64 = 30;
-/// Weichbrodt, Aublin and Kapitza (2018) measured 8,600 to 14,000 cycles.
+/// sgx-perf's authors measured 8,600 to 14,000 cycles.
 const ASSUMED_CROSSING_NS: u64 = 4_000;
 const FINDINGS: usize = 2;
 /// A summary has advice that would save at least one part in this many of the run.

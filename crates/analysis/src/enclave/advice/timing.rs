@@ -79,8 +79,10 @@ impl Adviser<'_, '_> {
             let sides = [(nested.to_end, "end", "after"), (nested.from_start, "start", "before")];
             let score = |side: &(Under, _, _)| side.0.weighted(EDGE_WEIGHTS) / nested.calls as f64;
             let best = sides.into_iter().max_by(|a, b| score(a).total_cmp(&score(b)))?;
-            let is_free =
-                caller.enclave == call.enclave && caller.kind != call.kind && !self.is_sdks(caller);
+            let is_free = caller.enclave == call.enclave
+                && caller.kind != call.kind
+                && !self.is_sdks(caller)
+                && stats.with_calls == 0;
             (is_free && nested.calls >= self.minimum(call.kind) && score(&best) > EDGE_SCORE)
                 .then_some(())?;
             let ((near, edge, when), name) = (best, self.name(caller));
@@ -102,7 +104,12 @@ impl Adviser<'_, '_> {
     fn batch_or_merge(&self, call: Call, stats: &Stats) -> Vec<Advice> {
         let mut all = Vec::new();
         for (&other, sequel) in BTreeMap::from_iter(&stats.forerunners) {
+            let converse = self.calls.get(&other).and_then(|stats| stats.forerunners.get(&call));
+            // Calls that take turns are one pair, in the order that is more common.
+            let is_mirrored =
+                converse.is_some_and(|it| (it.gaps.near(), other) > (sequel.gaps.near(), call));
             if other.enclave != call.enclave
+                || is_mirrored
                 || self.is_sdks(other)
                 || sequel.calls < self.minimum(call.kind)
                 || share(sequel.calls, stats.calls) <= SEQUEL_SHARE

@@ -65,7 +65,8 @@ pub(crate) fn warnings(selection: &Selection) -> Vec<String> {
     };
     let object = |entry: &Entry| selection.catalog.objects.get(&entry.object);
     let mut warnings = Vec::new();
-    let is_sampled = !matches!(selection.evidence(), Evidence::Simulated(_));
+    let is_sampled = selection.profile.memory.is_recorded()
+        && !matches!(selection.evidence(), Evidence::Simulated(_));
     if is_sampled && whole.count < FEW_SAMPLES && selection.total.count >= FEW_SAMPLES {
         warnings.push(format!(
             "only {} of the samples are of loads and stores, so their shares are rough",
