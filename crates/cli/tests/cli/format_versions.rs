@@ -89,7 +89,10 @@ fn enclave_calls_of_version_1_open_whole() {
     for file in ["coreglass.rec", "out-1.enclave.gz"] {
         let report = |view: &str| lab.report(&format!("{file} --view {view}"));
         let calls = report("enclave");
-        assert_eq!(["ecall_lock", "ocall_sleep"].map(|name| calls.value(name, "calls")), [100.0; 2]);
+        assert_eq!(
+            ["ecall_lock", "ocall_sleep"].map(|name| calls.value(name, "calls")),
+            [100.0; 2]
+        );
         assert!(!calls.warns("skipped") && !calls.warns("incomplete") && !calls.warns("no end"));
         assert_eq!(report("enclave --by thread").value("worker-3", "ecalls"), 25.0);
         assert_eq!(report("enclave --by wait").value("ecall_lock", "waits"), 99.0);
