@@ -99,6 +99,9 @@ struct enclave *find_enclave(uint64_t id) {
     return own.last = enclave ?: own.being_made;
 }
 
+/* How many are being made. */
+static unsigned creations;
+
 static void prepare(struct plan *plan, const char *path, const void *buffer, size_t size) {
     int error = errno;
     *plan = (struct plan){.buffer = buffer, .outer = own.being_made};
@@ -106,6 +109,8 @@ static void prepare(struct plan *plan, const char *path, const void *buffer, siz
     struct image image = path ? map_image(path) : (struct image){buffer, buffer ? size : 0};
     lock();
     own.being_made = plan->enclave = plan->outer ?: add_enclave();
+    if (plan->enclave && !plan->outer && creations++)
+        warn("enclaves were made at the same time, so the pages of one may be counted as another's");
     if (plan->enclave && !plan->outer && image.size >= SIGNATURE) {
         memcpy(plan->signature, image.bytes, SIGNATURE);
         plan->enclave->size = enclave_size(image);
@@ -122,6 +127,7 @@ static uint32_t conclude(const struct plan *plan, uint32_t status, const uint64_
     own.last = NULL;
     if (!plan->enclave || plan->outer) return status;
     lock();
+    creations--;
     if (status == 0 && id) {
         locate(plan->enclave, plan);
         announce(plan->enclave, *id, plan->path);

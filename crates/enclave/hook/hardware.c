@@ -24,8 +24,9 @@ struct probe {
     bool is_ours;
 };
 
-/* A page's description starts with its address, and an EPC page's second word leads to that. */
-static struct probe page_in = {"page_in", {"sgx_encl_eldu", "__sgx_encl_eldu"}, "+0($arg1)", 0, false},
+/* A page's description starts with its address, and an EPC page's second word leads to that. The
+ * outer function for loads runs again each time that the EPC has no room, so it is the second choice. */
+static struct probe page_in = {"page_in", {"__sgx_encl_eldu", "sgx_encl_eldu"}, "+0($arg1)", 0, false},
                     page_out = {"page_out", {"sgx_encl_ewb", "__sgx_encl_ewb"}, "+0(+8($arg1))", 0, false};
 static const char *tracefs;
 static uintptr_t enclu;

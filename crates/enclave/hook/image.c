@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <elf.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <link.h>
 #include <stdlib.h>
@@ -25,7 +26,8 @@ struct image map_image(const char *path) {
     if (descriptor < 0) return (struct image){0};
     void *bytes = fstat(descriptor, &file) ? MAP_FAILED : mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     close(descriptor);
-    return bytes == MAP_FAILED ? (struct image){0} : (struct image){bytes, (size_t)file.st_size};
+    if (bytes == MAP_FAILED) return (struct image){0};
+    return (struct image){bytes, (size_t)file.st_size};
 }
 
 void unmap_image(struct image image) {
@@ -148,16 +150,34 @@ void note_ecalls(struct image image, uint32_t enclave) {
     free(names);
 }
 
+struct holder {
+    uintptr_t address, base;
+    const char *path;
+};
+
+static int find_holder(struct dl_phdr_info *file, size_t size, void *wanted) {
+    struct holder *holder = wanted;
+    (void)size;
+    for (const Elf64_Phdr *it = file->dlpi_phdr; it < file->dlpi_phdr + file->dlpi_phnum; it++)
+        if (it->p_type == PT_LOAD && holder->address - file->dlpi_addr - it->p_vaddr < it->p_memsz)
+            *holder = (struct holder){holder->address, file->dlpi_addr, file->dlpi_name};
+    return holder->path != NULL;
+}
+
 /* Names addresses of the program, which are all in the file that has the first. */
 void name_addresses(const uintptr_t *addresses, size_t count, named_fn *named, void *context) {
-    Dl_info place = {.dli_fname = ""};
-    struct link_map *file = NULL;
-    dladdr1((void *)addresses[0], &place, (void **)&file, RTLD_DL_LINKMAP);
-    struct image image = file ? map_image(file->l_name[0] ? file->l_name : "/proc/self/exe") : (struct image){0};
-    uintptr_t base = file ? file->l_addr : 0;
+    /* Unlike dladdr, this does not wait for another thread's dlopen to finish. */
+    struct holder holder = {.address = addresses[0]};
+    struct image image = {0};
+    const char *path = "";
+    if (dl_iterate_phdr(find_holder, &holder)) {
+        path = holder.path[0] ? holder.path : program_invocation_name;
+        image = map_image(holder.path[0] ? holder.path : "/proc/self/exe");
+    }
+    uintptr_t base = holder.base;
     const char **names = calloc(count, sizeof *names);
     if (names) find_names(image, base, addresses, count, names);
-    for (size_t index = 0; index < count; index++) named(context, index, names && names[index] ? names[index] : "", place.dli_fname, base);
+    for (size_t index = 0; index < count; index++) named(context, index, names && names[index] ? names[index] : "", path, base);
     free(names);
     unmap_image(image);
 }

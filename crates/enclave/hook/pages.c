@@ -30,7 +30,6 @@ struct count {
 void read_faults(void) {
     struct enclave *last = NULL;
     for (struct ring *ring = faults; wants_faults && ring < faults + MOST_THREADS; ring++) {
-        lacks_faults |= is_full(ring);
         for (uint64_t words[WORDS]; peek_sample(ring, words); pass_sample(ring)) {
             if (!last || words[1] - last->start >= last->size) last = enclave_at(words[1]);
             uint64_t page = last ? (words[1] - last->start) / PAGE : 0;
@@ -94,7 +93,8 @@ static struct count walk_mappings(const struct enclave *enclave, bool clears) {
 static size_t bitmap_size(const struct enclave *enclave) { return enclave->size / PAGE / 8 + 1; }
 
 static struct count count_one(const struct enclave *enclave) {
-    struct count count = {.bound = lacks_faults || resets_done ? AT_LEAST : EXACT};
+    /* A page that the enclave touched while it was being made does not fault again. */
+    struct count count = {.bound = AT_LEAST};
     for (size_t index = 0; enclave->touched && index < bitmap_size(enclave); index++)
         count.touched += (uint64_t)__builtin_popcount(enclave->touched[index]);
     return enclave->touched ? count : walk_mappings(enclave, false);

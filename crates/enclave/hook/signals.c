@@ -77,6 +77,3 @@ void handle_if_unused(int number, void (*handler)(int)) {
     if (set_action(number, NULL, &action) == 0 && action.sa_handler == SIG_DFL)
         set_action(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART | SA_ONSTACK}, NULL);
 }
-
-/* The loader's lock is not for signal handlers, which may call these. */
-__attribute__((constructor)) static void find_early(void) { set_action(SIGUSR1, NULL, NULL); }

@@ -19,8 +19,18 @@ void lock(void) { pthread_mutex_lock(&mutex); }
 
 void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-void *find_next(void **found, const char *name, const void *caller) {
+static const char *const wrapped[] = {
+    "__sysv_signal", "pthread_create", "pthread_setname_np", "sgx_create_enclave", "sgx_create_enclave_ex",
+    "sgx_create_enclave_from_buffer_ex", "sgx_create_encrypted_enclave", "sgx_destroy_enclave", "sgx_ecall",
+    "sgx_ecall_switchless", "sgx_thread_set_multiple_untrusted_events_ocall",
+    "sgx_thread_set_untrusted_event_ocall", "sgx_thread_setwait_untrusted_events_ocall",
+    "sgx_thread_wait_untrusted_event_ocall", "sigaction", "signal",
+};
+static void *originals[COUNT(wrapped)];
+
+static void *look_up(const char *name, const void *caller) {
     void *next = dlsym(RTLD_NEXT, name);
+    if (next || !caller) return next;
     /* A plugin's runtime is outside the global scope. */
     Dl_info plugin, definition, hook;
     const char *libraries[] = {dladdr(caller, &plugin) ? plugin.dli_fname : NULL, "libsgx_urts.so.2",
@@ -32,6 +42,22 @@ void *find_next(void **found, const char *name, const void *caller) {
         if (next && dladdr(next, &definition) && dladdr(folder, &hook) && definition.dli_fbase == hook.dli_fbase)
             next = NULL;
     }
+    return next;
+}
+
+/* All are found at once, and early. The loader's lock is not for a signal handler, nor for a thread
+ * that a library's constructor waits for. */
+static void look_up_all(const void *caller) {
+    for (size_t index = 0; index < COUNT(wrapped); index++)
+        if (!LOAD(originals[index])) STORE(originals[index], look_up(wrapped[index], caller));
+    dlerror();
+}
+
+void *find_next(void **found, const char *name, const void *caller) {
+    size_t index = 0;
+    while (index < COUNT(wrapped) && strcmp(wrapped[index], name)) index++;
+    if (index < COUNT(wrapped) && !LOAD(originals[index])) look_up_all(caller);
+    void *next = index < COUNT(wrapped) ? LOAD(originals[index]) : look_up(name, caller);
     STORE(*found, next);
     return next;
 }
@@ -71,6 +97,7 @@ void activate(void) {
 
 __attribute__((constructor)) static void start(void) {
     if (!getcwd(folder, sizeof folder)) strcpy(folder, ".");
+    look_up_all(NULL);
 }
 
 __attribute__((destructor)) static void end(void) {

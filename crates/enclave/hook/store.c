@@ -16,13 +16,15 @@
 
 /* The rest of a state is the ticket, which puts chunks in order. */
 enum { VACANT, CLAIMED, OPEN, FULL, STATE_BITS = 2 };
-enum { POOL_SIZE = (1 + CHUNKS) * CHUNK_SIZE };
+enum { POOL_SIZE = (1 + CHUNKS) * CHUNK_SIZE, LOWEST_SPARE = 500 };
 
 struct header *header;
 
 static enum { NOWHERE, IN_POOL, IN_FILE } place;
 static char path[PATH_MAX + 40];
 static ino_t inode;
+/* For when the program has given up the right to open the file. */
+static int spare = -1;
 /* It is 0 where the recorder would take it for another's. */
 static uint32_t known_pid;
 
@@ -58,6 +60,7 @@ static long extend_file(uint64_t index) {
     raw_call(SYS_getrlimit, RLIMIT_FSIZE, (long)&limit, 0, 0, 0, 0);
     if (limit.rlim_cur < (rlim_t)offset + CHUNK_SIZE) return result;
     long descriptor = raw_call(SYS_open, (long)path, O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0, 0, 0, 0);
+    if (descriptor < 0) descriptor = raw_call(SYS_fcntl, spare, F_DUPFD_CLOEXEC, 0, 0, 0, 0);
     if (descriptor < 0) return descriptor;
     raw_call(SYS_fstat, descriptor, (long)&file, 0, 0, 0, 0);
     result = file.st_ino == inode ? raw_call(SYS_pwrite64, descriptor, (long)zeros, CHUNK_SIZE, offset, 0, 0) : -ENOENT;
@@ -79,6 +82,7 @@ const char *open_file_log(const char *folder) {
     }
     struct stat file;
     inode = fstat(descriptor, &file) ? 0 : file.st_ino;
+    spare = fcntl(descriptor, F_DUPFD_CLOEXEC, LOWEST_SPARE);
     close(descriptor);
     long first = extend_file(0);
     if (first < 0) {
@@ -117,7 +121,7 @@ struct chunk *take_chunk(uint32_t stream) {
     long mapping = place == IN_FILE
                        ? extend_file(ADD(header->tickets, 1))
                        : raw_call(SYS_mmap, 0, CHUNK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping < 0) return NULL;
+    if (mapping <= 0) return NULL;
     struct chunk *chunk = (struct chunk *)mapping;
     chunk->stream = stream;
     return chunk;

@@ -90,3 +90,11 @@ fn the_narrowed_interface_has_only_what_the_run_used() {
     let (code, error) = lab.outcome("./coreglass export --to edl --edl app.edl -o app.edl");
     assert!(code == Some(1) && error.contains("would lose its comments"), "{error}");
 }
+
+#[test]
+fn an_ecall_from_a_switchless_ocall_stays_public() {
+    let lab = need!(lab());
+    let advice = lab.play("C 100*a(z(c))").report("--view advice --edl app.edl");
+    assert_eq!(lab.report("--view enclave").value("ecall_c", "calls"), 100.0);
+    assert!(!advice.lines(&["rule", "name"]).contains(&"private ecall_c".into()));
+}
