@@ -53,7 +53,8 @@ static bool section(struct image image, uint64_t index, Elf64_Shdr *out) {
 }
 
 static struct image contents(struct image image, const Elf64_Shdr *of) {
-    return of->sh_type == SHT_NOBITS ? (struct image){0} : part(image, of->sh_offset, of->sh_size);
+    if (of->sh_type == SHT_NOBITS) return (struct image){0};
+    return part(image, of->sh_offset, of->sh_size);
 }
 
 struct symbols {
