@@ -145,6 +145,17 @@ impl CallStack {
         }
     }
 
+    /// The last block was left in this way, whatever its place said.
+    pub fn amend(&mut self, exit: Exit) {
+        self.last.iter_mut().for_each(|last| last.exit = exit);
+    }
+
+    /// Every call has returned. The next block starts afresh.
+    pub fn return_all(&mut self, observer: &mut impl Observer) {
+        while self.pop(observer).is_some() {}
+        self.last = None;
+    }
+
     /// The trace ends, and its open frames with it.
     pub fn finish(&mut self, observer: &mut impl Observer) {
         self.current.frames.drain(..).rev().for_each(|frame| observer.close(&frame, None));

@@ -9,6 +9,7 @@ mod caveats;
 mod enclave;
 mod flow;
 mod frames;
+mod guest;
 mod lines;
 mod memory;
 pub mod mix;
@@ -20,6 +21,7 @@ mod waits;
 
 pub use enclave::{Crossed, EnclaveKey, EnclaveOptions, Plot};
 pub use flow::{Clock, FlowError, SliceLimits, Traced};
+pub use guest::{GuestFlow, GuestOptions, InterruptKey};
 pub use profile::{Filter, Profile};
 pub use selection::{Selection, UnknownEvent};
 pub use timeline::Timeline;

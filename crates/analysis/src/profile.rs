@@ -5,17 +5,18 @@ use std::ops::Range;
 
 use coreglass_model::crossing::FIRST_THREAD;
 use coreglass_model::event::{
-    Cut, Ending, Event, Finish, Kept, LossCause, Sample, Session, Thread, Tracing, Wait,
+    Cut, Ending, Engine, Event, Finish, Kept, LossCause, Sample, Session, Thread, Tracing, Wait,
 };
 use coreglass_model::interface::Definitions;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
 use crate::enclave::Enclaves;
+use crate::guest::{Defined, Schedule};
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
 use crate::waits::{OpenWaits, span_within};
-use crate::{EnclaveKey, EnclaveOptions, MemoryKey, View};
+use crate::{EnclaveKey, EnclaveOptions, GuestOptions, MemoryKey, View};
 
 /// More notices than this come only from a bad file.
 const MAX_NOTICES: usize = 64;
@@ -35,6 +36,8 @@ pub struct Filter {
     pub inlined: bool,
     /// What concerns enclaves alone.
     pub enclaves: EnclaveOptions,
+    /// What concerns guests alone.
+    pub guest: GuestOptions,
 }
 
 impl Default for Filter {
@@ -46,6 +49,7 @@ impl Default for Filter {
             event: None,
             inlined: true,
             enclaves: EnclaveOptions::default(),
+            guest: GuestOptions::default(),
         }
     }
 }
@@ -123,6 +127,8 @@ pub struct Profile {
     pub(crate) memory: Memory,
     pub(crate) working_set: WorkingSet,
     pub(crate) enclaves: Enclaves,
+    pub(crate) defined: Defined,
+    pub(crate) schedule: Option<Schedule>,
     /// The view is of loads and stores, so the events that sample those are reported on.
     pub(crate) is_for_accesses: bool,
     pub(crate) end_ns: u64,
@@ -209,7 +215,14 @@ impl Profile {
                 self.reach(counts.time_ns);
                 self.tracing.get_or_insert_default().set_kept(Kept::Counts);
             }
-            Event::Processor(_) => {}
+            Event::Guest(guest) => {
+                self.tracing =
+                    Some(Tracing { engine: Engine::Emulator.into(), kept: 0, timed: true });
+                self.defined.guest = Some(guest);
+            }
+            Event::GuestBlock(block) => self.defined.blocks.push(block),
+            Event::Variable(variable) => self.defined.variables.push(variable),
+            Event::Processor(_) | Event::Steps(_) => {}
             Event::Ending(ending) if self.endings.len() < MAX_NOTICES => self.endings.push(ending),
             Event::Notice(notice) => self.warn(notice.text),
             Event::Progress(progress) => self.reach(progress.time_ns),

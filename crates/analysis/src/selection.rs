@@ -52,6 +52,11 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// What it selects from.
+    pub fn profile(&self) -> &'a Profile {
+        self.profile
+    }
+
     /// Each distinct stack under its thread's name, in alphabetical order.
     pub fn folded(&self) -> Vec<FoldedStack<'a>> {
         let mut counts: HashMap<Vec<&str>, u64> = HashMap::default();

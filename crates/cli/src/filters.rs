@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use coreglass_analysis::{EnclaveOptions, Filter};
+use coreglass_analysis::{EnclaveOptions, Filter, GuestOptions};
 use coreglass_enclave::edl;
 use coreglass_model::units::{parse_duration, parse_size};
 
@@ -32,11 +32,51 @@ pub struct Filters {
     /// Count an inlined function as part of the function that holds it
     #[arg(long)]
     no_inline: bool,
-    /// Take names from this binary or debug file, matched by build id; repeat it for several
+    /// Take names from this binary or debug file, matched by build id, or from a guest's program; repeat it for several
     #[arg(long, value_name = "FILE")]
     pub elf: Vec<PathBuf>,
     #[command(flatten)]
     pub enclaves: Enclaves,
+    #[command(flatten)]
+    pub guests: Guests,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Guests")]
+pub struct Guests {
+    /// Millions of instructions in a second of virtual time [default: that of -icount, or 100]
+    #[arg(long, value_name = "N", value_parser = parse_mips)]
+    mips: Option<u64>,
+    /// How long a task may take to respond, such as control=2ms; repeat it for several
+    #[arg(long, value_name = "TASK=TIME", value_parser = parse_deadline)]
+    pub deadline: Vec<(String, u64)>,
+    /// End the profile once more interrupts than this are nested
+    #[arg(long, value_name = "N")]
+    max_nesting: Option<u32>,
+}
+
+/// Gives an instruction's picoseconds.
+fn parse_mips(text: &str) -> Result<u64, &'static str> {
+    let mips = text.trim().parse().ok().filter(|mips| (0.001..=100_000.0).contains(mips));
+    mips.map(|mips: f64| (1e6 / mips).round() as u64).ok_or("write a number from 0.001 to 100000")
+}
+
+fn parse_deadline(text: &str) -> Result<(String, u64), String> {
+    let parts = text.rsplit_once('=').filter(|(task, _)| !task.trim().is_empty());
+    let (task, time) = parts.ok_or("write a task and a time, such as control=2ms")?;
+    Ok((task.trim().into(), parse_duration(time)?))
+}
+
+impl Guests {
+    pub fn options(&self) -> GuestOptions {
+        let deadlines = self.deadline.clone();
+        GuestOptions {
+            instruction_ps: self.mips,
+            max_nesting: self.max_nesting,
+            deadlines,
+            one_track: false,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -103,6 +143,7 @@ impl Filters {
             event: self.event.clone(),
             inlined: !self.no_inline,
             enclaves: self.enclaves.options()?,
+            guest: self.guests.options(),
         })
     }
 }

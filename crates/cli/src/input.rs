@@ -12,18 +12,22 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use coreglass_analysis::{Filter, Profile, Selection, Traced, View};
 use coreglass_enclave::{log, sgx_perf};
+use coreglass_guest::Format;
 use coreglass_model::event::{Event, Kept, Tracing};
-use coreglass_model::recording::{MAGIC, Reader, Writer};
+use coreglass_model::recording::{Events, MAGIC, Reader, Writer};
 use coreglass_model::table::Report;
 use coreglass_perf::export::{Exported, Gatherer};
 use coreglass_perf::file::{ImportOptions, import, is_perf_data};
-use coreglass_pt::{Events, Image, Trace};
+use coreglass_pt::Image;
 use coreglass_remote::bundle;
 use coreglass_symbols::describe::Renamer;
 use coreglass_symbols::elf::Binary;
 use flate2::read::MultiGzDecoder;
 use tempfile::NamedTempFile;
 
+use crate::flow::AnyFlow;
+
+const ELF_MAGIC: &[u8] = b"\x7fELF";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 /// The most that is copied from a pipe or out of a gzip file.
 const MAX_SPOOLED: u64 = 32 << 30;
@@ -63,6 +67,7 @@ impl Input {
         })?;
         self.warnings.iter().cloned().chain(damage).for_each(|warning| profile.warn(warning));
         profile.close();
+        profile.follow_guest(self)?;
         Ok((profile, image))
     }
 
@@ -92,7 +97,9 @@ impl Input {
                 warnings.iter().filter(|it| it.contains(word)).map(|it| format!(" ({it})")),
             )
         };
-        if profile.tracing().is_none_or(|tracing| tracing.kept() == Kept::Counts) {
+        if profile.is_guest()
+            || profile.tracing().is_none_or(|tracing| tracing.kept() == Kept::Counts)
+        {
             bail!(
                 "{} has no Intel PT packets that can be used{}; use coreglass trace, without --counts or --memory",
                 self.path.display(),
@@ -121,8 +128,8 @@ impl Input {
         selection: &'s Selection<'a>,
         tracing: Tracing,
         image: &'s Image,
-    ) -> Traced<'s, 'a, Trace<'s>> {
-        Traced::new(selection, tracing, Trace::new(self, image, tracing.timed))
+    ) -> Traced<'s, 'a, AnyFlow<'s>> {
+        Traced::new(selection, tracing, AnyFlow::new(selection.profile(), image, self))
     }
 
     /// Reads from the start, and gives warnings about what had to be skipped.
@@ -188,20 +195,29 @@ fn as_recording(
     } else if metadata.is_dir() {
         bail!("it is a folder with no trace.json; name a recording or a perf.data file");
     }
-    let mut start = first_bytes(&mut file)?;
-    if metadata.is_file() && bundle::may_be_description(&start) {
+    let mut head = read_head(&mut file)?;
+    let is_packed = head.starts_with(GZIP_MAGIC);
+    let mut rest: Box<dyn Read> = Box::new(file.try_clone()?);
+    if is_packed {
+        rest = Box::new(MultiGzDecoder::new(io::Cursor::new(head).chain(rest)));
+        head = read_head(&mut rest).context("its gzip data is damaged")?;
+    }
+    let start = &head[..head.len().min(MAGIC.len())];
+    if let Some(format) =
+        Format::of(&head).filter(|_| !is_profile(start) && !start.starts_with(ELF_MAGIC))
+    {
+        let trace = head.chain(rest);
+        return rewrite(|writer| {
+            Ok(coreglass_guest::import(format, trace, &supplied, &mut |event| writer.write(event))?)
+        });
+    } else if metadata.is_file() && !is_packed && bundle::may_be_description(start) {
         return import_bundle(path, supplied);
     }
-    if start.starts_with(GZIP_MAGIC) {
-        let mut unpacked = MultiGzDecoder::new(io::Cursor::new(start).chain(file));
-        start = first_bytes(&mut unpacked).context("its gzip data is damaged")?;
-        file = spool(&start, unpacked, warnings)?;
-    } else if metadata.is_file() {
-        check_format(&start)?;
-    } else {
-        file = spool(&start, file, warnings)?;
+    check_format(start)?;
+    if is_packed || !metadata.is_file() {
+        file = spool(head.chain(rest), warnings)?;
     }
-    if is_perf_data(&start) {
+    if is_perf_data(start) {
         let written = Some(if metadata.is_file() {
             metadata.modified()?
         } else {
@@ -249,17 +265,20 @@ pub fn is_profile(start: &[u8]) -> bool {
     [&MAGIC[..], log::MAGIC, sgx_perf::MAGIC].contains(&start) || is_perf_data(start)
 }
 
-fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    input.take(MAGIC.len() as u64).read_to_end(&mut start)?;
-    Ok(start)
+/// An error after the first byte is left for whoever reads on, who meets it again.
+fn read_head(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    match input.take(coreglass_guest::HEAD as u64).read_to_end(&mut head) {
+        Err(error) if head.is_empty() => Err(error),
+        _ => Ok(head),
+    }
 }
 
 fn check_format(start: &[u8]) -> Result<()> {
     match start {
         [] => bail!("it is empty; record again"),
         _ if MAGIC.starts_with(start) || is_profile(start) => Ok(()),
-        [0x7f, b'E', b'L', b'F', ..] => {
+        _ if start.starts_with(ELF_MAGIC) => {
             bail!("it is a program; profile it with: coreglass record -- PROGRAM")
         }
         [0x28, 0xb5, 0x2f, 0xfd, ..]
@@ -268,7 +287,9 @@ fn check_format(start: &[u8]) -> Result<()> {
         | [b'P', b'K', 3, 4, ..] => {
             bail!("it is compressed, and only gzip is read directly; unpack it first")
         }
-        _ => bail!("it is neither a coreglass recording nor a perf.data file"),
+        _ => bail!(
+            "it is neither a coreglass recording nor a perf.data file, nor a trace of QEMU, Renode or Spike"
+        ),
     }
 }
 
@@ -284,11 +305,10 @@ pub fn named_temporary_file() -> Result<NamedTempFile> {
     NamedTempFile::new().with_context(no_temporary_file)
 }
 
-/// Copies a stream, whose `start` has been read, to where it can be read again.
-fn spool(start: &[u8], rest: impl Read, warnings: &mut Vec<String>) -> Result<File> {
-    check_format(start)?;
+/// Copies a stream to where it can be read again.
+fn spool(stream: impl Read, warnings: &mut Vec<String>) -> Result<File> {
     let mut file = temporary_file()?;
-    match io::copy(&mut start.chain(rest).take(MAX_SPOOLED + 1), &mut file) {
+    match io::copy(&mut stream.take(MAX_SPOOLED + 1), &mut file) {
         Ok(..=MAX_SPOOLED) => {}
         Ok(_) => bail!("it is larger than 32 GiB; save it as a plain file first"),
         Err(error)

@@ -5,6 +5,7 @@ mod address;
 mod commands;
 mod destination;
 mod filters;
+mod flow;
 mod input;
 mod terminal;
 
@@ -12,7 +13,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{doctor, export, hook, record, report, serve, trace, watch};
+use commands::{doctor, export, guest, hook, record, report, serve, trace, watch};
 
 /// See what the CPU really did: which functions and instructions ran, and where threads waited.
 #[derive(Parser)]
@@ -26,6 +27,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass record -- xz -k big.tar     profile a command and print a summary
   coreglass trace -- gzip -k big.tar    count every instruction and call
+  coreglass guest -- qemu-system-arm …  profile firmware by task and interrupt
   coreglass watch                       the instruction mix of every process, live
   coreglass report --view mix           which instructions ran
   coreglass export --to perfetto -o trace.pftrace
@@ -37,9 +39,11 @@ enum Command {
     Record(record::Arguments),
     /// Record every instruction and call of a command or of running processes
     Trace(trace::Arguments),
+    /// Record firmware or a program under QEMU, with a stack for each task and interrupt
+    Guest(guest::Arguments),
     /// Show the instruction mix of every process, live
     Watch(watch::Arguments),
-    /// Show a recording, a perf.data file, an LLDB bundle or sgx-perf's database as a table
+    /// Show a recording, a perf.data file, an emulator's trace or another tool's profile as a table
     Report(report::Arguments),
     /// Convert a recording or a perf.data file for another tool
     Export(export::Arguments),
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Command::Watch(arguments) => watch::run(&arguments, is_process_watch),
         Command::Record(arguments) => return record::run(&arguments),
         Command::Trace(arguments) => return trace::run(&arguments),
+        Command::Guest(arguments) => return guest::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
@@ -78,8 +83,15 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     terminal::complain(&error);
-    ExitCode::FAILURE
+    if error.is::<FailedGate>() { ExitCode::from(FAILED_GATE) } else { ExitCode::FAILURE }
 }
+
+const FAILED_GATE: u8 = 3;
+
+/// The answer was given, and is past a limit that the user has set.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct FailedGate(String);
 
 /// An error that exits 2, as those that clap finds itself do.
 fn wrong_call(message: &str) -> anyhow::Error {

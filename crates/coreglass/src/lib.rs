@@ -4,6 +4,7 @@
 //! which. A program written against one release keeps working in every later one.
 #![forbid(unsafe_code)]
 
+pub mod guest;
 pub mod memory;
 #[cfg(feature = "trace")]
 pub mod trace;

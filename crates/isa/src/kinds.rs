@@ -25,6 +25,8 @@ pub enum Class {
     System,
     /// Padding and hints.
     Nop,
+    /// It ran in a guest, and no decoder knows it.
+    Unknown,
 }
 
 impl Class {
@@ -66,6 +68,7 @@ impl Class {
             Self::Crypto => "crypto",
             Self::System => "system",
             Self::Nop => "nop",
+            Self::Unknown => "[unknown]",
         }
     }
 }

@@ -5,8 +5,12 @@
 
 mod aarch64;
 pub mod access;
+mod arm;
 mod kinds;
+mod names;
 mod registers;
+mod riscv;
+pub mod system;
 pub mod vocabulary;
 mod x86;
 
@@ -41,6 +45,21 @@ pub struct Instruction {
 }
 
 impl Instruction {
+    fn unknown(address: u64, length: u8) -> Self {
+        Self {
+            address,
+            length,
+            flow: Flow::Next,
+            mnemonic: "[unknown]",
+            extension: "[unknown]",
+            category: Category::Other,
+            class: Class::Unknown,
+            width: Width::Scalar,
+            has_memory_operand: false,
+            repeats: false,
+        }
+    }
+
     /// The address that follows it.
     pub fn end(&self) -> u64 {
         self.address.wrapping_add(self.length.into())
@@ -70,8 +89,20 @@ pub fn decode(arch: Arch, bytes: &[u8], address: u64) -> Option<Instruction> {
         Arch::X86_64 => x86::decode(64, bytes, address),
         Arch::X86 => x86::decode(32, bytes, address),
         Arch::Aarch64 => aarch64::decode(bytes, address),
+        Arch::Arm | Arch::Thumb => arm::decode(arch, bytes, address),
+        Arch::Riscv32 | Arch::Riscv64 => riscv::decode(arch, bytes, address),
+        Arch::Counted => bytes.first().map(|_| Instruction::unknown(address, 1)),
         Arch::Other => None,
     }
+}
+
+/// The `width` bits of `word` that start at bit `low`.
+fn field(word: u32, low: u32, width: u32) -> u32 {
+    (word >> low) & ((1 << width) - 1)
+}
+
+fn signed_field(word: u32, low: u32, width: u32) -> i64 {
+    i64::from((word << (32 - low - width)) as i32 >> (32 - width))
 }
 
 /// Decodes all of `bytes` in order, stepping over whatever is not an instruction.
@@ -136,6 +167,6 @@ pub fn plt_slot(arch: Arch, bytes: &[u8], address: u64) -> Option<u64> {
     match arch {
         Arch::X86_64 => x86::plt_slot(bytes, address),
         Arch::Aarch64 => aarch64::plt_slot(bytes, address),
-        Arch::X86 | Arch::Other => None,
+        _ => None,
     }
 }

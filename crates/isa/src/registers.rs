@@ -48,7 +48,7 @@ impl Registers {
         match arch {
             Arch::X86_64 => 0xff_01ff,
             Arch::Aarch64 => (1 << 33) - 1,
-            Arch::X86 | Arch::Other => 0,
+            _ => 0,
         }
     }
 

@@ -125,6 +125,12 @@ pub trait Visitor {
     fn run_path(&mut self, path: u32);
     /// Something ran that is unknown.
     fn gap(&mut self, gap: Gap);
+    /// The last block was left in another way than its last instruction suggests.
+    fn amend(&mut self, _exit: Exit) {}
+    /// All of the thread's calls have returned, as those of a handler have at its end.
+    fn return_all(&mut self) {}
+    /// The thread is a CPU, and from now on works on this stack.
+    fn change_stack(&mut self, _stack: u32) {}
 }
 
 /// How often a thread ran a block.

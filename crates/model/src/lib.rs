@@ -11,6 +11,7 @@ pub mod flow;
 pub mod graph;
 pub mod interface;
 pub mod recording;
+pub mod steps;
 pub mod table;
 pub mod text;
 pub mod timeline;

@@ -13,6 +13,8 @@ pub struct Report {
     pub method: String,
     /// What is missing or doubtful, each with its cause.
     pub warnings: Vec<String>,
+    /// Each limit of the user's that is passed, such as a deadline.
+    pub failures: Vec<String>,
     /// Counts for the whole recording.
     pub totals: Totals,
     /// One table, or several in a summary.

@@ -18,4 +18,4 @@ pub mod stretch;
 mod trace;
 
 pub use image::{Code, Image, Window};
-pub use trace::{Events, Trace};
+pub use trace::Trace;

@@ -6,6 +6,7 @@ use std::thread::ScopedJoinHandle;
 
 use coreglass_model::event::{Event, Packets};
 use coreglass_model::flow::{Flow, Gap, Tallies, Visitor, Wanted};
+use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
 use crate::Image;
@@ -16,19 +17,6 @@ use crate::replay::Player;
 const MAX_WORKERS: usize = 16;
 /// How many stretches may wait for each worker, in their packed form.
 const QUEUE: usize = 16;
-
-/// A recording that can be read from its start, again and again.
-pub trait Events {
-    /// Shows each event to `visit`.
-    fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()>;
-}
-
-impl Events for Vec<Event> {
-    fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()> {
-        self.iter().cloned().for_each(visit);
-        Ok(())
-    }
-}
 
 /// The flow that a recording's packets or counts tell of.
 pub struct Trace<'a> {

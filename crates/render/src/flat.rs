@@ -8,7 +8,7 @@ pub struct Flat {
 }
 
 /// A summary's columns are fixed, so that they do not depend on which views have data.
-const SUMMARY_KEYS: [&str; 19] = [
+const SUMMARY_KEYS: [&str; 22] = [
     "view",
     "name",
     "module",
@@ -28,6 +28,9 @@ const SUMMARY_KEYS: [&str; 19] = [
     "threads",
     "pages",
     "total_ns",
+    "runs",
+    "p99_ns",
+    "max_ns",
 ];
 
 /// Those of the view that has a stack and a list of calls for each thread.

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod enclave;
+pub mod firmware;
 pub mod flow;
 pub mod guest;
 pub mod numap;

@@ -57,6 +57,7 @@ impl Crossed<'_, '_> {
         };
         let totals = self.selection.totals();
         Ok(Report {
+            failures: Vec::new(),
             view: view.name(),
             target: self.selection.profile.session.target.clone(),
             facts: self.selection.facts(self.amount(), &totals),

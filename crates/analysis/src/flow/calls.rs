@@ -160,6 +160,7 @@ pub fn table(mut functions: Vec<(Name, Lengths)>, clock: Option<Engine>, method:
             (false, _) => "how many",
             (true, None) => "instructions a call",
             (true, Some(Engine::IntelPt)) => "time a call",
+            (true, Some(Engine::Emulator)) => "virtual time a call, preemptions included",
             (true, Some(Engine::Software)) => "time a call under tracing, which is not native time",
         }
         .into(),

@@ -10,6 +10,7 @@ pub fn method(tracing: &Tracing) -> String {
     let engine = match tracing.engine() {
         Engine::Software => "binary translation",
         Engine::IntelPt => "Intel PT",
+        Engine::Emulator => "an emulator",
     };
     let kept = match tracing.kept() {
         Kept::Whole => "every instruction",

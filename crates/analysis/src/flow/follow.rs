@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use coreglass_model::flow::{Block, Gap, Moment, Stretch, Visitor};
+use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
 use foldhash::HashMap;
 
 use super::clock::Timetable;
@@ -72,6 +72,8 @@ pub struct Progress {
     wanted_callers: u32,
     /// When its latest stretch ends.
     end_ns: u64,
+    /// The stack that it is on, if it is a CPU.
+    stack: u32,
 }
 
 /// How things stand, for a measure to look at.
@@ -174,6 +176,8 @@ pub struct Follower<'a, 'h, M> {
     stack: CallStack,
     /// The threads other than the present one.
     waiting: BTreeMap<u32, (CallStack, Progress)>,
+    /// Where threads are CPUs: the stacks that none of them is on.
+    shelved: HashMap<u32, CallStack>,
 }
 
 impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
@@ -186,8 +190,8 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             timetable: Timetable::default(),
         };
         let relay = Relay { context, measure, hints, findings: Findings::default() };
-        let (spans, block_spans, paths, path_ids, stack, waiting) = Default::default();
-        Self { relay, spans, block_spans, paths, path_ids, stack, waiting }
+        let (spans, block_spans, paths, path_ids, stack, waiting, shelved) = Default::default();
+        Self { relay, spans, block_spans, paths, path_ids, stack, waiting, shelved }
     }
 
     fn turn_to(&mut self, thread: u32) {
@@ -304,6 +308,24 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
 
     fn run(&mut self, block: u32) {
         self.run_span(self.block_spans[block as usize]);
+    }
+
+    fn amend(&mut self, exit: Exit) {
+        self.stack.amend(exit);
+    }
+
+    fn return_all(&mut self) {
+        self.stack.return_all(&mut self.relay);
+    }
+
+    fn change_stack(&mut self, stack: u32) {
+        let old = std::mem::replace(&mut self.relay.context.at.stack, stack);
+        if old != stack {
+            let new = self.shelved.remove(&stack).unwrap_or_default();
+            self.stack.frames().iter().rev().for_each(|frame| self.relay.close(frame, None));
+            new.frames().iter().for_each(|frame| self.relay.open(frame, false));
+            self.shelved.insert(old, std::mem::replace(&mut self.stack, new));
+        }
     }
 
     fn gap(&mut self, gap: Gap) {

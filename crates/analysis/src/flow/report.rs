@@ -18,13 +18,15 @@ use super::places::{Name, Part, Places, Scope};
 use super::totals::Totals;
 use super::tree::Tree;
 use crate::catalog::Address;
+use crate::guest::Schedule;
 use crate::mix::Grouping;
 use crate::views::functions::{self, Cost, RowKey};
 use crate::views::summary::{TOP_CLASSES, TOP_FUNCTIONS};
 use crate::views::{callers, mix, summary};
-use crate::{FunctionKey, Selection, View};
+use crate::{FunctionKey, InterruptKey, MemoryKey, Selection, Unanswerable, View};
 
 const TOP_FRAMES: usize = 8;
+const TOP_CONTEXTS: usize = 6;
 
 /// Why a question about a trace has no answer.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +41,7 @@ pub enum FlowError {
     NeedsSamples,
     /// The question is about data that the trace lacks.
     #[error(transparent)]
-    Unanswerable(#[from] crate::Unanswerable),
+    Unanswerable(#[from] Unanswerable),
     /// Reading the recording or writing the output failed.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -78,7 +80,33 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
 
     /// Answers the question.
     pub fn report(mut self, view: View) -> Result<Report, FlowError> {
+        let is_guest = self.selection.profile.is_guest();
         let tables = match view {
+            View::Memory(_) if is_guest && !self.selection.profile.memory.is_recorded() => {
+                return Err(Unanswerable::NoGuestAccesses.into());
+            }
+            View::Memory(
+                MemoryKey::Level
+                | MemoryKey::ThreadLevel
+                | MemoryKey::Node
+                | MemoryKey::Sample
+                | MemoryKey::Controller,
+            )
+            | View::Sharing(_)
+            | View::WorkingSet(_)
+            | View::OffCpu(_)
+                if is_guest =>
+            {
+                return Err(Unanswerable::NotForGuests.into());
+            }
+            View::Tasks | View::Interrupts(_) => {
+                let table = match view {
+                    View::Interrupts(key) => self.selection.interrupts(key)?,
+                    _ => self.selection.tasks()?,
+                };
+                self.measure(None)?;
+                vec![table]
+            }
             View::Summary => self.summary()?,
             View::Functions(key) => {
                 let (executed, inclusive) =
@@ -98,7 +126,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
                 tables
             }
             View::OffCpu(_) => return Err(FlowError::NeedsSamples),
-            View::Enclave(_) | View::Advice => return Err(crate::Unanswerable::NoEnclaves.into()),
+            View::Enclave(_) | View::Advice => return Err(Unanswerable::NoEnclaves.into()),
         };
         let selection = self.selection;
         let mut totals = selection.totals();
@@ -115,8 +143,10 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             view: view.name(),
             target: selection.profile.session.target.clone(),
             facts: selection.facts(amount, &totals),
-            method: caveats::method(&self.tracing),
+            method: (selection.profile.schedule.as_ref())
+                .map_or_else(|| caveats::method(&self.tracing), Schedule::method),
             warnings: [selection.data_warnings(view), self.warnings()].concat(),
+            failures: selection.missed_deadlines(),
             totals,
             tables,
         })
@@ -382,12 +412,21 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
             format!("{} ({tid}) {}", catalog.thread_name(ending.thread), ending.what)
         };
-        let (findings, mut tables) = (endings.iter().map(finding).collect(), Vec::new());
+        let findings = endings.iter().map(finding).chain(self.selection.guest_findings()).collect();
+        let of_guest = [self.selection.tasks(), self.selection.interrupts(InterruptKey::Handler)];
+        let mut tables = Vec::from_iter(
+            of_guest.into_iter().flatten().map(|table| summary::top(table, TOP_CONTEXTS)),
+        );
+        if tables.first().is_some_and(|tasks| tasks.rows.len() == 1) {
+            tables.remove(0);
+        }
         if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
             let last = self.last_calls_of(&|thread| thread == last.thread)?;
             tables.extend(last.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
         }
-        let (executed, inclusive) = self.measure(None)?;
+        // Where an emulator has told of calls, no instruction marks a function's start.
+        let is_told = profile.schedule.as_ref().is_some_and(Schedule::is_told);
+        let (executed, inclusive) = self.measure(is_told.then_some(FunctionKey::Function))?;
         tables.push(summary::top(
             self.functions(&executed, &inclusive, FunctionKey::Function),
             TOP_FUNCTIONS,

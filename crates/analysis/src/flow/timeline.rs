@@ -50,11 +50,12 @@ impl<F: Flow> Traced<'_, '_, F> {
     fn explain_timeline(&mut self, limits: &SliceLimits, asked: Moment, census: &Census) {
         self.notes.push(match (limits.clock, self.tracing.timed) {
             (Clock::Instructions, _) => "the clock is each thread's own instructions, shown as nanoseconds, so threads do not line up",
+            (Clock::Wall, _) if self.tracing.engine() == Engine::Emulator => "the clock is virtual time, from the count of instructions; --mips sets its rate",
             (Clock::Wall, _) if self.tracing.engine() == Engine::IntelPt => "the clock is the CPU's, spread evenly over the instructions between its timing packets; --clock instructions is exact",
             (Clock::Wall, true) => "the clock is the time under tracing, which is not native time; --clock instructions is exact",
             (Clock::Wall, false) => "the clock is the time under tracing, spread evenly over the instructions between system calls; trace --timed measures each call, and --clock instructions is exact",
         }.into());
-        if census.too_short > 0 {
+        if census.too_short > 0 && limits.floor != (Moment { instructions: 0, time_ns: 1 }) {
             let Moment { instructions, time_ns } = limits.floor;
             let floors = [
                 (time_ns > 0).then(|| duration(time_ns)),

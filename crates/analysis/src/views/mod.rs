@@ -21,7 +21,7 @@ pub use working_set::WorkingSetKey;
 
 use crate::mix::Grouping;
 use crate::selection::describe_sources;
-use crate::{EnclaveKey, Selection};
+use crate::{EnclaveKey, InterruptKey, Selection};
 
 /// A question to ask of a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,10 @@ pub enum View {
     Enclave(EnclaveKey),
     /// What to change about an enclave's interface.
     Advice,
+    /// How a guest's tasks shared its CPUs.
+    Tasks,
+    /// How often and how long a guest was interrupted.
+    Interrupts(InterruptKey),
 }
 
 impl View {
@@ -67,6 +71,8 @@ impl View {
             Self::WorkingSet(_) => "working-set",
             Self::Enclave(_) => "enclave",
             Self::Advice => "advice",
+            Self::Tasks => "tasks",
+            Self::Interrupts(_) => "interrupts",
         }
     }
 }
@@ -91,6 +97,16 @@ pub enum Unanswerable {
     NoControllers,
     #[error("it has no enclaves; use coreglass record --enclave")]
     NoEnclaves,
+    #[error("it is not of an emulated machine; use coreglass guest")]
+    NoGuest,
+    #[error(
+        "it has no loads and stores; use coreglass guest --memory, Renode's TrackMemoryAccesses or Spike's --log-commits"
+    )]
+    NoGuestAccesses,
+    #[error(
+        "it is of an emulated machine, whose views are summary, tasks, interrupts, functions, callers, calls, last-calls, mix and memory"
+    )]
+    NotForGuests,
     #[error("{0}")]
     Because(String),
 }
@@ -105,6 +121,7 @@ impl Selection<'_> {
             View::OffCpu(key) => vec![off_cpu::table(self, key)],
             View::Mix(grouping) => vec![mix::table(self, grouping)],
             View::Calls | View::LastCalls => return Err(Unanswerable::NeedsTrace),
+            View::Tasks | View::Interrupts(_) => return Err(Unanswerable::NoGuest),
             View::Enclave(_) | View::Advice => return self.crossed()?.report(view),
             View::WorkingSet(_) if self.profile.enclaves.has_working_set() => {
                 return self.crossed()?.report(view);
@@ -140,6 +157,7 @@ impl Selection<'_> {
             facts: self.facts(amount, &totals),
             method,
             warnings: [self.data_warnings(view), warnings].concat(),
+            failures: Vec::new(),
             totals,
             tables,
         })
@@ -147,8 +165,11 @@ impl Selection<'_> {
 
     /// One line on the run, with the `amount` of evidence that there is.
     pub(crate) fn facts(&self, amount: String, totals: &Totals) -> String {
-        let mut facts =
-            vec![duration(totals.duration_ns), amount, counted(totals.threads, "thread")];
+        let length = duration(totals.duration_ns);
+        let mut facts = match &self.profile.schedule {
+            Some(schedule) => vec![format!("{length} of virtual time"), amount, schedule.census()],
+            None => vec![length, amount, counted(totals.threads, "thread")],
+        };
         if let Some(finish) = &self.profile.finish {
             facts.extend(
                 finish

@@ -1,4 +1,4 @@
-//! What `record` and `trace` do alike: the output file, the summary and the exit status.
+//! What `record`, `trace` and `guest` do alike: the output file, the summary and the exit status.
 
 use std::fs::File;
 use std::io;
@@ -35,6 +35,8 @@ pub struct Capture<'a> {
     pub quiet: bool,
     /// What to say once the target runs.
     pub greeting: Option<String>,
+    /// That of the summary.
+    pub filter: Filter,
 }
 
 struct Progress {
@@ -109,7 +111,7 @@ impl Capture<'_> {
         }
         // The recording is safe by now, so a summary that fails does not change the status.
         if let Some(path) = progress.file.readable_path().filter(|_| !self.quiet)
-            && let Err(error) = summarise(path, self.output)
+            && let Err(error) = summarise(path, self.output, self.filter)
         {
             terminal::complain(&error);
         }
@@ -117,8 +119,8 @@ impl Capture<'_> {
     }
 }
 
-fn summarise(path: &Path, shown_as: &Path) -> Result<()> {
-    let report = Input::open(path, &[])?.report(Filter::default(), View::Summary)?;
+fn summarise(path: &Path, shown_as: &Path, filter: Filter) -> Result<()> {
+    let report = Input::open(path, &[])?.report(filter, View::Summary)?;
     let mut text = b"\n".to_vec();
     let screen = terminal::screen_of(&io::stderr());
     coreglass_render::text::write(&report, screen, &mut text)?;

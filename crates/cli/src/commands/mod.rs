@@ -3,6 +3,7 @@
 mod capture;
 pub mod doctor;
 pub mod export;
+pub mod guest;
 pub mod hook;
 pub mod record;
 pub mod report;

@@ -179,6 +179,11 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> ExitCode {
     let open_ended = arguments.command.is_empty() && arguments.duration.is_none();
     let greeting = open_ended.then(|| "recording; press Ctrl-C to stop".into());
-    Capture { output: &arguments.output, quiet: arguments.quiet, greeting }
-        .run(|file, listener| coreglass_sampler::record(&arguments.options(), file, listener))
+    Capture {
+        output: &arguments.output,
+        quiet: arguments.quiet,
+        greeting,
+        filter: Default::default(),
+    }
+    .run(|file, listener| coreglass_sampler::record(&arguments.options(), file, listener))
 }

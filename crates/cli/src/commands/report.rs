@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use coreglass_analysis::mix::Grouping;
 use coreglass_analysis::{
-    EnclaveKey, FunctionKey, MemoryKey, OffCpuKey, SharingKey, View, WorkingSetKey,
+    EnclaveKey, FunctionKey, InterruptKey, MemoryKey, OffCpuKey, SharingKey, View, WorkingSetKey,
 };
 use coreglass_render::text::Screen;
 use coreglass_render::{csv, json, text};
@@ -15,7 +15,7 @@ use coreglass_render::{csv, json, text};
 use super::DEFAULT_RECORDING;
 use crate::filters::Filters;
 use crate::input::Input;
-use crate::{destination, terminal, wrong_call};
+use crate::{FailedGate, destination, terminal, wrong_call};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,12 +24,13 @@ Examples:
   coreglass report --view callers --function malloc
   coreglass report --view memory --by line
   coreglass report --view advice --edl Enclave.edl
+  coreglass report trace.bin.gz --elf app.elf --view tasks --deadline control=2ms
   coreglass report perf.data --view functions --format csv";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A recording, a perf.data file or an sgx-perf database, gzipped or not; - is standard input
+    /// A recording, a perf.data file, an emulator's trace or an sgx-perf database, gzipped or not; - is standard input
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
     /// What to show
@@ -79,6 +80,10 @@ enum ViewName {
     Enclave,
     /// From record --enclave: what to change about an enclave's interface, and what that would save
     Advice,
+    /// From a guest: each task's share of the CPU, response times and deepest stack
+    Tasks,
+    /// From a guest: how often and how long, by handler or callee, or where they were masked
+    Interrupts,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -105,6 +110,12 @@ impl ViewName {
                 ("scatter", View::Enclave(EnclaveKey::Scatter)),
                 ("page", View::Enclave(EnclaveKey::Page)),
                 ("signal", View::Enclave(EnclaveKey::Signal)),
+            ],
+            Self::Tasks => &[("", View::Tasks)],
+            Self::Interrupts => &[
+                ("handler", View::Interrupts(InterruptKey::Handler)),
+                ("callee", View::Interrupts(InterruptKey::Callee)),
+                ("masked", View::Interrupts(InterruptKey::Masked)),
             ],
             Self::Calls => &[("", View::Calls)],
             Self::LastCalls => &[("", View::LastCalls)],
@@ -161,7 +172,7 @@ impl Arguments {
             }
             Some(&(_, view)) => Ok(view),
             None if keys.len() == 1 => Err(wrong_call(
-                "--by goes with --view functions, off-cpu, mix, memory, sharing, working-set or enclave",
+                "--by goes with --view functions, off-cpu, mix, memory, sharing, working-set, enclave or interrupts",
             )),
             None => {
                 let names: Vec<_> = keys.iter().map(|&(key, _)| key).collect();
@@ -202,5 +213,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .chain(&report.warnings)
             .for_each(|line| terminal::say(line));
     }
-    Ok(())
+    match &report.failures[..] {
+        [] => Ok(()),
+        failures => Err(FailedGate(failures.join("; ")).into()),
+    }
 }

@@ -13,6 +13,7 @@ mod debuggers;
 mod enclaves;
 mod endings;
 mod exports;
+mod firmware;
 mod format_versions;
 mod guests;
 mod jit;

@@ -2,8 +2,8 @@
 //!
 //! The fields are read straight from the encoding, whose groups the Arm manual's chapter C4 gives.
 
-use super::{field, signed_field};
 use crate::access::{Effect, Expression, Operand, Operation, Term};
+use crate::{field, signed_field};
 
 /// As a base it is the stack pointer, and elsewhere mostly the zero register.
 const SPECIAL: u8 = 31;

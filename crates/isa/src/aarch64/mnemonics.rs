@@ -6,8 +6,8 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use disarm64::Insn;
 use disarm64_defn::{InsnClass, InsnFeatureSet, InsnOperandKind};
 
-use super::field;
 use crate::Category;
+use crate::field;
 use crate::kinds::CategoryRules;
 
 const RULES: &CategoryRules = &[

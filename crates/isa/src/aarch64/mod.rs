@@ -2,12 +2,13 @@
 
 mod effect;
 pub(crate) mod mnemonics;
+pub(crate) mod system;
 
 use disarm64::{Insn, InsnOpcode};
 use disarm64_defn::{InsnClass, InsnOperandClass, InsnOperandKind, InsnOperandQualifier};
 pub(crate) use effect::effect;
 
-use crate::{Category, Class, Flow, Instruction, Width};
+use crate::{Category, Class, Flow, Instruction, Width, field, signed_field};
 
 pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
     let word = u32::from_le_bytes(*bytes.first_chunk()?);
@@ -36,15 +37,6 @@ pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
 
 pub(crate) fn definition(word: u32) -> Option<&'static Insn> {
     Some(disarm64::decoder::decode(word)?.definition())
-}
-
-/// The `width` bits of `word` that start at bit `low`.
-fn field(word: u32, low: u32, width: u32) -> u32 {
-    (word >> low) & ((1 << width) - 1)
-}
-
-fn signed_field(word: u32, low: u32, width: u32) -> i64 {
-    i64::from((word << (32 - low - width)) as i32 >> (32 - width))
 }
 
 fn flow(definition: &Insn, word: u32, address: u64) -> Flow {

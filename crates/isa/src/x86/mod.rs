@@ -3,6 +3,7 @@
 mod effect;
 mod idioms;
 pub(crate) mod mnemonics;
+pub(crate) mod system;
 
 pub(crate) use effect::effect;
 pub use effect::reads_and_writes;

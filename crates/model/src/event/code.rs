@@ -17,12 +17,35 @@ pub enum Arch {
     Aarch64 = 2,
     /// 32-bit x86.
     X86 = 3,
+    /// 32-bit Arm, with instructions of four bytes.
+    Arm = 4,
+    /// 32-bit Arm, with instructions of two or four bytes.
+    Thumb = 5,
+    /// 32-bit RISC-V.
+    Riscv32 = 6,
+    /// 64-bit RISC-V.
+    Riscv64 = 7,
+    /// An emulator counted the instructions and did not say what they were. Each byte stands for one.
+    Counted = 8,
 }
 
 impl Arch {
     /// The instruction set that this program runs on.
     pub fn host() -> Self {
         Self::from_machine(std::env::consts::ARCH)
+    }
+
+    /// Its name in messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86-64",
+            Self::X86 => "32-bit x86",
+            Self::Aarch64 => "AArch64",
+            Self::Arm | Self::Thumb => "32-bit Arm",
+            Self::Riscv32 => "32-bit RISC-V",
+            Self::Riscv64 => "64-bit RISC-V",
+            Self::Other | Self::Counted => "an unknown instruction set",
+        }
     }
 
     /// From the name that `uname -m` prints.

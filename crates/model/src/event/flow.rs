@@ -29,6 +29,8 @@ pub enum Engine {
     Software = 0,
     /// The CPU, or whatever wrote a file of its packets.
     IntelPt = 1,
+    /// An emulator, whose [`Steps`](super::Steps) take the place of packets.
+    Emulator = 2,
 }
 
 /// How much of the flow a recording keeps.

@@ -9,6 +9,7 @@
 mod code;
 mod enclave;
 mod flow;
+mod guest;
 mod memory;
 mod run;
 mod sample;
@@ -19,6 +20,7 @@ pub use enclave::{
     Signal, ThreadOrigin,
 };
 pub use flow::{Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Tracing};
+pub use guest::{Guest, GuestBlock, GuestKind, Steps, Variable};
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
     Topology, Touched, TouchedRegion, Traffic,
@@ -101,4 +103,8 @@ events! {
     33 => Eviction,
     34 => EnclavePages,
     35 => Signal,
+    36 => Guest,
+    37 => GuestBlock,
+    38 => Steps,
+    39 => Variable,
 }

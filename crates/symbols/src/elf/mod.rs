@@ -4,6 +4,7 @@ mod debug_file;
 mod dwarf;
 mod plt;
 mod symbol_table;
+mod thumb;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -69,6 +70,7 @@ pub struct Binary {
     symbols: OnceLock<SymbolTable>,
     variables: OnceLock<SymbolTable>,
     unwind_tables: OnceLock<UnwindTables>,
+    encodings: OnceLock<Vec<(u64, Arch)>>,
 }
 
 impl Binary {
@@ -89,6 +91,12 @@ impl Binary {
                 Architecture::X86_64 => Arch::X86_64,
                 Architecture::I386 => Arch::X86,
                 Architecture::Aarch64 if file.is_little_endian() => Arch::Aarch64,
+                Architecture::Arm if file.is_little_endian() && file.entry() & 1 == 1 => {
+                    Arch::Thumb
+                }
+                Architecture::Arm if file.is_little_endian() => Arch::Arm,
+                Architecture::Riscv32 => Arch::Riscv32,
+                Architecture::Riscv64 => Arch::Riscv64,
                 _ => Arch::Other,
             },
             build_id: build_id(&file).to_vec(),
@@ -101,6 +109,7 @@ impl Binary {
             symbols: OnceLock::new(),
             variables: OnceLock::new(),
             unwind_tables: OnceLock::new(),
+            encodings: OnceLock::new(),
         })
     }
 
@@ -162,6 +171,11 @@ impl Binary {
             Some(Symbol { start, size, name }) => (Some(name), start..start.saturating_add(size)),
             None => (None, table.gap(address)),
         }
+    }
+
+    /// All variables that have a name and a size, in order of address.
+    pub fn variables(&self) -> impl Iterator<Item = Symbol> {
+        self.variables.get_or_init(|| SymbolTable::of_variables(self)).all()
     }
 
     /// The bytes of `range`, as far as the segment in which it starts has them.

@@ -70,6 +70,10 @@ impl SymbolTable {
         start..after.first().map_or(u64::MAX, |entry| entry.start)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = Symbol> {
+        self.entries.iter().filter_map(|entry| self.find(entry.start))
+    }
+
     pub fn find(&self, address: u64) -> Option<Symbol> {
         let stub = self.stubs[..self.stubs.partition_point(|stub| stub.start <= address)].last();
         if let Some(stub) = stub.filter(|stub| address - stub.start < stub.size) {

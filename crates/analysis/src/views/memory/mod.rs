@@ -221,11 +221,15 @@ impl Figures<'_> {
         matches!(self.evidence, Evidence::Simulated(_))
     }
 
+    fn has_caches(&self) -> bool {
+        matches!(self.evidence, Evidence::Simulated(caches) if !caches.levels.is_empty())
+    }
+
     fn columns(&self, key: MemoryKey) -> Vec<Column> {
         let column =
             |key, heading, is_shown: bool| Column { key, heading: is_shown.then_some(heading) };
         let shows_misses =
-            self.is_simulated() && !matches!(key, MemoryKey::Level | MemoryKey::ThreadLevel);
+            self.has_caches() && !matches!(key, MemoryKey::Level | MemoryKey::ThreadLevel);
         vec![
             Column::shown("share", "share"),
             Column::shown("loads", "loads"),
@@ -243,7 +247,6 @@ impl Figures<'_> {
     }
 
     fn cells(&self, cost: &Cost) -> Vec<Cell> {
-        let if_simulated = |count| self.is_simulated().then_some(Cell::Count(count)).into();
         let mean_latency =
             cost.latency_cycles.saturating_add(cost.timed / 2).checked_div(cost.timed);
         let [local, remote] = cost.placed.map(|count| count as f64);
@@ -253,10 +256,10 @@ impl Figures<'_> {
             Cell::Count(cost.stores),
             mean_latency.map(Cell::Count).into(),
             Cell::share(remote, local + remote),
-            if_simulated(cost.misses[0]),
-            if_simulated(cost.misses[1]),
+            self.has_caches().then_some(Cell::Count(cost.misses[0])).into(),
+            self.has_caches().then_some(Cell::Count(cost.misses[1])).into(),
             (!self.is_simulated()).then_some(Cell::Count(cost.count)).into(),
-            if_simulated(cost.count),
+            self.is_simulated().then_some(Cell::Count(cost.count)).into(),
             Cell::share(cost.count as f64, self.whole.count as f64),
             (self.evidence == Evidence::Computed)
                 .then(|| Cell::share(cost.weight, self.all_time))

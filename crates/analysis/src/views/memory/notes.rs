@@ -22,6 +22,7 @@ pub(super) fn unit(figures: &Figures) -> &'static str {
         Evidence::Hardware => {
             "share of latency; counts are samples, and latency is the mean in cycles"
         }
+        Evidence::Simulated(caches) if caches.levels.is_empty() => "share of loads and stores",
         Evidence::Simulated(_) => "share of simulated cost; loads and stores are exact",
     }
 }
@@ -39,6 +40,9 @@ pub(super) fn method(figures: &Figures, key: MemoryKey) -> String {
         }
         Evidence::Hardware => {
             "addresses, levels and latencies as the hardware reported them".into()
+        }
+        Evidence::Simulated(caches) if caches.levels.is_empty() => {
+            "every access, with no model of caches".into()
         }
         Evidence::Simulated(caches) => {
             let only = if key == MemoryKey::Page {

@@ -34,7 +34,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// A recording, a perf.data file or an sgx-perf database, gzipped or not; - is standard input
+    /// A recording, a perf.data file, an emulator's trace or an sgx-perf database, gzipped or not; - is standard input
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,
     /// The format to write
@@ -64,6 +64,17 @@ struct Slices {
     /// Leave out the shortest calls until there are no more than this
     #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     max_slices: u64,
+    /// What a guest's calls have a track for
+    #[arg(long, value_enum, default_value_t = Tracks::Context)]
+    tracks: Tracks,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Tracks {
+    /// Each task and interrupt, beside one that says which of them ran
+    Context,
+    /// All of them together, on one track for each CPU
+    One,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -115,14 +126,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     {
         return Err(wrong_call("a Perfetto trace is binary; name a file with -o"));
     }
-    let limits = arguments.slices.limits();
+    let mut limits = arguments.slices.limits();
     let shapes_slices = limits.clock != Clock::Wall || limits.floor != Moment::default();
     if shapes_slices && arguments.to != Format::Perfetto {
         return Err(wrong_call(
             "--clock, --min-duration and --min-instructions go with --to perfetto",
         ));
     }
-    let filter = arguments.filters.to_filter()?;
+    let mut filter = arguments.filters.to_filter()?;
+    filter.guest.one_track =
+        arguments.slices.tracks == Tracks::One && arguments.to == Format::Perfetto;
     if matches!(arguments.to, Format::Dot | Format::Plots | Format::Edl | Format::SgxPerf) {
         return enclave::run(arguments, filter);
     }
@@ -153,11 +166,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 warnings = traced.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
             }
             (_, Some(tracing)) => {
-                let (traced, writer) =
-                    (input.traced(&selection, tracing, &image), perfetto::Writer::new(out));
+                let mut writer = perfetto::Writer::new(out);
+                let turns = selection.write_turns(&mut limits, &mut writer, &mut input)?;
+                let traced = input.traced(&selection, tracing, &image);
                 let (writer, notes) = traced.timeline(limits, writer).map_err(plain)?;
                 writer.finish()?;
-                warnings = notes;
+                warnings = notes.into_iter().chain(turns).collect();
             }
             (Format::Folded, None) => {
                 warnings = selection.warnings(true);

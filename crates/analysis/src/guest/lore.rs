@@ -1,0 +1,78 @@
+//! What one pass over a guest's steps learns for the next.
+
+use std::hash::Hash;
+
+use foldhash::HashSet;
+
+/// Things that turn out to be so. Learning one that was denied before makes the pass stale.
+#[derive(Clone)]
+pub struct Known<T> {
+    all: HashSet<T>,
+    denied: HashSet<T>,
+    is_stale: bool,
+}
+
+impl<T> Default for Known<T> {
+    fn default() -> Self {
+        Self { all: HashSet::default(), denied: HashSet::default(), is_stale: false }
+    }
+}
+
+impl<T: Copy + Eq + Hash> Known<T> {
+    pub fn has(&mut self, thing: T) -> bool {
+        self.all.contains(&thing) || {
+            self.denied.insert(thing);
+            false
+        }
+    }
+
+    pub fn learn(&mut self, thing: T) {
+        self.is_stale |= self.all.insert(thing) && self.denied.contains(&thing);
+    }
+
+    fn take_staleness(&mut self) -> bool {
+        self.denied.clear();
+        std::mem::take(&mut self.is_stale)
+    }
+}
+
+/// A handler that comes at a fixed rate, by which the length of a sleep can be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tick {
+    pub entry: u64,
+    pub period_ps: u64,
+}
+
+/// A *path* is a digest of the functions that handlers called between two runs of tasks.
+#[derive(Clone, Default)]
+pub struct Lore {
+    /// Addresses at which handlers start.
+    pub handlers: Known<u64>,
+    /// The end of a block that jumps or calls by a pointer, and somewhere that it goes.
+    pub edges: Known<(u64, u64)>,
+    /// Paths that have led back to the same task, and to another.
+    pub stays: Known<u64>,
+    pub switches: Known<u64>,
+    /// Paths of traps whose own instruction the trace leaves out.
+    pub requested: Known<u64>,
+    /// The context that was taken each time that several fitted.
+    pub choices: Vec<u32>,
+    pub tick: Option<Tick>,
+    /// One of the last two has been corrected.
+    pub is_revised: bool,
+}
+
+impl Lore {
+    /// Whether the pass that has just ended would go differently if it ran again.
+    pub fn take_staleness(&mut self) -> bool {
+        let reshaped = self.handlers.take_staleness() | self.edges.take_staleness();
+        let reweighed = self.stays.take_staleness() | self.switches.take_staleness();
+        if reshaped || reweighed {
+            self.choices.clear();
+        }
+        reshaped
+            | reweighed
+            | self.requested.take_staleness()
+            | std::mem::take(&mut self.is_revised)
+    }
+}

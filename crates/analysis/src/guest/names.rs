@@ -1,0 +1,70 @@
+//! Names tasks and handlers after the functions that they start in.
+
+use coreglass_model::event::GuestKind;
+use foldhash::HashMap;
+
+use super::blocks::{Blocks, NONE};
+use super::context::Identity;
+use crate::catalog::{Address, Catalog};
+
+pub fn function_name(catalog: &Catalog, blocks: &Blocks, block: u32) -> String {
+    let facts = blocks.get(block);
+    catalog
+        .function(facts.place())
+        .map_or_else(|| format!("{:#x}", facts.start), |it| it.name.clone())
+}
+
+/// A table of vectors is often one symbol, whose entries each jump to their own function.
+fn handler_name(catalog: &Catalog, blocks: &Blocks, entry: u32) -> String {
+    let (facts, place) = (blocks.get(entry), blocks.get(entry).place());
+    let target = Address {
+        offset: place.offset.wrapping_add(facts.targets[0].wrapping_sub(facts.start)),
+        ..place
+    };
+    let is_stub = facts.block.instructions == 1
+        && facts.targets[0] == facts.targets[1]
+        && facts.targets[0] != facts.end;
+    match (
+        catalog.function(target).filter(|it| is_stub && it.start == target.offset),
+        catalog.function(place),
+    ) {
+        (Some(function), _) => function.name.clone(),
+        (_, Some(own)) if own.start != place.offset => {
+            format!("{}+{:#x}", own.name, place.offset - own.start)
+        }
+        _ => function_name(catalog, blocks, entry),
+    }
+}
+
+/// By context. Tasks' names are distinct; a handler has one context for each level of nesting.
+pub fn of(
+    catalog: &Catalog,
+    blocks: &Blocks,
+    identities: &[Identity],
+    kind: GuestKind,
+) -> Vec<String> {
+    let function = |block| blocks.get(block).function;
+    // Some kernels start every task in one function, which calls the task's own.
+    let mut delegates: HashMap<u32, Vec<u32>> = HashMap::default();
+    for identity in identities.iter().filter(|it| !it.is_handler && it.delegate != NONE) {
+        delegates.entry(function(identity.namesake)).or_default().push(function(identity.delegate));
+    }
+    let mut seen: HashMap<String, u32> = HashMap::default();
+    let name = |identity: &Identity| {
+        if identity.is_handler {
+            return handler_name(catalog, blocks, identity.entry);
+        }
+        let differ = |all: &Vec<u32>| all.iter().any(|&it| it != all[0]);
+        let name = match delegates.get(&function(identity.namesake)) {
+            _ if kind == GuestKind::User && identity.is_first => "thread".into(),
+            Some(all) if identity.delegate != NONE && differ(all) => {
+                function_name(catalog, blocks, identity.delegate)
+            }
+            _ => function_name(catalog, blocks, identity.namesake),
+        };
+        let count = seen.entry(name.clone()).or_default();
+        *count += 1;
+        if *count == 1 { name } else { format!("{name} #{count}") }
+    };
+    ["[idle]".into()].into_iter().chain(identities.iter().skip(1).map(name)).collect()
+}

@@ -1,0 +1,155 @@
+//! What reports on a guest say in words: the method, the warnings and the findings.
+
+use coreglass_model::event::GuestKind;
+use coreglass_model::units::{counted, duration, grouped};
+
+use super::figures::length;
+use super::machine::{Limit, MAX_CONTEXTS};
+use super::names::function_name;
+use super::{GuestOptions, Schedule, is_named};
+use crate::Selection;
+
+/// The longest span with interrupts masked is pointed out from this many instructions.
+const NOTABLY_MASKED: u64 = 1000;
+/// So few instructions before the guest's own are not worth a word.
+const RESET_STUB: u64 = 100;
+
+impl Schedule {
+    pub(crate) fn method(&self) -> String {
+        let mips = 1e6 / self.instruction_ps as f64;
+        format!(
+            "exact, from {}: every instruction; virtual time at {} MIPS",
+            self.guest.source,
+            (mips * 1e3).round() / 1e3
+        )
+    }
+
+    /// In place of the count of threads.
+    pub(crate) fn census(&self) -> String {
+        let cpus = self.outcome.cpus.len() as u64;
+        let tasks = self.tasks().count() as u64;
+        match self.guest.kind() {
+            GuestKind::User => counted(tasks, "thread"),
+            _ if cpus > 1 => format!("{} on {}", counted(tasks, "task"), counted(cpus, "CPU")),
+            _ => counted(tasks, "task"),
+        }
+    }
+
+    /// Whether the time of the row for sleep is more than a mark.
+    pub(super) fn times_sleep(&self) -> bool {
+        self.outcome.sleeps_are_told || self.lore.tick.is_some() || self.outcome.cpus.len() > 1
+    }
+
+    pub(super) fn sleep_method(&self) -> Option<String> {
+        Some(match self.lore.tick {
+            _ if self.outcome.sleeps_are_told && self.is_told() => {
+                return None;
+            }
+            _ if self.outcome.sleeps_are_told => {
+                "sleep is by the host's clock, so shares vary; -icount makes them repeat".into()
+            }
+            _ if self.outcome.sleeps == 0 => return None,
+            Some(tick) => {
+                format!("sleep is estimated from a tick every {}", duration(tick.period_ps / 1000))
+            }
+            None if self.times_sleep() => "sleep is estimated from the other CPUs' time".into(),
+            None => "sleep takes no virtual time, as no steady tick shows its length".into(),
+        })
+    }
+
+    pub(super) fn warnings(&self, options: &GuestOptions) -> Vec<String> {
+        let outcome = &self.outcome;
+        let end = duration(outcome.end_ps / 1000);
+        let limit = outcome.limit.map(|limit| match limit {
+            Limit::Nesting => format!(
+                "the profile ends at {end}, where more than {} nested; see --max-nesting",
+                counted(self.max_nesting.unwrap_or(0).into(), "interrupt")
+            ),
+            Limit::Contexts => format!(
+                "the profile ends at {end}, having reached the limit of {} tasks and handlers",
+                grouped(MAX_CONTEXTS as u64)
+            ),
+        });
+        let doubts = (outcome.doubts > 0).then(|| format!(
+            "{} could be of more than one task, as addresses alone do not tell them apart; calls are counted exactly, but one task may have some of another's time",
+            counted(outcome.doubts, "resume")
+        ));
+        let bare = (outcome.bare_returns > 0).then(|| format!(
+            "{} found an empty stack, as the call was made before the trace began; the caller is inferred",
+            counted(outcome.bare_returns, "return")
+        ));
+        let omissions = (outcome.omissions > 0).then(|| {
+            format!(
+                "the trace leaves out the last instructions before {}, so those are not counted",
+                counted(outcome.omissions, "trap")
+            )
+        });
+        let boot = (outcome.before_start > RESET_STUB).then(|| {
+            format!(
+                "{} ran before the first of an ELF file, as a boot ROM's do, and are left out",
+                counted(outcome.before_start, "instruction")
+            )
+        });
+        let is_unknown =
+            |task: &&String| !self.tasks().any(|it| is_named(&self.names[it as usize], task));
+        let unknown = options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
+        let unknown = unknown.map(|task| {
+            format!(
+                "no task is named {task}, so its deadline is not checked; --view tasks lists them"
+            )
+        });
+        [limit, doubts, bare, omissions, boot].into_iter().flatten().chain(unknown).collect()
+    }
+}
+
+impl Selection<'_> {
+    /// A sentence for each task that has missed its deadline.
+    pub(crate) fn missed_deadlines(&self) -> Vec<String> {
+        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
+        let missed = |task: u32| {
+            let usage =
+                schedule.figures.usages.get(task as usize).filter(|usage| usage.misses > 0)?;
+            let worst = usage.responses.longest_ps.as_ref()?;
+            Some(format!(
+                "{} missed its deadline of {} in {} of {}; the worst took {}, from {}",
+                schedule.names[task as usize],
+                duration(usage.deadline_ps? / 1000),
+                grouped(usage.misses),
+                counted(usage.responses.count, "response"),
+                duration(length(worst) / 1000),
+                duration(worst.start / 1000)
+            ))
+        };
+        schedule.tasks().filter(|&task| self.has_thread(task)).filter_map(missed).collect()
+    }
+
+    pub(crate) fn guest_findings(&self) -> Vec<String> {
+        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
+        // Boot code runs masked as a matter of course.
+        let is_boot = |context: u32| {
+            schedule.outcome.identities[context as usize].is_first && schedule.tasks().count() > 1
+        };
+        let spans = schedule
+            .figures
+            .masks
+            .spans
+            .iter()
+            .filter(|((context, _), _)| self.has_thread(*context) && !is_boot(*context));
+        let longest = spans
+            .filter_map(|(&(_, block), it)| {
+                it.longest_ps.as_ref().map(|it| (length(it), it.start, block))
+            })
+            .max();
+        let masked = longest
+            .filter(|&(ps, ..)| ps / schedule.instruction_ps >= NOTABLY_MASKED)
+            .map(|(ps, start_ps, block)| {
+                format!(
+                    "{} kept interrupts masked for {}, from {}; see --view interrupts --by masked",
+                    function_name(self.catalog, &schedule.blocks, block),
+                    duration(ps / 1000),
+                    duration(start_ps / 1000)
+                )
+            });
+        self.missed_deadlines().into_iter().chain(masked).collect()
+    }
+}

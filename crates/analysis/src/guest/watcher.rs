@@ -1,0 +1,63 @@
+//! What a pass over a guest's steps tells, once it has been worked out which context ran each.
+
+use std::ops::Range;
+
+use coreglass_model::flow::{Exit, Gap};
+
+use super::blocks::Blocks;
+
+/// Where and when something happens.
+#[derive(Clone, Copy, Default)]
+pub struct Now {
+    pub cpu: u32,
+    pub context: u32,
+    pub time_ps: u64,
+    /// Those that the CPU has run.
+    pub instructions: u64,
+}
+
+/// The handlers that run between two runs of tasks.
+#[derive(Clone, Copy)]
+pub struct Episode {
+    pub start_ps: u64,
+    /// The task asked for it, as it does in order to block.
+    pub is_requested: bool,
+}
+
+/// One activation of a handler, which is over.
+pub struct Handled {
+    pub entered_ps: u64,
+    pub is_requested: bool,
+    /// A block of the function that it called by a pointer, or else of the first that it called.
+    pub callee: u32,
+}
+
+/// Each method concerns the context that `Now` names.
+pub trait Watcher {
+    /// It starts a block, having last run the block `before`.
+    fn run(&mut self, _blocks: &Blocks, _now: Now, _before: u32, _block: u32) {}
+    /// See [`coreglass_model::flow::Visitor::amend`].
+    fn amend(&mut self, _now: Now, _exit: Exit) {}
+    /// Its stack is lost.
+    fn gap(&mut self, _now: Now, _gap: Gap) {}
+    /// What comes next is of another context or CPU, or after a sleep.
+    fn pause(&mut self, _blocks: &Blocks, _now: Now) {}
+    /// It has had a CPU for this time. Nobody has one that sleeps.
+    fn occupied(&mut self, _cpu: u32, _context: u32, _time_ps: Range<u64>) {}
+    /// It is a task, and gets the CPU after the task `before`, which may be itself.
+    fn scheduled(&mut self, _now: Now, _before: u32, _episode: Option<Episode>) {}
+    /// It is a handler, and has returned.
+    fn handled(&mut self, _now: Now, _handled: Handled) {}
+    /// An instruction of `block` loads or stores. `owns_stack` is false in the midst of a switch.
+    fn access(&mut self, _blocks: &Blocks, _now: Now, _access: Access, _owns_stack: bool) {}
+    /// Its stack pointer has this value.
+    fn stack(&mut self, _now: Now, _address: u64) {}
+}
+
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub block: u32,
+    pub instruction: u32,
+    pub stores: bool,
+    pub address: u64,
+}

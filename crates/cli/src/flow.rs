@@ -1,0 +1,51 @@
+//! A recording's flow, whichever way it is stored.
+
+use std::io;
+
+use coreglass_analysis::{GuestFlow, Profile};
+use coreglass_model::flow::{Flow, Tallies, Visitor, Wanted};
+use coreglass_model::recording::Events;
+use coreglass_pt::{Image, Trace};
+
+pub enum AnyFlow<'a> {
+    Packets(Trace<'a>),
+    Guest(GuestFlow<'a>),
+}
+
+impl<'a> AnyFlow<'a> {
+    pub fn new(profile: &'a Profile, image: &'a Image, events: &'a mut dyn Events) -> Self {
+        let timed = profile.tracing().is_some_and(|tracing| tracing.timed);
+        match GuestFlow::new(profile, events) {
+            Ok(flow) => Self::Guest(flow),
+            Err(events) => Self::Packets(Trace::new(events, image, timed)),
+        }
+    }
+}
+
+impl Flow for AnyFlow<'_> {
+    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies> {
+        match self {
+            Self::Packets(flow) => flow.tally(wanted),
+            Self::Guest(flow) => flow.tally(wanted),
+        }
+    }
+
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+        match self {
+            Self::Packets(flow) => flow.replay(wanted, visitor),
+            Self::Guest(flow) => flow.replay(wanted, visitor),
+        }
+    }
+
+    fn replay_in_parallel<V: Visitor, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> V + Sync,
+        finish: impl Fn(V) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        match self {
+            Self::Packets(flow) => flow.replay_in_parallel(wanted, make, finish),
+            Self::Guest(flow) => flow.replay_in_parallel(wanted, make, finish),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+/* SPDX-License-Identifier: MIT
+ *
+ * A QEMU plugin that logs every block that a guest runs. One build serves every version of the API. */
+#define _GNU_SOURCE
+#include "log.h"
+#include "qemu.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { LONGEST_BLOCK = 512, LONGEST_INSTRUCTION = 16, BUCKETS = 1 << 16, STORE_BIT = 1 << 9 };
+/* How many words a CPU holds back. CPUs that run side by side hold few, so that a task leaves one in
+ * the log before it arrives on another. */
+enum { USUAL_BATCH = 512, PARALLEL_BATCH = 16 };
+
+/* The recorder finds this number in the file, and puts in its place the version that QEMU takes. */
+EXPORTED int qemu_plugin_version = 0x7c0e61a5;
+
+/* Counts the instructions after the first of each block, which shows a block that was cut short. */
+struct meter {
+    uint64_t count, expected;
+    uint32_t *word, length;
+};
+
+struct block {
+    struct block *next;
+    uint64_t address;
+    uint32_t id, size;
+    uint8_t bytes[];
+};
+
+static struct cpu {
+    struct meter *meter;
+    void *stack_register;
+    struct array *value;
+    uint64_t stack, asleep_ns;
+    bool has_looked;
+} cpus[MOST_CPUS];
+static struct block *blocks[BUCKETS];
+static struct meter only_meter;
+static void *board;
+static unsigned batch, present;
+static uint32_t options;
+static bool is_system, has_meters;
+static char target[16], marker;
+
+static uintptr_t subject(uintptr_t first, uintptr_t second) { return second == (uintptr_t)&marker ? first : second; }
+
+static unsigned cpu_of(uintptr_t first, uintptr_t second) { return (unsigned)subject(first, second) % MOST_CPUS; }
+
+static inline void settle(struct meter *meter) {
+    if (RARELY(meter->count != meter->expected)) {
+        if (meter->word) *meter->word |= (meter->length - (uint32_t)(meter->expected - meter->count)) << ID_BITS;
+        meter->expected = meter->count;
+    }
+}
+
+static void flush(unsigned cpu) {
+    if (cpus[cpu].meter) cpus[cpu].meter->word = NULL;
+    publish(cpu);
+}
+
+static void put(unsigned cpu, enum step kind, uint32_t number, uint64_t value) {
+    struct stage *stage = &shared->stages[cpu];
+    if (stage->used + 3 > STAGE_WORDS) flush(cpu);
+    uint32_t words[] = {tagged(kind, number), (uint32_t)value, (uint32_t)(value >> 32)};
+    memcpy(stage->words + stage->used, words, sizeof words);
+    STORE(stage->used, stage->used + (kind == END ? 1 : 3));
+}
+
+/* `data` is the block's id, with its count of instructions above. */
+static inline void put_block(unsigned cpu, struct meter *meter, uintptr_t data) {
+    struct stage *stage = &shared->stages[cpu];
+    if (RARELY(stage->used >= batch)) publish(cpu);
+    uint32_t used = stage->used;
+    stage->words[used] = (uint32_t)data;
+    STORE(stage->used, used + 1);
+    if (meter) {
+        meter->word = &stage->words[used];
+        meter->length = (uint32_t)(data >> 32);
+        meter->expected += meter->length - 1;
+    }
+}
+
+static void run_unmetered(unsigned cpu, void *data) { put_block(cpu % MOST_CPUS, NULL, (uintptr_t)data); }
+
+static void run_metered(unsigned cpu, void *data) {
+    cpu %= MOST_CPUS;
+    if (RARELY(cpu != present) && options & ONE_THREAD) {
+        settle(cpus[present].meter);
+        flush(present);
+        present = cpu;
+    }
+    settle(cpus[cpu].meter);
+    put_block(cpu, cpus[cpu].meter, (uintptr_t)data);
+}
+
+static void find_stack_register(struct cpu *cpu) {
+    struct array *all = qemu_plugin_get_registers();
+    cpu->has_looked = true;
+    cpu->value = g_byte_array_new();
+    for (unsigned index = 0; index < all->length; index++) {
+        /* Each starts with its handle and its name. */
+        void **it = (void **)((char *)all->items + (size_t)index * g_array_get_element_size(all));
+        if (!strcmp(it[1], "sp") || !strcmp(it[1], "rsp") || !strcmp(it[1], "esp")) cpu->stack_register = it[0];
+    }
+}
+
+static void run_with_stack(unsigned number, void *data) {
+    struct cpu *cpu = &cpus[number % MOST_CPUS];
+    (has_meters ? run_metered : run_unmetered)(number, data);
+    if (RARELY(!cpu->has_looked)) find_stack_register(cpu);
+    if (!cpu->stack_register) return;
+    uint64_t stack = 0;
+    g_byte_array_set_size(cpu->value, 0);
+    qemu_plugin_read_register(cpu->stack_register, cpu->value);
+    memcpy(&stack, cpu->value->items, cpu->value->length < sizeof stack ? cpu->value->length : sizeof stack);
+    if (stack != cpu->stack) put(number % MOST_CPUS, STACK, 0, cpu->stack = stack);
+}
+
+static void on_access(unsigned cpu, uint32_t details, uint64_t address, void *index) {
+    put(cpu % MOST_CPUS, ACCESS, (uint32_t)(uintptr_t)index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
+}
+
+/* An instruction that ends a switch of tasks. Where its block loads from tells tasks apart. */
+static bool restores_task(const uint8_t *bytes, size_t size) {
+    uint32_t word = 0;
+    memcpy(&word, bytes, size < sizeof word ? size : sizeof word);
+    if (!strncmp(target, "riscv", 5)) return word == 0x30200073 || word == 0x10200073; /* mret, sret */
+    if (!strcmp(target, "x86_64") || !strcmp(target, "i386")) return size <= 2 && bytes[size - 1] == 0xcf && (size == 1 || bytes[0] == 0x48); /* iret */
+    return word == 0xd69f03e0                   /* eret */
+           || (word & 0xfffffff0) == 0x8809f380 /* msr psp */
+           || (word & 0xfe508000) == 0xe8508000 /* ldm with pc and ^ */
+           || (word & 0xfe50ffff) == 0xf8100a00 /* rfe */
+           || word == 0xe1b0f00e;               /* movs pc, lr */
+}
+
+/* QEMU translates the same code many times over. Gives 0 if there are no ids left. */
+static uint32_t id_of(uint64_t address, uintptr_t in_host, const uint8_t *bytes, uint32_t size, size_t count) {
+    static uint32_t last_id;
+    struct block **bucket = &blocks[(address / 2 + size * 0x9e37u) % BUCKETS], *block;
+    lock();
+    for (block = *bucket; block; block = block->next)
+        if (block->address == address && block->size == size && !memcmp(block->bytes, bytes, size)) break;
+    if (!block && last_id + 1 < 1u << ID_BITS && (block = malloc(sizeof *block + size))) {
+        *block = (struct block){*bucket, address, ++last_id, size};
+        memcpy(block->bytes, bytes, size);
+        *bucket = block;
+        if (!is_system) note_mapping(address, in_host ?: address);
+        note(BLOCK, block->id, address, count, bytes, size);
+    }
+    unlock();
+    if (!block) stop(TOO_MANY_BLOCKS);
+    return block ? block->id : 0;
+}
+
+static void on_translation(uintptr_t first, uintptr_t second) {
+    void *block = (void *)subject(first, second);
+    size_t count = qemu_plugin_tb_n_insns(block), size = 0, restored_until = 0;
+    if (!count || count > LONGEST_BLOCK || LOAD(shared->is_over)) return;
+    uint8_t bytes[LONGEST_BLOCK * LONGEST_INSTRUCTION];
+    for (size_t index = 0; index < count; index++) {
+        void *instruction = qemu_plugin_tb_get_insn(block, index);
+        size_t length = qemu_plugin_insn_size(instruction);
+        if (!length || length > LONGEST_INSTRUCTION) continue;
+        const void *data = qemu_plugin_insn_data(instruction, bytes + size, length);
+        if (qemu_plugin_version < 3) memcpy(bytes + size, data, length);
+        if (is_system && restores_task(bytes + size, length)) restored_until = index + 1;
+        size += length;
+    }
+    void *head = qemu_plugin_tb_get_insn(block, 0);
+    uintptr_t in_host = is_system ? 0 : (uintptr_t)qemu_plugin_insn_haddr(head);
+    uint64_t id = id_of(qemu_plugin_insn_vaddr(head), in_host, bytes, (uint32_t)size, count);
+    bool reads_stack = options & STACK_POINTER && qemu_plugin_get_registers && g_array_get_element_size;
+    qemu_plugin_register_vcpu_tb_exec_cb(block, reads_stack ? run_with_stack : has_meters ? run_metered : run_unmetered,
+                                         reads_stack ? READS_REGISTERS : NO_REGISTERS, (void *)(count << 32 | id));
+    for (size_t index = 0; index < count; index++) {
+        void *instruction = qemu_plugin_tb_get_insn(block, index);
+        if (index && board)
+            qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(instruction, INLINE_ADD, (struct score){board, 0}, 1);
+        else if (index && has_meters)
+            qemu_plugin_register_vcpu_insn_exec_inline(instruction, INLINE_ADD, &only_meter.count, 1);
+        if (options & ACCESSES || index < restored_until)
+            qemu_plugin_register_vcpu_mem_cb(instruction, on_access, NO_REGISTERS, LOADS_AND_STORES, (void *)index);
+    }
+}
+
+static void on_new_cpu(uintptr_t first, uintptr_t second) {
+    unsigned cpu = (unsigned)subject(first, second);
+    if (cpu >= MOST_CPUS) stop(TOO_MANY_CPUS);
+    lock();
+    if (cpu < MOST_CPUS && cpu >= shared->cpus_seen) STORE(shared->cpus_seen, cpu + 1);
+    /* The board moves when it grows. */
+    for (unsigned index = 0; has_meters && index < shared->cpus_seen; index++)
+        cpus[index].meter = board ? qemu_plugin_scoreboard_find(board, index) : &only_meter;
+    unlock();
+}
+
+static void on_thread_end(uintptr_t first, uintptr_t second) {
+    unsigned cpu = cpu_of(first, second);
+    put(cpu, END, 0, 0);
+    flush(cpu);
+}
+
+static uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static void on_sleep(uintptr_t first, uintptr_t second) {
+    unsigned cpu = cpu_of(first, second);
+    if (cpus[cpu].meter) settle(cpus[cpu].meter);
+    flush(cpu);
+    cpus[cpu].asleep_ns = now_ns();
+}
+
+static void on_waking(uintptr_t first, uintptr_t second) {
+    unsigned cpu = cpu_of(first, second);
+    if (cpus[cpu].asleep_ns) put(cpu, SLEPT, 0, now_ns() - cpus[cpu].asleep_ns);
+}
+
+static void after_system_call(uintptr_t first, uintptr_t second) {
+    (void)first, (void)second;
+    forget_mappings();
+}
+
+EXPORTED int qemu_plugin_install(uint64_t plugin, const struct qemu_info *info, int count, char **arguments) {
+    if (count != 1 || strncmp(arguments[0], "log=", 4) || !open_log(arguments[0] + 4)) return 1;
+    strncpy(target, info->target, sizeof target - 1);
+    is_system = info->is_system;
+    options = shared->options | (is_system && info->most_cpus == 1 ? ONE_THREAD : 0);
+    batch = options & AT_ONCE ? 1 : is_system && !(options & ONE_THREAD) ? PARALLEL_BATCH : USUAL_BATCH;
+    /* API 1 has one counter for all CPUs, which is of no use if they run side by side. */
+    board = is_system && qemu_plugin_scoreboard_new ? qemu_plugin_scoreboard_new(sizeof(struct meter)) : NULL;
+    has_meters = board || (is_system && options & ONE_THREAD);
+    qemu_plugin_register_vcpu_tb_trans_cb(plugin, on_translation, &marker);
+    qemu_plugin_register_vcpu_init_cb(plugin, on_new_cpu, &marker);
+    if (!is_system) {
+        qemu_plugin_register_vcpu_exit_cb(plugin, on_thread_end, &marker);
+        qemu_plugin_register_vcpu_syscall_ret_cb(plugin, after_system_call, &marker);
+    } else if (options & HOST_SLEEP) {
+        qemu_plugin_register_vcpu_idle_cb(plugin, on_sleep, &marker);
+        qemu_plugin_register_vcpu_resume_cb(plugin, on_waking, &marker);
+    }
+    STORE(shared->is_loaded, has_meters ? 2 : 1);
+    return 0;
+}

@@ -1,0 +1,250 @@
+//! The guest's ELF files: gives each block its module, its instruction set and its names.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use coreglass_model::event::{Arch, Event, GuestBlock, Module, ModuleKind, Variable};
+use coreglass_model::text::base_name;
+use coreglass_model::units::grouped;
+use coreglass_symbols::AddressSpace;
+use coreglass_symbols::describe::{Describer, Request};
+use coreglass_symbols::elf::Binary;
+use foldhash::HashMap;
+
+/// The module of code that no file has. Files come after it.
+const OUTSIDE: u32 = 1;
+
+/// A file, and what loading has added to its addresses.
+#[derive(Clone, Copy)]
+struct Placed {
+    file: usize,
+    bias: u64,
+}
+
+struct File {
+    binary: Arc<Binary>,
+    is_introduced: bool,
+}
+
+pub struct Program {
+    arch: Arch,
+    files: Vec<File>,
+    /// How many of them the user has given. Those are at their own addresses, unless mapped.
+    given: usize,
+    mapped: AddressSpace<Option<Placed>>,
+    opened: HashMap<PathBuf, Option<usize>>,
+    describer: Describer,
+    /// Blocks in all, in a file, and in one that has other bytes there.
+    counts: [u64; 3],
+    pub wants_variables: bool,
+    /// What has yet to be written.
+    pub events: Vec<Event>,
+}
+
+impl Program {
+    /// `arch` is that of code that no file has.
+    pub fn new(arch: Arch, binaries: &[Arc<Binary>]) -> Self {
+        let file = |binary: &Arc<Binary>| File { binary: binary.clone(), is_introduced: false };
+        let outside = Module {
+            id: OUTSIDE,
+            path: "[no ELF file]".into(),
+            arch: arch.into(),
+            kind: ModuleKind::Jit.into(),
+            unreadable: Some("give the file that has this code with --elf".into()),
+            ..Module::default()
+        };
+        Self {
+            arch,
+            files: binaries.iter().map(file).collect(),
+            given: binaries.len(),
+            mapped: AddressSpace::default(),
+            opened: HashMap::default(),
+            describer: Describer::default(),
+            counts: [0; 3],
+            wants_variables: false,
+            events: vec![outside.into()],
+        }
+    }
+
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    pub fn vectors(&self) -> Vec<u64> {
+        let tables = self.files.iter().map(|file| file.binary.vectors());
+        tables.max_by_key(Vec::len).unwrap_or_default()
+    }
+
+    /// A process has `path` at `range`, from `offset` on.
+    pub fn map(&mut self, range: Range<u64>, offset: u64, path: &Path) {
+        let files = &mut self.files;
+        let file = *self.opened.entry(path.into()).or_insert_with(|| {
+            let binary = Arc::new(Binary::open(path).ok().filter(|_| path.is_absolute())?);
+            // The user may have given a copy that has more symbols.
+            let is_copy = |it: &File| match binary.build_id() {
+                [] => it.binary.entry() == binary.entry() && it.binary.extent() == binary.extent(),
+                id => it.binary.build_id() == id,
+            };
+            files.iter().position(is_copy).or_else(|| {
+                files.push(File { binary, is_introduced: false });
+                Some(files.len() - 1)
+            })
+        });
+        let place = |file: usize| {
+            Some(Placed { file, bias: self.files[file].binary.bias(range.start, offset)? })
+        };
+        if !range.is_empty() {
+            self.mapped.insert(range.clone(), file.and_then(place));
+        }
+    }
+
+    /// The first file's code has been loaded at `start`.
+    pub fn load_first_at(&mut self, start: u64) {
+        let segment = self.files.first().and_then(|file| file.binary.code_segments().next());
+        if let Some((own, _)) = segment.filter(|(own, _)| !own.is_empty()) {
+            let placed = Placed { file: 0, bias: start.wrapping_sub(own.start) };
+            self.mapped.insert(start..start.saturating_add(own.end - own.start), Some(placed));
+        }
+    }
+
+    /// Each file that has code at `start`, and its bytes from there.
+    fn holders(&self, start: u64, length: u64) -> impl Iterator<Item = (Placed, &[u8])> {
+        let mapped = self.mapped.get(start).copied().flatten();
+        let unmoved = (0..self.given).map(|file| Placed { file, bias: 0 });
+        mapped.into_iter().chain(unmoved).filter_map(move |placed| {
+            let address = start.wrapping_sub(placed.bias);
+            let bytes =
+                self.files[placed.file].binary.code(address..address.saturating_add(length));
+            (!bytes.is_empty()).then_some((placed, bytes))
+        })
+    }
+
+    /// The code at `start` and its instruction set, if a file has any.
+    pub fn code_at(&self, start: u64, length: u64) -> Option<(Arch, &[u8])> {
+        let (placed, bytes) = self.holders(start, length).next()?;
+        let binary = &self.files[placed.file].binary;
+        Some((binary.arch_at(start.wrapping_sub(placed.bias)).unwrap_or(binary.arch()), bytes))
+    }
+
+    /// Whether a function starts at `start`, and is named `name` if that is given.
+    pub fn starts_function(&self, start: u64, name: Option<&str>) -> bool {
+        self.holders(start, 1).any(|(Placed { file, bias }, _)| {
+            let (binary, address) = (&self.files[file].binary, start.wrapping_sub(bias));
+            binary.symbol(address).is_some_and(|function| {
+                function.start == address && name.is_none_or(|name| function.name == name)
+            })
+        })
+    }
+
+    /// Adds the events for a block. `arch` and `count` are what the emulator says of it.
+    pub fn define(
+        &mut self,
+        id: u32,
+        start: u64,
+        code: &[u8],
+        arch: Option<Arch>,
+        count: Option<usize>,
+    ) {
+        let holders = Vec::from_iter(self.holders(start, code.len().max(1) as u64));
+        let exact = holders.iter().find(|(_, bytes)| *bytes == code);
+        let (is_exact, placed) = (exact.is_some(), exact.or(holders.first()).map(|it| it.0));
+        let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
+        self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
+        let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
+        let by_file = placed.and_then(|it| self.files[it.file].binary.arch_at(address));
+        let arch = arch
+            .unwrap_or_else(|| settle(by_file.filter(|_| is_exact), self.arch, start, code, count));
+        let module = placed.map_or(OUTSIDE, |placed| {
+            self.describe(placed, address..address.saturating_add(code.len() as u64))
+        });
+        let (arch, code) = (arch.into(), code.to_vec());
+        self.events.push(GuestBlock { id, start, module, address, arch, code, calls: None }.into());
+    }
+
+    fn describe(&mut self, Placed { file, bias }: Placed, range: Range<u64>) -> u32 {
+        let module = OUTSIDE + 1 + file as u32;
+        let File { binary, is_introduced } = &mut self.files[file];
+        if !std::mem::replace(is_introduced, true) {
+            let (path, build_id) =
+                (binary.path().to_string_lossy().into(), binary.build_id().into());
+            let arch = binary.arch().into();
+            self.events
+                .push(Module { id: module, path, build_id, arch, ..Module::default() }.into());
+            let variables = self.wants_variables.then(|| binary.variables()).into_iter().flatten();
+            self.events.extend(variables.map(|it| {
+                Variable {
+                    module,
+                    start: it.start.wrapping_add(bias),
+                    size: it.size,
+                    name: it.name,
+                }
+                .into()
+            }));
+        }
+        self.describer
+            .request(Request::Range { module, binary: binary.clone(), range }, &mut self.events);
+        while self.describer.has_slow_work() {
+            self.describer.work(&mut self.events);
+        }
+        module
+    }
+
+    pub fn names(&self) -> String {
+        let name = |file: &File| base_name(&file.binary.path().to_string_lossy()).to_owned();
+        Vec::from_iter(self.files[..self.given].iter().map(name)).join(" and ")
+    }
+
+    /// Why the files that were given cannot be the guest's, if they cannot.
+    pub fn misfit(&self) -> Option<String> {
+        let [all, inside, different] = self.counts;
+        let cause = match () {
+            _ if self.given == 0 || all == 0 => return None,
+            _ if inside == 0 => "the guest ran no address of it".into(),
+            // Some kernels patch themselves.
+            _ if different * 3 > inside => {
+                format!("{} of {} blocks have other code", grouped(different), grouped(inside))
+            }
+            _ => return None,
+        };
+        Some(format!("{} is not the program that ran: {cause}", self.names()))
+    }
+}
+
+/// Whether two instruction sets can be in one machine.
+pub fn are_kin(one: Arch, other: Arch) -> bool {
+    let family = |arch| match arch {
+        Arch::Thumb | Arch::Aarch64 => Arch::Arm,
+        Arch::X86 => Arch::X86_64,
+        other => other,
+    };
+    family(one) == family(other)
+}
+
+/// The instruction set of a block: the file's if it decodes to the emulator's count, else another.
+fn settle(
+    by_file: Option<Arch>,
+    usual: Arch,
+    start: u64,
+    code: &[u8],
+    count: Option<usize>,
+) -> Arch {
+    // Nearly every four-byte Arm instruction has the condition "always".
+    let words = code.as_chunks::<4>().0;
+    let is_wide = (start | code.len() as u64).is_multiple_of(4)
+        && words.iter().filter(|word| word[3] >> 4 == 14).count() * 2 >= words.len();
+    let others = match usual {
+        Arch::X86 | Arch::X86_64 => [Arch::X86_64, Arch::X86],
+        Arch::Arm | Arch::Thumb if is_wide => [Arch::Arm, Arch::Thumb],
+        Arch::Arm | Arch::Thumb => [Arch::Thumb, Arch::Arm],
+        Arch::Aarch64 => [Arch::Aarch64, Arch::Thumb],
+        only => [only; 2],
+    };
+    let fits = |&arch: &Arch| {
+        let lengths =
+            || coreglass_isa::decode_all(arch, code, start).map(|it| usize::from(it.length));
+        count.is_none_or(|count| lengths().count() == count)
+            && lengths().sum::<usize>() == code.len()
+    };
+    by_file.into_iter().chain(others).find(fits).or(by_file).unwrap_or(others[0])
+}

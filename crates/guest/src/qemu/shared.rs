@@ -1,0 +1,130 @@
+//! Reads the memory that the plugin writes. `plugin/log.h` has the same layout.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use coreglass_linux::shared::{SharedMemory, memory_file};
+use coreglass_model::bytes::Cursor;
+use coreglass_model::steps::{MAX_CPUS, MAX_UNPACKED, Step};
+
+use crate::program::Program;
+
+pub const ONE_THREAD: u32 = 1;
+pub const ACCESSES: u32 = 2;
+pub const STACK_POINTER: u32 = 4;
+pub const HOST_SLEEP: u32 = 8;
+pub const AT_ONCE: u32 = 16;
+
+const OPTIONS: usize = 256;
+const RECORDER: usize = 260;
+const IS_OVER: usize = 264;
+const LIMIT: usize = 268;
+const FORKS: usize = 272;
+const CPUS_SEEN: usize = 276;
+const IS_LOADED: usize = 280;
+const STAGE_SIZE: usize = 4096;
+const STAGES: usize = 4096;
+const RING_SIZE: usize = MAX_UNPACKED;
+
+/// Where a ring's counts are, and its bytes.
+struct Ring {
+    written: usize,
+    read: usize,
+    bytes: usize,
+}
+
+const STEPS: Ring = Ring { written: 0, read: 64, bytes: STAGES + MAX_CPUS as usize * STAGE_SIZE };
+const NOTES: Ring = Ring { written: 128, read: 192, bytes: STEPS.bytes + RING_SIZE };
+
+pub struct Shared {
+    pub file: File,
+    memory: SharedMemory,
+}
+
+impl Shared {
+    pub fn new(options: u32) -> io::Result<Self> {
+        let file = memory_file("coreglass-guest")?;
+        file.set_len((NOTES.bytes + RING_SIZE) as u64)?;
+        let memory = SharedMemory::map(&file)?;
+        memory.half(OPTIONS).store(options, Release);
+        memory.half(RECORDER).store(std::process::id(), Release);
+        Ok(Self { file, memory })
+    }
+
+    fn drain(&self, ring: &Ring, out: &mut Vec<u8>) {
+        let (read, written) =
+            (self.memory.word(ring.read), self.memory.word(ring.written).load(Acquire));
+        let start = read.load(Acquire);
+        let length = written.wrapping_sub(start).min(RING_SIZE as u64) as usize;
+        let start = start as usize % RING_SIZE;
+        let first = length.min(RING_SIZE - start);
+        self.memory.read(ring.bytes + start..ring.bytes + start + first, out);
+        self.memory.read(ring.bytes..ring.bytes + length - first, out);
+        read.store(written, Release);
+    }
+
+    /// Appends the new steps, and tells `program` of the code that they run.
+    pub fn read(&self, program: &mut Program, steps: &mut Vec<u8>) {
+        // In this order, every block of the steps has been noted.
+        self.drain(&STEPS, steps);
+        let mut notes = Vec::new();
+        self.drain(&NOTES, &mut notes);
+        let mut notes = Cursor(&notes);
+        let mut next = || {
+            let header = [notes.u64()?, notes.u64()?, notes.u64()?, notes.u64()?];
+            let size = notes.u64()?;
+            Some((header, notes.take(size)?))
+        };
+        while let Some((header, bytes)) = next() {
+            match header {
+                [0, id, start, count] => {
+                    program.define(id as u32, start, bytes, None, Some(count as usize))
+                }
+                [_, start, size, offset] => {
+                    program.map(
+                        start..start.saturating_add(size),
+                        offset,
+                        std::ffi::OsStr::from_bytes(bytes).as_ref(),
+                    );
+                }
+            }
+        }
+    }
+
+    /// The steps that each CPU was still holding when QEMU ended.
+    pub fn leftovers(&self) -> impl Iterator<Item = Vec<u8>> {
+        (0..self.memory.half(CPUS_SEEN).load(Acquire).min(MAX_CPUS)).filter_map(|cpu| {
+            let stage = STAGES + cpu as usize * STAGE_SIZE;
+            let size = (self.memory.half(stage).load(Acquire) as usize * 4).min(STAGE_SIZE - 4);
+            let mut steps = Vec::new();
+            Step::Cpu(cpu).encode(&mut steps);
+            self.memory.read(stage + 4..stage + 4 + size, &mut steps);
+            (size > 0).then_some(steps)
+        })
+    }
+
+    /// From now on the plugin keeps nothing, and never waits.
+    pub fn close(&self) {
+        self.memory.half(IS_OVER).store(1, Release);
+    }
+
+    /// Whether it marks blocks that were cut short, once it has been loaded.
+    pub fn marks_cuts(&self) -> Option<bool> {
+        self.memory.half(IS_LOADED).load(Acquire).checked_sub(1).map(|it| it > 0)
+    }
+
+    pub fn forks(&self) -> u32 {
+        self.memory.half(FORKS).load(Acquire)
+    }
+
+    /// What the guest has too many of, if the plugin has stopped by itself.
+    pub fn limit(&self) -> Option<&'static str> {
+        match self.memory.half(LIMIT).load(Acquire) {
+            0 => None,
+            1 => Some("different blocks of code"),
+            _ => Some("threads"),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What an instruction means to an operating system: traps, stacks, sleep and interrupt masks.
+
+use coreglass_model::event::Arch;
+
+use crate::{aarch64, arm, riscv, x86};
+
+/// An instruction's part in running an operating system.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It has none.
+    #[default]
+    None,
+    /// It asks the kernel for something.
+    SystemCall,
+    /// It returns from an exception. A Cortex-M does so by any ordinary return.
+    Resume,
+    /// It waits for an interrupt.
+    Sleep,
+    /// It gives a stack pointer a value that may be another stack's.
+    LoadsStack,
+    /// It loads or stores relative to the stack pointer.
+    UsesStack,
+    /// It changes or reads the interrupt mask.
+    Mask(Masking),
+    /// It gives a register a constant, which may be written to the mask next.
+    Constant {
+        /// The register's number.
+        register: u8,
+        /// Its value.
+        value: u32,
+    },
+    /// It makes this many of the instructions after it conditional.
+    IfThen(u8),
+}
+
+/// What is done with the interrupt mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Masking {
+    /// Interrupts are masked, or with `false` allowed.
+    Set(bool),
+    /// Its state is read, to be restored later.
+    Save,
+    /// Both, in one instruction.
+    SaveAndSet,
+    /// It takes a register's value. Unless that is a constant, it is a saved state.
+    Write(u8),
+    /// It takes a saved state.
+    Restore,
+}
+
+/// The role of the instruction that is all of `bytes`.
+pub fn role(arch: Arch, bytes: &[u8]) -> Role {
+    let role = match arch {
+        Arch::X86_64 => Some(x86::system::role(64, bytes)),
+        Arch::X86 => Some(x86::system::role(32, bytes)),
+        Arch::Aarch64 => aarch64::system::role(bytes),
+        Arch::Arm | Arch::Thumb => arm::role(arch, bytes),
+        Arch::Riscv32 | Arch::Riscv64 => riscv::role(arch, bytes),
+        Arch::Counted | Arch::Other => None,
+    };
+    role.unwrap_or_default()
+}
+
+/// Whether a call, a return or a computed jump has a condition of its own.
+pub fn is_conditional(arch: Arch, bytes: &[u8]) -> bool {
+    arch == Arch::Arm && bytes.get(3).is_some_and(|&top| top < 0xe0)
+}

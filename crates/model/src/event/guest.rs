@@ -1,0 +1,99 @@
+//! Events that say what the CPUs of an emulated machine ran.
+//!
+//! Tasks and interrupts are not among them. Analysis finds those, from the blocks alone.
+
+use prost::{Enumeration, Message};
+
+use super::Arch;
+
+/// The recording is of a guest.
+#[derive(Clone, PartialEq, Message)]
+pub struct Guest {
+    /// What ran it, and how its flow was taken, in a few words.
+    #[prost(string, tag = 1)]
+    pub source: String,
+    /// What was emulated.
+    #[prost(enumeration = "GuestKind", tag = 2)]
+    pub kind: i32,
+    /// The virtual time that an instruction takes; 0 if the emulator does not say.
+    #[prost(uint64, tag = 3)]
+    pub instruction_ps: u64,
+    /// Every load and store is among the steps.
+    #[prost(bool, tag = 4)]
+    pub has_accesses: bool,
+    /// A block that a fault or a device cut short is marked as such.
+    #[prost(bool, tag = 5)]
+    pub marks_cuts: bool,
+    /// A Cortex-M's vector table, by exception number; 0 where it has no handler.
+    #[prost(uint64, repeated, tag = 6)]
+    pub vectors: Vec<u64>,
+    /// The profile is to end once handlers nest deeper than this.
+    #[prost(uint32, optional, tag = 7)]
+    pub max_nesting: Option<u32>,
+}
+
+/// The sorts of [`Guest`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum GuestKind {
+    /// A whole machine.
+    System = 0,
+    /// One Linux process. Each of its threads is a CPU.
+    User = 1,
+    /// A machine whose emulator tells of each task and interrupt itself.
+    Told = 2,
+}
+
+/// Instructions that a guest runs one after another. It comes before any step that runs it.
+#[derive(Clone, PartialEq, Message)]
+pub struct GuestBlock {
+    /// What steps refer to it by.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// Where the guest has it.
+    #[prost(uint64, tag = 2)]
+    pub start: u64,
+    /// The [`Module`](super::Module) that it belongs to.
+    #[prost(uint32, tag = 3)]
+    pub module: u32,
+    /// Its address in that module.
+    #[prost(uint64, tag = 4)]
+    pub address: u64,
+    /// Its instruction set.
+    #[prost(enumeration = "Arch", tag = 5)]
+    pub arch: i32,
+    /// Its instructions.
+    #[prost(bytes, tag = 6)]
+    pub code: Vec<u8>,
+    /// With no instructions to tell: it is left by a call, or with `false` by a return.
+    #[prost(bool, optional, tag = 7)]
+    pub calls: Option<bool>,
+}
+
+/// What the CPUs did next; see [`crate::steps`]. It decodes alone.
+#[derive(Clone, PartialEq, Message)]
+pub struct Steps {
+    /// Its place among these events, from 0. A missing number is a gap.
+    #[prost(uint64, tag = 1)]
+    pub sequence: u64,
+    /// The steps, as one zstd frame.
+    #[prost(bytes, tag = 2)]
+    pub packed: Vec<u8>,
+}
+
+/// A guest's global variable.
+#[derive(Clone, PartialEq, Message)]
+pub struct Variable {
+    /// The [`Module`](super::Module) that has it.
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// Where the guest has it.
+    #[prost(uint64, tag = 2)]
+    pub start: u64,
+    /// Its length in bytes.
+    #[prost(uint64, tag = 3)]
+    pub size: u64,
+    /// Its demangled name.
+    #[prost(string, tag = 4)]
+    pub name: String,
+}

@@ -1,0 +1,1 @@
+/* The kernel includes this, and needs nothing from it. */
