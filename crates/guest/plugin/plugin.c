@@ -162,16 +162,19 @@ static void on_translation(uintptr_t first, uintptr_t second) {
     size_t count = qemu_plugin_tb_n_insns(block), size = 0, restored_until = 0;
     if (!count || count > LONGEST_BLOCK || LOAD(shared->is_over)) return;
     uint8_t bytes[LONGEST_BLOCK * LONGEST_INSTRUCTION];
+    void *head = qemu_plugin_tb_get_insn(block, 0);
     for (size_t index = 0; index < count; index++) {
         void *instruction = qemu_plugin_tb_get_insn(block, index);
         size_t length = qemu_plugin_insn_size(instruction);
         if (!length || length > LONGEST_INSTRUCTION) continue;
+        /* QEMU 7 adds to an instruction any bytes of the next that it has looked at. */
+        uint64_t offset = qemu_plugin_insn_vaddr(instruction) - qemu_plugin_insn_vaddr(head);
+        if (offset < size) size = offset;
         const void *data = qemu_plugin_insn_data(instruction, bytes + size, length);
         if (qemu_plugin_version < 3) memcpy(bytes + size, data, length);
         if (is_system && restores_task(bytes + size, length)) restored_until = index + 1;
         size += length;
     }
-    void *head = qemu_plugin_tb_get_insn(block, 0);
     uintptr_t in_host = is_system ? 0 : (uintptr_t)qemu_plugin_insn_haddr(head);
     uint64_t id = id_of(qemu_plugin_insn_vaddr(head), in_host, bytes, (uint32_t)size, count);
     bool reads_stack = options & STACK_POINTER && qemu_plugin_get_registers && g_array_get_element_size;

@@ -3,6 +3,7 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+mod instruction_set;
 mod program;
 mod qemu;
 mod traces;

@@ -12,6 +12,8 @@ use coreglass_symbols::describe::{Describer, Request};
 use coreglass_symbols::elf::Binary;
 use foldhash::HashMap;
 
+use crate::instruction_set::Translated;
+
 /// The module of code that no file has. Files come after it.
 const OUTSIDE: u32 = 1;
 
@@ -25,6 +27,25 @@ struct Placed {
 struct File {
     binary: Arc<Binary>,
     is_introduced: bool,
+    /// Those that ran at its addresses, and those of them that it has other bytes for.
+    blocks: u64,
+    different: u64,
+}
+
+impl File {
+    fn new(binary: Arc<Binary>) -> Self {
+        Self { binary, is_introduced: false, blocks: 0, different: 0 }
+    }
+
+    fn name(&self) -> String {
+        base_name(&self.binary.path().to_string_lossy()).into()
+    }
+}
+
+/// Some kernels patch themselves, so a few blocks may differ.
+fn difference(blocks: u64, different: u64) -> Option<String> {
+    (different * 3 > blocks)
+        .then(|| format!("{} of {} blocks have other code", grouped(different), grouped(blocks)))
 }
 
 pub struct Program {
@@ -45,7 +66,6 @@ pub struct Program {
 impl Program {
     /// `arch` is that of code that no file has.
     pub fn new(arch: Arch, binaries: &[Arc<Binary>]) -> Self {
-        let file = |binary: &Arc<Binary>| File { binary: binary.clone(), is_introduced: false };
         let outside = Module {
             id: OUTSIDE,
             path: "[no ELF file]".into(),
@@ -56,7 +76,7 @@ impl Program {
         };
         Self {
             arch,
-            files: binaries.iter().map(file).collect(),
+            files: binaries.iter().cloned().map(File::new).collect(),
             given: binaries.len(),
             mapped: AddressSpace::default(),
             opened: HashMap::default(),
@@ -87,7 +107,7 @@ impl Program {
                 id => it.binary.build_id() == id,
             };
             files.iter().position(is_copy).or_else(|| {
-                files.push(File { binary, is_introduced: false });
+                files.push(File::new(binary));
                 Some(files.len() - 1)
             })
         });
@@ -146,15 +166,23 @@ impl Program {
         arch: Option<Arch>,
         count: Option<usize>,
     ) {
+        let by_file = self.code_at(start, 1).map(|it| it.0);
+        let block = Translated { start, code, count }.without_lookahead(by_file, self.arch);
+        let code = block.code;
         let holders = Vec::from_iter(self.holders(start, code.len().max(1) as u64));
         let exact = holders.iter().find(|(_, bytes)| *bytes == code);
         let (is_exact, placed) = (exact.is_some(), exact.or(holders.first()).map(|it| it.0));
+        let verdicts = Vec::from_iter(holders.iter().map(|(it, bytes)| (it.file, *bytes != code)));
+        for (file, differs) in verdicts {
+            self.files[file].blocks += 1;
+            self.files[file].different += u64::from(differs);
+        }
         let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
         self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
         let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
         let by_file = placed.and_then(|it| self.files[it.file].binary.arch_at(address));
-        let arch = arch
-            .unwrap_or_else(|| settle(by_file.filter(|_| is_exact), self.arch, start, code, count));
+        let arch =
+            arch.unwrap_or_else(|| block.instruction_set(by_file.filter(|_| is_exact), self.arch));
         let module = placed.map_or(OUTSIDE, |placed| {
             self.describe(placed, address..address.saturating_add(code.len() as u64))
         });
@@ -164,7 +192,7 @@ impl Program {
 
     fn describe(&mut self, Placed { file, bias }: Placed, range: Range<u64>) -> u32 {
         let module = OUTSIDE + 1 + file as u32;
-        let File { binary, is_introduced } = &mut self.files[file];
+        let File { binary, is_introduced, .. } = &mut self.files[file];
         if !std::mem::replace(is_introduced, true) {
             let (path, build_id) =
                 (binary.path().to_string_lossy().into(), binary.build_id().into());
@@ -191,8 +219,7 @@ impl Program {
     }
 
     pub fn names(&self) -> String {
-        let name = |file: &File| base_name(&file.binary.path().to_string_lossy()).to_owned();
-        Vec::from_iter(self.files[..self.given].iter().map(name)).join(" and ")
+        Vec::from_iter(self.files[..self.given].iter().map(File::name)).join(" and ")
     }
 
     /// Why the files that were given cannot be the guest's, if they cannot.
@@ -201,50 +228,16 @@ impl Program {
         let cause = match () {
             _ if self.given == 0 || all == 0 => return None,
             _ if inside == 0 => "the guest ran no address of it".into(),
-            // Some kernels patch themselves.
-            _ if different * 3 > inside => {
-                format!("{} of {} blocks have other code", grouped(different), grouped(inside))
-            }
-            _ => return None,
+            _ => difference(inside, different)?,
         };
         Some(format!("{} is not the program that ran: {cause}", self.names()))
     }
-}
 
-/// Whether two instruction sets can be in one machine.
-pub fn are_kin(one: Arch, other: Arch) -> bool {
-    let family = |arch| match arch {
-        Arch::Thumb | Arch::Aarch64 => Arch::Arm,
-        Arch::X86 => Arch::X86_64,
-        other => other,
-    };
-    family(one) == family(other)
-}
-
-/// The instruction set of a block: the file's if it decodes to the emulator's count, else another.
-fn settle(
-    by_file: Option<Arch>,
-    usual: Arch,
-    start: u64,
-    code: &[u8],
-    count: Option<usize>,
-) -> Arch {
-    // Nearly every four-byte Arm instruction has the condition "always".
-    let words = code.as_chunks::<4>().0;
-    let is_wide = (start | code.len() as u64).is_multiple_of(4)
-        && words.iter().filter(|word| word[3] >> 4 == 14).count() * 2 >= words.len();
-    let others = match usual {
-        Arch::X86 | Arch::X86_64 => [Arch::X86_64, Arch::X86],
-        Arch::Arm | Arch::Thumb if is_wide => [Arch::Arm, Arch::Thumb],
-        Arch::Arm | Arch::Thumb => [Arch::Thumb, Arch::Arm],
-        Arch::Aarch64 => [Arch::Aarch64, Arch::Thumb],
-        only => [only; 2],
-    };
-    let fits = |&arch: &Arch| {
-        let lengths =
-            || coreglass_isa::decode_all(arch, code, start).map(|it| usize::from(it.length));
-        count.is_none_or(|count| lengths().count() == count)
-            && lengths().sum::<usize>() == code.len()
-    };
-    by_file.into_iter().chain(others).find(fits).or(by_file).unwrap_or(others[0])
+    /// The same of any one of them.
+    pub fn odd_one_out(&self) -> Option<String> {
+        self.files[..self.given].iter().find_map(|file| {
+            let cause = difference(file.blocks, file.different)?;
+            Some(format!("{} is not the program that ran: {cause}", file.name()))
+        })
+    }
 }

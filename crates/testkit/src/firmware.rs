@@ -64,6 +64,8 @@ impl Board {
         }
         command
             .args(["tasks.c", "list.c", "portable/MemMang/heap_1.c"].map(|file| kernel.join(file)));
+        // The RISC-V port makes a pointer of a 64-bit number.
+        command.arg("-Wno-int-to-pointer-cast");
         command.args(more.iter().map(|file| port.join(file))).args(["tasks.c", board]);
         stdout_of(command.args(flags.split(' ')).arg("-o").arg(output));
         Ok(())

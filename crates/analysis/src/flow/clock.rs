@@ -37,8 +37,10 @@ impl Timetable {
         match (self.next.checked_sub(1), self.moments.get(self.next)) {
             (Some(before), Some(after)) if after.instructions > instructions => {
                 let (before, span) = (self.moments[before], after.since(self.moments[before]));
-                let part = (instructions - before.instructions) as f64 / span.instructions as f64;
-                (before.time_ns + (span.time_ns as f64 * part) as u64).min(after.time_ns)
+                // The rate comes first, so that a whole number of nanoseconds stays exact.
+                let rate = span.time_ns as f64 / span.instructions as f64;
+                let passed_ns = ((instructions - before.instructions) as f64 * rate) as u64;
+                before.time_ns.saturating_add(passed_ns).min(after.time_ns)
             }
             (_, Some(after)) => after.time_ns,
             (_, None) => self.end_ns(),

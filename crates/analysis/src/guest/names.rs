@@ -21,7 +21,10 @@ fn handler_name(catalog: &Catalog, blocks: &Blocks, entry: u32) -> String {
         offset: place.offset.wrapping_add(facts.targets[0].wrapping_sub(facts.start)),
         ..place
     };
+    let is_own_function =
+        catalog.function(place).is_some_and(|it| it.size <= facts.block.code.len() as u64);
     let is_stub = facts.block.instructions == 1
+        && !is_own_function
         && facts.targets[0] == facts.targets[1]
         && facts.targets[0] != facts.end;
     match (

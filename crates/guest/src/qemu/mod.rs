@@ -22,7 +22,8 @@ use feed::Feed;
 use output::{Goal, Output};
 use probe::Qemu;
 
-use crate::program::{Program, are_kin};
+use crate::instruction_set::are_kin;
+use crate::program::Program;
 
 /// What to record, and until when.
 pub struct Options {

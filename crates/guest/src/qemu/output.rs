@@ -54,7 +54,8 @@ impl Output {
 
     pub fn flush(&mut self) -> io::Result<()> {
         self.writer.flush()?;
-        self.size = self.size.max(self.file.metadata()?.len());
+        // A pipe has no length.
+        self.size = Some(self.file.metadata()?.len()).filter(|&it| it > 0).unwrap_or(self.size);
         Ok(())
     }
 
@@ -75,6 +76,13 @@ impl Output {
         if events.is_empty() { Ok(()) } else { self.flush() }
     }
 
+    fn has_room(&mut self, size: u64) -> io::Result<bool> {
+        if self.size + size + RESERVE > self.max_size {
+            self.flush()?;
+        }
+        Ok(self.size + size + RESERVE <= self.max_size)
+    }
+
     pub fn store(&mut self, mut steps: &[u8]) -> io::Result<Option<End>> {
         let is_goal = |step| matches!(step, Step::Run(id) | Step::Cut(id, _) if self.goal_blocks.contains(&id));
         let (mut decoder, mut end) = (Decoder::new(steps), None);
@@ -83,9 +91,9 @@ impl Output {
         }
         while !steps.is_empty() {
             let event = self.packer.pack(steps)?;
-            let size = self.size + event.packed.len() as u64 + 16;
-            if size + RESERVE <= self.max_size {
-                self.size = size;
+            let size = event.packed.len() as u64 + 16;
+            if self.has_room(size)? {
+                self.size += size;
                 self.write(event)?;
                 break;
             }

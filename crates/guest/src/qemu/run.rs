@@ -140,6 +140,8 @@ impl<'a> Run<'a> {
         }
         let (forks, limit) = self.feed.shared().map_or((0, None), |it| (it.forks(), it.limit()));
         let missed = self.options.stop_at.as_ref().filter(|_| self.end.is_none());
+        let program = self.feed.program();
+        let misfit = program.misfit().or_else(|| program.odd_one_out());
         let notices = [
             (self.end == Some(End::Full)).then(|| {
                 format!(
@@ -157,10 +159,7 @@ impl<'a> Run<'a> {
                     counted(forks.into(), "fork")
                 )
             }),
-            self.feed
-                .program()
-                .misfit()
-                .map(|misfit| format!("{misfit}, so names are wrong or missing; see --elf")),
+            misfit.map(|misfit| format!("{misfit}, so names may be wrong or missing; see --elf")),
         ];
         notices.into_iter().flatten().try_for_each(|text| self.output.notice(text))?;
         // Nothing of the host's is kept, so that the same run gives the same report.

@@ -15,7 +15,8 @@ use coreglass_model::event::{Arch, Event, Finish, Guest, GuestKind, Notice, Sess
 use coreglass_symbols::elf::Binary;
 use lines::Lines;
 
-use crate::program::{Program, are_kin};
+use crate::instruction_set::are_kin;
+use crate::program::Program;
 
 /// How much of a file's start is searched for a line of a trace.
 pub const HEAD: usize = 256 << 10;

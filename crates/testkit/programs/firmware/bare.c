@@ -41,7 +41,7 @@ KEPT void finish(void) {
 
 KEPT void ping(void) {
     for (int round = 0; round < 50; round++) ping_step();
-    while (has_helped < CPUS - 1) continue;
+    while (has_helped + 1 < CPUS) continue;
     finish();
 }
 
