@@ -71,7 +71,7 @@ fn disassemble(arch: Arch, objdump: &Path, file: &Path) -> Vec<(Instruction, Str
         };
         let bytes: Vec<u8> = bytes.split_whitespace().flat_map(word).collect();
         // objdump joins `wait` to the x87 instruction after it.
-        if text.starts_with(".inst") || (arch == Arch::X86_64 && bytes[0] == 0x9b) {
+        if text.starts_with('.') || (arch == Arch::X86_64 && bytes[0] == 0x9b) {
             return None;
         }
         let instruction = decode(arch, &bytes, address).unwrap_or_else(|| panic!("{line}"));
@@ -142,6 +142,69 @@ fn aarch64_agrees_with_binutils() {
     let (compiler, objdump) =
         (need!(checker("bin/aarch64-cc")), need!(checker("bin/aarch64-objdump")));
     check(Arch::Aarch64, &compiler, &objdump, ".arch armv9-a+crypto+sme", AARCH64);
+}
+
+/// What objdump's words say that an instruction does to the flow of control.
+fn flow_in(text: &str) -> &'static str {
+    let (mnemonic, operands) = text.split_once('\t').unwrap_or((text, ""));
+    let conditions = "eq ne cs cc mi pl vs vc hi ls ge lt gt le";
+    let stem = mnemonic.split('.').next().unwrap();
+    let is = |name: &str| {
+        stem.strip_prefix(name)
+            .is_some_and(|it| it.is_empty() || conditions.split(' ').any(|one| one == it))
+    };
+    let writes_pc = operands.starts_with("pc,") || operands.contains("pc}") && !is("push");
+    // RISC-V's second link register is t0.
+    let is_link = ["lr", "t0", "pc, lr"].contains(&operands);
+    let is_branch = "beqz bnez bltz bgez blez bgtz bltu bgeu bgtu bleu cbz cbnz";
+    if ["bl", "blx", "jal", "jalr"].into_iter().any(is) {
+        "call"
+    } else if is("ret")
+        || (is("bx") || is("jr") || writes_pc) && is_link
+        || writes_pc && (is("pop") || operands.contains("sp"))
+    {
+        "return"
+    } else if writes_pc
+        || ["b", "bx", "j", "jr", "tbb", "tbh"].into_iter().chain(is_branch.split(' ')).any(is)
+    {
+        "jump"
+    } else {
+        "next"
+    }
+}
+
+#[test]
+fn firmware_flows_as_binutils_says() {
+    for (arch, tools, flags) in [
+        (Arch::Thumb, "arm-none-eabi", "-mthumb -march=armv7e-m+fp -mfloat-abi=hard"),
+        (Arch::Thumb, "arm-none-eabi", "-mthumb -march=armv6s-m"),
+        (Arch::Arm, "arm-none-eabi", "-marm -march=armv5te+fp -mfloat-abi=hard"),
+        (Arch::Riscv32, "riscv64-unknown-elf", "-march=rv32imafc -mabi=ilp32f"),
+        (Arch::Riscv64, "riscv64-unknown-elf", "-march=rv64imac -mabi=lp64"),
+    ] {
+        let tool = |name| checker(&format!("debian/root/usr/bin/{tools}-{name}"));
+        let (scratch, objdump) = (Scratch::default(), need!(tool("objdump")));
+        let all_of_libgcc = "-nostdlib -Wl,-e0,--whole-archive,--unresolved-symbols=ignore-all,-zmuldefs,--noinhibit-exec -lgcc";
+        stdout_of(
+            scratch
+                .command(need!(tool("gcc")))
+                .args(flags.split(' '))
+                .args(all_of_libgcc.split(' ')),
+        );
+        let instructions = disassemble(arch, &objdump, &scratch.path("a.out"));
+        assert!(instructions.len() > 10_000, "{flags}");
+        for (instruction, text) in &instructions {
+            let (flow, target) = match instruction.flow {
+                Flow::Call(target) => ("call", target),
+                Flow::Return => ("return", None),
+                Flow::Branch(target) => ("jump", Some(target)),
+                Flow::Jump(target) => ("jump", target),
+                Flow::Next | Flow::Trap => ("next", None),
+            };
+            let has_target = target.is_none_or(|target| text.contains(&format!("{target:x} <")));
+            assert!(flow == flow_in(text) && has_target, "{instruction:?} {text}");
+        }
+    }
 }
 
 proptest! {

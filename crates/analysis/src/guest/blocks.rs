@@ -46,6 +46,7 @@ pub struct Facts {
     pub masking: Box<[(u32, Masking)]>,
     /// Each instruction's offset in the block, and whether it works on the stack.
     pub instructions: Box<[(u16, bool)]>,
+    /// It may jump to the start of its own function, or of a part that was split from that.
     pub loops_to_start: bool,
     pub is_in_file: bool,
 }
@@ -143,6 +144,10 @@ impl Blocks {
         };
         let function = catalog.function(Address { module, offset: address });
         let own_start = function.map(|it| start.wrapping_sub(address - it.start));
+        let target = address.wrapping_add(targets[0].wrapping_sub(start));
+        let goes_to_own_start = (function
+            .zip(catalog.function(Address { module, offset: target })))
+        .is_some_and(|(own, other)| other.start == target && other.name == own.name);
         let count = self.functions.len() as u32 + 1;
         let facts = Facts {
             start,
@@ -166,7 +171,7 @@ impl Blocks {
             instructions: (decoded.iter().zip(&roles))
                 .map(|(it, &role)| (offset(it.address) as u16, role == Role::UsesStack))
                 .collect(),
-            loops_to_start: exit == Exit::Direct && own_start == Some(targets[0]) && end != start,
+            loops_to_start: exit == Exit::Direct && goes_to_own_start && end != start,
             block: Block {
                 module,
                 address,

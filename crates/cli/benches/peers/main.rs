@@ -5,6 +5,7 @@
 
 mod bench;
 mod enclaves;
+mod guests;
 mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
@@ -15,7 +16,7 @@ mod watching;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 16] = [
+    let benchmarks: [(_, fn(&Bench)); 17] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -32,6 +33,7 @@ fn main() {
         ("mix-accuracy", watching::accuracy),
         ("watch", watching::cost),
         ("enclave", enclaves::cost),
+        ("guest", guests::cost),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

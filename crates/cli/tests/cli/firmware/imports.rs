@@ -149,7 +149,7 @@ fn a_trace_that_lacks_its_start_or_its_end_gives_one_warning() {
     };
     for script in [
         "head -c 6000 m3.pc.bin.gz",
-        "zcat m3.pcop.bin.gz | head -c 1000003",
+        "zcat m3.pcop.bin.gz | head -c 2000003",
         "(zcat m3.pc.txt.gz | head -n 200000; printf 0x1)",
     ] {
         assert!(matches!(&warnings(script)[..], [only] if only.contains("cut short")), "{script}");
