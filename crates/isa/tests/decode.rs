@@ -69,6 +69,11 @@ fn disassemble(arch: Arch, objdump: &Path, file: &Path) -> Vec<(Instruction, Str
         let word = |hex: &str| {
             u32::from_str_radix(hex, 16).unwrap().to_le_bytes()[..hex.len() / 2].to_vec()
         };
+        // A program for one of Arm's two encodings may have some code in the other.
+        let group = bytes.find(' ');
+        if arch == Arch::Arm && group != Some(8) || arch == Arch::Thumb && group != Some(4) {
+            return None;
+        }
         let bytes: Vec<u8> = bytes.split_whitespace().flat_map(word).collect();
         // objdump joins `wait` to the x87 instruction after it.
         if text.starts_with('.') || (arch == Arch::X86_64 && bytes[0] == 0x9b) {

@@ -106,8 +106,10 @@ impl Guest {
             "-m 1024 -nodefaults -display none -serial stdio -no-reboot -initrd initrd".split(' '),
         );
         qemu.arg("-kernel").arg(&self.kernel).arg("-append");
-        let console = stdout_of(qemu.arg(format!("console={} loglevel=1 panic=-1", self.console)))
-            .replace('\r', "");
+        let output =
+            qemu.arg(format!("console={} loglevel=1 panic=-1", self.console)).output().unwrap();
+        let console =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).replace('\r', "");
         println!("{console}");
         assert!(console.contains("finished\n"), "the guest's script did not finish");
         let shown = console

@@ -1,6 +1,7 @@
 //! Names tasks and handlers after the functions that they start in.
 
 use coreglass_model::event::GuestKind;
+use coreglass_model::flow::Exit;
 use foldhash::HashMap;
 
 use super::blocks::{Blocks, NONE};
@@ -24,9 +25,9 @@ fn handler_name(catalog: &Catalog, blocks: &Blocks, entry: u32) -> String {
     let is_own_function =
         catalog.function(place).is_some_and(|it| it.size <= facts.block.code.len() as u64);
     let is_stub = facts.block.instructions == 1
+        && facts.block.exit == Exit::Direct
         && !is_own_function
-        && facts.targets[0] == facts.targets[1]
-        && facts.targets[0] != facts.end;
+        && facts.targets[0] == facts.targets[1];
     match (
         catalog.function(target).filter(|it| is_stub && it.start == target.offset),
         catalog.function(place),

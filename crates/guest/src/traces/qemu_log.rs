@@ -11,6 +11,9 @@ use super::assembler::Assembler;
 use super::lines::{self, hex, units};
 use super::{Reading, Summary, Write, program_of, refusal};
 
+/// How far a block with no listing is taken to reach.
+const USUAL_BLOCK_BYTES: u64 = 256;
+
 /// A block that has been listed.
 #[derive(Default)]
 struct Listing {
@@ -24,6 +27,8 @@ struct Started {
     cpu: u32,
     host: u64,
     address: u64,
+    /// It ran only up to where the next block starts.
+    is_rewound: bool,
 }
 
 pub struct Reader {
@@ -48,6 +53,7 @@ fn parse_step(line: &str) -> Option<Started> {
         cpu: cpu.parse().ok().filter(|&cpu| cpu < MAX_CPUS)?,
         host: hex(host)?,
         address,
+        is_rewound: false,
     })
 }
 
@@ -92,7 +98,11 @@ impl Reader {
             let host = rest.split(' ').next().and_then(hex);
             self.started.take_if(|started| Some(started.host) == host);
         } else if let Some((_, address)) = line.split_once("rewound execution of TB to ") {
-            self.rewind(hex(address))?;
+            match &mut self.started {
+                // For some CPUs QEMU names the block, and not the instruction.
+                Some(started) if Some(started.address) == hex(address) => started.is_rewound = true,
+                _ => self.rewind(hex(address))?,
+            }
         } else if let Some(start) = line.strip_prefix("start_code") {
             self.is_user_mode = true;
             hex(start.trim()).into_iter().for_each(|it| self.assembler.program.load_first_at(it));
@@ -136,6 +146,13 @@ impl Reader {
 
     /// The last block has run, and `next` follows it.
     fn commit(&mut self, next: Option<&Started>) -> io::Result<()> {
+        if let Some(started) = self.started.as_ref().filter(|started| started.is_rewound) {
+            let is_inside = |address: &u64| match self.listed_as(started) {
+                Some((_, all)) => all.contains(address),
+                None => address.wrapping_sub(started.address) < USUAL_BLOCK_BYTES,
+            };
+            return self.rewind(next.map(|next| next.address).filter(is_inside));
+        }
         let Some(started) = self.started.take() else { return Ok(()) };
         self.assembler.turn_to(started.cpu)?;
         match self.listed_as(&started) {

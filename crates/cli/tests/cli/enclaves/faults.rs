@@ -43,7 +43,9 @@ fn a_full_log_is_counted_as_loss_and_holds_nothing_up() {
     let calls = lab.report("--view enclave");
     calls.assert_warns("the hook's log was full");
     let kept = calls.sum(|_| true, "calls") - calls.sum(|_| true, "open");
-    assert_eq!(kept as u64 + calls.total("lost"), 20_001_000);
+    // The total of lost records has samples too.
+    let lost = coreglass_model::units::grouped(20_001_000 - kept as u64);
+    calls.assert_warns(&format!("lost {lost} records of enclave calls"));
     assert!(calls.value("ecall_b", "calls") > 500.0, "it recovers");
     lab.report("--view advice").assert_warns("calls are missing");
 }

@@ -31,8 +31,10 @@ fn every_instruction_that_qemu_logs_is_counted_once() {
         let log = String::from_utf8(bench.read("single.log")).unwrap();
         let count = |text| log.lines().filter(|line| line.contains(text)).count() as u64;
         let ran = count("Trace") - count("Stopped execution") - count("rewound");
-        let reset_rom = if board == Board::CortexM3 { 0 } else { 6 };
-        assert_eq!(bench.guest("").report("").total("instructions"), ran - reset_rom, "{board:?}");
+        // QEMU exits at the store that turns the power off, one short of the block's end.
+        let (reset_rom, unrun) = if board == Board::CortexM3 { (0, 0) } else { (6, 1) };
+        let counted = bench.guest("").report("").total("instructions");
+        assert_eq!(counted, ran - reset_rom + unrun, "{board:?}");
     }
 }
 

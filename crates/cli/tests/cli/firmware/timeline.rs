@@ -45,9 +45,10 @@ fn perfetto_confirms_counts_nesting_and_durations() {
         assert_eq!(
             facts
                 .keys()
-                .filter(|key| key.starts_with("under:a_leaf:") || key.starts_with("under:xPort"))
+                .filter(|key| key.starts_with("under:a_leaf:") || key.contains("Handler:"))
                 .count(),
-            1
+            1,
+            "{facts:?}"
         );
     }
 }
