@@ -4,22 +4,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use coreglass_model::event::{Cut, ModuleKind};
+pub use coreglass_model::stacks::Frame;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
 use crate::lines::Line;
 use crate::mix::Listings;
 use crate::profile::SampleKey;
-
-/// One function of a stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Frame<'a> {
-    pub name: &'a str,
-    /// `None` for the root that marks a cut stack, which is no function.
-    pub module: Option<&'a str>,
-    pub line: Line<'a>,
-    pub inlined: bool,
-}
 
 pub struct Frames<'a> {
     catalog: &'a Catalog,

@@ -1,31 +1,14 @@
 //! Source lines and inlined calls by address.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use coreglass_model::event::{SourceMap, Text};
-use coreglass_model::text::base_name;
+pub use coreglass_model::stacks::Line;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, covering};
 
 const MAX_INLINE_DEPTH: usize = 256;
-
-/// A place in source code; the default is an unknown one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Line<'a> {
-    pub file: &'a str,
-    pub number: u32,
-}
-
-impl fmt::Display for Line<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self.file {
-            "" => out.write_str("[no line]"),
-            file => write!(out, "{}:{}", base_name(file), self.number),
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Lines {

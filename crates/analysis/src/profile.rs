@@ -154,6 +154,17 @@ impl Profile {
         };
     }
 
+    /// Makes it keep what a page of all views needs.
+    pub fn prepare_for_page(&mut self) {
+        self.prepare_for(View::Summary);
+        (self.enclaves.keeps_points, self.memory.touches) = (true, Some(Default::default()));
+    }
+
+    /// What was recorded, where and when.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
     /// Takes the next event.
     pub fn add(&mut self, event: Event) {
         match event {

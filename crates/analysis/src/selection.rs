@@ -1,6 +1,6 @@
 //! The part of a profile that the filters leave, which is what every view is made from.
 
-use coreglass_model::event::{Counted, Mechanism, Source};
+use coreglass_model::event::{Counted, Mechanism, Sample, Source, Thread};
 use coreglass_model::table::FoldedStack;
 use foldhash::{HashMap, HashSet};
 
@@ -70,6 +70,21 @@ impl<'a> Selection<'a> {
             counts.into_iter().map(|(frames, count)| FoldedStack { frames, count }).collect();
         folded.sort();
         folded
+    }
+
+    /// A sample's thread, and its stack innermost first, if the filters let it through.
+    pub fn stack_of(
+        &self,
+        sample: &Sample,
+        frames: &mut Vec<Frame<'a>>,
+    ) -> Option<(&'a str, Option<&'a Thread>)> {
+        let is_wanted = self.reports_on(sample.source)
+            && self.has_thread(sample.thread)
+            && self.profile.filter.window_ns.contains(&sample.time_ns);
+        is_wanted.then(|| self.frames.of_sample(&sample.into(), frames))?;
+        let thread =
+            (self.catalog.thread_name(sample.thread), self.catalog.threads.get(&sample.thread));
+        self.has_stack(frames).then_some(thread)
     }
 
     /// Visits each distinct sample with its frames, innermost first.

@@ -4,7 +4,7 @@
 use std::io;
 
 use coreglass_analysis::{
-    Clock, Filter, FunctionKey, Profile, Selection, SliceLimits, Traced, View,
+    Clock, Filter, FunctionKey, Profile, Selection, SliceLimits, Study, Traced, View,
 };
 use coreglass_model::event::{Arch, Function, Module, Thread, Tracing};
 use coreglass_model::flow::{Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted};
@@ -191,7 +191,7 @@ proptest! {
         let selection = Selection::new(&profile).unwrap();
         let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone()));
         let mut stacks = Vec::new();
-        traced().folded(|stack| { stacks.push((stack.frames[1..].iter().map(|&name| name.to_owned()).collect::<Vec<_>>(), stack.count)); Ok(()) }).unwrap();
+        Study::new(&selection, Made(steps.clone())).folded(|stack| { stacks.push((stack.frames[1..].iter().map(|&name| name.to_owned()).collect::<Vec<_>>(), stack.count)); Ok(()) }).unwrap();
         let table = traced().report(View::Functions(FunctionKey::Function)).unwrap().tables.remove(0);
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();
         for row in &table.rows {

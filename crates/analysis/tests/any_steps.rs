@@ -3,7 +3,7 @@
 
 use coreglass_analysis::{
     Filter, FunctionKey, GuestFlow, GuestOptions, InterruptKey, MemoryKey, Profile, Selection,
-    Traced, View,
+    Study, View,
 };
 use coreglass_model::event::{Arch, Event, Function, Guest, GuestBlock, Module};
 use coreglass_model::steps::{Packer, Step};
@@ -97,14 +97,14 @@ proptest! {
         events.iter().for_each(|event| profile.add(event.clone()));
         profile.close();
         profile.follow_guest(&mut events).unwrap();
-        let (selection, tracing) = (Selection::new(&profile).unwrap(), profile.tracing().unwrap());
+        let selection = Selection::new(&profile).unwrap();
         let mut totals = Vec::new();
         for view in [
             View::Summary, View::Tasks, View::Interrupts(InterruptKey::Callee), View::Interrupts(InterruptKey::Masked),
             View::Functions(FunctionKey::Function), View::Calls, View::Memory(MemoryKey::Object),
         ] {
             let flow = GuestFlow::new(&profile, &mut events).ok().unwrap();
-            let Ok(report) = Traced::new(&selection, tracing, flow).report(view) else {
+            let Ok(report) = Study::new(&selection, flow).report(view) else {
                 prop_assert!(matches!(view, View::Memory(_)));
                 continue;
             };
@@ -112,7 +112,7 @@ proptest! {
             totals.extend(report.totals.instructions);
         }
         let (mut folded, flow) = (0, GuestFlow::new(&profile, &mut events).ok().unwrap());
-        Traced::new(&selection, tracing, flow).folded(|stack| { folded += stack.count; Ok(()) }).unwrap();
+        Study::new(&selection, flow).folded(|stack| { folded += stack.count; Ok(()) }).unwrap();
         prop_assert!(totals.len() >= 6 && totals.iter().all(|&total| total == folded), "{totals:?}, {folded}");
     }
 }

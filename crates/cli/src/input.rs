@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coreglass_analysis::{Filter, Profile, Selection, Traced, View};
+use coreglass_analysis::{Filter, Profile, Selection, Study, Traced, View};
 use coreglass_enclave::{log, sgx_perf};
 use coreglass_guest::Format;
 use coreglass_model::event::{Event, Kept, Tracing};
@@ -26,6 +26,7 @@ use flate2::read::MultiGzDecoder;
 use tempfile::NamedTempFile;
 
 use crate::flow::AnyFlow;
+use crate::progress::Progress;
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -36,6 +37,7 @@ pub struct Input {
     path: PathBuf,
     recording: File,
     warnings: Vec<String>,
+    passes: u32,
 }
 
 impl Input {
@@ -48,9 +50,10 @@ impl Input {
         };
         let supplied = elf_files.iter().map(load).collect::<Result<_>>()?;
         let mut warnings = Vec::new();
+        let _progress = Progress::start(&format!("importing {}", path.display()), None);
         let recording =
             as_recording(path, supplied, &mut warnings).with_context(|| cannot_read(path))?;
-        Ok(Self { path: path.into(), recording, warnings })
+        Ok(Self { path: path.into(), recording, warnings, passes: 0 })
     }
 
     /// Adds up all events, and gathers the code of a trace.
@@ -71,19 +74,23 @@ impl Input {
         Ok((profile, image))
     }
 
-    /// Answers one question about the recording.
-    pub fn report(&mut self, filter: Filter, view: View) -> Result<Report> {
-        let mut profile = Profile::new(filter);
-        profile.prepare_for(view);
+    /// Fills the profile, and lets `ask` put questions to it.
+    pub fn study<T>(
+        &mut self,
+        profile: Profile,
+        ask: impl for<'s, 'a> FnOnce(&'s Selection<'a>, &mut Study<'s, 'a, AnyFlow<'s>>) -> Result<T>,
+    ) -> Result<T> {
         let (profile, image) = self.fill(profile)?;
         let selection = Selection::new(&profile).with_context(|| self.cannot_read())?;
-        let report = match profile.tracing() {
-            Some(tracing) => {
-                self.traced(&selection, tracing, &image).report(view).map_err(anyhow::Error::from)
-            }
-            None => selection.report(view).map_err(anyhow::Error::from),
-        };
-        report.with_context(|| format!("cannot show that of {}", self.path.display()))
+        ask(&selection, &mut Study::new(&selection, AnyFlow::new(&profile, &image, self)))
+    }
+
+    /// Answers one question about the recording.
+    pub fn report(&mut self, filter: Filter, view: View) -> Result<Report> {
+        let (mut profile, cannot) =
+            (Profile::new(filter), format!("cannot show that of {}", self.path.display()));
+        profile.prepare_for(view);
+        self.study(profile, |_, study| study.report(view).context(cannot))
     }
 
     /// The threads and the time that the filter wants of a trace, for another tool.
@@ -137,7 +144,11 @@ impl Input {
         &mut self,
         visit: impl FnMut(Event) -> io::Result<()>,
     ) -> Result<Vec<String>> {
-        read_events(&mut self.recording, &self.path, visit)
+        self.passes += 1;
+        let what = format!("reading {}, pass {}", self.path.display(), self.passes);
+        let progress = Progress::start(&what, self.recording.metadata().ok().map(|it| it.len()));
+        self.recording.rewind().with_context(|| self.cannot_read())?;
+        read_events(progress.of(&self.recording), &self.path, visit)
     }
 
     pub fn cannot_read(&self) -> String {
@@ -163,11 +174,10 @@ fn cannot_read(path: &Path) -> String {
 }
 
 fn read_events(
-    file: &mut File,
+    file: impl Read,
     path: &Path,
     mut visit: impl FnMut(Event) -> io::Result<()>,
 ) -> Result<Vec<String>> {
-    file.rewind().with_context(|| cannot_read(path))?;
     let mut reader = Reader::new(file).with_context(|| cannot_read(path))?;
     while let Some(event) = reader.next_event().with_context(|| cannot_read(path))? {
         visit(event)?;
@@ -236,7 +246,8 @@ fn as_recording(
     } else {
         rewrite(|writer| {
             let (mut renamer, mut events) = (Renamer::new(supplied), Vec::new());
-            warnings.extend(read_events(&mut file, path, |event| {
+            file.rewind()?;
+            warnings.extend(read_events(&file, path, |event| {
                 renamer.pass(event, &mut events);
                 events.drain(..).try_for_each(|event| writer.write(&event))
             })?);

@@ -7,13 +7,17 @@ mod destination;
 mod filters;
 mod flow;
 mod input;
+mod output;
+mod progress;
+mod sources;
 mod terminal;
+mod views;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use commands::{doctor, export, guest, hook, record, report, serve, trace, watch};
+use clap::{CommandFactory, Parser, Subcommand};
+use commands::{diff, doctor, export, guest, hook, manual, record, report, serve, trace, watch};
 
 /// See what the CPU really did: which functions and instructions ran, and where threads waited.
 #[derive(Parser)]
@@ -30,6 +34,8 @@ Examples:
   coreglass guest -- qemu-system-arm …  profile firmware by task and interrupt
   coreglass watch                       the instruction mix of every process, live
   coreglass report --view mix           which instructions ran
+  coreglass report --format html -o report.html
+  coreglass diff old.rec new.rec        what has changed
   coreglass export --to perfetto -o trace.pftrace
   coreglass doctor                      what this machine offers";
 
@@ -43,8 +49,10 @@ enum Command {
     Guest(guest::Arguments),
     /// Show the instruction mix of every process, live
     Watch(watch::Arguments),
-    /// Show a recording, a perf.data file, an emulator's trace or another tool's profile as a table
+    /// Show a recording, a perf.data file, an emulator's trace or another tool's profile as a table or a page
     Report(report::Arguments),
+    /// Compare two recordings, and fail if instructions have grown
+    Diff(diff::Arguments),
     /// Convert a recording or a perf.data file for another tool
     Export(export::Arguments),
     /// Let GDB or LLDB debug a process with its instruction history, or look through a trace
@@ -53,6 +61,10 @@ enum Command {
     Hook(hook::Arguments),
     /// Say what this machine offers, why the rest is missing, and the fix
     Doctor(doctor::Arguments),
+    /// Print completions for a shell
+    Completions(manual::Completions),
+    /// Write the manual pages
+    Manual(manual::Pages),
 }
 
 fn main() -> ExitCode {
@@ -66,6 +78,9 @@ fn main() -> ExitCode {
         Command::Trace(arguments) => return trace::run(&arguments),
         Command::Guest(arguments) => return guest::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Diff(arguments) => diff::run(&arguments),
+        Command::Completions(arguments) => manual::completions(&arguments, Cli::command()),
+        Command::Manual(arguments) => manual::pages(&arguments, Cli::command()),
         Command::Export(arguments) => export::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Hook(arguments) => hook::run(&arguments),
@@ -75,15 +90,17 @@ fn main() -> ExitCode {
     if let Some(wrong_call) = error.downcast_ref::<clap::Error>() {
         wrong_call.exit();
     }
-    // Whoever closed the pipe has all that they wanted.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
+    if is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     terminal::complain(&error);
     if error.is::<FailedGate>() { ExitCode::from(FAILED_GATE) } else { ExitCode::FAILURE }
+}
+
+/// Whoever closed it has all that they wanted.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
 const FAILED_GATE: u8 = 3;

@@ -96,6 +96,17 @@ pub fn decode(arch: Arch, bytes: &[u8], address: u64) -> Option<Instruction> {
     }
 }
 
+/// The first instruction of `bytes` in assembly language.
+pub fn disassemble(arch: Arch, bytes: &[u8], address: u64) -> Option<String> {
+    match arch {
+        Arch::X86_64 => Some(x86::disassemble(64, bytes, address)),
+        Arch::X86 => Some(x86::disassemble(32, bytes, address)),
+        Arch::Aarch64 => aarch64::disassemble(bytes, address),
+        Arch::Counted | Arch::Other => None,
+        _ => names::disassemble(arch, bytes, address),
+    }
+}
+
 /// The `width` bits of `word` that start at bit `low`.
 fn field(word: u32, low: u32, width: u32) -> u32 {
     (word >> low) & ((1 << width) - 1)

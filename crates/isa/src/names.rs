@@ -58,3 +58,7 @@ pub(crate) fn of(arch: Arch, bytes: &[u8]) -> Option<(&'static str, String)> {
     names.insert(known);
     Some((known, operands))
 }
+
+pub(crate) fn disassemble(arch: Arch, bytes: &[u8], address: u64) -> Option<String> {
+    with_decoded(arch, bytes, address, |_, it| Some(format!("{} {}", it.mnemonic()?, it.op_str()?)))
+}

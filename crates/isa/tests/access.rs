@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use coreglass_isa::access::{State, Suspect};
+use coreglass_isa::access::{State, Suspect, is_sweep};
 use coreglass_isa::{Registers, decode_all};
 use coreglass_model::event::Arch;
 use coreglass_testkit::{Scratch, checker, need, stdout_of};
@@ -59,18 +59,21 @@ fn find(arch: Arch, code: &[u8], sampled: u64) -> String {
     })
 }
 
+fn assemble(scratch: &Scratch, compiler: &Path, source: &str) -> Vec<u8> {
+    std::fs::write(scratch.path("case.s"), source).unwrap();
+    stdout_of(scratch.command(compiler).args(["-c", "case.s"]));
+    // The assembler puts the code straight after the ELF header.
+    std::fs::read(scratch.path("case.o")).unwrap().split_off(64)
+}
+
 /// `marker` is an instruction that the cases do not use.
 fn check(arch: Arch, compiler: &Path, directive: &str, marker: &str, table: &str) {
     let scratch = Scratch::default();
     for (source, expected) in table.lines().filter_map(|line| line.split_once(" | ")) {
         let nops = format!(".rept {}; nop; .endr", if arch == Arch::X86_64 { 256 } else { 64 });
         let source = source.replace('@', &format!("{marker};"));
-        std::fs::write(scratch.path("case.s"), format!("{directive}\n{nops}\n{source}\n{nops}\n"))
-            .unwrap();
-        stdout_of(scratch.command(compiler).args(["-c", "case.s"]));
-        let object = std::fs::read(scratch.path("case.o")).unwrap();
-        // The assembler puts the code straight after the ELF header.
-        let code = &object[64..];
+        let code =
+            &assemble(&scratch, compiler, &format!("{directive}\n{nops}\n{source}\n{nops}\n"));
         let sampled = decode_all(arch, code, CODE).find(|it| it.mnemonic == marker).unwrap();
         assert_eq!(find(arch, code, sampled.address), expected, "{}", source.trim());
     }
@@ -85,6 +88,36 @@ fn x86_accesses_are_found() {
 #[test]
 fn aarch64_accesses_are_found() {
     check(Arch::Aarch64, &need!(checker("bin/aarch64-cc")), ".arch armv8.1-a", "yield", AARCH64);
+}
+
+#[test]
+fn a_loop_over_arrays_is_told_from_a_chain() {
+    let x86 = "
+        movss xmm0, [rsi+rax*4]; addss xmm0, [rdi+rax*4]; movss [rdi+rax*4], xmm0; inc rax | true
+        add eax, [rdi]; add rdi, 4                                | true
+        movsxd rdx, ecx; mov eax, [rsi+rdx*4]; mov [rdi+rdx*4], eax; inc ecx | true
+        movzx edx, byte ptr [rdi]; xor eax, edx; inc rdi          | true
+        movzx edx, byte ptr [rdi]; xor eax, edx; imul eax, eax, 31; inc rdi | false
+        mov edx, eax; shl eax, 5; add eax, edx; add eax, [rdi]; add rdi, 4 | false
+        mov rax, [rax]; dec ecx                                   | false
+        mov edx, [rdi]; add eax, [rsi+rdx*4]; add rdi, 4          | false
+        add eax, [rdi]; add rdi, 4096                             | false
+        inc qword ptr [rdi]; dec ecx                              | false
+        vaddps ymm0, ymm0, [rdi]; add rdi, 32                     | false";
+    let aarch64 = "
+        ldr s0, [x1], 4; fadd s0, s0, s1; str s0, [x2], 4 | true
+        ldr x0, [x0]; sub x1, x1, 1                       | false";
+    let scratch = Scratch::default();
+    for (arch, compiler, directive, table) in [
+        (Arch::X86_64, "cc".into(), ".intel_syntax noprefix", x86),
+        (Arch::Aarch64, need!(checker("bin/aarch64-cc")), "", aarch64),
+    ] {
+        for (source, expected) in table.lines().filter_map(|line| line.split_once(" | ")) {
+            let code = assemble(&scratch, &compiler, &format!("{directive}\n{source}; ret\n"));
+            let end = decode_all(arch, &code, 0).find(|it| it.mnemonic == "ret").unwrap().address;
+            assert_eq!(is_sweep(arch, &code[..end as usize], 0).to_string(), expected, "{source}");
+        }
+    }
 }
 
 proptest! {

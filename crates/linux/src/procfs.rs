@@ -203,6 +203,16 @@ impl Procfs {
         text.split_whitespace().nth(3)?.split('/').next()?.parse().ok()
     }
 
+    /// The flags that decide which code a compiler or a library picks, on x86-64 or AArch64.
+    pub fn cpu_features(&self) -> Vec<String> {
+        const STARTS: &str = "sse ssse avx fma f16c bmi abm adx popcnt movbe erms fsrm aes vaes \
+            pclmul vpclmul sha gfni amx apx asimd sve sme atomics crc32 bf16 i8mm mops";
+        let flags =
+            self.cpu_info("flags").or_else(|| self.cpu_info("Features")).unwrap_or_default();
+        let matters = |flag: &&str| STARTS.split(' ').any(|start| flag.starts_with(start));
+        flags.split(' ').filter(matters).filter(|&flag| flag != "smep").map(Into::into).collect()
+    }
+
     /// The first CPU's value for a key of `cpuinfo`.
     pub fn cpu_info(&self, key: &str) -> Option<String> {
         use io::BufRead;

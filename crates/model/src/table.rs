@@ -1,4 +1,9 @@
-//! The one shape of result behind text, JSON and CSV.
+//! The one shape of result behind text, JSON, CSV and HTML.
+
+use std::fmt;
+
+use crate::text::printable;
+use crate::units::{duration, grouped, percent, size};
 
 /// The answer to one `report` command.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +52,12 @@ pub struct Totals {
 /// The view of a table that spells out a row of another for people. Only text has it.
 pub const DETAIL: &str = "detail";
 
+/// The view of a table of findings.
+pub const FINDING: &str = "finding";
+
+/// The view of a comparison, whose tables all have the same columns.
+pub const DIFF: &str = "diff";
+
 /// The keys of columns that hold sentences. Text has those under their row.
 pub const EXPLANATIONS: [&str; 2] = ["evidence", "action"];
 
@@ -65,6 +76,18 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// The rows.
     pub rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    /// Where the column with this key is.
+    pub fn position(&self, key: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.key == key)
+    }
+
+    /// A row's cell, which is missing if there is no such column.
+    pub fn cell<'r>(&self, row: &'r [Cell], key: &str) -> &'r Cell {
+        self.position(key).map_or(&Cell::Missing, |index| &row[index])
+    }
 }
 
 /// One column of a [`Table`].
@@ -109,9 +132,21 @@ pub enum Cell {
     Bytes(u64),
     /// Yes or no.
     Flag(bool),
+    /// A change: whether it is a fall, and its size.
+    Change(bool, Box<Cell>),
 }
 
 impl Cell {
+    /// Its value, if it is a quantity.
+    pub fn number(&self) -> Option<f64> {
+        match *self {
+            Self::Share(share) => Some(share),
+            Self::Count(it) | Self::Nanoseconds(it) | Self::Bytes(it) => Some(it as f64),
+            Self::Change(falls, ref size) => size.number().map(|it| if falls { -it } else { it }),
+            _ => None,
+        }
+    }
+
     /// `part / whole`, which is missing if there is no whole.
     pub fn share(part: f64, whole: f64) -> Self {
         if whole > 0.0 { Self::Share((part / whole).min(1.0)) } else { Self::Missing }
@@ -137,4 +172,25 @@ pub struct FoldedStack<'a> {
     pub frames: Vec<&'a str>,
     /// How many samples.
     pub count: u64,
+}
+
+/// As people read it, with any text made [`printable`].
+impl fmt::Display for Cell {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&match self {
+            Self::Missing => "-".into(),
+            Self::Text(text) => printable(text).into_owned(),
+            Self::Stack(names) => {
+                names.iter().rev().map(|name| printable(name)).collect::<Vec<_>>().join(" < ")
+            }
+            Self::Share(share) => percent(*share),
+            Self::Count(count) => grouped(*count),
+            Self::Id(id) => id.to_string(),
+            Self::Nanoseconds(ns) => duration(*ns),
+            Self::Bytes(bytes) => size(*bytes),
+            Self::Flag(flag) => if *flag { "yes" } else { "no" }.into(),
+            Self::Change(_, size) if size.number() == Some(0.0) => size.to_string(),
+            Self::Change(falls, size) => format!("{}{size}", if *falls { '-' } else { '+' }),
+        })
+    }
 }

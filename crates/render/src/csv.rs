@@ -28,6 +28,7 @@ fn field(cell: Cell) -> String {
         Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.to_string(),
         Cell::Id(number) => number.to_string(),
         Cell::Flag(flag) => flag.to_string(),
+        Cell::Change(..) => cell.number().map(|number| number.to_string()).unwrap_or_default(),
     }
 }
 

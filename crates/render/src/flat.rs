@@ -1,6 +1,6 @@
 //! A report as the single table that JSON and CSV both hold.
 
-use coreglass_model::table::{Cell, DETAIL, Report};
+use coreglass_model::table::{Cell, DETAIL, DIFF, Report};
 
 pub struct Flat {
     pub keys: Vec<&'static str>,
@@ -8,7 +8,7 @@ pub struct Flat {
 }
 
 /// A summary's columns are fixed, so that they do not depend on which views have data.
-const SUMMARY_KEYS: [&str; 22] = [
+const SUMMARY_KEYS: [&str; 25] = [
     "view",
     "name",
     "module",
@@ -31,6 +31,9 @@ const SUMMARY_KEYS: [&str; 22] = [
     "runs",
     "p99_ns",
     "max_ns",
+    "rule",
+    "source",
+    "action",
 ];
 
 /// Those of the view that has a stack and a list of calls for each thread.
@@ -59,19 +62,21 @@ impl Flat {
                 rows: table.rows.clone(),
             };
         }
-        let keys = if report.view == "last-calls" { &LAST_CALLS_KEYS[..] } else { &SUMMARY_KEYS };
+        let keys = match (report.view, report.tables.first()) {
+            (DIFF, Some(first)) => first.columns.iter().map(|column| column.key).collect(),
+            ("last-calls", _) => LAST_CALLS_KEYS.to_vec(),
+            _ => SUMMARY_KEYS.to_vec(),
+        };
         let mut rows = Vec::new();
         for table in &report.tables {
-            let cell =
-                |row: &[Cell], key| match table.columns.iter().position(|column| column.key == key)
-                {
-                    Some(index) => row[index].clone(),
-                    None => (key == "view").then_some(table.view).into(),
-                };
+            let cell = |row: &[Cell], key| match key {
+                "view" => table.view.into(),
+                _ => table.cell(row, key).clone(),
+            };
             rows.extend(
                 table.rows.iter().map(|row| keys.iter().map(|&key| cell(row, key)).collect()),
             );
         }
-        Self { keys: keys.to_vec(), rows }
+        Self { keys, rows }
     }
 }

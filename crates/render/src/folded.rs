@@ -11,7 +11,7 @@ pub fn write(stacks: &[FoldedStack], out: &mut dyn Write) -> io::Result<()> {
 }
 
 /// The format cannot escape a semicolon, as in Rust's `[u8; 4]`, so that becomes a colon.
-pub(crate) fn join(names: &[impl AsRef<str>]) -> String {
+pub fn join(names: &[impl AsRef<str>]) -> String {
     names
         .iter()
         .map(|name| printable(name.as_ref()).replace(';', ":"))

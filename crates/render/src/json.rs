@@ -36,6 +36,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             "method": methods.collect::<Vec<_>>().join("; "),
             "unit": parts(|table| &table.unit).collect::<Vec<_>>().join("; "),
             "warnings": report.warnings,
+            "failures": report.failures,
             "totals": {
                 "samples": totals.samples,
                 "instructions": totals.instructions,
@@ -76,5 +77,7 @@ fn value(cell: Cell) -> Value {
         Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.into(),
         Cell::Id(number) => number.into(),
         Cell::Flag(flag) => flag.into(),
+        Cell::Change(_, ref size) if matches!(**size, Cell::Share(_)) => cell.number().into(),
+        Cell::Change(..) => cell.number().map(|number| number as i64).into(),
     }
 }

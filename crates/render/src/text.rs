@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use coreglass_model::table::{Cell, EXPLANATIONS, Report, Table};
+use coreglass_model::table::{Cell, EXPLANATIONS, FINDING, Report, Table};
 use coreglass_model::text::printable;
-use coreglass_model::units::{counted, duration, grouped, percent, size};
+use coreglass_model::units::counted;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 const INDENT: &str = "  ";
@@ -106,9 +106,21 @@ fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<
         return table
             .rows
             .iter()
-            .try_for_each(|row| screen.paragraph(out, INDENT, &format_cell(&row[0])));
+            .try_for_each(|row| screen.paragraph(out, INDENT, &row[0].to_string()));
     }
-    if rows.is_empty() {
+    if table.view == FINDING {
+        return table.rows.iter().try_for_each(|row| {
+            let source = Some(table.cell(row, "source")).filter(|&cell| *cell != Cell::Missing);
+            let place = source.map(|source| format!(" ({source})")).unwrap_or_default();
+            screen.paragraph(out, INDENT, &format!("{}{place}", row[0]))?;
+            screen.styled_paragraph(
+                out,
+                Style::Dim,
+                "    next: ",
+                &table.cell(row, "action").to_string(),
+            )
+        });
+    } else if rows.is_empty() {
         return Ok(());
     }
     let mut columns: Vec<TextColumn> = (table.columns.iter().enumerate())
@@ -128,7 +140,7 @@ fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<
         let cells =
             index.checked_sub(1).into_iter().flat_map(|row| table.columns.iter().zip(&rows[row]));
         let sentences = cells.filter(|(column, _)| EXPLANATIONS.contains(&column.key));
-        let text = Vec::from_iter(sentences.map(|(_, cell)| format_cell(cell))).join(" ");
+        let text = Vec::from_iter(sentences.map(|(_, cell)| cell.to_string())).join(" ");
         if !text.is_empty() {
             screen.styled_paragraph(out, Style::Dim, &INDENT.repeat(3), &text)?;
         }
@@ -155,7 +167,7 @@ struct TextColumn {
 impl TextColumn {
     fn new<'a>(key: &str, heading: &str, cells: impl Iterator<Item = &'a Cell> + Clone) -> Self {
         let texts: Vec<_> =
-            [heading.to_owned()].into_iter().chain(cells.clone().map(format_cell)).collect();
+            [heading.to_owned()].into_iter().chain(cells.clone().map(Cell::to_string)).collect();
         let is_stack = cells.clone().any(|cell| matches!(cell, Cell::Stack(_)));
         Self {
             width: texts.iter().map(|text| text.width()).max().unwrap_or(0),
@@ -191,22 +203,6 @@ fn squeeze(columns: &mut [TextColumn], width: usize) {
             columns.iter_mut().filter(|column| !column.numeric && column.width > NARROWEST_NAME);
         let Some(widest) = names.max_by_key(|column| column.width) else { break };
         widest.width -= 1;
-    }
-}
-
-fn format_cell(cell: &Cell) -> String {
-    match cell {
-        Cell::Missing => "-".into(),
-        Cell::Text(text) => printable(text).into_owned(),
-        Cell::Stack(names) => {
-            names.iter().rev().map(|name| printable(name)).collect::<Vec<_>>().join(" < ")
-        }
-        Cell::Share(share) => percent(*share),
-        Cell::Count(count) => grouped(*count),
-        Cell::Id(id) => id.to_string(),
-        Cell::Nanoseconds(ns) => duration(*ns),
-        Cell::Bytes(bytes) => size(*bytes),
-        Cell::Flag(flag) => if *flag { "yes" } else { "no" }.into(),
     }
 }
 

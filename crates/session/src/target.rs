@@ -87,6 +87,7 @@ impl Target {
             host: system::host_name(),
             kernel: system::kernel_release(),
             cpu: procfs.cpu_info("model name").unwrap_or_default(),
+            features: procfs.cpu_features(),
             started_unix_ns: Some(system::unix_ns() + delay_ns),
             ..Session::default()
         }

@@ -1,5 +1,6 @@
-//! The data for histograms and scatter plots, as tables and as files.
+//! The data for histograms and scatter plots, as tables, charts and files.
 
+use coreglass_model::page::{Axis, Chart, Marks};
 use coreglass_model::table::{Cell, Column, Table};
 use foldhash::HashSet;
 
@@ -10,6 +11,9 @@ const TABLE_BINS: u64 = 20;
 const FILE_BINS: u64 = 100;
 /// A table has about this many points of a call at most.
 const TABLE_POINTS: usize = 10_000;
+const CHARTED_CALLS: usize = 8;
+const CHART_BINS: u64 = 40;
+const CHART_POINTS: usize = 1000;
 const LONGEST_FILE_STEM: usize = 200;
 
 /// Pairs of numbers, for a file.
@@ -118,6 +122,35 @@ impl Crossed<'_, '_> {
             rows,
             ..Table::default()
         }
+    }
+
+    /// A histogram and a scatter plot for each of the calls that took longest.
+    pub(crate) fn charts(&self) -> Vec<Chart> {
+        let timed = self.shown().into_iter().filter(|(_, stats)| stats.points.len() > 1);
+        let charts = timed.take(CHARTED_CALLS).flat_map(|(call, stats)| {
+            let (limit_ns, points) = (cut_at(stats, 99), points(stats));
+            let usual = Vec::from_iter(points.iter().map(|it| it.1).filter(|&ns| ns <= limit_ns));
+            let (width, bins) = bins(&usual, CHART_BINS);
+            let bar =
+                |(from, count): (u64, u64)| ([(from, 0), (from.saturating_add(width), count)], 1.0);
+            let groups = points.chunks(points.len().div_ceil(CHART_POINTS));
+            let longest = groups.filter_map(|group| group.iter().copied().max_by_key(|it| it.1));
+            [
+                Chart {
+                    title: format!("Lengths of {}", self.name(call)),
+                    method: "the fastest 99% of its runs".into(),
+                    axes: [Axis::Nanoseconds("length"), Axis::Count("calls")],
+                    marks: Marks::Boxes(bins.into_iter().map(bar).collect()),
+                },
+                Chart {
+                    title: format!("Runs of {}", self.name(call)),
+                    method: "beyond 1,000 runs, the longest stands for its neighbours".into(),
+                    axes: [Axis::Nanoseconds("ended at"), Axis::Nanoseconds("length")],
+                    marks: Marks::Points(longest.collect()),
+                },
+            ]
+        });
+        charts.collect()
     }
 
     /// For each call, a histogram and a scatter plot of all its runs and of the fastest 99 and 95%.

@@ -1,5 +1,7 @@
 //! How often each instruction ran, and what follows from that alone.
 
+use std::collections::BTreeMap;
+
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::flow::{Block, Exit, Runs, Tallies};
 use foldhash::HashMap;
@@ -7,6 +9,7 @@ use foldhash::HashMap;
 use super::places::{Name, Part};
 use crate::Selection;
 use crate::catalog::Address;
+use crate::hot_code::{ROUTINES, Routine, Spot};
 
 /// Blocks, and how often threads ran them.
 #[derive(Default)]
@@ -33,18 +36,72 @@ impl Executed {
         selection: &Selection,
         mut visit: impl FnMut(Address, &Instruction, &[(u32, Runs)]),
     ) {
-        for (&(block, whole), runs) in &self.runs {
-            let Block { module, address, arch, ref code, .. } = self.blocks[block as usize];
-            for instruction in coreglass_isa::decode_all(arch, code, address) {
-                let at = Address { module, offset: instruction.address };
+        self.for_each_in(
+            selection,
+            |_| true,
+            |_, at, instruction, runs| visit(at, instruction, runs),
+        );
+    }
+
+    fn for_each_in(
+        &self,
+        selection: &Selection,
+        wanted: impl Fn(&Block) -> bool,
+        mut visit: impl FnMut(&Block, Address, &Instruction, &[(u32, Runs)]),
+    ) {
+        let all =
+            self.runs.iter().map(|(&(id, whole), runs)| (&self.blocks[id as usize], whole, runs));
+        for (block, whole, runs) in all.filter(|(block, ..)| wanted(block)) {
+            for instruction in coreglass_isa::decode_all(block.arch, &block.code, block.address) {
+                let at = Address { module: block.module, offset: instruction.address };
                 if whole
                     || selection.functions.is_none()
                     || selection.has_stack(&selection.frames.at(at))
                 {
-                    visit(at, &instruction, runs);
+                    visit(block, at, &instruction, runs);
                 }
             }
         }
+    }
+
+    /// The functions that ran most instructions, the first first.
+    pub fn hot_code(&self, selection: &Selection) -> Vec<Routine> {
+        let owner = |at: Address| {
+            let page = at.offset & !0xfff;
+            Address { offset: selection.catalog.function(at).map_or(page, |it| it.start), ..at }
+        };
+        let mut sums: BTreeMap<Address, f64> = BTreeMap::new();
+        for (at, count) in self.places(selection) {
+            *sums.entry(owner(at)).or_default() += count as f64;
+        }
+        let whole: f64 = sums.values().sum();
+        let mut hottest = Vec::from_iter(sums);
+        hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
+        hottest.truncate(ROUTINES);
+        let rank = |block: &Block| {
+            let start = owner(Address { module: block.module, offset: block.address });
+            hottest.iter().position(|it| it.0 == start)
+        };
+        let mut spots: BTreeMap<(Option<usize>, u32), BTreeMap<u64, Spot>> = BTreeMap::new();
+        self.for_each_in(
+            selection,
+            |block| rank(block).is_some(),
+            |block, at, &instruction, runs| {
+                let new = || Spot::new(block.arch, &block.code, block.address, instruction);
+                let spot = spots
+                    .entry((rank(block), at.module))
+                    .or_default()
+                    .entry(at.offset)
+                    .or_insert_with(new);
+                let runs = spot.runs.unwrap_or(0).saturating_add(times(runs));
+                (spot.runs, spot.share) = (Some(runs), runs as f64 / whole.max(1.0));
+            },
+        );
+        let routine = |((_, module), spots): (_, BTreeMap<_, _>)| Routine {
+            module,
+            spots: spots.into_values().collect(),
+        };
+        spots.into_iter().map(routine).collect()
     }
 
     /// How many selected instructions ran where. Without a filter it goes by whole blocks.

@@ -13,9 +13,11 @@ mod last_calls;
 mod places;
 mod report;
 mod slices;
+mod summary;
 mod timeline;
 mod totals;
 mod tree;
+mod vectors;
 
 pub use report::{FlowError, Traced};
 pub use slices::{Clock, SliceLimits};

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::rc::Rc;
 
 use coreglass_model::event::{Kept, Tracing};
 use coreglass_model::flow::Flow;
-use coreglass_model::table::{FoldedStack, Report, Table};
+use coreglass_model::stacks::{Frame, Stack};
+use coreglass_model::table::{Report, Table};
 use coreglass_model::units::{counted, grouped};
 use foldhash::HashMap;
 
@@ -19,14 +21,11 @@ use super::totals::Totals;
 use super::tree::Tree;
 use crate::catalog::Address;
 use crate::guest::Schedule;
+use crate::hot_code::Routine;
 use crate::mix::Grouping;
 use crate::views::functions::{self, Cost, RowKey};
-use crate::views::summary::{TOP_CLASSES, TOP_FUNCTIONS};
-use crate::views::{callers, mix, summary};
-use crate::{FunctionKey, InterruptKey, MemoryKey, Selection, Unanswerable, View};
-
-const TOP_FRAMES: usize = 8;
-const TOP_CONTEXTS: usize = 6;
+use crate::views::{callers, mix};
+use crate::{FunctionKey, MemoryKey, Selection, Unanswerable, View};
 
 /// Why a question about a trace has no answer.
 #[derive(Debug, thiserror::Error)]
@@ -56,11 +55,15 @@ pub struct Traced<'s, 'a, F> {
     /// Selected instructions, by where they are. It is empty if they were not counted.
     places: Vec<(Address, u64)>,
     pub(super) notes: Vec<String>,
+    /// What was last counted without totals, as several views need just that.
+    counted: Option<Rc<Counted<'a>>>,
 }
+
+type Counted<'a> = (Executed, Inclusive<'a>);
 
 /// Each row's instructions with all that it calls, and each function's calls.
 #[derive(Default)]
-struct Inclusive<'a> {
+pub(super) struct Inclusive<'a> {
     totals: Option<HashMap<RowKey<'a>, u64>>,
     calls: Option<HashMap<Name<'a>, u64>>,
 }
@@ -75,11 +78,12 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             findings: Findings::default(),
             places: Vec::new(),
             notes: Vec::new(),
+            counted: None,
         }
     }
 
     /// Answers the question.
-    pub fn report(mut self, view: View) -> Result<Report, FlowError> {
+    pub fn report(&mut self, view: View) -> Result<Report, FlowError> {
         let is_guest = self.selection.profile.is_guest();
         let tables = match view {
             View::Memory(_) if is_guest && !self.selection.profile.memory.is_recorded() => {
@@ -110,12 +114,12 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             View::Summary => self.summary()?,
             View::Functions(key) => {
                 let (executed, inclusive) =
-                    self.measure((key != FunctionKey::Thread).then_some(key))?;
-                vec![self.functions(&executed, &inclusive, key)]
+                    &*self.measure((key != FunctionKey::Thread).then_some(key))?;
+                vec![self.functions(executed, inclusive, key)]
             }
             View::Mix(grouping) => {
-                let (executed, _) = self.measure(None)?;
-                vec![self.mix(&executed, grouping)]
+                let (executed, _) = &*self.measure(None)?;
+                vec![self.mix(executed, grouping)]
             }
             View::Calls => vec![self.calls()?],
             View::Callers => vec![self.callers()?],
@@ -146,23 +150,37 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             method: (selection.profile.schedule.as_ref())
                 .map_or_else(|| caveats::method(&self.tracing), Schedule::method),
             warnings: [selection.data_warnings(view), self.warnings()].concat(),
-            failures: selection.missed_deadlines(),
+            failures: selection.missed_deadlines().into_iter().map(|it| it.claim).collect(),
             totals,
             tables,
         })
     }
 
-    /// Visits each distinct stack, with its instructions. Gives the warnings.
-    pub fn folded(
-        mut self,
-        mut write: impl FnMut(FoldedStack) -> io::Result<()>,
+    /// Visits each distinct stack in alphabetical order, with its instructions. Gives the warnings.
+    pub(crate) fn stacks(
+        &mut self,
+        visit: &mut dyn FnMut(Stack<'_, 'a>) -> io::Result<()>,
     ) -> Result<Vec<String>, FlowError> {
         self.with_tree("a stack", |tree| {
-            tree.for_each(|names, count| {
-                write(FoldedStack { frames: names.iter().map(|&(name, _)| name).collect(), count })
+            tree.for_each(|names, weight| {
+                let frame = |&(name, module): &Name<'a>| Frame { name, module, ..Frame::default() };
+                let frames = Vec::from_iter(names[1..].iter().rev().map(frame));
+                visit(Stack { thread: names[0].0, frames: &frames, samples: None, weight })
             })
         })?;
         Ok(self.warnings())
+    }
+
+    pub(crate) fn hot_code(&mut self) -> Result<Vec<Routine>, FlowError> {
+        Ok(self.measure(None)?.0.hot_code(self.selection))
+    }
+
+    /// Each function's own cost and calls, which takes no replay unless a filter does.
+    pub(crate) fn own_costs(&mut self) -> Result<Table, FlowError> {
+        // Where an emulator has told of calls, no instruction marks a function's start.
+        let is_told = self.selection.profile.schedule.as_ref().is_some_and(Schedule::is_told);
+        let (executed, inclusive) = &*self.measure(is_told.then_some(FunctionKey::Function))?;
+        Ok(self.functions(executed, inclusive, FunctionKey::Function))
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
@@ -254,10 +272,13 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
     }
 
     /// Counts instructions, and with a `key` also each of its rows' totals.
-    fn measure(
+    pub(super) fn measure(
         &mut self,
         key: Option<FunctionKey>,
-    ) -> Result<(Executed, Inclusive<'a>), FlowError> {
+    ) -> Result<Rc<Counted<'a>>, FlowError> {
+        if let Some(counted) = self.counted.clone().filter(|_| key.is_none()) {
+            return Ok(counted);
+        }
         let (mut executed, mut inclusive) = (Executed::default(), Inclusive::default());
         if self.has_window() {
             self.need_flow("a window of time")?;
@@ -296,7 +317,9 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             }
         }
         self.places = executed.places(self.selection);
-        Ok((executed, inclusive))
+        let counted = Rc::new((executed, inclusive));
+        self.counted = self.counted.take().or(key.is_none().then(|| counted.clone()));
+        Ok(counted)
     }
 
     fn functions(&self, executed: &Executed, inclusive: &Inclusive<'a>, key: FunctionKey) -> Table {
@@ -325,7 +348,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         functions::exact_table(selection, key, costs, inclusive.totals.is_some(), calls)
     }
 
-    fn mix(&self, executed: &Executed, grouping: Grouping) -> Table {
+    pub(super) fn mix(&self, executed: &Executed, grouping: Grouping) -> Table {
         let mut groups: BTreeMap<&str, u64> = BTreeMap::new();
         executed.for_each(self.selection, |_, instruction, runs| {
             let count = groups.entry(grouping.of(instruction)).or_default();
@@ -392,46 +415,15 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         })
     }
 
-    fn last_calls_of(&mut self, wanted: &dyn Fn(u32) -> bool) -> Result<Vec<Table>, FlowError> {
+    pub(super) fn last_calls_of(
+        &mut self,
+        wanted: &dyn Fn(u32) -> bool,
+    ) -> Result<Vec<Table>, FlowError> {
         let slow = self.selection.profile.endings.iter().find(|ending| ending.after_slow_call);
         let (timed, slow) = (self.tracing.timed, slow.map(|ending| ending.thread));
         let (parts, _) =
             self.follow(wanted, || LastCalls::new(timed, slow), |last, _| last.tables)?;
         let by_thread: BTreeMap<_, _> = parts.into_iter().flatten().collect();
         Ok(by_thread.into_values().flatten().collect())
-    }
-
-    fn summary(&mut self) -> Result<Vec<Table>, FlowError> {
-        let Selection { profile, catalog, .. } = self.selection;
-        let endings: Vec<_> = profile
-            .endings
-            .iter()
-            .filter(|ending| self.selection.has_thread(ending.thread))
-            .collect();
-        let finding = |ending: &&coreglass_model::event::Ending| {
-            let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
-            format!("{} ({tid}) {}", catalog.thread_name(ending.thread), ending.what)
-        };
-        let findings = endings.iter().map(finding).chain(self.selection.guest_findings()).collect();
-        let of_guest = [self.selection.tasks(), self.selection.interrupts(InterruptKey::Handler)];
-        let mut tables = Vec::from_iter(
-            of_guest.into_iter().flatten().map(|table| summary::top(table, TOP_CONTEXTS)),
-        );
-        if tables.first().is_some_and(|tasks| tasks.rows.len() == 1) {
-            tables.remove(0);
-        }
-        if let Some(last) = endings.last().filter(|_| self.tracing.kept() != Kept::Counts) {
-            let last = self.last_calls_of(&|thread| thread == last.thread)?;
-            tables.extend(last.into_iter().map(|table| summary::top(table, TOP_FRAMES)));
-        }
-        // Where an emulator has told of calls, no instruction marks a function's start.
-        let is_told = profile.schedule.as_ref().is_some_and(Schedule::is_told);
-        let (executed, inclusive) = self.measure(is_told.then_some(FunctionKey::Function))?;
-        tables.push(summary::top(
-            self.functions(&executed, &inclusive, FunctionKey::Function),
-            TOP_FUNCTIONS,
-        ));
-        tables.push(summary::top(self.mix(&executed, Grouping::Class), TOP_CLASSES));
-        Ok(summary::assemble(self.selection, findings, tables)?)
     }
 }

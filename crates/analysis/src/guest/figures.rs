@@ -82,6 +82,10 @@ pub struct Figures {
     /// By context and block.
     pub runs: HashMap<(u32, u32), Runs>,
     pub gaps: HashMap<(u32, Gap), u64>,
+    /// By task and handler, the time for which the handler kept the task from its job.
+    pub stolen_ps: HashMap<(u32, u32), u64>,
+    /// By CPU, the task that it ran last.
+    tasks: HashMap<u32, u32>,
     /// By block, since the last pause.
     times: Vec<u64>,
     touched: Vec<u32>,
@@ -178,11 +182,16 @@ impl Watcher for Figures {
         self.masks.pause(now);
     }
 
-    fn occupied(&mut self, _: u32, context: u32, time_ps: Range<u64>) {
+    fn occupied(&mut self, cpu: u32, context: u32, time_ps: Range<u64>) {
         let within =
             length(&(time_ps.start.max(self.window_ps.start)..time_ps.end.min(self.window_ps.end)));
         if within > 0 {
             self.turns_ps.add(within);
+        }
+        let task = self.tasks.get(&cpu).copied().unwrap_or(NOBODY);
+        if context != task && context != NOBODY && self.usage(task).released_ps.is_some() {
+            let stolen_ps = self.stolen_ps.entry((task, context)).or_default();
+            *stolen_ps = stolen_ps.saturating_add(within);
         }
         let usage = self.usage(context);
         (usage.time_ps, usage.left_ps) = (usage.time_ps.saturating_add(within), time_ps.end);
@@ -191,6 +200,7 @@ impl Watcher for Figures {
 
     fn scheduled(&mut self, now: Now, before: u32, episode: Option<Episode>) {
         let mut cause_ps = episode.map_or(now.time_ps, |episode| episode.start_ps);
+        self.tasks.insert(now.cpu, now.context);
         if before != now.context {
             let is_counted = self.window_ps.contains(&now.time_ps);
             let usage = self.usage(now.context);

@@ -7,6 +7,7 @@ mod blocks;
 mod context;
 mod data;
 mod figures;
+mod findings;
 mod lore;
 mod machine;
 mod masks;
@@ -91,6 +92,11 @@ impl Schedule {
             Setting { catalog, guest, instruction_ps: *instruction_ps, max_nesting: *max_nesting };
         Machine::pass(setting, &mut self.blocks.clone(), &mut self.lore.clone(), watcher, events)
             .map(drop)
+    }
+
+    /// Whether its time owes nothing to the host's clock.
+    pub fn repeats(&self) -> bool {
+        !self.outcome.sleeps_are_told || self.is_told()
     }
 
     pub fn is_told(&self) -> bool {

@@ -54,7 +54,7 @@ pub fn of(
         delegates.entry(function(identity.namesake)).or_default().push(function(identity.delegate));
     }
     let mut seen: HashMap<String, u32> = HashMap::default();
-    let name = |identity: &Identity| {
+    let mut name = |identity: &Identity| {
         if identity.is_handler {
             return handler_name(catalog, blocks, identity.entry);
         }
@@ -70,5 +70,10 @@ pub fn of(
         *count += 1;
         if *count == 1 { name } else { format!("{name} #{count}") }
     };
-    ["[idle]".into()].into_iter().chain(identities.iter().skip(1).map(name)).collect()
+    // CPUs race to start, which must not decide their first tasks' numbers.
+    let mut order = Vec::from_iter(1..identities.len());
+    order.sort_by_key(|&at| if identities[at].is_first { identities[at].cpu } else { u32::MAX });
+    let mut names = vec![String::from("[idle]"); identities.len().max(1)];
+    order.into_iter().for_each(|at| names[at] = name(&identities[at]));
+    names
 }

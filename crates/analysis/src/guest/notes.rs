@@ -1,16 +1,11 @@
-//! What reports on a guest say in words: the method, the warnings and the findings.
+//! What reports on a guest say in words: the method and the warnings.
 
 use coreglass_model::event::GuestKind;
 use coreglass_model::units::{counted, duration, grouped};
 
-use super::figures::length;
 use super::machine::{Limit, MAX_CONTEXTS};
-use super::names::function_name;
 use super::{GuestOptions, Schedule, is_named};
-use crate::Selection;
 
-/// The longest span with interrupts masked is pointed out from this many instructions.
-const NOTABLY_MASKED: u64 = 1000;
 /// So few instructions before the guest's own are not worth a word.
 const RESET_STUB: u64 = 100;
 
@@ -99,57 +94,5 @@ impl Schedule {
             )
         });
         [limit, doubts, bare, omissions, boot].into_iter().flatten().chain(unknown).collect()
-    }
-}
-
-impl Selection<'_> {
-    /// A sentence for each task that has missed its deadline.
-    pub(crate) fn missed_deadlines(&self) -> Vec<String> {
-        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
-        let missed = |task: u32| {
-            let usage =
-                schedule.figures.usages.get(task as usize).filter(|usage| usage.misses > 0)?;
-            let worst = usage.responses.longest_ps.as_ref()?;
-            Some(format!(
-                "{} missed its deadline of {} in {} of {}; the worst took {}, from {}",
-                schedule.names[task as usize],
-                duration(usage.deadline_ps? / 1000),
-                grouped(usage.misses),
-                counted(usage.responses.count, "response"),
-                duration(length(worst) / 1000),
-                duration(worst.start / 1000)
-            ))
-        };
-        schedule.tasks().filter(|&task| self.has_thread(task)).filter_map(missed).collect()
-    }
-
-    pub(crate) fn guest_findings(&self) -> Vec<String> {
-        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
-        // Boot code runs masked as a matter of course.
-        let is_boot = |context: u32| {
-            schedule.outcome.identities[context as usize].is_first && schedule.tasks().count() > 1
-        };
-        let spans = schedule
-            .figures
-            .masks
-            .spans
-            .iter()
-            .filter(|((context, _), _)| self.has_thread(*context) && !is_boot(*context));
-        let longest = spans
-            .filter_map(|(&(_, block), it)| {
-                it.longest_ps.as_ref().map(|it| (length(it), it.start, block))
-            })
-            .max();
-        let masked = longest
-            .filter(|&(ps, ..)| ps / schedule.instruction_ps >= NOTABLY_MASKED)
-            .map(|(ps, start_ps, block)| {
-                format!(
-                    "{} kept interrupts masked for {}, from {}; see --view interrupts --by masked",
-                    function_name(self.catalog, &schedule.blocks, block),
-                    duration(ps / 1000),
-                    duration(start_ps / 1000)
-                )
-            });
-        self.missed_deadlines().into_iter().chain(masked).collect()
     }
 }

@@ -42,7 +42,7 @@ fn length_cells(lengths: &Lengths) -> [Cell; 4] {
 }
 
 impl Schedule {
-    fn whole_ps(&self) -> f64 {
+    pub(super) fn whole_ps(&self) -> f64 {
         self.figures.usages.iter().map(|usage| usage.time_ps as f64).sum()
     }
 

@@ -3,6 +3,7 @@
 mod entries;
 mod objects;
 pub(crate) mod sharing;
+pub(crate) mod touches;
 pub(crate) mod working_set;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,8 @@ use coreglass_model::event::{
 pub(crate) use entries::{Cost, Entry, Evidence};
 use foldhash::HashMap;
 pub(crate) use objects::ObjectName;
+
+use touches::Touch;
 
 use crate::catalog::Address;
 use crate::profile::SampleKey;
@@ -68,6 +71,7 @@ pub(crate) struct Memory {
     pub sources: BTreeSet<u32>,
     pub sampled: HashMap<AccessKey, AccessTally>,
     pub listed: Vec<Sample>,
+    pub touches: Option<touches::Touches>,
     pub lines: sharing::Lines,
     pub caches: Option<Caches>,
     /// By instruction, or for [`Extra::Pages`] by page.
@@ -132,6 +136,19 @@ impl Memory {
         tally.weight += weight(sample, access);
         tally.timed += u64::from(access.latency_cycles.is_some());
         tally.latency_cycles += u64::from(access.latency_cycles.unwrap_or(0));
+        if let Some((touches, address)) = self.touches.as_mut().zip(access.address)
+            && key.origin != AddressOrigin::ObjectOnly
+        {
+            let Sample { time_ns, thread, .. } = *sample;
+            touches.add(Touch {
+                time_ns,
+                address,
+                object: key.object,
+                thread,
+                sample: Some(key.sample),
+                count: 1,
+            });
+        }
         match self.extra {
             Extra::Lines => self.lines.add(sample, access, pid),
             Extra::Samples if access.origin() != AddressOrigin::NoAccess => {
@@ -143,6 +160,19 @@ impl Memory {
 
     pub fn add_simulated(&mut self, simulated: &Simulated) {
         let Simulated { thread, by_instruction, by_page, .. } = simulated;
+        if let Some(touches) = &mut self.touches {
+            for &Served { address, object, ref counts, .. } in by_page {
+                let count = counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));
+                touches.add(Touch {
+                    time_ns: simulated.time_ns,
+                    address,
+                    object,
+                    thread: *thread,
+                    sample: None,
+                    count,
+                });
+            }
+        }
         let rows = if self.extra == Extra::Pages { by_page } else { by_instruction };
         for &Served { module, address, object, reads, writes, ref counts } in rows {
             let key = (*thread, Address { module, offset: address }, object, reads, writes);

@@ -33,8 +33,8 @@ pub enum Measure {
 /// Whom a part of a sample is blamed on.
 enum Culprit {
     Listed(usize),
-    /// A call, return or computed jump whose own address is unknown.
-    Elsewhere(Flow),
+    /// A call, return or computed jump whose own address is unknown, and where it led.
+    Elsewhere(Flow, usize),
 }
 
 impl Listing {
@@ -43,10 +43,19 @@ impl Listing {
     pub fn blame_time(&self, hits: &[Hit], mut credit: impl FnMut(&Instruction, f64)) -> f64 {
         self.blame(hits, |culprit, weight| match culprit {
             Culprit::Listed(index) => credit(&self.instructions[index], weight),
-            Culprit::Elsewhere(flow) => coreglass_isa::typical(self.arch, flow)
+            Culprit::Elsewhere(flow, _) => coreglass_isa::typical(self.arch, flow)
                 .iter()
                 .for_each(|typical| credit(typical, weight)),
         })
+    }
+
+    /// The time that each instruction held. What belongs to an unknown one stays where it fell.
+    pub(super) fn time_by_instruction(&self, hits: &[Hit]) -> Vec<f64> {
+        let mut times = vec![0.0; self.instructions.len()];
+        self.blame(hits, |(Culprit::Listed(index) | Culprit::Elsewhere(_, index)), weight| {
+            times[index] += weight;
+        });
+        times
     }
 
     /// Passes on each instruction with a number in proportion to how often it ran.
@@ -88,10 +97,10 @@ impl Listing {
             if hit.exact || self.instructions[hit.index].repeats {
                 blame(Culprit::Listed(hit.index), hit.samples);
             } else if follows_call && total < 1.0 {
-                blame(Culprit::Elsewhere(Flow::Return), hit.samples);
+                blame(Culprit::Elsewhere(Flow::Return, hit.index), hit.samples);
             } else if total < 1e-9 {
                 let flow = if hit.index == 0 { Flow::Call(None) } else { Flow::Jump(None) };
-                blame(Culprit::Elsewhere(flow), hit.samples);
+                blame(Culprit::Elsewhere(flow, hit.index), hit.samples);
             } else {
                 if candidates.len() + usize::from(follows_call || hit.index == 0) > 1 {
                     ambiguous += hit.samples;

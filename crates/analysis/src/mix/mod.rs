@@ -16,6 +16,7 @@ pub(crate) use listing::Listings;
 
 use crate::Selection;
 use crate::catalog::Address;
+use crate::hot_code::{ROUTINES, Routine, Spot};
 use crate::profile::{SampleKey, Tally};
 use crate::selection::describe_sources;
 
@@ -146,6 +147,24 @@ impl Selection<'_> {
             groups,
             method: format!("two estimates. Instructions: {count_method}. Time: {time_method}"),
         }
+    }
+
+    /// The functions with most samples, the first first.
+    pub(crate) fn hot_code(&self) -> Vec<Routine> {
+        let Placed { listings, unit, .. } = self.place(&self.samples);
+        let mut listings = Vec::from_iter(listings);
+        let samples = |hits: &[Hit]| hits.iter().map(|hit| hit.samples).sum::<f64>();
+        listings.sort_by(|(_, (_, a)), (_, (_, b))| samples(b).total_cmp(&samples(a)));
+        let routine = |(start, (listing, hits)): (Address, (Rc<Listing>, Vec<Hit>))| {
+            let code = self.catalog.code(start)?;
+            let spot = |(&instruction, time): (&Instruction, f64)| Spot {
+                share: time * unit / self.total.weight,
+                ..Spot::new(listing.arch, &code.bytes, code.start, instruction)
+            };
+            let timed = listing.instructions.iter().zip(listing.time_by_instruction(&hits));
+            Some(Routine { module: start.module, spots: timed.map(spot).collect() })
+        };
+        listings.into_iter().filter_map(routine).take(ROUTINES).collect()
     }
 
     fn place(&self, samples: &[(SampleKey, Tally)]) -> Placed {

@@ -20,7 +20,7 @@ pub(super) fn table(selection: &Selection) -> Table {
         };
         *callers.entry(caller).or_default() += tally;
     });
-    let unit = format!("share of the function's {}", selection.measured());
+    let unit = format!("share of the function's {}", selection.weight().name());
     finish(selection, callers.into_iter().collect(), unit, "samples")
 }
 

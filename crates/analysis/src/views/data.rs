@@ -7,6 +7,7 @@ use super::{
     MemoryKey, SharingKey, Unanswerable, View, WorkingSetKey, memory, sharing, working_set,
 };
 use crate::Selection;
+use crate::findings::Finding;
 use crate::memory::Evidence;
 
 const TOP_OBJECTS: usize = 6;
@@ -56,7 +57,7 @@ impl Selection<'_> {
         })
     }
 
-    pub(crate) fn data_findings(&self) -> Vec<String> {
+    pub(crate) fn data_findings(&self) -> Vec<Finding> {
         [sharing::findings(self), memory::findings(self)].concat()
     }
 

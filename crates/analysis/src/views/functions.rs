@@ -93,7 +93,7 @@ pub(super) fn table(selection: &Selection, key: FunctionKey) -> Table {
     });
     let figures = Figures {
         whole: selection.total.weight,
-        unit: format!("share of {}", selection.measured()),
+        unit: format!("share of {}", selection.weight().name()),
         has_totals: true,
         columns: &[Column::detail("samples")],
     };

@@ -34,7 +34,7 @@ pub(super) fn table(selection: &Selection, grouping: Grouping) -> Table {
         },
         unit: format!(
             "share of user instructions, and share of {}",
-            if timed { selection.measured() } else { "time" }
+            if timed { selection.weight().name().into() } else { String::from("time") }
         ),
         columns: vec![
             Column::shown("name", heading(grouping)),

@@ -5,12 +5,13 @@ mod data;
 pub(crate) mod functions;
 mod memory;
 pub(crate) mod mix;
-mod off_cpu;
+pub(crate) mod off_cpu;
 mod sharing;
 pub(crate) mod summary;
 mod working_set;
 
-use coreglass_model::event::Counted;
+use coreglass_model::event::{Counted, Source};
+use coreglass_model::stacks::Weight;
 use coreglass_model::table::{Report, Totals};
 use coreglass_model::units::{counted, duration, grouped};
 pub use functions::FunctionKey;
@@ -185,18 +186,26 @@ impl Selection<'_> {
         facts.join(", ")
     }
 
-    /// What the weights of the selected samples add up to.
-    fn measured(&self) -> &str {
-        self.sources.first().map_or("samples", |source| match source.counted() {
-            Counted::Nanoseconds => "CPU time",
-            Counted::Cycles => "cycles",
-            _ => &source.name,
-        })
+    /// What the weights of its stacks measure.
+    pub fn weight(&self) -> Weight {
+        match self.sources.first() {
+            _ if self.profile.tracing().is_some() => Weight::Instructions,
+            Some(source) => weight_of(source),
+            None => Weight::Events("samples".into()),
+        }
     }
 
     fn measures_time(&self) -> bool {
         self.sources
             .iter()
             .all(|source| matches!(source.counted(), Counted::Nanoseconds | Counted::Cycles))
+    }
+}
+
+pub(crate) fn weight_of(source: &Source) -> Weight {
+    match source.counted() {
+        Counted::Nanoseconds => Weight::Nanoseconds,
+        Counted::Cycles => Weight::Events("cycles".into()),
+        _ => Weight::Events(source.name.clone()),
     }
 }

@@ -21,7 +21,7 @@ pub enum OffCpuKey {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Time {
+pub(crate) struct Time {
     pub blocked_ns: u64,
     pub preempted_ns: u64,
     /// The part of `blocked_ns` whose stack is inferred.
@@ -90,7 +90,7 @@ fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
 }
 
 /// All threads together.
-pub(super) fn total(selection: &Selection) -> Time {
+pub(crate) fn total(selection: &Selection) -> Time {
     let mut total = Time::default();
     parts(selection).iter().for_each(|part| total.add(part.time));
     total

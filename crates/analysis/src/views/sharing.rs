@@ -6,6 +6,7 @@ use coreglass_model::units::{counted, percent};
 
 use super::memory::{accesses, operation};
 use crate::Selection;
+use crate::findings::Finding;
 use crate::memory::Evidence;
 use crate::memory::sharing::{Line, Part};
 
@@ -193,22 +194,31 @@ pub(crate) fn tables(selection: &Selection, key: SharingKey) -> Vec<Table> {
     [sharing.by_line()].into_iter().chain(details).collect()
 }
 
-pub(crate) fn findings(selection: &Selection) -> Vec<String> {
+pub(crate) fn findings(selection: &Selection) -> Vec<Finding> {
     let sharing = Sharing::find(selection);
     let finding = |found: &Contended| {
         let share = Some(found.line.weight() / sharing.whole).filter(|&share| share >= NOTABLE)?;
-        let (kind, remedy) = match found.kind {
-            "true" => ("True", "they use the same bytes, so give each thread its own and merge"),
-            _ => ("False", "they use different bytes, so pad or align those apart"),
+        let (rule, kind, action) = match found.kind {
+            "true" => (
+                "true-sharing",
+                "True",
+                "They use the same bytes, so give each thread its own and merge.",
+            ),
+            _ => (
+                "false-sharing",
+                "False",
+                "They use different bytes, so pad or align those apart; --view sharing shows which.",
+            ),
         };
-        Some(format!(
-            "{kind} sharing ({}): {} fight over a cache line of {} at {}, for {} of the waiting on memory; {remedy}",
+        let claim = format!(
+            "{kind} sharing ({}): {} fight over a cache line of {}, for {} of the waiting on memory",
             found.confidence,
             counted(found.line.threads().len() as u64, "thread"),
             found.name,
-            sharing.source(&found.parts[0]),
             percent(share),
-        ))
+        );
+        let source = Some(selection.frames.at(found.parts[0].place.leaf)[0].source());
+        Some(Finding { rule, claim, source, action: action.into() })
     };
     sharing.lines.iter().take(2).filter_map(finding).collect()
 }

@@ -131,7 +131,7 @@ fn summarise(path: &Path, shown_as: &Path, filter: Filter) -> Result<()> {
     };
     let mut views = report.tables.iter().map(|table| table.view);
     let view = views
-        .find(|view| ["enclave", "memory", "working-set"].contains(view))
+        .find(|view| ["enclave", "memory", "working-set", "tasks"].contains(view))
         .unwrap_or("functions");
     let closing = format!(
         "Wrote {} ({}). Next: coreglass report{argument} --view {view}",

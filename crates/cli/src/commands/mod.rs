@@ -1,10 +1,12 @@
 //! One module for each subcommand: its arguments, and the calls that carry it out.
 
 mod capture;
+pub mod diff;
 pub mod doctor;
 pub mod export;
 pub mod guest;
 pub mod hook;
+pub mod manual;
 pub mod record;
 pub mod report;
 pub mod serve;

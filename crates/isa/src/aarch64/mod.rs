@@ -4,6 +4,7 @@ mod effect;
 pub(crate) mod mnemonics;
 pub(crate) mod system;
 
+use disarm64::format_insn::InsnDisplay;
 use disarm64::{Insn, InsnOpcode};
 use disarm64_defn::{InsnClass, InsnOperandClass, InsnOperandKind, InsnOperandQualifier};
 pub(crate) use effect::effect;
@@ -33,6 +34,12 @@ pub(crate) fn decode(bytes: &[u8], address: u64) -> Option<Instruction> {
         has_memory_operand: memory,
         repeats: false,
     })
+}
+
+pub(crate) fn disassemble(bytes: &[u8], address: u64) -> Option<String> {
+    let opcode = disarm64::decoder::decode(u32::from_le_bytes(*bytes.first_chunk()?))?;
+    let text = opcode.display_at(address).to_string();
+    Some(Vec::from_iter(text.split_whitespace()).join(" "))
 }
 
 pub(crate) fn definition(word: u32) -> Option<&'static Insn> {

@@ -2,6 +2,8 @@
 //!
 //! Registers have their DWARF numbers.
 
+use coreglass_model::event::Arch;
+
 /// A value that comes from a register: its low `bits`, extended, and then shifted left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
@@ -89,6 +91,14 @@ impl Effect {
     /// For an instruction of which nothing is known.
     pub const ANYTHING: Self =
         Self { accesses: [None; 2], changed: u32::MAX, assigns: None, moves: None };
+
+    pub fn of(arch: Arch, bytes: &[u8], address: u64) -> Self {
+        match arch {
+            Arch::Aarch64 => crate::aarch64::effect(bytes, address),
+            Arch::X86_64 => crate::x86::effect(bytes, address),
+            _ => Self::ANYTHING,
+        }
+    }
 
     pub fn changes(&self, register: u8) -> bool {
         self.changed >> register & 1 == 1

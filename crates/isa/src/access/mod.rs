@@ -5,10 +5,12 @@
 //! the register is computed again from the instructions that led up to it.
 
 mod effect;
+mod sweep;
 mod values;
 
 use coreglass_model::event::{AddressOrigin, Arch};
 pub(crate) use effect::{Effect, Expression, Operand, Operation, Term};
+pub use sweep::is_sweep;
 pub use values::State;
 use values::Values;
 
@@ -69,10 +71,7 @@ impl Window<'_> {
     fn effect(&self, index: usize) -> Effect {
         let address = self.instructions[index].address;
         let bytes = &self.bytes[address.wrapping_sub(self.start) as usize..];
-        match self.arch {
-            Arch::Aarch64 => crate::aarch64::effect(bytes, address),
-            _ => crate::x86::effect(bytes, address),
-        }
+        Effect::of(self.arch, bytes, address)
     }
 
     /// The branches to an instruction.

@@ -7,7 +7,9 @@ pub(crate) mod system;
 
 pub(crate) use effect::effect;
 pub use effect::reads_and_writes;
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Formatter, IntelFormatter, Mnemonic, OpKind, Register,
+};
 pub use idioms::frame_pointer_offset;
 pub(crate) use idioms::plt_slot;
 
@@ -43,6 +45,22 @@ pub(crate) fn decode(bitness: u32, bytes: &[u8], address: u64) -> Option<Instruc
         has_memory_operand: memory && !matches!(raw.mnemonic(), Mnemonic::Lea | Mnemonic::Nop),
         repeats: category == Category::String && (raw.has_rep_prefix() || raw.has_repne_prefix()),
     })
+}
+
+pub(crate) fn disassemble(bitness: u32, bytes: &[u8], address: u64) -> String {
+    let (mut formatter, mut text) = (IntelFormatter::new(), String::new());
+    let options = formatter.options_mut();
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_show_branch_size(false);
+    options.set_space_after_operand_separator(true);
+    formatter.format(
+        &Decoder::with_ip(bitness, bytes, address, DecoderOptions::NONE).decode(),
+        &mut text,
+    );
+    text
 }
 
 fn flow(raw: &iced_x86::Instruction) -> Flow {

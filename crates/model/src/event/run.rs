@@ -29,6 +29,9 @@ pub struct Session {
     /// How often the stacks of blocked threads were looked at; 0 if never.
     #[prost(uint64, tag = 8)]
     pub look_interval_ns: u64,
+    /// The CPU's extensions of its instruction set, by the kernel's names; none if unknown.
+    #[prost(string, repeated, tag = 9)]
+    pub features: Vec<String>,
 }
 
 /// How time off the CPU was measured.

@@ -18,6 +18,7 @@ use super::Crossed;
 use super::names::declared;
 use super::stats::Stats;
 use crate::Unanswerable;
+use crate::findings::Finding;
 
 /// With fewer runs, shares say little and there is little to save.
 const MIN_CALLS: u64 = 30;
@@ -201,8 +202,8 @@ impl Crossed<'_, '_> {
         })
     }
 
-    /// Sentences for a summary.
-    pub(crate) fn findings(&self) -> Vec<String> {
+    /// The advice that matters most.
+    pub(crate) fn findings(&self) -> Vec<Finding> {
         let (adviser, least_ns) =
             (Adviser::new(self), self.selection.profile.end_ns / NOTABLE_PART);
         let mut seen = Vec::new();
@@ -211,13 +212,19 @@ impl Crossed<'_, '_> {
             seen.push(advice.subject);
             is_new && advice.saving_ns > least_ns
         });
-        let sentence = |advice: Advice| {
-            let (subject, saving) = (adviser.subject(&advice), duration(advice.saving_ns));
-            format!(
-                "{subject}: {} {} That would save about {saving} on hardware; see --view advice",
-                advice.evidence, advice.action
-            )
+        let finding = |advice: Advice| Finding {
+            rule: "enclave-crossings",
+            claim: format!("{}: {}", adviser.subject(&advice), advice.evidence),
+            source: advice.subject.ok().map(|call| match adviser.declaration(call) {
+                Some(declared) => declared.place.clone(),
+                None => format!("{} {}", call.kind.name(), adviser.name(call)),
+            }),
+            action: format!(
+                "{} That would save about {} on hardware; see --view advice.",
+                advice.action,
+                duration(advice.saving_ns)
+            ),
         };
-        notable.take(FINDINGS).map(sentence).collect()
+        notable.take(FINDINGS).map(finding).collect()
     }
 }

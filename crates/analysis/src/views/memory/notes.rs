@@ -6,14 +6,14 @@ use coreglass_model::units::{percent, size};
 
 use super::{Figures, MemoryKey, accesses};
 use crate::Selection;
+use crate::findings::{Finding, MIN_SAMPLES, NOTABLE, heaviest};
 use crate::memory::{Entry, Evidence};
 
-/// Fewer samples than this support no finding.
-const MIN_SAMPLES: u64 = 50;
-/// A share from which something is worth pointing out.
-const NOTABLE: f64 = 0.3;
 /// With fewer, a share of a half is uncertain by more than ten points.
 const FEW_SAMPLES: u64 = 100;
+/// A mean latency beyond that of the inner caches.
+const SLOW_CYCLES: f64 = 50.0;
+const FREQUENT_MISSES: f64 = 0.05;
 
 pub(super) fn unit(figures: &Figures) -> &'static str {
     match figures.evidence {
@@ -111,29 +111,58 @@ pub(crate) fn warnings(selection: &Selection) -> Vec<String> {
     warnings
 }
 
-pub(crate) fn findings(selection: &Selection) -> Vec<String> {
-    let (_, whole, _) = accesses(selection);
+pub(crate) fn findings(selection: &Selection) -> Vec<Finding> {
+    let (entries, whole, _) = accesses(selection);
     let mut findings = Vec::new();
-    if whole.count < MIN_SAMPLES {
+    if whole.count < MIN_SAMPLES || selection.profile.is_guest() {
         return findings;
     }
+    let name_of = |entry: &Entry| selection.object_name(entry.object, entry.origin).text;
+    let source_by = |weight: &dyn Fn(&Entry) -> f64| {
+        let hottest = heaviest(entries.iter().map(|entry| (entry.instruction, weight(entry))));
+        hottest.map(|at| selection.frames.at(at)[0].source())
+    };
     let objects = super::sums(selection, MemoryKey::Object);
-    let time = objects.columns.iter().position(|column| column.key == "time_share");
-    if let Some((row, time)) = objects.rows.first().zip(time)
-        && let (Cell::Text(name), Cell::Share(share @ NOTABLE..)) = (&row[0], &row[time])
+    // The timer measures time. The others measure the cost of accesses, so those must be slow.
+    let top = objects.rows.first().and_then(|row| {
+        let number = |key| objects.cell(row, key).number();
+        let misses = number("last_level_misses").zip(number("accesses")).map(|(it, all)| it / all);
+        let (share, measure) = match (number("time_share"), number("latency_cycles"), misses) {
+            (Some(share), ..) => (share, "the time".into()),
+            (_, Some(cycles @ SLOW_CYCLES..), _) => {
+                (number("share")?, format!("the latency, at {cycles} cycles a load,"))
+            }
+            (.., Some(rate @ FREQUENT_MISSES..)) => (
+                number("share")?,
+                format!("the simulated cost, with {} missing every cache,", percent(rate)),
+            ),
+            _ => return None,
+        };
+        Some((&row[0], share, measure))
+    });
+    if let Some((Cell::Text(name), share @ NOTABLE.., measure)) = top
         && !name.starts_with("[")
     {
-        findings.push(format!(
-            "{} of the time is on loads and stores of {name}; see --view memory --by line",
-            percent(*share)
-        ));
+        findings.push(Finding {
+            rule: "waits-on-object",
+            claim: format!("{} of {measure} is on loads and stores of {name}", percent(share)),
+            source: source_by(&|entry| if name_of(entry) == *name { entry.cost.weight } else { 0.0 }),
+            action: "Go through it in order, make it smaller, or keep together what is used together; --view memory --by line shows each use.".into(),
+        });
     }
     let [local, remote] = whole.placed.map(|count| count as f64);
     if let share @ NOTABLE.. = remote / (local + remote) {
-        findings.push(format!(
-            "{} of the accesses are to another NUMA node than their thread's; see --view memory --by node",
-            percent(share)
-        ));
+        let far = |entry: &Entry| entry.cost.placed[1] as f64;
+        findings.push(Finding {
+            rule: "remote-pages",
+            claim: format!(
+                "{} of the accesses are to another NUMA node than their thread's, most of all to {}",
+                percent(share),
+                heaviest(entries.iter().map(|entry| (name_of(entry), far(entry)))).unwrap_or_default()
+            ),
+            source: source_by(&far),
+            action: "Let the thread that uses it touch it first, or bind both with numactl; see --view memory --by node.".into(),
+        });
     }
     findings
 }

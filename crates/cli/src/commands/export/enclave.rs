@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments, filter: Filter) -> Result<()> {
     if arguments.to == Format::Plots {
         profile.prepare_for(View::Enclave(EnclaveKey::Scatter));
     }
-    let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
+    let mut input = arguments.open()?;
     let (profile, _) = input.fill(profile)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
     let cannot = || format!("cannot export that of {}", arguments.file.display());

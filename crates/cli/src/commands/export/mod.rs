@@ -1,19 +1,23 @@
 //! `coreglass export`.
 
 mod enclave;
+mod parquet;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use coreglass_analysis::{Clock, Filter, FlowError, Selection, SliceLimits, Timeline};
+use coreglass_analysis::mix::Grouping;
+use coreglass_analysis::{
+    Clock, Filter, FlowError, Profile, Selection, SliceLimits, Timeline, View,
+};
 use coreglass_model::event::Kept;
 use coreglass_model::flow::Moment;
 use coreglass_model::units::{counted, parse_duration};
 use coreglass_perf::export::{Copies, Loaded, perf_data};
 use coreglass_remote::bundle;
-use coreglass_render::{folded, perfetto};
+use coreglass_render::{folded, perfetto, pprof};
 
 use super::DEFAULT_RECORDING;
 use crate::filters::Filters;
@@ -27,6 +31,8 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
+  coreglass export --to pprof -o cpu.pb.gz
+  coreglass export --to parquet -o fleet/$(hostname)
   coreglass export --to lldb -o bundle
   coreglass export --to dot | dot -Tsvg > calls.svg
   coreglass export --to folded | inferno-flamegraph > flame.svg";
@@ -43,6 +49,9 @@ pub struct Arguments {
     /// Where to write [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// For parquet: the host to name, in place of the recording's
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
     #[command(flatten)]
     slices: Slices,
     #[command(flatten)]
@@ -86,6 +95,10 @@ enum ClockName {
 }
 
 impl Slices {
+    fn are_shaped(&self) -> bool {
+        self.limits().clock != Clock::Wall || self.limits().floor != Moment::default()
+    }
+
     fn limits(&self) -> SliceLimits {
         SliceLimits {
             clock: match self.clock {
@@ -107,6 +120,10 @@ enum Format {
     Perfetto,
     /// Stacks with counts of samples or instructions, for flame graph tools and speedscope
     Folded,
+    /// Stacks for go tool pprof
+    Pprof,
+    /// Tables for DuckDB or Spark, in the folder that -o names
+    Parquet,
     /// A trace as a perf.data file with Intel PT, for perf script
     Perf,
     /// A trace as a bundle for LLDB's trace load, in the folder that -o names
@@ -122,13 +139,13 @@ enum Format {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    if arguments.to == Format::Perfetto && arguments.output.is_none() && io::stdout().is_terminal()
-    {
-        return Err(wrong_call("a Perfetto trace is binary; name a file with -o"));
+    let is_binary = matches!(arguments.to, Format::Perfetto | Format::Pprof);
+    if is_binary && arguments.output.is_none() && io::stdout().is_terminal() {
+        return Err(wrong_call("that format is binary; name a file with -o"));
+    } else if arguments.host.is_some() && arguments.to != Format::Parquet {
+        return Err(wrong_call("--host goes with --to parquet"));
     }
-    let mut limits = arguments.slices.limits();
-    let shapes_slices = limits.clock != Clock::Wall || limits.floor != Moment::default();
-    if shapes_slices && arguments.to != Format::Perfetto {
+    if arguments.slices.are_shaped() && arguments.to != Format::Perfetto {
         return Err(wrong_call(
             "--clock, --min-duration and --min-instructions go with --to perfetto",
         ));
@@ -136,36 +153,72 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut filter = arguments.filters.to_filter()?;
     filter.guest.one_track =
         arguments.slices.tracks == Tracks::One && arguments.to == Format::Perfetto;
-    if matches!(arguments.to, Format::Dot | Format::Plots | Format::Edl | Format::SgxPerf) {
-        return enclave::run(arguments, filter);
+    match arguments.to {
+        Format::Dot | Format::Plots | Format::Edl | Format::SgxPerf => {
+            enclave::run(arguments, filter)
+        }
+        Format::Parquet => parquet::run(arguments, filter),
+        Format::Perf | Format::Lldb => export_packets(arguments, filter),
+        Format::Folded | Format::Pprof => export_stacks(arguments, filter),
+        Format::Perfetto => export_timeline(arguments, filter),
     }
-    let mut input = Input::open(&arguments.file, &arguments.filters.elf)?;
-    if matches!(arguments.to, Format::Perf | Format::Lldb) {
-        return export_packets(arguments, input, filter);
+}
+
+impl Arguments {
+    fn open(&self) -> Result<Input> {
+        Input::open(&self.file, &self.filters.elf)
     }
+
+    fn refuse_counts(&self, profile: &Profile) -> Result<()> {
+        if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
+            bail!("cannot export {}: {}", self.file.display(), FlowError::NeedsFlow("an export"));
+        }
+        Ok(())
+    }
+}
+
+/// Not wrapped, so that a closed pipe is still seen to be one.
+fn plain(error: FlowError) -> anyhow::Error {
+    match error {
+        FlowError::Io(error) => error.into(),
+        other => other.into(),
+    }
+}
+
+fn export_stacks(arguments: &Arguments, filter: Filter) -> Result<()> {
+    let mut warnings = Vec::new();
+    arguments.open()?.study(Profile::new(filter), |selection, study| {
+        arguments.refuse_counts(selection.profile())?;
+        destination::write_to(arguments.output.as_deref(), |out| {
+            if arguments.to == Format::Folded {
+                warnings = study.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
+                return Ok(());
+            }
+            let heading = study.report(View::Mix(Grouping::Class)).map_err(plain)?;
+            let mut writer = pprof::Writer::new(out, &selection.weight());
+            warnings = study.stacks(&mut |stack| writer.add(stack)).map_err(plain)?;
+            Ok(writer.finish(&heading, selection.profile().session().started_unix_ns)?)
+        })
+    })?;
+    warnings.iter().for_each(|warning| terminal::say(warning));
+    Ok(())
+}
+
+fn export_timeline(arguments: &Arguments, filter: Filter) -> Result<()> {
+    let (mut input, mut limits) = (arguments.open()?, arguments.slices.limits());
     let (profile, image) = input.profile(filter)?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
     let mut warnings = Vec::new();
     let has_enclaves = selection.crossed().is_ok();
     let floors_calls =
         has_enclaves && limits.clock == Clock::Wall && limits.floor.instructions == 0;
-    if profile.tracing().is_none() && shapes_slices && !floors_calls {
+    if profile.tracing().is_none() && arguments.slices.are_shaped() && !floors_calls {
         bail!("--clock, --min-duration and --min-instructions need a trace, and this has samples");
-    } else if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
-        bail!("cannot export {}: {}", arguments.file.display(), FlowError::NeedsFlow("an export"));
     }
-    // Not wrapped, so that a closed pipe is still seen to be one.
-    let plain = |error| match error {
-        FlowError::Io(error) => anyhow::Error::from(error),
-        other => other.into(),
-    };
+    arguments.refuse_counts(&profile)?;
     destination::write_to(arguments.output.as_deref(), |out| {
-        match (arguments.to, profile.tracing()) {
-            (Format::Folded, Some(tracing)) => {
-                let traced = input.traced(&selection, tracing, &image);
-                warnings = traced.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
-            }
-            (_, Some(tracing)) => {
+        match profile.tracing() {
+            Some(tracing) => {
                 let mut writer = perfetto::Writer::new(out);
                 let turns = selection.write_turns(&mut limits, &mut writer, &mut input)?;
                 let traced = input.traced(&selection, tracing, &image);
@@ -173,11 +226,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 writer.finish()?;
                 warnings = notes.into_iter().chain(turns).collect();
             }
-            (Format::Folded, None) => {
-                warnings = selection.warnings(true);
-                folded::write(&selection.folded(), out)?;
-            }
-            (_, None) => {
+            None => {
                 let mut timeline = Timeline::new(&selection, perfetto::Writer::new(out))
                     .with_enclave_calls(limits.floor.time_ns, limits.most);
                 input.for_each_event(|event| timeline.add(&event))?;
@@ -196,14 +245,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn export_packets(arguments: &Arguments, mut input: Input, filter: Filter) -> Result<()> {
+fn export_packets(arguments: &Arguments, filter: Filter) -> Result<()> {
     let Some(path) = arguments.output.as_deref().filter(|&path| path != "-") else {
         return Err(wrong_call("--to perf and --to lldb need -o"));
     };
     if !filter.functions.is_empty() {
         return Err(wrong_call("--to perf and --to lldb cannot heed --function"));
     }
-    let trace = input.exported(filter)?;
+    let trace = arguments.open()?.exported(filter)?;
     if arguments.to == Format::Lldb {
         destination::write_folder(path, |folder| bundle::export(&trace, folder))?;
     } else {

@@ -1,0 +1,115 @@
+//! Missed deadlines, starved tasks, and long spans with interrupts masked.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::units::{counted, duration, grouped, percent};
+
+use super::Schedule;
+use super::figures::length;
+use super::names::function_name;
+use crate::Selection;
+use crate::findings::{Finding, NOTABLE};
+
+/// The longest span with interrupts masked is pointed out from this many instructions.
+const NOTABLY_MASKED: u64 = 1000;
+/// What a task loses must be this much of the whole run, as one that hardly runs may lose much.
+const NOTABLY_STOLEN: f64 = 0.05;
+
+impl Selection<'_> {
+    fn source_of(&self, schedule: &Schedule, block: u32) -> Option<String> {
+        self.frames.at(schedule.blocks.get(block).place()).last().map(|frame| frame.source())
+    }
+
+    pub(crate) fn missed_deadlines(&self) -> Vec<Finding> {
+        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
+        let missed = |task: u32| {
+            let usage =
+                schedule.figures.usages.get(task as usize).filter(|usage| usage.misses > 0)?;
+            let worst = usage.responses.longest_ps.as_ref()?;
+            Some(Finding {
+                rule: "missed-deadline",
+                claim: format!(
+                    "{} missed its deadline of {} in {} of {}; the worst took {}, from {}",
+                    schedule.names[task as usize],
+                    duration(usage.deadline_ps? / 1000),
+                    grouped(usage.misses),
+                    counted(usage.responses.count, "response"),
+                    duration(length(worst) / 1000),
+                    duration(worst.start / 1000)
+                ),
+                source: self
+                    .source_of(schedule, schedule.outcome.identities[task as usize].namesake),
+                action: "export --to perfetto marks that response, and shows what ran during it."
+                    .into(),
+            })
+        };
+        schedule.tasks().filter(|&task| self.has_thread(task)).filter_map(missed).collect()
+    }
+
+    fn starved_task(&self, schedule: &Schedule) -> Option<Finding> {
+        // A handler has a context for each level at which it nests.
+        let mut stolen: BTreeMap<(u32, &str), (f64, u32)> = BTreeMap::new();
+        for (&(task, handler), &ps) in &schedule.figures.stolen_ps {
+            let entry = schedule.outcome.identities.get(handler as usize)?.entry;
+            let sum =
+                stolen.entry((task, &schedule.names[handler as usize])).or_insert((0.0, entry));
+            *sum = (sum.0 + ps as f64, sum.1.min(entry));
+        }
+        let starves = |&(&(task, _), &(ps, _)): &(&(u32, &str), &(f64, u32))| {
+            let own_ps = schedule.figures.usages[task as usize].time_ps as f64;
+            self.has_thread(task)
+                && !schedule.names[task as usize].to_lowercase().contains("idle")
+                && ps > NOTABLE * (ps + own_ps)
+                && ps >= NOTABLY_STOLEN * schedule.whole_ps()
+        };
+        let (&(task, handler), &(ps, entry)) =
+            stolen.iter().filter(starves).max_by(|a, b| a.1.0.total_cmp(&b.1.0))?;
+        let own_ps = schedule.figures.usages[task as usize].time_ps;
+        Some(Finding {
+            rule: "starved-task",
+            claim: format!(
+                "The interrupt {handler} starves {}: it takes {} of the time in which that would run, {} against {}",
+                schedule.names[task as usize],
+                percent(ps / (ps + own_ps as f64)),
+                duration(ps as u64 / 1000),
+                duration(own_ps / 1000)
+            ),
+            source: self.source_of(schedule, entry),
+            action: format!(
+                "Move its work to a task, or let it fire less often; --view functions --thread 'interrupt: {handler}' shows that work."
+            ),
+        })
+    }
+
+    fn longest_mask(&self, schedule: &Schedule) -> Option<Finding> {
+        // Boot code runs masked as a matter of course.
+        let is_boot = |context: u32| {
+            schedule.outcome.identities[context as usize].is_first && schedule.tasks().count() > 1
+        };
+        let spans = schedule.figures.masks.spans.iter();
+        let (ps, start_ps, block) = spans
+            .filter(|((context, _), _)| self.has_thread(*context) && !is_boot(*context))
+            .filter_map(|(&(_, block), it)| {
+                it.longest_ps.as_ref().map(|it| (length(it), it.start, block))
+            })
+            .max()?;
+        (ps / schedule.instruction_ps >= NOTABLY_MASKED).then(|| Finding {
+            rule: "masked",
+            claim: format!(
+                "{} kept interrupts masked for {}, from {}",
+                function_name(self.catalog, &schedule.blocks, block),
+                duration(ps / 1000),
+                duration(start_ps / 1000)
+            ),
+            source: self.source_of(schedule, block),
+            action: "Shorten that critical section; --view interrupts --by masked lists them all."
+                .into(),
+        })
+    }
+
+    pub(crate) fn guest_findings(&self) -> Vec<Finding> {
+        let Some(schedule) = &self.profile.schedule else { return Vec::new() };
+        let others = [self.starved_task(schedule), self.longest_mask(schedule)];
+        self.missed_deadlines().into_iter().chain(others.into_iter().flatten()).collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! Which part of each busy object was touched when.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::event::AddressOrigin;
+use coreglass_model::page::{Axis, Chart, Marks, Part};
+use foldhash::HashMap;
+
+use crate::Selection;
+use crate::memory::touches::Touch;
+
+pub const COLUMNS: u64 = 80;
+const ROWS: u64 = 40;
+const OBJECTS: usize = 4;
+const MIN_TOUCHES: usize = 20;
+/// An object's blocks may be in arenas that are far apart. A gap above this is closed.
+const WIDEST_GAP: u64 = 16 << 20;
+
+pub(super) fn maps(selection: &Selection) -> Vec<Part> {
+    let touches = selection.profile.memory.touches.iter().flat_map(|it| &it.kept);
+    let (mut names, mut objects) = (HashMap::default(), BTreeMap::<String, Vec<&Touch>>::new());
+    let is_selected = |it: &&Touch| {
+        it.sample.map_or(selection.has_thread(it.thread), |key| selection.has_access(&key))
+    };
+    for touch in touches.filter(is_selected).filter(|touch| touch.object != 0) {
+        let name = || selection.object_name(touch.object, AddressOrigin::Computed).text;
+        objects
+            .entry(names.entry(touch.object).or_insert_with(name).clone())
+            .or_default()
+            .push(touch);
+    }
+    let mut objects =
+        Vec::from_iter(objects.into_iter().filter(|(_, all)| all.len() >= MIN_TOUCHES));
+    objects.sort_by_cached_key(|(_, all)| {
+        std::cmp::Reverse(all.iter().map(|it| u128::from(it.count)).sum::<u128>())
+    });
+    let window = &selection.profile.filter.window_ns;
+    let length_ns = selection.profile.end_ns.min(window.end).saturating_sub(window.start);
+    let map = |(name, touches)| Part::Chart(map(name, touches, window.start, length_ns));
+    objects.into_iter().take(OBJECTS).map(map).collect()
+}
+
+fn map(title: String, mut touches: Vec<&Touch>, start_ns: u64, length_ns: u64) -> Chart {
+    touches.sort_unstable_by_key(|touch| touch.address);
+    let (lowest, is_simulated) = (touches[0].address, touches[0].sample.is_none());
+    let offsets = Vec::from_iter(touches.iter().scan((lowest, 0), |(last, offset), touch| {
+        let gap = touch.address - std::mem::replace(last, touch.address);
+        *offset += if gap > WIDEST_GAP { 4096 } else { gap };
+        Some(*offset)
+    }));
+    let grain = if is_simulated { 4096 } else { 4 };
+    let (width, height) =
+        (length_ns / COLUMNS + 1, (offsets[offsets.len() - 1] / ROWS + 1).next_multiple_of(grain));
+    let mut cells: BTreeMap<(u64, u64), f64> = BTreeMap::new();
+    for (touch, offset) in touches.iter().zip(offsets) {
+        let column = (touch.time_ns.saturating_sub(start_ns) / width).min(COLUMNS - 1);
+        *cells.entry((column, offset / height)).or_default() += touch.count as f64;
+    }
+    let most = cells.values().copied().fold(1.0, f64::max);
+    let corner = |column: u64, row: u64| {
+        (start_ns.saturating_add(column.saturating_mul(width)), row * height)
+    };
+    let cell = |((column, row), count): ((u64, u64), f64)| {
+        ([corner(column, row), corner(column + 1, row + 1)], count / most)
+    };
+    let what = if is_simulated { "simulated misses of L1, by page" } else { "sampled accesses" };
+    Chart {
+        title,
+        method: format!(
+            "{what}, stronger where there are more; from {lowest:#x}, with gaps over 16 MiB closed"
+        ),
+        axes: [Axis::Nanoseconds("time"), Axis::Bytes("offset")],
+        marks: Marks::Boxes(cells.into_iter().map(cell).collect()),
+    }
+}

@@ -1,0 +1,86 @@
+//! One way to ask of a recording, whether it has samples or is a trace.
+
+use std::io;
+
+use coreglass_model::flow::Flow;
+use coreglass_model::stacks::Stack;
+use coreglass_model::table::{FoldedStack, Report};
+
+use crate::hot_code::Routine;
+use crate::{FlowError, Selection, Traced, View};
+
+/// A selection, with its flow if it has any.
+pub struct Study<'s, 'a, F> {
+    pub(crate) selection: &'s Selection<'a>,
+    pub(crate) traced: Option<Traced<'s, 'a, F>>,
+}
+
+impl<'s, 'a, F: Flow> Study<'s, 'a, F> {
+    /// `flow` must come from the same events as the selection.
+    pub fn new(selection: &'s Selection<'a>, flow: F) -> Self {
+        let traced =
+            selection.profile.tracing().map(|tracing| Traced::new(selection, tracing, flow));
+        Self { selection, traced }
+    }
+
+    /// Answers the question.
+    pub fn report(&mut self, view: View) -> Result<Report, FlowError> {
+        match &mut self.traced {
+            Some(traced) => traced.report(view),
+            None => Ok(self.selection.report(view)?),
+        }
+    }
+
+    /// The same, unless the recording has nothing to answer it from.
+    pub fn report_if_any(&mut self, view: View) -> io::Result<Option<Report>> {
+        if_any(self.report(view))
+    }
+
+    /// Visits the selected stacks, and gives the warnings.
+    pub fn stacks(
+        &mut self,
+        visit: &mut dyn FnMut(Stack<'_, 'a>) -> io::Result<()>,
+    ) -> Result<Vec<String>, FlowError> {
+        if let Some(traced) = &mut self.traced {
+            return traced.stacks(visit);
+        }
+        let mut frames = Vec::new();
+        for (key, tally) in &self.selection.samples {
+            self.selection.frames.of_sample(key, &mut frames);
+            let thread = self.selection.catalog.thread_name(key.thread);
+            visit(Stack {
+                thread,
+                frames: &frames,
+                samples: Some(tally.count),
+                weight: tally.weight as u64,
+            })?;
+        }
+        Ok(self.selection.warnings(true))
+    }
+
+    /// Visits each distinct list of names in alphabetical order, and gives the warnings.
+    pub fn folded(
+        &mut self,
+        mut write: impl FnMut(FoldedStack) -> io::Result<()>,
+    ) -> Result<Vec<String>, FlowError> {
+        if self.traced.is_some() {
+            return self.stacks(&mut |it| {
+                write(FoldedStack { frames: it.names().collect(), count: it.weight })
+            });
+        }
+        self.selection.folded().into_iter().try_for_each(write)?;
+        Ok(self.selection.warnings(true))
+    }
+
+    pub(crate) fn hot_code(&mut self) -> Result<Vec<Routine>, FlowError> {
+        self.traced.as_mut().map_or_else(|| Ok(self.selection.hot_code()), Traced::hot_code)
+    }
+}
+
+/// The answer, unless the recording has nothing to give it from.
+pub fn if_any<T>(answer: Result<T, FlowError>) -> io::Result<Option<T>> {
+    match answer {
+        Err(FlowError::Io(error)) => Err(error),
+        answer => Ok(answer.ok()),
+    }
+}

@@ -1,0 +1,108 @@
+//! `coreglass diff`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use coreglass_analysis::diff::{Gate, Gated, Options, compare};
+use coreglass_analysis::{Profile, View};
+use coreglass_model::units::parse_percent;
+
+use crate::filters::Filters;
+use crate::input::Input;
+use crate::output::Output;
+use crate::views::Views;
+use crate::wrong_call;
+
+const EXAMPLES: &str = "\
+Examples:
+  coreglass diff coreglass.rec.old coreglass.rec
+  coreglass diff old.rec new.rec --view functions --by line
+  coreglass diff old.rec new.rec --fail-above 2%
+  coreglass diff old.rec new.rec --fail-above 0.5% --function parse --function render
+  coreglass diff old.rec new.rec --fail-above 10% --gate vector --function saxpy
+
+A gate needs exact counts, from trace, trace --counts or guest. It exits 3 if it fails.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The baseline, in any format that report reads
+    before: PathBuf,
+    /// What is compared with it
+    after: PathBuf,
+    #[command(flatten)]
+    views: Views,
+    #[command(flatten)]
+    output: Output,
+    /// Fail if instructions rise by more than this, or a vector share falls by more points
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    fail_above: Option<f64>,
+    /// What --fail-above holds for; repeat it or use commas for several
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "instructions",
+        requires = "fail_above"
+    )]
+    gate: Vec<GateName>,
+    /// How far times may differ between two runs of one program, beyond the noise of sampling
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = parse_percent)]
+    drift: f64,
+    /// As --elf, but for BEFORE alone
+    #[arg(long, value_name = "FILE")]
+    before_elf: Vec<PathBuf>,
+    /// As --elf, but for AFTER alone
+    #[arg(long, value_name = "FILE")]
+    after_elf: Vec<PathBuf>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum GateName {
+    /// All instructions, or those of each --function with what it calls
+    Instructions,
+    /// The own instructions of every function that has 1% or more
+    Functions,
+    /// The share of vector instructions, in all or in each --function
+    Vector,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { before, after, filters, output, .. } = arguments;
+    let (view, filter) = (arguments.views.chosen(filters)?, filters.to_filter()?);
+    output.is_page()?;
+    if before == Path::new("-") && after == before {
+        return Err(wrong_call("only one of the two can be standard input"));
+    }
+    let gated = arguments.gate.iter().map(|name| match name {
+        GateName::Instructions => Gated::Instructions,
+        GateName::Functions => Gated::Functions,
+        GateName::Vector => Gated::Vector,
+    });
+    let gate = arguments.fail_above.map(|most| Gate {
+        most,
+        gated: gated.collect(),
+        functions: filters.function.clone(),
+    });
+    let open = |path, own: &[PathBuf]| Input::open(path, &[own, &filters.elf].concat());
+    let inputs = [open(before, &arguments.before_elf)?, open(after, &arguments.after_elf)?];
+    let mut sides = Vec::new();
+    for (mut input, path) in inputs.into_iter().zip([before, after]) {
+        let mut profile = Profile::new(filter.clone());
+        profile.prepare_for(view);
+        let name = path.display().to_string();
+        sides.push(input.study(profile, |_, study| {
+            study
+                .side(name.clone(), view, gate.is_some())
+                .with_context(|| format!("cannot show that of {name}"))
+        })?);
+    }
+    let report = compare([&sides[0], &sides[1]], &Options { view, drift: arguments.drift, gate })
+        .with_context(|| {
+        format!("cannot compare {} with {}", before.display(), after.display())
+    })?;
+    output.write(report, view == View::Summary)
+}

@@ -1,0 +1,232 @@
+//! A folder of Parquet tables. Each has the same columns whatever was recorded, so that the folders
+//! of many machines can be queried as one.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use coreglass_analysis::mix::Grouping;
+use coreglass_analysis::{
+    EnclaveKey, Filter, FunctionKey, InterruptKey, MemoryKey, OffCpuKey, Profile, Selection, Study,
+    View, if_any,
+};
+use coreglass_model::event::{Event, Sample};
+use coreglass_model::flow::Flow;
+use coreglass_model::stacks::{Frame, Stack};
+use coreglass_model::table::{Cell, Report};
+use coreglass_render::parquet::{Type, Writer};
+
+use super::Arguments;
+use crate::flow::AnyFlow;
+use crate::{destination, terminal, wrong_call};
+
+/// Each table that is a view, with its columns. A `$` marks text.
+const VIEWS: [(&str, View, &str); 11] = [
+    (
+        "functions",
+        View::Functions(FunctionKey::Function),
+        "$name $module self_share total_share samples instructions total_instructions calls",
+    ),
+    (
+        "lines",
+        View::Functions(FunctionKey::Line),
+        "$function $module $file line self_share total_share samples instructions",
+    ),
+    ("classes", View::Mix(Grouping::Class), "$name share time_share instructions"),
+    ("extensions", View::Mix(Grouping::Extension), "$name share time_share instructions"),
+    ("mnemonics", View::Mix(Grouping::Mnemonic), "$name share time_share instructions"),
+    (
+        "calls",
+        View::Calls,
+        "$name $module calls total_instructions p50_instructions p99_instructions max_instructions total_ns p50_ns p99_ns max_ns",
+    ),
+    ("off_cpu", View::OffCpu(OffCpuKey::Thread), "$name pid tid blocked_ns preempted_ns"),
+    (
+        "memory",
+        View::Memory(MemoryKey::Object),
+        "$name $kind share loads stores latency_cycles remote_share l1_misses last_level_misses",
+    ),
+    (
+        "enclave",
+        View::Enclave(EnclaveKey::Call),
+        "$name $kind calls total_ns p50_ns p95_ns p99_ns aex",
+    ),
+    ("tasks", View::Tasks, "$name $kind runs share total_ns p99_ns max_ns stack_bytes"),
+    (
+        "interrupts",
+        View::Interrupts(InterruptKey::Handler),
+        "$name runs share total_ns p99_ns max_ns",
+    ),
+];
+const RECORDINGS: &str = "$target $kernel $cpu $features $method $weight_unit duration_ns samples instructions lost threads $warnings";
+const STACKS: &str = "stack_id $thread $function $module $stack samples weight";
+const SAMPLES: &str = "offset_ns pid tid $thread cpu weight $function $module $file line stack_id";
+
+fn columns(list: &str) -> impl Iterator<Item = (&str, Type)> {
+    list.split(' ').map(|word| match word.strip_prefix('$') {
+        Some(name) => (name, Type::Text),
+        None => (word, if word.ends_with("share") { Type::Fraction } else { Type::Integer }),
+    })
+}
+
+/// A folder, and what every row in it starts with.
+struct Tables<'p> {
+    folder: &'p Path,
+    recording: String,
+    host: Option<&'p str>,
+    started_ns: Option<u64>,
+}
+
+impl Tables<'_> {
+    fn create(&self, name: &str, list: &str) -> io::Result<Writer<File>> {
+        let common = [("recording", Type::Text), ("host", Type::Text), ("time", Type::Time)];
+        let file = File::create_new(self.folder.join(name).with_extension("parquet"))?;
+        Writer::new(file, &Vec::from_iter(common.into_iter().chain(columns(list))))
+    }
+
+    fn row(
+        &self,
+        offset_ns: u64,
+        own: impl IntoIterator<Item = Cell>,
+    ) -> impl Iterator<Item = Cell> {
+        let time = self.started_ns.map(|ns| Cell::Nanoseconds(ns.saturating_add(offset_ns)));
+        [self.recording.as_str().into(), self.host.into(), time.into()].into_iter().chain(own)
+    }
+
+    fn write_views(&self, study: &mut Study<impl Flow>) -> io::Result<()> {
+        for (name, view, list) in VIEWS {
+            let mut writer = self.create(name, list)?;
+            for table in
+                study.report_if_any(view)?.iter().filter_map(|report| report.tables.first())
+            {
+                for row in &table.rows {
+                    writer.push(
+                        self.row(0, columns(list).map(|(key, _)| table.cell(row, key).clone())),
+                    )?;
+                }
+            }
+            writer.finish()?;
+        }
+        Ok(())
+    }
+
+    fn write_recording(&self, selection: &Selection, heading: &Report) -> io::Result<()> {
+        let (session, totals) = (selection.profile().session(), &heading.totals);
+        let (features, warnings, weight) =
+            (session.features.join(" "), heading.warnings.join("; "), selection.weight());
+        let unit = if weight.name() == "CPU time" { "nanoseconds" } else { weight.name() };
+        let texts =
+            [&session.target, &session.kernel, &session.cpu, &features, &heading.method, unit]
+                .map(known);
+        let numbers = [
+            Some(totals.duration_ns),
+            Some(totals.samples),
+            totals.instructions,
+            Some(totals.lost),
+            Some(totals.threads),
+        ];
+        let numbers = numbers.map(|number| number.map(Cell::Count).into());
+        let mut writer = self.create("recordings", RECORDINGS)?;
+        writer.push(self.row(0, texts.into_iter().chain(numbers).chain([known(&warnings)])))?;
+        writer.finish()
+    }
+
+    /// One row a stack, so that `samples` can be joined with it.
+    fn write_stacks(&self, study: &mut Study<impl Flow>) -> io::Result<()> {
+        let mut stacks = std::collections::BTreeMap::<u64, ([Cell; 4], Option<u64>, u64)>::new();
+        if_any(study.stacks(&mut |stack| {
+            let (_, samples, weight) = stacks.entry(stack_id(&stack)).or_insert_with(|| {
+                let leaf = stack.frames.first().copied().unwrap_or_default();
+                let folded = coreglass_render::folded::join(&Vec::from_iter(stack.names().skip(1)));
+                (
+                    [stack.thread.into(), leaf.name.into(), leaf.module.into(), Cell::Text(folded)],
+                    None,
+                    0,
+                )
+            });
+            *samples = stack.samples.map(|more| more + samples.unwrap_or(0));
+            *weight = weight.saturating_add(stack.weight);
+            Ok(())
+        }))?;
+        let mut writer = self.create("stacks", STACKS)?;
+        for (id, (texts, samples, weight)) in stacks {
+            let numbers = [samples.map(Cell::Count).into(), Cell::Count(weight)];
+            writer.push(self.row(0, [Cell::Count(id)].into_iter().chain(texts).chain(numbers)))?;
+        }
+        writer.finish()
+    }
+}
+
+fn known(text: &str) -> Cell {
+    Some(text).filter(|text| !text.is_empty()).into()
+}
+
+/// FNV-1a of the names, so that a stack has the same id in every recording.
+fn stack_id(stack: &Stack) -> u64 {
+    let bytes = stack.names().flat_map(|name| name.bytes().chain([0]));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+fn sample_cells<'a>(
+    selection: &Selection<'a>,
+    sample: &Sample,
+    frames: &mut Vec<Frame<'a>>,
+) -> Option<[Cell; 11]> {
+    let (thread, ids) = selection.stack_of(sample, frames)?;
+    let (leaf, weight) = (*frames.first()?, sample.weight.max(1));
+    Some([
+        Cell::Nanoseconds(sample.time_ns),
+        ids.map(|it| Cell::Id(it.pid)).into(),
+        ids.map(|it| Cell::Id(it.tid)).into(),
+        thread.into(),
+        sample.cpu.map(Cell::Id).into(),
+        Cell::Count(weight),
+        leaf.name.into(),
+        leaf.module.into(),
+        known(leaf.line.file),
+        (leaf.line.number > 0).then_some(Cell::Id(leaf.line.number)).into(),
+        Cell::Count(stack_id(&Stack { thread, frames, samples: Some(1), weight })),
+    ])
+}
+
+pub fn run(arguments: &Arguments, filter: Filter) -> Result<()> {
+    let path = arguments.output.as_deref().filter(|&path| path != "-");
+    let path = path.ok_or_else(|| wrong_call("--to parquet needs -o FOLDER"))?;
+    let mut input = arguments.open()?;
+    let (profile, image) = input.fill(Profile::new(filter))?;
+    let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
+    let session = profile.session();
+    let host =
+        arguments.host.as_deref().or(Some(session.host.as_str()).filter(|it| !it.is_empty()));
+    let recording = match session.started_unix_ns {
+        Some(ns) => format!("{}-{ns}", host.unwrap_or("unknown")),
+        None => format!("{}-{}", host.unwrap_or("unknown"), arguments.file.display()),
+    };
+    let mut warnings = Vec::new();
+    destination::write_folder(path, |folder| {
+        let tables = Tables { folder, recording, host, started_ns: session.started_unix_ns };
+        {
+            let mut study = Study::new(&selection, AnyFlow::new(&profile, &image, &mut input));
+            let heading = study.report(View::Summary).map_err(io::Error::other)?;
+            tables.write_recording(&selection, &heading)?;
+            tables.write_views(&mut study)?;
+            tables.write_stacks(&mut study)?;
+            warnings = heading.warnings;
+        }
+        let (mut writer, mut frames) = (tables.create("samples", SAMPLES)?, Vec::new());
+        let write = |event| match event {
+            Event::Sample(sample) if profile.tracing().is_none() => {
+                sample_cells(&selection, &sample, &mut frames)
+                    .map_or(Ok(()), |cells| writer.push(tables.row(sample.time_ns, cells)))
+            }
+            _ => Ok(()),
+        };
+        input.for_each_event(write).map_err(io::Error::other)?;
+        writer.finish()
+    })?;
+    warnings.iter().for_each(|warning| terminal::say(warning));
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Call stacks with names, as exports and flame graphs take them.
+
+use std::fmt;
+
+use crate::text::base_name;
+
+/// A place in source code; the default is an unknown one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Line<'a> {
+    /// Its path on the machine that built it.
+    pub file: &'a str,
+    /// From 1.
+    pub number: u32,
+}
+
+impl fmt::Display for Line<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.file {
+            "" => out.write_str("[no line]"),
+            file => write!(out, "{}:{}", base_name(file), self.number),
+        }
+    }
+}
+
+/// One function of a stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Frame<'a> {
+    /// The function.
+    pub name: &'a str,
+    /// `None` for the root that marks a cut stack, which is no function.
+    pub module: Option<&'a str>,
+    /// Where in the function it is.
+    pub line: Line<'a>,
+    /// It is part of the frame after it.
+    pub inlined: bool,
+}
+
+impl Frame<'_> {
+    /// Its line and function, or what is known of them.
+    pub fn source(&self) -> String {
+        match self.line.file {
+            "" => self.name.into(),
+            _ => format!("{} in {}", self.line, self.name),
+        }
+    }
+}
+
+/// A stack, and how much ran on top of it. The same one may be given more than once.
+#[derive(Clone, Copy, Debug)]
+pub struct Stack<'s, 'a> {
+    /// Its thread's name.
+    pub thread: &'a str,
+    /// Innermost first. Those of a trace have no lines.
+    pub frames: &'s [Frame<'a>],
+    /// How many samples; `None` in a trace.
+    pub samples: Option<u64>,
+    /// In the recording's [`Weight`].
+    pub weight: u64,
+}
+
+impl<'a> Stack<'_, 'a> {
+    /// The thread, then each function from the root to the leaf.
+    pub fn names(&self) -> impl Iterator<Item = &'a str> {
+        [self.thread].into_iter().chain(self.frames.iter().rev().map(|frame| frame.name))
+    }
+}
+
+/// What the weights of stacks measure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Weight {
+    /// CPU time, from samples.
+    Nanoseconds,
+    /// Cycles or another event, by its name, from samples.
+    Events(String),
+    /// Instructions, exactly.
+    Instructions,
+}
+
+impl Weight {
+    /// In a word or two.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Nanoseconds => "CPU time",
+            Self::Events(name) => name,
+            Self::Instructions => "instructions",
+        }
+    }
+}
