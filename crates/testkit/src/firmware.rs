@@ -21,12 +21,13 @@ impl Board {
     fn compiler(self) -> Result<Command, String> {
         let (compiler, flags) = match self {
             Self::CortexM3 => (
-                checker("bin/arm-cc"),
+                checker("bin/arm-none-eabi-gcc"),
                 "-mcpu=cortex-m3 -Wl,--defsym=CODE=0,--defsym=DATA=0x20000000",
             ),
-            Self::CortexA15 => {
-                (checker("bin/arm-cc"), "-mcpu=cortex-a15 -mthumb -Wl,--defsym=CODE=0x40100000")
-            }
+            Self::CortexA15 => (
+                checker("bin/arm-none-eabi-gcc"),
+                "-mcpu=cortex-a15 -mthumb -Wl,--defsym=CODE=0x40100000",
+            ),
             Self::Riscv32 => (
                 checker("bin/riscv-cc"),
                 "-march=rv32imac_zicsr -mabi=ilp32 -Wl,--defsym=CODE=0x80000000",

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used)]
 
+pub mod browser;
 pub mod enclave;
 pub mod firmware;
 pub mod flow;

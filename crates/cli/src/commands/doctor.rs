@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::{destination, terminal};
 
 #[derive(Args)]
+#[command(after_help = "Examples:\n  coreglass doctor\n  coreglass doctor --events --format json")]
 pub struct Arguments {
     /// List the events that the kernel names instead, and whether each opens
     #[arg(long)]

@@ -99,3 +99,20 @@ fn enclave_calls_of_version_1_open_whole() {
         assert!(report("working-set").value("enclave.signed.so", "pages") > 10.0);
     }
 }
+
+/// It is of the logger in `examples/firmware-regression`, with 300 rounds.
+#[test]
+fn a_guest_of_version_1_opens_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-guest.rec"));
+    let functions = lab.report("--view functions");
+    assert_eq!(
+        (functions.value("filter", "calls"), &functions.0["warnings"]),
+        (300.0, &serde_json::json!([]))
+    );
+    assert_eq!(
+        lab.report("--view interrupts").value("on_tick", "runs"),
+        functions.value("crc", "calls")
+    );
+    assert!(lab.report("--view memory").value("readings", "loads") >= 300.0 * 256.0);
+}

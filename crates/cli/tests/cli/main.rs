@@ -10,9 +10,14 @@ mod bad_input;
 #[cfg(target_arch = "x86_64")]
 mod debuggers;
 #[cfg(target_arch = "x86_64")]
+mod diff;
+#[cfg(target_arch = "x86_64")]
 mod enclaves;
 mod endings;
+#[cfg(target_arch = "x86_64")]
+mod examples;
 mod exports;
+mod findings;
 mod firmware;
 mod format_versions;
 mod guests;
@@ -21,11 +26,18 @@ mod memory;
 mod mix;
 mod names;
 mod off_cpu;
+#[cfg(target_arch = "x86_64")]
+mod packages;
+#[cfg(target_arch = "x86_64")]
+mod page;
 mod perf_data;
 mod ptrace;
 mod reports;
 mod stacks;
 mod support;
+#[cfg(target_arch = "x86_64")]
+mod tables;
+mod terminal;
 #[cfg(target_arch = "x86_64")]
 mod trace;
 mod watch;

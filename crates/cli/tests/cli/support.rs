@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 use coreglass_testkit::{Scratch, stdout_of};
 use serde_json::Value;
 
+/// Held for a program whose threads must run at once. Two such would keep each other's apart.
+pub static SIDE_BY_SIDE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 pub struct Lab(Scratch);
 
 impl Deref for Lab {
@@ -64,6 +67,13 @@ impl Lab {
         Folded::parse(&self.run(&format!("./coreglass export --to folded {arguments}")))
     }
 
+    /// Builds a C program from its text.
+    #[track_caller]
+    pub fn compile(&self, name: &str, flags: &str, source: &str) {
+        self.write(&format!("{name}.c"), source);
+        self.run(&format!("cc -g {flags} {name}.c -o {name}"));
+    }
+
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();
     }
@@ -103,6 +113,13 @@ impl Report {
     pub fn sum(&self, wanted: impl Fn(&str) -> bool, column: &str) -> f64 {
         let rows = self.rows().iter().filter(|row| wanted(row["name"].as_str().unwrap()));
         rows.filter_map(|row| row[column].as_f64()).sum()
+    }
+
+    /// The source of a summary's finding, if it has that finding.
+    pub fn finding(&self, rule: &str) -> Option<&str> {
+        let row = self.rows().iter().find(|row| row["rule"] == rule)?;
+        assert!(row["action"].as_str().unwrap().len() > 20, "{row}");
+        Some(row["source"].as_str().unwrap_or(""))
     }
 
     pub fn total(&self, key: &str) -> u64 {

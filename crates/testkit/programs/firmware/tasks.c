@@ -132,6 +132,9 @@ KEPT void outer_work(void) { sink += 3; }
 
 void vApplicationTickHook(void) {
     static unsigned ticks;
+#ifdef TICK_STEPS
+    crunch(TICK_STEPS);
+#endif
     if (SCENE == 2 && ++ticks <= 25) nest_interrupts();
 }
 

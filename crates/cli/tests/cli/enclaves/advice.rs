@@ -98,3 +98,13 @@ fn an_ecall_from_a_switchless_ocall_stays_public() {
     assert_eq!(lab.report("--view enclave").value("ecall_c", "calls"), 100.0);
     assert!(!advice.lines(&["rule", "name"]).contains(&"private ecall_c".into()));
 }
+
+#[test]
+fn many_short_calls_are_a_finding_and_a_few_long_ones_are_not() {
+    let lab = need!(lab());
+    assert_eq!(
+        lab.play("C 50000*a").report("").finding("enclave-crossings"),
+        Some("ecall ecall_a")
+    );
+    assert_eq!(lab.play("C 40*a(w3000)").report("").finding("enclave-crossings"), None);
+}

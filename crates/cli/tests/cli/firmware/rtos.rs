@@ -173,3 +173,14 @@ fn stacks_and_memory_are_shown_on_request() {
         assert!(bench.report("--view mix").value("branch", "share") > 0.1);
     }
 }
+
+#[test]
+fn a_long_handler_is_found_to_starve_a_task_and_a_short_one_is_not() {
+    for (steps, source) in [(100, None), (6000, Some("in xPortSysTickHandler"))] {
+        let bench =
+            need!(Bench::with_tasks(Board::CortexM3, &format!("-DSCENE=1 -DTICK_STEPS={steps}")));
+        let summary = bench.guest("").report("");
+        let found = summary.finding("starved-task").map(|it| it.split_once(' ').unwrap().1);
+        assert_eq!(found, source, "{:?}", summary.names());
+    }
+}

@@ -24,8 +24,9 @@ impl Lab {
 }
 
 /// `FILE:LINE` of the line of a program in `memory` that has `mark` in its comment.
-fn line_of(file: &str, mark: &str) -> String {
+pub fn line_of(file: &str, mark: &str) -> String {
     let text = fs::read_to_string(Scratch::source("memory").join(file)).unwrap();
+    let file = coreglass_model::text::base_name(file);
     format!("{file}:{}", 1 + text.lines().position(|line| line.contains(mark)).unwrap())
 }
 

@@ -42,7 +42,8 @@ fn remote_pages_and_controllers_are_found_on_two_nodes() {
         report("object").assert_within(name, "remote_share", remote..=remote);
         report("node").assert_within(node, "share", share - 0.15..=share + 0.15);
     }
-    assert!(report("summary").names().concat().contains("another NUMA node"));
+    assert!(report("summary").names().concat().contains("thread's, most of all to far"));
+    assert!(report("summary").finding("remote-pages").unwrap().starts_with("placed.c:"));
 
     let controllers = report("controllers");
     assert_eq!(controllers.rows().len(), 2);

@@ -1,11 +1,9 @@
 //! Contended lines, as the timer finds them.
 
-use std::sync::Mutex;
-
 use coreglass_testkit::need;
 
 use super::line_of;
-use crate::support::{Lab, Report};
+use crate::support::{Lab, Report, SIDE_BY_SIDE};
 
 fn lab_with_two_cpus() -> Result<Lab, String> {
     let has_two = std::thread::available_parallelism().unwrap().get() >= 2;
@@ -13,9 +11,7 @@ fn lab_with_two_cpus() -> Result<Lab, String> {
 }
 
 fn sharing(lab: &Lab, layout: &str, write: &str) -> Report {
-    // Two such programs would each keep the other's threads from running side by side.
-    static ALONE: Mutex<()> = Mutex::new(());
-    let _alone = ALONE.lock();
+    let _alone = SIDE_BY_SIDE.lock();
     let command = format!("--memory --sampler timer -F 4999 ./sharing {layout} {write} 100");
     lab.record(&command).report("--view sharing")
 }
@@ -37,6 +33,9 @@ fn false_sharing_is_told_from_true_for_plain_and_atomic_writes() {
             assert!(text("sources").starts_with(&source), "{line}");
             let findings = lab.report("").names().concat().to_lowercase();
             assert!(findings.contains(&format!("{kind} sharing (suspected)")), "{findings}");
+            assert!(
+                lab.report("").finding(&format!("{kind}-sharing")).unwrap().starts_with(&source)
+            );
         }
     }
 }
@@ -53,6 +52,7 @@ fn padding_reading_and_taking_turns_are_not_reported() {
     ] {
         let report = sharing(&lab, layout, write);
         assert!(report.rows().is_empty(), "{layout} {write}: {report:?}");
+        assert_eq!(lab.report("").finding("false-sharing"), None);
         assert!(
             lab.report("--view memory").value("counters", "samples") > 20.0,
             "{layout} {write}"
