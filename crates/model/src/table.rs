@@ -55,6 +55,9 @@ pub const DETAIL: &str = "detail";
 /// The view of a table of findings.
 pub const FINDING: &str = "finding";
 
+/// The view of a comparison's table whose figures are among its facts, so that text leaves it out.
+pub const TOTAL: &str = "total";
+
 /// The view of a comparison, whose tables all have the same columns.
 pub const DIFF: &str = "diff";
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use coreglass_model::table::{Cell, EXPLANATIONS, FINDING, Report, Table};
+use coreglass_model::table::{Cell, EXPLANATIONS, FINDING, Report, TOTAL, Table};
 use coreglass_model::text::printable;
 use coreglass_model::units::counted;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
@@ -80,7 +80,7 @@ pub fn write(report: &Report, screen: Screen, out: &mut dyn Write) -> io::Result
     )?;
     screen.paragraph(out, "", &report.facts)?;
     screen.styled_paragraph(out, Style::Dim, "", &report.method)?;
-    for table in &report.tables {
+    for table in report.tables.iter().filter(|table| table.view != TOTAL) {
         write_table(table, screen, out)?;
     }
     if !report.warnings.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_model::stacks::Weight;
-use coreglass_model::table::{Cell, Column, Table};
+use coreglass_model::table::{Cell, Column, TOTAL, Table};
 use coreglass_model::units::percent;
 
 use super::side::{Basis, Side};
@@ -30,7 +30,7 @@ enum Sort {
 /// By view: each figure's column, with `=` if it is exact, `%` if a share, and `#` if samples. Where
 /// there are alternatives, the first that both sides have is taken.
 const FIGURES: [(&str, &str); 15] = [
-    ("total", "=instructions|%share duration_ns"),
+    (TOTAL, "=instructions|%share duration_ns"),
     ("functions", "=instructions|%self_share =calls"),
     ("vector", "=vector_share"),
     ("callers", "=instructions|%share"),
@@ -173,11 +173,10 @@ impl Comparison {
             }
             let drift =
                 if sort == Sort::Exact { 0.0 } else { noise.drift * values[0].min(values[1]) };
-            let jitter = if sort == Sort::Measured && ["off-cpu", "total"].contains(&tables[0].view)
-            {
-                JITTER_NS
-            } else {
-                0.0
+            let jitter = match tables[0].view {
+                "off-cpu" => JITTER_NS + noise.drift * sides[0].heading.totals.duration_ns as f64,
+                TOTAL if sort == Sort::Measured => JITTER_NS,
+                _ => 0.0,
             };
             let is_known = key != "vector_share" || found.iter().all(Option::is_some);
             is_known.then(|| Row {

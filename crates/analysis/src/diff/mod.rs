@@ -61,10 +61,13 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
     };
     let (mut comparisons, totals) =
         (of(sides.map(|it| &it.tables[..])), of(sides.map(|it| &it.totals[..])));
-    let facts = Vec::from_iter(totals.iter().filter_map(Comparison::sentence)).join("; ");
+    let mut facts = Vec::from_iter(totals.iter().filter_map(Comparison::sentence)).join("; ");
     if options.view == View::Summary {
         comparisons.iter_mut().for_each(|it| it.keep_changes(TOP_CHANGES));
         comparisons.retain(|it| !it.rows.is_empty());
+        if comparisons.is_empty() {
+            facts += "; no row has changed";
+        }
         comparisons.extend(totals);
     }
     if comparisons.is_empty() {

@@ -3,7 +3,7 @@
 use coreglass_model::event::{Finish, Kept};
 use coreglass_model::flow::Flow;
 use coreglass_model::stacks::Weight;
-use coreglass_model::table::{Cell, Column, Report, Table};
+use coreglass_model::table::{Cell, Column, Report, TOTAL, Table};
 
 use super::WHOLE;
 use crate::guest::Schedule;
@@ -96,7 +96,7 @@ impl<F: Flow> Study<'_, '_, F> {
             }
         }
         let totals = Table {
-            view: "total",
+            view: TOTAL,
             title: "In all".into(),
             columns: ["name", "instructions", "share", "duration_ns"].map(Column::detail).into(),
             rows: vec![vec![

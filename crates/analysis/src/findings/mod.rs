@@ -22,6 +22,14 @@ pub(crate) struct Finding {
     pub action: String,
 }
 
+/// Contention on a line explains why its loads, stores and atomic operations are slow.
+pub(crate) fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
+    let contended = all.iter().filter(|it| it.rule.ends_with("-sharing"));
+    let contended = Vec::from_iter(contended.map(|it| it.source.clone()));
+    all.retain(|it| !["waits-on-object", "atomic"].contains(&it.rule) || !contended.contains(&it.source));
+    all
+}
+
 pub(crate) fn table(findings: impl IntoIterator<Item = Finding>) -> Table {
     let row = |Finding { rule, claim, source, action }| {
         vec![Cell::Text(claim), rule.into(), source.map(Cell::Text).into(), Cell::Text(action)]

@@ -71,7 +71,7 @@ impl<F: Flow> Study<'_, '_, F> {
                 "Functions",
                 tables(&[FunctionKey::Function, FunctionKey::Thread].map(View::Functions))?,
             ),
-            ("Instruction mix", tables(&mix)?),
+            ("Instruction mix", with_one_method(tables(&mix)?)),
             ("Source and assembly", code),
             (
                 "Memory",
@@ -113,6 +113,17 @@ impl<F: Flow> Study<'_, '_, F> {
                 .collect(),
         })
     }
+}
+
+/// Says once what all of the tables would say.
+fn with_one_method(mut parts: Vec<Part>) -> Vec<Part> {
+    let mut method = None;
+    for part in &mut parts {
+        if let Part::Table(Table { unit, method: own, .. }) = part {
+            method = Some(Part::Note([unit, own].map(std::mem::take).join("; ")));
+        }
+    }
+    method.into_iter().chain(parts).collect()
 }
 
 fn working_set_chart(intervals: &[Part]) -> Vec<Part> {

@@ -154,7 +154,7 @@ fn every_view_of_a_recording_is_the_same_as_itself() {
         ),
         ("1-simulated", "summary,memory,memory --by level"),
         ("1-enclave", "summary,enclave,enclave --by thread,enclave --by wait,advice,working-set"),
-        ("1-guest", "summary,tasks,interrupts,interrupts --by masked"),
+        ("1-guest", "summary,tasks,interrupts,interrupts --by callee"),
     ] {
         for view in views.split(',') {
             let changes =

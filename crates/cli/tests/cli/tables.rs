@@ -102,7 +102,9 @@ fn duckdb_queries_many_machines_and_kinds_of_recording_as_one() {
     for table in tables.lines() {
         let row = manual
             .lines()
-            .find(|line| line.contains(&format!("`{table}`")) && line.starts_with("| `"))
+            .find(|line| {
+                line.split('|').nth(1).is_some_and(|it| it.contains(&format!("`{table}`")))
+            })
             .unwrap();
         let columns = query(&format!("SELECT column_name FROM (DESCRIBE {table}) OFFSET 3"));
         assert!(

@@ -1,6 +1,6 @@
 //! A graph as SVG. layout-rs places it, and what it asks to have drawn is escaped here.
 
-use coreglass_model::graph::Graph;
+use coreglass_model::graph::{Edge, Graph};
 use coreglass_model::units::grouped;
 use layout::core::base::Orientation;
 use layout::core::format::{ClipHandle, RenderBackend};
@@ -96,7 +96,7 @@ impl RenderBackend for Drawing {
 }
 
 pub fn draw(graph: &Graph) -> Markup {
-    let mut edges = graph.edges.clone();
+    let (repeats, mut edges): (Vec<&Edge>, Vec<_>) = graph.edges.iter().partition(|it| it.from == it.to);
     edges.sort_by_key(|edge| std::cmp::Reverse(edge.count));
     let (mut visual, mut handles) =
         (VisualGraph::new(Orientation::TopToBottom), vec![None; graph.nodes.len()]);
@@ -104,7 +104,11 @@ pub fn draw(graph: &Graph) -> Markup {
     for index in busiest {
         let node = &graph.nodes[index];
         if handles[index].is_none() && visual.num_nodes() < MOST_NODES {
-            let lines = Vec::from_iter(node.lines.iter().map(|line| shortened(line, LONGEST_NAME)));
+            // An arrow from a node to itself comes out folded flat.
+            let repeats = repeats.iter().filter(|edge| edge.from == index).map(|edge| {
+                format!("{} {} itself", grouped(edge.count), if edge.is_sequel { "after" } else { "inside" })
+            });
+            let lines = Vec::from_iter(node.lines.iter().map(|line| shortened(line, LONGEST_NAME)).chain(repeats));
             let widest = lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
             let size = Point::new(
                 widest as f64 * CHARACTER_WIDTH + 28.0,

@@ -91,7 +91,7 @@ fn section(index: usize, Section { title, parts }: &Section) -> io::Result<Marku
             div.parts {
                 @for (at, part) in parts.iter().enumerate() {
                     @match part {
-                        Part::Note(text) => p.method { (text) },
+                        Part::Note(text) => p.method { (printable(text)) },
                         Part::Table(it) if it.view == FINDING => (table::findings(it)),
                         Part::Table(it) => (table::sortable(it, title)),
                         Part::Flame(it) => (flame(it)),
