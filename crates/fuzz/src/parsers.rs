@@ -149,7 +149,7 @@ fn small(bytes: &[u8]) {
         Suspect::at(arch, 16, &|at, _| code.get(at as usize..).unwrap_or_default().into());
     }
     let text = String::from_utf8_lossy(bytes);
-    coreglass_symbols::readable_name(&text);
+    coreglass_symbols::readable_name(bytes);
     let _ =
         (coreglass_model::units::parse_duration(&text), coreglass_model::units::parse_size(&text));
     // Every file that is read under this folder is a link to the same one.

@@ -33,8 +33,8 @@ pub fn duration(ns: u64) -> String {
     match ns {
         0 => "0 s".into(),
         1..1_000 => format!("{ns} ns"),
-        1_000..MILLISECOND => format!("{:.1} us", ns as f64 / 1e3),
-        MILLISECOND..SECOND => format!("{:.1} ms", ns as f64 / 1e6),
+        1_000..999_950 => format!("{:.1} us", ns as f64 / 1e3),
+        999_950..999_950_000 => format!("{:.1} ms", ns as f64 / 1e6),
         _ => format!("{:.2} s", ns as f64 / 1e9),
     }
 }

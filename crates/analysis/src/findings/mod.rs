@@ -26,7 +26,9 @@ pub(crate) struct Finding {
 pub(crate) fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
     let contended = all.iter().filter(|it| it.rule.ends_with("-sharing"));
     let contended = Vec::from_iter(contended.map(|it| it.source.clone()));
-    all.retain(|it| !["waits-on-object", "atomic"].contains(&it.rule) || !contended.contains(&it.source));
+    all.retain(|it| {
+        !["waits-on-object", "atomic"].contains(&it.rule) || !contended.contains(&it.source)
+    });
     all
 }
 

@@ -37,7 +37,8 @@ pub(crate) fn assemble(
     if selection.is_about_data() || !of_enclaves.is_empty() {
         of_code.iter_mut().for_each(|table| table.rows.truncate(TOP_BESIDE_DATA));
     }
-    let findings = findings::table(findings::joined([advice, selection.data_findings(), findings].concat()));
+    let findings =
+        findings::table(findings::joined([advice, selection.data_findings(), findings].concat()));
     let mut tables =
         [vec![findings], of_enclaves, selection.data_tables(View::Summary)?, of_code].concat();
     tables.retain(|table| !table.rows.is_empty());

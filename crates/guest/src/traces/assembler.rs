@@ -13,6 +13,7 @@ use super::{Write, refusal};
 use crate::program::Program;
 
 const LONGEST_INSTRUCTION: u64 = 15;
+const ECALL: &[u8] = &[0x73, 0, 0, 0];
 /// More accesses than these to a block come only from a bad file.
 const MAX_HELD: usize = 1 << 14;
 /// So many addresses may be reached for no reason that the code shows, as vectors are.
@@ -28,6 +29,8 @@ struct Known {
     ends_block: bool,
     /// Where it may go besides straight on; `None` for anywhere.
     target: Option<u64>,
+    /// It branches over a system call, and nothing else.
+    skips_call: bool,
 }
 
 #[derive(Default)]
@@ -54,6 +57,7 @@ pub struct Assembler {
     pending: Pending,
     /// For code that only the ELF file vouches for: the last instruction's address, end and target.
     last: Option<(u64, u64, Option<u64>)>,
+    skippable_call: Option<u64>,
     unexplained: HashSet<u64>,
     overlaps: HashSet<u64>,
     is_in_gap: bool,
@@ -73,6 +77,7 @@ impl Assembler {
             last_id: 0,
             pending,
             last: None,
+            skippable_call: None,
             unexplained,
             overlaps,
             is_in_gap: false,
@@ -83,7 +88,7 @@ impl Assembler {
         if cpu != self.cpu {
             self.close()?;
             self.packer.push(Step::Cpu(cpu));
-            (self.cpu, self.last) = (cpu, None);
+            (self.cpu, self.last, self.skippable_call) = (cpu, None, None);
         }
         Ok(())
     }
@@ -111,7 +116,14 @@ impl Assembler {
                 Flow::Return => None,
             };
             let ends_block = flow != Flow::Next || matches!(role, Role::SystemCall | Role::Sleep);
-            self.known.insert(address, Known { arch, bytes: bytes.into(), ends_block, target });
+            let end = address.wrapping_add(length as u64);
+            let skips_call = flow == Flow::Branch(end.wrapping_add(ECALL.len() as u64))
+                && matches!(arch, Arch::Riscv32 | Arch::Riscv64)
+                && self.program.code_at(end, ECALL.len() as u64).is_some_and(|it| it.1 == ECALL);
+            self.known.insert(
+                address,
+                Known { arch, bytes: bytes.into(), ends_block, target, skips_call },
+            );
         }
         self.known.get(&address)
     }
@@ -124,6 +136,13 @@ impl Assembler {
 
     /// An instruction has run. Without an `opcode` it is looked up in the ELF file.
     pub fn instruction(&mut self, address: u64, opcode: Option<&[u8]>) -> io::Result<()> {
+        // Emulators leave out an instruction that traps. Its return shows most such, but not one
+        // that a branch could have skipped.
+        if let Some(call) =
+            self.skippable_call.take().filter(|&it| address.wrapping_sub(it) > ECALL.len() as u64)
+        {
+            self.instruction(call, Some(ECALL))?;
+        }
         let Pending { start, code, count, is_complete, .. } = &self.pending;
         if *is_complete
             || *count == LONGEST_BLOCK
@@ -157,6 +176,7 @@ impl Assembler {
         (pending.count, pending.is_complete, self.is_in_gap) =
             (pending.count + 1, known.ends_block, false);
         let end = address.wrapping_add(known.bytes.len() as u64);
+        self.skippable_call = known.skips_call.then_some(end);
         self.last = opcode.is_none().then_some((address, end, known.target));
         Ok(())
     }
@@ -218,7 +238,7 @@ impl Assembler {
     pub fn run(&mut self, step: Step) -> io::Result<()> {
         self.close()?;
         self.packer.push(step);
-        self.last = None;
+        (self.last, self.skippable_call) = (None, None);
         Ok(())
     }
 

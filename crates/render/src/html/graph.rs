@@ -96,7 +96,8 @@ impl RenderBackend for Drawing {
 }
 
 pub fn draw(graph: &Graph) -> Markup {
-    let (repeats, mut edges): (Vec<&Edge>, Vec<_>) = graph.edges.iter().partition(|it| it.from == it.to);
+    let (repeats, mut edges): (Vec<&Edge>, Vec<_>) =
+        graph.edges.iter().partition(|it| it.from == it.to);
     edges.sort_by_key(|edge| std::cmp::Reverse(edge.count));
     let (mut visual, mut handles) =
         (VisualGraph::new(Orientation::TopToBottom), vec![None; graph.nodes.len()]);
@@ -106,9 +107,15 @@ pub fn draw(graph: &Graph) -> Markup {
         if handles[index].is_none() && visual.num_nodes() < MOST_NODES {
             // An arrow from a node to itself comes out folded flat.
             let repeats = repeats.iter().filter(|edge| edge.from == index).map(|edge| {
-                format!("{} {} itself", grouped(edge.count), if edge.is_sequel { "after" } else { "inside" })
+                format!(
+                    "{} {} itself",
+                    grouped(edge.count),
+                    if edge.is_sequel { "after" } else { "inside" }
+                )
             });
-            let lines = Vec::from_iter(node.lines.iter().map(|line| shortened(line, LONGEST_NAME)).chain(repeats));
+            let lines = Vec::from_iter(
+                node.lines.iter().map(|line| shortened(line, LONGEST_NAME)).chain(repeats),
+            );
             let widest = lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
             let size = Point::new(
                 widest as f64 * CHARACTER_WIDTH + 28.0,

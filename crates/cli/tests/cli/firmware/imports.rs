@@ -1,5 +1,6 @@
 //! The traces of Renode, QEMU and Spike, as those programs wrote them and as people save them.
 
+use coreglass_testkit::firmware::Board;
 use coreglass_testkit::{need, shared};
 
 use super::{assert_calls, assert_two_tasks};
@@ -161,4 +162,27 @@ fn a_trace_that_lacks_its_start_or_its_end_gives_one_warning() {
             .count(|it| it.ends_with("a_leaf") && it != "task_a;task_a;a_mid;a_leaf"),
         0
     );
+}
+
+/// The trace is QEMU's, written as Renode would: addresses alone, and none of an `ecall`.
+#[test]
+fn a_yield_that_the_trace_leaves_out_still_ends_a_response() {
+    let bench = need!(super::Bench::with_tasks(Board::Riscv32, "-DSCENE=2"));
+    let objdump =
+        need!(coreglass_testkit::checker("debian/root/usr/bin/riscv64-unknown-elf-objdump"));
+    let listing = bench.run(&format!("{} -d app.elf | grep ecall", objdump.display()));
+    let log = bench
+        .run(&format!("{} -singlestep -d exec,nochain -D /dev/stdout | cut -d / -f 2", bench.qemu));
+    let mut addresses = Vec::new();
+    for line in log.lines() {
+        if line.contains(' ') { _ = addresses.pop() } else { addresses.push(line) }
+    }
+    addresses.retain(|it| it.starts_with('8') && !listing.contains(it));
+    bench.write("trace", String::from_iter(addresses.iter().map(|it| format!("0x{it}\n"))));
+    let (live, imported) = (
+        bench.guest("").report("--view tasks"),
+        bench.report("trace --elf app.elf --mips 31.25 --view tasks"),
+    );
+    let worst = live.value("control", "max_ns");
+    imported.assert_within("control", "max_ns", worst * 0.99..=worst * 1.01);
 }
