@@ -52,6 +52,12 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// How much of the recording the window of time covers.
+    pub fn selected_ns(&self) -> u64 {
+        let window = &self.profile.filter.window_ns;
+        self.profile.end_ns.min(window.end).saturating_sub(window.start)
+    }
+
     /// What it selects from.
     pub fn profile(&self) -> &'a Profile {
         self.profile

@@ -94,6 +94,7 @@ pub fn write_folder(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) ->
     }
     let fill = || {
         let path = std::path::absolute(path)?;
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(".coreglass-").permissions(fs::Permissions::from_mode(0o700));
         let folder = builder

@@ -48,8 +48,11 @@ pub struct Guests {
     #[arg(long, value_name = "N", value_parser = parse_mips)]
     mips: Option<u64>,
     /// How long a task may take to respond, such as control=2ms; repeat it for several
-    #[arg(long, value_name = "TASK=TIME", value_parser = parse_deadline)]
+    #[arg(long, value_name = "TASK=TIME", value_parser = parse_named_time)]
     pub deadline: Vec<(String, u64)>,
+    /// The handler that ends each sleep, and its period, such as SysTick_Handler=1ms [default: estimated]
+    #[arg(long, value_name = "HANDLER=PERIOD", value_parser = parse_named_time)]
+    tick: Option<(String, u64)>,
     /// End the profile once more interrupts than this are nested
     #[arg(long, value_name = "N")]
     max_nesting: Option<u32>,
@@ -61,9 +64,9 @@ fn parse_mips(text: &str) -> Result<u64, &'static str> {
     mips.map(|mips: f64| (1e6 / mips).round() as u64).ok_or("write a number from 0.001 to 100000")
 }
 
-fn parse_deadline(text: &str) -> Result<(String, u64), String> {
+fn parse_named_time(text: &str) -> Result<(String, u64), String> {
     let parts = text.rsplit_once('=').filter(|(task, _)| !task.trim().is_empty());
-    let (task, time) = parts.ok_or("write a task and a time, such as control=2ms")?;
+    let (task, time) = parts.ok_or("write a name and a time, such as control=2ms")?;
     Ok((task.trim().into(), parse_duration(time)?))
 }
 
@@ -74,6 +77,7 @@ impl Guests {
             instruction_ps: self.mips,
             max_nesting: self.max_nesting,
             deadlines,
+            tick: self.tick.clone(),
             one_track: false,
         }
     }

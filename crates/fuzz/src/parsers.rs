@@ -161,5 +161,5 @@ fn small(bytes: &[u8]) {
         procfs.sleeping_at(1),
         procfs.cpu_features(),
     );
-    let _ = (sysfs.online_cpus(), sysfs.pmus().iter().map(|pmu| pmu.event("event")).count());
+    let _ = (sysfs.online_cpus(), sysfs.pmus().iter().find_map(|pmu| pmu.event("event")));
 }

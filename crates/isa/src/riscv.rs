@@ -134,6 +134,7 @@ pub(crate) fn role(arch: Arch, bytes: &[u8]) -> Option<Role> {
         return Some(match word & 3 {
             2 if target == STACK && (loads || moves) => Role::LoadsStack,
             2 if accesses_memory(word, length) => Role::UsesStack,
+            1 if word >> 12 == 4 => Role::Constant { register: target as u8, value: source },
             _ => Role::None,
         });
     }
@@ -145,6 +146,9 @@ pub(crate) fn role(arch: Arch, bytes: &[u8]) -> Option<Role> {
         0x73 if matches!(word >> 20, SSTATUS | MSTATUS) => status_role(word),
         0x03 | 0x17 | 0x37 | 0x73 if target == STACK => Role::LoadsStack,
         _ if is_move && target == STACK => Role::LoadsStack,
+        _ if word & 0xf_f07f == 0x13 => {
+            Role::Constant { register: target as u8, value: word >> 20 }
+        }
         _ if accesses_memory(word, length) && base == STACK => Role::UsesStack,
         _ => Role::None,
     })
@@ -161,8 +165,8 @@ fn status_role(word: u32) -> Role {
         2 if is_immediate && concerns_mask => Masking::Set(false),
         2 if concerns_mask => Masking::Restore,
         3 if concerns_mask && is_read => Masking::SaveAndSet,
-        // A register may as well hold other bits, such as those of the previous mode.
         3 if concerns_mask && is_immediate => Masking::Set(true),
+        3 if concerns_mask => Masking::Clear(source as u8, ENABLE_BITS),
         _ => return Role::None,
     })
 }

@@ -22,6 +22,8 @@ pub enum Role {
     UsesStack,
     /// It changes or reads the interrupt mask.
     Mask(Masking),
+    /// The same for a priority below which interrupts wait, which holds beside the mask.
+    Threshold(Masking),
     /// It gives a register a constant, which may be written to the mask next.
     Constant {
         /// The register's number.
@@ -44,6 +46,8 @@ pub enum Masking {
     SaveAndSet,
     /// It takes a register's value. Unless that is a constant, it is a saved state.
     Write(u8),
+    /// It loses a register's bits, which masks interrupts if any of these is among them.
+    Clear(u8, u32),
     /// It takes a saved state.
     Restore,
 }

@@ -99,6 +99,9 @@ fn a_loop_over_arrays_is_told_from_a_chain() {
         movzx edx, byte ptr [rdi]; xor eax, edx; inc rdi          | true
         movzx edx, byte ptr [rdi]; xor eax, edx; imul eax, eax, 31; inc rdi | false
         mov edx, eax; shl eax, 5; add eax, edx; add eax, [rdi]; add rdi, 4 | false
+        add eax, [rsi]; mov [rdi], eax; add rsi, 4; add rdi, 4    | false
+        inc rax; cmp dword ptr [rdi+rax*4], 7                     | false
+        add eax, [rdi+rcx*4]; add rcx, 64                         | false
         mov rax, [rax]; dec ecx                                   | false
         mov edx, [rdi]; add eax, [rsi+rdx*4]; add rdi, 4          | false
         add eax, [rdi]; add rdi, 4096                             | false

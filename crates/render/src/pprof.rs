@@ -89,12 +89,13 @@ pub struct Writer<'a, W: Write> {
 }
 
 impl<'a, W: Write> Writer<'a, W> {
-    /// pprof shows the weight unless it is told to show samples.
-    pub fn new(out: W, weight: &Weight) -> Self {
+    /// pprof shows the weight unless it is told to show samples, and is headed by the `program`.
+    pub fn new(out: W, weight: &Weight, program: &'a str) -> Self {
         let (pending, strings, mappings, functions, locations) = Default::default();
         let out = GzEncoder::new(out, Compression::fast());
         let mut writer = Self { out, pending, strings, mappings, functions, locations };
         writer.string("");
+        writer.mapping(program);
         let types = match weight {
             Weight::Nanoseconds => vec![("samples", "count"), ("cpu", "nanoseconds")],
             Weight::Events(name) => vec![("samples", "count"), (name, "count")],
@@ -157,11 +158,16 @@ impl<'a, W: Write> Writer<'a, W> {
     }
 
     /// Ends it with the `heading`'s target, method and warnings as comments.
-    pub fn finish(mut self, heading: &Report, started_unix_ns: Option<u64>) -> io::Result<()> {
+    pub fn finish(
+        mut self,
+        heading: &Report,
+        started_unix_ns: Option<u64>,
+        duration_ns: u64,
+    ) -> io::Result<()> {
         let comments = [&heading.target, &heading.method].into_iter().chain(&heading.warnings);
         self.pending.comments = comments.map(|text| self.string(text)).collect();
         self.pending.time_ns = started_unix_ns.unwrap_or(0);
-        self.pending.duration_ns = heading.totals.duration_ns;
+        self.pending.duration_ns = duration_ns;
         self.out.write_all(&self.pending.encode_to_vec())?;
         self.out.finish().map(drop)
     }

@@ -88,6 +88,7 @@ impl Target {
             kernel: system::kernel_release(),
             cpu: procfs.cpu_info("model name").unwrap_or_default(),
             features: procfs.cpu_features(),
+            delay_ns,
             started_unix_ns: Some(system::unix_ns() + delay_ns),
             ..Session::default()
         }

@@ -86,6 +86,14 @@ impl Board {
         Ok(())
     }
 
+    /// Builds `loop.c`, for a Cortex-M.
+    pub fn build_loop(self, flags: &str, output: &Path) -> Result<(), String> {
+        stdout_of(
+            self.compiler()?.args(flags.split(' ')).args(["loop.c", "-lgcc", "-o"]).arg(output),
+        );
+        Ok(())
+    }
+
     /// A shell command that lacks only `-kernel`.
     pub fn qemu(self) -> Result<String, String> {
         let (machine, flags) = match self {

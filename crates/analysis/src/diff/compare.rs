@@ -14,6 +14,8 @@ const FALSE_ALARMS: f64 = 0.01;
 
 /// Any run has some waits that another lacks.
 const JITTER_NS: f64 = 2e6;
+/// Which lines meet in a cache depends on where the kernel has put things.
+const JITTER_MISSES: f64 = 1000.0;
 
 /// How a figure is known.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +42,7 @@ const FIGURES: [(&str, &str); 15] = [
     ("off-cpu", "blocked_ns preempted_ns"),
     (
         "memory",
-        "=accesses|#samples|latency_cycles =l1_misses =last_level_misses read_bytes written_bytes",
+        "=accesses|#samples|latency_cycles l1_misses last_level_misses read_bytes written_bytes",
     ),
     ("sharing", "#samples"),
     ("working-set", "pages"),
@@ -97,15 +99,28 @@ pub(super) struct Comparison {
     pub rows: Vec<Row>,
 }
 
-fn name_of(table: &Table, row: &[Cell]) -> String {
+/// Whether a name is an address in a module, and that was not the same file in both runs.
+fn is_unstable(sides: [&Side; 2], name: &str) -> bool {
+    let is_same = |module| {
+        sides[0].build_ids.iter().any(|it| it.0 == module && sides[1].build_ids.contains(it))
+    };
+    name.rsplit_once("+0x").is_some_and(|(module, _)| !is_same(module))
+}
+
+fn name_of(sides: [&Side; 2], table: &Table, row: &[Cell]) -> String {
+    let has_addresses = ["functions", "vector", "callers", "calls"].contains(&table.view);
     let part = |key| match table.cell(row, key) {
         // An allocation's line moves with every edit above it.
-        Cell::Text(text) if text.starts_with("heap: ") => {
-            Some(text.rsplit_once(" (").map_or(&text[..], |it| it.0).into())
-        }
+        Cell::Text(text) if text.starts_with("heap: ") => Some(match text.rsplit_once(':') {
+            Some((site, line)) if line.trim_end_matches(')').parse::<u32>().is_ok() => {
+                format!("{site})")
+            }
+            _ => text.clone(),
+        }),
         Cell::Text(text) if text.starts_with("anonymous ") => {
             Some(text.split(" at ").next()?.into())
         }
+        Cell::Text(text) if has_addresses && is_unstable(sides, text) => Some("[unnamed]".into()),
         Cell::Text(text) => Some(text.clone()),
         stack @ Cell::Stack(_) => Some(stack.to_string()),
         _ => None,
@@ -114,13 +129,13 @@ fn name_of(table: &Table, row: &[Cell]) -> String {
 }
 
 /// A column's values by name. Rows of one name add up, unless they are extremes or rates.
-pub(super) fn by_name(table: &Table, key: &str) -> BTreeMap<String, f64> {
+pub(super) fn by_name(sides: [&Side; 2], table: &Table, key: &str) -> BTreeMap<String, f64> {
     let adds_up = !["p99", "max", "stack", "vector"].iter().any(|start| key.starts_with(start));
     let mut values = BTreeMap::new();
     for (row, value) in
         table.rows.iter().filter_map(|row| Some((row, table.cell(row, key).number()?)))
     {
-        let sum: &mut f64 = values.entry(name_of(table, row)).or_default();
+        let sum: &mut f64 = values.entry(name_of(sides, table, row)).or_default();
         *sum = if adds_up { *sum + value } else { sum.max(value) };
     }
     values
@@ -148,7 +163,7 @@ impl Comparison {
             ("#", key) => (Sort::Samples, key),
             _ => (if is_virtual { Sort::Exact } else { Sort::Measured }, figure),
         };
-        let values = tables.map(|table| by_name(table, key));
+        let values = tables.map(|table| by_name(sides, table, key));
         let bases: [&Basis; 2] =
             sides.map(|it| if sort == Sort::Samples { &it.data } else { &it.code });
         let is_sampled = matches!(sort, Sort::Share | Sort::Samples);
@@ -175,6 +190,7 @@ impl Comparison {
                 if sort == Sort::Exact { 0.0 } else { noise.drift * values[0].min(values[1]) };
             let jitter = match tables[0].view {
                 "off-cpu" => JITTER_NS + noise.drift * sides[0].heading.totals.duration_ns as f64,
+                _ if key.ends_with("misses") => JITTER_MISSES,
                 TOTAL if sort == Sort::Measured => JITTER_NS,
                 _ => 0.0,
             };

@@ -4,7 +4,7 @@ use coreglass_model::table::Cell;
 use coreglass_model::units::{grouped, percent};
 
 use super::compare::by_name;
-use super::{Mismatch, Side, WHOLE, relative};
+use super::{Mismatch, Side, WHOLE, endings, relative};
 
 /// [`Gated::Functions`] leaves out those with less than this share of the instructions.
 const MINOR: f64 = 0.01;
@@ -40,7 +40,10 @@ impl Gate {
         {
             return Err(Mismatch::NotWhole(cause));
         }
-        let column = |table: usize, key| [before, after].map(|it| by_name(&it[table], key));
+        if let Some(endings) = endings(sides) {
+            return Err(Mismatch::Endings(endings));
+        }
+        let column = |table: usize, key| [before, after].map(|it| by_name(sides, &it[table], key));
         let (own, totals) = (column(0, "instructions"), column(0, "total_instructions"));
         let (wholes, shares) = (column(1, "instructions"), column(1, "vector_share"));
         let pair = |of: &[std::collections::BTreeMap<String, f64>; 2], name: &str| {
@@ -56,7 +59,20 @@ impl Gate {
         let whole = pair(&wholes, WHOLE).ok_or(Mismatch::Empty)?;
         let mut named = Vec::from_iter(self.functions.iter().map(String::as_str).zip(counts));
         named.extend(named.is_empty().then_some((WHOLE, whole)));
-        let mut failures = Vec::new();
+        let (calls, mut failures) = (column(1, "calls_made"), Vec::new());
+        for &(name, _) in &named {
+            let hides_callees = |at: usize| sides[at].is_counts && calls[at].get(name) > Some(&0.0);
+            if self.gated.contains(&Gated::Instructions)
+                && name != WHOLE
+                && (0..2).any(hides_callees)
+            {
+                return Err(Mismatch::NoStacks(name.into()));
+            } else if self.gated.contains(&Gated::Vector)
+                && pair(&shares, name).is_none_or(|it| it[0].max(it[1]) <= self.most)
+            {
+                return Err(Mismatch::NoVectors(name.into()));
+            }
+        }
         for gated in &self.gated {
             match gated {
                 Gated::Instructions => {

@@ -11,7 +11,7 @@ use coreglass_model::table::{Cell, DIFF, Report, Table};
 pub use gate::{Gate, Gated};
 pub use side::Side;
 
-use crate::View;
+use crate::{EnclaveKey, FunctionKey, MemoryKey, View, WorkingSetKey};
 
 /// The name of the row that stands for all that is selected.
 pub(crate) const WHOLE: &str = "[all]";
@@ -31,6 +31,20 @@ pub enum Mismatch {
     NotWhole(String),
     #[error("no function that ran in both is named {0}, so it cannot be gated")]
     NoFunction(String),
+    #[error("--fail-above needs runs that ended alike, and {0}")]
+    Endings(String),
+    #[error(
+        "{0} calls other functions, which counts cannot add to it; trace without --counts, or use --gate functions"
+    )]
+    NoStacks(String),
+    #[error(
+        "the vector share of {0} is within the limit in both, so the gate could never fail; name the function that holds the loop"
+    )]
+    NoVectors(String),
+    #[error(
+        "rows by that key are addresses or moments, which differ from run to run; choose another --by"
+    )]
+    Unmatchable,
     #[error("nothing ran that the filters let through, so there is nothing to gate")]
     Empty,
 }
@@ -51,6 +65,15 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
     if before.code.weight != after.code.weight {
         let [one, other] = sides.map(|side| side.code.weight.name().to_owned());
         return Err(Mismatch::Weights(one, other));
+    }
+    let is_unmatchable = matches!(
+        options.view,
+        View::Memory(MemoryKey::Page | MemoryKey::Sample)
+            | View::WorkingSet(WorkingSetKey::Interval)
+            | View::Enclave(EnclaveKey::Scatter | EnclaveKey::Histogram)
+    );
+    if is_unmatchable {
+        return Err(Mismatch::Unmatchable);
     }
     let noise = Noise { drift: options.drift };
     let of = |tables: [&[Table]; 2]| {
@@ -87,14 +110,20 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
             facts
         },
         method: if is_exact { method } else { format!("{method}; {}", noise.method()) },
-        warnings: warnings(sides),
+        warnings: warnings(sides, options.view),
         failures: verdict.unwrap_or_default(),
         totals: after.heading.totals.clone(),
         tables: comparisons.iter().map(Comparison::table).collect(),
     })
 }
 
-fn warnings(sides @ [before, after]: [&Side; 2]) -> Vec<String> {
+/// How each ended, if they did not end alike.
+fn endings(sides: [&Side; 2]) -> Option<String> {
+    let [one, other] = sides.map(|side| format!("{} ended {}", side.name, side.ending));
+    (sides[0].ending != sides[1].ending).then(|| format!("{one}, but {other}"))
+}
+
+fn warnings(sides @ [before, after]: [&Side; 2], view: View) -> Vec<String> {
     let features = sides.map(|side| BTreeSet::from_iter(side.features.iter().map(String::as_str)));
     let only = |own: usize| {
         let names = Vec::from_iter(features[own].difference(&features[1 - own]).copied());
@@ -109,9 +138,11 @@ fn warnings(sides @ [before, after]: [&Side; 2]) -> Vec<String> {
             differences.join("; ")
         ));
     }
-    if before.ending != after.ending {
-        let [one, other] = sides.map(|side| format!("{} {}", side.name, side.ending));
-        warnings.push(format!("the runs ended differently: {one}, and {other}"));
+    warnings.extend(endings(sides));
+    if matches!(view, View::Functions(FunctionKey::Line) | View::Memory(MemoryKey::Line))
+        && before.build_ids != after.build_ids
+    {
+        warnings.push("the builds differ, and rows are matched by line number, so a line that has moved shows as two changes".into());
     }
     for (side, other) in [(before, after), (after, before)] {
         for warning in &side.heading.warnings {

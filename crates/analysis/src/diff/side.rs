@@ -1,9 +1,12 @@
 //! All that a comparison needs of one recording, so that two are never in memory together.
 
+use std::collections::BTreeSet;
+
 use coreglass_model::event::{Finish, Kept};
 use coreglass_model::flow::Flow;
 use coreglass_model::stacks::Weight;
 use coreglass_model::table::{Cell, Column, Report, TOTAL, Table};
+use coreglass_model::text::base_name;
 
 use super::WHOLE;
 use crate::guest::Schedule;
@@ -45,6 +48,10 @@ pub struct Side {
     pub(super) code: Basis,
     pub(super) data: Basis,
     pub(super) has_virtual_time: bool,
+    /// It has no stacks.
+    pub(super) is_counts: bool,
+    /// By module.
+    pub(super) build_ids: BTreeSet<(String, Vec<u8>)>,
     pub(super) features: Vec<String>,
     pub(super) ending: String,
     /// The warning that says why some of the run is missing.
@@ -105,18 +112,15 @@ impl<F: Flow> Study<'_, '_, F> {
                 instructions.is_none().then_some(Cell::Share(1.0)).into(),
                 // The time under tracing says little.
                 (instructions.is_none() || selection.profile.is_guest())
-                    .then_some(Cell::Nanoseconds(heading.totals.duration_ns))
+                    .then_some(Cell::Nanoseconds(selection.selected_ns()))
                     .into(),
             ]],
             ..Table::default()
         };
-        let is_shortfall = |it: &&String| SHORTFALLS.iter().any(|part| it.contains(part));
+        let modules = selection.catalog.modules.values().filter(|it| !it.build_id.is_empty());
         Ok(Side {
             name,
-            shortfall: match selection.profile.tracing().map(|tracing| tracing.kept()) {
-                Some(Kept::LastStretch) => Some("--trigger keeps only the last stretch".into()),
-                _ => heading.warnings.iter().find(is_shortfall).cloned(),
-            },
+            shortfall: shortfall(selection, &heading.warnings),
             heading,
             tables,
             totals: [totals],
@@ -128,6 +132,10 @@ impl<F: Flow> Study<'_, '_, F> {
             },
             data: data_basis(selection),
             has_virtual_time: selection.profile.schedule.as_ref().is_some_and(Schedule::repeats),
+            is_counts: selection.profile.tracing().is_some_and(|it| it.kept() == Kept::Counts),
+            build_ids: modules
+                .map(|it| (base_name(&it.path).into(), it.build_id.clone()))
+                .collect(),
             features: selection.profile.session.features.clone(),
             ending: match selection.profile.finish {
                 Some(Finish { signal: Some(signal), .. }) => format!("by signal {signal}"),
@@ -136,6 +144,21 @@ impl<F: Flow> Study<'_, '_, F> {
             },
         })
     }
+}
+
+fn shortfall(selection: &Selection, warnings: &[String]) -> Option<String> {
+    let profile = selection.profile;
+    let warned = warnings.iter().find(|it| SHORTFALLS.iter().any(|part| it.contains(part)));
+    warned.cloned().or_else(|| {
+        Some(match profile.tracing()?.kept() {
+            Kept::LastStretch => "--trigger keeps only the last stretch".into(),
+            _ if profile.session.delay_ns > 0 => "--delay left out the start".into(),
+            _ if profile.finish.as_ref()?.is_partial => {
+                "recording did not last as long as the program; for firmware, use --stop-at".into()
+            }
+            _ => return None,
+        })
+    })
 }
 
 /// The rows that have at least a hundredth of the instructions.

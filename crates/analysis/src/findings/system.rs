@@ -56,8 +56,7 @@ pub(crate) fn waits(selection: &Selection) -> Vec<Finding> {
         return Vec::new();
     };
     let off_cpu::Time { blocked_ns, preempted_ns, .. } = off_cpu::total(selection);
-    let window = &selection.profile.filter.window_ns;
-    let elapsed_ns = selection.profile.end_ns.min(window.end).saturating_sub(window.start);
+    let elapsed_ns = selection.selected_ns();
     let (running, elapsed, waited) =
         (duration(running_ns), duration(elapsed_ns), duration(preempted_ns));
     let finding =

@@ -42,8 +42,8 @@ pub struct Facts {
     pub ending: Role,
     /// The index of the last instruction that gives a stack pointer a new value.
     pub loads_stack: Option<u32>,
-    /// Each with its instruction's index. Constants that are written to the mask are resolved.
-    pub masking: Box<[(u32, Masking)]>,
+    /// Each with its instruction's index, and 0 for the mask or 1 for the threshold. Constants are resolved.
+    pub masking: Box<[(u32, usize, Masking)]>,
     /// Each instruction's offset in the block, and whether it works on the stack.
     pub instructions: Box<[(u16, bool)]>,
     /// It may jump to the start of its own function, or of a part that was split from that.
@@ -230,19 +230,30 @@ fn way_out(last: Option<&Instruction>, is_conditional: bool, end: u64) -> (Exit,
     }
 }
 
-fn masking(roles: &[Role]) -> Box<[(u32, Masking)]> {
+fn masking(roles: &[Role]) -> Box<[(u32, usize, Masking)]> {
     let resolved = |(index, role): (usize, &Role)| {
-        let Role::Mask(masking) = *role else { return None };
-        Some((index as u32, resolve(masking, roles[..index].iter().rev().take(4))))
+        let (layer, masking) = match *role {
+            Role::Mask(masking) => (0, masking),
+            Role::Threshold(masking) => (1, masking),
+            _ => return None,
+        };
+        Some((index as u32, layer, resolve(masking, roles[..index].iter().rev().take(4))))
     };
     roles.iter().enumerate().filter_map(resolved).collect()
 }
 
 /// A write of a constant to the mask says what the mask becomes. `before` is latest first.
-pub fn resolve<'a>(masking: Masking, mut before: impl Iterator<Item = &'a Role>) -> Masking {
-    let constant = before.find_map(|role| match *role {
-        Role::Constant { register, value } if masking == Masking::Write(register) => Some(value),
+pub fn resolve<'a>(masking: Masking, before: impl Iterator<Item = &'a Role>) -> Masking {
+    let (Masking::Write(wanted) | Masking::Clear(wanted, _)) = masking else { return masking };
+    // Any other instruction may have changed the register.
+    let mut constants = before.map_while(|role| match *role {
+        Role::Constant { register, value } => Some(Some((register, value))),
+        Role::Mask(Masking::Set(_)) => Some(None),
         _ => None,
     });
-    constant.map_or(masking, |value| Masking::Set(value != 0))
+    match (constants.find_map(|it| it.filter(|it| it.0 == wanted)), masking) {
+        (Some((_, value)), Masking::Write(_)) => Masking::Set(value != 0),
+        (Some((_, value)), Masking::Clear(_, bits)) if value & bits != 0 => Masking::Set(true),
+        _ => masking,
+    }
 }

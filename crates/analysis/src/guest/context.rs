@@ -10,6 +10,8 @@ use crate::call_stack::Position;
 
 /// The context that stands for none. Others' ids are those of their threads.
 pub const NOBODY: u32 = 0;
+/// How far down a stack a jump is looked for.
+pub const SEARCHED: usize = 1024;
 /// A trace may leave out the whole block in which a trap was raised.
 const LONGEST_OMISSION: u64 = 256;
 
@@ -107,12 +109,20 @@ impl Course {
         start.filter(|&start| start != NOWHERE && next.position != Position::Start)
     }
 
+    /// As a `longjmp` does, or the helper for a `switch` that returns past its table.
+    fn may_unwind_to(&self, last: &Facts, next: &Facts) -> bool {
+        matches!(last.block.exit, Exit::Return | Exit::Computed)
+            && next.position == Position::Inside
+            && self.frames.iter().rev().take(SEARCHED).any(|frame| frame.caller == next.function)
+    }
+
     pub fn fit(&self, blocks: &Blocks, next: &Facts, edges: &mut Known<(u64, u64)>) -> Fit {
         let last = blocks.get(self.last);
         let is_within = next.position == Position::Inside && next.function == last.function;
         if self.last == NONE {
             Fit::None
         } else if self.expects(last).contains(&next.start)
+            || last.block.exit == Exit::Computed && self.returns_to() == next.start
             || last.is_computed() && edges.has((last.end, next.start))
         {
             Fit::Exact
@@ -128,6 +138,7 @@ impl Course {
                 && self.frames.is_empty()
                 && next.position != Position::Start
             || self.omission(blocks, next).is_some()
+            || self.may_unwind_to(last, next)
         {
             Fit::Possible
         } else {

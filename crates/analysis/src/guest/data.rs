@@ -39,6 +39,8 @@ pub struct Data {
     variables: BTreeMap<u64, u64>,
     by_page: bool,
     pub stacks: HashMap<u32, Stack>,
+    /// The stack pointer's own values are known.
+    pub has_pointer: bool,
     /// By context, block, instruction or page, owner and whether they store.
     counts: HashMap<(u32, u32, u64, Owner, bool), u64>,
 }
@@ -62,6 +64,7 @@ impl Data {
 
     /// A context's stack reaches an address, by its pointer or by an access.
     pub fn reach(&mut self, context: u32, address: u64, is_accessed: bool) {
+        self.has_pointer |= !is_accessed;
         let Stack { present, deepest } = self.stacks.entry(context).or_default();
         let end = address.saturating_add(if is_accessed { WORD } else { 0 });
         let is_near = address.saturating_add(LARGEST_FRAME) >= present.start

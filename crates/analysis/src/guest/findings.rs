@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use coreglass_model::units::{counted, duration, grouped, percent};
 
-use super::Schedule;
 use super::figures::length;
 use super::names::function_name;
+use super::{Schedule, is_named};
 use crate::Selection;
 use crate::findings::{Finding, NOTABLE};
 
@@ -43,7 +43,23 @@ impl Selection<'_> {
                     .into(),
             })
         };
-        schedule.tasks().filter(|&task| self.has_thread(task)).filter_map(missed).collect()
+        let is_unknown = |task: &&String| {
+            !schedule.tasks().any(|it| is_named(&schedule.names[it as usize], task))
+        };
+        let unknown =
+            self.profile.filter.guest.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
+        let unknown = unknown.map(|task| Finding {
+            rule: "missed-deadline",
+            claim: format!("no task is named {task}, so its deadline cannot be checked"),
+            source: None,
+            action: "--view tasks lists the names of all tasks.".into(),
+        });
+        schedule
+            .tasks()
+            .filter(|&task| self.has_thread(task))
+            .filter_map(missed)
+            .chain(unknown)
+            .collect()
     }
 
     fn starved_task(&self, schedule: &Schedule) -> Option<Finding> {

@@ -19,9 +19,37 @@ struct State {
     masked_by: Option<u32>,
     /// Since when, if the context has a CPU.
     since: Option<Now>,
-    /// The count of instructions at which the mask was last read.
+    layers: [Layer; 2],
+}
+
+/// The mask, or the threshold of priority.
+#[derive(Default)]
+struct Layer {
+    is_set: bool,
+    /// The count of instructions at which it was last read.
     read_at: Option<u64>,
     saved: Vec<bool>,
+}
+
+impl Layer {
+    /// Says whether the write may have set it unnoticed.
+    fn apply(&mut self, masking: Masking, instructions: u64) -> bool {
+        let is_doubtful = !self.is_set && self.saved.is_empty();
+        match masking {
+            Masking::Save => self.read_at = Some(instructions),
+            Masking::Set(false) => (self.is_set, self.saved) = (false, Vec::new()),
+            Masking::Set(true) | Masking::SaveAndSet => {
+                let is_near = |read: u64| instructions.wrapping_sub(read) <= SAVING_INSTRUCTIONS;
+                let saves =
+                    masking == Masking::SaveAndSet || self.read_at.take().is_some_and(is_near);
+                self.saved.extend((saves && self.saved.len() < MAX_SAVED).then_some(self.is_set));
+                self.is_set = true;
+            }
+            Masking::Write(_) | Masking::Restore => self.is_set = self.saved.pop().unwrap_or(false),
+            Masking::Clear(..) => {}
+        }
+        is_doubtful && matches!(masking, Masking::Write(_) | Masking::Clear(..))
+    }
 }
 
 #[derive(Default)]
@@ -33,6 +61,7 @@ pub struct Masks {
     latest: HashMap<u32, Now>,
     /// By context, and by the block that masked them.
     pub spans: HashMap<(u32, u32), Lengths>,
+    pub unknown_writes: u64,
 }
 
 impl Masks {
@@ -46,32 +75,14 @@ impl Masks {
 
     /// `before` is the role of the instruction that ran before the block.
     pub fn run(&mut self, now: Now, before: Role, block: u32, facts: &Facts) {
-        for &(index, masking) in &facts.masking {
+        for &(index, layer, masking) in &facts.masking {
             let instructions = now.instructions + u64::from(index);
             let at = Now { instructions, time_ps: self.time_after(now, index), ..now };
             let state = self.states.entry(now.context).or_default();
             let was_masked = state.masked_by.is_some();
-            let is_masked = match resolve(masking, [before].iter().filter(|_| index == 0)) {
-                Masking::Save => {
-                    state.read_at = Some(instructions);
-                    continue;
-                }
-                Masking::Set(false) => {
-                    state.saved.clear();
-                    false
-                }
-                masking @ (Masking::Set(true) | Masking::SaveAndSet) => {
-                    let is_near =
-                        |read: u64| instructions.wrapping_sub(read) <= SAVING_INSTRUCTIONS;
-                    let saves =
-                        masking == Masking::SaveAndSet || state.read_at.take().is_some_and(is_near);
-                    state
-                        .saved
-                        .extend((saves && state.saved.len() < MAX_SAVED).then_some(was_masked));
-                    true
-                }
-                Masking::Write(_) | Masking::Restore => state.saved.pop().unwrap_or(false),
-            };
+            let masking = resolve(masking, [before].iter().filter(|_| index == 0));
+            self.unknown_writes += u64::from(state.layers[layer].apply(masking, instructions));
+            let is_masked = state.layers.iter().any(|layer| layer.is_set);
             if is_masked && !was_masked {
                 (state.masked_by, state.since) = (Some(block), Some(at));
             } else if !is_masked {

@@ -27,7 +27,7 @@ use coreglass_model::event::{Guest, GuestBlock, GuestKind, Module, ModuleKind, T
 use coreglass_model::recording::Events;
 use data::Data;
 use figures::Figures;
-use lore::Lore;
+use lore::{Lore, Tick};
 use machine::{Machine, Outcome, Setting};
 pub use player::GuestFlow;
 pub use views::InterruptKey;
@@ -56,6 +56,8 @@ pub struct GuestOptions {
     pub max_nesting: Option<u32>,
     /// Tasks by name, each with the nanoseconds that a response may take.
     pub deadlines: Vec<(String, u64)>,
+    /// A handler by name, and the nanoseconds from one of its runs to the next.
+    pub tick: Option<(String, u64)>,
     /// A timeline has one track for each CPU, and none for contexts.
     pub one_track: bool,
 }
@@ -181,6 +183,19 @@ impl Profile {
             let outcome = Machine::pass(setting, &mut blocks, &mut lore, &mut figures, events)?;
             figures.finish(outcome.identities.len());
             let names = names::of(&self.catalog, &blocks, &outcome.identities, guest.kind());
+            if let Some((wanted, ns)) = &options.tick
+                && let Some((handler, _)) = outcome
+                    .identities
+                    .iter()
+                    .zip(&names)
+                    .find(|(it, name)| it.is_handler && *name == wanted)
+            {
+                let tick = Some(Tick {
+                    entry: blocks.get(handler.entry).start,
+                    period_ps: ns.saturating_mul(1000),
+                });
+                lore.is_revised |= std::mem::replace(&mut lore.tick, tick) != tick;
+            }
             let deadline = |name: &String| {
                 let given = options.deadlines.iter().rfind(|(task, _)| is_named(name, task));
                 given.map(|(_, ns)| ns.saturating_mul(1000))

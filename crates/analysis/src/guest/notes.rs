@@ -4,7 +4,7 @@ use coreglass_model::event::GuestKind;
 use coreglass_model::units::{counted, duration, grouped};
 
 use super::machine::{Limit, MAX_CONTEXTS};
-use super::{GuestOptions, Schedule, is_named};
+use super::{GuestOptions, Schedule};
 
 /// So few instructions before the guest's own are not worth a word.
 const RESET_STUB: u64 = 100;
@@ -48,7 +48,7 @@ impl Schedule {
                 format!("sleep is estimated from a tick every {}", duration(tick.period_ps / 1000))
             }
             None if self.times_sleep() => "sleep is estimated from the other CPUs' time".into(),
-            None => "sleep takes no virtual time, as no steady tick shows its length".into(),
+            None => "shares are of the time awake, as nothing shows how long it slept; --tick HANDLER=PERIOD would".into(),
         })
     }
 
@@ -70,7 +70,7 @@ impl Schedule {
             counted(outcome.doubts, "resume")
         ));
         let bare = (outcome.bare_returns > 0).then(|| format!(
-            "{} found an empty stack, as the call was made before the trace began; the caller is inferred",
+            "{} found an empty stack, as when a trace begins after the call; the caller is inferred",
             counted(outcome.bare_returns, "return")
         ));
         let omissions = (outcome.omissions > 0).then(|| {
@@ -85,14 +85,15 @@ impl Schedule {
                 counted(outcome.before_start, "instruction")
             )
         });
-        let is_unknown =
-            |task: &&String| !self.tasks().any(|it| is_named(&self.names[it as usize], task));
-        let unknown = options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
-        let unknown = unknown.map(|task| {
+        let tick = options
+            .tick
+            .as_ref()
+            .filter(|(name, _)| self.lore.tick.is_none() || !self.names.contains(name));
+        let tick = tick.map(|(name, _)| {
             format!(
-                "no task is named {task}, so its deadline is not checked; --view tasks lists them"
+                "no handler is named {name}, so --tick is not used; --view interrupts lists them"
             )
         });
-        [limit, doubts, bare, omissions, boot].into_iter().flatten().chain(unknown).collect()
+        [limit, doubts, bare, omissions, boot, tick].into_iter().flatten().collect()
     }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use coreglass_model::table::{Cell, Column, Table};
 
+use coreglass_model::units::counted;
+
 use super::Schedule;
 use super::blocks::NONE;
 use super::context::NOBODY;
@@ -127,12 +129,17 @@ impl Selection<'_> {
             Column::detail("unfinished"),
             Column::detail("kind"),
         ];
+        let stacks = (!figures.data.stacks.is_empty() && !figures.data.has_pointer).then(|| {
+            "a stack is at least so deep, as only accesses through its pointer are seen".into()
+        });
         let responses = "a response lasts from the interrupt that is taken to have woken the task until it blocks";
         Ok(Table {
             view: "tasks",
             title: "Tasks".into(),
-            method: Vec::from_iter([responses.into()].into_iter().chain(schedule.sleep_method()))
-                .join("; "),
+            method: Vec::from_iter(
+                [responses.into()].into_iter().chain(schedule.sleep_method()).chain(stacks),
+            )
+            .join("; "),
             unit: "share of virtual time, and response times".into(),
             columns: first
                 .into_iter()
@@ -209,7 +216,15 @@ impl Selection<'_> {
         Ok(Table {
             view: "interrupts",
             title: title.into(),
-            method: method.into(),
+            method: match schedule.figures.masks.unknown_writes {
+                count @ 1.. if key == InterruptKey::Masked => {
+                    format!(
+                        "{method}; nor is any span that began with one of {} of an unknown value",
+                        counted(count, "write")
+                    )
+                }
+                _ => method.into(),
+            },
             unit: unit.into(),
             columns: first
                 .into_iter()

@@ -34,9 +34,8 @@ pub(super) fn maps(selection: &Selection) -> Vec<Part> {
     objects.sort_by_cached_key(|(_, all)| {
         std::cmp::Reverse(all.iter().map(|it| u128::from(it.count)).sum::<u128>())
     });
-    let window = &selection.profile.filter.window_ns;
-    let length_ns = selection.profile.end_ns.min(window.end).saturating_sub(window.start);
-    let map = |(name, touches)| Part::Chart(map(name, touches, window.start, length_ns));
+    let start_ns = selection.profile.filter.window_ns.start;
+    let map = |(name, touches)| Part::Chart(map(name, touches, start_ns, selection.selected_ns()));
     objects.into_iter().take(OBJECTS).map(map).collect()
 }
 

@@ -10,13 +10,14 @@ mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
 mod sampling;
+mod scale;
 mod tracing;
 mod watching;
 
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 17] = [
+    let benchmarks: [(_, fn(&Bench)); 19] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -34,6 +35,8 @@ fn main() {
         ("watch", watching::cost),
         ("enclave", enclaves::cost),
         ("guest", guests::cost),
+        ("page", scale::page),
+        ("scale", scale::growth),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let bench = Bench::new().unwrap_or_else(|reason| {

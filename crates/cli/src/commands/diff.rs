@@ -66,7 +66,7 @@ enum GateName {
     Instructions,
     /// The own instructions of every function that has 1% or more
     Functions,
-    /// The share of vector instructions, in all or in each --function
+    /// The share of vector instructions, in all or in each --function itself
     Vector,
 }
 

@@ -127,11 +127,19 @@ fn a_gate_refuses_what_could_pass_it_wrongly() {
     let lab = Lab::with(&["work"]);
     lab.trace("-o whole ./work hash 1 1").record("-o sampled ./work hash 1 1");
     lab.trace("--trigger second -o ring ./work hash 1 1").run("head -c -5 whole > cut");
+    lab.trace("--duration 100ms -o brief sleep 1").trace("--delay 100ms -o late sleep 1");
+    lab.trace("--counts -o counts ./work hash 1 1")
+        .run("! ./coreglass trace -o failed ./work 2>&1");
     for (arguments, words) in [
         ("sampled sampled", "needs exact counts"),
         ("whole sampled", "record both in the same way"),
         ("whole cut", "needs whole recordings"),
         ("whole ring", "last stretch"),
+        ("whole brief", "did not last as long"),
+        ("whole late", "--delay"),
+        ("whole failed", "failed ended with status 2"),
+        ("whole counts --function main", "main calls other functions"),
+        ("whole whole --gate vector --function first", "could never fail"),
     ] {
         let (code, error) = lab.outcome(&format!("./coreglass diff {arguments} --fail-above 2%"));
         assert!(code == Some(1) && error.contains(words), "{arguments}: {error}");
@@ -148,10 +156,7 @@ fn every_view_of_a_recording_is_the_same_as_itself() {
             "summary,functions,functions --by thread,mix,off-cpu,off-cpu --by stack,callers --function leaf",
         ),
         ("1-trace", "summary,functions --by line,calls,last-calls,mix --by width"),
-        (
-            "1-memory",
-            "summary,memory,memory --by line,memory --by page,sharing,sharing --by offset,working-set",
-        ),
+        ("1-memory", "summary,memory,memory --by line,sharing,sharing --by offset,working-set"),
         ("1-simulated", "summary,memory,memory --by level"),
         ("1-enclave", "summary,enclave,enclave --by thread,enclave --by wait,advice,working-set"),
         ("1-guest", "summary,tasks,interrupts,interrupts --by callee"),
@@ -166,4 +171,24 @@ fn every_view_of_a_recording_is_the_same_as_itself() {
             );
         }
     }
+}
+
+#[test]
+fn functions_of_two_stripped_builds_are_not_matched_by_address() {
+    let lab = Lab::with(&[]);
+    for (name, flags) in [("old", ["-s", "-O2"]), ("new", ["-s", "-falign-functions=256"])] {
+        lab.build("work", &flags);
+        lab.trace(&format!("--counts -o {name} ./work hash 2 1"));
+    }
+    assert!(
+        diff(&lab, "old new --fail-above 2% --gate functions --view functions")
+            .value("[unnamed]", "after")
+            > 1e7
+    );
+    assert!(
+        diff(&lab, "old old --view functions")
+            .names()
+            .iter()
+            .any(|name| name.starts_with("work+0x"))
+    );
 }

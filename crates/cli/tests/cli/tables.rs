@@ -47,7 +47,7 @@ fn duckdb_queries_many_machines_and_kinds_of_recording_as_one() {
     let root = env!("CARGO_MANIFEST_DIR");
     lab.record("--sampler timer -o a ./shares 200").record("--sampler timer -o b ./shares 300");
     lab.run(&format!(
-        "mkdir fleet; for it in a b; do ./coreglass export $it --to parquet --host $it -o fleet/$it || exit; done
+        "for it in a b; do ./coreglass export $it --to parquet --host $it -o fleet/$it || exit; done
         for it in trace counts simulated enclave guest; do
             ./coreglass export {root}/tests/recordings/version-1-$it.rec --to parquet --host $it -o fleet/$it || exit
         done"

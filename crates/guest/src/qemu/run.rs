@@ -163,11 +163,11 @@ impl<'a> Run<'a> {
         ];
         notices.into_iter().flatten().try_for_each(|text| self.output.notice(text))?;
         // Nothing of the host's is kept, so that the same run gives the same report.
-        let Finish { exit_code, signal, .. } = self.supervisor.finish();
+        let Finish { exit_code, signal, is_partial, .. } = self.supervisor.finish();
         self.output.write(if self.asked_ns.is_some() {
-            Finish::default()
+            Finish { is_partial: self.end != Some(End::Reached), ..Finish::default() }
         } else {
-            Finish { exit_code, signal, ..Finish::default() }
+            Finish { exit_code, signal, is_partial, ..Finish::default() }
         })?;
         self.output.flush()
     }

@@ -5,8 +5,8 @@ use coreglass_model::event::Arch;
 use super::{Effect, Expression, Operand, Operation};
 use crate::{Category, Class, Flow, decode_all};
 
-/// A longer step does not go through neighbouring values.
-const LONGEST_STEP: u64 = 64;
+/// A longer step, as a multiple of what is accessed, does not go through neighbouring values.
+const LONGEST_STEP: u64 = 8;
 
 fn bit(register: u8) -> u32 {
     1 << (register % 32)
@@ -16,22 +16,36 @@ fn registers(operand: &Operand) -> u32 {
     operand.base.map_or(0, bit) | operand.index.map_or(0, |term| bit(term.register))
 }
 
-/// The register that an instruction moves on by a small constant.
-fn stepped(effect: &Effect) -> u32 {
-    let step = match (effect.moves, effect.assigns) {
-        (Some(step), _) => Some(step),
-        (_, Some((own, Expression::Sum(Operand { base, index: None, offset, .. }), _))) => {
-            (base == Some(own)).then_some((own, i64::from(offset as i32)))
+/// The register that an instruction moves on by a constant, and how far.
+fn step(effect: &Effect) -> Option<(u8, u64)> {
+    let (register, by) = match (effect.moves, effect.assigns) {
+        (Some(step), _) => step,
+        (_, Some((own, Expression::Sum(Operand { base, index: None, offset, .. }), _)))
+            if base == Some(own) =>
+        {
+            (own, i64::from(offset as i32))
         }
-        _ => None,
+        _ => return None,
     };
-    step.filter(|(_, by)| (1..=LONGEST_STEP).contains(&by.unsigned_abs())).map_or(0, |it| bit(it.0))
+    (by != 0).then_some((register, by.unsigned_abs()))
+}
+
+fn stepped(effect: &Effect) -> u32 {
+    step(effect).map_or(0, |(register, _)| bit(register))
+}
+
+fn takes_long_steps(access: &Operand, effects: &[Effect]) -> bool {
+    effects.iter().filter_map(step).any(|(register, by)| {
+        let shift = access.index.filter(|it| it.register == register).map(|it| it.shift);
+        let shift = shift.or((access.base == Some(register)).then_some(0));
+        shift.is_some_and(|shift| by << shift > LONGEST_STEP * u64::from(access.size))
+    })
 }
 
 /// Whether `body`, a loop of one block, works on one value at a time, steps evenly through memory,
 /// and carries nothing from round to round in general registers but counters and plain sums.
 pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
-    let mut effects = Vec::new();
+    let (mut effects, mut has_floats) = (Vec::new(), false);
     for it in decode_all(arch, body, start).filter(|it| !matches!(it.flow, Flow::Branch(_))) {
         // Compilers clear and copy a scalar float with an instruction on its whole register.
         let is_plain = match it.class {
@@ -42,6 +56,7 @@ pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
             }
             other => matches!(other, Class::ScalarFloat | Class::Nop),
         };
+        has_floats |= it.class == Class::ScalarFloat && it.category != Category::Compare;
         if !is_plain {
             return false;
         }
@@ -56,12 +71,14 @@ pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
     // By register: it follows a counter; it is that or constant; it still holds the last round's value.
     let mut counting = all(&stepped) & !otherwise_changed;
     let (mut even, mut carried, mut sweeps) = (!otherwise_changed, otherwise_changed, false);
+    let mut stores = false;
     for effect in &effects {
-        for access in effect.accesses.iter().flatten().map(registers) {
-            if access & !even != 0 {
+        for access in effect.accesses.iter().flatten() {
+            if registers(access) & !even != 0 || takes_long_steps(access, &effects) {
                 return false;
             }
-            sweeps |= access & counting != 0;
+            sweeps |= registers(access) & counting != 0;
+            stores |= access.writes;
         }
         let changed = effect.changed & otherwise_changed;
         let (inputs, only_gathers) = match effect.assigns {
@@ -86,5 +103,6 @@ pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
         (even, counting) = (set(even, is_even), set(counting, is_even && inputs & counting != 0));
         carried = set(carried, inputs & carried != 0);
     }
-    sweeps
+    // A sum that is stored as it grows is a chain, and a loop with no result is a search.
+    sweeps && if carried != 0 { !stores } else { stores || has_floats }
 }

@@ -9,6 +9,7 @@ const FRAME: u32 = 7;
 const MAIN_STACK: u32 = 8;
 const PROCESS_STACK: u32 = 9;
 const PRIMASK: u32 = 16;
+const BASEPRI_MAX: u32 = 18;
 const FAULTMASK: u32 = 19;
 
 /// The register that a narrow `mov` or `add` of high registers writes.
@@ -91,6 +92,7 @@ pub(super) fn wide_role(word: u32) -> Role {
     let (base, special) = (field(word, 16, 4), word & 0xff);
     let (writes_special, is_mask) =
         (is(0xfff0_f300, 0xf380_8000), (PRIMASK..=FAULTMASK).contains(&special));
+    let layer = if matches!(special, PRIMASK | FAULTMASK) { Role::Mask } else { Role::Threshold };
     let is_transfer = is(0xfe00_0000, 0xe800_0000)
         || is(0xfe00_0000, 0xf800_0000)
         || is(0xfe00_0e00, 0xec00_0a00);
@@ -98,8 +100,9 @@ pub(super) fn wide_role(word: u32) -> Role {
         _ if resumes(word) => Role::Resume,
         _ if word == 0xf3af_8003 => Role::Sleep,
         _ if writes_special && matches!(special, MAIN_STACK | PROCESS_STACK) => Role::LoadsStack,
-        _ if writes_special && is_mask => Role::Mask(Masking::Write(base as u8)),
-        _ if is(0xffff_f000, 0xf3ef_8000) && is_mask => Role::Mask(Masking::Save),
+        _ if writes_special && special == BASEPRI_MAX => Role::Threshold(Masking::Set(true)),
+        _ if writes_special && is_mask => layer(Masking::Write(base as u8)),
+        _ if is(0xffff_f000, 0xf3ef_8000) && is_mask => layer(Masking::Save),
         _ if is(0xff70_f000, 0xf850_0000 | STACK << 12) => Role::LoadsStack,
         _ if is_transfer && base == STACK => Role::UsesStack,
         // mov.w of a plain byte.

@@ -32,6 +32,9 @@ pub struct Session {
     /// The CPU's extensions of its instruction set, by the kernel's names; none if unknown.
     #[prost(string, repeated, tag = 9)]
     pub features: Vec<String>,
+    /// How long the target ran before recording began, by `--delay`.
+    #[prost(uint64, tag = 10)]
+    pub delay_ns: u64,
 }
 
 /// How time off the CPU was measured.
@@ -130,4 +133,7 @@ pub struct Finish {
     /// CPU time of the recorder itself.
     #[prost(uint64, optional, tag = 6)]
     pub recorder_ns: Option<u64>,
+    /// Recording stopped before the target was done, or the target was running already.
+    #[prost(bool, tag = 7)]
+    pub is_partial: bool,
 }

@@ -294,6 +294,9 @@ impl<W: Watcher> Machine<'_, W> {
         self.wake(context);
         let course = &self.contexts[context as usize].course;
         let (last, to) = (self.blocks.get(course.last), self.blocks.get(block));
+        let is_far_jump = last.block.exit == Exit::Computed
+            && last.function != to.function
+            && to.position == Position::Inside;
         let is_retried = (last.start..=last.end).contains(&to.start) || last.is_computed();
         if let Some(start) =
             course.omission(self.blocks, to).filter(|_| fit != Fit::Exact && !is_retried)
@@ -304,6 +307,8 @@ impl<W: Watcher> Machine<'_, W> {
             self.follow(omitted);
             let (before, now) = (std::mem::replace(&mut self.course().last, omitted), self.now());
             self.watcher.run(self.blocks, now, before, omitted);
+        } else if is_far_jump && self.unwinds_to(block) {
+            return;
         }
         self.follow(block);
     }

@@ -7,13 +7,11 @@ use coreglass_model::flow::{Exit, Gap};
 use super::Machine;
 use crate::call_stack::Position;
 use crate::guest::blocks::{NONE, NOWHERE};
-use crate::guest::context::{Frame, NOBODY};
+use crate::guest::context::{Frame, NOBODY, SEARCHED};
 use crate::guest::watcher::Watcher;
 
 /// Frames pile up like this only if their ends are missed.
 const MAX_DEPTH: usize = 1 << 20;
-/// How far down a stack a jump is looked for.
-const SEARCHED: usize = 1024;
 /// In a path: a stack pointer was loaded.
 pub const LOADED_STACK: u64 = 1 << 63;
 
@@ -262,7 +260,7 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     /// Drops the frames that a `longjmp` or an exception to `block` ends, if it is one.
-    fn unwinds_to(&mut self, block: u32) -> bool {
+    pub(super) fn unwinds_to(&mut self, block: u32) -> bool {
         let Some(depth) = self.depth_of(block) else { return false };
         if depth == self.course().frames.len() {
             self.amend(Exit::Computed);

@@ -14,6 +14,7 @@ use coreglass_analysis::{
 };
 use coreglass_model::event::Kept;
 use coreglass_model::flow::Moment;
+use coreglass_model::text::base_name;
 use coreglass_model::units::{counted, parse_duration};
 use coreglass_perf::export::{Copies, Loaded, perf_data};
 use coreglass_remote::bundle;
@@ -195,9 +196,11 @@ fn export_stacks(arguments: &Arguments, filter: Filter) -> Result<()> {
                 return Ok(());
             }
             let heading = study.report(View::Mix(Grouping::Class)).map_err(plain)?;
-            let mut writer = pprof::Writer::new(out, &selection.weight());
+            let session = selection.profile().session();
+            let program = base_name(session.target.split(' ').next().unwrap_or(""));
+            let mut writer = pprof::Writer::new(out, &selection.weight(), program);
             warnings = study.stacks(&mut |stack| writer.add(stack)).map_err(plain)?;
-            Ok(writer.finish(&heading, selection.profile().session().started_unix_ns)?)
+            Ok(writer.finish(&heading, session.started_unix_ns, selection.selected_ns())?)
         })
     })?;
     warnings.iter().for_each(|warning| terminal::say(warning));

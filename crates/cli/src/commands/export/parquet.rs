@@ -120,9 +120,9 @@ impl Tables<'_> {
             [&session.target, &session.kernel, &session.cpu, &features, &heading.method, unit]
                 .map(known);
         let numbers = [
-            Some(totals.duration_ns),
-            Some(totals.samples),
-            totals.instructions,
+            Some(selection.selected_ns()),
+            Some(totals.selected_samples),
+            totals.selected_instructions,
             Some(totals.lost),
             Some(totals.threads),
         ];
@@ -162,12 +162,15 @@ fn known(text: &str) -> Cell {
     Some(text).filter(|text| !text.is_empty()).into()
 }
 
-/// FNV-1a of the names, so that a stack has the same id in every recording.
-fn stack_id(stack: &Stack) -> u64 {
-    let bytes = stack.names().flat_map(|name| name.bytes().chain([0]));
+/// FNV-1a, which is the same on every machine.
+fn hash(bytes: impl Iterator<Item = u8>) -> u64 {
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })
+}
+
+fn stack_id(stack: &Stack) -> u64 {
+    hash(stack.names().flat_map(|name| name.bytes().chain([0])))
 }
 
 fn sample_cells<'a>(
@@ -196,6 +199,9 @@ pub fn run(arguments: &Arguments, filter: Filter) -> Result<()> {
     let path = arguments.output.as_deref().filter(|&path| path != "-");
     let path = path.ok_or_else(|| wrong_call("--to parquet needs -o FOLDER"))?;
     let mut input = arguments.open()?;
+    // Two parts of one recording must not be joined with one another.
+    let part = (filter != Filter::default())
+        .then(|| format!("-{:x}", hash(format!("{filter:?}").bytes())));
     let (profile, image) = input.fill(Profile::new(filter))?;
     let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
     let session = profile.session();
@@ -204,7 +210,7 @@ pub fn run(arguments: &Arguments, filter: Filter) -> Result<()> {
     let recording = match session.started_unix_ns {
         Some(ns) => format!("{}-{ns}", host.unwrap_or("unknown")),
         None => format!("{}-{}", host.unwrap_or("unknown"), arguments.file.display()),
-    };
+    } + &part.unwrap_or_default();
     let mut warnings = Vec::new();
     destination::write_folder(path, |folder| {
         let tables = Tables { folder, recording, host, started_ns: session.started_unix_ns };

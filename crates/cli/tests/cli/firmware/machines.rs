@@ -116,3 +116,36 @@ fn a_foreign_process_is_named_and_stopped_at_a_function() {
         &[("work", 3000), ("on_signal", 1), ("after_jump", 0)],
     );
 }
+
+fn main_loop(flags: &str) -> Result<Bench, String> {
+    let (lab, board) = (Lab::with(&[]), Board::CortexM3);
+    board.build_loop(flags, &lab.path("app.elf"))?;
+    let bench = Bench { lab, qemu: format!("{} {ICOUNT} -kernel app.elf", board.qemu()?) };
+    bench.guest("--stop-at finish");
+    Ok(bench)
+}
+
+#[test]
+fn an_interrupt_just_after_an_odd_return_starts_no_task() {
+    let bench = need!(main_loop("-mcpu=cortex-m0 -Os"));
+    let tasks = bench.report("--view tasks");
+    assert_eq!(tasks.rows().iter().filter(|row| row["kind"] == "task").count(), 1, "{}", tasks.0);
+    assert!(tasks.value("[interrupts]", "runs") > 2000.0);
+    assert_chains(
+        &bench.folded(""),
+        &["reset;reset;choose;work", "reset;reset;add", "reset;reset;attempt;escape"],
+    );
+}
+
+#[test]
+fn a_named_tick_times_sleep_and_a_threshold_outlasts_the_mask() {
+    let bench = need!(main_loop("-DSLEEPY"));
+    assert!(bench.report("--view tasks").method().contains("--tick"));
+    bench.report("--view tasks --tick tick=1ms").assert_within("[idle]", "total_ns", 48e6..=50e6);
+    bench.report("--tick tock=1ms").assert_warns("no handler is named tock");
+    bench.report("--view interrupts --by masked").assert_within(
+        "sections",
+        "max_ns",
+        1.2e5..=2.5e5,
+    );
+}

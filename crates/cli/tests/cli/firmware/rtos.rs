@@ -146,7 +146,8 @@ fn responses_deadlines_masks_and_sleep_are_measured() {
             code == Some(3) && error.contains("control missed its deadline of 400.0 us in 1 of"),
             "{error}"
         );
-        bench.report("--deadline nobody=1ms").assert_warns("no task is named nobody");
+        let (code, error) = bench.outcome("./coreglass report --deadline nobody=1ms");
+        assert!(code == Some(3) && error.contains("no task is named nobody"), "{error}");
         let slower = bench.report("--view tasks --mips 15.625");
         assert_eq!(slower.value("left", "total_ns"), 2.0 * tasks.value("left", "total_ns"));
     }

@@ -1,0 +1,96 @@
+//! How reports, comparisons and exports grow with their input.
+
+use coreglass_model::event::{Event, Sample, Stack};
+use coreglass_model::recording::{Reader, Writer};
+use coreglass_testkit::browser::Browser;
+use coreglass_testkit::firmware::Board;
+
+use crate::bench::{Bench, medians};
+
+/// Writes `count` samples that are made from those of a compiler at work. One in five gets a stack of its
+/// own, spliced from two real ones, so that there is more to a long recording than to a short one.
+fn stretch(bench: &Bench, name: &str, count: u32) {
+    if !bench.scratch.path("seed").exists() {
+        bench.run("echo '#include <regex>\nstd::regex pattern(\"a\");' > a.cc; ./coreglass record -q -o seed c++ -O2 -c a.cc");
+    }
+    let bytes = std::fs::read(bench.scratch.path("seed")).unwrap();
+    let (mut reader, mut writer) =
+        (Reader::new(&bytes[..]).unwrap(), Writer::new(Vec::new()).unwrap());
+    let mut samples = Vec::new();
+    while let Some(event) = reader.next_event().unwrap() {
+        match event {
+            Event::Sample(sample) => samples.push(sample),
+            other => writer.write(&other).unwrap(),
+        }
+    }
+    for index in 0..count {
+        let pick = |salt: u64| {
+            samples[((u64::from(index) + 1).wrapping_mul(salt) >> 32) as usize % samples.len()]
+        };
+        let (mut sample, other) = (pick(0x9e37_79b9_7f4a_7c15), pick(0xc2b2_ae3d_27d4_eb4f));
+        if index % 5 == 0 {
+            let first_id = (1 << 24) + index;
+            let node = Stack {
+                first_id,
+                parent: sample.callers,
+                modules: vec![other.module],
+                addresses: vec![other.address],
+            };
+            writer.write(&node.into()).unwrap();
+            sample.callers = first_id;
+        }
+        writer.write(&Sample { time_ns: u64::from(index) * 1_000_000, ..sample }.into()).unwrap();
+    }
+    std::fs::write(bench.scratch.path(name), writer.finish().unwrap()).unwrap();
+}
+
+pub fn page(bench: &Bench) {
+    stretch(bench, "million", 1_000_000);
+    Bench::row(
+        "seconds to write the page of a million samples",
+        bench.time("./coreglass report million -o page.html").wall_s,
+        None,
+    );
+    Bench::row("its MB", bench.size("page.html") / 1e6, None);
+    let [open_ms] = medians(3, || {
+        let seen = Browser::find().unwrap().visit(&bench.scratch.path("page.html"));
+        [serde_json::from_str::<serde_json::Value>(&seen).unwrap()["openMs"].as_f64().unwrap()]
+    });
+    Bench::row("seconds until Chromium has drawn it", open_ms / 1000.0, None);
+}
+
+/// The peer is the same command on a tenth of the input.
+pub fn growth(bench: &Bench) {
+    let compare = |command: &str| {
+        let [small, large] = [1, 10].map(|times| {
+            bench.run("rm -rf out");
+            bench.time(&format!(
+                "./coreglass {} 2> /dev/null",
+                command.replace('#', &times.to_string())
+            ))
+        });
+        let name = command.split(" -- ").next().unwrap();
+        Bench::row(&format!("{name}: CPU s"), large.cpu_s, Some(small.cpu_s));
+        Bench::row("  peak MiB", large.peak_mib, Some(small.peak_mib));
+    };
+    for times in [1, 10] {
+        stretch(bench, &format!("samples{times}"), times * 100_000);
+        bench.run(&format!("cat coreglass coreglass | head -c {times}000000 > input{times}"));
+        let flags = format!("-DSCENE=1 -DROUNDS={times}00000");
+        Board::CortexM3.build_tasks(&flags, &bench.scratch.path(&format!("app{times}"))).unwrap();
+    }
+    compare("record -q --memory -o memory# -- gzip -9c input#");
+    compare("trace -q -o trace# -- gzip -c input#");
+    compare(&format!(
+        "guest -q -o guest# -- {} -icount 5,sleep=off -kernel app#",
+        Board::CortexM3.qemu().unwrap()
+    ));
+    for file in ["samples#", "trace#", "guest#"] {
+        for command in ["report", "report -o out.html", &format!("diff {file}")] {
+            compare(&format!("{command} {file}"));
+        }
+        for format in ["folded", "perfetto", "pprof", "parquet"] {
+            compare(&format!("export --to {format} -o out {file}"));
+        }
+    }
+}

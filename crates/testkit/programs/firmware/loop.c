@@ -1,0 +1,73 @@
+/* A Cortex-M with a main loop, a tick and no RTOS, in code that leaves functions in odd ways. */
+#include <stdarg.h>
+
+#define KEPT __attribute__((noipa))
+#define SYSTICK ((volatile unsigned *)0xe000e010)
+
+extern char stack_top[];
+static void *place[5];
+volatile unsigned sink, ticks;
+
+KEPT void finish(void) {
+    for (;;) __asm volatile("wfi");
+}
+
+KEPT void tick(void) { ticks++; }
+
+KEPT void work(unsigned steps) {
+    while (steps--) sink++;
+}
+
+#ifdef SLEEPY
+KEPT void sections(void) {
+    __asm volatile("msr basepri, %0; cpsid i; cpsie i" ::"r"(0x40));
+    work(1000);
+    __asm volatile("msr basepri, %0" ::"r"(0));
+}
+
+KEPT void reset(void) {
+    sections();
+    SYSTICK[1] = 25000 - 1;
+    SYSTICK[0] = 7;
+    while (ticks < 50) __asm volatile("wfi");
+    (void)place;
+    finish();
+}
+#else
+KEPT void choose(unsigned which) {
+    switch (which) {
+    case 0: work(1); break;
+    case 1: sink = 9; break;
+    case 2: sink ^= 3; break;
+    case 3: sink += 77; break;
+    case 4: sink *= 3; break;
+    case 5: sink |= 64; break;
+    }
+}
+
+KEPT void add(int first, ...) {
+    va_list rest;
+    va_start(rest, first);
+    sink += va_arg(rest, unsigned);
+    va_end(rest);
+}
+
+KEPT void escape(void) { __builtin_longjmp(place, 1); }
+
+KEPT void attempt(void) {
+    if (!__builtin_setjmp(place)) escape();
+}
+
+KEPT void reset(void) {
+    SYSTICK[1] = 53;
+    SYSTICK[0] = 7;
+    for (unsigned round = 0; round < 4000; round++) {
+        choose(round & 7);
+        add(1, round);
+        attempt();
+    }
+    finish();
+}
+#endif
+
+__attribute__((section(".first"), used)) void *const vectors[] = {stack_top, reset, [15] = tick};
