@@ -20,8 +20,8 @@ const VECTORS: [(&str, &str); 4] =
 /// The loop that ends at this spot, if it is one block that goes round often enough.
 fn loop_ending_at(spots: &[Spot], last: usize) -> Option<&[Spot]> {
     let Flow::Branch(head) = spots[last].instruction.flow else { return None };
-    let mut before = spots[..last].iter().rev().take(LONGEST_LOOP);
-    let first = last - 1 - before.position(|spot| spot.instruction.address == head)?;
+    let mut before = (0..last).rev().take(LONGEST_LOOP);
+    let first = before.find(|&index| spots[index].instruction.address == head)?;
     let is_straight = spots[first..=last].array_windows().all(|[one, next]| {
         one.instruction.flow == Flow::Next && one.instruction.end() == next.instruction.address
     });

@@ -50,6 +50,18 @@ fn a_trace_finds_the_scalar_loop_too_unless_the_cpu_is_unknown() {
     assert_eq!(found(&lab), []);
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_function_that_starts_with_a_branch_is_no_loop() {
+    let lab = Lab::with(&[]);
+    let source = r#"
+        __attribute__((naked, noinline)) void branch(void) { __asm("jz 1f; nop; 1: ret"); }
+        int main(void) { for (int round = 0; round < 500000; round++) branch(); }"#;
+    lab.compile("branch", "-O2", source);
+    assert_eq!(lab.trace("./branch").report("--view functions").value("branch", "calls"), 5e5);
+    assert_eq!(found(&lab), []);
+}
+
 #[test]
 fn an_object_is_waited_on_only_if_its_accesses_hold_the_time() {
     let lab = Lab::with(&["memory/objects", "work"]);

@@ -58,7 +58,7 @@ fn threads_that_share_a_cpu_are_preempted_not_blocked() {
         row["preempted_ns"].as_f64() > Some(4e8) && row["blocked_ns"].as_f64() < Some(2e8)
     };
     assert_eq!(threads.rows().iter().filter(mostly_preempted).count(), 4, "{threads:?}");
-    assert!(lab.report("").names().iter().any(|finding| finding.contains("more work than CPUs")));
+    assert!(lab.report("").rows().iter().any(|row| row["rule"] == "preempted"));
 }
 
 #[test]
