@@ -2,6 +2,7 @@
  *
  * A QEMU plugin that logs every block that a guest runs. One build serves every version of the API. */
 #define _GNU_SOURCE
+#include "instructions.h"
 #include "log.h"
 #include "qemu.h"
 
@@ -19,7 +20,7 @@ enum { USUAL_BATCH = 512, PARALLEL_BATCH = 16 };
 /* The recorder finds this number in the file, and puts in its place the version that QEMU takes. */
 EXPORTED int qemu_plugin_version = 0x7c0e61a5;
 
-/* Counts the instructions after the first of each block, which shows a block that was cut short. */
+/* Counts the instructions that follow the first one able to cut a block short, which shows if one did. */
 struct meter {
     uint64_t count, expected;
     uint32_t *word, length;
@@ -71,7 +72,7 @@ static void put(unsigned cpu, enum step kind, uint32_t number, uint64_t value) {
     STORE(stage->used, stage->used + (kind == END ? 1 : 3));
 }
 
-/* `data` is the block's id, with its count of instructions above. */
+/* `data` is the block's id, then 16 bits each for its instructions and for those that are metered. */
 static inline void put_block(unsigned cpu, struct meter *meter, uintptr_t data) {
     struct stage *stage = &shared->stages[cpu];
     if (RARELY(stage->used >= batch)) publish(cpu);
@@ -80,8 +81,8 @@ static inline void put_block(unsigned cpu, struct meter *meter, uintptr_t data) 
     STORE(stage->used, used + 1);
     if (meter) {
         meter->word = &stage->words[used];
-        meter->length = (uint32_t)(data >> 32);
-        meter->expected += meter->length - 1;
+        meter->length = (uint16_t)(data >> 32);
+        meter->expected += data >> 48;
     }
 }
 
@@ -125,19 +126,6 @@ static void on_access(unsigned cpu, uint32_t details, uint64_t address, void *in
     put(cpu % MOST_CPUS, ACCESS, (uint32_t)(uintptr_t)index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
 }
 
-/* An instruction that ends a switch of tasks. Where its block loads from tells tasks apart. */
-static bool restores_task(const uint8_t *bytes, size_t size) {
-    uint32_t word = 0;
-    memcpy(&word, bytes, size < sizeof word ? size : sizeof word);
-    if (!strncmp(target, "riscv", 5)) return word == 0x30200073 || word == 0x10200073; /* mret, sret */
-    if (!strcmp(target, "x86_64") || !strcmp(target, "i386")) return size <= 2 && bytes[size - 1] == 0xcf && (size == 1 || bytes[0] == 0x48); /* iret */
-    return word == 0xd69f03e0                   /* eret */
-           || (word & 0xfffffff0) == 0x8809f380 /* msr psp */
-           || (word & 0xfe508000) == 0xe8508000 /* ldm with pc and ^ */
-           || (word & 0xfe50ffff) == 0xf8100a00 /* rfe */
-           || word == 0xe1b0f00e;               /* movs pc, lr */
-}
-
 /* QEMU translates the same code many times over. Gives 0 if there are no ids left. */
 static uint32_t id_of(uint64_t address, uintptr_t in_host, const uint8_t *bytes, uint32_t size, size_t count) {
     static uint32_t last_id;
@@ -157,38 +145,50 @@ static uint32_t id_of(uint64_t address, uintptr_t in_host, const uint8_t *bytes,
     return block ? block->id : 0;
 }
 
+/* Adds to the meter once for each stretch that runs whole. Gives how many instructions are metered. */
+static size_t add_meter(void *block, const bool *may_cut, size_t count) {
+    size_t end = count;
+    for (size_t start = count - 1; start > 0; start--) {
+        if (!may_cut[start - 1]) continue;
+        void *instruction = qemu_plugin_tb_get_insn(block, start);
+        if (board)
+            qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(instruction, INLINE_ADD, (struct score){board, 0}, end - start);
+        else
+            qemu_plugin_register_vcpu_insn_exec_inline(instruction, INLINE_ADD, &only_meter.count, end - start);
+        end = start;
+    }
+    return count - end;
+}
+
 static void on_translation(uintptr_t first, uintptr_t second) {
     void *block = (void *)subject(first, second);
     size_t count = qemu_plugin_tb_n_insns(block), size = 0, restored_until = 0;
     if (!count || count > LONGEST_BLOCK || LOAD(shared->is_over)) return;
     uint8_t bytes[LONGEST_BLOCK * LONGEST_INSTRUCTION];
+    bool may_cut[LONGEST_BLOCK];
     void *head = qemu_plugin_tb_get_insn(block, 0);
     for (size_t index = 0; index < count; index++) {
         void *instruction = qemu_plugin_tb_get_insn(block, index);
         size_t length = qemu_plugin_insn_size(instruction);
+        may_cut[index] = true;
         if (!length || length > LONGEST_INSTRUCTION) continue;
         /* QEMU 7 adds to an instruction any bytes of the next that it has looked at. */
         uint64_t offset = qemu_plugin_insn_vaddr(instruction) - qemu_plugin_insn_vaddr(head);
         if (offset < size) size = offset;
         const void *data = qemu_plugin_insn_data(instruction, bytes + size, length);
         if (qemu_plugin_version < 3) memcpy(bytes + size, data, length);
-        if (is_system && restores_task(bytes + size, length)) restored_until = index + 1;
+        if (is_system && restores_task(target, bytes + size, length)) restored_until = index + 1;
+        may_cut[index] = may_cut_block(target, bytes + size, length);
         size += length;
     }
     uintptr_t in_host = is_system ? 0 : (uintptr_t)qemu_plugin_insn_haddr(head);
     uint64_t id = id_of(qemu_plugin_insn_vaddr(head), in_host, bytes, (uint32_t)size, count);
+    size_t metered = has_meters ? add_meter(block, may_cut, count) : 0;
     bool reads_stack = options & STACK_POINTER && qemu_plugin_get_registers && g_array_get_element_size;
     qemu_plugin_register_vcpu_tb_exec_cb(block, reads_stack ? run_with_stack : has_meters ? run_metered : run_unmetered,
-                                         reads_stack ? READS_REGISTERS : NO_REGISTERS, (void *)(count << 32 | id));
-    for (size_t index = 0; index < count; index++) {
-        void *instruction = qemu_plugin_tb_get_insn(block, index);
-        if (index && board)
-            qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(instruction, INLINE_ADD, (struct score){board, 0}, 1);
-        else if (index && has_meters)
-            qemu_plugin_register_vcpu_insn_exec_inline(instruction, INLINE_ADD, &only_meter.count, 1);
-        if (options & ACCESSES || index < restored_until)
-            qemu_plugin_register_vcpu_mem_cb(instruction, on_access, NO_REGISTERS, LOADS_AND_STORES, (void *)index);
-    }
+                                         reads_stack ? READS_REGISTERS : NO_REGISTERS, (void *)(metered << 48 | count << 32 | id));
+    for (size_t index = 0; index < (options & ACCESSES ? count : restored_until); index++)
+        qemu_plugin_register_vcpu_mem_cb(qemu_plugin_tb_get_insn(block, index), on_access, NO_REGISTERS, LOADS_AND_STORES, (void *)index);
 }
 
 static void on_new_cpu(uintptr_t first, uintptr_t second) {

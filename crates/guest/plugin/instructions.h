@@ -1,0 +1,11 @@
+/* SPDX-License-Identifier: MIT
+ *
+ * `target` is QEMU's name for the guest's architecture. */
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* An instruction that ends a switch of tasks. Where its block loads from tells tasks apart. */
+bool restores_task(const char *target, const uint8_t *bytes, size_t size);
+/* Whether the CPU can leave a block at this instruction, by a fault or to redo an access to a device. */
+bool may_cut_block(const char *target, const uint8_t *bytes, size_t size);
