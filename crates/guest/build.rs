@@ -10,7 +10,9 @@ fn main() {
     let flags = compiler.args().iter().filter(|&flag| flag != "-static");
     let mut command = std::process::Command::new(compiler.path());
     command.args(flags).args(["-O2", "-g0", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread"]);
-    command.args(["instructions.c", "log.c", "mappings.c", "plugin.c"].map(|name| format!("plugin/{name}")));
+    command.args(
+        ["instructions.c", "log.c", "mappings.c", "plugin.c"].map(|name| format!("plugin/{name}")),
+    );
     let status = command.arg("-o").arg(folder.join("plugin.so")).status();
     assert!(status.is_ok_and(|it| it.success()), "the C compiler could not build the QEMU plugin");
 }
