@@ -27,6 +27,8 @@ const IS_LOADED: usize = 280;
 const STAGE_SIZE: usize = 4096;
 const STAGES: usize = 4096;
 const RING_SIZE: usize = MAX_UNPACKED;
+/// The plugin notes none longer: 512 instructions of 16 bytes.
+const LONGEST_BLOCK: usize = 8 << 10;
 
 /// Where a ring's counts are, and its bytes.
 struct Ring {
@@ -79,6 +81,8 @@ impl Shared {
         };
         while let Some((header, bytes)) = next() {
             match header {
+                // The guest has overwritten this note, and a ring of such takes seconds to decode.
+                [0, .., count] if count == 0 || bytes.len() > LONGEST_BLOCK => {}
                 [0, id, start, count] => {
                     program.define(id as u32, start, bytes, None, Some(count as usize))
                 }
@@ -126,5 +130,33 @@ impl Shared {
             1 => Some("different blocks of code"),
             _ => Some("threads"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use coreglass_model::event::{Arch, Event};
+
+    use super::*;
+
+    #[test]
+    fn blocks_that_the_plugin_never_notes_are_passed_over() {
+        let mut notes = Vec::new();
+        for (id, count, size) in [(1, 1, LONGEST_BLOCK + 1), (3, 0, 0), (2, 1, LONGEST_BLOCK)] {
+            notes
+                .extend([0, id, 0x1000, count, size as u64].into_iter().flat_map(u64::to_ne_bytes));
+            notes.resize(notes.len() + size, 0x90);
+        }
+        let (shared, mut program) = (Shared::new(0).unwrap(), Program::new(Arch::X86_64, &[]));
+        shared.file.write_all_at(&notes, NOTES.bytes as u64).unwrap();
+        shared.memory.word(NOTES.written).store(notes.len() as u64, Release);
+        shared.read(&mut program, &mut Vec::new());
+        let ids = program.events.iter().filter_map(|event| match event {
+            Event::GuestBlock(block) => Some(block.id),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(ids), [2]);
     }
 }
