@@ -6,7 +6,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod events;
+mod mappings;
 mod parsers;
+mod typed;
 
 fn parser() -> String {
     std::env::var("PARSER").unwrap()

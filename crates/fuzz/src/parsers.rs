@@ -18,7 +18,7 @@ use coreglass_symbols::elf::Binary;
 use coreglass_symbols::jit::JitFile;
 use coreglass_symbols::unwind::{CodeAt, Registers, Snapshot, Unwinder};
 
-use crate::events;
+use crate::{events, mappings, typed};
 
 type Sink<'a> = &'a mut dyn FnMut(&Event) -> io::Result<()>;
 
@@ -58,15 +58,23 @@ pub fn feed(parser: &str, bytes: &[u8]) {
         "guest-traces" => guest_trace(bytes),
         "elf" => elf(bytes),
         "remote" => remote(bytes),
+        "heap-log" => mappings::heap_log(bytes),
+        "plugin-log" => mappings::plugin_log(bytes),
+        "values" => typed::values(bytes),
+        "qemu-command" => typed::qemu_command(bytes),
+        "topology" => topology(bytes),
         "small" => small(bytes),
         other => panic!("no parser is named {other}"),
     }
 }
 
-fn guest_trace(bytes: &[u8]) {
+pub fn guest_program() -> Arc<Binary> {
     static PROGRAM: OnceLock<Arc<Binary>> = OnceLock::new();
-    let program =
-        PROGRAM.get_or_init(|| Binary::open("guest.elf".as_ref()).unwrap().into()).clone();
+    PROGRAM.get_or_init(|| Binary::open("guest.elf".as_ref()).unwrap().into()).clone()
+}
+
+fn guest_trace(bytes: &[u8]) {
+    let program = guest_program();
     import(|sink| {
         Format::of(bytes)
             .is_some_and(|it| coreglass_guest::import(it, bytes, &[program], sink).is_ok())
@@ -126,6 +134,28 @@ fn remote(bytes: &[u8]) {
     );
 }
 
+/// Each line is one file, so that a cache can have a valid level beside any size.
+fn topology(bytes: &[u8]) {
+    const FILES: [&str; 8] = [
+        "node/node0/cpumap",
+        "node/node1/cpulist",
+        "cpu/cpu0/cache/index0/type",
+        "cpu/cpu0/cache/index0/level",
+        "cpu/cpu0/cache/index0/size",
+        "cpu/cpu0/cache/index0/ways_of_associativity",
+        "cpu/cpu0/cache/index0/coherency_line_size",
+        "cpu/cpu0/regs/identification/midr_el1",
+    ];
+    let mut lines = bytes.split(|&byte| byte == b'\n');
+    for file in FILES {
+        let path = Path::new("kernel/devices/system").join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, lines.next().unwrap_or_default()).unwrap();
+    }
+    let sysfs = Sysfs("kernel".into());
+    let _ = (sysfs.nodes(), sysfs.caches(), sysfs.arm_cpu_id(0));
+}
+
 /// These are so quick that every input goes to all of them.
 fn small(bytes: &[u8]) {
     coreglass_memory::spe::decode(bytes, drop);
@@ -148,10 +178,7 @@ fn small(bytes: &[u8]) {
         is_sweep(arch, code, 0);
         Suspect::at(arch, 16, &|at, _| code.get(at as usize..).unwrap_or_default().into());
     }
-    let text = String::from_utf8_lossy(bytes);
     coreglass_symbols::readable_name(bytes);
-    let _ =
-        (coreglass_model::units::parse_duration(&text), coreglass_model::units::parse_size(&text));
     // Every file that is read under this folder is a link to the same one.
     let (procfs, sysfs) = (Procfs("kernel".into()), Sysfs("kernel".into()));
     let _ = (

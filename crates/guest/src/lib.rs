@@ -4,8 +4,11 @@
 #![forbid(unsafe_code)]
 
 mod instruction_set;
-mod program;
-mod qemu;
+// These two are public for the fuzzer alone.
+#[doc(hidden)]
+pub mod program;
+#[doc(hidden)]
+pub mod qemu;
 mod traces;
 
 pub use qemu::{Options, record};

@@ -1,11 +1,11 @@
 //! Prepares a QEMU command for profiling: finds its ELF files, and a way to follow its guest.
 
-mod command;
+pub mod command;
 mod feed;
 mod output;
 mod probe;
 mod run;
-mod shared;
+pub mod shared;
 
 use std::ffi::OsString;
 use std::fs::File;

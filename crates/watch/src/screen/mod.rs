@@ -1,7 +1,9 @@
 //! The full-screen view.
 
 mod draw;
-mod keys;
+// Public for the fuzzer alone.
+#[doc(hidden)]
+pub mod keys;
 mod sheet;
 mod state;
 
