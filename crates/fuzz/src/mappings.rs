@@ -1,6 +1,7 @@
 //! The memory that a target shares with its recorder, and may scribble on.
 
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use coreglass_guest::program::Program;
 use coreglass_guest::qemu::shared::Shared;
@@ -8,8 +9,7 @@ use coreglass_heap::{Kind, Log};
 use coreglass_model::event::Arch;
 use coreglass_model::steps::MAX_UNPACKED;
 use coreglass_symbols::data::Heap;
-
-use crate::parsers::guest_program;
+use coreglass_symbols::elf::Binary;
 
 /// The first four bytes are the state of the first chunk, and the rest is that chunk.
 pub fn heap_log(bytes: &[u8]) {
@@ -40,7 +40,7 @@ pub fn heap_log(bytes: &[u8]) {
 }
 
 /// The bytes are the header, and then both the first CPU's stage and the ring of notes.
-pub fn plugin_log(bytes: &[u8]) {
+pub fn plugin_log(bytes: &[u8], guest: Arc<Binary>) {
     const HEADER: usize = 288;
     const FIRST_STAGE: u64 = 4096;
     let Some((header, rest)) = bytes.split_at_checked(HEADER) else { return };
@@ -50,7 +50,7 @@ pub fn plugin_log(bytes: &[u8]) {
         shared.file.write_all_at(part, offset).unwrap();
     }
     let arch = [Arch::Riscv32, Arch::Arm, Arch::Aarch64, Arch::X86_64][rest.len() % 4];
-    let mut program = Program::new(arch, &[guest_program()]);
+    let mut program = Program::new(arch, &[guest]);
     shared.read(&mut program, &mut Vec::new());
     shared.leftovers().for_each(drop);
     let _ = (program.misfit(), shared.marks_cuts(), shared.limit());

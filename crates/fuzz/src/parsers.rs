@@ -59,7 +59,7 @@ pub fn feed(parser: &str, bytes: &[u8]) {
         "elf" => elf(bytes),
         "remote" => remote(bytes),
         "heap-log" => mappings::heap_log(bytes),
-        "plugin-log" => mappings::plugin_log(bytes),
+        "plugin-log" => mappings::plugin_log(bytes, guest_program()),
         "values" => typed::values(bytes),
         "qemu-command" => typed::qemu_command(bytes),
         "topology" => topology(bytes),
@@ -68,7 +68,7 @@ pub fn feed(parser: &str, bytes: &[u8]) {
     }
 }
 
-pub fn guest_program() -> Arc<Binary> {
+fn guest_program() -> Arc<Binary> {
     static PROGRAM: OnceLock<Arc<Binary>> = OnceLock::new();
     PROGRAM.get_or_init(|| Binary::open("guest.elf".as_ref()).unwrap().into()).clone()
 }
