@@ -192,7 +192,12 @@ impl Tracee {
 
     /// Stops tracing it, and lets it run.
     pub fn detach(self) -> io::Result<()> {
-        self.command(libc::PTRACE_DETACH as _, 0)
+        self.detach_with(0)
+    }
+
+    /// The same, delivering `signal` unless that is 0.
+    pub fn detach_with(self, signal: i32) -> io::Result<()> {
+        self.command(libc::PTRACE_DETACH as _, signal as usize)
     }
 
     /// The signals that it blocks; bit 0 is signal 1.

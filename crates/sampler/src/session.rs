@@ -9,7 +9,7 @@ use coreglass_linux::launch::Change;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, monotonic_ns};
-use coreglass_model::event::{Event, Notice, Session, Source, WaitMethod};
+use coreglass_model::event::{Event, Finish, Notice, Session, Source, WaitMethod};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_session::preload::Preload;
 use coreglass_session::{Listener, Outcome, Supervisor};
@@ -52,10 +52,14 @@ pub trait Capture {
     fn changed(&mut self, _tid: u32, _change: Change) {}
     /// Does the work that is due.
     fn collect(&mut self, pipeline: &Pipeline);
-    /// Stops sampling, and gives whether the target can be left alone now.
-    fn wind_down(&mut self) -> bool;
+    /// Stops sampling.
+    fn wind_down(&mut self);
     /// Hands over the last records.
     fn flush(&mut self, pipeline: &Pipeline);
+    /// After winding down, whether the target can be left alone now.
+    fn can_let_go(&self) -> bool {
+        true
+    }
 }
 
 /// Records into `output` until the target ends, the time is up or a signal asks to stop.
@@ -75,24 +79,25 @@ pub fn record(
     let mut supervisor = Supervisor::new(&target, &preload.variables(), listener)?;
     let setting = Setting { options, target, child_pid: supervisor.child_pid(), procfs, sysfs };
 
-    // On a thread of its own, because ending that thread is the one way to let go of traced
-    // threads without interrupting them.
+    // On a thread of its own, because ending that thread is the one way to let go of sleeping
+    // traced threads without interrupting them.
     let captured = std::thread::scope(|scope| {
         scope.spawn(|| capture(&setting, &mut supervisor, heap, pool, output)).join()
     });
-    let (pipeline, end_ns) = captured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    let write_error = pipeline.finish(end_ns, supervisor.finish()).err();
+    let (pipeline, end_ns, finish) =
+        captured.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    let write_error = pipeline.finish(end_ns, finish).err();
     supervisor.conclude(write_error)
 }
 
-/// Gives the pipeline with all records handed over, and when the recording ended.
+/// Gives the pipeline with all records handed over, and when and how the recording ended.
 fn capture(
     setting: &Setting,
     supervisor: &mut Supervisor,
     heap: Heap,
     pool: Option<Pool>,
     output: File,
-) -> Result<(Pipeline, u64), Error> {
+) -> Result<(Pipeline, u64, Finish), Error> {
     let Setting { options, target, procfs, sysfs, .. } = setting;
     let (mut capture, manner) = choose_capture(setting)?;
     let has_accesses = manner.has_accesses;
@@ -143,14 +148,15 @@ fn capture(
     }
     controllers.iter_mut().for_each(|all| all.read(&pipeline));
     working_set.into_iter().for_each(WorkingSet::finish);
+    capture.wind_down();
+    let (end_ns, finish) = (monotonic_ns(), supervisor.finish());
+    capture.flush(&pipeline);
     let give_up_ns = monotonic_ns() + 2 * SECOND;
-    while !capture.wind_down() && monotonic_ns() < give_up_ns {
+    while !capture.can_let_go() && monotonic_ns() < give_up_ns {
         let _ = system::wait_readable(&[supervisor.as_fd()], BATCH_INTERVAL_NS);
         supervisor.attend(|tid, change| capture.changed(tid, change))?;
     }
-    let end_ns = monotonic_ns();
-    capture.flush(&pipeline);
-    Ok((pipeline, end_ns))
+    Ok((pipeline, end_ns, finish))
 }
 
 fn choose_capture<'a>(setting: &'a Setting) -> Result<(Box<dyn Capture + 'a>, Manner), Error> {

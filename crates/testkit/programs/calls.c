@@ -1,6 +1,7 @@
 /*
  * calls check MS: makes the system calls that a careless tracer disturbs, and fails if one is.
  * calls poll MS: the same for a rapid stream of short waits, during which it is not followed.
+ * calls pestered MS: waits again and again while a child sends it a signal that it ignores.
  * calls storm COUNT: makes that many trivial system calls.
  * calls sandbox COUNT: the same, under a seccomp mode that kills it for nearly any other call.
  */
@@ -49,6 +50,19 @@ static void check_signals(int poller) {
     CHECK(waitpid(stopped, &status, 0) == stopped && WEXITSTATUS(status) == 8);
 }
 
+static void wait_while_pestered(int poller, double ms) {
+    pid_t parent = getpid();
+    double until = clock_ms(CLOCK_MONOTONIC) + ms;
+    if (fork() == 0) {
+        while (clock_ms(CLOCK_MONOTONIC) < until && kill(parent, SIGWINCH) == 0)
+            continue;
+        _exit(0);
+    }
+    struct epoll_event event;
+    while (waitpid(-1, 0, WNOHANG) == 0)
+        CHECK(epoll_wait(poller, &event, 1, 5) == 0);
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 3);
     if (strcmp(argv[1], "storm") == 0) {
@@ -63,6 +77,10 @@ int main(int argc, char **argv) {
         syscall(SYS_exit, 0);
     }
     int poller = epoll_create1(0), zeros = open("/dev/zero", O_RDONLY), ends[2], sent = 0;
+    if (strcmp(argv[1], "pestered") == 0) {
+        wait_while_pestered(poller, atof(argv[2]));
+        return 0;
+    }
     if (strcmp(argv[1], "poll") == 0) {
         for (double until = cpu_ms() + atof(argv[2]); cpu_ms() < until;) {
             struct epoll_event event;

@@ -29,6 +29,14 @@ fn letting_go_in_mid_run_is_not_noticed() {
 }
 
 #[test]
+fn an_ignored_signal_at_the_moment_of_letting_go_is_not_noticed() {
+    let lab = Lab::with(&["calls"]);
+    for duration_ms in 20..60 {
+        lab.record(&format!("--sampler ptrace --duration {duration_ms}ms -- ./calls pestered 80"));
+    }
+}
+
+#[test]
 fn threads_and_children_are_followed_and_weighed_by_their_cpu_time() {
     let lab = Lab::with(&["threads", "shares"]);
     let report = lab

@@ -181,14 +181,13 @@ impl Capture for PerfCapture<'_> {
         }
     }
 
-    fn wind_down(&mut self) -> bool {
+    fn wind_down(&mut self) {
         self.running_size = None;
         let _ = self.spe.set_enabled(false);
         for role in (0..SIZES.len()).map(Role::Time).chain([Role::Precise, Role::Context]) {
             // An event that will not stop is closed in a moment anyway.
             let _ = self.descriptors.set_enabled(role, false);
         }
-        true
     }
 
     fn flush(&mut self, pipeline: &Pipeline) {

@@ -17,10 +17,10 @@ use coreglass_linux::procfs::{Mapping, Procfs};
 use coreglass_linux::ptrace::{Stop, Tracee};
 use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::{Counted, Mechanism, Source, WaitMethod};
-use coreglass_model::units::SECOND;
+use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_perf::record::{Body, Record};
 use foldhash::{HashMap, HashSet};
-use thread::Thread;
+use thread::{Hold, Thread};
 
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline};
 use crate::session::{Capture, Manner, Setting};
@@ -31,6 +31,9 @@ use crate::{Error, Obstacle, access};
 pub const DEFAULT_RATE_HZ: u64 = 241;
 const MAX_RATE_HZ: u64 = 10_000;
 const SOURCE_ID: u32 = 1;
+/// A signal that a traced thread ignores still fails its call, which only we can mend. So each is
+/// detached at a stop of its own, and those that make none are left once all is quiet for this long.
+const QUIET_BEFORE_LEAVING_NS: u64 = 250 * MILLISECOND;
 
 /// What all threads share, and write their observations to.
 struct Log<'a> {
@@ -70,6 +73,8 @@ pub struct PtraceCapture<'a> {
     sizer: StackSizer,
     next_tick_ns: u64,
     next_batch_ns: u64,
+    /// While winding down, when a thread last stopped or ended.
+    quiet_since_ns: u64,
 }
 
 impl<'a> PtraceCapture<'a> {
@@ -115,8 +120,14 @@ impl<'a> PtraceCapture<'a> {
             off_cpu: setting.options.off_cpu,
             winding_down: false,
         };
-        let capture =
-            Self { threads: HashMap::default(), log, sizer, next_tick_ns: 0, next_batch_ns: 0 };
+        let capture = Self {
+            threads: HashMap::default(),
+            log,
+            sizer,
+            next_tick_ns: 0,
+            next_batch_ns: 0,
+            quiet_since_ns: 0,
+        };
         let manner = Manner {
             sources: vec![source],
             wait_method: WaitMethod::Polling,
@@ -128,21 +139,22 @@ impl<'a> PtraceCapture<'a> {
 
     fn stopped(&mut self, tid: u32, stop: Stop) -> io::Result<()> {
         let tracee = Tracee(tid);
-        match (stop, self.threads.get_mut(&tid)) {
+        let thread = match (stop, self.threads.get_mut(&tid)) {
             (Stop::Exec, _) => {
                 // Whichever thread called `exec` has taken over the id of the first.
                 self.threads.remove(&tracee.event_message()?);
                 let thread = Thread::after_exec(tid, &mut self.log);
-                self.threads.entry(tid).insert_entry(thread).get_mut().stopped(stop, &mut self.log)
+                self.threads.entry(tid).insert_entry(thread).into_mut()
             }
-            (_, Some(thread)) => thread.stopped(stop, &mut self.log),
+            (_, Some(thread)) => thread,
             // Only the command itself is unknown here, before its `exec`.
-            (Stop::Signal(signal), None) => tracee.resume(signal),
-            (_, None) => {
-                let thread = self.threads.entry(tid).or_insert(Thread::newborn(tid, &mut self.log));
-                thread.stopped(stop, &mut self.log)
-            }
+            (Stop::Signal(signal), None) => return tracee.resume(signal),
+            (_, None) => self.threads.entry(tid).or_insert(Thread::newborn(tid, &mut self.log)),
+        };
+        if thread.stopped(stop, &mut self.log)? == Hold::Detached {
+            self.threads.remove(&tid);
         }
+        Ok(())
     }
 }
 
@@ -158,6 +170,9 @@ impl Capture for PtraceCapture<'_> {
     }
 
     fn changed(&mut self, tid: u32, change: Change) {
+        if self.log.winding_down {
+            self.quiet_since_ns = monotonic_ns();
+        }
         match change {
             // ptrace fails only for a thread that was killed meanwhile, whose end comes next.
             Change::Stopped(stop) => drop(self.stopped(tid, stop)),
@@ -187,12 +202,17 @@ impl Capture for PtraceCapture<'_> {
         }
     }
 
-    fn wind_down(&mut self) -> bool {
-        self.log.winding_down = true;
-        self.threads.values_mut().map(Thread::wind_down).filter(|ready| !ready).count() == 0
+    fn wind_down(&mut self) {
+        (self.log.winding_down, self.quiet_since_ns) = (true, monotonic_ns());
+        self.threads.values_mut().for_each(Thread::wind_down);
     }
 
     fn flush(&mut self, pipeline: &Pipeline) {
         pipeline.send(std::mem::take(&mut self.log.records), monotonic_ns());
+    }
+
+    fn can_let_go(&self) -> bool {
+        let quiet = monotonic_ns() - self.quiet_since_ns >= QUIET_BEFORE_LEAVING_NS;
+        self.threads.values().all(|thread| quiet && !thread.is_about_to_stop())
     }
 }

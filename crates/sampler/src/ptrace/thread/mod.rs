@@ -18,6 +18,13 @@ use super::{Log, SOURCE_ID};
 
 const LONGEST_LOOK_GAP_NS: u64 = 50_000_000;
 
+/// Whether a thread is still traced after a stop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hold {
+    Kept,
+    Detached,
+}
+
 pub struct Thread {
     pid: u32,
     tracee: Tracee,
@@ -29,7 +36,7 @@ pub struct Thread {
     last_call: Option<RawRegisters>,
     /// It has been told to stop, and has not yet.
     interrupted: bool,
-    /// It is no longer sampled or stopped at calls: the recording is ending, or it runs 32-bit code.
+    /// It is not sampled or stopped at calls, as it runs 32-bit code.
     released: bool,
     /// It is about to make the call that was stood in for. Were it interrupted again, a high rate
     /// could keep it from ever doing so.
@@ -84,16 +91,17 @@ impl Thread {
         self.log(log, monotonic_ns(), Body::Exit);
     }
 
-    /// Works towards letting it go, and gives whether it would not notice that now.
-    ///
     /// Were it let go while stopped at the start of a call, that call would be cut short. So a
-    /// running thread is stopped once more, to be released from stopping at calls.
-    pub fn wind_down(&mut self) -> bool {
+    /// running thread is stopped once more, to be detached.
+    pub fn wind_down(&mut self) {
         let running = self.place == Place::UserCode && !self.asleep && !self.pace.is_free();
         if running && !self.released && !self.interrupted {
             self.interrupted = self.tracee.interrupt().is_ok();
         }
-        !self.interrupted && !matches!(self.place, Place::InStandIn(_))
+    }
+
+    pub fn is_about_to_stop(&self) -> bool {
+        self.interrupted || matches!(self.place, Place::InStandIn(_))
     }
 
     pub fn tick(&mut self, log: &mut Log) {
@@ -117,7 +125,7 @@ impl Thread {
     }
 
     /// Deals with a stop, and lets the thread go on.
-    pub fn stopped(&mut self, stop: Stop, log: &mut Log) -> io::Result<()> {
+    pub fn stopped(&mut self, stop: Stop, log: &mut Log) -> io::Result<Hold> {
         let tracee = self.tracee;
         // Any stop uses up a pending interrupt.
         let interrupted = std::mem::take(&mut self.interrupted);
@@ -156,18 +164,20 @@ impl Thread {
             }
             Stop::JobControl => {
                 self.fall_asleep(monotonic_ns(), log);
-                return tracee.listen();
+                return tracee.listen().map(|()| Hold::Kept);
             }
             Stop::Signal(_) | Stop::Interrupted | Stop::Spawned | Stop::Exec | Stop::Exiting => {}
         }
-        self.released |= log.winding_down && !matches!(self.place, Place::InStandIn(_));
+        if log.winding_down && self.place == Place::UserCode {
+            return tracee.detach_with(signal).map(|()| Hold::Detached);
+        }
         if self.released || self.pace.is_free() {
             tracee.resume(signal)
         } else {
             tracee.resume_until_system_call(signal)
         }?;
         self.log_sample(sample, log);
-        Ok(())
+        Ok(Hold::Kept)
     }
 
     /// Makes up for not having followed a free thread's calls.
