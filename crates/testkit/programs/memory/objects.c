@@ -48,16 +48,19 @@ FRAME void three(double ms) {
     free(second);
 }
 
+static inline __attribute__((always_inline)) void follow(void **node, double ms) {
+    for (double until = cpu_ms() + ms; cpu_ms() < until;)
+        for (int round = 0; round < 100000; round++)
+            node = *(void *volatile *)node;
+}
+
 FRAME void chase(double ms) {
     static void **nodes[NODES];
     for (int index = 0; index < NODES; index++)
         nodes[index] = xmalloc(56); /* site: nodes */
     for (unsigned index = 0; index < NODES; index++)
         *nodes[index] = nodes[(index * 12345 + 1) % NODES];
-    void **node = nodes[0];
-    for (double until = cpu_ms() + ms; cpu_ms() < until;)
-        for (int round = 0; round < 100000; round++)
-            node = *(void *volatile *)node;
+    follow(nodes[0], ms);
 }
 
 FRAME void churn(double ms) {
@@ -71,13 +74,20 @@ FRAME void churn(double ms) {
     chase(ms);
 }
 
+/* Nothing but loads: from a block that fits in the cache, those of `gather` get few samples. */
+FRAME void go_round(void **links, double ms) {
+    for (unsigned index = 0; index < SMALL; index++)
+        links[index] = &links[(index * 12345 + 1) % SMALL];
+    follow(links, ms);
+}
+
 FRAME void reuse(double ms) {
-    uint64_t *block = xmalloc(8 * SMALL); /* site: before */
+    void **block = xmalloc(8 * SMALL); /* site: before */
     uintptr_t address = (uintptr_t)block;
-    gather(block, SMALL, ms / 2);
+    go_round(block, ms / 2);
     free(block);
     block = xmalloc(8 * SMALL); /* site: after */
-    gather(block, SMALL, ms / 2);
+    go_round(block, ms / 2);
     puts(address == (uintptr_t)block ? "reused" : "moved");
     free(block);
 }
