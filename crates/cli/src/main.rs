@@ -5,10 +5,7 @@ mod address;
 mod commands;
 mod destination;
 mod filters;
-mod flow;
-mod input;
 mod output;
-mod progress;
 mod sources;
 mod terminal;
 mod views;
@@ -68,6 +65,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("COREGLASS_LOG", "off")).init();
     let name = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let is_process_watch = name.file_name().is_some_and(|name| name == "processwatch");
     let command =

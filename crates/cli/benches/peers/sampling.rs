@@ -143,13 +143,5 @@ pub fn ptrace(bench: &Bench) {
     let [busy] = slowdowns(bench, 7, [profiler], "./threads work 1 6000");
     Bench::row("one busy thread: time against unprofiled", busy, None);
     let [burst] = slowdowns(bench, 3, [profiler], "sh -c 'find /usr -name none; true' 2>&1");
-    Bench::row("find, whose calls run free: time against unprofiled", burst, None);
-    bench.run(&format!(
-        "{profiler} ./stopwatch inner dd if=/dev/zero of=/dev/null bs=8k count=10000"
-    ));
-    Bench::row(
-        "microseconds for each followed system call",
-        bench.usage("inner").wall_s * 1e6 / 20_000.0,
-        None,
-    );
+    Bench::row("find, which is mostly system calls: time against unprofiled", burst, None);
 }

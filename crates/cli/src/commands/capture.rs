@@ -10,12 +10,13 @@ use coreglass_analysis::{Filter, Profile, Selection, View, WorkingSetKey};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::Event;
 use coreglass_model::units::size;
+use coreglass_query::views::Question;
+use coreglass_query::{Input, SourceSearch};
+use coreglass_recorder::{Error, Listener, Outcome};
 use coreglass_render::text::Screen;
-use coreglass_session::{Error, Listener, Outcome};
 
 use super::DEFAULT_RECORDING;
 use crate::destination::Recording;
-use crate::input::Input;
 use crate::terminal;
 
 const OWN_FAILURE: u8 = 125;
@@ -128,7 +129,11 @@ impl Capture<'_> {
 }
 
 fn summarise(file: &File, shown_as: &Path, filter: Filter) -> Result<()> {
-    let report = Input::of(file.try_clone()?, shown_as).report(filter, View::Summary)?;
+    let report = Input::of(file.try_clone()?, shown_as).report(
+        filter,
+        Question::SUMMARY,
+        &SourceSearch::default(),
+    )?;
     let mut text = b"\n".to_vec();
     let screen = terminal::screen_of(&io::stderr());
     coreglass_render::text::write(&report, screen, &mut text)?;

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
+use coreglass_analysis::View;
 use coreglass_analysis::diff::{Gate, Gated, Options, compare};
-use coreglass_analysis::{Profile, View};
 use coreglass_model::units::parse_percent;
+use coreglass_query::Input;
 
 use crate::filters::Filters;
-use crate::input::Input;
 use crate::output::Output;
 use crate::views::Views;
 use crate::wrong_call;
@@ -72,7 +72,8 @@ enum GateName {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { before, after, filters, output, .. } = arguments;
-    let (view, mut filter) = (arguments.views.chosen(filters)?, filters.to_filter()?);
+    let (question, mut filter) = (arguments.views.chosen(filters)?, filters.to_filter()?);
+    let view = question.analysis().ok_or_else(|| wrong_call("diff cannot compare that view"))?;
     output.is_page()?;
     if before == Path::new("-") && after == before {
         return Err(wrong_call("only one of the two can be standard input"));
@@ -88,17 +89,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let gate = gate.transpose().map_err(|refusal| wrong_call(&refusal.to_string()))?;
     let open = |path, own: &[PathBuf]| Input::open(path, &[own, &filters.elf].concat());
     let inputs = [open(before, &arguments.before_elf)?, open(after, &arguments.after_elf)?];
-    let mut sides = Vec::new();
-    for (mut input, path) in inputs.into_iter().zip([before, after]) {
-        let mut profile = Profile::new(filter.clone());
-        profile.prepare_for(view);
-        let name = path.display().to_string();
-        sides.push(input.study(profile, |_, study| {
-            study
-                .side(name.clone(), view, gate.is_some())
-                .with_context(|| format!("cannot show that of {name}"))
-        })?);
-    }
+    let side = |mut input: Input| input.side(filter.clone(), view, gate.is_some());
+    let sides = inputs.into_iter().map(side).collect::<Result<Vec<_>>>()?;
     let report = compare([&sides[0], &sides[1]], &Options { view, drift: arguments.drift, gate })
         .with_context(|| {
         format!("cannot compare {} with {}", before.display(), after.display())

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 use coreglass_linux::files::open_input;
-use coreglass_session::preload::cached_library;
+use coreglass_recorder::preload::cached_library;
 
 use crate::destination::{self, Content};
 use crate::wrong_call;

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, ValueEnum};
 use coreglass_model::units::{MILLISECOND, parse_duration};
+use coreglass_recorder::Target;
 use coreglass_sampler::{Allocations, Enclaves, Exits, Memory, Method, Options};
-use coreglass_session::Target;
 
 use super::DEFAULT_RECORDING;
 use super::capture::{Capture, not_a_dash};

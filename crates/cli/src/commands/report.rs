@@ -4,11 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use coreglass_analysis::{Profile, View};
+use coreglass_query::Input;
 
 use super::DEFAULT_RECORDING;
 use crate::filters::Filters;
-use crate::input::Input;
 use crate::output::Output;
 use crate::sources::SourceOptions;
 use crate::views::Views;
@@ -18,6 +17,8 @@ Examples:
   coreglass report --format html -o report.html
   coreglass report --view functions --by line
   coreglass report --view mix --by mnemonic --function deflate
+  coreglass report --view tree --by callers
+  coreglass report --view annotate --function deflate
   coreglass report --view callers --function malloc
   coreglass report --view memory --by line
   coreglass report --view advice --edl Enclave.edl
@@ -41,14 +42,11 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file, views, output, sources, filters }: &Arguments) -> Result<()> {
-    let (view, filter, is_page) = (views.chosen(filters)?, filters.to_filter()?, output.is_page()?);
+    let (question, filter, is_page) =
+        (views.chosen(filters)?, filters.to_filter()?, output.is_page()?);
     let mut input = Input::open(file, &filters.elf)?;
-    if !is_page || view != View::Summary {
-        return output.write(input.report(filter, view)?, view == View::Summary);
+    if is_page && question.is_summary() {
+        return output.write_page(&input.page(filter, &sources.search())?);
     }
-    let mut profile = Profile::new(filter);
-    profile.prepare_for_page();
-    output.write_page(&input.study(profile, |selection, study| {
-        Ok(study.page(&mut sources.for_run(selection.profile().session()))?)
-    })?)
+    output.write(input.report(filter, question, &sources.search())?, question.is_summary())
 }

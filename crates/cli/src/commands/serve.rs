@@ -15,10 +15,10 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::signals::{Request, Signals};
 use coreglass_linux::system::{self, News};
 use coreglass_model::units::{SECOND, counted};
+use coreglass_query::Input;
 use coreglass_remote::{Connection, Replay, Subject};
 
 use crate::address::{admit_own_user, listen, parse_address};
-use crate::input::Input;
 use crate::{terminal, wrong_call};
 
 const EXAMPLES: &str = "\
@@ -173,12 +173,12 @@ fn attach(engine: Engine, id: u32) -> Result<Subject> {
     let pid = procfs.status_number(id, "Tgid").context("it is not running")?;
     let mut session = Session::seize(engine, pid, false).map_err(|error| match error {
         coreglass_control::Error::System(error) => {
-            let obstacle = coreglass_session::access::attach_obstacle(&procfs, pid, &error);
+            let obstacle = coreglass_recorder::access::attach_obstacle(&procfs, pid, &error);
             anyhow::anyhow!("{}; {}", obstacle.cause, obstacle.fix)
         }
         other => other.into(),
     })?;
-    session.halt_all();
+    session.halt_on_attaching();
     match session.end() {
         Some(end) => bail!("{end}"),
         None => Ok(Subject::Live(Box::new(session), false)),

@@ -10,7 +10,7 @@ use coreglass_control::intel_pt::{self, Request, Unit};
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::units::{parse_duration, parse_size};
-use coreglass_session::{Error, Obstacle, Target};
+use coreglass_recorder::{Error, Obstacle, Plan, Target};
 use coreglass_tracer::{Geometry, Limits, Mode, Options, Trigger};
 
 use super::DEFAULT_RECORDING;
@@ -26,6 +26,7 @@ Examples:
   coreglass trace --memory --cache 32K:8,1M:16 -- ./solver
   coreglass trace -p 4242 --duration 100ms --timed
   coreglass trace -p 4242 --trigger handle_request --slower-than 20ms
+  coreglass trace -p 4242 --trigger handle_request --count 5 --duration 30s
 
 It exits with the command's status (128 + signal), or with 125 if coreglass itself fails or
 refuses the target, 126 if the command cannot be run, 127 if it is not found, and 2 for a wrong call.";
@@ -61,6 +62,9 @@ pub struct Arguments {
     /// Stop only when a call of the --trigger function returns after at least this long
     #[arg(long, value_name = "TIME", requires = "trigger", value_parser = parse_duration)]
     slower_than: Option<u64>,
+    /// Go on tracing, and keep this many of the slowest calls of the --trigger function
+    #[arg(long, value_name = "N", requires = "trigger", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    count: Option<u16>,
     /// Keep only this much of each thread's last packets [default with --trigger: 4M]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring)]
     ring: Option<u64>,
@@ -92,7 +96,7 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Engine {
-    /// Intel PT if it can be used and can do what is asked, and otherwise software
+    /// Intel PT if it passes a trial and can do what is asked, and otherwise software
     Auto,
     /// Intel PT
     Pt,
@@ -121,12 +125,17 @@ impl Arguments {
     fn options(&self) -> Options {
         let trigger = |function: &String| Trigger {
             function: function.trim().into(),
-            slower_than_ns: self.slower_than,
+            slower_than_ns: self.slower_than.or(self.count.map(|_| 0)),
+            count: self.count.map(usize::from),
         };
         Options {
-            target: match self.pid[..] {
-                [] => Target::Command(self.command.clone()),
-                _ => Target::Processes(self.pid.clone()),
+            plan: Plan {
+                delay_ns: self.delay.unwrap_or(0),
+                duration_ns: self.duration,
+                target: match self.pid[..] {
+                    [] => Target::Command(self.command.clone()),
+                    _ => Target::Processes(self.pid.clone()),
+                },
             },
             mode: match (self.counts, self.timed) {
                 _ if self.memory => Mode::Memory(self.geometry()),
@@ -139,8 +148,6 @@ impl Arguments {
                 file_size: self.max_size,
                 ring_size: self.ring.or(self.trigger.as_ref().map(|_| DEFAULT_RING)),
             },
-            delay_ns: self.delay.unwrap_or(0),
-            duration_ns: self.duration,
         }
     }
 
@@ -155,6 +162,7 @@ impl Arguments {
             (self.counts, "--counts"),
             (self.memory, "--memory"),
             (self.slower_than.is_some(), "--slower-than"),
+            (self.count.is_some(), "--count"),
         ];
         match translators.into_iter().find(|it| it.0) {
             _ if self.engine == Engine::Software => Err(None),
@@ -195,7 +203,11 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         || buffers.is_some()
         || buffer_size.is_some()
         || !only.is_empty();
-    let (options, unit) = (arguments.options(), arguments.unit());
+    let options = arguments.options();
+    let unit = arguments.unit().and_then(|unit| match needs_pt {
+        true => Ok(unit),
+        false => Ok(unit.prove(Some(intel_pt::buffer_size(&options, &request))).map(|()| unit)?),
+    });
     let capture = Capture {
         output: &arguments.output,
         quiet: arguments.quiet,

@@ -10,10 +10,10 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use anyhow::{Context, Result, bail, ensure};
 use coreglass_linux::files::{Place, Planted, identity, is_input};
 use coreglass_model::recording::MAGIC;
+use coreglass_query::{ELF_MAGIC, is_profile};
 use flate2::read::MultiGzDecoder;
 
 use super::Content;
-use crate::input::{ELF_MAGIC, is_profile};
 
 const IN_USE: &str = "another coreglass is still recording into it; name another file with -o";
 

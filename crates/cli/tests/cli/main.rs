@@ -25,6 +25,7 @@ mod format_versions;
 mod gates;
 mod guests;
 mod jit;
+mod listings;
 mod memory;
 mod mix;
 mod names;
@@ -41,6 +42,8 @@ mod ptrace;
 mod reports;
 mod stacks;
 mod support;
+#[cfg(target_arch = "x86_64")]
+mod survival;
 #[cfg(target_arch = "x86_64")]
 mod tables;
 mod terminal;

@@ -19,6 +19,43 @@ fn calls_that_are_interrupted_in_a_burst_are_repeated() {
     );
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn transfers_are_whole_and_timeouts_are_kept() {
+    let lab = Lab::with(&["behaviours/blocked_calls", "behaviours/handled_in_mid_call"]);
+    for arguments in
+        ["./blocked_calls", "--duration 2.2s ./blocked_calls 4000", "./handled_in_mid_call"]
+    {
+        let said =
+            lab.run(&format!("timeout 100 ./coreglass record -q --sampler ptrace {arguments}"));
+        assert!(said.ends_with("ok\n"));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn errors_and_children_end_calls_as_they_would() {
+    let lab = Lab::with(&["behaviours/broken_transfers", "behaviours/children_of_threads"]);
+    for program in ["./broken_transfers", "./children_of_threads"] {
+        let said =
+            lab.run(&format!("timeout 100 ./coreglass record -q --sampler ptrace {program}"));
+        assert_eq!(said, "ok\n");
+    }
+}
+
+#[test]
+fn code_that_makes_a_call_every_microsecond_keeps_its_share() {
+    let lab = Lab::with(&[]);
+    let source = "#include <unistd.h>\nstatic volatile long sink; \
+        __attribute__((noipa)) void quiet(void) { for (int i = 0; i < 5000000; i++) sink = sink * 3 + 1; } \
+        __attribute__((noipa)) void chatty(void) { for (int i = 0; i < 5000000; i++) { sink = sink * 3 + 1; if (i % 1024 == 0) getppid(); } } \
+        int main(void) { for (int i = 0; i < 200; i++) quiet(), chatty(); }";
+    lab.compile("talker", "-O2", source);
+    let report = lab.record("--sampler ptrace -F 1000 ./talker").report("--view functions");
+    report.assert_within("chatty", "total_share", 0.42..=0.95);
+    report.assert_within("chatty", "self_share", 0.2..=0.6);
+}
+
 #[test]
 fn letting_go_in_mid_run_is_not_noticed() {
     let lab = Lab::with(&["calls"]);

@@ -80,10 +80,11 @@ pub struct Configuration {
     pub cpu: Option<(u32, u32, u32)>,
 }
 
-/// Holds a process by ptrace, from a thread of its own. Dropping it lets the process go.
+/// Holds a process by ptrace. Dropping it lets the process go, and so does the caller's death.
 ///
-/// The process is halted for a moment by each request. If it is the caller's child, the caller must
-/// not wait for it meanwhile, as that would take its stops.
+/// The process is halted for a moment by each request. A small child of the caller holds it. Where
+/// Yama allows only the caller itself to, a thread does: the caller's death may then harm the
+/// process, and the caller must not wait for it meanwhile, as that would take its stops.
 pub struct Tracer {
     worker: Worker,
     engine: Engine,

@@ -1,4 +1,4 @@
-//! The thread that holds a process, as ptrace wants all requests from one.
+//! The thread that serves a traced process while its caller does other things.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,10 +1,23 @@
 //! Capture by Intel PT, and its absence.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
 use coreglass_control::Engine;
+use coreglass_linux::system::{host_name, monotonic_ns};
+use coreglass_model::event::{Event, Finish, Session};
+use coreglass_perf::convert::{Buffers, Owner};
+use coreglass_perf::journal::Journal;
+use coreglass_perf::record::{Body, FileIdentity, Map, Record};
+use coreglass_pt::hardware::Setting;
+use coreglass_pt::stretch::Unpacker;
+use coreglass_recorder::Recording;
+use coreglass_symbols::elf::Binary;
 use coreglass_testkit::checker;
 
 use super::listed;
 use crate::support::{Lab, Running};
+use crate::trace::recording::events;
 
 #[test]
 fn what_needs_intel_pt_is_refused_where_there_is_none() {
@@ -23,6 +36,57 @@ fn what_needs_intel_pt_is_refused_where_there_is_none() {
     assert!(
         lab.outcome("./coreglass trace --engine pt --counts true").1.contains("cannot do --counts")
     );
+}
+
+/// The translator's packets stand in for a CPU's.
+#[test]
+fn a_capture_that_is_cut_is_decoded_when_it_is_read_and_one_that_ends_keeps_no_journal() {
+    let lab = Lab::with_history();
+    lab.trace_history("");
+    let (whole, path) = (lab.report("--view functions"), lab.path("history"));
+    let mut buffers = Buffers::new(Setting::default()).unwrap();
+    let journal = buffers.journal.insert(Journal::default());
+    journal.describe(&Setting::default(), &[], 0);
+    let record = |body| Record { time_ns: monotonic_ns(), pid: 7, tid: 7, body };
+    journal.add_own(&record(Body::Name { name: "history".into(), exec: true }));
+    for (range, offset) in Binary::open(&path).unwrap().code_segments() {
+        let file = FileIdentity {
+            path: path.clone(),
+            inode: path.metadata().unwrap().ino(),
+            build_id: Vec::new(),
+        };
+        let map = Map {
+            start: range.start,
+            end: range.end,
+            offset,
+            file,
+            executable: true,
+            ..Map::default()
+        };
+        journal.add_own(&record(Body::Map(map.into())));
+    }
+    for event in events(&lab.path("coreglass.rec")) {
+        if let Event::Packets(stretch) = event {
+            buffers
+                .add(Owner::Thread(7), Unpacker::default().unpack(&stretch.packed).unwrap())
+                .unwrap();
+        }
+    }
+    let recording = Recording::create(File::create(lab.path("cut.rec")).unwrap()).unwrap();
+    recording.write(Session { host: host_name(), ..Session::default() });
+    assert!(recording.mark());
+    recording.write_all(buffers.journal.as_mut().unwrap().take());
+    recording.flush();
+    let cut = lab.report("cut.rec --view functions");
+    cut.assert_warns("incomplete");
+    assert!(cut.method().contains("Intel PT"));
+    for function in ["work", "twice"] {
+        assert_eq!(cut.value(function, "instructions"), whole.value(function, "instructions"));
+    }
+
+    recording.rewind();
+    recording.finish(Finish::default()).unwrap();
+    assert!(matches!(events(&lab.path("cut.rec"))[..], [Event::Session(_), Event::Finish(_)]));
 }
 
 #[test]

@@ -64,9 +64,9 @@ fn a_daemon_that_outlives_the_recorder_starts_programs_quietly() {
 }
 
 #[test]
-fn a_sandbox_and_stacks_that_come_and_go_are_left_alone() {
+fn sandboxes_limits_and_stacks_that_come_and_go_are_left_alone() {
     let lab = Lab::with(&["memory/confined"]);
-    for case in ["seccomp", "coroutines"] {
+    for case in ["seccomp", "children", "limited", "raw-limited", "coroutines"] {
         assert_eq!(lab.run(&format!("./coreglass record -q --memory ./confined {case}")), "ok\n");
     }
 }

@@ -105,6 +105,47 @@ fn what_cannot_be_traced_is_refused_by_name_and_not_touched() {
 }
 
 #[test]
+fn blocked_calls_last_across_attaching_and_letting_go() {
+    let lab = Lab::with(&["behaviours/blocked_calls"]);
+    let mut target = Running::start(&mut lab.shell("exec ./blocked_calls 4000 2>&1"));
+    assert_eq!(target.line(), "ready");
+    lab.trace(&format!("-p {} --duration 300ms", target.0.id()));
+    assert_eq!((target.line(), target.exit_code()), ("ok".into(), Some(0)));
+}
+
+#[test]
+fn a_guardian_that_stays_for_a_timeout_makes_way_for_the_next() {
+    let lab = Lab::with(&[]);
+    let source = "#include <signal.h>\n#include <stdio.h>\nint main(void) { sigset_t none; sigemptyset(&none); puts(\"ready\"); fflush(stdout); \
+        return sigtimedwait(&none, 0, &(struct timespec){1000, 0}); }";
+    lab.compile("waiter", "", source);
+    let mut target = Running::start(&mut lab.command("./waiter"));
+    assert_eq!(target.line(), "ready");
+    let pid = target.0.id();
+    eventually(|| lab.run(&format!("cat /proc/{pid}/stat")).contains(") S "));
+    for _ in 0..2 {
+        lab.trace(&format!("-p {pid} --duration 20ms"));
+        assert!(is_traced(pid) && !has_arena(pid));
+    }
+    assert!(target.0.try_wait().unwrap().is_none());
+}
+
+#[test]
+fn a_service_whose_filter_allows_our_calls_is_traced() {
+    need!(
+        coreglass_testkit::is_root().then_some(()).ok_or("only root may read a filter".to_owned())
+    );
+    let lab = Lab::with(&["service", "behaviours/filtered"]);
+    let mut service = Running::start(&mut lab.shell("exec ./filtered ./service"));
+    assert_eq!(service.line(), "ready");
+    let report =
+        lab.trace(&format!("-p {} --duration 200ms", service.0.id())).report("--view functions");
+    report.assert_no_gap();
+    assert!(report.value("request", "calls") > 0.0);
+    assert_ends_well(service);
+}
+
+#[test]
 fn a_set_uid_program_keeps_its_privileges() {
     let user =
         need!(Scratch::ordinary_user().ok_or("only root can make a set-uid program".to_owned()));
@@ -127,6 +168,7 @@ fn under_yama_a_launch_works_and_a_refused_attach_names_the_setting() {
     let shown = guest.run(
         "echo 1 > /proc/sys/kernel/yama/ptrace_scope
         as_user coreglass trace -q shapes recursion 15; show launched coreglass report --format json
+        show delayed as_user coreglass trace --delay 100ms sleep 5
         show faults as_user coreglass trace -q faults
         su user -c 'exec sleep 600' & sleep 1
         show refused as_user coreglass trace -p $!",
@@ -135,6 +177,7 @@ fn under_yama_a_launch_works_and_a_refused_attach_names_the_setting() {
         crate::support::Report::parse(&shown["launched"]).value("fibonacci", "calls"),
         1973.0
     );
+    assert!(shown["delayed"].contains("Wrote coreglass.rec"), "{}", shown["delayed"]);
     assert_eq!(shown["faults"], "ok\n");
     assert!(shown["refused"].contains("kernel.yama.ptrace_scope is 1"), "{}", shown["refused"]);
 }

@@ -76,11 +76,7 @@ fn a_target_outlives_a_tracer_that_is_killed_outright_and_the_trace_so_far_opens
     });
     tracer.signal("KILL");
     assert_eq!(tracer.exit_code(), None);
-    assert!(
-        lab.outcome(&format!("./coreglass trace -p {}", target.0.id()))
-            .1
-            .contains("was killed while")
-    );
+    eventually(|| !is_traced(target.0.id()) && !has_arena(target.0.id()));
     lab.write("stop", "");
     assert_eq!((target.line(), target.exit_code()), ("ok".into(), Some(0)));
     lab.report("").assert_warns("incomplete");

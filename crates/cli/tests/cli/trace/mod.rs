@@ -1,12 +1,13 @@
 //! `coreglass trace`, and the reports from it.
 
-mod attach;
+pub mod attach;
 mod calls;
 mod exact;
 mod faults;
 mod modes;
 mod real_programs;
-mod recording;
+pub mod recording;
+mod slow_calls;
 mod timeline;
 mod transparent;
 

@@ -35,10 +35,13 @@ macro_rules! behaviours {
 }
 
 behaviours! {
-    aliased_code alignment_check backtrace blocked_fault blocked_traps cancel clock descriptors exec_from_thread
-    exit_while_busy faults first_thread_ends fork ignored_signal instructions job_control many_threads
+    aliased_code alignment_check backtrace blocked_calls blocked_fault blocked_traps broken_transfers cancel
+    children_of_threads clock descriptors exec_from_thread
+    exit_while_busy fault_in_init faults filtered first_thread_ends fork handled_in_mid_call
+    ignored_signal instructions job_control many_threads
     patched_while_running reprotected_code restart rewritten_code signal_storm sigsuspend
     protected_while_first_run stack_overflow stop_and_continue system_call_registers vfork
+    written_through_proc
 }
 
 #[test]
@@ -100,6 +103,7 @@ fn what_cannot_be_traced_runs_on_untraced_and_is_named() {
         ("seccomp", "seccomp"),
         ("sequences", "rseq"),
         ("trap_flag", "single-steps"),
+        ("unlisted_sequence", "rseq"),
         ("unmaps_strangers", "did not map"),
     ] {
         let lab = lab_with(&format!("untraceable/{name}.c"));
@@ -112,6 +116,21 @@ fn what_cannot_be_traced_runs_on_untraced_and_is_named() {
         report.assert_warns(reason);
         assert!(report.value("ls", "instructions") > 0.0, "its parent is still traced");
     }
+}
+
+#[test]
+fn a_sequence_is_recognised_by_its_signature_too() {
+    let lab = lab_with("untraceable/unlisted_sequence.c");
+    assert_eq!(lab.run("./coreglass trace -q ./unlisted_sequence hidden"), "ok\n");
+    lab.report("").assert_warns("rseq");
+}
+
+#[test]
+fn code_behind_a_protection_key_runs_on_untraced() {
+    let lab = lab_with("untraceable/protection_keys.c");
+    let alone = lab.run("./protection_keys");
+    assert_eq!(lab.run("./coreglass trace -q ./protection_keys"), alone);
+    assert_eq!(lab.report("").warns("protection keys"), alone == "ok\n");
 }
 
 #[test]

@@ -1,0 +1,357 @@
+//! Replays flow through each thread's call stack, applies the filters, and tells a measure.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
+use foldhash::HashMap;
+
+use super::clock::Timetable;
+use super::places::{Part, Places, Scope};
+use crate::call_stack::{CallStack, Caller, Frame, Observer, Place};
+use crate::catalog::Address;
+
+/// By thread and by when a stack was born, the addresses that it returned to below its first frame.
+pub type Hints = HashMap<(u32, u64), Vec<Address>>;
+
+const LAST: u32 = 1 << 31;
+
+/// Something to be worked out from a replay. It sees one thread at a time.
+pub trait Measure<'a> {
+    /// Whether it asks [`Context::now`] for the time.
+    fn wants_time(&self) -> bool {
+        false
+    }
+    /// Whether it needs [`Self::stretch`] to have rounds.
+    fn wants_rounds(&self) -> bool {
+        false
+    }
+    /// A stretch begins.
+    fn stretch(&mut self, _context: &mut Context<'a>, _stretch: &Stretch) {}
+    /// The thread has changed, from one with the `old` frames.
+    fn turn(&mut self, context: &mut Context<'a>, old: &[Frame], new: &[Frame]) {
+        old.iter().rev().for_each(|frame| self.close(context, frame, None));
+        new.iter().for_each(|frame| self.open(context, frame, false));
+    }
+    /// See [`Observer::open`].
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool);
+    /// See [`Observer::close`].
+    fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>);
+    /// A span runs, within the window of time.
+    fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part) {}
+    /// There is a gap here, or with `None` a guess.
+    fn doubt(&mut self, _context: &mut Context<'a>, _gap: Option<Gap>) {}
+    /// The thread's trace is over. Its frames are closed next.
+    fn ends(&mut self, _context: &mut Context<'a>, _frames: &[Frame]) {}
+}
+
+/// What a replay found besides its measure.
+#[derive(Default)]
+pub struct Findings {
+    /// Instructions of the threads that were replayed, before the other filters.
+    pub instructions: u64,
+    /// How many of them are outside the window of time.
+    pub outside_window: u64,
+    pub gaps: BTreeMap<Gap, u64>,
+    pub guesses: u64,
+    pub hints: Hints,
+}
+
+impl Findings {
+    pub fn merge(&mut self, other: Self) {
+        self.instructions += other.instructions;
+        self.outside_window += other.outside_window;
+        self.guesses += other.guesses;
+        other.gaps.into_iter().for_each(|(gap, count)| *self.gaps.entry(gap).or_default() += count);
+        self.hints.extend(other.hints);
+    }
+}
+
+/// Where a thread has got to.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub thread: u32,
+    pub instructions: u64,
+    /// The span that runs now.
+    pub span: u32,
+    /// How many of its frames were called from a wanted function.
+    wanted_callers: u32,
+    /// When its latest stretch ends.
+    end_ns: u64,
+    /// The stack that it is on, if it is a CPU.
+    stack: u32,
+}
+
+/// How things stand, for a measure to look at.
+pub struct Context<'a> {
+    pub places: Places<'a>,
+    pub at: Progress,
+    /// The counts of instructions at which the present stretch is within the window of time.
+    window: Range<u64>,
+    timetable: Timetable,
+}
+
+impl Context<'_> {
+    #[inline]
+    pub fn now(&mut self) -> Moment {
+        Moment {
+            instructions: self.at.instructions,
+            time_ns: self.timetable.time_ns(self.at.instructions),
+        }
+    }
+
+    #[inline]
+    pub fn in_window(&self) -> bool {
+        self.window.contains(&self.at.instructions)
+    }
+
+    /// Whether the function filter passes the top frame, which is of this function.
+    #[inline]
+    pub fn wants(&self, function: u32) -> bool {
+        let id = || self.places.functions.all[function as usize].id;
+        self.at.wanted_callers > 0
+            || self.places.scope.functions.as_ref().is_none_or(|wanted| wanted.contains(&id()))
+    }
+}
+
+struct Relay<'a, 'h, M> {
+    context: Context<'a>,
+    measure: M,
+    hints: &'h Hints,
+    findings: Findings,
+}
+
+impl<'a, M: Measure<'a>> Relay<'a, '_, M> {
+    #[inline]
+    fn is_from_wanted(&self, frame: &Frame) -> u32 {
+        let is_called =
+            frame.site.is_some_and(|site| self.context.places.wanted_sites[site as usize]);
+        (is_called || frame.tail_callers != 0).into()
+    }
+}
+
+impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
+    #[inline]
+    fn now(&mut self) -> Moment {
+        self.context.now()
+    }
+
+    #[inline]
+    fn open(&mut self, frame: &Frame, called: bool) {
+        self.context.at.wanted_callers += self.is_from_wanted(frame);
+        self.measure.open(&mut self.context, frame, called);
+    }
+
+    #[inline]
+    fn close(&mut self, frame: &Frame, took: Option<Moment>) {
+        self.measure.close(&mut self.context, frame, took);
+        self.context.at.wanted_callers -= self.is_from_wanted(frame);
+    }
+
+    fn callers(&mut self, born: u64) -> Vec<Caller> {
+        let addresses = self.hints.get(&(self.context.at.thread, born)).into_iter().flatten();
+        addresses.map(|&address| self.context.places.caller(address)).collect()
+    }
+
+    fn found_caller(&mut self, born: u64) {
+        let Progress { thread, span, .. } = self.context.at;
+        let Some(&Block { module, address, .. }) = self.context.places.blocks_of(span).next()
+        else {
+            return;
+        };
+        self.findings
+            .hints
+            .entry((thread, born))
+            .or_default()
+            .push(Address { module, offset: address });
+    }
+
+    fn tail_callers(&mut self, old: &Frame, site: Option<u32>) -> u32 {
+        let places = &mut self.context.places;
+        match site.filter(|&site| places.scope.tail_calls && places.wanted_sites[site as usize]) {
+            Some(site) => places.with_tail_callers(old.tail_callers, site),
+            None => old.tail_callers,
+        }
+    }
+
+    fn guessed(&mut self) {
+        self.findings.guesses += 1;
+        self.measure.doubt(&mut self.context, None);
+    }
+}
+
+pub struct Follower<'a, 'h, M> {
+    relay: Relay<'a, 'h, M>,
+    /// Each span, and how many instructions it has.
+    spans: Vec<(Place, u32)>,
+    /// The span of each block alone.
+    block_spans: Vec<u32>,
+    /// Each path's spans. The last is marked with [`LAST`].
+    paths: Vec<u32>,
+    path_ids: HashMap<Vec<u32>, u32>,
+    stack: CallStack,
+    /// The threads other than the present one.
+    waiting: BTreeMap<u32, (CallStack, Progress)>,
+    /// Where threads are CPUs: the stacks that none of them is on.
+    shelved: HashMap<u32, CallStack>,
+}
+
+impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
+    /// `hints` are what an earlier replay of the same flow found.
+    pub fn new(scope: Scope<'a>, hints: &'h Hints, measure: M) -> Self {
+        let context = Context {
+            places: Places::new(scope),
+            at: Progress::default(),
+            window: 0..u64::MAX,
+            timetable: Timetable::default(),
+        };
+        let relay = Relay { context, measure, hints, findings: Findings::default() };
+        let (spans, block_spans, paths, path_ids, stack, waiting, shelved) = Default::default();
+        Self { relay, spans, block_spans, paths, path_ids, stack, waiting, shelved }
+    }
+
+    fn turn_to(&mut self, thread: u32) {
+        let Relay { context, measure, .. } = &mut self.relay;
+        if thread != context.at.thread {
+            let fresh = || (CallStack::default(), Progress { thread, ..Progress::default() });
+            let (stack, progress) = self.waiting.remove(&thread).unwrap_or_else(fresh);
+            let old = (
+                std::mem::replace(&mut self.stack, stack),
+                std::mem::replace(&mut context.at, progress),
+            );
+            measure.turn(context, old.0.frames(), self.stack.frames());
+            self.waiting.insert(old.1.thread, old);
+        }
+    }
+
+    fn span(&mut self, blocks: &[u32], place: Place, instructions: u32) -> u32 {
+        let id = self.relay.context.places.spans.id(blocks.into());
+        if id as usize == self.spans.len() {
+            self.spans.push((place, instructions));
+        }
+        id
+    }
+
+    #[inline]
+    fn run_span(&mut self, span: u32) {
+        let (place, instructions) = &self.spans[span as usize];
+        self.relay.context.at.span = span;
+        self.stack.step(place, &mut self.relay);
+        let Relay { context, measure, findings, .. } = &mut self.relay;
+        if context.in_window() {
+            let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
+            measure.run(context, span, if whole { Part::Whole } else { Part::Matching });
+        } else {
+            findings.outside_window += u64::from(*instructions);
+        }
+        context.at.instructions += u64::from(*instructions);
+    }
+
+    /// Ends every thread's trace.
+    pub fn finish(mut self) -> (M, Places<'a>, Findings) {
+        let threads: Vec<_> = [self.relay.context.at.thread]
+            .into_iter()
+            .chain(self.waiting.keys().copied())
+            .collect();
+        for thread in threads {
+            self.turn_to(thread);
+            let Relay { context, measure, findings, .. } = &mut self.relay;
+            let last = Moment { instructions: 0, time_ns: context.at.end_ns };
+            context.timetable.load(&[last], context.at.instructions, 0);
+            context.window = context.timetable.within(&context.places.scope.window_ns);
+            findings.instructions += context.at.instructions;
+            measure.ends(context, self.stack.frames());
+            self.stack.finish(&mut self.relay);
+        }
+        (self.relay.measure, self.relay.context.places, self.relay.findings)
+    }
+}
+
+impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
+    fn wants_time(&self) -> bool {
+        self.relay.measure.wants_time()
+            || self.relay.context.places.scope.window_ns != (0..u64::MAX)
+    }
+
+    fn wants_rounds(&self) -> bool {
+        self.relay.measure.wants_rounds()
+    }
+
+    fn define(&mut self, block: &Block) {
+        let place = self.relay.context.places.define(block);
+        let span = self.span(&[self.block_spans.len() as u32], place, block.instructions);
+        self.block_spans.push(span);
+    }
+
+    fn define_path(&mut self, blocks: &[u32]) -> u32 {
+        if let Some(&id) = self.path_ids.get(blocks) {
+            return id;
+        }
+        let alone: Vec<_> = blocks
+            .iter()
+            .map(|&block| (block, self.spans[self.block_spans[block as usize] as usize]))
+            .collect();
+        let (id, mut left) = (self.paths.len() as u32, blocks.len());
+        for run in alone.chunk_by(|(_, (one, _)), (_, (next, _))| one.runs_on_into(next)) {
+            let (first, last) = (run[0].1.0, run[run.len() - 1].1.0);
+            let ids: Vec<_> = run.iter().map(|&(block, _)| block).collect();
+            let instructions = run.iter().map(|(_, (_, instructions))| instructions).sum();
+            let span = self.span(
+                &ids,
+                Place { start: first.start, position: first.position, ..last },
+                instructions,
+            );
+            left -= run.len();
+            self.paths.push(if left == 0 { span | LAST } else { span });
+        }
+        self.path_ids.insert(blocks.to_vec(), id);
+        id
+    }
+
+    #[inline]
+    fn run_path(&mut self, path: u32) {
+        for index in path as usize.. {
+            let span = self.paths[index];
+            self.run_span(span & !LAST);
+            if span & LAST != 0 {
+                break;
+            }
+        }
+    }
+
+    fn stretch(&mut self, stretch: Stretch) {
+        self.turn_to(stretch.thread);
+        self.relay.measure.stretch(&mut self.relay.context, &stretch);
+        let Context { places, at, window, timetable } = &mut self.relay.context;
+        timetable.load(stretch.moments, at.instructions, at.end_ns);
+        (at.end_ns, *window) = (timetable.end_ns(), timetable.within(&places.scope.window_ns));
+    }
+
+    fn run(&mut self, block: u32) {
+        self.run_span(self.block_spans[block as usize]);
+    }
+
+    fn amend(&mut self, exit: Exit) {
+        self.stack.amend(exit);
+    }
+
+    fn return_all(&mut self) {
+        self.stack.return_all(&mut self.relay);
+    }
+
+    fn change_stack(&mut self, stack: u32) {
+        let old = std::mem::replace(&mut self.relay.context.at.stack, stack);
+        if old != stack {
+            let new = self.shelved.remove(&stack).unwrap_or_default();
+            self.stack.frames().iter().rev().for_each(|frame| self.relay.close(frame, None));
+            new.frames().iter().for_each(|frame| self.relay.open(frame, false));
+            self.shelved.insert(old, std::mem::replace(&mut self.stack, new));
+        }
+    }
+
+    fn gap(&mut self, gap: Gap) {
+        *self.relay.findings.gaps.entry(gap).or_default() += 1;
+        self.stack.gap(gap, &mut self.relay);
+        self.relay.measure.doubt(&mut self.relay.context, Some(gap));
+    }
+}

@@ -1,0 +1,194 @@
+//! Every distinct stack, with the instructions that ran on top of it.
+
+use coreglass_model::flow::Moment;
+use foldhash::HashMap;
+
+use super::follow::{Context, Measure};
+use super::places::{Lazily, Numbering, Part};
+use crate::call_stack::Frame;
+use crate::frames::{self, Named};
+
+/// A mutual recursion can have more distinct stacks than memory holds.
+const MAX_NODES: usize = 2_000_000;
+const MAX_DEPTH: u32 = 2048;
+const ROOT: u32 = 0;
+
+struct Node {
+    parent: u32,
+    name: u32,
+    depth: u32,
+    instructions: u64,
+    calls: u64,
+}
+
+/// Names, outermost first: a function and what is inlined into it.
+type Chain = Box<[u32]>;
+
+#[derive(Default)]
+struct Nodes {
+    all: Vec<Node>,
+    children: HashMap<(u32, u32), u32>,
+    cut: bool,
+}
+
+impl Nodes {
+    #[inline]
+    fn descend(&mut self, mut node: u32, chain: &[u32]) -> u32 {
+        for &name in chain {
+            let depth = self.all[node as usize].depth + 1;
+            node = match self.children.get(&(node, name)) {
+                Some(&child) => child,
+                None if depth > MAX_DEPTH || (self.all.len() >= MAX_NODES && node != ROOT) => {
+                    self.cut = true;
+                    break;
+                }
+                None => {
+                    self.children.insert((node, name), self.all.len() as u32);
+                    self.all.push(Node { parent: node, name, depth, instructions: 0, calls: 0 });
+                    self.all.len() as u32 - 1
+                }
+            };
+        }
+        node
+    }
+}
+
+/// Some of a span's instructions, and the node that they were last added to under which caller.
+struct Leaf {
+    chain: Chain,
+    instructions: u32,
+    last: (u32, u32),
+}
+
+pub struct Tree<'a> {
+    names: Numbering<Named<'a>>,
+    nodes: Nodes,
+    sites: Lazily<Chain>,
+    spans: Lazily<Vec<Leaf>>,
+    /// The thread's node, then that of each frame's caller.
+    stack: Vec<u32>,
+    /// Each function's name, if calls are counted.
+    callees: Option<Lazily<u32>>,
+}
+
+fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> Chain {
+    frames.iter().rev().map(|frame| names.id(frame.into())).collect()
+}
+
+impl<'a> Tree<'a> {
+    pub fn new() -> Self {
+        let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
+        let (names, sites, spans, stack) = Default::default();
+        Self {
+            names,
+            nodes: Nodes { all: vec![root], ..Nodes::default() },
+            sites,
+            spans,
+            stack,
+            callees: None,
+        }
+    }
+
+    /// One that also counts calls, which takes longer.
+    pub fn counting_calls() -> Self {
+        Self { callees: Some(Lazily::default()), ..Self::new() }
+    }
+
+    /// Whether some stacks are shorter than they should be.
+    pub fn is_cut(&self) -> bool {
+        self.nodes.cut
+    }
+
+    /// Visits each stack in alphabetical order: the thread's name, then from the root to the leaf.
+    /// With it come its instructions and its calls.
+    pub fn for_each<E>(
+        &self,
+        mut visit: impl FnMut(&[Named<'a>], u64, u64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let name = |node: u32| self.names.all[self.nodes.all[node as usize].name as usize];
+        let mut order: Vec<u32> = (1..self.nodes.all.len() as u32).collect();
+        order.sort_unstable_by_key(|&node| (self.nodes.all[node as usize].parent, name(node)));
+        let children = |parent: u32| {
+            let before =
+                |limit| order.partition_point(|&node| self.nodes.all[node as usize].parent < limit);
+            order[before(parent)..before(parent + 1)].iter().rev()
+        };
+        let (mut pending, mut path): (Vec<_>, _) = (children(ROOT).collect(), Vec::new());
+        while let Some(&id) = pending.pop() {
+            let node = &self.nodes.all[id as usize];
+            path.truncate(node.depth as usize - 1);
+            path.push(name(id));
+            if node.instructions > 0 || node.calls > 0 {
+                visit(&path, node.instructions, node.calls)?;
+            }
+            pending.extend(children(id));
+        }
+        Ok(())
+    }
+
+    fn top(&self) -> u32 {
+        self.stack.last().copied().unwrap_or(ROOT)
+    }
+}
+
+impl<'a> Measure<'a> for Tree<'a> {
+    fn turn(&mut self, context: &mut Context<'a>, _: &[Frame], new: &[Frame]) {
+        let name = self
+            .names
+            .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
+        self.stack = vec![self.nodes.descend(ROOT, &[name])];
+        new.iter().for_each(|frame| self.open(context, frame, false));
+    }
+
+    #[inline]
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+        let mut node = self.top();
+        if let Some(site) = frame.site {
+            let chain =
+                self.sites.get(site, || chain(&context.places.at_site(site), &mut self.names));
+            node = self.nodes.descend(node, chain);
+        }
+        self.stack.push(node);
+        if let Some(callees) = &mut self.callees
+            && called
+            && context.in_window()
+            && context.wants(frame.function)
+        {
+            let named = context.places.functions.all[frame.function as usize];
+            let callee =
+                self.nodes.descend(node, &[*callees.get(frame.function, || self.names.id(named))]);
+            // Where the tree is cut, this is still the caller.
+            self.nodes.all[callee as usize].calls += u64::from(callee != node);
+        }
+    }
+
+    #[inline]
+    fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {
+        self.stack.pop();
+    }
+
+    #[inline]
+    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part) {
+        let caller = self.top();
+        let leaves = self.spans.of_span(span, part, || {
+            let mut chains: Vec<_> = context
+                .places
+                .instructions(span, part)
+                .map(|frames| chain(&frames, &mut self.names))
+                .collect();
+            chains.sort_unstable();
+            let leaf = |same: &[Chain]| Leaf {
+                chain: same[0].clone(),
+                instructions: same.len() as u32,
+                last: (u32::MAX, ROOT),
+            };
+            chains.chunk_by(|a, b| a == b).map(leaf).collect()
+        });
+        for leaf in leaves {
+            if leaf.last.0 != caller {
+                leaf.last = (caller, self.nodes.descend(caller, &leaf.chain));
+            }
+            self.nodes.all[leaf.last.1 as usize].instructions += u64::from(leaf.instructions);
+        }
+    }
+}

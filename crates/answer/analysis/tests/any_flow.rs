@@ -1,0 +1,222 @@
+//! The call-stack machine on made-up flow, for an architecture that is not x86.
+#![allow(clippy::unwrap_used)]
+
+use std::io;
+
+use coreglass_analysis::{
+    Clock, Filter, FunctionKey, Profile, Selection, SliceLimits, Study, Traced, View,
+};
+use coreglass_model::event::{Arch, Function, Module, Thread, Tracing};
+use coreglass_model::flow::{Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted};
+use coreglass_model::table::Cell;
+use coreglass_model::timeline::{TimelineSink, Track};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+const NOP: [u8; 4] = [0x1f, 0x20, 0x03, 0xd5];
+const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "gogo"];
+
+/// A block of one instruction, as a function's number and an instruction's in it; or a gap.
+type Step = Result<(u64, u64, Exit), Gap>;
+
+/// Each thread's steps, which take 10 ns each.
+struct Made(Vec<(u32, Vec<Step>)>);
+
+impl Flow for Made {
+    fn tally(&mut self, _: Wanted) -> io::Result<Tallies> {
+        Err(io::Error::other("these tests ask only what needs a replay"))
+    }
+
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+        let (mut id, mut time_ns) = (0, 0);
+        for (thread, steps) in self.0.iter().filter(|(thread, _)| wanted(*thread)) {
+            let instructions = steps.iter().flatten().count() as u64;
+            let moments = [
+                Moment { instructions: 0, time_ns },
+                Moment { instructions, time_ns: time_ns + 10 * instructions },
+            ];
+            time_ns = moments[1].time_ns;
+            visitor.stretch(Stretch {
+                thread: *thread,
+                sequence: 0,
+                moments: &moments,
+                rounds: &[],
+            });
+            for &step in steps {
+                let Ok((function, index, exit)) = step.inspect_err(|&gap| visitor.gap(gap)) else {
+                    continue;
+                };
+                let address = 0x100 * function + 4 * index;
+                visitor.define(&Block {
+                    module: 1,
+                    address,
+                    arch: Arch::Aarch64,
+                    code: NOP.into(),
+                    instructions: 1,
+                    exit,
+                });
+                visitor.run(id);
+                id += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn replay_in_parallel<V: Visitor, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> V + Sync,
+        finish: impl Fn(V) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let mut visitor = make();
+        self.replay(wanted, &mut visitor).map(|()| vec![finish(visitor)])
+    }
+}
+
+fn profile(filter: Filter) -> Profile {
+    let mut profile = Profile::new(filter);
+    profile.add(Tracing::default().into());
+    profile.add(Module { id: 1, ..Module::default() }.into());
+    (1..=2).for_each(|id| profile.add(Thread { id, pid: 1, tid: id, name: "t".into() }.into()));
+    for (index, name) in (0..).zip(NAMES) {
+        profile.add(
+            Function {
+                module: 1,
+                start: 0x100 * index,
+                size: 0x100,
+                name: name.into(),
+                ..Function::default()
+            }
+            .into(),
+        );
+    }
+    profile
+}
+
+/// Writes slices as `name(inner ...)`, and checks that time never goes back on a track.
+#[derive(Default)]
+struct Nesting {
+    text: String,
+    tracks: std::collections::HashMap<u32, (u64, usize)>,
+    slices: u64,
+}
+
+impl Nesting {
+    fn step(&mut self, track: u32, time_ns: u64, change: isize, text: &str) -> io::Result<()> {
+        let (latest_ns, depth) = self.tracks.get_mut(&track).unwrap();
+        assert!(time_ns >= *latest_ns);
+        (*latest_ns, *depth) = (time_ns, depth.checked_add_signed(change).unwrap());
+        self.text += text;
+        Ok(())
+    }
+}
+
+impl TimelineSink for Nesting {
+    fn track(&mut self, track: Track) -> io::Result<()> {
+        assert!(self.tracks.insert(track.id, (0, 0)).is_none());
+        Ok(())
+    }
+
+    fn begin(&mut self, track: u32, time_ns: u64, name: &str) -> io::Result<()> {
+        self.slices += 1;
+        self.step(track, time_ns, 1, &format!("{name}("))
+    }
+
+    fn end(&mut self, track: u32, time_ns: u64) -> io::Result<()> {
+        self.step(track, time_ns, -1, ")")
+    }
+}
+
+/// Each word is a function, an instruction in it, and how that is left: `>` by a call, `<` by a
+/// return, `*` by a computed jump, `!` into the kernel, or else directly. `?` is a gap.
+fn calls(words: &str) -> String {
+    let step = |word: &str| {
+        let [function, index, exit @ ..] = word.as_bytes() else { return Err(Gap::Damaged) };
+        let exits = [
+            (b">", Exit::Call),
+            (b"<", Exit::Return),
+            (b"*", Exit::Computed),
+            (b"!", Exit::Kernel),
+        ];
+        let exit = exits
+            .into_iter()
+            .find(|(sign, _)| exit == *sign)
+            .map_or(Exit::Direct, |(_, exit)| exit);
+        Ok((u64::from(function - b'a'), u64::from(index - b'0'), exit))
+    };
+    let profile = profile(Filter::default());
+    let selection = Selection::new(&profile).unwrap();
+    let traced = Traced::new(
+        &selection,
+        Tracing::default(),
+        Made(vec![(1, words.split(' ').map(step).collect())]),
+    );
+    let limits = SliceLimits { clock: Clock::Instructions, floor: Moment::default(), most: 1000 };
+    traced.timeline(limits, Nesting::default()).unwrap().0.text.replace("()", "")
+}
+
+#[test]
+fn each_kind_of_transfer_gives_its_calls() {
+    for (what, words, expected) in [
+        ("calls", "a0> b0> b0< b1< a1> c0< a2", "a(b(b)c)"),
+        ("a tail call", "a0> b0 c0* d0< a1", "a(bcd)"),
+        ("a loop to the first instruction", "a0> b0 b0 b0< a1", "a(b)"),
+        ("a start in the middle", "c5< b3> d0< b4< a7", "a(b(cd))"),
+        ("longjmp", "a0> b0> c0> d0* a5> e0< a6", "a(b(c(d))e)"),
+        ("an unwinder that returns", "a0> b0> c0< a5> e0< a6", "a(b(c)e)"),
+        ("a handler", "a0> b0! c0> d0< c1< e5! b1< a1", "a(b(c(d)e))"),
+        ("nested handlers", "a0! b0! c0< e5! b1< e5! a1", "a(b(ce)e)"),
+        ("a call that a handler makes up", "a0! b0< e5! c0< a1", "a(bec)"),
+        ("a repeated system call", "a0 a1! a1! a2", "a"),
+        ("a retpoline", "a0> b0> b4< c0< a1", "a(b(b)c)"),
+        ("two stacks", "a0> b0< c0> d0< a1> e0< c1", "a(b)c(d)a(be)c(d)"),
+        ("a stack that a jump starts", "a0> f0* c0> f0* a1", "a(gogo)c(gogo)a(gogo)"),
+        ("a gap", "a0> b0 ? c3< a1", "a(b)[gap: the trace is damaged]a(c)"),
+    ] {
+        assert_eq!(calls(words), expected, "{what}");
+    }
+}
+
+fn steps() -> impl Strategy<Value = Vec<(u32, Vec<Step>)>> {
+    let exit = prop::sample::select(vec![
+        Exit::Direct,
+        Exit::Computed,
+        Exit::Call,
+        Exit::Call,
+        Exit::Return,
+        Exit::Return,
+        Exit::Kernel,
+    ]);
+    let gap = prop::sample::select(vec![Gap::Untraced, Gap::Damaged]);
+    let step = prop_oneof![20 => (0..7u64, 0..3u64, exit).prop_map(Ok), 1 => gap.prop_map(Err)];
+    vec((1..3u32, vec(step, 0..40)), 0..5)
+}
+
+proptest! {
+    #![proptest_config(coreglass_testkit::seeded(3000))]
+
+    #[test]
+    fn any_flow_adds_up_and_nests(steps in steps(), filtered: bool, window in prop::option::of((0..500u64, 1..500u64)), most in 10..60u64, wall: bool) {
+        let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
+        let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, ..Filter::default() });
+        let selection = Selection::new(&profile).unwrap();
+        let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone()));
+        let mut stacks = Vec::new();
+        Study::new(&selection, Made(steps.clone())).folded(|stack| { stacks.push((stack.frames[1..].iter().map(|&name| name.to_owned()).collect::<Vec<_>>(), stack.count)); Ok(()) }).unwrap();
+        let table = traced().report(View::Functions(FunctionKey::Function)).unwrap().tables.remove(0);
+        let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();
+        for row in &table.rows {
+            let Cell::Text(name) = &row[0] else { unreachable!() };
+            let sum = |wanted: &dyn Fn(&[String]) -> bool| Cell::Count(stacks.iter().filter(|(stack, _)| wanted(stack)).map(|(_, count)| count).sum());
+            prop_assert_eq!(&row[column("instructions")], &sum(&|stack| stack.last() == Some(name)));
+            prop_assert_eq!(&row[column("total_instructions")], &sum(&|stack| stack.contains(name)));
+        }
+        for view in [View::Calls, View::LastCalls, View::Callers] {
+            prop_assert!(traced().report(view).unwrap().tables.iter().all(|table| table.rows.iter().all(|row| row.len() == table.columns.len())));
+        }
+        let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most };
+        let (nesting, _) = traced().timeline(limits, Nesting::default()).unwrap();
+        prop_assert!(nesting.tracks.values().all(|&(_, depth)| depth == 0));
+        prop_assert!(nesting.slices <= most, "{} slices: {}", nesting.slices, nesting.text);
+    }
+}

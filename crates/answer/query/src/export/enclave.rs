@@ -1,0 +1,83 @@
+//! The formats that hold enclave calls alone.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use coreglass_analysis::{EnclaveKey, Filter, Plot, Profile, Selection, View};
+use coreglass_enclave::sgx_perf::Exporter;
+use coreglass_model::caveat::Caveat;
+use coreglass_model::text::printable;
+use coreglass_render::dot;
+
+use super::Destination;
+use crate::Input;
+use crate::input::formats::named_temporary_file;
+
+/// A format for enclave calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum EnclaveFormat {
+    /// A graph for Graphviz.
+    Dot,
+    /// A folder of histograms and scatter data.
+    Plots,
+    /// The interface, narrowed to what the run used.
+    Edl,
+    /// sgx-perf's SQLite database.
+    SgxPerf,
+}
+
+/// Enclave calls.
+pub fn enclave(
+    input: &mut Input,
+    filter: Filter,
+    format: EnclaveFormat,
+    destination: &impl Destination,
+) -> Result<Vec<Caveat>> {
+    let mut profile = Profile::new(filter);
+    if format == EnclaveFormat::Plots {
+        profile.prepare_for(View::Enclave(EnclaveKey::Scatter));
+    }
+    let (profile, _) = input.fill(profile)?;
+    let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
+    let cannot = || format!("cannot export that of {}", input.path.display());
+    let crossed = selection.crossed().with_context(cannot)?;
+    match format {
+        EnclaveFormat::Dot => destination.stream(|out| Ok(dot::write(&crossed.graph(), out)?)),
+        EnclaveFormat::Plots => destination
+            .folder(|folder| crossed.plots().try_for_each(|plot| write_plot(&plot, folder))),
+        EnclaveFormat::Edl => {
+            let lines = crossed.narrowed_interface().with_context(cannot)?;
+            destination.stream(|out| {
+                Ok(lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?)
+            })
+        }
+        EnclaveFormat::SgxPerf => write_database(input, &profile, &selection, destination),
+    }?;
+    Ok(crossed.caveats())
+}
+
+fn write_plot(plot: &Plot, folder: &Path) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create_new(folder.join(&plot.name))?);
+    plot.points.iter().try_for_each(|(x, y)| writeln!(out, "{x},{y}"))?;
+    out.flush()
+}
+
+fn write_database(
+    input: &mut Input,
+    profile: &Profile,
+    selection: &Selection,
+    destination: &impl Destination,
+) -> Result<()> {
+    let (definitions, mut threads) = profile.enclave_definitions();
+    threads.retain(|thread| selection.has_thread(thread.id));
+    destination.stream(|out| {
+        // SQLite needs a file that it can seek in.
+        let mut database = named_temporary_file()?;
+        let mut exporter = Exporter::new(database.path(), definitions, &threads)?;
+        input.for_each_event(|event| exporter.add(&event).map_err(io::Error::other))?;
+        exporter.finish()?;
+        Ok(io::copy(&mut database, out).map(drop)?)
+    })
+}

@@ -1,0 +1,44 @@
+//! Converts a recording for other tools.
+//!
+//! Each export is given a [`Destination`], which it opens only once it is known that there is something
+//! to write. It gives the caveats.
+
+mod enclave;
+mod parquet;
+mod stacks;
+mod timeline;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use coreglass_analysis::{FlowError, Profile};
+use coreglass_model::event::Kept;
+pub use enclave::{EnclaveFormat, enclave};
+pub use parquet::parquet;
+pub use stacks::{StackFormat, stacks};
+pub use timeline::timeline;
+
+/// Where an export goes.
+pub trait Destination {
+    /// Has `write` fill a file or a stream.
+    fn stream(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()>;
+
+    /// Has `write` fill a new folder.
+    fn folder(&self, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()>;
+}
+
+fn refuse_counts(path: &Path, profile: &Profile) -> Result<()> {
+    if profile.tracing().is_some_and(|tracing| tracing.kept() == Kept::Counts) {
+        bail!("cannot export {}: {}", path.display(), FlowError::NeedsFlow("an export"));
+    }
+    Ok(())
+}
+
+/// Not wrapped, so that a closed pipe is still seen to be one.
+fn plain(error: FlowError) -> anyhow::Error {
+    match error {
+        FlowError::Io(error) => error.into(),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,62 @@
+//! The part of a table that people are shown, in the order in which they read it.
+
+use coreglass_model::table::{Cell, POSITION, Row, StackName, TREE, Table};
+
+/// Deeper rows of a tree are indented no further, and only their depth tells them apart.
+const MOST_INDENT: usize = 24;
+
+/// At most so many rows. A listing has an empty row wherever lines are left out.
+pub fn rows(table: &Table, most: usize) -> Vec<Row> {
+    if table.view == TREE {
+        return largest_branches(table, most);
+    }
+    let mut rows = Vec::from_iter(table.rows.iter().take(most));
+    let position = |row: &Row| match *table.cell(row, POSITION.key) {
+        Cell::Id(position) => Some(position),
+        _ => None,
+    };
+    rows.sort_by_key(|row| position(row));
+    let (mut shown, mut expected) = (Vec::new(), None);
+    for row in rows {
+        let next = position(row).map(|position| position + 1);
+        if std::mem::replace(&mut expected, next)
+            .is_some_and(|wanted| Some(wanted) != position(row))
+        {
+            shown.push(Row::default());
+        }
+        shown.push(row.clone());
+    }
+    shown
+}
+
+fn largest_branches(table: &Table, most: usize) -> Vec<Row> {
+    let number = |index: usize, key| table.cell(&table.rows[index], key).number().unwrap_or(0.0);
+    let mut kept = Vec::from_iter(0..table.rows.len());
+    // Stable, so that a row is never kept without the one above it, which is at least as large.
+    kept.sort_by(|&a, &b| number(b, "total_share").total_cmp(&number(a, "total_share")));
+    kept.truncate(most);
+    kept.sort_unstable();
+    let indented = |index: usize| {
+        let mut row = table.rows[index].clone();
+        let indent = (number(index, "depth") as usize).min(MOST_INDENT);
+        if let Cell::Text(name) = &mut row.cells[0] {
+            name.insert_str(0, &" ".repeat(indent));
+        }
+        row
+    };
+    kept.into_iter().map(indented).collect()
+}
+
+/// Only the user's own functions of a stack and those that they call, if it has any.
+pub fn own_frames(stack: &[StackName]) -> Option<Cell> {
+    let is_kept =
+        |index: usize| stack[index.saturating_sub(1)..=index].iter().any(|frame| frame.is_own);
+    let ellipsis = StackName { name: "…".into(), is_own: false };
+    let mut kept = Vec::from_iter(
+        (0..stack.len())
+            .map(|index| if is_kept(index) { &stack[index] } else { &ellipsis })
+            .cloned(),
+    );
+    kept.dedup_by(|next, last| *next == ellipsis && *last == ellipsis);
+    stack.iter().any(|frame| frame.is_own).then_some(Cell::Stack(kept))
+}

@@ -1,0 +1,17 @@
+//! Writes tables and timelines in each output format. Names from the target always stay text.
+//!
+//! Internal to coreglass; this interface may change in any release.
+#![forbid(unsafe_code)]
+
+pub mod caveat;
+pub mod csv;
+pub mod dot;
+mod excerpt;
+mod flat;
+pub mod folded;
+pub mod html;
+pub mod json;
+pub mod parquet;
+pub mod perfetto;
+pub mod pprof;
+pub mod text;

@@ -1,0 +1,177 @@
+//! pprof's gzipped protocol buffer. Its fields repeat, so each is written as soon as it is known.
+
+use std::io::{self, Write};
+
+use coreglass_model::stacks::{Frame, Stack, Weight};
+use coreglass_model::table::Report;
+use coreglass_model::text::printable;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use foldhash::HashMap;
+use prost::Message;
+
+#[derive(Message)]
+struct Profile {
+    #[prost(message, repeated, tag = 1)]
+    sample_types: Vec<Pair>,
+    #[prost(message, repeated, tag = 2)]
+    samples: Vec<Sample>,
+    #[prost(message, repeated, tag = 3)]
+    mappings: Vec<Mapping>,
+    #[prost(message, repeated, tag = 4)]
+    locations: Vec<Location>,
+    #[prost(message, repeated, tag = 5)]
+    functions: Vec<Function>,
+    #[prost(string, repeated, tag = 6)]
+    strings: Vec<String>,
+    #[prost(uint64, tag = 9)]
+    time_ns: u64,
+    #[prost(uint64, tag = 10)]
+    duration_ns: u64,
+    #[prost(uint64, repeated, tag = 13)]
+    comments: Vec<u64>,
+}
+
+/// A type and its unit, a label and its text, or a function and a line in it.
+#[derive(Message)]
+struct Pair(#[prost(uint64, tag = 1)] u64, #[prost(uint64, tag = 2)] u64);
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = 1)]
+    locations: Vec<u64>,
+    #[prost(uint64, repeated, tag = 2)]
+    values: Vec<u64>,
+    #[prost(message, repeated, tag = 3)]
+    labels: Vec<Pair>,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = 1)]
+    id: u64,
+    #[prost(uint64, tag = 5)]
+    file: u64,
+    /// Without it pprof looks for the file, to name the functions itself.
+    #[prost(bool, tag = 7)]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint64, tag = 1)]
+    id: u64,
+    #[prost(uint64, tag = 2)]
+    mapping: u64,
+    /// Innermost first; all but the last are inlined.
+    #[prost(message, repeated, tag = 4)]
+    lines: Vec<Pair>,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = 1)]
+    id: u64,
+    #[prost(uint64, tag = 2)]
+    name: u64,
+    #[prost(uint64, tag = 4)]
+    file: u64,
+}
+
+/// Writes one profile.
+pub struct Writer<'a, W: Write> {
+    out: GzEncoder<W>,
+    pending: Profile,
+    strings: HashMap<String, u64>,
+    mappings: HashMap<&'a str, u64>,
+    functions: HashMap<(&'a str, &'a str), u64>,
+    locations: HashMap<Vec<Frame<'a>>, u64>,
+}
+
+impl<'a, W: Write> Writer<'a, W> {
+    /// pprof shows the weight unless it is told to show samples, and is headed by the `program`.
+    /// With no `weight`, stacks weigh their time off the CPU.
+    pub fn new(out: W, weight: Option<&Weight>, program: &'a str) -> Self {
+        let (pending, strings, mappings, functions, locations) = Default::default();
+        let out = GzEncoder::new(out, Compression::fast());
+        let mut writer = Self { out, pending, strings, mappings, functions, locations };
+        writer.string("");
+        writer.mapping(program);
+        let types = match weight {
+            Some(Weight::Nanoseconds) => vec![("samples", "count"), ("cpu", "nanoseconds")],
+            Some(Weight::Events(name)) => vec![("samples", "count"), (name, "count")],
+            Some(Weight::Instructions) => vec![("instructions", "count")],
+            None => vec![("off_cpu", "nanoseconds")],
+        };
+        let types = types.iter().map(|(name, unit)| Pair(writer.string(name), writer.string(unit)));
+        writer.pending.sample_types = types.collect();
+        writer
+    }
+
+    fn string(&mut self, text: &str) -> u64 {
+        if !self.strings.contains_key(text) {
+            self.strings.insert(text.into(), self.strings.len() as u64);
+            self.pending.strings.push(printable(text).into());
+        }
+        self.strings[text]
+    }
+
+    fn mapping(&mut self, module: &'a str) -> u64 {
+        let (next, file) = (self.mappings.len() as u64 + 1, self.string(module));
+        *self.mappings.entry(module).or_insert_with(|| {
+            self.pending.mappings.push(Mapping { id: next, file, has_functions: true });
+            next
+        })
+    }
+
+    fn function(&mut self, frame: &Frame<'a>) -> u64 {
+        let (next, name, file) = (
+            self.functions.len() as u64 + 1,
+            self.string(frame.name),
+            self.string(frame.line.file),
+        );
+        *self.functions.entry((frame.name, frame.line.file)).or_insert_with(|| {
+            self.pending.functions.push(Function { id: next, name, file });
+            next
+        })
+    }
+
+    fn location(&mut self, frames: &[Frame<'a>]) -> u64 {
+        if let Some(&id) = self.locations.get(frames) {
+            return id;
+        }
+        let id = self.locations.len() as u64 + 1;
+        self.locations.insert(frames.into(), id);
+        let mapping = frames[0].module.map_or(0, |module| self.mapping(module));
+        let lines =
+            frames.iter().map(|it| Pair(self.function(it), it.line.number.into())).collect();
+        self.pending.locations.push(Location { id, mapping, lines });
+        id
+    }
+
+    /// Adds a stack, labelled with its thread.
+    pub fn add(&mut self, stack: Stack<'_, 'a>) -> io::Result<()> {
+        let locations =
+            stack.frames.split_inclusive(|it| !it.inlined).map(|it| self.location(it)).collect();
+        let values = stack.samples.into_iter().chain([stack.weight.min(i64::MAX as u64)]).collect();
+        let labels = vec![Pair(self.string("thread"), self.string(stack.thread))];
+        self.pending.samples.push(Sample { locations, values, labels });
+        self.out.write_all(&std::mem::take(&mut self.pending).encode_to_vec())
+    }
+
+    /// Ends it with the `heading`'s target, method and warnings as comments.
+    pub fn finish(
+        mut self,
+        heading: &Report,
+        started_unix_ns: Option<u64>,
+        duration_ns: u64,
+    ) -> io::Result<()> {
+        let warnings = crate::caveat::all_words(&heading.caveats);
+        let comments = [&heading.target, &heading.method].into_iter().chain(&warnings);
+        self.pending.comments = comments.map(|text| self.string(text)).collect();
+        self.pending.time_ns = started_unix_ns.unwrap_or(0);
+        self.pending.duration_ns = duration_ns;
+        self.out.write_all(&self.pending.encode_to_vec())?;
+        self.out.finish().map(drop)
+    }
+}

@@ -1,0 +1,92 @@
+//! Stores a running guest's steps, until a function is reached or the file is full.
+
+use std::io;
+
+use coreglass_model::event::Event;
+use coreglass_model::steps::{Decoder, Packer, Step};
+use coreglass_recorder::Recording;
+use foldhash::HashSet;
+
+use crate::program::Program;
+
+/// Room for the last events.
+const RESERVE: u64 = 512;
+
+/// Why no more steps are stored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Reached,
+    Full,
+}
+
+/// The function to stop at.
+pub struct Goal {
+    pub name: String,
+    /// Its addresses in the files that are known from the start, where it may be one alias of many.
+    pub addresses: Vec<u64>,
+}
+
+pub struct Output {
+    recording: Recording,
+    packer: Packer,
+    max_size: u64,
+    goal: Option<Goal>,
+    goal_blocks: HashSet<u32>,
+}
+
+impl Output {
+    pub fn new(recording: Recording, max_size: u64, goal: Option<Goal>) -> io::Result<Self> {
+        Ok(Self {
+            recording,
+            packer: Packer::new()?,
+            max_size,
+            goal,
+            goal_blocks: HashSet::default(),
+        })
+    }
+
+    /// Writes what `program` has found out.
+    pub fn describe(&mut self, program: &mut Program) {
+        let events = std::mem::take(&mut program.events);
+        for event in &events {
+            if let (Event::GuestBlock(block), Some(Goal { name, addresses })) = (event, &self.goal)
+                && program.starts_function(
+                    block.start,
+                    (!addresses.contains(&block.address)).then_some(name),
+                )
+            {
+                self.goal_blocks.insert(block.id);
+            }
+        }
+        self.recording.write_all(events);
+    }
+
+    fn has_room(&self, size: u64) -> bool {
+        let fits = || self.recording.size_when_flushed() + size + RESERVE <= self.max_size;
+        fits() || {
+            self.recording.flush();
+            fits()
+        }
+    }
+
+    pub fn store(&mut self, mut steps: &[u8]) -> io::Result<Option<End>> {
+        let is_goal = |step| matches!(step, Step::Run(id) | Step::Cut(id, _) if self.goal_blocks.contains(&id));
+        let (mut decoder, mut end) = (Decoder::new(steps), None);
+        if !self.goal_blocks.is_empty() && decoder.any(is_goal) {
+            (steps, end) = (&steps[..steps.len() - decoder.left()], Some(End::Reached));
+        }
+        while !steps.is_empty() {
+            let event = self.packer.pack(steps)?;
+            if self.has_room(event.packed.len() as u64 + 16) {
+                self.recording.write(event);
+                break;
+            }
+            self.packer.withdraw();
+            let mut decoder = Decoder::new(steps);
+            while decoder.left() > steps.len() / 2 && decoder.next().is_some() {}
+            let half = steps.len() - decoder.left();
+            (steps, end) = (&steps[..if half < steps.len() { half } else { 0 }], Some(End::Full));
+        }
+        Ok(end)
+    }
+}

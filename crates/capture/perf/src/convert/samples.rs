@@ -1,0 +1,143 @@
+//! Turns a raw sample into a sample with its stack.
+
+use coreglass_model::event::{Cut, Sample};
+use coreglass_symbols::unwind::{CodeAt, Snapshot, Unwinder};
+
+use super::Converter;
+use super::jit::Surroundings;
+use super::output::Frame;
+use super::tasks::{Process, Region, TaskId};
+use crate::record::{RawSample, Skid};
+
+/// A thread's frames in user mode.
+pub(super) struct Stack {
+    /// Run-time addresses, innermost first. A caller's lies inside its call.
+    pub frames: Vec<u64>,
+    pub cut: Cut,
+}
+
+impl Converter {
+    pub(super) fn sample(&mut self, time_ns: u64, task: TaskId, raw: RawSample) -> Sample {
+        let (thread, output) = self.thread(task);
+        let thread = thread.id(output);
+        self.seen_running(time_ns, task);
+        // Inside `exec` the user registers are still the old program's, and say nothing of loss.
+        self.ensure_mapped(time_ns, task, Some(raw.address).filter(|_| !raw.in_kernel));
+
+        let mut frames = Vec::new();
+        let mut cut = Cut::Skid;
+        let kernel_callers =
+            if raw.in_kernel { self.kernel_callers(&raw) } else { Some(Vec::new()) };
+        if raw.in_kernel {
+            for &address in [raw.address].iter().chain(kernel_callers.iter().flatten()) {
+                frames.push(self.modules.kernel_frame(&self.context, &mut self.output, address));
+            }
+        }
+        if kernel_callers.is_some() {
+            let user = self.user_stack(time_ns, task, &raw);
+            self.add_user_frames(time_ns, task, &user.frames, !raw.in_kernel, &mut frames);
+            cut = user.cut;
+        }
+        let callers = self.output.stack(&frames[1..]);
+        let access = self.access(task, thread, &raw);
+        Sample {
+            time_ns: self.output.elapsed(time_ns),
+            thread,
+            source: raw.source,
+            weight: raw.weight,
+            module: frames[0].module,
+            address: frames[0].address,
+            callers,
+            cut: cut.into(),
+            exact: raw.exact,
+            cpu: raw.cpu,
+            access,
+            inferred: false,
+        }
+    }
+
+    /// The id of a sleeping thread's stack.
+    pub(super) fn blocked_stack(
+        &mut self,
+        time_ns: u64,
+        task: TaskId,
+        snapshot: &Snapshot,
+    ) -> (u32, Cut) {
+        self.ensure_mapped(time_ns, task, Some(snapshot.registers.instruction));
+        let process = self.tasks.processes.entry(task.pid).or_default();
+        let (mut addresses, mut frames) = (Vec::new(), Vec::new());
+        let unwound = self.unwinder.unwind(snapshot, &[], |at| process.code_at(at), &mut addresses);
+        self.add_user_frames(time_ns, task, &addresses, false, &mut frames);
+        (self.output.stack(&frames), unwound.cut)
+    }
+
+    /// For a sample in user mode it has at least that one frame.
+    fn user_stack(&mut self, time_ns: u64, task: TaskId, raw: &RawSample) -> Stack {
+        let has_stack = raw.snapshot.is_some() || !raw.user_chain.is_empty();
+        if raw.skid != Skid::None && !raw.in_kernel && has_stack {
+            return self.precise_stack(time_ns, task, raw);
+        }
+        let process = self.tasks.processes.entry(task.pid).or_default();
+        let Stack { mut frames, mut cut } = match &raw.snapshot {
+            Some(snapshot) => {
+                let (mut frames, code_at) = (Vec::new(), |at| process.code_at(at));
+                let unwound = self.unwinder.unwind(snapshot, &raw.user_chain, code_at, &mut frames);
+                if self.context.is_live() {
+                    self.stack_needs.push(unwound.needed_bytes);
+                }
+                Stack { frames, cut: unwound.cut }
+            }
+            None => walk_chain(raw, process, &mut self.unwinder),
+        };
+        if raw.is_for_caller && frames.len() > 1 {
+            frames.remove(0);
+        } else if !raw.in_kernel {
+            frames.splice(..frames.len().min(1), [raw.address]);
+        } else if frames.is_empty() && !matches!(cut, Cut::NotRecorded | Cut::Skid) {
+            cut = Cut::NoUserStack;
+        }
+        Stack { frames, cut }
+    }
+
+    pub(super) fn add_user_frames(
+        &mut self,
+        time_ns: u64,
+        task: TaskId,
+        addresses: &[u64],
+        mut running: bool,
+        frames: &mut Vec<Frame>,
+    ) {
+        let Self { context, output, .. } = self;
+        let process = self.tasks.processes.entry(task.pid).or_default();
+        let mut caught_up = false;
+        for &address in addresses {
+            frames.push(match process.regions.get(address) {
+                None => Frame { module: 0, address },
+                Some(Region::File { module, to_offset }) => {
+                    output.file_frame(module, address.wrapping_add(*to_offset), running)
+                }
+                Some(Region::Generated) => {
+                    let root = process.root.clone();
+                    let jit = process.jit(context, task);
+                    if !std::mem::replace(&mut caught_up, true) {
+                        jit.catch_up(&Surroundings { context, root: &root }, output, time_ns);
+                    }
+                    jit.frame(context, output, task.tid, address, running)
+                }
+            });
+            running = false;
+        }
+    }
+}
+
+/// The frames of the kernel's own chain, as far as they are in mapped code.
+pub(super) fn walk_chain(raw: &RawSample, process: &Process, unwinder: &mut Unwinder) -> Stack {
+    let calls = (0..).zip(&raw.user_chain).map(|(depth, at)| at.wrapping_sub(depth.min(1)));
+    let frames = Vec::from_iter(calls.take_while(|&at| process.regions.get(at).is_some()));
+    // In a file that cannot be read there is no telling.
+    let named = frames.last().is_some_and(|&at| matches!(process.code_at(at), CodeAt::File { .. }));
+    let ends_early = raw.without_snapshot == Cut::Whole
+        && named
+        && !unwinder.reaches_root(&frames, |at| process.code_at(at));
+    Stack { frames, cut: if ends_early { Cut::ChainEnds } else { raw.without_snapshot } }
+}

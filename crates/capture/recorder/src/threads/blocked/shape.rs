@@ -1,0 +1,284 @@
+//! How each blocking system call makes progress, and what limits its time.
+
+use coreglass_linux::descriptor::{Descriptor, Socket};
+use coreglass_linux::memory;
+use coreglass_linux::procfs::Procfs;
+use coreglass_linux::ptrace::SystemCall;
+use coreglass_model::units::{MILLISECOND, SECOND};
+
+use super::units::{LARGEST_TRANSFER, Packing, Units};
+
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+/// `epoll_wait`, where there is one, and `epoll_pwait`.
+pub const EPOLL_WAITS: [i64; 2] =
+    [if IS_ARM { libc::SYS_epoll_pwait } else { 232 }, libc::SYS_epoll_pwait];
+/// x86-64's. AArch64 has none.
+const POLL: i64 = 7;
+const SENDFILE: i64 = if IS_ARM { 71 } else { 40 };
+const IO_PGETEVENTS: i64 = if IS_ARM { 292 } else { 333 };
+
+const MOST_VECTORS: u64 = 1024;
+const IO_EVENT_SIZE: u64 = 32;
+const MESSAGE_SIZE: u64 = size_of::<libc::mmsghdr>() as u64;
+const AGAIN: i64 = -libc::EAGAIN as i64;
+/// `IORING_ENTER_GETEVENTS`, `IORING_ENTER_EXT_ARG`, and the flags by which its timeout is not
+/// relative or not in the argument.
+const URING_FLAGS: [u64; 3] = [1, 8, 32 | 64];
+/// With any of these, a call on a socket returns early natively, or must not be made twice.
+const EARLY_FLAGS: i32 =
+    libc::MSG_DONTWAIT | libc::MSG_OOB | libc::MSG_ERRQUEUE | libc::MSG_PEEK | libc::MSG_ZEROCOPY;
+
+#[derive(Default)]
+pub struct Shape {
+    pub progress: Progress,
+    pub timeout: Option<Timeout>,
+}
+
+#[derive(Default)]
+pub enum Progress {
+    /// Any result is final.
+    #[default]
+    None,
+    /// Its result counts bytes, messages or events.
+    Units(Units),
+    /// Its result counts what it has handed to io_uring, before it waits for completions.
+    Submissions,
+}
+
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub ns: u64,
+    /// What the call gives when it runs out with nothing done.
+    pub result: i64,
+    /// If progress starts it afresh: how much can be done without waiting at all.
+    pub renewed_past: Option<u64>,
+}
+
+impl Timeout {
+    fn new(ns: Option<u64>, result: i64) -> Option<Self> {
+        Some(Self { ns: ns?, result, renewed_past: None })
+    }
+}
+
+struct Caller<'a> {
+    procfs: &'a Procfs,
+    thread: (u32, u32),
+    call: &'a SystemCall,
+    /// The call's result, unless it was woken with nothing done.
+    done: Option<u64>,
+}
+
+impl Shape {
+    /// It may lack the progress of a call that has `done` all that it was asked to.
+    pub fn of(procfs: &Procfs, thread: (u32, u32), call: &SystemCall, done: Option<u64>) -> Self {
+        Caller { procfs, thread, call, done }.shape().unwrap_or_default()
+    }
+
+    fn waiting(ns: Option<u64>, result: i64) -> Self {
+        Self { progress: Progress::None, timeout: Timeout::new(ns, result) }
+    }
+}
+
+impl Caller<'_> {
+    fn shape(&self) -> Option<Shape> {
+        let (call @ &SystemCall { number, arguments }, is_woken) = (self.call, self.done.is_none());
+        let [first, second, third, fourth, fifth, _] = arguments;
+        let plain = || Units::new(*call, Some((1, 1)), 2);
+        let vectored = || self.scattered(Packing::Vectors, second, third);
+        // A socket raises SIGPIPE only if nothing has been sent.
+        let quietly = |mut units: Units, flags: usize| {
+            units.call.arguments[flags] |= libc::MSG_NOSIGNAL as u64;
+            self.sending(units, arguments[flags])
+        };
+        let may_wait = |flags: u64| flags & libc::RWF_NOWAIT as u64 == 0;
+        match number {
+            libc::SYS_write => self.sending(plain(), 0),
+            libc::SYS_writev => self.sending(vectored()?, 0),
+            libc::SYS_pwritev2 if may_wait(arguments[5]) => self.sending(vectored()?, 0),
+            libc::SYS_sendto => quietly(plain(), 3),
+            libc::SYS_sendmsg => {
+                let [_, _, vectors, count] = self.words(second)?;
+                quietly(self.scattered(Packing::Message, vectors, count)?, 2)
+            }
+            libc::SYS_read | libc::SYS_pread64 => self.receiving(plain(), 0),
+            libc::SYS_readv | libc::SYS_preadv => self.receiving(vectored()?, 0),
+            libc::SYS_preadv2 if may_wait(arguments[5]) => self.receiving(vectored()?, 0),
+            libc::SYS_recvfrom => {
+                let call = SystemCall::new(number, &[first, second, third, fourth]);
+                self.receiving(Units::new(call, Some((1, 1)), 2), fourth)
+            }
+            libc::SYS_recvmsg => {
+                let [_, _, vectors, count, control] = self.words(second)?;
+                let units = self.scattered(Packing::Message, vectors, count)?;
+                // Descriptors that came with later bytes would be lost.
+                self.receiving(units, if control == 0 { third } else { libc::MSG_PEEK as u64 })
+            }
+            libc::SYS_sendmmsg | libc::SYS_recvmmsg => {
+                let socket = self.socket(first)?;
+                let is_early = fourth as i32 & (EARLY_FLAGS | libc::MSG_WAITFORONE) != 0;
+                let mut units = Units::new(*call, Some((1, MESSAGE_SIZE)), 2);
+                // On a stream the last message may itself be short.
+                let is_whole = is_early || socket.is_stream != Some(false);
+                units.least = if is_whole { 1 } else { u64::from(third as u32).min(MOST_VECTORS) };
+                let ns = match number {
+                    libc::SYS_sendmmsg => socket.send_timeout_ns,
+                    _ => socket.receive_timeout_ns,
+                };
+                let timeout =
+                    Timeout::new(ns, AGAIN).map(|it| Timeout { renewed_past: Some(0), ..it });
+                Some(Shape { progress: Progress::Units(units), timeout })
+            }
+            SENDFILE => match self.descriptor(first)? {
+                Descriptor::File => Some(moving(Units::new(*call, None, 3))),
+                Descriptor::Socket(_) => self.sending(Units::new(*call, None, 3), 0),
+                _ => None,
+            },
+            libc::SYS_copy_file_range => Some(moving(Units::new(*call, None, 4))),
+            libc::SYS_getrandom => Some(moving(Units::new(*call, Some((0, 1)), 1))),
+            libc::SYS_io_getevents | IO_PGETEVENTS => {
+                let units = Units::new(*call, Some((3, IO_EVENT_SIZE)), 1);
+                let packing = Packing::Arguments(Some((3, IO_EVENT_SIZE)), 1, Some(2));
+                let progress = Progress::Units(Units { packing, ..units });
+                Some(Shape { progress, timeout: Timeout::new(self.timespec(fifth), 0) })
+            }
+            libc::SYS_io_uring_enter => {
+                let [waits, has_argument, is_unknown] = URING_FLAGS.map(|flag| fourth & flag != 0);
+                let timespec = || self.timespec(self.words::<3>(fifth)?[2]);
+                let ns = (has_argument && !is_unknown).then(timespec).flatten();
+                let has_submitted = self.done.is_none_or(|done| done == u64::from(second as u32));
+                (waits && third as u32 > 0 && has_submitted).then(|| Shape {
+                    progress: Progress::Submissions,
+                    timeout: Timeout::new(ns, -libc::ETIME as i64),
+                })
+            }
+            _ if !is_woken => None,
+            _ if EPOLL_WAITS.contains(&number) => {
+                Some(Shape::waiting(Some(u64::try_from(fourth as i32).ok()? * MILLISECOND), 0))
+            }
+            // The kernel keeps the timeouts of these four itself, unless it is told to repeat them.
+            POLL if !IS_ARM => {
+                Some(Shape::waiting(Some(u64::try_from(third as i32).ok()? * MILLISECOND), 0))
+            }
+            libc::SYS_nanosleep if first != second => Some(Shape::waiting(self.timespec(first), 0)),
+            libc::SYS_clock_nanosleep if second as i32 == 0 && third != fourth && first <= 1 => {
+                Some(Shape::waiting(self.timespec(third), 0))
+            }
+            libc::SYS_futex if second as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT => {
+                Some(Shape::waiting(self.timespec(fourth), -libc::ETIMEDOUT as i64))
+            }
+            libc::SYS_epoll_pwait2 => Some(Shape::waiting(self.timespec(fourth), 0)),
+            libc::SYS_rt_sigtimedwait => Some(Shape::waiting(self.timespec(third), AGAIN)),
+            libc::SYS_semtimedop => Some(Shape::waiting(self.timespec(fourth), AGAIN)),
+            libc::SYS_accept | libc::SYS_accept4 => {
+                Some(Shape::waiting(self.socket(first)?.receive_timeout_ns, AGAIN))
+            }
+            libc::SYS_connect => {
+                let socket = self.socket(first)?;
+                let result = socket.local_buffer.map_or(-libc::EINPROGRESS as i64, |_| AGAIN);
+                Some(Shape::waiting(socket.send_timeout_ns, result))
+            }
+            libc::SYS_splice => {
+                let receiving = self.socket(first).and_then(|socket| socket.receive_timeout_ns);
+                Some(Shape::waiting(
+                    receiving.or_else(|| self.socket(third)?.send_timeout_ns),
+                    AGAIN,
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    fn sending(&self, mut units: Units, flags: u64) -> Option<Shape> {
+        let socket = match self.unfinished(&units)? {
+            Descriptor::Pipe | Descriptor::Terminal { .. } | Descriptor::Endless => {
+                return Some(moving(units));
+            }
+            Descriptor::Socket(socket) => socket,
+            Descriptor::File => return None,
+        };
+        if flags as i32 & (EARLY_FLAGS | libc::MSG_FASTOPEN) != 0 {
+            units.least = 1;
+        }
+        units.awaits = Some(libc::POLLOUT);
+        // A Unix socket gives each wait for room the whole timeout.
+        let renewed_past = socket.local_buffer.map(|size| size * 3 / 2);
+        let timeout = Timeout::new(socket.send_timeout_ns, AGAIN);
+        let timeout = timeout.map(|timeout| Timeout { renewed_past, ..timeout });
+        Some(Shape { progress: Progress::Units(units), timeout })
+    }
+
+    fn receiving(&self, mut units: Units, flags: u64) -> Option<Shape> {
+        let (least, timeout) = match self.unfinished(&units)? {
+            Descriptor::Endless => (u64::MAX, None),
+            Descriptor::Terminal { least, timeout_ns } => {
+                // With VMIN, VTIME is the longest pause between bytes.
+                let has_timer = timeout_ns > 0 && (least == 0 || self.done.is_some());
+                let renewed_past = (least > 0).then_some(0);
+                (least, has_timer.then_some(Timeout { ns: timeout_ns, result: 0, renewed_past }))
+            }
+            Descriptor::Socket(socket) => {
+                let least = match flags as i32 {
+                    flags if flags & EARLY_FLAGS != 0 || socket.is_stream != Some(true) => 1,
+                    flags if flags & libc::MSG_WAITALL != 0 => u64::MAX,
+                    _ => socket.least,
+                };
+                // A poll would wait for the whole of a low-water mark again.
+                units.awaits = Some(libc::POLLIN).filter(|_| socket.least <= 1);
+                (least, Timeout::new(socket.receive_timeout_ns, AGAIN))
+            }
+            Descriptor::Pipe | Descriptor::File => return None,
+        };
+        units.least = units.least.min(least);
+        Some(Shape { progress: Progress::Units(units), timeout })
+    }
+
+    /// The call's descriptor, unless it has moved all of `units`. Looking it up is slow.
+    fn unfinished(&self, units: &Units) -> Option<Descriptor> {
+        let is_short = self.done.is_none_or(|done| (1..units.least).contains(&done));
+        is_short.then(|| self.descriptor(self.call.arguments[0]))?
+    }
+
+    /// The bytes of an array of `iovec`.
+    fn scattered(&self, packing: Packing, vectors: u64, count: u64) -> Option<Units> {
+        let bytes = memory::read(self.thread.1, vectors, 16 * count.min(MOST_VECTORS) as usize);
+        let words = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+        let buffers =
+            Vec::from_iter(words.as_chunks().0.iter().map(|&[start, length]| (start, length)));
+        let total = buffers.iter().try_fold(0u64, |sum, &(_, length)| sum.checked_add(length))?;
+        let units = Units::new(*self.call, None, 2);
+        Some(Units { least: total.min(LARGEST_TRANSFER), buffers, packing, ..units })
+    }
+
+    fn descriptor(&self, number: u64) -> Option<Descriptor> {
+        Descriptor::of(self.procfs, self.thread, number as u32)
+    }
+
+    fn socket(&self, number: u64) -> Option<Socket> {
+        if let Descriptor::Socket(socket) = self.descriptor(number)? { Some(socket) } else { None }
+    }
+
+    fn words<const COUNT: usize>(&self, address: u64) -> Option<[u64; COUNT]> {
+        let bytes = memory::read(self.thread.1, address, 8 * COUNT);
+        <[[u8; 8]; COUNT]>::try_from(bytes.as_chunks().0).ok().map(|it| it.map(u64::from_ne_bytes))
+    }
+
+    fn timespec(&self, address: u64) -> Option<u64> {
+        let [seconds, ns] = self.words(address)?;
+        seconds.checked_mul(SECOND)?.checked_add(ns)
+    }
+}
+
+/// Whether a transfer's first argument is a descriptor.
+pub fn takes_descriptor(number: i64) -> bool {
+    ![libc::SYS_getrandom, libc::SYS_io_getevents, IO_PGETEVENTS].contains(&number)
+}
+
+/// Whether a call sends bytes.
+pub fn sends(number: i64) -> bool {
+    [libc::SYS_write, libc::SYS_writev, libc::SYS_sendto, libc::SYS_sendmsg, SENDFILE]
+        .contains(&number)
+}
+
+fn moving(units: Units) -> Shape {
+    Shape { progress: Progress::Units(units), timeout: None }
+}

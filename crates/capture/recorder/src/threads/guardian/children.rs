@@ -1,0 +1,107 @@
+//! Keeps a child's end from cutting short the calls of its parent's threads.
+//!
+//! The kernel drops a SIGCHLD that has no handler, but not for a traced process. It wakes one thread,
+//! and if another takes the signal first, the woken one leaves its call without a stop at which we
+//! could mend that. A parent is told of a traced child's end only when we reap the child. So such a
+//! child stays traced to its end, and its parent's threads are made to stop before it is reaped.
+//! A child that is let go, as a debugger's are, may end at any time. While it lives, its parent's
+//! threads stop at each system call instead.
+
+use std::io;
+
+use coreglass_linux::ptrace::Tracee;
+use coreglass_linux::sleep::Sleep;
+use coreglass_linux::system::monotonic_ns;
+
+use super::{Guardian, State, Want};
+use crate::threads::blocked::Remainder;
+
+/// The kernel repeats these rightly by itself.
+const UNHARMED: [i64; 6] = [
+    libc::SYS_futex,
+    libc::SYS_ppoll,
+    libc::SYS_pselect6,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_wait4,
+    libc::SYS_waitid,
+];
+/// A stop of ours would cut these short for good.
+const FRAGILE: [i64; 4] = [libc::SYS_ioctl, libc::SYS_close, libc::SYS_splice, libc::SYS_vmsplice];
+
+impl Guardian {
+    /// Lets go of a thread that is in its last stop.
+    pub(super) fn see_off(&self, tid: u32) -> io::Result<()> {
+        let is_first = self.threads.get(&tid).is_some_and(|thread| thread.pid == tid);
+        match is_first && !self.is_leaving && !self.exposed_by_end_of(tid).is_empty() {
+            true => Tracee(tid).resume(0),
+            false => Tracee(tid).detach(),
+        }
+    }
+
+    pub(super) fn before_reaping(&mut self, child: u32) {
+        self.stop_threads(self.exposed_by_end_of(child), &UNHARMED);
+    }
+
+    /// For a thread that is about to be let go.
+    pub(super) fn note_stray(&mut self, child: u32) {
+        let tids = if self.is_leaving { Vec::new() } else { self.exposed_by_end_of(child) };
+        let Some(parent) = tids.first().map(|tid| self.threads[tid].pid) else { return };
+        if !self.has_strays(parent) {
+            self.stop_threads(tids, &[]);
+        }
+        self.strays.insert(child, parent);
+    }
+
+    pub(super) fn has_strays(&self, pid: u32) -> bool {
+        self.strays.values().any(|&parent| parent == pid)
+    }
+
+    /// Forgets those that are gone, once their SIGCHLD has been taken.
+    pub(super) fn check_strays(&mut self) {
+        self.strays.retain(|&child, &mut parent| {
+            self.procfs.stat(child).is_some_and(|stat| stat.state != 'Z')
+                || self.procfs.has_signal(parent, "ShdPnd", libc::SIGCHLD)
+        });
+    }
+
+    /// At either end of a call by the parent of a stray. One that may have been cut short is mended at
+    /// the stop that is asked for here.
+    pub(super) fn look_at_call(&mut self, tid: u32) -> io::Result<()> {
+        let (pid, Some(registers)) = (self.thread(tid)?.pid, Tracee(tid).registers()?) else {
+            return Ok(());
+        };
+        let is_cut = |call| {
+            registers.result() == -libc::EINTR as i64
+                || Remainder::of(&self.procfs, (pid, tid), call, &registers, monotonic_ns).is_some()
+        };
+        if registers.call().is_some_and(is_cut) {
+            self.thread(tid)?.want = Want::Stop;
+        }
+        Ok(())
+    }
+
+    /// But for those that sleep in a fragile call, or in one of the `others`.
+    fn stop_threads(&mut self, tids: Vec<u32>, others: &[i64]) {
+        for tid in tids {
+            let is_left_alone = |call| FRAGILE.contains(&call) || others.contains(&call);
+            if let Some(thread) = self.threads.get_mut(&tid)
+                && matches!(thread.state, State::Running | State::Translated)
+                && !self.procfs.blocking_call(tid).is_some_and(is_left_alone)
+            {
+                thread.sleep = Sleep::of(&self.procfs, tid).or(thread.sleep);
+                self.attempt(tid, |this| this.interrupt(tid, Want::Stop));
+            }
+        }
+    }
+
+    /// The threads of a process's parent, if there are several and they do not handle SIGCHLD.
+    fn exposed_by_end_of(&self, child: u32) -> Vec<u32> {
+        let parent = self.procfs.status_number(child, "PPid");
+        let threads = self.threads.iter().filter(|(_, thread)| Some(thread.pid) == parent);
+        let tids = Vec::from_iter(threads.map(|(&tid, _)| tid));
+        let is_exposed = tids.len() > 1
+            && self.procfs.status_number(child, "Tgid") == Some(child)
+            && !self.procfs.has_signal(tids[0], "SigCgt", libc::SIGCHLD);
+        if is_exposed { tids } else { Vec::new() }
+    }
+}

@@ -1,0 +1,171 @@
+//! The thread that unwinds samples and writes their events, so that capture never waits for it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+use coreglass_linux::procfs::Procfs;
+use coreglass_linux::system::monotonic_ns;
+use coreglass_model::event::{Cut, Finish};
+use coreglass_model::units::MILLISECOND;
+use coreglass_perf::convert::{Converter, MemoryOptions, Timing};
+use coreglass_perf::record::{Body, Record};
+use coreglass_recorder::{Error, Recording, Run, Source};
+
+use crate::enclaves::Follower;
+use crate::stack_size::{self, Needs};
+
+/// How often captured records are handed over, and blocked threads looked at.
+pub const BATCH_INTERVAL_NS: u64 = 20 * MILLISECOND;
+const LOOKS_PER_BATCH: usize = 12;
+/// With this much queued, samples go on without their stack copies.
+const BEHIND_BYTES: usize = 32 << 20;
+/// With this much queued, capture should pause and let the kernel count what it drops.
+const FULL_BYTES: usize = 96 << 20;
+
+enum Message {
+    Batch { records: Vec<Record>, bytes: usize, complete_ns: u64 },
+    Finish(Finish),
+}
+
+/// What the unwinding thread tells capture.
+#[derive(Default)]
+struct Gauges {
+    queued_bytes: AtomicUsize,
+    wants_bursts: AtomicBool,
+}
+
+/// Capture's end.
+pub struct Pipeline {
+    messages: Sender<Message>,
+    needs: Receiver<Needs>,
+    gauges: Arc<Gauges>,
+    recording: Recording,
+}
+
+/// The thread's end, with all that it follows besides samples.
+pub struct Outlet {
+    inbox: Receiver<Message>,
+    needs: Sender<Needs>,
+    gauges: Arc<Gauges>,
+    pub memory: Option<MemoryOptions>,
+    pub timing: Option<Timing>,
+    pub enclaves: Option<Follower>,
+}
+
+impl Pipeline {
+    pub fn new(recording: Recording) -> (Self, Outlet) {
+        let ((messages, inbox), (needs_out, needs)) = (mpsc::channel(), mpsc::channel());
+        let (gauges, (memory, timing, enclaves)) = (Arc::<Gauges>::default(), Default::default());
+        let outlet =
+            Outlet { inbox, needs: needs_out, gauges: gauges.clone(), memory, timing, enclaves };
+        (Self { messages, needs, gauges, recording }, outlet)
+    }
+
+    /// Hands over records in time order. None older than `complete_ns` may follow.
+    pub fn send(&self, mut records: Vec<Record>, complete_ns: u64) {
+        let behind = self.gauges.queued_bytes.load(Ordering::Relaxed) > BEHIND_BYTES;
+        records.retain_mut(|record| match &mut record.body {
+            Body::Sample(sample) => {
+                if behind && sample.snapshot.take().is_some() {
+                    sample.user_chain.truncate(1);
+                    sample.without_snapshot = Cut::RecorderBehind;
+                }
+                record.time_ns >= self.recording.start_ns()
+            }
+            _ => true,
+        });
+        let bytes = records.iter().map(Record::footprint).sum();
+        self.gauges.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
+        // It fails only if the thread has stopped, which the recording's error explains.
+        let _ = self.messages.send(Message::Batch { records, bytes, complete_ns });
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.gauges.queued_bytes.load(Ordering::Relaxed) > FULL_BYTES
+    }
+
+    /// Whether threads are dying too young for the ordinary timer.
+    pub fn wants_bursts(&self) -> bool {
+        self.gauges.wants_bursts.load(Ordering::Relaxed)
+    }
+
+    /// What recent stacks needed of their copies.
+    pub fn stack_needs(&self) -> impl Iterator<Item = Needs> {
+        self.needs.try_iter()
+    }
+}
+
+/// The thread as a source. It must come after those that send it records or add to the last event.
+pub struct Unwinder<'a> {
+    pipeline: &'a Pipeline,
+    outlet: Option<Outlet>,
+    thread: Option<JoinHandle<Option<Finish>>>,
+}
+
+impl<'a> Unwinder<'a> {
+    pub fn new(pipeline: &'a Pipeline, outlet: Outlet) -> Self {
+        Self { pipeline, outlet: Some(outlet), thread: None }
+    }
+}
+
+impl Source for Unwinder<'_> {
+    fn begin(&mut self, run: &mut Run) -> Result<(), Error> {
+        let (outlet, recording, procfs) =
+            (self.outlet.take(), run.recording.clone(), run.procfs.clone());
+        let builder = std::thread::Builder::new().name("unwinder".into());
+        let thread = builder.spawn(move || outlet?.convert(&recording, procfs));
+        self.thread = Some(thread.map_err(Error::while_trying("start a thread"))?);
+        Ok(())
+    }
+
+    fn is_done(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    fn finish(self: Box<Self>, run: &mut Run, finish: &mut Finish) {
+        let _ = self.pipeline.messages.send(Message::Finish(finish.clone()));
+        match self.thread.and_then(|thread| thread.join().ok().flatten()) {
+            Some(checked) => *finish = checked,
+            None => run.recording.fail(io::Error::other("unwinding failed unexpectedly")),
+        }
+    }
+}
+
+impl Outlet {
+    fn convert(mut self, recording: &Recording, procfs: Procfs) -> Option<Finish> {
+        let mut converter = Converter::live(recording, procfs);
+        self.timing.into_iter().for_each(|timing| converter.weigh_brief_threads(timing));
+        self.memory.into_iter().for_each(|options| converter.follow_memory(options));
+        self.enclaves.iter_mut().for_each(|enclaves| enclaves.start_at(recording.start_ns()));
+        loop {
+            match self.inbox.recv().ok()? {
+                Message::Batch { mut records, bytes, complete_ns } => {
+                    if let Some(enclaves) = &mut self.enclaves {
+                        recording.write_all(enclaves.read(&mut records, complete_ns));
+                    }
+                    converter.read_allocations();
+                    records.into_iter().for_each(|record| converter.convert(record));
+                    self.gauges.queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
+                    self.gauges.wants_bursts.store(converter.wants_bursts(), Ordering::Relaxed);
+                    let _ = self.needs.send(stack_size::tally(&converter.take_stack_needs()));
+                    // Looks are kept until the records catch up, so none are taken while far behind.
+                    if monotonic_ns().saturating_sub(complete_ns) < 4 * BATCH_INTERVAL_NS {
+                        converter.look_at_blocked_threads(LOOKS_PER_BATCH);
+                    }
+                    converter.write_events(complete_ns);
+                    recording.reach(converter.elapsed_ns());
+                }
+                Message::Finish(finish) => {
+                    let end_ns = recording.start_ns() + finish.time_ns;
+                    let finish = crate::usage::checked(finish, converter.cpu_times(end_ns));
+                    self.enclaves.into_iter().for_each(|it| recording.write_all(it.finish(end_ns)));
+                    converter.finish(end_ns);
+                    return Some(finish);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! The one mapping that a traced process shares with us, and what lies where in it.
+//!
+//! Offsets count from the mapping's first 2 MiB boundary. Each thread has a *lane*, which its GS
+//! base points to: slots for registers and for talking to the gate, then its log or its counters.
+//!
+//! After the part that the process maps comes the table of points, in order of offset. By that the
+//! guardian takes threads out of translated code, whatever has become of us.
+
+use std::borrow::Borrow;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use coreglass_linux::shared::SharedMemory;
+use coreglass_recorder::threads::Layout;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Where computed branches go, by the low 16 bits of their target.
+pub const JUMP_TABLE: usize = 0;
+/// A byte for each system call number, which is not zero if the call needs the gate.
+pub const WATCHED_CALLS: usize = 512 * KIB;
+/// One of [`bell`].
+pub const BELL: usize = 576 * KIB;
+/// The kernel marks this word if we are killed.
+pub const OWNER: usize = BELL + 64;
+/// A `timespec`: how long a thread sleeps in the gate before it looks at [`OWNER`].
+pub const PATIENCE: usize = OWNER + 16;
+pub const CODE: usize = MIB;
+
+/// A log is full once its position is just past a multiple of this, which takes no flags to test.
+const LOG_BOUNDARY: usize = 2 * MIB;
+/// How far past the boundary a full log may have been written.
+pub const LOG_SLACK: usize = 8 * KIB;
+const LOG_SIZE: usize = 1024 * KIB;
+/// The lane before may write into the start of this one.
+const SLOTS: usize = 64 * KIB;
+
+/// An entry of the table is an offset in the code and the two words of its point. The first entry
+/// is only the number of the others.
+const ENTRY_SIZE: usize = 24;
+
+/// Offsets from the GS base.
+pub mod slot {
+    /// The address at which the log goes on.
+    pub const POSITION: u32 = 0;
+    /// For a register that stands in for RIP.
+    pub const BORROWED: u32 = 8;
+    /// AX after `lahf` and `seto al`.
+    pub const FLAGS: u32 = 16;
+    pub const EPOCH: u32 = 24;
+    /// The original address that a thread in the gate is at.
+    pub const ADDRESS: u32 = 192;
+    /// Where it goes on. The gate starts it as the original address, for when nobody answers.
+    pub const RESUME: u32 = 200;
+    pub const REQUEST: u32 = 208;
+    /// The GS base itself.
+    pub const LANE: u32 = 216;
+    /// The CPU that it came to the gate on, in the low 12 bits.
+    pub const CPU: u32 = 224;
+    /// The time-stamp counter when it last came to the gate.
+    pub const ENTERED: u32 = 232;
+    /// The same when it last left.
+    pub const LEFT: u32 = 240;
+    pub const WAITING: u32 = 256;
+    pub const ASLEEP: u32 = 260;
+    /// Where a thread that has no log puts the time of each system call.
+    pub const STAMP: u32 = 320;
+    /// RCX before the last `rep` instruction.
+    pub const ROUNDS: u32 = 336;
+    pub const COUNTERS: u32 = 4096;
+
+    /// Where added code keeps a register while it uses it.
+    pub const fn saved(register: crate::registers::Register) -> u32 {
+        32 + 8 * register.0 as u32
+    }
+}
+
+/// What the word at [`BELL`] says.
+pub mod bell {
+    pub const QUIET: u32 = 0;
+    pub const RUNG: u32 = 1;
+    /// Whoever rings must also wake the server.
+    pub const SERVER_ASLEEP: u32 = 2;
+}
+
+/// How large the parts are. Only pages that are touched take memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub code: usize,
+    /// After the code, where cold fragments count.
+    heat: usize,
+    pub lanes: usize,
+    lane: usize,
+}
+
+impl Shape {
+    /// From ample to frugal, for when address space is limited.
+    pub fn choices(counting: bool) -> [Self; 3] {
+        let (lane, lanes) = if counting { (16 * MIB, 2048) } else { (4 * MIB, 4096) };
+        [
+            Self { code: 479 * MIB, heat: 32 * MIB, lanes, lane },
+            Self { code: 59 * MIB, heat: 4 * MIB, lanes: 64, lane: 4 * MIB },
+            Self { code: 14 * MIB, heat: MIB, lanes: 4, lane: 4 * MIB },
+        ]
+    }
+
+    /// The length of the mapping.
+    pub fn size(self) -> usize {
+        LOG_BOUNDARY + self.heat().end + self.lanes * self.lane + SLOTS
+    }
+
+    /// How many points there is room for.
+    pub fn points(self) -> usize {
+        self.code / ENTRY_SIZE * 2
+    }
+
+    pub fn layout(self) -> Layout {
+        Layout {
+            mapped: self.size() as u64,
+            size: (self.size() + (1 + self.points()) * ENTRY_SIZE) as u64,
+            code: CODE as u64..(CODE + self.code) as u64,
+            alignment: LOG_BOUNDARY as u64,
+        }
+    }
+
+    /// The one that has this layout.
+    pub fn of(layout: &Layout) -> Option<Self> {
+        [false, true].into_iter().flat_map(Self::choices).find(|shape| shape.layout() == *layout)
+    }
+
+    /// Whether an offset is that of a GS base.
+    pub fn is_lane(self, offset: usize) -> bool {
+        let index = offset.wrapping_sub(self.lane(0)) / self.lane;
+        index < self.lanes && self.lane(index) == offset
+    }
+
+    pub fn heat(self) -> Range<usize> {
+        CODE + self.code..CODE + self.code + self.heat
+    }
+
+    pub fn counters(self) -> usize {
+        (self.lane - SLOTS - slot::COUNTERS as usize) / 8
+    }
+
+    /// The offset of the GS base.
+    pub fn lane(self, index: usize) -> usize {
+        self.heat().end + index * self.lane + SLOTS
+    }
+
+    /// One of the two buffers of the lane at this offset, without its slack. The payloads of
+    /// its first record are aligned, for a thread that has alignment checks on.
+    pub fn log(lane: usize, buffer: usize) -> Range<usize> {
+        let end = lane - SLOTS + (buffer + 1) * LOG_BOUNDARY;
+        end - LOG_SIZE - 1..end
+    }
+}
+
+/// Our view of the mapping.
+pub struct Arena<Memory = SharedMemory> {
+    memory: Memory,
+    /// Where the target has it.
+    pub mapped: Range<u64>,
+    /// How far into the mapping offset 0 is.
+    origin: usize,
+    pub shape: Shape,
+}
+
+impl Arena {
+    pub fn map(file: &File, start: u64, shape: Shape) -> std::io::Result<Self> {
+        Ok(Self::new(SharedMemory::map(file)?, start, shape))
+    }
+}
+
+impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
+    pub fn new(memory: Memory, start: u64, shape: Shape) -> Self {
+        let origin = (start.next_multiple_of(LOG_BOUNDARY as u64) - start) as usize;
+        Self { memory, mapped: start..start + shape.size() as u64, origin, shape }
+    }
+
+    /// The target's address for an offset.
+    pub fn address(&self, offset: usize) -> u64 {
+        self.mapped.start + (self.origin + offset) as u64
+    }
+
+    /// The offset of a target's address. It is meaningless if that is outside.
+    pub fn offset(&self, address: u64) -> usize {
+        address.wrapping_sub(self.address(0)) as usize
+    }
+
+    pub fn half(&self, offset: usize) -> &AtomicU32 {
+        self.memory.borrow().half(self.origin + offset)
+    }
+
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        self.memory.borrow().word(self.origin + offset)
+    }
+
+    pub fn read(&self, range: Range<usize>, out: &mut Vec<u8>) {
+        self.memory.borrow().read(self.origin + range.start..self.origin + range.end, out);
+    }
+
+    /// The payload of a time stamp packet at this offset.
+    pub fn stamp_at(&self, offset: usize) -> u64 {
+        let mut packet = Vec::new();
+        self.read(offset..offset + 8, &mut packet);
+        packet.try_into().map_or(0, |packet| u64::from_le_bytes(packet) >> 8)
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.memory.borrow().write(self.origin + offset, bytes);
+    }
+
+    pub fn wait_while(&self, offset: usize, value: u32) {
+        self.memory.borrow().wait_while(self.origin + offset, value);
+    }
+
+    pub fn wake(&self, offset: usize) {
+        self.memory.borrow().wake(self.origin + offset);
+    }
+
+    /// Runs `work`, during which threads in the gate can tell that somebody will answer.
+    pub fn vouch_during(&self, work: impl FnOnce()) {
+        self.memory.borrow().vouch_during(self.origin + OWNER, work);
+    }
+
+    fn table_word(&self, entry: usize, word: usize) -> &AtomicU64 {
+        self.memory.borrow().word(self.shape.size() + entry * ENTRY_SIZE + 8 * word)
+    }
+
+    pub fn point_count(&self) -> usize {
+        self.table_word(0, 0).load(Ordering::Acquire) as usize
+    }
+
+    /// Empties the table. No thread may be in the code.
+    pub fn clear_points(&self) {
+        self.table_word(0, 0).store(0, Ordering::Release);
+    }
+
+    /// Adds points, each with its offset, before any thread can reach their code.
+    pub fn add_points(&self, points: impl Iterator<Item = (usize, [u64; 2])>) {
+        let mut count = self.point_count();
+        for (offset, [first, second]) in points {
+            count += 1;
+            for (word, value) in [offset as u64, first, second].into_iter().enumerate() {
+                self.table_word(count, word).store(value, Ordering::Relaxed);
+            }
+        }
+        self.table_word(0, 0).store(count as u64, Ordering::Release);
+    }
+
+    /// The last point at or before a target's address, if that is in the code.
+    pub fn point_at(&self, address: u64) -> Option<[u64; 2]> {
+        let offset =
+            Some(self.offset(address)).filter(|at| (CODE..CODE + self.shape.code).contains(at))?;
+        let word = |entry, word| self.table_word(entry, word).load(Ordering::Relaxed);
+        let (mut found, mut last) = (0, self.point_count().min(self.shape.points()));
+        while found < last {
+            let middle = (found + last).div_ceil(2);
+            if word(middle, 0) <= offset as u64 { found = middle } else { last = middle - 1 }
+        }
+        (found > 0).then(|| [word(found, 1), word(found, 2)])
+    }
+
+    /// Zeroes the lane at this offset, and frees its memory.
+    pub fn clear_lane(&self, lane: usize) -> std::io::Result<()> {
+        let start = self.origin + lane;
+        self.memory.borrow().release(start..start + self.shape.lane - SLOTS + LOG_SLACK)
+    }
+}

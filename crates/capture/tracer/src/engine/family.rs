@@ -1,0 +1,205 @@
+//! Threads and processes coming and going: attaching, `clone`, `exec` and exit.
+
+use std::io;
+use std::sync::atomic::Ordering;
+use std::time::SystemTime;
+
+use coreglass_linux::signals;
+use coreglass_model::event::{self, Ending, ProcessEnd};
+use coreglass_recorder::threads::{Birth, Interest};
+use coreglass_symbols::jit::Publisher;
+
+use super::control::Orders;
+use super::{Doing, Engine, Phase, Realm, Thread};
+use crate::Shared;
+use crate::calls::is_open_memory;
+use crate::sandbox::Sandbox;
+
+/// The signals by which a thread's end is worth a look. SIGPIPE and SIGTERM end many that are well.
+const CRASHES: [i32; 8] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGABRT,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGQUIT,
+];
+
+impl Engine {
+    /// Traces our own child from its next `exec`.
+    pub fn adopt(&mut self, pid: u32) -> io::Result<()> {
+        self.ptrace.seize(pid, Interest::StopsAfterExec)?;
+        let realm = self.new_realm(None, Sandbox::Open);
+        self.add(pid, pid, realm).doing = Doing::Starting;
+        Ok(())
+    }
+
+    /// Traces a running process.
+    pub fn attach(&mut self, pid: u32) -> io::Result<()> {
+        let procfs = &self.shared.procfs;
+        if procfs.descriptors(pid).into_iter().any(|number| is_open_memory(procfs, pid, number)) {
+            self.shared.has_open_memory.store(true, Ordering::Relaxed);
+        }
+        let (seized, realm) =
+            (self.ptrace.seize(pid, Interest::Stops)?, self.new_realm(None, Sandbox::Open));
+        seized.into_iter().for_each(|tid| _ = self.add(tid, pid, realm));
+        Ok(())
+    }
+
+    fn new_realm(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
+        self.realms_made += 1;
+        let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
+        let (server, threads, run_in_place, inheritance) = Default::default();
+        let realm = Realm { server, phase, threads, born, run_in_place, inheritance, sandbox };
+        self.realms.insert(self.realms_made, realm);
+        self.realms_made
+    }
+
+    /// The realm of process `pid`, which is new or has a new program, and comes from realm `old`.
+    fn next_realm(&mut self, old: u32, pid: u32) -> u32 {
+        let Realm { server, sandbox, phase, .. } = &self.realms[&old];
+        let installed = server.as_ref().map_or(Sandbox::Open, |server| server.space().sandbox);
+        let is_unwanted = *phase == Phase::Leaving || self.debugged.is_some_and(|it| it != pid);
+        let id = self.new_realm(Some(SystemTime::now()), installed.max(*sandbox));
+        if is_unwanted {
+            self.realms.entry(id).and_modify(|realm| realm.phase = Phase::Leaving);
+            self.ptrace.leave(pid, false);
+        }
+        id
+    }
+
+    /// The thread is about to stop.
+    fn add(&mut self, tid: u32, pid: u32, realm: u32) -> &mut Thread {
+        self.realms.entry(realm).and_modify(|realm| _ = realm.threads.insert(tid));
+        self.unended.entry(pid).or_default();
+        let thread = Thread {
+            pid,
+            realm,
+            recorded: None,
+            doing: Doing::AboutToStop,
+            borrows: false,
+            is_vetted: false,
+            signal: None,
+            entered_at: 0,
+            starved_since: None,
+            orders: self.debugged.map(|it| Orders::at_birth(it == pid)).unwrap_or_default(),
+        };
+        self.threads.entry(tid).insert_entry(thread).into_mut()
+    }
+
+    /// The thread's id in the recording. With `rename`, its name is looked up again.
+    pub(super) fn record_thread(&mut self, tid: u32, rename: bool) -> Option<u32> {
+        let thread = self.threads.get_mut(&tid)?;
+        let name = || self.shared.procfs.stat(tid).map(|stat| stat.name);
+        let (id, name) = match &thread.recorded {
+            None if rename => return None,
+            None => (self.shared.output.recording.new_thread_id(), name().unwrap_or_default()),
+            Some((id, old)) => match rename.then(name).flatten().filter(|name| name != old) {
+                Some(name) => (*id, name),
+                None => return Some(*id),
+            },
+        };
+        self.shared.output.write(event::Thread { id, pid: thread.pid, tid, name: name.clone() });
+        thread.recorded = Some((id, name));
+        Some(id)
+    }
+
+    pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows }: Birth) {
+        let Some(&Thread { mut realm, is_vetted, .. }) = self.threads.get(&parent) else { return };
+        if !shares_memory {
+            let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
+            realm = self.next_realm(realm, pid);
+            self.realms.entry(realm).and_modify(|realm| realm.inheritance = inheritance);
+        }
+        let thread = self.add(tid, pid, realm);
+        (thread.borrows, thread.is_vetted) = (borrows, is_vetted);
+    }
+
+    /// A thread has replaced its program, and now has its process's id.
+    pub(super) fn replaced_program(&mut self, pid: u32, former: u32) {
+        let Some(&Thread { orders, realm, is_vetted, .. }) = self.threads.get(&former) else {
+            return;
+        };
+        let realm = self.next_realm(realm, pid);
+        for tid in [former, pid] {
+            // Its name is the new program's by now.
+            self.threads.entry(tid).and_modify(|thread| thread.recorded = None);
+            self.remove(tid);
+        }
+        let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
+        let thread = self.add(pid, pid, realm);
+        (thread.orders, thread.is_vetted) = (orders, is_vetted);
+    }
+
+    /// Says which signal has killed a thread, if that came to it.
+    fn note_crash(&self, tid: u32, status: i32) {
+        if let Some(&Thread { recorded: Some((thread, _)), signal: Some((signal, fault)), .. }) =
+            self.threads.get(&tid)
+            && libc::WIFSIGNALED(status)
+            && libc::WTERMSIG(status) == signal
+            && CRASHES.contains(&signal)
+        {
+            let at = fault.map(|address| format!(" at address {address:#x}")).unwrap_or_default();
+            let what = format!("was killed by {}{at}", signals::name(signal));
+            self.shared.output.write(Ending { thread, what, after_slow_call: false });
+        }
+    }
+
+    /// Thread `tid` has ended with this status, as `wait` has it. Its process ends with its last thread.
+    pub(super) fn ended(&mut self, tid: u32, status: i32) {
+        self.note_crash(tid, status);
+        let thread = self.threads.get(&tid).map(|thread| (thread.pid, thread.realm));
+        self.remove(tid);
+        // A process that was killed during a stop has lost its threads already.
+        let (pid, realm) = thread.unwrap_or((tid, 0));
+        let Some(worst) = self.unended.get_mut(&pid) else { return };
+        // A thread that returns just as another ends the process has status 0.
+        *worst = if status == 0 { *worst } else { status };
+        let mut others = self.realms.get(&realm).into_iter().flat_map(|realm| &realm.threads);
+        if !others.any(|other| self.threads[other].pid == pid)
+            && let Some(status) = self.unended.remove(&pid)
+        {
+            self.shared.output.write(ProcessEnd {
+                pid,
+                exit_code: libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status)),
+                signal: libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status)),
+            });
+        }
+    }
+
+    /// Ends a thread's trace and forgets it, and its realm if it was the last.
+    pub(super) fn remove(&mut self, tid: u32) {
+        self.record_thread(tid, true);
+        let Some(thread) = self.threads.remove(&tid) else { return };
+        let Some(realm) = self.realms.get_mut(&thread.realm) else { return };
+        realm.threads.remove(&tid);
+        realm.server.iter().for_each(|server| server.space().dismiss(tid));
+        if realm.threads.is_empty() {
+            self.name_generated_code(thread.realm, tid);
+            self.realms.remove(&thread.realm);
+        } else {
+            self.settle(thread.realm);
+        }
+        let awaits =
+            |thread: &Thread| matches!(thread.doing, Doing::Awaiting(other) if other == tid);
+        let waiting: Vec<_> =
+            self.threads.iter().filter(|(_, thread)| awaits(thread)).map(|(&tid, _)| tid).collect();
+        waiting.into_iter().for_each(|tid| self.go_on(tid));
+    }
+
+    /// `tid` is any thread of the realm that still exists.
+    fn name_generated_code(&self, realm: u32, tid: u32) -> Option<()> {
+        let (Realm { server, born, .. }, Shared { procfs, output, .. }) =
+            (&self.realms[&realm], &*self.shared);
+        let module = server.as_ref()?.space().jit_module()?;
+        let (functions, caveat) =
+            Publisher::of_thread(procfs, tid, *born)?.read_running(procfs, tid, true);
+        let (events, lines): (Vec<_>, Vec<_>) =
+            functions.iter().map(|function| function.describe(module)).unzip();
+        events.into_iter().for_each(|event| output.write(event));
+        output.recording.describe(lines.into_iter().flatten().collect());
+        caveat.map(|caveat| output.write(caveat))
+    }
+}

@@ -1,0 +1,121 @@
+//! What each of the guardian's reports calls for.
+
+use std::time::{Duration, Instant};
+
+use coreglass_recorder::threads::{Cause, Fault, Motion, Report, Stopped};
+
+use super::{Doing, Engine, Phase};
+use crate::Reason;
+use crate::calls::RT_SIGRETURN;
+use crate::registers::Registers;
+
+const LONGEST_STARVATION: Duration = Duration::from_secs(1);
+const SEGV_PKUERR: i32 = 4;
+
+impl Engine {
+    /// Takes a report that has come from [`Self::ptrace`].
+    pub fn take(&mut self, report: Report) {
+        self.last_report_ns = self.shared.output.now_ns();
+        match report {
+            Report::Stopped(stop) if self.threads.contains_key(&stop.tid) => self.stopped(&stop),
+            Report::Stopped(stop) => self.ptrace.release(stop.tid),
+            Report::Entered(tid) => {
+                let Some(server) = self.server_of(tid) else { return };
+                // All other calls in place take a time that the program would have taken too.
+                if !matches!(self.threads[&tid].doing, Doing::Calling(call) if call.number == RT_SIGRETURN)
+                {
+                    server.space().hold(tid, None);
+                }
+                server.space().lane(tid).calls_in_place();
+            }
+            Report::Born(birth) => self.born(birth),
+            Report::Replaced { pid, former } => self.replaced_program(pid, former),
+            Report::Ended(tid, status) => self.ended(tid, status),
+            Report::Left(tid) => self.remove(tid),
+            Report::Abandoned(why) => self.abandoned(why),
+            Report::Sampled(_) => {}
+        }
+    }
+
+    fn stopped(&mut self, stop: &Stopped) {
+        let &Stopped { tid, cause, translated_at, .. } = stop;
+        let (doing, realm) = (self.threads[&tid].doing, self.threads[&tid].realm);
+        self.set_doing(tid, Doing::Stopped);
+        let mut is_added_code = false;
+        match (self.server_of(tid), translated_at.zip(stop.registers.map(Registers)), doing) {
+            (Some(server), Some((address, registers)), _) => {
+                let whereabouts = server.space().recover(tid, (address, stop.ticks), &registers);
+                is_added_code = whereabouts.is_guarding;
+                self.threads.entry(tid).and_modify(|thread| {
+                    thread.orders.note_stop(whereabouts.is_escalated);
+                    let is_asked = cause == Cause::Interrupted && !whereabouts.is_escalated;
+                    thread.starved_since.take_if(|_| is_asked && address != thread.entered_at);
+                });
+            }
+            (_, _, Doing::Calling(call)) if cause == Cause::Returned => {
+                self.forget_changed_code(tid, &call)
+            }
+            (_, _, Doing::Stepping(address)) if cause == Cause::Stepped => {
+                self.ran_in_place(tid, address)
+            }
+            _ => {}
+        }
+        self.server_of(tid).iter().for_each(|server| server.space().hold(tid, Some(stop.ticks)));
+        if let Cause::Exiting(status) = cause {
+            self.ended(tid, status);
+            return self.ptrace.release(tid);
+        } else if self.realms[&realm].phase == Phase::Leaving {
+            return;
+        }
+        let server = self.server_of(tid).filter(|_| translated_at.is_some());
+        match cause {
+            // It is tried again by a step, and faults again if the fault was its own.
+            Cause::Signal(libc::SIGBUS, Some(Fault { code: libc::BUS_ADRALN, .. }))
+                if server.is_some_and(|server| server.space().may_be_unaligned(tid)) =>
+            {
+                self.go_on(tid);
+            }
+            Cause::Signal(libc::SIGSEGV, Some(Fault { code: SEGV_PKUERR, address }))
+                if server
+                    .is_some_and(|server| is_added_code || server.mapped().contains(&address)) =>
+            {
+                self.give_up(tid, &Reason::ProtectionKeys);
+            }
+            Cause::Signal(signal, _) if !self.halts_for_signal(tid, signal) => {
+                self.deliver(stop, signal)
+            }
+            Cause::JobControl if !self.halts_suspended(tid) => self.listen(tid),
+            Cause::Signal(..) | Cause::JobControl => {}
+            _ => self.go_on(tid),
+        }
+        self.settle(realm);
+    }
+
+    pub(super) fn listen(&mut self, tid: u32) {
+        self.set_doing(tid, Doing::Suspended);
+        self.server_of(tid).iter().for_each(|server| server.space().hold(tid, None));
+        self.ptrace.resume(tid, Motion::Listen, 0);
+    }
+
+    /// The kernel builds the handler's frame from the original registers.
+    pub(super) fn deliver(&mut self, stop: &Stopped, signal: i32) {
+        let Some(thread) = self.threads.get_mut(&stop.tid) else { return };
+        let fault = match stop.cause {
+            // A general protection fault has no address.
+            Cause::Signal(_, Some(fault)) if fault.code < libc::SI_KERNEL => Some(fault.address),
+            _ => None,
+        };
+        (thread.signal, thread.doing) = (Some((signal, fault)), Doing::AboutToStop);
+        self.ptrace.resume(stop.tid, Motion::Pause, signal);
+        // A timer that is quicker than our stops would keep the thread in its handler for ever.
+        if fault.is_none() {
+            let is_blocked =
+                stop.is_in_call || stop.registers.is_some_and(|it| Registers(it).restarts());
+            thread.starved_since = (stop.translated_at == Some(thread.entered_at) && !is_blocked)
+                .then(|| thread.starved_since.unwrap_or_else(Instant::now));
+            if thread.starved_since.is_some_and(|since| since.elapsed() > LONGEST_STARVATION) {
+                self.abandon(stop.tid, &Reason::SignalStorm);
+            }
+        }
+    }
+}

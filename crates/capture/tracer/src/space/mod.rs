@@ -1,0 +1,494 @@
+//! One traced address space: its translated code, and a lane for each of its threads.
+//!
+//! Two of our threads use it, in turn. Its server answers the gate, and the engine's thread deals
+//! with ptrace stops.
+
+mod accesses;
+mod cache;
+mod code;
+mod counters;
+mod heat;
+mod lane;
+mod log;
+mod server;
+mod stopwatch;
+mod translator;
+mod watch;
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cache::Cache;
+use code::Code;
+use coreglass_linux::system::time_stamp;
+use coreglass_pt::rounds::Repetition;
+use foldhash::HashMap;
+use lane::Lane;
+pub use server::Server;
+use translator::{Arrival, Translator};
+
+use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
+use crate::calls::{self, Call, Verdict};
+use crate::memory::{Feed, Inheritance};
+use crate::registers::{
+    ALIGNMENT_CHECK, ARGUMENTS, R14, RAX, RCX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG,
+};
+use crate::sandbox::Sandbox;
+use crate::translate::gate::Request;
+use crate::translate::{Held, Mode, StepKind};
+use crate::{Reason, Shared};
+
+const PAGE: u64 = 4096;
+/// Each costs a ptrace stop.
+const MOST_CHECKED_STEPS: u32 = 10_000;
+/// How long a thread sleeps in the gate before it checks that we are alive.
+const PATIENCE_NS: u64 = 200_000_000;
+
+/// What must happen before a thread can go on in translated code.
+#[derive(Clone, Debug)]
+pub enum Need {
+    /// Its instruction must be stepped where it is.
+    RunInPlace,
+    /// Its system call must be made in place.
+    Supervision(Call),
+    /// All threads must be out of the cache, so that it can be emptied.
+    Room,
+    /// It is at a breakpoint.
+    Breakpoint,
+    /// It has fired the trigger.
+    Trigger,
+    Leave(Reason),
+    /// Its call is about to make the thread with this id impossible to trace.
+    LeaveOther(Call, u32, Reason),
+}
+
+/// How a stopped thread is to go on.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// For one instruction.
+    pub single: bool,
+    /// It has been reported at the breakpoint that it is at.
+    pub past_breakpoint: bool,
+    /// What it does is not to be kept.
+    pub untraced: bool,
+    /// It is after a system call that the guardian will go on with.
+    pub is_in_call: bool,
+}
+
+/// Where in translated code a thread has stopped.
+#[derive(Clone, Copy, Default)]
+pub struct Whereabouts {
+    /// It was waiting in the gate for that.
+    pub is_escalated: bool,
+    /// It was comparing changeable code with its translation.
+    pub is_guarding: bool,
+}
+
+pub struct Space {
+    shared: Arc<Shared>,
+    id: u32,
+    arena: Arc<Arena>,
+    translator: Translator,
+    lanes: HashMap<u32, Lane>,
+    /// Offsets of lanes that were used and have been cleared.
+    spare_lanes: Vec<usize>,
+    lanes_used: usize,
+    /// Instructions that have run with alignment checks on.
+    checked_steps: u32,
+    /// What the seccomp filters that its threads have installed leave room for.
+    pub sandbox: Sandbox,
+}
+
+impl Space {
+    fn new(
+        shared: Arc<Shared>,
+        arena: Arc<Arena>,
+        memory: File,
+        id: u32,
+        tid: u32,
+        inheritance: Option<Inheritance>,
+    ) -> io::Result<Self> {
+        let feed = match shared.mode {
+            Mode::Memory(geometry) => Some(Feed::start(shared.clone(), geometry, id, inheritance)?),
+            _ => None,
+        };
+        for number in calls::WATCHED.into_iter().chain(feed.as_ref().map(|_| calls::BRK)) {
+            arena.write(WATCHED_CALLS + number as usize, &[1]);
+        }
+        if shared.has_open_memory.load(Ordering::Relaxed) {
+            watch_writes(&arena);
+        }
+        arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
+        let cache = Cache::new(arena.clone(), shared.mode, shared.has_rdtscp);
+        let translator = Translator::new(
+            shared.clone(),
+            Code::open(shared.clone(), id, tid, memory)?,
+            cache,
+            feed,
+        );
+        Ok(Self {
+            shared,
+            id,
+            arena,
+            translator,
+            lanes: HashMap::default(),
+            spare_lanes: Vec::new(),
+            lanes_used: 0,
+            checked_steps: 0,
+            sandbox: Sandbox::Open,
+        })
+    }
+
+    /// Gives thread `tid` a lane, unless it has one. `thread` is its id in the recording.
+    pub fn admit(&mut self, tid: u32, thread: u32) -> Result<(), Reason> {
+        if self.lanes.contains_key(&tid) {
+            return Ok(());
+        }
+        let shape = self.arena.shape;
+        let offset = match self.spare_lanes.pop() {
+            Some(offset) => offset,
+            None if self.lanes_used == shape.lanes => {
+                return Err(Reason::TooManyThreads(shape.lanes));
+            }
+            None => {
+                self.lanes_used += 1;
+                shape.lane(self.lanes_used - 1)
+            }
+        };
+        let output = self.shared.output.clone();
+        self.lanes.insert(
+            tid,
+            Lane::new(self.arena.clone(), output, self.shared.mode, offset, (thread, self.id)),
+        );
+        Ok(())
+    }
+
+    /// Ends a thread's trace, and frees its lane.
+    pub fn dismiss(&mut self, tid: u32) {
+        self.translator.watch.forget(tid);
+        self.drain_accesses();
+        let Some(mut lane) = self.lanes.remove(&tid) else { return };
+        match self.shared.output.is_in_memory() {
+            true => lane.forget_history(&self.translator.cache),
+            false => lane.finish(&self.translator.cache),
+        }
+        if lane.is_timed {
+            self.shared.output.pin(lane.thread, None);
+        }
+        self.translator.feed.iter_mut().for_each(|feed| feed.end(lane.thread));
+        if self.arena.clear_lane(lane.offset).is_ok() {
+            self.spare_lanes.push(lane.offset);
+        }
+        self.flush_names();
+    }
+
+    /// Ends all traces, and leaves the lanes to threads that may still use them.
+    pub fn disown(&mut self) {
+        self.drain_accesses();
+        std::mem::take(&mut self.lanes)
+            .values_mut()
+            .for_each(|lane| lane.finish(&self.translator.cache));
+        self.flush_names();
+    }
+
+    /// Accounts for a thread that has stopped at a translated `address` at so many `ticks`, and now
+    /// has its original `registers`.
+    pub fn recover(
+        &mut self,
+        tid: u32,
+        (address, ticks): (u64, u64),
+        registers: &Registers,
+    ) -> Whereabouts {
+        self.drain_accesses();
+        let (Some((id, point)), Some(lane)) =
+            (self.translator.cache.locate(address), self.lanes.get_mut(&tid))
+        else {
+            return Whereabouts::default();
+        };
+        let fragment = &self.translator.cache.fragments[id as usize];
+        // It may have rung the bell and not yet woken the server, which no later ring would do.
+        if point.held == Held::InGate {
+            self.arena.wake(BELL);
+        }
+        let whereabouts =
+            Whereabouts { is_escalated: lane.escalated, is_guarding: point.flags_saved };
+        // A system call is a fragment of its own, and is not counted until it is sure to be over.
+        if let Some((feed, log)) = self.translator.feed.as_mut().zip(lane.accesses())
+            && fragment.steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
+        {
+            feed.stopped(log, id, point, registers);
+        }
+        let rounds = point.begun.and_then(|index| {
+            let step = fragment.steps[usize::from(index)];
+            let StepKind::Repeat { is_narrow } = step.kind else { return None };
+            let rounds = lane.read(slot::ROUNDS).wrapping_sub(registers[RCX])
+                & u64::MAX >> (32 * u32::from(is_narrow));
+            Some(Repetition {
+                address: step.address,
+                rounds,
+                is_finished: index < point.passed.steps,
+            })
+        });
+        lane.stopped(fragment.path(point.passed), rounds, fragment.epoch, (registers.rip(), ticks));
+        whereabouts
+    }
+
+    /// See [`Lane::hold`] and, for `None`, [`Lane::release`].
+    pub fn hold(&mut self, tid: u32, ticks: Option<u64>) {
+        self.lanes.entry(tid).and_modify(|lane| match ticks {
+            Some(ticks) => lane.hold(ticks),
+            None => lane.release(),
+        });
+    }
+
+    /// Changes original registers so that the thread goes on in translated code.
+    ///
+    /// On an error they are still original ones, though perhaps moved back to repeat a call.
+    pub fn enter(
+        &mut self,
+        tid: u32,
+        registers: &mut Registers,
+        mut manner: Manner,
+    ) -> Result<(), Need> {
+        // The JVM turns these on for a moment, to identify the CPU.
+        let checks_alignment = registers.flags() & ALIGNMENT_CHECK != 0;
+        manner.single |= checks_alignment;
+        self.checked_steps += u32::from(checks_alignment);
+        if registers.gs_base() != 0 {
+            return Err(Need::Leave(Reason::UsesGs));
+        } else if registers.flags() & TRAP_FLAG != 0 || self.checked_steps > MOST_CHECKED_STEPS {
+            return Err(Need::Leave(Reason::WatchesItself));
+        }
+        // The kernel steps back by itself, and so would skip the gate for a watched call.
+        let mut in_call = None;
+        if manner.is_in_call && checks_alignment && !registers.restarts() {
+            registers.forget_call();
+        } else if manner.is_in_call || registers.restarts() {
+            in_call = Some(self.lane(tid).repeats_call().unwrap_or_else(time_stamp));
+            if checks_alignment
+                || registers.call_number().is_some_and(|number| calls::WATCHED.contains(&number))
+            {
+                registers.step_back();
+                in_call = None;
+            }
+        }
+        let address =
+            registers.rip().wrapping_sub(if in_call.is_some() { SYSCALL_LENGTH } else { 0 });
+        let arrival = Arrival { single: manner.single, ..self.arrival(tid) };
+        let stack = (in_call.is_none() && !manner.past_breakpoint)
+            .then_some([registers[RSP], registers[R14]]);
+        let found = self.fragment(tid, address, arrival, stack);
+        self.note_resumption(tid, registers);
+        let Translator { code, cache, .. } = &self.translator;
+        let lane = self.lanes.get_mut(&tid).ok_or(Need::RunInPlace)?;
+        if in_call.is_some() {
+            lane.release();
+        }
+        lane.arrive(address, code.epoch, !manner.untraced, cache);
+        let fragment = &cache.fragments[found? as usize];
+        let leave = cache.gate.leave;
+        let mut entry = match (fragment.steps[0].kind, in_call) {
+            (StepKind::SystemCall, Some(_)) => fragment.around_call.1,
+            (StepKind::SystemCall, None) => {
+                let (permitted, call) =
+                    (fragment.around_call.0, Call::new(registers[RAX], registers));
+                self.judge(tid, &call)?;
+                if checks_alignment {
+                    return Err(Need::Supervision(call));
+                }
+                permitted
+            }
+            (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
+            (_, None) => fragment.entry,
+        };
+        let lane = self.lane(tid);
+        lane.depart(in_call);
+        if lane.is_timed && in_call.is_none() && !manner.single {
+            lane.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
+        }
+        lane.stepping = manner.single;
+        let offset = lane.offset;
+        registers.set_gs_base(self.arena.address(offset));
+        registers.set_rip(self.arena.address(entry));
+        Ok(())
+    }
+
+    /// Answers every thread that waits in the gate. Gives the CPU that the last of them is on.
+    fn serve(&mut self) -> Option<u32> {
+        let mut cpu = None;
+        let asking: Vec<_> =
+            self.lanes.iter().filter(|(_, lane)| lane.is_asking()).map(|(&tid, _)| tid).collect();
+        for tid in asking {
+            let address = self.lane(tid).read(slot::ADDRESS);
+            cpu = Some(self.lane(tid).read(slot::CPU) as u32 & 0xfff);
+            match self.consider(tid, address) {
+                Some(entry) => {
+                    self.make_room_for_accesses(tid);
+                    let epoch = self.translator.code.epoch;
+                    self.lane(tid).answer(address, entry, epoch);
+                }
+                // The engine stops it, and finds the same need when it tries to let it go on.
+                None => {
+                    self.lane(tid).escalated = true;
+                    self.shared.remote.interrupt(tid);
+                }
+            }
+        }
+        cpu
+    }
+
+    /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
+    fn consider(&mut self, tid: u32, address: u64) -> Option<usize> {
+        let lane = &self.lanes[&tid];
+        let saved = |register| lane.read(slot::saved(register));
+        let request = lane.read(slot::REQUEST) as u32;
+        let arrival = Arrival { computed: request == Request::Land as u32, ..self.arrival(tid) };
+        if lane.stepping {
+            return None;
+        } else if request != Request::SystemCall as u32 {
+            let id = self.fragment(tid, address, arrival, Some([RSP, R14].map(saved))).ok()?;
+            return Some(self.translator.cache.fragments[id as usize].entry);
+        }
+        let arguments = std::array::from_fn(|index| saved(ARGUMENTS[index]));
+        self.judge(tid, &Call { number: (saved(RAX) as i32).into(), arguments }).ok()?;
+        let id = self.fragment(tid, address, arrival, None).ok()?;
+        let fragment = &self.translator.cache.fragments[id as usize];
+        Some(if fragment.steps[0].kind == StepKind::SystemCall {
+            fragment.around_call.0
+        } else {
+            fragment.entry
+        })
+    }
+
+    /// With the thread's `stack` pointer and R14, this counts as its arrival at any breakpoint there.
+    fn fragment(
+        &mut self,
+        tid: u32,
+        address: u64,
+        arrival: Arrival,
+        stack: Option<[u64; 2]>,
+    ) -> Result<u32, Need> {
+        self.translator.code.tid = tid;
+        self.translator.discover(address)?;
+        if let Some(stack) = stack {
+            if self.translator.breakpoints.contains(&address) {
+                return Err(Need::Breakpoint);
+            }
+            self.watch(tid, address, stack)?;
+        }
+        self.translator.fragment(address, arrival)
+    }
+
+    fn arrival(&self, tid: u32) -> Arrival {
+        let others = self.lanes.iter().filter(|&(&other, _)| other != tid);
+        let others_epoch = others.map(|(_, lane)| lane.epoch).min().unwrap_or(u32::MAX);
+        Arrival { others_epoch, ..Arrival::default() }
+    }
+
+    fn judge(&mut self, tid: u32, call: &Call) -> Result<(), Need> {
+        self.note_call(tid, call)?;
+        let (code, ours) = (&self.translator.code, &self.arena.mapped);
+        let ranges = call.remaps(|address| Some(code.region(address)?.range.clone()));
+        if ranges.iter().any(|range| range.start < ours.end && ours.start < range.end) {
+            return Err(Need::Leave(Reason::TouchesArena));
+        }
+        // Another thread may be first to run the code, just as the call changes what it is.
+        let may_race = self.lanes.len() > 1 && call.makes_executable();
+        match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
+            Verdict::Confine(sandbox) => {
+                self.sandbox = self.sandbox.max(sandbox);
+                Ok(())
+            }
+            Verdict::Sign(signature) => {
+                self.shared.signature.store(signature, Ordering::Relaxed);
+                Ok(())
+            }
+            Verdict::WatchWrites => {
+                self.shared.has_open_memory.store(true, Ordering::Relaxed);
+                watch_writes(&self.arena);
+                Ok(())
+            }
+            Verdict::Allow if !ranges.iter().any(|range| may_race || code.overlaps(range)) => {
+                Ok(())
+            }
+            Verdict::Allow | Verdict::Supervise => Err(Need::Supervision(*call)),
+            Verdict::Leave(reason) => Err(Need::Leave(reason)),
+            Verdict::LeaveOther(other, reason) => Err(Need::LeaveOther(*call, other, reason)),
+        }
+    }
+
+    /// Forgets the code whose mapping a call may change.
+    pub fn forget_remapped(&mut self, call: &Call) {
+        let code = &self.translator.code;
+        for range in call.remaps(|address| Some(code.region(address)?.range.clone())) {
+            self.translator.forget(range);
+        }
+    }
+
+    /// Empties the cache. No thread may be in it.
+    pub fn start_afresh(&mut self) {
+        self.flush(0);
+        self.translator.feed.iter_mut().for_each(Feed::forget_fragments);
+        self.translator.cache =
+            Cache::new(self.arena.clone(), self.shared.mode, self.shared.has_rdtscp);
+    }
+
+    /// Sends on what threads have done since before `older_than_ns`, and asks for names.
+    pub fn flush(&mut self, older_than_ns: u64) {
+        self.lanes.values_mut().for_each(|lane| lane.flush(&self.translator.cache, older_than_ns));
+        self.drain_accesses();
+        self.translator.feed.iter_mut().for_each(Feed::flush);
+        self.flush_names();
+    }
+
+    fn flush_names(&mut self) {
+        self.shared.output.recording.describe(std::mem::take(&mut self.translator.unnamed));
+    }
+
+    /// Sets or clears a breakpoint.
+    pub fn set_breakpoint(&mut self, address: u64, set: bool) {
+        let breakpoints = &mut self.translator.breakpoints;
+        if if set { breakpoints.insert(address) } else { breakpoints.remove(&address) } {
+            self.translator.cache.retire(address..address.saturating_add(1));
+        }
+    }
+
+    /// See [`Lane::history`].
+    pub fn history(&self, tid: u32, size: usize) -> Vec<u8> {
+        self.lanes.get(&tid).map(|lane| lane.history(size)).unwrap_or_default()
+    }
+
+    /// See [`Lane::forget_history`].
+    pub fn forget_history(&mut self, tid: u32) {
+        self.lanes.entry(tid).and_modify(|lane| lane.forget_history(&self.translator.cache));
+    }
+
+    /// Something outside the process has written to `range`.
+    pub fn forget_code(&mut self, range: std::ops::Range<u64>) {
+        if self.translator.code.overlaps(&range) {
+            self.translator.forget(range);
+        }
+    }
+
+    /// The lane of a thread that has been admitted.
+    pub fn lane(&mut self, tid: u32) -> &mut Lane {
+        self.lanes.get_mut(&tid).expect("the thread has been admitted")
+    }
+
+    /// Whether an alignment fault of this thread may be the fault of added code.
+    pub fn may_be_unaligned(&self, tid: u32) -> bool {
+        self.lanes.get(&tid).is_some_and(|lane| !lane.stepping)
+    }
+
+    /// The module of the process's generated code, if it has run any.
+    pub fn jit_module(&self) -> Option<u32> {
+        self.translator.code.jit_module
+    }
+}
+
+/// From now on each write comes to the gate, as it may be one to code through `/proc`.
+fn watch_writes(arena: &Arena) {
+    calls::WRITES.into_iter().for_each(|number| arena.write(WATCHED_CALLS + number as usize, &[1]));
+}

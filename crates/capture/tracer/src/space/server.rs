@@ -1,0 +1,112 @@
+//! The thread that answers one address space's gate.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use coreglass_model::caveat::Caveat;
+
+use super::Space;
+use crate::arena::{Arena, BELL, bell};
+use crate::memory::Inheritance;
+use crate::{Shared, lock};
+
+struct Served {
+    space: Mutex<Space>,
+    arena: Arc<Arena>,
+    closing: Arc<AtomicBool>,
+}
+
+struct Closer(Arc<Arena>, Arc<AtomicBool>);
+
+/// An address space, and the thread that serves it until this is dropped.
+pub struct Server {
+    served: Arc<Served>,
+    /// Dropped after `served`, so that it is the thread that frees the space, which is slow.
+    _closer: Closer,
+}
+
+impl Server {
+    /// `id` is the space's id in the recording, `tid` any of its threads, and `memory` its file in `/proc`.
+    pub fn start(
+        shared: Arc<Shared>,
+        arena: Arena,
+        memory: File,
+        id: u32,
+        tid: u32,
+        inheritance: Option<Inheritance>,
+    ) -> io::Result<Self> {
+        let arena = Arc::new(arena);
+        let space =
+            Mutex::new(Space::new(shared.clone(), arena.clone(), memory, id, tid, inheritance)?);
+        let served = Arc::new(Served { space, arena, closing: Arc::default() });
+        let own = served.clone();
+        std::thread::Builder::new().name("gate".into()).spawn(move || {
+            coreglass_linux::system::prefer_prompt_wakeups();
+            own.arena.vouch_during(|| {
+                if catch_unwind(AssertUnwindSafe(|| own.serve())).is_err() {
+                    shared.remote.leave_all();
+                    shared.output.write(Caveat::RecorderFailed);
+                }
+            });
+        })?;
+        Ok(Self { _closer: Closer(served.arena.clone(), served.closing.clone()), served })
+    }
+
+    pub fn space(&self) -> MutexGuard<'_, Space> {
+        self.served.space()
+    }
+
+    /// Where the target has the arena.
+    pub fn mapped(&self) -> Range<u64> {
+        self.served.arena.mapped.clone()
+    }
+}
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let Self(arena, closing) = self;
+        closing.store(true, Ordering::SeqCst);
+        arena.half(BELL).store(bell::RUNG, Ordering::SeqCst);
+        arena.wake(BELL);
+    }
+}
+
+impl Served {
+    fn space(&self) -> MutexGuard<'_, Space> {
+        lock(&self.space)
+    }
+
+    fn serve(&self) {
+        let (mut last_cpu, mut own_cpu) = (None, None);
+        let word = self.arena.half(BELL);
+        loop {
+            word.swap(bell::QUIET, Ordering::SeqCst);
+            if self.closing.load(Ordering::SeqCst) {
+                return;
+            }
+            // It moves only for a run of requests from one CPU, as a move costs more than a wake-up.
+            let served = self.space().serve();
+            if let Some(cpu) = served
+                && last_cpu.replace(cpu) == served
+                && own_cpu.replace(cpu) != served
+            {
+                coreglass_linux::system::stay_on_cpu(cpu);
+            }
+            if word
+                .compare_exchange(
+                    bell::QUIET,
+                    bell::SERVER_ASLEEP,
+                    Ordering::SeqCst,
+                    Ordering::SeqCst,
+                )
+                .is_ok()
+            {
+                self.arena.wait_while(BELL, bell::SERVER_ASLEEP);
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What happens when a thread comes to the trigger function, or back from it.
+
+use coreglass_model::event::{Ending, SlowCall};
+use coreglass_model::units::duration;
+
+use super::{Need, Space};
+use crate::trigger::{OpenCall, Place, Trigger};
+use crate::{Shared, calls, lock};
+
+impl Space {
+    /// Thread `tid` is at `address`, with this `stack` pointer and R14.
+    pub(super) fn watch(&mut self, tid: u32, address: u64, stack: [u64; 2]) -> Result<(), Need> {
+        let shared = self.shared.clone();
+        let Some(trigger) =
+            shared.trigger.as_ref().filter(|_| self.translator.watch.covers(address))
+        else {
+            return Ok(());
+        };
+        let what = match trigger.slower_than_ns {
+            None => Some(format!("reached {}", trigger.function)),
+            Some(limit_ns) => self.time_call(&shared, (trigger, limit_ns), (tid, address, stack)),
+        };
+        let Some(what) = what else { return Ok(()) };
+        // So that the recording has the code and the name of where it stops.
+        let _ = self.translator.fragment(address, self.arrival(tid));
+        let (thread, after_slow_call) = (self.lanes[&tid].thread, trigger.slower_than_ns.is_some());
+        shared.fired.get_or_init(|| Ending { thread, what, after_slow_call });
+        Err(Need::Trigger)
+    }
+
+    /// Gives what the thread has done, if tracing is to stop for that.
+    fn time_call(
+        &mut self,
+        Shared { output, procfs, slowest, fired, .. }: &Shared,
+        (trigger, limit_ns): (&Trigger, u64),
+        (tid, address, stack): (u32, u64, [u64; 2]),
+    ) -> Option<String> {
+        let (lane, translator) = (self.lanes.get_mut(&tid)?, &mut self.translator);
+        let (watch, epoch) = (&mut translator.watch, translator.code.epoch);
+        let times = || procfs.scheduler_times(tid).filter(|times| times.running_ns > 0);
+        let (now, span_ns) = (lane.stopwatch_reading(), |ticks| output.ticks.span_ns(ticks));
+        let peek = |address, bytes: &mut [u8]| translator.code.peek(address, bytes);
+        let place = Place::of(stack, &peek);
+        // A call within a call would only be kept twice.
+        let returned = watch
+            .close(tid, address, place, &peek)
+            .filter(|_| trigger.count.is_none() || !watch.is_within(tid, place));
+        if let Some(call) =
+            returned.filter(|call| call.measure(now, None, span_ns).duration_ns >= limit_ns)
+        {
+            let event = SlowCall {
+                thread: lane.thread,
+                function: trigger.function.clone(),
+                first_stretch: call.sequence,
+                end_stretch: lane.start_stretch(address, epoch, &translator.cache),
+                ..call.measure(now, times(), span_ns)
+            };
+            let what =
+                format!("returned from {} after {}", trigger.function, duration(event.duration_ns));
+            let mut slowest = lock(slowest);
+            if fired.get().is_none() && (trigger.count.is_some() || slowest.0.is_empty()) {
+                slowest.offer(event, trigger.count.unwrap_or(1), |range| {
+                    output.copy_stretches(lane.thread, range)
+                });
+                if trigger.count.is_none() {
+                    return Some(what);
+                }
+            }
+        }
+        if let Some(returns_to) =
+            watch.entries.contains(&address).then(|| calls::word(&peek, stack[0])).flatten()
+        {
+            let sequence = lane.start_stretch(address, epoch, &translator.cache);
+            let call = OpenCall {
+                returns_to,
+                stack: place.returned(),
+                start: now,
+                scheduler: times(),
+                sequence,
+            };
+            if watch.open(tid, call) {
+                translator.cache.retire(returns_to..returns_to.saturating_add(1));
+            }
+        }
+        let first = watch.outermost(tid).map(|call| call.sequence.saturating_sub(1));
+        lane.is_timed = first.is_some();
+        output.pin(lane.thread, first);
+        None
+    }
+}

@@ -1,0 +1,132 @@
+//! Turns original code into *fragments*: copies that also log, or count, the way that they went.
+//!
+//! A fragment has one entry and follows one path. Code that turns out to be hot is translated again
+//! along its usual path, through jumps and calls and round short loops. Nothing is logged while a
+//! thread stays on that path. Each way out knows the whole path so far, and so stores its finished
+//! Intel PT packets as a constant.
+//!
+//! Added code never touches the stack or, but for the guard on changeable code, the flags. Every
+//! address in a fragment has a [`Point`] that leads back to the original registers.
+
+mod assembler;
+mod emit;
+pub mod gate;
+pub mod gather;
+mod guard;
+mod landing;
+mod operands;
+mod plan;
+mod point;
+mod script;
+pub mod sequences;
+
+use coreglass_memory::caches::Geometry;
+use coreglass_pt::packet::{Address, Outcomes, Packet};
+pub use emit::{Counted, Emitted, Setting, emit};
+use iced_x86::{Code, Instruction};
+pub use landing::{Landing, emit_landing};
+pub use plan::{Plan, Source, Tier, Untranslatable, plan};
+pub use point::{Held, Passed, Point, restore};
+pub use script::{Addressing, Allocator, Deed, Header, Operand, Role, Script, Value};
+
+/// What fragments do besides running the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// They log packets.
+    Flow,
+    /// They also take the time at each call and return.
+    TimedFlow,
+    /// They count how often each way out was taken.
+    Counts,
+    /// They log what is needed to count, and to run every load and store through such caches.
+    Memory(Geometry),
+}
+
+pub fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
+}
+
+fn repeats(instruction: &Instruction) -> bool {
+    instruction.is_string_instruction()
+        && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+}
+
+fn is_return(instruction: &Instruction) -> bool {
+    matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16)
+}
+
+/// One original instruction on a fragment's path.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub address: u64,
+    pub length: u8,
+    pub kind: StepKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepKind {
+    Plain,
+    /// A string instruction with `rep`, which counts in ECX if it is narrow.
+    Repeat {
+        is_narrow: bool,
+    },
+    /// A direct jump or call.
+    Jump,
+    /// One that closes a loop with no packet in it, whose rounds could not otherwise be counted.
+    Spin {
+        distance: i32,
+    },
+    Branch {
+        taken: bool,
+    },
+    Computed,
+    SystemCall,
+}
+
+impl Step {
+    pub fn end(&self) -> u64 {
+        self.address + u64::from(self.length)
+    }
+}
+
+/// The part of a fragment's path that a thread went along.
+#[derive(Clone, Copy)]
+pub struct Path<'a> {
+    pub steps: &'a [Step],
+    /// The last step is a branch that went the other way.
+    pub turned: bool,
+}
+
+impl Path<'_> {
+    /// Each step, with the way that it really went.
+    pub fn iter(self) -> impl Iterator<Item = Step> {
+        self.steps.iter().enumerate().map(move |(index, &step)| match step.kind {
+            StepKind::Branch { taken } if self.turned && index + 1 == self.steps.len() => {
+                Step { kind: StepKind::Branch { taken: !taken }, ..step }
+            }
+            _ => step,
+        })
+    }
+
+    /// Appends its packets, short of those for a computed branch or system call at its end.
+    pub fn write_packets(self, out: &mut Vec<u8>) {
+        let outcomes = self.iter().fold(Outcomes::NONE, |outcomes, step| match step.kind {
+            StepKind::Branch { taken } => outcomes.then(taken),
+            _ => outcomes,
+        });
+        Packet::Tnt(outcomes).write(out);
+        if let Some(&Step { address, kind: StepKind::Spin { distance }, .. }) = self.steps.last() {
+            // An interrupt brings a decoder up to the jump, and a pause in tracing takes it over.
+            let here = Address::whole(address);
+            let there = Address::whole(address.wrapping_add_signed(distance.into()));
+            for packet in [
+                Packet::Fup(here),
+                Packet::Tip(here),
+                Packet::Disable(there),
+                Packet::Enable(there),
+            ] {
+                packet.write(out);
+            }
+        }
+    }
+}

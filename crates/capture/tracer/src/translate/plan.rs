@@ -1,0 +1,235 @@
+//! Chooses the path that a fragment follows.
+
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
+
+use super::{Mode, Step, StepKind, repeats, sequences};
+use crate::Reason;
+
+const LONGEST_INSTRUCTION: usize = 15;
+const MAX_STEPS: usize = 160;
+/// Each has a way out of its own, which is most of a fragment's size.
+const MAX_BRANCHES: usize = 18;
+const MAX_COLD_BRANCHES: usize = 4;
+
+/// How much effort a fragment gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// It is one instruction.
+    Single,
+    /// It is short, and counts how often it runs and which ways its branches go.
+    Cold,
+    /// It follows the ways that those counts show to be usual.
+    Hot,
+}
+
+/// The original code.
+pub trait Source {
+    /// Fills `bytes` from `address` as far as they may be executed. Gives how many they are, and
+    /// whether they can change without our knowing.
+    fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> (usize, bool);
+    /// Reads any of the process's memory, and gives how much it could.
+    fn peek(&self, address: u64, bytes: &mut [u8]) -> usize;
+    /// What stands before the abort handler of a restartable sequence, if not the usual.
+    fn signature(&self) -> u32;
+    /// Whether a thread must come to the gate before it runs the instruction at `address`.
+    fn is_barrier(&self, address: u64) -> bool;
+    /// What the file that is mapped at `address` has there.
+    fn byte_in_file(&self, address: u64) -> Option<u8>;
+    /// Whether the branch at `address` has mostly been taken, if it has run.
+    fn is_mostly_taken(&self, address: u64) -> Option<bool>;
+}
+
+/// Why there can be no fragment at an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Untranslatable {
+    /// The instruction has to run where it is, or to fault there.
+    InPlace,
+    /// The process cannot be traced past it.
+    Fatal(Reason),
+}
+
+/// An original instruction.
+pub struct Planned {
+    pub instruction: Instruction,
+    bytes: [u8; LONGEST_INSTRUCTION],
+}
+
+impl Planned {
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.instruction.len()]
+    }
+}
+
+/// A path of at least one step.
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub instructions: Vec<Planned>,
+    /// Where it leads, unless it ends in a computed branch.
+    pub next: u64,
+    /// The code may change at any time. The steps then follow one another in memory.
+    pub changeable: bool,
+}
+
+/// Changeable code is always planned as if hot, but with no counts to go by.
+pub fn plan(
+    source: &mut impl Source,
+    start: u64,
+    mode: Mode,
+    tier: Tier,
+) -> Result<Plan, Untranslatable> {
+    let (steps, instructions) = (Vec::with_capacity(32), Vec::with_capacity(32));
+    let mut plan = Plan { steps, instructions, next: start, changeable: false };
+    let mut branches = 0;
+    loop {
+        let first = plan.steps.is_empty();
+        let mut bytes = [0; LONGEST_INSTRUCTION];
+        let (length, changeable) = source.fetch(plan.next, &mut bytes);
+        // Where the vendors differ, AMD's reading is the one that is not copied.
+        let instruction =
+            Decoder::with_ip(64, &bytes[..length], plan.next, DecoderOptions::AMD).decode();
+        let is_planted = instruction.code() == Code::Int3
+            && source.byte_in_file(plan.next).is_some_and(|byte| byte != bytes[0]);
+        let kind = if is_planted {
+            Err(Untranslatable::Fatal(Reason::Probed))
+        } else if sequences::is_armed_by(source, &instruction) {
+            Err(Untranslatable::Fatal(Reason::UnlistedSequence))
+        } else {
+            plan.kind_of(&instruction, changeable)
+        };
+        let mut kind = match kind {
+            Err(why) if first => return Err(why),
+            Ok(kind) if first => kind,
+            Ok(kind) if kind != StepKind::SystemCall && changeable == plan.changeable => kind,
+            _ => return Ok(plan),
+        };
+        if let (StepKind::Branch { taken }, Tier::Hot, false) = (&mut kind, tier, changeable) {
+            *taken = source.is_mostly_taken(plan.next).unwrap_or(*taken);
+        }
+        plan.changeable = changeable;
+        plan.steps.push(Step { address: plan.next, length: instruction.len() as u8, kind });
+        plan.instructions.push(Planned { instruction, bytes });
+        let leaves_line = !matches!(
+            kind,
+            StepKind::Plain | StepKind::Repeat { .. } | StepKind::Branch { taken: false }
+        );
+        plan.next = match leaves_line && kind != StepKind::SystemCall {
+            true => instruction.near_branch_target(),
+            false => instruction.next_ip(),
+        };
+        branches += usize::from(matches!(kind, StepKind::Branch { .. }));
+        let ends = match kind {
+            StepKind::Computed | StepKind::SystemCall | StepKind::Spin { .. } => true,
+            // A program that changes its code must jump or serialise before it runs it.
+            _ if changeable && (leaves_line || serialises(&instruction)) => true,
+            StepKind::Jump
+                if instruction.is_call_near()
+                    && (mode == Mode::TimedFlow || tier == Tier::Cold) =>
+            {
+                true
+            }
+            StepKind::Branch { taken } if tier == Tier::Cold && !changeable => {
+                taken || branches == MAX_COLD_BRANCHES
+            }
+            // Jumps are followed only so that a loop of nothing else is seen whole.
+            StepKind::Jump if tier == Tier::Cold => branches > 0,
+            // A record has room for the vectors of just one.
+            _ if instruction.is_vsib() && matches!(mode, Mode::Memory(_)) => true,
+            StepKind::Plain | StepKind::Repeat { .. } => {
+                instruction.flow_control() != FlowControl::Next
+            }
+            _ => !plan.has_room_for_another_round(branches),
+        };
+        let full = plan.steps.len() == MAX_STEPS || branches == MAX_BRANCHES;
+        if ends || full || tier == Tier::Single || source.is_barrier(plan.next) {
+            return Ok(plan);
+        }
+    }
+}
+
+impl Plan {
+    /// The steps since the path was last at `address`.
+    fn round_from(&self, address: u64) -> Option<&[Step]> {
+        Some(&self.steps[self.steps.iter().rposition(|step| step.address == address)?..])
+    }
+
+    /// A loop is unrolled by whole rounds, and only from its head, so that it leads back to itself.
+    fn has_room_for_another_round(&self, branches: usize) -> bool {
+        self.round_from(self.next).is_none_or(|round| {
+            self.next == self.steps[0].address
+                && self.steps.len() + round.len() <= MAX_STEPS
+                && branches + round.iter().filter(|step| is_branch(step)).count() <= MAX_BRANCHES
+        })
+    }
+
+    fn kind_of(
+        &self,
+        instruction: &Instruction,
+        changeable: bool,
+    ) -> Result<StepKind, Untranslatable> {
+        if uses_gs(instruction) {
+            return Err(Untranslatable::Fatal(Reason::UsesGs));
+        }
+        let (address, target) = (instruction.ip(), instruction.near_branch_target());
+        let round = || if target == address { Some(&[][..]) } else { self.round_from(target) };
+        Ok(match instruction.code() {
+            Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Call_rel32_64 => {
+                match i32::try_from(target.wrapping_sub(address) as i64) {
+                    Ok(distance) if round().is_some_and(|steps| !steps.iter().any(is_branch)) => {
+                        StepKind::Spin { distance }
+                    }
+                    // Such code is not followed through jumps, so any that goes back may close a loop.
+                    Ok(distance @ ..0)
+                        if changeable
+                            && !instruction.is_call_near()
+                            && !self.steps.iter().any(is_branch) =>
+                    {
+                        StepKind::Spin { distance }
+                    }
+                    _ => StepKind::Jump,
+                }
+            }
+            Code::Jmp_rm64 | Code::Call_rm64 | Code::Retnq | Code::Retnq_imm16 => {
+                StepKind::Computed
+            }
+            Code::Syscall if instruction.len() == 2 => StepKind::SystemCall,
+            Code::Int_imm8 if instruction.immediate8() != 0x80 => {
+                return Err(Untranslatable::InPlace);
+            }
+            Code::Syscall | Code::Sysenter | Code::Int_imm8 => {
+                return Err(Untranslatable::Fatal(Reason::OddSystemCall));
+            }
+            Code::INVALID => return Err(Untranslatable::InPlace),
+            _ if repeats(instruction) => StepKind::Repeat {
+                is_narrow: instruction
+                    .op_kinds()
+                    .any(|kind| matches!(kind, OpKind::MemorySegESI | OpKind::MemoryESEDI)),
+            },
+            _ => match instruction.flow_control() {
+                FlowControl::Next | FlowControl::Exception | FlowControl::Interrupt => {
+                    StepKind::Plain
+                }
+                FlowControl::ConditionalBranch
+                    if instruction.op0_kind() == OpKind::NearBranch64 =>
+                {
+                    StepKind::Branch { taken: round().is_some() }
+                }
+                _ => return Err(Untranslatable::InPlace),
+            },
+        })
+    }
+}
+
+fn is_branch(step: &Step) -> bool {
+    matches!(step.kind, StepKind::Branch { .. })
+}
+
+fn serialises(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::Cpuid | Mnemonic::Serialize)
+}
+
+fn uses_gs(instruction: &Instruction) -> bool {
+    use iced_x86::Register::GS;
+    instruction.segment_prefix() == GS
+        || instruction.op0_register() == GS && instruction.mnemonic() != Mnemonic::Push
+        || matches!(instruction.mnemonic(), Mnemonic::Rdgsbase | Mnemonic::Wrgsbase | Mnemonic::Lgs)
+}

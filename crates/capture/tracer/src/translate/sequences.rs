@@ -1,0 +1,67 @@
+//! Recognises a restartable sequence that no section lists, before a thread enters it.
+//!
+//! A thread starts one by storing the address of its descriptor in the second word of its `rseq`
+//! area. The kernel aborts it only at the original addresses, so a copy would not be atomic.
+
+use iced_x86::{Code, Instruction, OpKind, Register};
+
+use super::Source;
+
+/// What the C library registers, and so must stand before each abort handler.
+pub const USUAL_SIGNATURE: u32 = 0x5305_3053;
+const DESCRIPTOR_SIZE: u64 = 32;
+/// How far from the instruction that arms it a sequence may start, and end.
+const REACH: u64 = 4096;
+/// How far from there to look for the signature.
+const SIGHT: u64 = 512;
+
+pub fn is_armed_by(source: &mut impl Source, instruction: &Instruction) -> bool {
+    names_descriptor(source, instruction) || precedes_signature(source, instruction)
+}
+
+fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
+    let address = match instruction.code() {
+        Code::Lea_r64_m if instruction.is_ip_rel_memory_operand() => {
+            instruction.ip_rel_memory_address()
+        }
+        // Only a program that is not position-independent has its data at such addresses.
+        Code::Mov_r32_imm32 | Code::Mov_rm64_imm32 if instruction.ip() >> 31 == 0 => {
+            instruction.immediate(1)
+        }
+        Code::Mov_r64_imm64 => instruction.immediate64(),
+        _ => return false,
+    };
+    let mut bytes = [0; DESCRIPTOR_SIZE as usize];
+    if address < 1 << 16
+        || address % DESCRIPTOR_SIZE != 0
+        || source.peek(address, &mut bytes) < bytes.len()
+    {
+        return false;
+    }
+    let [version, start, length, abort] =
+        [0, 1, 2, 3].map(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
+    version as u32 == 0
+        && start.abs_diff(instruction.ip()) < REACH
+        && (1..REACH).contains(&length)
+        && abort.abs_diff(start) >> 31 == 0
+}
+
+/// For a descriptor whose address is in no instruction.
+fn precedes_signature(source: &mut impl Source, instruction: &Instruction) -> bool {
+    if instruction.code() != Code::Mov_rm64_r64
+        || instruction.op0_kind() != OpKind::Memory
+        || instruction.memory_base() == Register::RSP
+        || (instruction.memory_displacement64() != 8
+            && instruction.segment_prefix() != Register::FS)
+    {
+        return false;
+    }
+    let (start, mut bytes) = (instruction.next_ip(), [0; SIGHT as usize]);
+    let within_page = (start.next_multiple_of(4096) - start).min(SIGHT) as usize;
+    let (length, _) = source.fetch(start, &mut bytes[..within_page]);
+    // Code that registers the area moves the signature into a register.
+    let signatures = [USUAL_SIGNATURE, source.signature()].map(u32::to_le_bytes);
+    let is_signature =
+        |window: &[u8]| signatures.iter().any(|it| window[1..] == *it) && window[0] & !7 != 0xb8;
+    bytes[..length].windows(5).any(is_signature)
+}

@@ -1,0 +1,246 @@
+//! `coreglass export`.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use coreglass_analysis::{Clock, Filter, SliceLimits};
+use coreglass_model::caveat::Caveat;
+use coreglass_model::flow::Moment;
+use coreglass_model::units::parse_duration;
+use coreglass_perf::export::{Copies, Loaded, perf_data};
+use coreglass_perf::file::is_perf_data;
+use coreglass_query::Input;
+use coreglass_query::export::{self, Destination, EnclaveFormat, StackFormat};
+use coreglass_remote::bundle;
+
+use super::DEFAULT_RECORDING;
+use crate::destination::{self, Content};
+use crate::filters::Filters;
+use crate::{terminal, wrong_call};
+
+const EXAMPLES: &str = "\
+Examples:
+  coreglass export --to perfetto -o trace.pftrace
+  coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
+  coreglass export --to pprof -o cpu.pb.gz
+  coreglass export --to parquet -o fleet/$(hostname)
+  coreglass export --to lldb -o bundle
+  coreglass export --to dot | dot -Tsvg > calls.svg
+  coreglass export --to folded | inferno-flamegraph > flame.svg";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A recording, a perf.data file, an emulator's trace or an sgx-perf database, gzipped or not; - is standard input
+    #[arg(default_value = DEFAULT_RECORDING)]
+    file: PathBuf,
+    /// The format to write
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    to: Format,
+    /// Where to write [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// For parquet: the host to name, in place of the recording's
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
+    /// For folded and pprof: the time that threads were blocked or preempted, in place of CPU time
+    #[arg(long)]
+    off_cpu: bool,
+    #[command(flatten)]
+    slices: Slices,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The timeline of a trace, or of enclave calls")]
+struct Slices {
+    /// What the horizontal axis is
+    #[arg(long, value_enum, default_value_t = ClockName::Wall)]
+    clock: ClockName,
+    /// Leave out calls that are shorter than this, such as 10us
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    min_duration: Option<u64>,
+    /// Leave out calls of fewer instructions than this
+    #[arg(long, value_name = "N")]
+    min_instructions: Option<u64>,
+    /// Leave out the shortest calls until there are no more than this
+    #[arg(long, value_name = "N", default_value_t = 2_000_000, value_parser = clap::value_parser!(u64).range(1..))]
+    max_slices: u64,
+    /// What a guest's calls have a track for
+    #[arg(long, value_enum, default_value_t = Tracks::Context)]
+    tracks: Tracks,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Tracks {
+    /// Each task and interrupt, beside one that says which of them ran
+    Context,
+    /// All of them together, on one track for each CPU
+    One,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum ClockName {
+    /// The time under tracing, which is not native time
+    Wall,
+    /// Each thread's own instructions, one to a nanosecond
+    Instructions,
+}
+
+impl Slices {
+    fn limits(&self) -> SliceLimits {
+        SliceLimits {
+            clock: match self.clock {
+                ClockName::Wall => Clock::Wall,
+                ClockName::Instructions => Clock::Instructions,
+            },
+            floor: Moment {
+                instructions: self.min_instructions.unwrap_or(0),
+                time_ns: self.min_duration.unwrap_or(0),
+            },
+            most: self.max_slices,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    /// A timeline for ui.perfetto.dev, with a track for each thread
+    Perfetto,
+    /// Stacks with counts of samples or instructions, for flame graph tools and speedscope
+    Folded,
+    /// Stacks for go tool pprof
+    Pprof,
+    /// Tables for DuckDB or Spark, in the folder that -o names
+    Parquet,
+    /// A trace as a perf.data file with Intel PT, for perf script
+    Perf,
+    /// A trace as a bundle for LLDB's trace load, in the folder that -o names
+    Lldb,
+    /// Enclave calls as a graph for Graphviz
+    Dot,
+    /// Histograms and scatter data of enclave calls, in the folder that -o names
+    Plots,
+    /// The --edl file, narrowed to what the run used
+    Edl,
+    /// Enclave calls as sgx-perf's SQLite database
+    SgxPerf,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let is_binary = matches!(arguments.to, Format::Perfetto | Format::Pprof);
+    if is_binary && arguments.output.is_none() && io::stdout().is_terminal() {
+        return Err(wrong_call("that format is binary; name a file with -o"));
+    } else if arguments.host.is_some() && arguments.to != Format::Parquet {
+        return Err(wrong_call("--host goes with --to parquet"));
+    } else if arguments.off_cpu && !matches!(arguments.to, Format::Folded | Format::Pprof) {
+        return Err(wrong_call("--off-cpu goes with --to folded or pprof"));
+    }
+    if arguments.slices.limits().are_shaped() && arguments.to != Format::Perfetto {
+        return Err(wrong_call(
+            "--clock, --min-duration and --min-instructions go with --to perfetto",
+        ));
+    }
+    let mut filter = arguments.filters.to_filter()?;
+    if arguments.to != Format::Perfetto
+        && (arguments.slices.tracks == Tracks::One || !filter.guest.deadlines.is_empty())
+    {
+        return Err(wrong_call(
+            "--tracks and --deadline go with --to perfetto; report checks deadlines",
+        ));
+    }
+    filter.guest.one_track = arguments.slices.tracks == Tracks::One;
+    arguments.check_needs(&filter)?;
+    let input = &mut Input::open(&arguments.file, &arguments.filters.elf)?;
+    let off_cpu = arguments.off_cpu;
+    let caveats = match arguments.to {
+        Format::Dot => export::enclave(input, filter, EnclaveFormat::Dot, arguments),
+        Format::Plots => export::enclave(input, filter, EnclaveFormat::Plots, arguments),
+        Format::Edl => export::enclave(input, filter, EnclaveFormat::Edl, arguments),
+        Format::SgxPerf => export::enclave(input, filter, EnclaveFormat::SgxPerf, arguments),
+        Format::Parquet => export::parquet(input, filter, arguments.host.as_deref(), arguments),
+        Format::Perf | Format::Lldb => export_packets(input, filter, arguments),
+        Format::Folded => export::stacks(input, filter, (StackFormat::Folded, off_cpu), arguments),
+        Format::Pprof => export::stacks(input, filter, (StackFormat::Pprof, off_cpu), arguments),
+        Format::Perfetto => export::timeline(input, filter, arguments.slices.limits(), arguments),
+    };
+    terminal::say_caveats(&caveats?);
+    Ok(())
+}
+
+impl Arguments {
+    /// What `-o` names, for a format that cannot go to standard output.
+    fn named_output(&self) -> Result<&Path> {
+        self.output.as_deref().filter(|&path| path != "-").ok_or_else(|| {
+            wrong_call(match self.to {
+                Format::Parquet => "--to parquet needs -o FOLDER",
+                Format::Perf | Format::Lldb => "--to perf and --to lldb need -o",
+                _ => "--to plots and --to sgx-perf need -o",
+            })
+        })
+    }
+
+    /// Refuses a wrong call before any work is done.
+    fn check_needs(&self, filter: &Filter) -> Result<()> {
+        let is_whole = filter.window_ns == Filter::default().window_ns
+            && filter.functions.is_empty()
+            && filter.enclaves.min_ecalls.or(filter.enclaves.min_ocalls).is_none();
+        Err(wrong_call(match self.to {
+            Format::Edl if self.filters.enclaves.edl.len() != 1 => "--to edl needs one --edl FILE",
+            Format::SgxPerf if !is_whole => {
+                "--to sgx-perf writes every call, and heeds no filter but --thread"
+            }
+            Format::Perf | Format::Lldb if !filter.functions.is_empty() => {
+                "--to perf and --to lldb cannot heed --function"
+            }
+            Format::Plots | Format::SgxPerf | Format::Parquet | Format::Perf | Format::Lldb => {
+                return self.named_output().map(drop);
+            }
+            _ => return Ok(()),
+        }))
+    }
+}
+
+impl Destination for Arguments {
+    fn stream(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        if self.to == Format::SgxPerf {
+            let content = Content::Converted(|start| start == coreglass_enclave::sgx_perf::MAGIC);
+            return destination::write_file(self.named_output()?, content, write);
+        }
+        destination::write_to(self.output.as_deref(), write)
+    }
+
+    fn folder(&self, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        destination::write_folder(self.named_output()?, write)
+    }
+}
+
+fn export_packets(input: &mut Input, filter: Filter, arguments: &Arguments) -> Result<Vec<Caveat>> {
+    let (path, trace) = (arguments.named_output()?, input.exported(filter)?);
+    if arguments.to == Format::Lldb {
+        destination::write_folder(path, |folder| bundle::export(&trace, folder))?;
+    } else {
+        // perf reads code from files, by their paths.
+        let folder = std::path::absolute(path.with_added_extension("files"))?;
+        let mut copies = Copies::default();
+        let store = |place: &Path, bytes: &[u8]| {
+            let write = |out: &mut dyn Write| Ok(out.write_all(bytes)?);
+            destination::write_file(&folder.join(place), Content::SideFile, write)
+                .map_err(io::Error::other)
+        };
+        let place = |file: &Loaded| {
+            if file.is_original {
+                Ok(file.path.clone().into())
+            } else {
+                Ok(folder.join(copies.place(file, store)?))
+            }
+        };
+        destination::write_file(path, Content::Converted(is_perf_data), |out| {
+            Ok(perf_data::write(&trace, place, out)?)
+        })?;
+    }
+    Ok(trace.caveats)
+}
