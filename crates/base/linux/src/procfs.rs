@@ -112,6 +112,12 @@ impl Procfs {
         numbered_entries(self.path(pid, "task"))
     }
 
+    /// The processes that a thread has started and not yet waited for.
+    pub fn children(&self, tid: u32) -> Vec<u32> {
+        let text = self.thread_text(tid, "children").unwrap_or_default();
+        text.split_whitespace().flat_map(str::parse).collect()
+    }
+
     /// The numbers of a process's open descriptors.
     pub fn descriptors(&self, pid: u32) -> Vec<u32> {
         numbered_entries(self.path(pid, "fd"))

@@ -66,6 +66,10 @@ pub struct OpenCall {
     pub scheduler: Option<SchedulerTimes>,
     /// Its first stretch.
     pub sequence: u64,
+    /// How long its goroutine has waited for us, on whichever thread.
+    pub waited_ticks: u64,
+    /// Its goroutine has gone on to another thread.
+    pub has_moved: bool,
 }
 
 impl OpenCall {
@@ -76,6 +80,14 @@ impl OpenCall {
         scheduler: Option<SchedulerTimes>,
         span_ns: impl Fn(u64) -> u64,
     ) -> SlowCall {
+        let start_ns = self.start.time_ns;
+        if self.has_moved {
+            // The two readings are of different threads' clocks, and only the counter is common to them.
+            let [start, end] = [self.start, end].map(|at| at.ticks + at.own_ticks[0]);
+            let duration_ns = span_ns(end.saturating_sub(start + self.waited_ticks));
+            let own_ns = span_ns(self.waited_ticks);
+            return SlowCall { start_ns, duration_ns, own_ns, ..SlowCall::default() };
+        }
         let duration_ns = span_ns(end.ticks.saturating_sub(self.start.ticks));
         let [own_ns, own_queued_ns] =
             [0, 1].map(|kind| span_ns(end.own_ticks[kind] - self.start.own_ticks[kind]));
@@ -85,7 +97,6 @@ impl OpenCall {
             (running_ns, queued_ns.min(duration_ns - running_ns))
         });
         let (running_ns, preempted_ns) = split.unzip();
-        let start_ns = self.start.time_ns;
         SlowCall { start_ns, duration_ns, own_ns, running_ns, preempted_ns, ..SlowCall::default() }
     }
 }
@@ -98,6 +109,8 @@ pub struct Watch {
     pub returns: HashSet<u64>,
     /// By thread, outermost first.
     open: HashMap<u32, Vec<OpenCall>>,
+    /// By thread, its R14 when it last came to us, and how long it had waited for us before that.
+    visits: HashMap<u32, (u64, u64)>,
 }
 
 impl Watch {
@@ -107,10 +120,26 @@ impl Watch {
 
     pub fn forget(&mut self, tid: u32) {
         self.open.remove(&tid);
+        self.visits.remove(&tid);
+    }
+
+    /// Whether any goroutine has called the function.
+    pub fn has_goroutines(&self) -> bool {
+        !self.visits.is_empty()
+    }
+
+    /// A thread has come to us with this R14. Its last wait counts for the goroutine that it ran then.
+    pub fn note_visit(&mut self, tid: u32, r14: u64, own_ticks: u64) {
+        let Some((goroutine, before)) = self.visits.insert(tid, (r14, own_ticks)) else { return };
+        for call in
+            self.open.values_mut().flatten().filter(|call| call.stack.goroutine == goroutine)
+        {
+            call.waited_ticks += own_ticks.saturating_sub(before);
+        }
     }
 
     pub fn outermost(&self, tid: u32) -> Option<&OpenCall> {
-        self.open.get(&tid)?.first()
+        self.open.get(&tid)?.iter().find(|call| !call.has_moved)
     }
 
     /// Whether a thread that is at this place is within a call.
@@ -127,9 +156,12 @@ impl Watch {
             call.stack.goroutine == stack.goroutine && call.stack.position <= stack.position
         };
         if stack.goroutine != 0 {
-            // It may have begun calls on other threads, which cannot be timed.
+            let is_its_own = |call: &mut OpenCall| call.stack.goroutine == stack.goroutine;
             let others = self.open.iter_mut().filter(|&(&other, _)| other != tid);
-            others.for_each(|(_, open)| open.retain(|it| it.stack.goroutine != stack.goroutine));
+            let moved =
+                others.flat_map(|(_, open)| Vec::from_iter(open.extract_if(.., is_its_own)));
+            let moved = Vec::from_iter(moved.map(|call| OpenCall { has_moved: true, ..call }));
+            self.open.entry(tid).or_default().extend(moved);
         }
         let open = self.open.get_mut(&tid)?;
         let mut over = Vec::from_iter(open.extract_if(.., is_over));
@@ -143,8 +175,11 @@ impl Watch {
 
     /// Gives whether the call is from a new place.
     pub fn open(&mut self, tid: u32, call: OpenCall) -> bool {
+        if call.stack.goroutine != 0 {
+            self.visits.insert(tid, (call.stack.goroutine, call.start.own_ticks[0]));
+        }
         let (open, returns_to) = (self.open.entry(tid).or_default(), call.returns_to);
-        open.pop_if(|last| last.stack == call.stack);
+        open.retain(|other| other.stack != call.stack);
         open.push(call);
         self.returns.insert(returns_to)
     }

@@ -102,6 +102,11 @@ fn threaded_c_survives_kills() {
 }
 
 #[test]
+fn a_threaded_parent_of_many_children_survives_kills() {
+    survives_kills(&Lab::with(&["survivors/parent"]), "./parent");
+}
+
+#[test]
 fn a_forking_shell_survives_kills() {
     let lab = Lab::with(&[]);
     lab.write("loop", SHELL_LOOP);

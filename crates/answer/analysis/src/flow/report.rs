@@ -467,7 +467,13 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let has_call = |thread| slow.iter().any(|call| call.thread == thread);
         let (parts, _) =
             self.follow(&has_call, || SlowCalls::new(&slow), |calls, places| calls.rows(&places))?;
-        let rows = BTreeMap::from_iter(parts.into_iter().flatten());
+        let mut rows = BTreeMap::from_iter(parts.into_iter().flatten());
+        for (index, call) in profile.slow_calls.iter().enumerate() {
+            if call.first_stretch == call.end_stretch {
+                let tid = profile.catalog.threads.get(&call.thread).map_or(0, |thread| thread.tid);
+                rows.insert(index, vec![slow_calls::moved_row(call, index, tid)]);
+            }
+        }
         let table = (!rows.is_empty())
             .then(|| slow_calls::table(rows.into_values().flatten().collect(), slow.len(), timed));
         Ok(table.into_iter().chain(ends.into_values().flat_map(|(tables, _)| tables)).collect())

@@ -256,6 +256,20 @@ fn tree_rows(places: &Places, tree: &Tree, event: Option<&SlowCall>, end: u64) -
     rows
 }
 
+/// The row of a call that began on another thread, whose callees are not known. `index` is its place
+/// among those that were wanted.
+pub fn moved_row(event: &SlowCall, index: usize, tid: u32) -> Row {
+    let cell = |column: &Column| match column.key {
+        "name" => Cell::Text(event.function.clone()),
+        "duration_ns" => Cell::Nanoseconds(event.duration_ns),
+        "calls" => Cell::Count(1),
+        "call" => Cell::Count(index as u64 + 1),
+        "tid" => Cell::Id(tid),
+        _ => Cell::Missing,
+    };
+    Row::from(Vec::from_iter(table(Vec::new(), 1, false).columns.iter().map(cell)))
+}
+
 /// `timed` says that the time was taken at each call.
 pub fn table(rows: Vec<Row>, calls: usize, timed: bool) -> Table {
     let time = |name| Column::time(name, Exactness::Measured);

@@ -5,7 +5,7 @@ mod registers;
 use std::io;
 
 pub use registers::{
-    RESTART_BY_CALL, RESTART_UNLESS_HANDLED, RawRegisters, SystemCall, is_restart,
+    RESTART_BY_CALL, RESTART_UNLESS_HANDLED, RawRegisters, SystemCall, is_restart, was_woken,
 };
 use serde::{Deserialize, Serialize};
 

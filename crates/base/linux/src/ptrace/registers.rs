@@ -13,6 +13,11 @@ pub fn is_restart(result: i64) -> bool {
     matches!(result, RESTART_BY_CALL | -514..=-512)
 }
 
+/// Whether a result says that a signal or a stop woke the call before it had done anything.
+pub fn was_woken(result: i64) -> bool {
+    result == -libc::EINTR as i64 || is_restart(result)
+}
+
 /// A system call, by this architecture's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SystemCall {

@@ -242,7 +242,8 @@ pub struct SlowCall {
     /// The function, as the user named it.
     #[prost(string, tag = 2)]
     pub function: String,
-    /// The [`Packets::sequence`] of the stretch that starts with it.
+    /// The [`Packets::sequence`] of the stretch that starts with it. If it began on another thread, as a
+    /// goroutine's call may, this is the same as `end_stretch`.
     #[prost(uint64, tag = 3)]
     pub first_stretch: u64,
     /// That of the stretch that starts with its return.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coreglass_linux::procfs::{SchedulerTimes, Stat};
-use coreglass_linux::ptrace::is_restart;
+use coreglass_linux::ptrace::was_woken;
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::Arch;
 use coreglass_model::units::MILLISECOND;
@@ -120,7 +120,7 @@ impl Thread {
         Sample { time_ns, registers, in_kernel, stops, stack, .. }: Sample,
         log: &mut Log,
     ) {
-        let was_woken = is_restart(registers.result()) || registers.result() == -libc::EINTR as i64;
+        let was_woken = was_woken(registers.result());
         let Some(registers) = Registers::from_ptrace(Arch::host(), &registers.0) else { return };
         log.update_mappings(self.pid, self.tid, Some(registers.instruction));
         let (times, stat) = (self.times(log), self.update_name(time_ns, log));

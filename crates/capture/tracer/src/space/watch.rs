@@ -10,7 +10,10 @@ use crate::{Shared, calls, lock};
 impl Space {
     /// Thread `tid` is at `address`, with this `stack` pointer and R14.
     pub(super) fn watch(&mut self, tid: u32, address: u64, stack: [u64; 2]) -> Result<(), Need> {
-        let shared = self.shared.clone();
+        let (shared, watch) = (self.shared.clone(), &mut self.translator.watch);
+        if let Some(lane) = self.lanes.get_mut(&tid).filter(|_| watch.has_goroutines()) {
+            watch.note_visit(tid, stack[1], lane.stopwatch_reading().own_ticks[0]);
+        }
         let Some(trigger) =
             shared.trigger.as_ref().filter(|_| self.translator.watch.covers(address))
         else {
@@ -48,11 +51,12 @@ impl Space {
         if let Some(call) =
             returned.filter(|call| call.measure(now, None, span_ns).duration_ns >= limit_ns)
         {
+            let end_stretch = lane.start_stretch(address, epoch, &translator.cache);
             let event = SlowCall {
                 thread: lane.thread,
                 function: trigger.function.clone(),
-                first_stretch: call.sequence,
-                end_stretch: lane.start_stretch(address, epoch, &translator.cache),
+                first_stretch: if call.has_moved { end_stretch } else { call.sequence },
+                end_stretch,
                 ..call.measure(now, times(), span_ns)
             };
             let what =
@@ -77,6 +81,8 @@ impl Space {
                 start: now,
                 scheduler: times(),
                 sequence,
+                waited_ticks: 0,
+                has_moved: false,
             };
             if watch.open(tid, call) {
                 translator.cache.retire(returns_to..returns_to.saturating_add(1));

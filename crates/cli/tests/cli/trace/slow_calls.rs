@@ -95,3 +95,13 @@ fn a_call_is_timed_though_go_moves_its_stack() {
     lab.trace("--trigger main.handle --slower-than 20ms ./growing");
     assert_eq!(only_call(&lab).function, "main.handle");
 }
+
+#[test]
+fn a_goroutine_is_timed_across_threads() {
+    let (go, lab) = (need!(checker("bin/go")), Lab::with(&[]));
+    stdout_of(lab.command(go).arg("build").arg(Scratch::source("moving.go")));
+    let report = lab.trace("--trigger main.handle --count 10 ./moving").report("--view last-calls");
+    let rows = slow_rows(&report);
+    let moved = rows.iter().find(|row| row["depth"].is_null()).unwrap();
+    assert!(moved["name"] == "main.handle" && number(moved, "duration_ns") >= 40_000_000);
+}

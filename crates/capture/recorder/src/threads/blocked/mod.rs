@@ -19,7 +19,7 @@ use std::io;
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{
-    RESTART_BY_CALL, RESTART_UNLESS_HANDLED, RawRegisters, SystemCall, Tracee, is_restart,
+    RESTART_BY_CALL, RESTART_UNLESS_HANDLED, RawRegisters, SystemCall, Tracee, was_woken,
 };
 use coreglass_linux::seccomp::{Filter, Verdict};
 use coreglass_linux::system::monotonic_ns;
@@ -108,7 +108,7 @@ impl Remainder {
         began_ns: impl FnOnce() -> u64,
     ) -> Option<Self> {
         let result = registers.result();
-        let was_woken = result == EINTR || is_restart(result);
+        let was_woken = was_woken(result);
         if (result < 0 && !was_woken)
             || result == RESTART_BY_CALL
             || NEVER_REPEATED.contains(&call.number)
@@ -222,7 +222,7 @@ impl Remainder {
     /// Takes the registers after a part. If the call is over, it makes them those of the whole call.
     pub fn ends_with(&mut self, registers: &mut RawRegisters) -> bool {
         let (result, now_ns) = (registers.result(), monotonic_ns());
-        let mut goes_on = result == EINTR || is_restart(result);
+        let mut goes_on = was_woken(result);
         self.is_ready = self.part == Part::Poll && result > 0 && !self.has_socket_ended();
         if self.part != Part::Call {
             goes_on |= self.is_ready;

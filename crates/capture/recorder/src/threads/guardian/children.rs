@@ -4,12 +4,13 @@
 //! and if another takes the signal first, the woken one leaves its call without a stop at which we
 //! could mend that. A parent is told of a traced child's end only when we reap the child. So such a
 //! child stays traced to its end, and its parent's threads are made to stop before it is reaped.
-//! A child that is let go, as a debugger's are, may end at any time. While it lives, its parent's
-//! threads stop at each system call instead.
+//! A *stray* is a child that is not traced: one from before attaching, or one that a debugger has let
+//! go. It may end at any time, so while it lives its parent's threads stop at each system call instead.
 
+use std::collections::BTreeSet;
 use std::io;
 
-use coreglass_linux::ptrace::Tracee;
+use coreglass_linux::ptrace::{Change, Tracee, next_change};
 use coreglass_linux::sleep::Sleep;
 use coreglass_linux::system::monotonic_ns;
 
@@ -38,11 +39,21 @@ impl Guardian {
         }
     }
 
-    pub(super) fn before_reaping(&mut self, child: u32) {
-        self.stop_threads(self.exposed_by_end_of(child), &UNHARMED);
+    /// All that `wait` has to tell. No thread is resumed meanwhile, or busy ones could keep us here for ever.
+    pub(super) fn fetch_changes(&mut self) -> Vec<(u32, Change)> {
+        let mut exposed = BTreeSet::new();
+        let mut before_reaping = |child| {
+            let tids = self.exposed_by_end_of(child);
+            exposed.extend(&tids);
+            self.stop_threads(tids, &UNHARMED);
+        };
+        let changes = Vec::from_iter(std::iter::from_fn(|| next_change(&mut before_reaping)));
+        // One that was left asleep may have gone on into another call before the signal came.
+        self.stop_threads(exposed, &UNHARMED);
+        changes
     }
 
-    /// For a thread that is about to be let go.
+    /// For a thread that is not traced, or is about to be let go.
     pub(super) fn note_stray(&mut self, child: u32) {
         let tids = if self.is_leaving { Vec::new() } else { self.exposed_by_end_of(child) };
         let Some(parent) = tids.first().map(|tid| self.threads[tid].pid) else { return };
@@ -81,11 +92,12 @@ impl Guardian {
     }
 
     /// But for those that sleep in a fragile call, or in one of the `others`.
-    fn stop_threads(&mut self, tids: Vec<u32>, others: &[i64]) {
+    fn stop_threads(&mut self, tids: impl IntoIterator<Item = u32>, others: &[i64]) {
         for tid in tids {
             let is_left_alone = |call| FRAGILE.contains(&call) || others.contains(&call);
             if let Some(thread) = self.threads.get_mut(&tid)
                 && matches!(thread.state, State::Running | State::Translated)
+                && thread.want != Want::Stop
                 && !self.procfs.blocking_call(tid).is_some_and(is_left_alone)
             {
                 thread.sleep = Sleep::of(&self.procfs, tid).or(thread.sleep);

@@ -88,6 +88,8 @@ impl Guardian {
             true
         });
         self.spaces.retain(|_, space| !space.threads.is_empty());
+        let children = Vec::from_iter(seized.iter().flat_map(|&tid| self.procfs.children(tid)));
+        children.into_iter().for_each(|child| self.note_stray(child));
         if seized.is_empty() { Err(gone()) } else { Ok(seized.into_iter().collect()) }
     }
 
@@ -162,7 +164,7 @@ impl Guardian {
         space.threads.remove(&tid);
         if space.threads.is_empty() {
             self.spaces.remove(&id);
-        } else if space.share.is_some() {
+        } else {
             self.settle(id);
         }
     }

@@ -1,12 +1,13 @@
 //! Takes all of ours out of an address space, and lets its threads go.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use coreglass_linux::ptrace::{Stop, Tracee};
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::units::SECOND;
 
-use super::{Duty, Guardian, State, Then, Thread, Want, breakpoints};
+use super::{Duty, Guardian, State, Thread, Want, breakpoints};
 use crate::threads::{Abandonment, Motion, Report};
 
 /// A thread that waits on a disk cannot be stopped, and the others wait for it only so long.
@@ -84,27 +85,42 @@ impl Guardian {
         let &mut Thread { space, state, .. } = self.thread(tid)?;
         match state {
             State::Held { owed: signal @ 1.., .. } => self.go(tid, Motion::Pause, signal, false)?,
-            _ if self.spaces[&space].share.is_none() => return self.depart(tid),
+            _ if self.spaces[&space].leaving.is_none() => return self.depart(tid),
             _ => {}
         }
         self.settle(space);
         Ok(())
     }
 
-    /// Unmaps what is shared with a space that is being left, once no thread is in it, and lets go of
-    /// the threads that have waited for that. A call that one is about to make might reach it.
+    /// Lets go of the held threads of a space that is being left, once none has to wait for another.
+    ///
+    /// What is shared is unmapped first, when no thread is in it: a call that one is about to make might
+    /// reach it. And a signal that the process ignores is still queued if it is addressed to a traced
+    /// thread, and may then wake one that is no longer ours. So all stop first, and those to which
+    /// signals are addressed go first: the process's first thread, and the parents of children.
     pub(super) fn settle(&mut self, id: u32) {
         let Some(space) = self.spaces.get_mut(&id) else { return };
         let Some((until_ns, _)) = space.leaving else { return };
-        let state = |tid: &u32| self.threads[tid].state;
-        let is_in_use = space.threads.iter().map(state).any(|state| {
-            matches!(state, State::Translated | State::Continuing { then: Then::RunTranslated, .. })
-        });
-        if is_in_use && monotonic_ns() < until_ns {
+        let is_patient = monotonic_ns() < until_ns;
+        let threads = || space.threads.iter().map(|tid| (*tid, &self.threads[tid]));
+        let is_in_use = threads().any(|(_, thread)| thread.state.is_translated());
+        if is_in_use && is_patient {
             return;
         }
-        let is_ready = |tid: &u32| matches!(state(tid), State::Held { owed: 0, .. });
-        let ready = Vec::from_iter(space.threads.iter().copied().filter(is_ready));
+        let is_held = |thread: &Thread| matches!(thread.state, State::Held { owed: 0, .. });
+        let is_coming = |thread: &Thread| match thread.state {
+            State::Dying | State::Calling { .. } => false,
+            _ => is_patient && thread.duty == Duty::Release && !is_held(thread),
+        };
+        let waiting = BTreeSet::from_iter(
+            threads().filter(|(_, thread)| is_coming(thread)).map(|(_, thread)| thread.pid),
+        );
+        let ready =
+            threads().filter(|(_, thread)| is_held(thread) && !waiting.contains(&thread.pid));
+        let mut ready = Vec::from_iter(ready.map(|(tid, _)| tid));
+        ready.sort_by_cached_key(|&tid| {
+            (self.procfs.children(tid).is_empty(), self.threads[&tid].pid != tid)
+        });
         if let Some(&first) = ready.first()
             && let Some(share) = space.share.take_if(|_| !is_in_use)
         {

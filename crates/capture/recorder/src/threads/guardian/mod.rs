@@ -21,7 +21,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use breakpoints::Breakpoints;
 use coreglass_linux::channel::{Channel, Received};
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::ptrace::{Stop, SystemCall, Tracee, next_change};
+use coreglass_linux::ptrace::{Stop, SystemCall, Tracee};
 use coreglass_linux::signals::{self, Signals};
 use coreglass_linux::sleep::{CpuClocks, Sleep};
 use coreglass_linux::system::{self, Ticks, monotonic_ns};
@@ -66,6 +66,13 @@ enum State {
     Held { serial: u64, owed: i32, is_suspended: bool },
     /// It has been killed, or is in its last stop.
     Dying,
+}
+
+impl State {
+    /// Whether the thread's instruction pointer is in shared code.
+    fn is_translated(self) -> bool {
+        matches!(self, Self::Translated | Self::Continuing { then: Then::RunTranslated, .. })
+    }
 }
 
 /// What follows a [`Remainder`].
@@ -138,7 +145,7 @@ struct Guardian {
     spaces: BTreeMap<u32, Space>,
     /// New threads that have stopped before their parents have told of them, each with when.
     unclaimed: BTreeMap<u32, (Stop, u64)>,
-    /// Children that have been let go, each with its parent, whose calls their end could cut short.
+    /// Children that are not traced, each with its parent, whose calls their end could cut short.
     strays: BTreeMap<u32, u32>,
     /// When to interrupt which thread, whose call's time is up then.
     alarms: BTreeSet<(u64, u32)>,
@@ -191,9 +198,7 @@ impl Guardian {
                     self.make_way();
                 }
             }
-            // All are fetched before any is resumed, or busy threads could keep us here for ever.
-            let next = || next_change(|tid| self.before_reaping(tid));
-            let changes = Vec::from_iter(std::iter::from_fn(next));
+            let changes = self.fetch_changes();
             let was_busy = !changes.is_empty();
             changes.into_iter().for_each(|(tid, change)| self.changed(tid, change));
             let was_busy = self.take_orders(&mut buffer) || was_busy;
@@ -364,10 +369,9 @@ impl Guardian {
         }
         let Some(owner) = self.owner.filter(|_| !self.is_leaving) else { return };
         let depends = |thread: &Thread| match thread.state {
-            State::Continuing { then, .. } => then == Then::RunTranslated,
-            State::Held { .. } | State::Translated => true,
+            State::Held { .. } => true,
             State::Dying => thread.duty == Duty::Report,
-            _ => false,
+            state => state.is_translated(),
         };
         let is_needed = self.threads.values().any(depends);
         self.silence = self.silence.map(|checks| if is_needed { checks + 1 } else { 0 });

@@ -6,7 +6,7 @@ use coreglass_linux::memory;
 use coreglass_linux::ptrace::{Change, RawRegisters, Stop, Tracee};
 use coreglass_linux::system::{monotonic_ns, time_stamp};
 
-use super::{Duty, Guardian, State, Then, Want};
+use super::{Duty, Guardian, State, Want};
 use crate::threads::blocked::{self, Remainder};
 use crate::threads::{Cause, Fault, Motion, Report, Sample, Stopped};
 
@@ -190,11 +190,8 @@ impl Guardian {
             registers.skip_call();
             remainder.suspend(registers);
         }
-        let is_translated = matches!(
-            thread.state,
-            State::Translated | State::Continuing { then: Then::RunTranslated, .. }
-        );
-        let share = self.spaces[&thread.space].share.as_ref().filter(|_| is_translated);
+        let share =
+            self.spaces[&thread.space].share.as_ref().filter(|_| thread.state.is_translated());
         let translated_at = share.map(|_| registers.instruction());
         let call_ticks = share
             .and_then(|share| self.restore?(&share.memory, share.start, &share.layout, registers));
