@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use coreglass_analysis::{EnclaveOptions, Filter, GuestOptions};
+use coreglass_analysis::Filter;
 use coreglass_enclave::edl;
 use coreglass_model::units::{parse_duration, parse_size};
+use coreglass_query::{EnclaveOptions, GuestOptions, Options};
 
 use crate::wrong_call;
 
@@ -135,20 +136,19 @@ impl Enclaves {
 }
 
 impl Filters {
-    pub fn to_filter(&self) -> anyhow::Result<Filter> {
+    pub fn options(&self) -> anyhow::Result<Options> {
         let window_ns = self.from.unwrap_or(0)..self.until.unwrap_or(u64::MAX);
         if window_ns.is_empty() {
             return Err(wrong_call("--until must be later than --from"));
         }
-        Ok(Filter {
+        let filter = Filter {
             window_ns,
             threads: self.thread.clone(),
             functions: self.function.clone(),
             event: self.event.clone(),
             inlined: !self.no_inline,
             tail_calls: false,
-            enclaves: self.enclaves.options()?,
-            guest: self.guests.options(),
-        })
+        };
+        Ok(Options { filter, enclaves: self.enclaves.options()?, guest: self.guests.options() })
     }
 }

@@ -27,7 +27,7 @@ fn view_parser() -> impl TypedValueParser<Value = &'static View> {
 impl Views {
     pub fn chosen(&self, filters: &Filters) -> Result<Question> {
         let (view, keys) = (self.view, self.view.keys());
-        let complaint = match view.by(self.by.as_deref()) {
+        let complaint = match self.by.as_deref().map_or(Some(view.question()), |key| view.by(key)) {
             Some(_) if view.needs_function && filters.function.is_empty() => {
                 format!("--view {} needs --function NAME", view.name)
             }

@@ -40,6 +40,39 @@ impl Place {
     pub fn runs_on_into(&self, next: &Self) -> bool {
         self.exit == Exit::Direct && self.function == next.function
     }
+
+    /// What going from here to `next` does, if that depends on no frame but the top one.
+    pub fn plain_transfer(&self, next: &Self) -> Option<Plain> {
+        let is_start = next.position == Position::Start;
+        match self.exit {
+            Exit::Call => Some(Plain::Call { is_thunk: next.position == Position::Inside }),
+            Exit::Return => Some(Plain::Return),
+            Exit::Computed if self.switches && is_start => None,
+            Exit::Kernel if next.start != self.end => None,
+            _ if self.function == next.function => Some(Plain::Stay),
+            Exit::Computed if !is_start => None,
+            _ => Some(Plain::Jump { is_called: is_start }),
+        }
+    }
+}
+
+/// A transfer that needs no search of any stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plain {
+    /// The stack stays as it is.
+    Stay,
+    /// A frame is pushed.
+    Call {
+        /// It is to the inside of a function, and counts as no call.
+        is_thunk: bool,
+    },
+    /// The top frame is popped, provided that a call pushed it and that it returns to the next block.
+    Return,
+    /// Another function takes the top frame's place.
+    Jump {
+        /// It is to that function's start, and counts as a call.
+        is_called: bool,
+    },
 }
 
 /// Where in its function a block starts.
@@ -76,7 +109,15 @@ pub struct Frame {
     returns_to: u64,
     kind: Kind,
     /// When it was called, moved on by any time that its stack was parked.
-    called: Option<Moment>,
+    pub called: Option<Moment>,
+}
+
+impl Frame {
+    /// The frame that a call at the end of `from` pushes. It has no time of its call.
+    pub fn of_call(from: &Place, function: u32, is_thunk: bool) -> Self {
+        let (site, kind) = (Some(from.site), if is_thunk { Kind::Thunk } else { Kind::Call });
+        Self { function, site, tail_callers: 0, returns_to: from.end, kind, called: None }
+    }
 }
 
 /// A caller that a stack has before its first block, as a later return shows.
@@ -146,6 +187,12 @@ impl CallStack {
         }
     }
 
+    /// The frames, for one who has followed [`Plain`] transfers without it, as far as the block `last`.
+    pub fn skip_to(&mut self, last: &Place) -> &mut Vec<Frame> {
+        self.last = Some(*last);
+        &mut self.current.frames
+    }
+
     /// Something unknown ran. What was known before is given up, unless it was a brief pause.
     pub fn gap(&mut self, gap: Gap, observer: &mut impl Observer) {
         match &mut self.last {
@@ -212,24 +259,14 @@ impl CallStack {
     }
 
     fn call(&mut self, from: &Place, place: &Place, kind: Kind, observer: &mut impl Observer) {
-        if self.current.frames.len() == MAX_DEPTH {
+        if self.current.frames.len() >= MAX_DEPTH {
             self.finish(observer);
             self.last = Some(*place);
             observer.guessed();
             return self.begin(place, observer);
         }
         let called = (kind != Kind::Thunk).then(|| observer.now());
-        self.push(
-            Frame {
-                function: place.function,
-                site: Some(from.site),
-                tail_callers: 0,
-                returns_to: from.end,
-                kind,
-                called,
-            },
-            observer,
-        );
+        self.push(Frame { kind, called, ..Frame::of_call(from, place.function, false) }, observer);
     }
 
     /// A tail call ends its caller, whose place it takes. So does a jump into another function.

@@ -3,6 +3,7 @@
 //! Any definition may be missing, because a damaged file loses chunks.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::OnceLock;
 
 use coreglass_model::event::{Code, Event, Function, Module, Object, Source, Stack, Thread};
@@ -17,21 +18,26 @@ use crate::lines::Lines;
 const MAX_DEPTH: usize = 2048;
 
 /// An address in a module.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Address {
+    /// The module.
     pub module: u32,
+    /// The address as its file has it.
     pub offset: u64,
 }
 
+/// The definitions so far.
 #[derive(Default)]
 pub struct Catalog {
-    pub sources: BTreeMap<u32, Source>,
+    pub(crate) sources: BTreeMap<u32, Source>,
+    /// By id.
     pub threads: BTreeMap<u32, Thread>,
     /// The latest first thread of each process.
     pub leaders: HashMap<u32, u32>,
+    /// By id.
     pub modules: HashMap<u32, Module>,
-    pub objects: HashMap<u32, Object>,
-    pub lines: Lines,
+    pub(crate) objects: HashMap<u32, Object>,
+    pub(crate) lines: Lines,
     /// Each stack node's parent and address.
     nodes: HashMap<u32, (u32, Address)>,
     symbols: BTreeMap<Address, Function>,
@@ -104,11 +110,20 @@ impl Catalog {
         covering(&self.symbols, at, |function| function.size)
     }
 
+    /// An address up to which all code from `at` has its function, its line and its inlined calls.
+    pub(crate) fn end_of_likeness(&self, at: Address) -> Address {
+        let end =
+            self.function(at).map_or(0, |function| function.start.saturating_add(function.size));
+        let offset = end.min(next_start(&self.symbols, at)).min(self.lines.end_of_row(at));
+        Address { offset, ..at }
+    }
+
     /// All symbols, by their start.
     pub fn symbols(&self) -> &BTreeMap<Address, Function> {
         &self.symbols
     }
 
+    /// Every function, by its identity.
     pub fn functions(&self) -> &Functions {
         self.functions.get_or_init(|| Functions::of(self))
     }
@@ -123,18 +138,22 @@ impl Catalog {
         self.function(at).map(|_| self.functions().get(self.function_id(at)))
     }
 
+    /// The stored code that holds an address.
     pub fn code(&self, at: Address) -> Option<&Code> {
         covering(&self.code, at, |code| code.bytes.len() as u64)
     }
 
+    /// A module's file name.
     pub fn module_name(&self, module: u32) -> &str {
         self.modules.get(&module).map_or("[unknown]", |module| base_name(&module.path))
     }
 
+    /// A thread's process.
     pub fn pid(&self, thread: u32) -> u32 {
         self.threads.get(&thread).map_or(0, |thread| thread.pid)
     }
 
+    /// A thread's latest name.
     pub fn thread_name(&self, thread: u32) -> &str {
         let name = self.threads.get(&thread).map(|thread| thread.name.as_str());
         name.filter(|name| !name.is_empty()).unwrap_or("[unnamed]")
@@ -142,11 +161,18 @@ impl Catalog {
 }
 
 /// The entry that covers `at`. Entries seldom overlap, so only the nearest few are tried.
-pub fn covering<T>(
+pub(crate) fn covering<T>(
     entries: &BTreeMap<Address, T>,
     at: Address,
     size: impl Fn(&T) -> u64,
 ) -> Option<&T> {
     let mut nearest = entries.range(Address { offset: 0, ..at }..=at).rev().take(8);
     nearest.find(|(start, entry)| at.offset - start.offset < size(entry)).map(|(_, entry)| entry)
+}
+
+/// Where the first entry after `at` starts, in the same module.
+pub(crate) fn next_start<T>(entries: &BTreeMap<Address, T>, at: Address) -> u64 {
+    let later =
+        entries.range((Bound::Excluded(at), Bound::Included(Address { offset: u64::MAX, ..at })));
+    later.map(|(start, _)| start.offset).next().unwrap_or(u64::MAX)
 }

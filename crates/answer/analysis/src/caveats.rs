@@ -7,9 +7,9 @@ use coreglass_model::event::{Cut, LossCause, ModuleKind, NameOrigin};
 use coreglass_model::table::Totals;
 use foldhash::HashSet;
 
+use crate::Selection;
 use crate::catalog::Address;
 use crate::findings::heaviest;
-use crate::{FunctionKey, MemoryKey, OffCpuKey, Selection, View};
 
 /// With fewer samples, a share of a half is uncertain by more than ten points.
 pub(crate) const FEW_SAMPLES: u64 = 100;
@@ -22,28 +22,6 @@ const NOTABLE_KERNEL_NS: u64 = 20_000_000;
 /// Stacks that are borrowed from like threads are worth a caveat from this share.
 const NOTABLE_INFERRED_SHARE: f64 = 0.05;
 const MODULES_LISTED: usize = 3;
-
-impl View {
-    /// Whether a caveat with this effect changes what the view says.
-    fn depends_on(self, effect: Effect) -> bool {
-        let is_of_threads =
-            matches!(self, Self::Functions(FunctionKey::Thread) | Self::OffCpu(OffCpuKey::Thread));
-        let is_of_data = matches!(self, Self::Memory(_) | Self::Sharing(_) | Self::WorkingSet(_));
-        let is_of_enclaves = matches!(self, Self::Enclave(_) | Self::Advice);
-        let has_no_code = is_of_threads
-            || matches!(
-                self,
-                Self::Mix(_) | Self::WorkingSet(_) | Self::Memory(MemoryKey::Controller)
-            );
-        match effect {
-            Effect::StacksDoubtful => !has_no_code && !is_of_data && !is_of_enclaves,
-            Effect::NamesMissing => !has_no_code && self != Self::Functions(FunctionKey::Module),
-            Effect::DataDoubtful => is_of_data || is_of_enclaves || self == Self::Summary,
-            Effect::Fallback => !is_of_enclaves,
-            _ => true,
-        }
-    }
-}
 
 impl Selection<'_> {
     /// The counts that every report carries.
@@ -72,18 +50,19 @@ impl Selection<'_> {
         }
     }
 
-    /// Leaves out those that do not change what the view says. A function filter needs names and stacks.
-    pub(crate) fn bearing_on(&self, view: View, mut caveats: Vec<Caveat>) -> Vec<Caveat> {
-        let filter_needs = |effect| {
-            self.functions.is_some()
-                && matches!(effect, Effect::StacksDoubtful | Effect::NamesMissing)
-        };
-        caveats.retain(|caveat| view.depends_on(caveat.effect()) || filter_needs(caveat.effect()));
-        caveats
+    /// Leaves out those that do not change what a view says. Some effects bear only on views that list
+    /// them among their `doubts`. A function filter needs names and stacks, whatever the view.
+    pub fn keep_bearing(&self, doubts: &[Effect], caveats: &mut Vec<Caveat>) {
+        caveats.retain(|caveat| match caveat.effect() {
+            effect if doubts.contains(&effect) => true,
+            Effect::StacksDoubtful | Effect::NamesMissing => self.functions.is_some(),
+            Effect::DataDoubtful | Effect::Fallback => false,
+            _ => true,
+        });
     }
 
     /// The caveats that hold whatever is made from the recording.
-    pub(crate) fn recording_caveats(&self) -> Vec<Caveat> {
+    pub fn recording_caveats(&self) -> Vec<Caveat> {
         let profile = self.profile;
         let unfinished =
             profile.finish.is_none().then_some(Caveat::Unfinished { end_ns: profile.end_ns });
@@ -117,7 +96,7 @@ impl Selection<'_> {
     }
 
     /// A few samples that are lost among many leave the shares as they are.
-    pub(crate) fn losses(&self) -> impl Iterator<Item = Caveat> {
+    pub fn losses(&self) -> impl Iterator<Item = Caveat> {
         let few = NOTABLE_SHARE * self.profile.sample_counts.values().sum::<u64>() as f64;
         let is_notable = move |&(&cause, &count): &(&LossCause, &u64)| {
             !matches!(cause, LossCause::RingFull | LossCause::Hardware)
@@ -134,8 +113,8 @@ impl Selection<'_> {
     fn few_samples(&self) -> Option<Caveat> {
         let profile = self.profile;
         match self.total.count {
-            0 if self.sources.is_empty() && profile.enclaves.is_recorded() => {
-                Some(Caveat::OnlyEnclaveCalls)
+            0 if self.sources.is_empty() && profile.lacks_samples.is_some() => {
+                profile.lacks_samples.clone()
             }
             0 if profile.caveats.contains(&Caveat::OnlyCounters) => None,
             0 if profile.sample_counts.values().all(|&count| count == 0) => {
@@ -158,7 +137,7 @@ impl Selection<'_> {
     }
 
     fn cut_stacks(&self) -> Option<Caveat> {
-        if self.profile.is_for_accesses {
+        if self.profile.detail.is_for_accesses {
             return None;
         } else if !self.samples.is_empty()
             && self.samples.iter().all(|(key, _)| key.cut == Cut::NotRecorded)
@@ -274,7 +253,9 @@ impl Selection<'_> {
                 && !self.profile.memory.sources.contains(&source.id)
         });
         let names = Vec::from_iter(others.map(|source| source.name.clone()).take(16));
-        (!names.is_empty() && self.profile.filter.event.is_none() && !self.profile.is_for_accesses)
+        (!names.is_empty()
+            && self.profile.filter.event.is_none()
+            && !self.profile.detail.is_for_accesses)
             .then_some(Caveat::OtherEvents { names })
     }
 }

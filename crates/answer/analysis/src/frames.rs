@@ -1,6 +1,7 @@
 //! Puts names to addresses, and expands each into the functions that are inlined there.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use coreglass_model::event::Cut;
@@ -11,8 +12,8 @@ use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
 use crate::lines::Line;
-use crate::mix::Listings;
-use crate::profile::SampleKey;
+use crate::listing::Listings;
+use crate::samples::SampleKey;
 
 /// A function as rows know it. Rows are in order of name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +50,9 @@ pub struct Frames<'a> {
     pub listings: Listings<'a>,
     /// The frames at each address, innermost first.
     resolved: RefCell<HashMap<Address, Rc<[Frame<'a>]>>>,
+    /// The latest that were looked up, with the addresses that have the same. Code is mostly gone
+    /// through in order, so this spares most instructions a look-up and an entry.
+    latest: RefCell<(Range<Address>, Rc<[Frame<'a>]>)>,
 }
 
 impl<'a> Frames<'a> {
@@ -58,6 +62,7 @@ impl<'a> Frames<'a> {
             with_inlined,
             listings: Listings::new(catalog),
             resolved: RefCell::default(),
+            latest: RefCell::default(),
         }
     }
 
@@ -82,7 +87,15 @@ impl<'a> Frames<'a> {
 
     /// The frames at an address, innermost first. There is at least one.
     pub fn at(&self, address: Address) -> Rc<[Frame<'a>]> {
-        self.resolved.borrow_mut().entry(address).or_insert_with(|| self.resolve(address)).clone()
+        let mut latest = self.latest.borrow_mut();
+        if latest.0.contains(&address) {
+            return latest.1.clone();
+        }
+        let resolve = || {
+            *latest = (address..self.catalog.end_of_likeness(address), self.resolve(address));
+            latest.1.clone()
+        };
+        self.resolved.borrow_mut().entry(address).or_insert_with(resolve).clone()
     }
 
     /// The function that holds an address, whatever is inlined there.

@@ -9,7 +9,7 @@ use crate::catalog::Address;
 
 /// Which functions are looked into.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub enum Reach {
     /// The costliest of the selection.
     Hottest,
     /// All that the filter names, and those that they are inlined into.
@@ -46,7 +46,8 @@ pub struct OwnInstruction<'a> {
     pub runs: Option<u64>,
 }
 
-pub(crate) fn own_instructions<'a>(
+/// The instructions of the functions that the filter names, by function and address.
+pub fn own_instructions<'a>(
     selection: &Selection<'a>,
     routines: &[Routine],
 ) -> Vec<OwnInstruction<'a>> {
@@ -97,14 +98,14 @@ impl Spot {
 }
 
 /// A function, or a stretch of code that has no known bounds.
-pub(crate) struct Routine {
-    pub module: u32,
+pub struct Routine {
+    pub(crate) module: u32,
     /// By address; at least one. A trace has only those that ran.
-    pub spots: Vec<Spot>,
+    pub(crate) spots: Vec<Spot>,
 }
 
 impl Routine {
-    pub fn address(&self, spot: &Spot) -> Address {
+    pub(crate) fn address(&self, spot: &Spot) -> Address {
         Address { module: self.module, offset: spot.instruction.address }
     }
 }

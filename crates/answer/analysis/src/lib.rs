@@ -1,42 +1,39 @@
-//! Turns a recording's events into tables and timelines. It does no I/O.
+//! Turns a recording's samples and flow into tables, timelines and comparisons. It does no I/O.
+//!
+//! A [`Profile`] adds up the events, and a [`Selection`] applies the filters to that. Tables are made
+//! from the selection, or for a trace from a [`Traced`], which replays the flow.
 //!
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
 pub mod call_stack;
-mod catalog;
+pub mod catalog;
 mod caveats;
 pub mod diff;
-mod enclave;
-mod exported;
-mod findings;
+pub mod findings;
 mod flow;
 mod folded;
 mod frames;
-mod guest;
-mod hot_code;
+mod heading;
+pub mod histogram;
+pub mod hot_code;
 mod identity;
 mod lines;
+mod listing;
 mod memory;
 pub mod mix;
-mod page;
+pub mod page;
 mod profile;
+mod samples;
 mod selection;
-mod study;
-mod timeline;
+pub mod tables;
+pub mod timeline;
 mod toolchain;
-mod views;
 mod waits;
 
-pub use enclave::{Crossed, EnclaveKey, EnclaveOptions, Plot};
-pub use exported::{Exported, exported};
-pub use flow::{Clock, FlowError, SliceLimits, Traced};
-pub use guest::{GuestFlow, GuestOptions, InterruptKey};
-pub use hot_code::OwnInstruction;
-pub use page::Sources;
-pub use profile::{Filter, Profile};
-pub use selection::{Inapplicable, Selection};
-pub use study::{Study, if_any};
-pub use timeline::Timeline;
-pub use views::off_cpu::Waiting;
-pub use views::{FunctionKey, MemoryKey, OffCpuKey, SharingKey, Unanswerable, View, WorkingSetKey};
+pub use flow::{Clock, FlowError, SliceLimits, Sum, Traced};
+pub use heading::Basis;
+pub use memory::Extra;
+pub use profile::{Detail, Emulation, Filter, Profile};
+pub use selection::{NoSuchEvent, Selection};
+pub use tables::functions::FunctionKey;

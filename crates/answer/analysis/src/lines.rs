@@ -6,7 +6,7 @@ use coreglass_model::event::{SourceMap, Text};
 pub use coreglass_model::stacks::Line;
 use foldhash::HashMap;
 
-use crate::catalog::{Address, covering};
+use crate::catalog::{Address, covering, next_start};
 
 const MAX_INLINE_DEPTH: usize = 256;
 
@@ -15,7 +15,7 @@ pub struct Lines {
     texts: HashMap<u32, Text>,
     ranges: BTreeMap<Address, Unpacked>,
     /// Maps of a single address, which would hide a whole function's map that covers them.
-    points: HashMap<Address, Unpacked>,
+    points: BTreeMap<Address, Unpacked>,
 }
 
 struct Unpacked {
@@ -66,6 +66,17 @@ impl Lines {
             .range(Address { module, offset: 0 }..=Address { module, offset: u64::MAX })
             .next()
             .is_some()
+    }
+
+    /// An offset up to which [`Self::at`] gives what it gives for `at`.
+    pub fn end_of_row(&self, at: Address) -> u64 {
+        let row_end = covering(&self.ranges, at, Unpacked::size).map(|Unpacked { map, rows }| {
+            let row = rows.partition_point(|&(end, _)| end <= at.offset - map.start);
+            map.start.saturating_add(rows[row].0)
+        });
+        let next_point =
+            if self.points.contains_key(&at) { at.offset } else { next_start(&self.points, at) };
+        row_end.unwrap_or(u64::MAX).min(next_point).min(next_start(&self.ranges, at))
     }
 
     /// The texts of the functions that are inlined at `at`, innermost first, each with the line that it is at;

@@ -4,22 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use coreglass_model::caveat::Caveat;
-use coreglass_model::crossing::FIRST_THREAD;
 use coreglass_model::event::{
-    Cut, Ending, Engine, Event, Finish, Kept, LossCause, ProcessEnd, Sample, Session, SlowCall,
-    Thread, Tracing, Wait,
+    Ending, Event, Finish, Kept, LossCause, Process, ProcessEnd, Session, SlowCall, Tracing, Wait,
 };
-use coreglass_model::interface::Definitions;
+use coreglass_model::table::Exactness;
 use coreglass_model::units::duration;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
-use crate::enclave::Enclaves;
-use crate::guest::{Defined, Schedule};
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
+use crate::samples::{SampleKey, Tally, WaitKey, WaitTally};
 use crate::waits::{OpenWaits, span_within};
-use crate::{EnclaveKey, EnclaveOptions, GuestOptions, MemoryKey, View};
 
 /// More endings, or more caveats of one kind, would only say the same again.
 const MOST_ALIKE: usize = 64;
@@ -39,10 +35,6 @@ pub struct Filter {
     pub inlined: bool,
     /// Whether a stack still passes through a function after that has made a tail call.
     pub tail_calls: bool,
-    /// What concerns enclaves alone.
-    pub enclaves: EnclaveOptions,
-    /// What concerns guests alone.
-    pub guest: GuestOptions,
 }
 
 impl Default for Filter {
@@ -54,8 +46,6 @@ impl Default for Filter {
             event: None,
             inlined: true,
             tail_calls: false,
-            enclaves: EnclaveOptions::default(),
-            guest: GuestOptions::default(),
         }
     }
 }
@@ -78,78 +68,66 @@ impl Filter {
     }
 }
 
-/// All that tells one sample from another, apart from its time and weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SampleKey {
-    pub thread: u32,
-    pub source: u32,
-    pub leaf: Address,
-    pub callers: u32,
-    pub cut: Cut,
-    pub exact: bool,
+/// What a profile keeps only on request, as it grows with the run or changes what is reported on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    /// The question is of loads and stores, so the events that sample those are reported on.
+    pub is_for_accesses: bool,
+    /// What is kept of each access.
+    pub accesses: Extra,
+    /// When each object was touched, for heat maps.
+    pub touches: bool,
 }
 
-impl From<&Sample> for SampleKey {
-    fn from(sample: &Sample) -> Self {
-        let Sample { thread, source, module, address, callers, exact, .. } = *sample;
-        Self {
-            thread,
-            source,
-            leaf: Address { module, offset: address },
-            callers,
-            cut: sample.cut(),
-            exact,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub count: u64,
-    pub weight: f64,
-}
-
-impl std::ops::AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.count += other.count;
-        self.weight += other.weight;
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct WaitKey {
-    pub thread: u32,
-    /// 0 if it was not caught.
-    pub stack: u32,
-    pub cut: Cut,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct WaitTally {
-    pub blocked_ns: u64,
-    pub preempted_ns: u64,
-    /// A wait shorter than the time between looks is caught only by chance, and so stands for
-    /// others that were missed. This is how much of their time to expect.
-    pub implied_ns: u64,
+/// What is particular to flow that an emulator's decoder has made.
+pub struct Emulation {
+    /// Where virtual time ends.
+    pub end_ns: u64,
+    /// How the flow and its time were got.
+    pub method: String,
+    /// What ran, in place of a count of threads.
+    pub census: String,
+    /// How well its times are known.
+    pub clock: Exactness,
+    /// The emulator has told of calls by name, so that no instruction marks a function's start.
+    pub is_told: bool,
+    /// Where it ends, if nothing says whether that is where the program was meant to.
+    pub unexplained_end: Option<Address>,
 }
 
 /// A recording, added up.
 #[derive(Default)]
 pub struct Profile {
-    pub(crate) filter: Filter,
-    pub(crate) catalog: Catalog,
-    pub(crate) session: Session,
-    pub(crate) finish: Option<Finish>,
+    /// Which part of it is wanted.
+    pub filter: Filter,
+    /// What it keeps beyond the usual.
+    pub detail: Detail,
+    /// Its threads, modules, names and code.
+    pub catalog: Catalog,
+    /// What was recorded, where and when.
+    pub session: Session,
+    /// How it ended, unless it was cut.
+    pub finish: Option<Finish>,
+    /// The latest time that any event reaches.
+    pub end_ns: u64,
+    /// What the recording says of itself.
+    pub caveats: Vec<Caveat>,
+    /// What to say if nothing was set to take samples, where something else was recorded.
+    pub lacks_samples: Option<Caveat>,
+    /// By id.
+    pub processes: BTreeMap<u32, Process>,
+    /// How many records were lost, by cause.
+    pub losses: BTreeMap<LossCause, u64>,
     tracing: Option<Tracing>,
+    /// By thread, the size of its packets.
+    pub(crate) packed_bytes: HashMap<u32, u64>,
     pub(crate) endings: Vec<Ending>,
     /// The slowest first.
     pub(crate) slow_calls: Vec<SlowCall>,
-    pub(crate) caveats: Vec<Caveat>,
     /// The processes whose end has not been seen, each with the latest of its threads.
     pub(crate) unended: BTreeMap<u32, u32>,
     /// Those that did not exit with status 0, likewise.
     pub(crate) failed: Vec<(ProcessEnd, u32)>,
-    pub(crate) losses: BTreeMap<LossCause, u64>,
     /// All samples that were read, by source.
     pub(crate) sample_counts: BTreeMap<u32, u64>,
     pub(crate) samples: HashMap<SampleKey, Tally>,
@@ -160,43 +138,27 @@ pub struct Profile {
     pub(crate) waits: HashMap<WaitKey, WaitTally>,
     pub(crate) memory: Memory,
     pub(crate) working_set: WorkingSet,
-    pub(crate) enclaves: Enclaves,
-    pub(crate) defined: Defined,
-    pub(crate) schedule: Option<Schedule>,
-    /// The view is of loads and stores, so the events that sample those are reported on.
-    pub(crate) is_for_accesses: bool,
-    pub(crate) end_ns: u64,
+    pub(crate) emulation: Option<Emulation>,
     open_waits: OpenWaits,
 }
 
 impl Profile {
     /// Starts empty.
-    pub fn new(filter: Filter) -> Self {
-        Self { filter, ..Self::default() }
+    pub fn new(filter: Filter, detail: Detail) -> Self {
+        let mut profile = Self { filter, detail, ..Self::default() };
+        profile.memory.extra = detail.accesses;
+        profile.memory.touches = detail.touches.then(Default::default);
+        profile
     }
 
-    /// Makes it keep what only this view needs. Call it before the first event.
-    pub fn prepare_for(&mut self, view: View) {
-        self.is_for_accesses = matches!(view, View::Memory(_) | View::Sharing(_));
-        self.enclaves.keeps_points =
-            matches!(view, View::Enclave(EnclaveKey::Histogram | EnclaveKey::Scatter));
-        self.memory.extra = match view {
-            View::Summary | View::Sharing(_) => Extra::Lines,
-            View::Memory(MemoryKey::Page) => Extra::Pages,
-            View::Memory(MemoryKey::Sample) => Extra::Samples,
-            _ => Extra::Nothing,
-        };
+    /// Says that its flow is an emulator's. Call it after [`Self::close`].
+    pub fn set_emulation(&mut self, emulation: Emulation) {
+        (self.end_ns, self.emulation) = (emulation.end_ns, Some(emulation));
     }
 
-    /// Makes it keep what a page of all views needs.
-    pub fn prepare_for_page(&mut self) {
-        self.prepare_for(View::Summary);
-        (self.enclaves.keeps_points, self.memory.touches) = (true, Some(Default::default()));
-    }
-
-    /// What was recorded, where and when.
-    pub fn session(&self) -> &Session {
-        &self.session
+    /// Whether it is.
+    pub fn is_emulated(&self) -> bool {
+        self.emulation.is_some()
     }
 
     /// Takes the next event.
@@ -248,37 +210,18 @@ impl Profile {
                     self.working_set.add(touched, *window_ns == Filter::default().window_ns);
                 }
             }
-            Event::Enclave(_)
-            | Event::Bridge(_)
-            | Event::ThreadOrigin(_)
-            | Event::Crossings(_)
-            | Event::Eviction(_)
-            | Event::EnclavePages(_)
-            | Event::Signal(_) => {
-                let time_ns = self.enclaves.add(event, &self.filter.window_ns);
-                self.reach(time_ns);
-            }
             Event::Session(session) => self.session = session,
             Event::Tracing(tracing) => self.tracing = Some(tracing),
             Event::Packets(packets) => {
                 self.reach(packets.end_ns);
+                *self.packed_bytes.entry(packets.thread).or_default() +=
+                    packets.packed.len() as u64;
                 self.tracing.get_or_insert_default();
             }
             Event::Counts(counts) => {
                 self.reach(counts.time_ns);
                 self.tracing.get_or_insert_default().set_kept(Kept::Counts);
             }
-            Event::Guest(guest) => {
-                self.tracing = Some(Tracing {
-                    engine: Engine::Emulator.into(),
-                    timed: true,
-                    ..Tracing::default()
-                });
-                self.defined.guest = Some(guest);
-            }
-            Event::GuestBlock(block) => self.defined.blocks.push(block),
-            Event::Variable(variable) => self.defined.variables.push(variable),
-            Event::Processor(_) | Event::Steps(_) | Event::Undecoded(_) => {}
             Event::Ending(ending) if self.endings.len() < MOST_ALIKE => self.endings.push(ending),
             Event::SlowCall(call) => self.slow_calls.push(call),
             Event::Caveat(caveat) => self.note(caveat),
@@ -287,6 +230,10 @@ impl Profile {
                     self.unended.insert(thread.pid, thread.id);
                 }
                 self.catalog.define(thread.into());
+            }
+            Event::Process(process) => {
+                let status = process.status;
+                self.processes.entry(process.id).or_insert(process).status = status;
             }
             Event::ProcessEnd(end) => {
                 let thread = self.unended.remove(&end.pid).filter(|_| end.exit_code != Some(0));
@@ -308,12 +255,6 @@ impl Profile {
         self.tracing.filter(|_| self.filter.event.is_none() || self.catalog.sources.is_empty())
     }
 
-    /// What its enclaves' steps refer to, with every call named, and the threads that made them.
-    pub fn enclave_definitions(&self) -> (&Definitions, Vec<&Thread>) {
-        let threads = self.catalog.threads.range(FIRST_THREAD..).map(|(_, thread)| thread);
-        (&self.enclaves.definitions, threads.collect())
-    }
-
     /// Adds a caveat of the recording's.
     pub fn note(&mut self, caveat: Caveat) {
         let alike = self.caveats.iter().filter(|known| known.kind() == caveat.kind());
@@ -324,7 +265,6 @@ impl Profile {
 
     /// Call this after the last event.
     pub fn close(&mut self) {
-        self.enclaves.close(&self.filter.enclaves);
         for wait in self.open_waits.close_all(self.end_ns) {
             self.add_wait(&wait);
         }

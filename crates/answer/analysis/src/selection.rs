@@ -1,31 +1,29 @@
 //! The part of a profile that the filters leave, which is what every view is made from.
 
 use coreglass_model::caveat::Caveat;
-use coreglass_model::crossing::Call;
 use coreglass_model::event::{Counted, Mechanism, Sample, Source, Thread};
-use coreglass_model::stacks::FunctionId;
+use coreglass_model::stacks::{FunctionId, Stack};
 use foldhash::HashSet;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Address, Catalog};
 use crate::frames::{Frame, Frames};
-use crate::profile::{Filter, Profile, SampleKey, Tally, WaitKey};
+use crate::profile::Profile;
+use crate::samples::{SampleKey, Tally, WaitKey};
 
-/// An option asks for something that the recording does not have.
+/// `--event` names an event that the recording does not have.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)] // The messages say what each is.
-pub enum Inapplicable {
-    #[error("it has no event named {wanted}; its events are: {available}")]
-    Event { wanted: String, available: String },
-    #[error("{0} is for an emulated machine, and it is not of one; use coreglass guest")]
-    NoGuest(&'static str),
-    #[error("{0} is for enclaves, and it has none; use coreglass record --enclave")]
-    NoEnclaves(&'static str),
+#[error("it has no event named {wanted}; its events are: {available}")]
+pub struct NoSuchEvent {
+    wanted: String,
+    available: String,
 }
 
 /// A profile with its filters applied.
 pub struct Selection<'a> {
-    pub(crate) profile: &'a Profile,
-    pub(crate) catalog: &'a Catalog,
+    /// What it selects from.
+    pub profile: &'a Profile,
+    /// That profile's definitions.
+    pub catalog: &'a Catalog,
     pub(crate) frames: Frames<'a>,
     /// The sources reported on. There are several where each kind of core has its own.
     pub(crate) sources: Vec<&'a Source>,
@@ -33,16 +31,15 @@ pub struct Selection<'a> {
     pub(crate) samples: Vec<(SampleKey, Tally)>,
     pub(crate) total: Tally,
     pub(crate) functions: Option<HashSet<FunctionId>>,
-    /// The enclave calls that the function filter names.
-    pub(crate) calls: HashSet<Call>,
+    /// The other names that the function filter passes.
+    other_names: HashSet<&'a str>,
     threads: Option<HashSet<u32>>,
     pub(crate) filter_caveats: Vec<Caveat>,
 }
 
 impl<'a> Selection<'a> {
-    /// Applies the profile's filter.
-    pub fn new(profile: &'a Profile) -> Result<Self, Inapplicable> {
-        check_options(profile)?;
+    /// Applies the profile's filter. The function filter may also pick from `other_names`.
+    pub fn new(profile: &'a Profile, other_names: &[&'a str]) -> Result<Self, NoSuchEvent> {
         let mut selection = Self {
             profile,
             catalog: &profile.catalog,
@@ -51,12 +48,12 @@ impl<'a> Selection<'a> {
             samples: Vec::new(),
             total: Tally::default(),
             functions: None,
-            calls: HashSet::default(),
+            other_names: HashSet::default(),
             threads: None,
             filter_caveats: Vec::new(),
         };
         selection.match_threads();
-        selection.match_functions();
+        selection.match_functions(other_names);
         selection.samples = selection.samples_where(|source| selection.reports_on(source));
         selection.samples.iter().for_each(|&(_, tally)| selection.total += tally);
         Ok(selection)
@@ -68,9 +65,27 @@ impl<'a> Selection<'a> {
         self.profile.end_ns.min(window.end).saturating_sub(window.start)
     }
 
-    /// What it selects from.
-    pub fn profile(&self) -> &'a Profile {
-        self.profile
+    /// Whether the function filter passes one of the other names.
+    pub fn has_name(&self, name: &str) -> bool {
+        self.functions.is_none() || self.other_names.contains(name)
+    }
+
+    /// The function that holds an address, with its line there.
+    pub fn frame_at(&self, address: Address) -> Frame<'a> {
+        self.frames.at(address).last().copied().unwrap_or_default()
+    }
+
+    /// Visits each distinct sample's stack.
+    pub fn stacks<E>(
+        &self,
+        mut visit: impl FnMut(Stack<'_, 'a>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut frames = Vec::new();
+        self.samples.iter().try_for_each(|(key, tally)| {
+            self.frames.of_sample(key, &mut frames);
+            let (thread, weight) = (self.catalog.thread_name(key.thread), tally.weight as u64);
+            visit(Stack { thread, frames: &frames, samples: Some(tally.count), weight })
+        })
     }
 
     /// A sample's thread, and its stack innermost first, if the filters let it through.
@@ -180,17 +195,17 @@ impl<'a> Selection<'a> {
     }
 
     /// An exact name wins; failing that, a name matches every function that contains it.
-    fn match_functions(&mut self) {
+    fn match_functions(&mut self, other_names: &[&'a str]) {
         if self.profile.filter.functions.is_empty() {
             return;
         }
         let seen =
             self.seen_functions().into_iter().map(|id| (id, self.catalog.functions().get(id)));
-        let (seen, calls) = (Vec::from_iter(seen), &self.profile.enclaves.definitions.bridges);
+        let seen = Vec::from_iter(seen);
         let matched = self.functions.insert(HashSet::default());
         for wanted in &self.profile.filter.functions {
             let is_exact = seen.iter().any(|(_, known)| known.is_called(wanted))
-                || calls.values().any(|bridge| bridge.name == *wanted);
+                || other_names.contains(&wanted.as_str());
             let part = wanted.trim().to_lowercase();
             let mut near = Vec::new();
             let mut takes = |name: &'a str, is_called: bool| {
@@ -201,9 +216,7 @@ impl<'a> Selection<'a> {
             let functions =
                 seen.iter().filter(|(_, known)| takes(&known.label, known.is_called(wanted)));
             matched.extend(functions.map(|&(id, _)| id));
-            let calls =
-                calls.iter().filter(|(_, bridge)| takes(&bridge.name, bridge.name == *wanted));
-            self.calls.extend(calls.map(|(&call, _)| call));
+            self.other_names.extend(other_names.iter().filter(|&name| takes(name, name == wanted)));
             near.sort_unstable();
             near.dedup();
             let wanted = wanted.clone();
@@ -220,35 +233,9 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// An option that can have no effect is an error, or a script would take silence for a check.
-fn check_options(profile: &Profile) -> Result<(), Inapplicable> {
-    let Filter { guest, enclaves, .. } = &profile.filter;
-    let first = |options: &[(bool, &'static str)]| {
-        options.iter().find(|(is_given, _)| *is_given).map(|&(_, name)| name)
-    };
-    let of_guests = first(&[
-        (!guest.deadlines.is_empty(), "--deadline"),
-        (guest.instruction_ps.is_some(), "--mips"),
-        (guest.tick.is_some(), "--tick"),
-        (guest.max_nesting.is_some(), "--max-nesting"),
-        (guest.one_track, "--tracks one"),
-    ]);
-    let of_enclaves = first(&[
-        (!enclaves.interfaces.is_empty(), "--edl"),
-        (enclaves.min_ecalls.or(enclaves.min_ocalls).is_some(), "a least number of calls"),
-        (enclaves.epc_bytes.is_some(), "--epc"),
-        (enclaves.crossing_ns.is_some(), "--crossing-cost"),
-    ]);
-    let errors = [
-        of_guests.filter(|_| !profile.is_guest()).map(Inapplicable::NoGuest),
-        of_enclaves.filter(|_| !profile.enclaves.is_recorded()).map(Inapplicable::NoEnclaves),
-    ];
-    errors.into_iter().flatten().next().map_or(Ok(()), Err)
-}
-
 /// Those that `--event` names; else those that the view needs; else those that measure time;
 /// else the one with most samples.
-fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, Inapplicable> {
+fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, NoSuchEvent> {
     let all = || profile.catalog.sources.values();
     let those = |wanted: &dyn Fn(&Source) -> bool| {
         Some(all().filter(|&source| wanted(source)).collect::<Vec<_>>())
@@ -261,15 +248,16 @@ fn choose_sources(profile: &Profile) -> Result<Vec<&Source>, Inapplicable> {
         let available = || all().map(|source| source.name.as_str()).collect::<Vec<_>>().join(", ");
         let available =
             || Some(available()).filter(|names| !names.is_empty()).unwrap_or("none".into());
-        return found
-            .ok_or_else(|| Inapplicable::Event { wanted: wanted.clone(), available: available() });
+        return found.ok_or_else(|| NoSuchEvent { wanted: wanted.clone(), available: available() });
     }
     let busiest =
         || all().max_by_key(|source| profile.sample_counts.get(&source.id)).into_iter().collect();
-    Ok(those(&|source| profile.is_for_accesses && profile.memory.sources.contains(&source.id))
-        .or_else(|| those(&|source| source.counted() == Counted::Cycles))
-        .or_else(|| those(&|source| source.counted() == Counted::Nanoseconds))
-        .unwrap_or_else(busiest))
+    Ok(those(&|source| {
+        profile.detail.is_for_accesses && profile.memory.sources.contains(&source.id)
+    })
+    .or_else(|| those(&|source| source.counted() == Counted::Cycles))
+    .or_else(|| those(&|source| source.counted() == Counted::Nanoseconds))
+    .unwrap_or_else(busiest))
 }
 
 /// How the sources take samples, in a few words.

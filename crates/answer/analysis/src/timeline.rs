@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 
-use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Event, Sample, Wait};
 use coreglass_model::timeline::{TimelineSink, Track};
 use coreglass_model::units::{MILLISECOND, SECOND};
@@ -15,16 +14,15 @@ use foldhash::HashMap;
 
 use crate::Selection;
 use crate::catalog::Catalog;
-use crate::enclave::Lanes;
 use crate::frames::{Frame, Named};
-use crate::profile::{SampleKey, WaitKey};
+use crate::samples::{SampleKey, WaitKey};
 use crate::waits::{OpenWaits, span_within};
 
 /// Perfetto silently drops slices that are nested deeper than 511.
-pub(crate) const MAX_DEPTH: usize = 500;
+pub const MAX_DEPTH: usize = 500;
 
 /// A thread's track, under its process's latest name.
-pub(crate) fn track(catalog: &Catalog, id: u32) -> Track<'_> {
+pub fn track(catalog: &Catalog, id: u32) -> Track<'_> {
     let (pid, tid) = catalog.threads.get(&id).map_or((0, 0), |thread| (thread.pid, thread.tid));
     let leader = catalog.leaders.get(&pid).copied().unwrap_or(id);
     Track {
@@ -38,8 +36,8 @@ pub(crate) fn track(catalog: &Catalog, id: u32) -> Track<'_> {
 }
 
 /// Replays a recording's events, a second time, into a sink.
-pub struct Timeline<'a, S> {
-    selection: &'a Selection<'a>,
+pub struct Timeline<'s, 'a, S> {
+    selection: &'s Selection<'a>,
     sink: S,
     interval_ns: u64,
     /// The time that a unit of weight stands for.
@@ -49,7 +47,6 @@ pub struct Timeline<'a, S> {
     tracks: BTreeMap<u32, OpenSlices<'a>>,
     open_waits: OpenWaits,
     frames: Vec<Frame<'a>>,
-    lanes: Option<Lanes<'a>>,
 }
 
 #[derive(Default)]
@@ -63,9 +60,9 @@ struct OpenSlices<'a> {
     running: usize,
 }
 
-impl<'a, S: TimelineSink> Timeline<'a, S> {
+impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
     /// `selection` must come from the same events.
-    pub fn new(selection: &'a Selection<'a>, sink: S) -> Self {
+    pub fn new(selection: &'s Selection<'a>, sink: S) -> Self {
         let rate_hz = selection.sources.first().map_or(0, |source| source.rate_hz);
         let interval_ns = SECOND.checked_div(rate_hz).unwrap_or(MILLISECOND).max(1);
         Self {
@@ -84,14 +81,13 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
             tracks: BTreeMap::new(),
             open_waits: OpenWaits::default(),
             frames: Vec::new(),
-            lanes: None,
         }
     }
 
-    /// Adds enclave calls that take at least `floor_ns`, or the `most` longest of them.
-    pub fn with_enclave_calls(self, floor_ns: u64, most: u64) -> Self {
-        let crossed = self.selection.crossed().ok();
-        Self { lanes: crossed.map(|crossed| Lanes::new(crossed, floor_ns, most)), ..self }
+    /// A thread's track, and the sink, which knows that track by now: for one who adds tracks under it.
+    pub fn track_for(&mut self, thread: u32) -> io::Result<(u32, &mut S)> {
+        let track = self.track_of(thread);
+        self.introduce(track).map(|()| (track, &mut self.sink))
     }
 
     /// Takes the next event.
@@ -100,13 +96,6 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
             Event::Sample(sample) => self.sample(sample),
             Event::Wait(wait) => {
                 self.open_waits.push(*wait).map_or(Ok(()), |closed| self.wait(&closed))
-            }
-            Event::Crossings(crossings) if self.selection.has_thread(crossings.thread) => {
-                let parent = self.track_of(crossings.thread);
-                self.introduce(parent)?;
-                self.lanes
-                    .iter_mut()
-                    .try_for_each(|lanes| lanes.add(crossings, parent, &mut self.sink))
             }
             _ => Ok(()),
         }
@@ -120,16 +109,15 @@ impl<'a, S: TimelineSink> Timeline<'a, S> {
         Ok(())
     }
 
-    /// Closes every slice, and gives the sink back, with caveats on enclave calls.
-    pub fn finish(mut self) -> io::Result<(S, Vec<Caveat>)> {
+    /// Closes every slice, and gives the sink back.
+    pub fn finish(mut self) -> io::Result<S> {
         for wait in self.open_waits.close_all(self.selection.profile.end_ns) {
             self.wait(&wait)?;
         }
         for (&thread, open) in &mut self.tracks {
             open.close_to(0, open.until_ns, thread, &mut self.sink)?;
         }
-        let notes = self.lanes.map(|lanes| lanes.finish(&mut self.sink)).transpose()?;
-        Ok((self.sink, notes.unwrap_or_default()))
+        Ok(self.sink)
     }
 
     fn sample(&mut self, sample: &Sample) -> io::Result<()> {

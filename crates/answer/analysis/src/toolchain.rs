@@ -34,7 +34,7 @@ impl Catalog {
         }
     }
 
-    pub fn toolchain(&self, at: Address) -> Toolchain {
+    pub(crate) fn toolchain(&self, at: Address) -> Toolchain {
         let Some(module) = self.modules.get(&at.module) else { return Toolchain::Unknown };
         if module.kind() == ModuleKind::Jit {
             return self.runtime();

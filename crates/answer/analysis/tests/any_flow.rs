@@ -4,10 +4,13 @@
 use std::io;
 
 use coreglass_analysis::{
-    Clock, Filter, FunctionKey, Profile, Selection, SliceLimits, Study, Traced, View,
+    Clock, Detail, Filter, FunctionKey, Profile, Selection, SliceLimits, Sum, Traced,
 };
-use coreglass_model::event::{Arch, Function, Module, Thread, Tracing};
-use coreglass_model::flow::{Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted};
+use coreglass_model::event::{Arch, Engine, Function, Module, Thread, Tracing};
+use coreglass_model::flow::{
+    Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+};
+use coreglass_model::stacks::Stack;
 use coreglass_model::table::Cell;
 use coreglass_model::timeline::{TimelineSink, Track};
 use proptest::collection::vec;
@@ -23,12 +26,12 @@ type Step = Result<(u64, u64, Exit), Gap>;
 struct Made(Vec<(u32, Vec<Step>)>);
 
 impl Flow for Made {
-    fn tally(&mut self, _: Wanted) -> io::Result<Tallies> {
+    fn tally(&mut self, _: Wanted, _: Weigh) -> io::Result<Tallies> {
         Err(io::Error::other("these tests ask only what needs a replay"))
     }
 
     fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
-        let (mut id, mut time_ns) = (0, 0);
+        let (mut ids, mut time_ns) = (std::collections::HashMap::new(), 0);
         for (thread, steps) in self.0.iter().filter(|(thread, _)| wanted(*thread)) {
             let instructions = steps.iter().flatten().count() as u64;
             let moments = [
@@ -36,27 +39,40 @@ impl Flow for Made {
                 Moment { instructions, time_ns: time_ns + 10 * instructions },
             ];
             time_ns = moments[1].time_ns;
+            let time_ns = moments.map(|moment| moment.time_ns);
+            let moments = if visitor.wants_time(time_ns) { &moments[..] } else { &[] };
             visitor.stretch(Stretch {
                 thread: *thread,
                 sequence: 0,
-                moments: &moments,
+                time_ns,
+                moments,
                 rounds: &[],
             });
-            for &step in steps {
-                let Ok((function, index, exit)) = step.inspect_err(|&gap| visitor.gap(gap)) else {
+            // Paths of a few blocks, cut by their content so that they repeat.
+            for part in steps
+                .chunk_by(|one, next| one.is_ok() && next.is_ok_and(|(_, index, _)| index != 1))
+            {
+                if let [Err(gap)] = part {
+                    visitor.gap(*gap);
                     continue;
+                }
+                let mut id = |&step @ (function, index, exit): &(u64, u64, Exit)| {
+                    let (address, next) = (0x100 * function + 4 * index, ids.len() as u32);
+                    *ids.entry(step).or_insert_with(|| {
+                        visitor.define(&Block {
+                            module: 1,
+                            address,
+                            arch: Arch::Aarch64,
+                            code: NOP.into(),
+                            instructions: 1,
+                            exit,
+                        });
+                        next
+                    })
                 };
-                let address = 0x100 * function + 4 * index;
-                visitor.define(&Block {
-                    module: 1,
-                    address,
-                    arch: Arch::Aarch64,
-                    code: NOP.into(),
-                    instructions: 1,
-                    exit,
-                });
-                visitor.run(id);
-                id += 1;
+                let blocks = Vec::from_iter(part.iter().flatten().map(&mut id));
+                let path = visitor.define_path(&blocks);
+                visitor.run_path(path);
             }
         }
         Ok(())
@@ -74,7 +90,7 @@ impl Flow for Made {
 }
 
 fn profile(filter: Filter) -> Profile {
-    let mut profile = Profile::new(filter);
+    let mut profile = Profile::new(filter, Detail::default());
     profile.add(Tracing::default().into());
     profile.add(Module { id: 1, ..Module::default() }.into());
     (1..=2).for_each(|id| profile.add(Thread { id, pid: 1, tid: id, name: "t".into() }.into()));
@@ -145,7 +161,7 @@ fn calls(words: &str) -> String {
         Ok((u64::from(function - b'a'), u64::from(index - b'0'), exit))
     };
     let profile = profile(Filter::default());
-    let selection = Selection::new(&profile).unwrap();
+    let selection = Selection::new(&profile, &[]).unwrap();
     let traced = Traced::new(
         &selection,
         Tracing::default(),
@@ -192,27 +208,78 @@ fn steps() -> impl Strategy<Value = Vec<(u32, Vec<Step>)>> {
     vec((1..3u32, vec(step, 0..40)), 0..5)
 }
 
+/// Mostly what a real program does, over and over: calls that return to where they were made.
+fn orderly_steps() -> impl Strategy<Value = Vec<(u32, Vec<Step>)>> {
+    let walk = |(choices, rounds): (Vec<(u8, u64)>, usize)| {
+        let (mut steps, mut callers, mut at) = (Vec::new(), Vec::new(), (0, 0));
+        for &(choice, other) in choices.iter().cycle().take(choices.len() * rounds) {
+            let (here, on) = (at, (at.0, at.1 + 1));
+            let exit;
+            (exit, at) = match choice {
+                0..8 => (Exit::Call, (other, u64::from(choice == 0))),
+                8..17 => (Exit::Return, callers.pop().unwrap_or((other, 2))),
+                17..19 => (Exit::Direct, (other, u64::from(choice % 2))),
+                19 => (Exit::Computed, (other, 0)),
+                20 => (Exit::Computed, (other, 2)),
+                21 => (Exit::Kernel, (other, 0)),
+                22 => (Exit::Kernel, on),
+                _ => (Exit::Direct, (at.0, other % 3)),
+            };
+            callers.extend((exit == Exit::Call).then_some(on));
+            steps.push(Ok((here.0, here.1, exit)));
+            at.1 %= 60;
+        }
+        steps
+    };
+    vec((1..3u32, (vec((0..28u8, 0..7u64), 1..30), 1..8usize).prop_map(walk)), 1..4)
+}
+
+/// Each with its instructions and its calls.
+fn stacks_of(traced: &mut Traced<Made>) -> Vec<(Vec<String>, u64, u64)> {
+    let mut stacks = Vec::new();
+    let mut add = |stack: Stack, calls| {
+        stacks.push((stack.names().skip(1).map(String::from).collect(), stack.weight, calls));
+        Ok(())
+    };
+    traced.stacks("a test", &mut |stack, calls| add(stack, calls)).unwrap();
+    stacks
+}
+
 proptest! {
     #![proptest_config(coreglass_testkit::seeded(3000))]
+
+    /// An emulator's flow goes through the call-stack machine span by span.
+    #[test]
+    fn digests_give_what_a_plain_replay_gives(steps in prop_oneof![1 => steps(), 3 => orderly_steps()], filtered: bool, tail_calls: bool, window in prop::option::weighted(0.3, (0..2000u64, 1..3000u64))) {
+        let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
+        let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, tail_calls, ..Filter::default() });
+        let selection = Selection::new(&profile, &[]).unwrap();
+        let [digested, plain] = [Engine::Software, Engine::Emulator].map(|engine| {
+            let mut traced = Traced::new(&selection, Tracing { engine: engine.into(), ..Tracing::default() }, Made(steps.clone()));
+            traced.foresee(&[Sum::Totals(FunctionKey::Function), Sum::Stacks, Sum::Calls]).unwrap();
+            let rows = [FunctionKey::Function, FunctionKey::Thread].map(|key| traced.functions(key).unwrap().rows);
+            (rows, stacks_of(&mut traced), traced.calls().unwrap().rows, traced.heading(true).totals, Vec::from_iter(traced.caveats().iter().map(|caveat| caveat.kind())))
+        });
+        prop_assert_eq!(digested, plain);
+    }
 
     #[test]
     fn any_flow_adds_up_and_nests(steps in steps(), filtered: bool, window in prop::option::of((0..500u64, 1..500u64)), most in 10..60u64, wall: bool) {
         let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, ..Filter::default() });
-        let selection = Selection::new(&profile).unwrap();
+        let selection = Selection::new(&profile, &[]).unwrap();
         let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone()));
-        let mut stacks = Vec::new();
-        Study::new(&selection, Made(steps.clone())).folded(|stack| { stacks.push((stack.frames[1..].iter().map(|&name| name.to_owned()).collect::<Vec<_>>(), stack.count)); Ok(()) }).unwrap();
-        let table = traced().report(View::Functions(FunctionKey::Function)).unwrap().tables.remove(0);
+        let stacks = stacks_of(&mut traced());
+        let table = traced().functions(FunctionKey::Function).unwrap();
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();
         for row in &table.rows {
             let Cell::Text(name) = &row[0] else { unreachable!() };
-            let sum = |wanted: &dyn Fn(&[String]) -> bool| Cell::Count(stacks.iter().filter(|(stack, _)| wanted(stack)).map(|(_, count)| count).sum());
+            let sum = |wanted: &dyn Fn(&[String]) -> bool| Cell::Count(stacks.iter().filter(|(stack, ..)| wanted(stack)).map(|(_, count, _)| count).sum());
             prop_assert_eq!(&row[column("instructions")], &sum(&|stack| stack.last() == Some(name)));
             prop_assert_eq!(&row[column("total_instructions")], &sum(&|stack| stack.contains(name)));
         }
-        for view in [View::Calls, View::LastCalls, View::Callers] {
-            prop_assert!(traced().report(view).unwrap().tables.iter().all(|table| table.rows.iter().all(|row| row.len() == table.columns.len())));
+        for table in [traced().calls().unwrap(), traced().callers().unwrap()].into_iter().chain(traced().last_calls().unwrap()) {
+            prop_assert!(table.rows.iter().all(|row| row.len() == table.columns.len()));
         }
         let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most };
         let (nesting, _) = traced().timeline(limits, Nesting::default()).unwrap();

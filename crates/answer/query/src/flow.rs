@@ -2,10 +2,12 @@
 
 use std::io;
 
-use coreglass_analysis::{GuestFlow, Profile};
-use coreglass_model::flow::{Flow, RoundsByPlace, Tallies, Visitor, Wanted};
+use coreglass_firmware::GuestFlow;
+use coreglass_model::flow::{Digester, Flow, RoundsByPlace, Tallies, Visitor, Wanted, Weigh};
 use coreglass_model::recording::Events;
-use coreglass_pt::{Image, Trace};
+use coreglass_pt::Trace;
+
+use crate::loaded::Loaded;
 
 pub enum AnyFlow<'a> {
     Packets(Trace<'a>),
@@ -13,20 +15,23 @@ pub enum AnyFlow<'a> {
 }
 
 impl<'a> AnyFlow<'a> {
-    pub fn new(profile: &'a Profile, image: &'a Image, events: &'a mut dyn Events) -> Self {
+    pub fn new(
+        Loaded { profile, image, schedule, .. }: &'a Loaded,
+        events: &'a mut dyn Events,
+    ) -> Self {
         let timed = profile.tracing().is_some_and(|tracing| tracing.timed);
-        match GuestFlow::new(profile, events) {
-            Ok(flow) => Self::Guest(flow),
-            Err(events) => Self::Packets(Trace::new(events, image, timed)),
+        match schedule {
+            Some(schedule) => Self::Guest(GuestFlow::new(&profile.catalog, schedule, events)),
+            None => Self::Packets(Trace::new(events, image, timed)),
         }
     }
 }
 
 impl Flow for AnyFlow<'_> {
-    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies> {
+    fn tally(&mut self, wanted: Wanted, weigh: Weigh) -> io::Result<Tallies> {
         match self {
-            Self::Packets(flow) => flow.tally(wanted),
-            Self::Guest(flow) => flow.tally(wanted),
+            Self::Packets(flow) => flow.tally(wanted, weigh),
+            Self::Guest(flow) => flow.tally(wanted, weigh),
         }
     }
 
@@ -53,6 +58,19 @@ impl Flow for AnyFlow<'_> {
         match self {
             Self::Packets(flow) => flow.replay_in_parallel(wanted, make, finish),
             Self::Guest(flow) => flow.replay_in_parallel(wanted, make, finish),
+        }
+    }
+
+    fn replay_in_parts<D: Digester, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> D + Sync,
+        join: impl FnMut(usize, D::Digest),
+        finish: impl Fn(D) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        match self {
+            Self::Packets(flow) => flow.replay_in_parts(wanted, make, join, finish),
+            Self::Guest(flow) => flow.replay_in_parts(wanted, make, join, finish),
         }
     }
 }

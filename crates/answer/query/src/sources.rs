@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use coreglass_analysis::Sources;
+use coreglass_analysis::page::annotated::Sources;
 use coreglass_linux::files::open_input;
 use coreglass_model::event::Session;
 use coreglass_model::text::{base_name, decode_source};

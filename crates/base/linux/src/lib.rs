@@ -11,6 +11,7 @@ pub mod launch;
 pub mod memory;
 pub mod offshoot;
 pub mod perf;
+pub mod pidfd;
 pub mod probe;
 pub mod procfs;
 pub mod ptrace;

@@ -119,6 +119,8 @@ pub struct Stretch<'a> {
     pub thread: u32,
     /// Its place among the thread's stretches, where they are numbered.
     pub sequence: u64,
+    /// When it starts and ends.
+    pub time_ns: [u64; 2],
     /// From its start to its end, counting its own instructions; empty unless the visitor wants time.
     pub moments: &'a [Moment],
     /// The rounds of each `rep` instruction that runs in it, in order, if the visitor wants those.
@@ -127,8 +129,8 @@ pub struct Stretch<'a> {
 
 /// Follows flow block by block. Each thread's stretches come in order, mixed with others'.
 pub trait Visitor {
-    /// Whether stretches need their moments, which doubles the cost of decoding.
-    fn wants_time(&self) -> bool;
+    /// Whether a stretch that starts and ends so needs its moments, which doubles the cost of decoding.
+    fn wants_time(&self, time_ns: [u64; 2]) -> bool;
     /// Whether stretches need their rounds.
     fn wants_rounds(&self) -> bool {
         false
@@ -153,7 +155,7 @@ pub trait Visitor {
     fn change_stack(&mut self, _stack: u32) {}
 }
 
-/// How often a thread ran a block.
+/// How often a block ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Runs {
     /// In all.
@@ -162,28 +164,51 @@ pub struct Runs {
     pub taken: u64,
 }
 
+impl std::ops::AddAssign for Runs {
+    fn add_assign(&mut self, other: Self) {
+        self.times = self.times.saturating_add(other.times);
+        self.taken = self.taken.saturating_add(other.taken);
+    }
+}
+
 /// Flow, added up.
 #[derive(Debug, Default)]
 pub struct Tallies {
-    /// Every block that ran. One may be listed more than once.
-    pub blocks: Vec<Block>,
-    /// By thread, and index in `blocks`.
-    pub runs: HashMap<(u32, u32), Runs>,
+    /// Every block that ran, in any thread.
+    pub runs: HashMap<Block, Runs>,
+    /// By thread, the sum of the weights of the blocks that it ran.
+    pub threads: HashMap<u32, u64>,
     /// How many gaps there were of each kind.
     pub gaps: HashMap<Gap, u64>,
 }
 
 impl Tallies {
+    /// Adds to a thread's sum.
+    pub fn add_weight(&mut self, thread: u32, weight: u64) {
+        let sum = self.threads.entry(thread).or_default();
+        *sum = sum.saturating_add(weight);
+    }
+
     /// Adds those of another part of the flow.
     pub fn merge(&mut self, other: Self) {
-        let first = self.blocks.len() as u32;
-        self.blocks.extend(other.blocks);
-        let renumbered = |((thread, block), runs)| ((thread, first + block), runs);
-        self.runs.extend(other.runs.into_iter().map(renumbered));
-        for (gap, count) in other.gaps {
-            *self.gaps.entry(gap).or_default() += count;
-        }
+        other
+            .runs
+            .into_iter()
+            .for_each(|(block, runs)| *self.runs.entry(block).or_default() += runs);
+        other.threads.into_iter().for_each(|(thread, weight)| self.add_weight(thread, weight));
+        other.gaps.into_iter().for_each(|(gap, count)| *self.gaps.entry(gap).or_default() += count);
     }
+}
+
+/// Says what one run of a block adds to its thread's sum.
+pub type Weigh<'a> = &'a (dyn Fn(&Block) -> u32 + Sync);
+
+/// A visitor that is shown only some parts of the flow, and makes a digest of each.
+pub trait Digester: Visitor {
+    /// What it makes of one part.
+    type Digest: Send;
+    /// The part is over.
+    fn digest(&mut self) -> Self::Digest;
 }
 
 /// The rounds of `rep` instructions, by module and address.
@@ -195,7 +220,7 @@ pub type Wanted<'a> = &'a dyn Fn(u32) -> bool;
 /// A recording's flow, which can be gone through any number of times.
 pub trait Flow {
     /// Counts the blocks, which is far quicker than visiting them.
-    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies>;
+    fn tally(&mut self, wanted: Wanted, weigh: Weigh) -> io::Result<Tallies>;
     /// The rounds of `rep` instructions, where the trace counts those.
     fn rounds(&mut self, _wanted: Wanted) -> io::Result<RoundsByPlace> {
         Ok(HashMap::default())
@@ -209,4 +234,18 @@ pub trait Flow {
         make: impl Fn() -> V + Sync,
         finish: impl Fn(V) -> R + Sync,
     ) -> io::Result<Vec<R>>;
+    /// Cuts the flow into parts, and shares those out among digesters in the same way. `join` gets
+    /// the digests in order, each with the number of its digester. By default there is one part.
+    fn replay_in_parts<D: Digester, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> D + Sync,
+        mut join: impl FnMut(usize, D::Digest),
+        finish: impl Fn(D) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let mut digester = make();
+        self.replay(wanted, &mut digester)?;
+        join(0, digester.digest());
+        Ok(vec![finish(digester)])
+    }
 }

@@ -4,6 +4,8 @@
 pub const SECOND: u64 = 1_000_000_000;
 /// Nanoseconds in a millisecond.
 pub const MILLISECOND: u64 = 1_000_000;
+/// Likewise.
+pub const MICROSECOND: u64 = 1000;
 
 /// `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {

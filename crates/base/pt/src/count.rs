@@ -1,23 +1,27 @@
-//! Counts blocks without visiting them: an edge is only counted, until its stretch is over.
+//! Counts blocks without visiting them: an edge is only counted, until its thread changes.
 
 use coreglass_model::event::{Counts, Packets};
-use coreglass_model::flow::{Block, Exit, Gap, Runs, Tallies};
+use coreglass_model::flow::{Block, Exit, Gap, Runs, Tallies, Weigh};
 
 use crate::Image;
 use crate::decoder::Sink;
 use crate::edges::{Edge, EdgeSink, Edges, Paths};
 use crate::graph::Last;
-use crate::stretch::Unpacker;
+use crate::stretch::{MAX_SIZE, Unpacker};
 
-/// The counts of the thread at hand, and the gaps of all.
+/// So many stretches are too few to overflow a note.
+const MOST_UNSETTLED: u32 = u32::MAX / MAX_SIZE as u32;
+
+/// Runs by block: those of the thread at hand, and those of all the others.
 #[derive(Default)]
 struct Ledger {
     thread: u32,
     runs: Vec<Runs>,
     touched: Vec<u32>,
+    /// With each block's weight.
+    earlier: Vec<(Runs, u32)>,
     tallies: Tallies,
-    /// The slots of the edges that have been followed. Each one's note is how often, which a
-    /// stretch is too short to overflow.
+    /// The slots of the edges that have been followed. Each one's note is how often.
     crossed: Vec<usize>,
 }
 
@@ -30,18 +34,20 @@ impl Ledger {
         if runs.times == 0 {
             self.touched.push(block);
         }
-        runs.times = runs.times.saturating_add(times);
-        runs.taken = runs.taken.saturating_add(if taken { times } else { 0 });
+        *runs += Runs { times, taken: if taken { times } else { 0 } };
     }
 
-    fn turn_to(&mut self, thread: u32) {
+    fn turn_to(&mut self, thread: u32, blocks: &[Block], weigh: Weigh) {
+        let new = blocks[self.earlier.len()..].iter();
+        self.earlier.extend(new.map(|block| (Runs::default(), weigh(block))));
+        let mut sum = 0u64;
         for block in self.touched.drain(..) {
-            let Runs { times, taken } = std::mem::take(&mut self.runs[block as usize]);
-            let total = self.tallies.runs.entry((self.thread, block)).or_default();
-            total.times = total.times.saturating_add(times);
-            total.taken = total.taken.saturating_add(taken);
+            let runs = std::mem::take(&mut self.runs[block as usize]);
+            let (earlier, weight) = &mut self.earlier[block as usize];
+            *earlier += runs;
+            sum = sum.saturating_add(runs.times.saturating_mul((*weight).into()));
         }
-        self.thread = thread;
+        self.tallies.add_weight(std::mem::replace(&mut self.thread, thread), sum);
     }
 }
 
@@ -77,16 +83,26 @@ pub struct Counter<'a> {
     edges: Edges<'a>,
     ledger: Ledger,
     unpacker: Unpacker,
+    weigh: Weigh<'a>,
+    stretches: u32,
 }
 
 impl<'a> Counter<'a> {
-    pub fn new(image: &'a Image) -> Self {
-        Self { edges: Edges::new(image), ledger: Ledger::default(), unpacker: Unpacker::default() }
+    pub fn new(image: &'a Image, weigh: Weigh<'a>) -> Self {
+        Self {
+            edges: Edges::new(image),
+            ledger: Ledger::default(),
+            unpacker: Unpacker::default(),
+            weigh,
+            stretches: 0,
+        }
     }
 
     fn turn_to(&mut self, thread: u32) {
-        if thread != self.ledger.thread {
-            self.ledger.turn_to(thread);
+        self.stretches = (self.stretches + 1) % MOST_UNSETTLED;
+        if thread != self.ledger.thread || self.stretches == 0 {
+            self.edges.settle(&mut self.ledger);
+            self.ledger.turn_to(thread, &self.edges.graph.blocks, self.weigh);
         }
     }
 
@@ -101,7 +117,7 @@ impl<'a> Counter<'a> {
 
     pub fn add_counts(&mut self, counts: &Counts) {
         self.turn_to(counts.thread);
-        self.edges.trim();
+        self.edges.turn_to((counts.space, 0), counts.time_ns, &mut self.ledger);
         self.edges.graph.space = counts.space;
         let places = counts.start_steps.iter().zip(&counts.sizes).zip(&counts.epochs);
         let mut start = 0u64;
@@ -132,7 +148,10 @@ impl<'a> Counter<'a> {
     }
 
     pub fn finish(mut self) -> Tallies {
-        self.ledger.turn_to(0);
-        Tallies { blocks: self.edges.graph.blocks, ..self.ledger.tallies }
+        self.edges.settle(&mut self.ledger);
+        self.ledger.turn_to(0, &self.edges.graph.blocks, self.weigh);
+        let runs = self.ledger.earlier.into_iter().map(|(runs, _)| runs);
+        let ran = self.edges.graph.blocks.into_iter().zip(runs).filter(|(_, runs)| runs.times > 0);
+        Tallies { runs: ran.collect(), ..self.ledger.tallies }
     }
 }

@@ -2,18 +2,26 @@
 //!
 //! A node and the packets that follow always lead through the same blocks to the same node. After
 //! the first time, such an *edge* costs one look-up, and no branch that depends on the trace.
+//! Edges that often follow one another are joined into [phrases](crate::phrases).
 
 use coreglass_model::event::Packets;
 use coreglass_model::flow::{Block, Gap};
+use foldhash::HashMap;
 
 use crate::Image;
 use crate::decoder::{Decoder, Sink};
 use crate::graph::{Graph, Lifetime};
 use crate::packet::{Packet, WHOLE_TIP};
+use crate::phrases::{Found, Phrases, WINDOWS};
 
+const TIP_LENGTH: usize = 7;
+/// In blocks. A window of conditional branches alone has thousands.
+const LONGEST_PHRASE: usize = 1024;
 const FIRST_SLOTS: usize = 1 << 12;
 /// The table is emptied rather than grown past this.
 const MOST_SLOTS: usize = 1 << 21;
+/// The graph starts again once address spaces that have ended have this many nodes, and most of them.
+const MOST_STALE_NODES: usize = 1 << 14;
 
 #[derive(Clone, Copy, Default)]
 #[repr(align(32))]
@@ -29,10 +37,33 @@ pub struct Edge {
     path: u32,
 }
 
+/// How far a stretch has been followed.
+#[derive(Clone, Copy)]
+struct Cursor {
+    node: u32,
+    offset: usize,
+    /// Where the last TIP that was passed ends, or 0.
+    after_tip: usize,
+}
+
+impl Cursor {
+    /// Moves over an edge. All but the shortest end with a TIP.
+    #[inline(always)]
+    fn advance(&mut self, to: u32, length: usize) {
+        (self.node, self.offset) = (to, self.offset + length);
+        if length > 1 {
+            self.after_tip = self.offset;
+        }
+    }
+}
+
 struct Table {
+    /// A hash table of `size` slots, and after that the edges of phrases.
     slots: Vec<Edge>,
+    size: usize,
     used: usize,
     paths: Paths,
+    phrases: Phrases,
 }
 
 /// For each edge: its number of blocks, its number of instructions, and then each block's id
@@ -46,10 +77,14 @@ impl Paths {
         self.0[edge.path as usize + 1]
     }
 
+    fn steps(&self, edge: &Edge) -> &[u32] {
+        let path = &self.0[edge.path as usize..];
+        &path[2..2 + path[0] as usize]
+    }
+
     /// Each block, and whether it takes its branch.
     pub fn blocks(&self, edge: &Edge) -> impl Iterator<Item = (u32, bool)> {
-        let path = &self.0[edge.path as usize..];
-        path[2..2 + path[0] as usize].iter().map(|step| (step >> 1, step & 1 == 1))
+        self.steps(edge).iter().map(|step| (step >> 1, step & 1 == 1))
     }
 }
 
@@ -57,7 +92,7 @@ impl Paths {
 pub trait EdgeSink: Sink {
     /// The edge in this slot was followed.
     fn cross(&mut self, slot: usize, edge: &mut Edge, paths: &Paths, blocks: &[Block]);
-    /// The edges are about to change slots, or the stretch is over.
+    /// The edges are about to change slots.
     fn settle(&mut self, _slots: &mut [Edge], _paths: &Paths) {}
 }
 
@@ -93,8 +128,16 @@ fn edge_packets(bytes: &[u8]) -> Option<(u64, usize)> {
 }
 
 impl Table {
-    fn new(slots: usize) -> Self {
-        Self { slots: vec![Edge::default(); slots], used: 0, paths: Paths::default() }
+    fn new() -> Self {
+        let (slots, (paths, phrases)) = (vec![Edge::default(); FIRST_SLOTS], Default::default());
+        Self { slots, size: FIRST_SLOTS, used: 0, paths, phrases }
+    }
+
+    /// Forgets every edge.
+    fn clear(&mut self, sink: &mut impl EdgeSink) {
+        sink.settle(&mut self.slots, &self.paths);
+        self.phrases.clear();
+        *self = Self { phrases: std::mem::take(&mut self.phrases), ..Self::new() };
     }
 
     /// The node comes in last and by a mere addition, because each look-up waits for it.
@@ -104,63 +147,166 @@ impl Table {
         scattered as usize + from as usize * 5
     }
 
-    /// Follows known edges from `offset`, and gives the node and offset where they end.
-    #[inline(never)]
+    #[inline(always)]
+    fn find(slots: &[Edge], from: u32, packets: u64, epoch: u32) -> Option<usize> {
+        let mask = slots.len() - 1;
+        let mut slot = Self::first_slot(from, packets) & mask;
+        loop {
+            let edge = &slots[slot];
+            if edge.packets == packets && edge.from == from && edge.lifetime.contains(epoch) {
+                return Some(slot);
+            } else if edge.packets == 0 {
+                return None;
+            }
+            slot = (slot + 1) & mask;
+        }
+    }
+
+    /// Follows known edges and phrases, and gives where they end.
     fn follow(
         &mut self,
         bytes: &[u8],
-        (mut node, mut offset): (u32, usize),
+        mut at: Cursor,
         decoder: &mut Decoder,
         sink: &mut impl EdgeSink,
-    ) -> (u32, usize) {
-        let (slots, epoch, mut last_tip) = (&mut self.slots[..], decoder.graph.epoch, 0);
-        let mask = slots.len() - 1;
-        'packets: while let Some((packets, length)) = edge_packets(&bytes[offset..]) {
-            let mut slot = Self::first_slot(node, packets) & mask;
-            let edge = loop {
-                let edge = &mut slots[slot];
-                if edge.packets == packets && edge.from == node && edge.lifetime.contains(epoch) {
-                    break edge;
-                } else if edge.packets == 0 {
-                    break 'packets;
+    ) -> Cursor {
+        loop {
+            let mut before = None;
+            while let Some(number) =
+                self.next_phrase(&bytes[at.offset..], before, (at.node, decoder.graph.epoch))
+            {
+                let (slot, phrase) =
+                    (self.size + number as usize, self.phrases.all[number as usize]);
+                if phrase.after_tip > 0 {
+                    at.after_tip = at.offset + usize::from(phrase.after_tip);
                 }
-                slot = (slot + 1) & mask;
-            };
-            (node, offset) = (edge.to, offset + length);
-            sink.cross(slot, edge, &self.paths, &decoder.graph.blocks);
-            if length > 1 {
-                last_tip = offset - 7;
+                (at.node, at.offset) =
+                    (self.slots[slot].to, at.offset + usize::from(phrase.length));
+                sink.cross(slot, &mut self.slots[slot], &self.paths, &decoder.graph.blocks);
+                self.phrases.hit();
+                before = Some(number);
+            }
+            let most = self.phrases.miss();
+            if !self.follow_edges(bytes, most, &mut at, decoder.graph, sink) {
+                break;
             }
         }
-        // A stretch starts with a sync point, so no TIP is at offset 0.
-        if last_tip > 0
-            && let Some((Packet::Tip(address), _)) = Packet::read(&bytes[last_tip..])
+        if let Some(start) = at.after_tip.checked_sub(TIP_LENGTH)
+            && let Some((Packet::Tip(address), _)) = Packet::read(&bytes[start..])
         {
             address.expand(&mut decoder.last_address);
         }
-        (node, offset)
+        at
+    }
+
+    /// Gives whether it has followed `most` of them.
+    #[inline(never)]
+    fn follow_edges(
+        &mut self,
+        bytes: &[u8],
+        most: u32,
+        cursor: &mut Cursor,
+        graph: &Graph,
+        sink: &mut impl EdgeSink,
+    ) -> bool {
+        let (slots, epoch, mut at, mut left) =
+            (&mut self.slots[..self.size], graph.epoch, *cursor, most);
+        while left > 0
+            && let Some((packets, length)) = edge_packets(&bytes[at.offset..])
+            && let Some(slot) = Self::find(slots, at.node, packets, epoch)
+        {
+            at.advance(slots[slot].to, length);
+            sink.cross(slot, &mut slots[slot], &self.paths, &graph.blocks);
+            left -= 1;
+        }
+        *cursor = at;
+        left == 0
+    }
+
+    /// The phrase that `bytes` start with, at this node and epoch. `before` has just been followed.
+    #[inline]
+    fn next_phrase(
+        &mut self,
+        bytes: &[u8],
+        before: Option<u32>,
+        (node, epoch): (u32, u32),
+    ) -> Option<u32> {
+        let fits = |table: &Self, phrase: u32| {
+            let edge = &table.slots[table.size + phrase as usize];
+            edge.from == node && edge.lifetime.contains(epoch)
+        };
+        let predicted = before.and_then(|before| self.phrases.predict(before, bytes));
+        if let Some(phrase) = predicted.filter(|&phrase| fits(self, phrase)) {
+            return Some(phrase);
+        }
+        let lengths = if before.is_some() { &WINDOWS } else { &WINDOWS[WINDOWS.len() - 1..] };
+        for window in lengths.iter().filter_map(|&length| bytes.get(..length)) {
+            match self.phrases.find(node, window) {
+                Found::Phrase(phrase) if fits(self, phrase) => {
+                    let before = before.filter(|_| window.len() == WINDOWS[0]);
+                    before.into_iter().for_each(|before| self.phrases.link(before, phrase));
+                    return Some(phrase);
+                }
+                Found::Phrase(_) => self.phrases.forget(node, window),
+                Found::Frequent(hash) => self.add_phrase(hash, window, node, epoch),
+                Found::Nothing => {}
+            }
+        }
+        None
+    }
+
+    /// Joins the known edges in a window, unless they take less than half of it.
+    #[cold]
+    fn add_phrase(&mut self, hash: u64, window: &[u8], from: u32, epoch: u32) {
+        let (mut at, mut lifetime) =
+            (Cursor { node: from, offset: 0, after_tip: 0 }, Lifetime::ALWAYS);
+        let (mut path, mut instructions) = (Vec::new(), 0u64);
+        while path.len() < LONGEST_PHRASE
+            && let Some((packets, length)) = edge_packets(&window[at.offset..])
+            && let Some(slot) = Self::find(&self.slots[..self.size], at.node, packets, epoch)
+        {
+            let edge = &self.slots[slot];
+            path.extend(self.paths.steps(edge));
+            (lifetime, instructions) = (
+                lifetime.within(edge.lifetime),
+                instructions + u64::from(self.paths.instructions(edge)),
+            );
+            at.advance(edge.to, length);
+        }
+        if let Ok(instructions) = instructions.try_into()
+            && (at.offset >= window.len() / 2 || path.len() >= LONGEST_PHRASE)
+        {
+            self.phrases.add(hash, window, [at.offset, at.after_tip], path.len());
+            self.slots.push(Edge {
+                from,
+                to: at.node,
+                lifetime,
+                path: self.paths.0.len() as u32,
+                ..Edge::default()
+            });
+            self.paths.0.extend([path.len() as u32, instructions].into_iter().chain(path));
+        }
     }
 
     fn add(&mut self, mut edge: Edge, path: &[u32], sink: &mut impl EdgeSink) {
-        if self.used * 4 >= self.slots.len() {
+        if self.used * 4 >= self.size && self.size == MOST_SLOTS {
+            self.clear(sink);
+        } else if self.used * 4 >= self.size {
             sink.settle(&mut self.slots, &self.paths);
-            let old = std::mem::replace(self, Self::new((self.slots.len() * 2).min(MOST_SLOTS)));
-            if old.slots.len() < MOST_SLOTS {
-                self.paths = old.paths;
-                old.slots
-                    .into_iter()
-                    .filter(|edge| edge.packets != 0)
-                    .for_each(|edge| self.place(edge));
-            }
+            let old = std::mem::replace(&mut self.slots, vec![Edge::default(); self.size * 2]);
+            let (single, of_phrases) = old.split_at(self.size);
+            (self.size, self.used) = (self.size * 2, 0);
+            single.iter().filter(|edge| edge.packets != 0).for_each(|&edge| self.place(edge));
+            self.slots.extend(of_phrases);
         }
         edge.path = self.paths.0.len() as u32;
         self.paths.0.extend(path);
         self.place(edge);
     }
 
-    /// It replaces the same edge of another epoch, which this stretch cannot have followed.
+    /// It replaces the same edge of another epoch. The sink has settled since that was followed.
     fn place(&mut self, edge: Edge) {
-        let mask = self.slots.len() - 1;
+        let mask = self.size - 1;
         let mut slot = Self::first_slot(edge.from, edge.packets) & mask;
         let is_same = |old: &Edge| (old.packets, old.from) == (edge.packets, edge.from);
         while self.slots[slot].packets != 0 && !is_same(&self.slots[slot]) {
@@ -175,29 +321,61 @@ impl Table {
 pub struct Edges<'a> {
     pub graph: Graph<'a>,
     table: Table,
+    image: &'a Image,
+    /// How many nodes each address space has.
+    sizes: HashMap<u32, usize>,
+    /// How many of the graph's nodes are counted there.
+    sized: usize,
 }
 
 impl<'a> Edges<'a> {
     pub fn new(image: &'a Image) -> Self {
-        Self { graph: Graph::new(image), table: Table::new(FIRST_SLOTS) }
+        Self {
+            graph: Graph::new(image),
+            table: Table::new(),
+            image,
+            sizes: HashMap::default(),
+            sized: 0,
+        }
     }
 
-    /// Forgets everything but the blocks, if it has grown too large.
-    pub fn trim(&mut self) {
-        if self.graph.trim() {
-            self.table = Table::new(FIRST_SLOTS);
+    /// Has the sink take its notes out of the edges.
+    pub fn settle(&mut self, sink: &mut impl EdgeSink) {
+        sink.settle(&mut self.table.slots, &self.table.paths);
+    }
+
+    /// Prepares for code of this space and epoch, which runs at `time_ns`. If the graph has grown too
+    /// large, or is mostly of spaces that have ended, all but its blocks is forgotten.
+    pub fn turn_to(&mut self, (space, epoch): (u32, u32), time_ns: u64, sink: &mut impl EdgeSink) {
+        let count = self.graph.nodes.len();
+        *self.sizes.entry(self.graph.space).or_default() +=
+            count - std::mem::replace(&mut self.sized, count);
+        let has_ended =
+            |&(&other, _): &(&u32, _)| other != space && self.image.end_ns(other) <= time_ns;
+        let stale: usize = self.sizes.iter().filter(has_ended).map(|(_, size)| size).sum();
+        if self.graph.is_full() || stale > MOST_STALE_NODES.max(count / 2) {
+            self.table.clear(sink);
+            self.graph.clear();
+            (self.sizes, self.sized) = Default::default();
+        } else if (space, epoch) != (self.graph.space, self.graph.epoch) {
+            self.settle(sink);
         }
     }
 
     /// Decodes a stretch, whose packets are `bytes`.
     pub fn decode(&mut self, stretch: &Packets, bytes: &[u8], sink: &mut impl EdgeSink) {
-        self.trim();
+        self.turn_to((stretch.space, stretch.epoch), stretch.start_ns, sink);
         let (mut decoder, mut offset, mut path) =
             (Decoder::new(&mut self.graph, stretch), 0, Vec::new());
         while offset < bytes.len() {
             if let Some(node) = decoder.plain_position() {
                 let from;
-                (from, offset) = self.table.follow(bytes, (node, offset), &mut decoder, sink);
+                Cursor { node: from, offset, .. } = self.table.follow(
+                    bytes,
+                    Cursor { node, offset, after_tip: 0 },
+                    &mut decoder,
+                    sink,
+                );
                 decoder.move_to(from);
                 if let Some((packets, length)) = edge_packets(&bytes[offset..]) {
                     path.splice(.., [0, 0]);
@@ -224,6 +402,5 @@ impl<'a> Edges<'a> {
             }
         }
         decoder.finish(stretch.end_address, sink);
-        sink.settle(&mut self.table.slots, &self.table.paths);
     }
 }

@@ -10,8 +10,7 @@ use crate::Code;
 /// A longer run of straight-line code is split.
 const WINDOW: usize = 256;
 const LONGEST_INSTRUCTION: usize = 15;
-/// Beyond this the graph starts again, so that memory does not grow with every process.
-const MAX_NODES: usize = 1 << 20;
+const MOST_NODES: usize = 1 << 20;
 const UNLINKED: u32 = u32::MAX;
 
 /// How a node ends, which says what the trace must tell next.
@@ -94,14 +93,15 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Forgets all nodes if there are too many, and says whether it did. Blocks keep their ids.
-    pub fn trim(&mut self) -> bool {
-        let too_many = self.nodes.len() > MAX_NODES;
-        if too_many {
-            self.nodes.clear();
-            self.by_address.clear();
-        }
-        too_many
+    /// Whether it has so many nodes that it should start again.
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() > MOST_NODES
+    }
+
+    /// Forgets all nodes. Blocks keep their ids.
+    pub fn clear(&mut self) {
+        self.nodes.clear();
+        self.by_address.clear();
     }
 
     pub fn node_at(&mut self, address: u64) -> u32 {

@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use coreglass_model::event::{Event, Mapped};
+use coreglass_model::event::{Counts, Event, Mapped, Packets};
 use foldhash::HashMap;
 
 /// Mappings are listed under the page in which they start, and are no longer than one.
@@ -14,6 +14,8 @@ pub struct Image {
     contents: HashMap<u32, Vec<u8>>,
     /// By space and page, in order of epoch.
     pages: HashMap<(u32, u64), Vec<Mapped>>,
+    /// When each space last ran.
+    ends_ns: HashMap<u32, u64>,
 }
 
 /// The code at an address.
@@ -47,9 +49,19 @@ impl Image {
                 let page = self.pages.entry((mapped.space, mapped.start / PAGE)).or_default();
                 page.insert(page.partition_point(|other| other.epoch <= mapped.epoch), mapped);
             }
+            Event::Packets(Packets { space, end_ns, .. })
+            | Event::Counts(Counts { space, time_ns: end_ns, .. }) => {
+                let latest_ns = self.ends_ns.entry(space).or_default();
+                *latest_ns = end_ns.max(*latest_ns);
+                return Some(event);
+            }
             other => return Some(other),
         }
         None
+    }
+
+    pub(crate) fn end_ns(&self, space: u32) -> u64 {
+        self.ends_ns.get(&space).copied().unwrap_or(0)
     }
 
     /// All mappings with their bytes, in no order.

@@ -39,7 +39,8 @@ impl<'a> Player<'a> {
         let unpacked = self.unpacker.unpack(&stretch.packed);
         let bytes = unpacked.unwrap_or_default();
         let mut clock = Clock::new(stretch, self.timed);
-        if visitor.wants_time() {
+        let time_ns = [stretch.start_ns, stretch.end_ns.max(stretch.start_ns)];
+        if visitor.wants_time(time_ns) {
             clock.note(stretch.start_ns);
             match stretch.moment_ns[..] {
                 [] => self.edges.decode(stretch, bytes, &mut clock),
@@ -56,6 +57,7 @@ impl<'a> Player<'a> {
         visitor.stretch(Stretch {
             thread: stretch.thread,
             sequence: stretch.sequence,
+            time_ns,
             moments: &clock.moments,
             rounds: &rounds,
         });

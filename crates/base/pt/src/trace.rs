@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::ScopedJoinHandle;
 
 use coreglass_model::event::{Event, Packets};
-use coreglass_model::flow::{Flow, Gap, RoundsByPlace, Tallies, Visitor, Wanted};
+use coreglass_model::flow::{Digester, Flow, Gap, RoundsByPlace, Tallies, Visitor, Wanted, Weigh};
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
@@ -20,6 +20,10 @@ use crate::stretch::Unpacker;
 const MAX_WORKERS: usize = 16;
 /// How many stretches may wait for each worker, in their packed form.
 const QUEUE: usize = 16;
+/// A part ends with so many stretches, or packed bytes. The longer it is, the more of it repeats.
+const LONGEST_PART: (usize, usize) = (8, 256 << 10);
+/// How many parts a worker may be given before the first of them is joined.
+const PARTS_AHEAD: usize = 2;
 
 /// The flow that a recording's packets or counts tell of.
 pub struct Trace<'a> {
@@ -53,6 +57,9 @@ impl<'a> Trace<'a> {
     }
 }
 
+/// Stretches, each with whether the one before it is missing.
+type Part = Vec<(Packets, bool)>;
+
 #[derive(Default)]
 struct Sequences(HashMap<u32, u64>);
 
@@ -68,13 +75,13 @@ fn join<R>(worker: ScopedJoinHandle<R>) -> R {
 }
 
 impl Flow for Trace<'_> {
-    fn tally(&mut self, wanted: Wanted) -> io::Result<Tallies> {
+    fn tally(&mut self, wanted: Wanted, weigh: Weigh) -> io::Result<Tallies> {
         let (jobs, queue) = mpsc::sync_channel(QUEUE * self.workers);
         // Shared by the workers alone, so that if all of them die, sending fails and does not block.
         let queue = std::sync::Arc::new(Mutex::new(queue));
         let image = self.image;
         let work = move || {
-            let mut counter = Counter::new(image);
+            let mut counter = Counter::new(image, weigh);
             let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
             while let Ok(event) = next() {
                 match event {
@@ -165,6 +172,63 @@ impl Flow for Trace<'_> {
                 let _ = queues[stretch.thread as usize % queues.len()].send((stretch, after_loss));
             });
             drop(queues);
+            let results = workers.into_iter().map(join).collect();
+            read.map(|()| results)
+        })
+    }
+
+    fn replay_in_parts<D: Digester, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> D + Sync,
+        mut join_digest: impl FnMut(usize, D::Digest),
+        finish: impl Fn(D) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let (image, timed, make, finish) = (self.image, self.timed, &make, &finish);
+        std::thread::scope(|scope| {
+            let start = || {
+                let ((parts, queue), (out, digests)) = (mpsc::channel::<Part>(), mpsc::channel());
+                let worker = scope.spawn(move || {
+                    let (mut player, mut digester) = (Player::new(image, timed), make());
+                    for mut part in queue {
+                        // Stable, so that each thread's stretches stay in order.
+                        part.sort_by_key(|(stretch, _)| stretch.thread);
+                        for (stretch, after_loss) in part {
+                            player.play(&stretch, after_loss, &mut digester);
+                        }
+                        let _ = out.send(digester.digest());
+                    }
+                    finish(digester)
+                });
+                ((parts, digests), worker)
+            };
+            let (ends, workers): (Vec<_>, Vec<_>) = (0..self.workers).map(|_| start()).unzip();
+            let (mut sent, mut joined) = (0, 0);
+            // The channels fail only if a worker has panicked, which joining it reports.
+            let mut send = |part: Part, ahead: usize| {
+                let _ = ends[sent % ends.len()].0.send(part);
+                sent += 1;
+                while sent - joined > ahead * ends.len() {
+                    let worker = joined % ends.len();
+                    ends[worker]
+                        .1
+                        .recv()
+                        .into_iter()
+                        .for_each(|digest| join_digest(worker, digest));
+                    joined += 1;
+                }
+            };
+            let (mut part, mut bytes) = (Part::new(), 0);
+            let read = self.stretches(wanted, |stretch, after_loss| {
+                bytes += stretch.packed.len();
+                part.push((stretch, after_loss));
+                if part.len() >= LONGEST_PART.0 || bytes >= LONGEST_PART.1 {
+                    send(std::mem::take(&mut part), PARTS_AHEAD);
+                    bytes = 0;
+                }
+            });
+            send(part, 0);
+            drop(ends);
             let results = workers.into_iter().map(join).collect();
             read.map(|()| results)
         })

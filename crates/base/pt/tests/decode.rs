@@ -90,7 +90,7 @@ struct Seen {
 }
 
 impl Visitor for Seen {
-    fn wants_time(&self) -> bool {
+    fn wants_time(&self, _: [u64; 2]) -> bool {
         true
     }
 
@@ -136,10 +136,11 @@ fn decode(image: &Image, stretches: impl IntoIterator<Item = Packets>) -> Seen {
         .collect();
     let (mut trace, mut seen) = (Trace::new(&mut events, image, false), Seen::default());
     trace.replay(&|_| true, &mut seen).unwrap();
-    let tallies = trace.tally(&|_| true).unwrap();
+    let tallies = trace.tally(&|_| true, &|_| 1).unwrap();
+    assert_eq!(tallies.threads.values().sum::<u64>(), seen.ran.len() as u64);
     let (mut counted, mut visited) = (BTreeMap::new(), BTreeMap::new());
-    for (&(_, block), runs) in &tallies.runs {
-        *counted.entry(tallies.blocks[block as usize].address).or_insert(0) += runs.times;
+    for (block, runs) in &tallies.runs {
+        *counted.entry(block.address).or_insert(0) += runs.times;
     }
     seen.ran.iter().for_each(|&address| *visited.entry(address).or_insert(0) += 1);
     assert_eq!((counted, tallies.gaps.values().sum::<u64>()), (visited, seen.gaps.len() as u64));
@@ -158,6 +159,20 @@ proptest! {
             let (packets, ran, end) = run(program, &choices, compresses);
             stretches.push(Packets { epoch, compresses_returns: compresses, ..stretch(&packets, end) });
             expected.extend(ran);
+        }
+        let seen = decode(&image, stretches);
+        prop_assert_eq!((seen.ran, seen.gaps), (expected, vec![]));
+    }
+
+    /// Each run comes often enough to be followed as phrases, and those must not outlive their epoch.
+    #[test]
+    fn what_repeats_is_decoded_as_it_was_the_first_time(programs in vec(program(), 1..3), choices in vec(any::<u64>(), 1..8), rounds in 5..40usize) {
+        let (mut image, mut stretches, mut expected) = (Image::default(), Vec::new(), Vec::new());
+        (0..).zip(&programs).for_each(|(epoch, program)| load(&mut image, epoch, &assemble(program)));
+        for (epoch, program) in (0..).zip(&programs).cycle().take(2 * programs.len()) {
+            let (packets, ran, end) = run(program, &choices.repeat(rounds), false);
+            stretches.extend(std::iter::repeat_n(Packets { epoch, ..stretch(&packets, end) }, 30));
+            expected.extend(ran.repeat(30));
         }
         let seen = decode(&image, stretches);
         prop_assert_eq!((seen.ran, seen.gaps), (expected, vec![]));

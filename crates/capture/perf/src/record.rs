@@ -42,6 +42,10 @@ pub enum Body {
     },
     /// It ended.
     Exit,
+    /// The recorder has read its process's command line, after an `exec` or on attaching.
+    Command(String),
+    /// The recorder has learnt how its process ended, as `wait` has that.
+    Status(i32),
     /// It left the CPU.
     SwitchOut {
         /// It could have run on.
@@ -168,7 +172,7 @@ impl Record {
                         + sample.snapshot.as_ref().map_or(0, |snapshot| snapshot.stack.len())
                 }
                 Body::Map(map) => size_of::<Map>() + map.file.path.as_os_str().len(),
-                Body::Name { name, .. } => name.len(),
+                Body::Name { name: text, .. } | Body::Command(text) => text.len(),
                 _ => 0,
             }
     }

@@ -8,6 +8,7 @@ pub mod access;
 pub mod chunks;
 pub mod modules;
 pub mod preload;
+mod processes;
 mod recording;
 mod run;
 mod supervisor;
@@ -19,6 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use access::Obstacle;
 use coreglass_linux::error_text;
+pub use processes::Processes;
 pub use recording::Recording;
 pub use run::{Plan, Run, Source, Stop};
 pub use supervisor::{Listener, Outcome, Supervisor};

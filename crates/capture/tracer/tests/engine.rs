@@ -221,6 +221,6 @@ fn threads_halt_anywhere_and_one_can_be_traced_alone() {
         spans.iter().all(|span| !span.contains(&quiet_until_ns))
             && spans.iter().any(|span| span.start > quiet_until_ns)
     );
-    let tallies = Trace::new(&mut events, &image, false).tally(&|_| true).unwrap();
+    let tallies = Trace::new(&mut events, &image, false).tally(&|_| true, &|_| 0).unwrap();
     assert_eq!(Vec::from_iter(tallies.gaps), [(Gap::Untraced, 1)]);
 }

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use coreglass_analysis::{Filter, Profile, Selection, View, WorkingSetKey};
+use coreglass_analysis::tables::working_set::{self, WorkingSetKey};
+use coreglass_analysis::{Profile, Selection};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::Event;
 use coreglass_model::units::size;
+use coreglass_query::Options;
 use coreglass_query::views::Question;
 use coreglass_query::{Input, SourceSearch};
 use coreglass_recorder::{Error, Listener, Outcome};
@@ -38,7 +40,7 @@ pub struct Capture<'a> {
     /// What to say once the target runs.
     pub greeting: Option<String>,
     /// That of the summary.
-    pub filter: Filter,
+    pub options: Options,
 }
 
 struct Progress {
@@ -63,12 +65,12 @@ impl Listener for Progress {
     fn show_working_set(&mut self, events: Vec<Event>) {
         let mut profile = Profile::default();
         events.into_iter().for_each(|event| profile.add(event));
-        let view = View::WorkingSet(WorkingSetKey::Region);
-        let report = Selection::new(&profile).ok().and_then(|all| all.report(view).ok());
+        let selection = Selection::new(&profile, &[]).ok().filter(Selection::has_working_set);
+        let table = selection.map(|all| working_set::table(&all, WorkingSetKey::Region));
         let screen = Screen { rows: Some(INTERIM_ROWS), ..terminal::screen_of(&io::stderr()) };
         // In one piece, because the target writes to the same stream.
         let mut text = Vec::new();
-        for table in report.iter().flat_map(|report| &report.tables) {
+        if let Some(table) = &table {
             let _ = coreglass_render::text::write_table(table, screen, &mut text);
         }
         let _ = io::Write::write_all(&mut io::stderr(), &text);
@@ -120,7 +122,7 @@ impl Capture<'_> {
         }
         // The recording is safe by now, so a summary that fails does not change the status.
         if let Some(file) = progress.recording.file().filter(|_| !self.quiet)
-            && let Err(error) = summarise(file, self.output, self.filter)
+            && let Err(error) = summarise(file, self.output, self.options)
         {
             terminal::complain(&error);
         }
@@ -128,9 +130,9 @@ impl Capture<'_> {
     }
 }
 
-fn summarise(file: &File, shown_as: &Path, filter: Filter) -> Result<()> {
+fn summarise(file: &File, shown_as: &Path, options: Options) -> Result<()> {
     let report = Input::of(file.try_clone()?, shown_as).report(
-        filter,
+        options,
         Question::SUMMARY,
         &SourceSearch::default(),
     )?;

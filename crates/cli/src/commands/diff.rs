@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use coreglass_analysis::View;
 use coreglass_analysis::diff::{Gate, Gated, Options, compare};
 use coreglass_model::units::parse_percent;
 use coreglass_query::Input;
+use coreglass_query::views::Matching;
 
 use crate::filters::Filters;
 use crate::output::Output;
@@ -72,12 +72,14 @@ enum GateName {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { before, after, filters, output, .. } = arguments;
-    let (question, mut filter) = (arguments.views.chosen(filters)?, filters.to_filter()?);
-    let view = question.analysis().ok_or_else(|| wrong_call("diff cannot compare that view"))?;
+    let (question, mut options) = (arguments.views.chosen(filters)?, filters.options()?);
+    if question.key.matching == Matching::Never {
+        return Err(wrong_call("diff cannot compare that view"));
+    }
     output.is_page()?;
     if before == Path::new("-") && after == before {
         return Err(wrong_call("only one of the two can be standard input"));
-    } else if !filter.guest.deadlines.is_empty() {
+    } else if !options.guest.deadlines.is_empty() {
         return Err(wrong_call("diff does not check --deadline; give that to report"));
     }
     let gated = arguments.gate.iter().map(|name| match name {
@@ -85,15 +87,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         GateName::Functions => Gated::Functions,
         GateName::Vector => Gated::Vector,
     });
-    let gate = arguments.fail_above.map(|most| Gate::new(most, gated.collect(), &mut filter));
+    let gate =
+        arguments.fail_above.map(|most| Gate::new(most, gated.collect(), &mut options.filter));
     let gate = gate.transpose().map_err(|refusal| wrong_call(&refusal.to_string()))?;
     let open = |path, own: &[PathBuf]| Input::open(path, &[own, &filters.elf].concat());
     let inputs = [open(before, &arguments.before_elf)?, open(after, &arguments.after_elf)?];
-    let side = |mut input: Input| input.side(filter.clone(), view, gate.is_some());
+    let side = |mut input: Input| input.side(options.clone(), question, gate.is_some());
     let sides = inputs.into_iter().map(side).collect::<Result<Vec<_>>>()?;
-    let report = compare([&sides[0], &sides[1]], &Options { view, drift: arguments.drift, gate })
-        .with_context(|| {
-        format!("cannot compare {} with {}", before.display(), after.display())
-    })?;
-    output.write(report, view == View::Summary)
+    let (is_summary, is_by_line) =
+        (question.is_summary(), question.key.matching == Matching::Lines);
+    let report = compare(
+        [&sides[0], &sides[1]],
+        &Options { is_summary, is_by_line, drift: arguments.drift, gate },
+    )
+    .with_context(|| format!("cannot compare {} with {}", before.display(), after.display()))?;
+    output.write(report, is_summary)
 }

@@ -9,11 +9,9 @@ use coreglass_analysis::{Clock, Filter, SliceLimits};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::flow::Moment;
 use coreglass_model::units::parse_duration;
-use coreglass_perf::export::{Copies, Loaded, perf_data};
 use coreglass_perf::file::is_perf_data;
-use coreglass_query::Input;
 use coreglass_query::export::{self, Destination, EnclaveFormat, StackFormat};
-use coreglass_remote::bundle;
+use coreglass_query::{Input, Options};
 
 use super::DEFAULT_RECORDING;
 use crate::destination::{self, Content};
@@ -144,28 +142,28 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "--clock, --min-duration and --min-instructions go with --to perfetto",
         ));
     }
-    let mut filter = arguments.filters.to_filter()?;
+    let mut options = arguments.filters.options()?;
     if arguments.to != Format::Perfetto
-        && (arguments.slices.tracks == Tracks::One || !filter.guest.deadlines.is_empty())
+        && (arguments.slices.tracks == Tracks::One || !options.guest.deadlines.is_empty())
     {
         return Err(wrong_call(
             "--tracks and --deadline go with --to perfetto; report checks deadlines",
         ));
     }
-    filter.guest.one_track = arguments.slices.tracks == Tracks::One;
-    arguments.check_needs(&filter)?;
+    options.guest.one_track = arguments.slices.tracks == Tracks::One;
+    arguments.check_needs(&options)?;
     let input = &mut Input::open(&arguments.file, &arguments.filters.elf)?;
-    let off_cpu = arguments.off_cpu;
+    let stacks = if arguments.off_cpu { export::waits } else { export::stacks };
     let caveats = match arguments.to {
-        Format::Dot => export::enclave(input, filter, EnclaveFormat::Dot, arguments),
-        Format::Plots => export::enclave(input, filter, EnclaveFormat::Plots, arguments),
-        Format::Edl => export::enclave(input, filter, EnclaveFormat::Edl, arguments),
-        Format::SgxPerf => export::enclave(input, filter, EnclaveFormat::SgxPerf, arguments),
-        Format::Parquet => export::parquet(input, filter, arguments.host.as_deref(), arguments),
-        Format::Perf | Format::Lldb => export_packets(input, filter, arguments),
-        Format::Folded => export::stacks(input, filter, (StackFormat::Folded, off_cpu), arguments),
-        Format::Pprof => export::stacks(input, filter, (StackFormat::Pprof, off_cpu), arguments),
-        Format::Perfetto => export::timeline(input, filter, arguments.slices.limits(), arguments),
+        Format::Dot => export::enclave(input, options, EnclaveFormat::Dot, arguments),
+        Format::Plots => export::enclave(input, options, EnclaveFormat::Plots, arguments),
+        Format::Edl => export::enclave(input, options, EnclaveFormat::Edl, arguments),
+        Format::SgxPerf => export::enclave(input, options, EnclaveFormat::SgxPerf, arguments),
+        Format::Parquet => export::parquet(input, options, arguments.host.as_deref(), arguments),
+        Format::Perf | Format::Lldb => export_packets(input, options, arguments),
+        Format::Folded => stacks(input, options, StackFormat::Folded, arguments),
+        Format::Pprof => stacks(input, options, StackFormat::Pprof, arguments),
+        Format::Perfetto => export::timeline(input, options, arguments.slices.limits(), arguments),
     };
     terminal::say_caveats(&caveats?);
     Ok(())
@@ -184,10 +182,10 @@ impl Arguments {
     }
 
     /// Refuses a wrong call before any work is done.
-    fn check_needs(&self, filter: &Filter) -> Result<()> {
+    fn check_needs(&self, Options { filter, enclaves, .. }: &Options) -> Result<()> {
         let is_whole = filter.window_ns == Filter::default().window_ns
             && filter.functions.is_empty()
-            && filter.enclaves.min_ecalls.or(filter.enclaves.min_ocalls).is_none();
+            && enclaves.min_ecalls.or(enclaves.min_ocalls).is_none();
         Err(wrong_call(match self.to {
             Format::Edl if self.filters.enclaves.edl.len() != 1 => "--to edl needs one --edl FILE",
             Format::SgxPerf if !is_whole => {
@@ -218,28 +216,22 @@ impl Destination for Arguments {
     }
 }
 
-fn export_packets(input: &mut Input, filter: Filter, arguments: &Arguments) -> Result<Vec<Caveat>> {
-    let (path, trace) = (arguments.named_output()?, input.exported(filter)?);
+fn export_packets(
+    input: &mut Input,
+    options: Options,
+    arguments: &Arguments,
+) -> Result<Vec<Caveat>> {
+    let (path, trace) = (arguments.named_output()?, export::packets(input, options)?);
     if arguments.to == Format::Lldb {
-        destination::write_folder(path, |folder| bundle::export(&trace, folder))?;
+        destination::write_folder(path, |folder| export::write_bundle(&trace, folder))?;
     } else {
-        // perf reads code from files, by their paths.
         let folder = std::path::absolute(path.with_added_extension("files"))?;
-        let mut copies = Copies::default();
         let store = |place: &Path, bytes: &[u8]| {
             let write = |out: &mut dyn Write| Ok(out.write_all(bytes)?);
-            destination::write_file(&folder.join(place), Content::SideFile, write)
-                .map_err(io::Error::other)
-        };
-        let place = |file: &Loaded| {
-            if file.is_original {
-                Ok(file.path.clone().into())
-            } else {
-                Ok(folder.join(copies.place(file, store)?))
-            }
+            destination::write_file(place, Content::SideFile, write).map_err(io::Error::other)
         };
         destination::write_file(path, Content::Converted(is_perf_data), |out| {
-            Ok(perf_data::write(&trace, place, out)?)
+            Ok(export::write_perf_data(&trace, &folder, &store, out)?)
         })?;
     }
     Ok(trace.caveats)

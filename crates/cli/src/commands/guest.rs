@@ -6,7 +6,6 @@ use std::process::ExitCode;
 
 use clap::Args;
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
-use coreglass_analysis::Filter;
 use coreglass_model::units::{parse_duration, parse_size};
 
 use super::DEFAULT_RECORDING;
@@ -78,8 +77,12 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         instruction_ps: guest.instruction_ps,
         max_nesting: guest.max_nesting,
     };
-    let filter = Filter { guest, ..Filter::default() };
-    let capture =
-        Capture { output: &arguments.output, quiet: arguments.quiet, greeting: None, filter };
+    let asked = coreglass_query::Options { guest, ..Default::default() };
+    let capture = Capture {
+        output: &arguments.output,
+        quiet: arguments.quiet,
+        greeting: None,
+        options: asked,
+    };
     capture.run(|file, listener| coreglass_guest::record(&options, file, listener))
 }

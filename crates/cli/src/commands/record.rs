@@ -183,7 +183,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         output: &arguments.output,
         quiet: arguments.quiet,
         greeting,
-        filter: Default::default(),
+        options: Default::default(),
     }
     .run(|file, listener| coreglass_sampler::record(&arguments.options(), file, listener))
 }

@@ -42,11 +42,11 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file, views, output, sources, filters }: &Arguments) -> Result<()> {
-    let (question, filter, is_page) =
-        (views.chosen(filters)?, filters.to_filter()?, output.is_page()?);
+    let (question, options, is_page) =
+        (views.chosen(filters)?, filters.options()?, output.is_page()?);
     let mut input = Input::open(file, &filters.elf)?;
     if is_page && question.is_summary() {
-        return output.write_page(&input.page(filter, &sources.search())?);
+        return output.write_page(&input.page(options, &sources.search())?);
     }
-    output.write(input.report(filter, question, &sources.search())?, question.is_summary())
+    output.write(input.report(options, question, &sources.search())?, question.is_summary())
 }

@@ -155,8 +155,9 @@ fn recorded(file: &Path, threads: &[String]) -> Result<Subject> {
             file.display()
         );
     }
-    let trace = Input::open(file, &[])?
-        .exported(Filter { threads: threads.into(), ..Filter::default() })?;
+    let filter = Filter { threads: threads.into(), ..Filter::default() };
+    let options = coreglass_query::Options { filter, ..Default::default() };
+    let trace = coreglass_query::export::packets(&mut Input::open(file, &[])?, options)?;
     terminal::say_caveats(&trace.caveats);
     let (replay, others) = Replay::new(trace).context("it has no such thread")?;
     if others > 0 {

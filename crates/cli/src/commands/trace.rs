@@ -212,7 +212,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         output: &arguments.output,
         quiet: arguments.quiet,
         greeting: arguments.greeting(&unit),
-        filter: Default::default(),
+        options: Default::default(),
     };
     capture.run(|file, listener| match unit {
         Ok(unit) => intel_pt::trace(unit, &options, &request, file, listener),

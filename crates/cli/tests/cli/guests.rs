@@ -30,7 +30,7 @@ show all-refused as_user coreglass record --all
 
 echo 3 > /proc/sys/kernel/perf_event_paranoid
 show doctor as_user coreglass doctor --format json
-as_user coreglass record -q -F 199 -- shares 1000; report fallback
+as_user coreglass record -q -F 199 -- shares 4000; report fallback
 echo 2 > /proc/sys/kernel/yama/ptrace_scope
 show all-denied as_user coreglass record -- true
 

@@ -38,6 +38,7 @@ mod packages;
 #[cfg(target_arch = "x86_64")]
 mod page;
 mod perf_data;
+mod processes;
 mod ptrace;
 mod reports;
 mod stacks;

@@ -2,11 +2,9 @@
 
 use std::io;
 
-use coreglass_analysis::{Filter, GuestFlow, Profile, Selection, Sources, Study};
 use coreglass_model::event::{Event, Packets, Steps};
-use coreglass_model::flow::Flow;
 use coreglass_model::recording::{MAGIC, Reader, Writer};
-use coreglass_pt::{Image, Trace};
+use coreglass_query::{Loaded, Options, PAGE_KEEPS, SourceSearch, Study, page};
 
 const FILE_HEADER: usize = 12;
 const CHUNK_HEADER: usize = 20;
@@ -62,36 +60,12 @@ pub fn pack(records: &[u8]) -> Vec<Event> {
         .collect()
 }
 
-struct NoSources;
-
-impl Sources for NoSources {
-    fn lines(&mut self, _: &str) -> Result<&[String], &str> {
-        Err("none")
-    }
-}
-
-fn draw(selection: &Selection, flow: impl Flow) {
-    if let Ok(page) = Study::new(selection, flow).page(&mut NoSources) {
-        coreglass_render::html::write(&page, &mut io::sink()).unwrap();
-    }
-}
-
 /// Makes the page, which has nearly every view.
 pub fn analyse(mut events: Vec<Event>) {
-    let (mut profile, mut image) = (Profile::new(Filter::default()), Image::default());
-    profile.prepare_for_page();
-    events
-        .iter()
-        .filter_map(|event| image.take(event.clone()))
-        .for_each(|event| profile.add(event));
-    profile.close();
-    profile.follow_guest(&mut events).unwrap();
-    let selection = Selection::new(&profile).unwrap();
-    match GuestFlow::new(&profile, &mut events) {
-        Ok(flow) => draw(&selection, flow),
-        Err(events) => draw(
-            &selection,
-            Trace::new(events, &image, profile.tracing().is_some_and(|it| it.timed)),
-        ),
+    let loaded = Loaded::read(&mut events, Options::default(), PAGE_KEEPS).unwrap();
+    let (selection, search) =
+        (loaded.select().unwrap(), SourceSearch { is_off: true, folders: Vec::new() });
+    if let Ok(page) = page(&mut Study::new(&loaded, &selection, &mut events, &search)) {
+        coreglass_render::html::write(&page, &mut io::sink()).unwrap();
     }
 }

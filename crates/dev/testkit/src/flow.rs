@@ -27,7 +27,7 @@ impl Listing {
 }
 
 impl Visitor for Listing {
-    fn wants_time(&self) -> bool {
+    fn wants_time(&self, _: [u64; 2]) -> bool {
         true
     }
 

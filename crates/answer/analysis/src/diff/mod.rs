@@ -13,9 +13,7 @@ use coreglass_model::caveat::{self, Caveat};
 use coreglass_model::table::{Cell, DIFF, Report, Table};
 pub use gate::{Gate, Gated};
 use pairing::Pairing;
-pub use side::Side;
-
-use crate::{FunctionKey, MemoryKey, View};
+pub use side::{Side, TraceCosts};
 
 const TOP_CHANGES: usize = 6;
 
@@ -75,8 +73,10 @@ pub enum Mismatch {
 
 /// How to compare.
 pub struct Options {
-    /// What the sides were made for.
-    pub view: View,
+    /// The sides have the tables of many views, of which only the largest changes are wanted.
+    pub is_summary: bool,
+    /// Their rows are lines of source code.
+    pub is_by_line: bool,
     /// How far times may differ between two runs of one program.
     pub drift: f64,
     /// What must not grow.
@@ -106,7 +106,7 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
     let (mut comparisons, totals) =
         (of(sides.map(|it| &it.tables[..])), of(sides.map(|it| &it.totals[..])));
     let mut facts = Vec::from_iter(totals.iter().filter_map(Comparison::sentence)).join("; ");
-    if options.view == View::Summary {
+    if options.is_summary {
         comparisons.iter_mut().for_each(|it| it.keep_real(TOP_CHANGES));
         comparisons.retain(|it| !it.changes.is_empty());
         if comparisons.is_empty() {
@@ -131,7 +131,7 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
             facts
         },
         method: if is_exact { method } else { format!("{method}; {}", noise.method()) },
-        caveats: caveats(sides, options.view),
+        caveats: caveats(sides, options.is_by_line),
         failures: verdict.unwrap_or_default(),
         totals: after.heading.totals.clone(),
         tables: comparisons.iter().map(Comparison::table).collect(),
@@ -154,7 +154,7 @@ fn different_endings(sides: [&Side; 2]) -> Option<Caveat> {
     (sides[0].endings != sides[1].endings).then_some(Caveat::EndedDifferently { endings })
 }
 
-fn caveats(sides @ [before, after]: [&Side; 2], view: View) -> Vec<Caveat> {
+fn caveats(sides @ [before, after]: [&Side; 2], is_by_line: bool) -> Vec<Caveat> {
     let features = sides.map(|side| BTreeSet::from_iter(&side.features));
     let only = |own: usize| {
         let names = Vec::from_iter(features[own].difference(&features[1 - own]).copied().cloned());
@@ -165,9 +165,7 @@ fn caveats(sides @ [before, after]: [&Side; 2], view: View) -> Vec<Caveat> {
         caveats.push(Caveat::FeaturesDiffer { only });
     }
     caveats.extend(different_endings(sides));
-    if matches!(view, View::Functions(FunctionKey::Line) | View::Memory(MemoryKey::Line))
-        && before.builds != after.builds
-    {
+    if is_by_line && before.builds != after.builds {
         caveats.push(Caveat::LinesByNumber);
     }
     for (side, other) in [(before, after), (after, before)] {

@@ -11,25 +11,8 @@ use coreglass_model::table::{
 };
 
 use crate::flow::costs::{Costs, Work};
-use crate::guest::Schedule;
 use crate::identity::Known;
-use crate::mix::Grouping;
-use crate::{
-    EnclaveKey, FlowError, FunctionKey, InterruptKey, MemoryKey, OffCpuKey, Profile, Selection,
-    SharingKey, Study, View, WorkingSetKey,
-};
-
-/// What a summary compares, besides functions.
-const SUMMARISED: [View; 8] = [
-    View::Tasks,
-    View::Interrupts(InterruptKey::Handler),
-    View::Enclave(EnclaveKey::Call),
-    View::Memory(MemoryKey::Object),
-    View::Sharing(SharingKey::Line),
-    View::WorkingSet(WorkingSetKey::Region),
-    View::Mix(Grouping::Class),
-    View::OffCpu(OffCpuKey::Thread),
-];
+use crate::{FlowError, Profile, Selection, Traced};
 
 const SIGPIPE: i32 = 13;
 
@@ -66,34 +49,16 @@ pub(super) struct Evidence {
     pub last_function: Option<FunctionId>,
 }
 
-impl<F: Flow> Study<'_, '_, F> {
-    /// `is_gated` if a gate will look at it.
-    pub fn side(&mut self, name: String, view: View, is_gated: bool) -> Result<Side, FlowError> {
-        let (selection @ Selection { profile, catalog, .. }, is_summary) =
-            (self.selection, view == View::Summary);
-        let mut heading =
-            self.report(if is_summary { View::Mix(Grouping::Class) } else { view })?;
-        let mut tables = std::mem::take(&mut heading.tables);
-        let traced = self.traced.as_mut().filter(|_| is_summary || is_gated);
-        let costs = traced.map(|traced| traced.costs(is_gated)).transpose()?;
-        if is_summary {
-            let functions = View::Functions(FunctionKey::Function);
-            (tables, heading.caveats) = match (&mut self.traced, &costs) {
-                (Some(traced), Some(costs)) => {
-                    let own = match selection.functions {
-                        Some(_) => traced.report(functions)?.tables.remove(0),
-                        None => traced.own_costs()?,
-                    };
-                    (vec![own, vector_shares(costs)], traced.caveats())
-                }
-                _ => self.report(functions).map(|report| (report.tables, report.caveats))?,
-            };
-            for view in SUMMARISED {
-                tables.extend(
-                    self.report_if_any(view)?.into_iter().flat_map(|report| report.tables).take(1),
-                );
-            }
-        }
+impl Side {
+    /// `heading` has the tables to compare. `costs` are those of a trace, if any are needed.
+    pub fn new(
+        name: String,
+        selection: &Selection,
+        mut heading: Report,
+        costs: Option<TraceCosts>,
+    ) -> Self {
+        let (Selection { profile, catalog, .. }, costs) = (selection, costs.map(|costs| costs.0));
+        let (tables, emulation) = (std::mem::take(&mut heading.tables), profile.emulation.as_ref());
         let counted = heading.totals.selected_instructions.or(heading.totals.instructions);
         let mut builds: BTreeMap<String, BTreeSet<_>> = BTreeMap::new();
         for module in catalog.modules.values().filter(|module| !module.build_id.is_empty()) {
@@ -103,7 +68,7 @@ impl<F: Flow> Study<'_, '_, F> {
                 .insert(module.build_id.clone());
         }
         let with_lines = catalog.modules.keys().filter(|&&module| catalog.lines.covers(module));
-        Ok(Side {
+        Self {
             name,
             heading,
             tables,
@@ -122,26 +87,39 @@ impl<F: Flow> Study<'_, '_, F> {
                 modules_with_lines: with_lines
                     .map(|&module| catalog.module_name(module).into())
                     .collect(),
-                is_told: profile.schedule.as_ref().is_some_and(Schedule::is_told),
-                last_function: profile
-                    .schedule
-                    .as_ref()
-                    .and_then(Schedule::unexplained_end)
+                is_told: emulation.is_some_and(|emulation| emulation.is_told),
+                last_function: emulation
+                    .and_then(|emulation| emulation.unexplained_end)
                     .map(|at| catalog.function_id(at)),
                 costs,
             }),
-        })
+        }
+    }
+}
+
+/// What each function of a trace costs.
+pub struct TraceCosts(Costs);
+
+impl TraceCosts {
+    /// Only a gate needs them `in_full`.
+    pub fn of(traced: &mut Traced<impl Flow>, in_full: bool) -> Result<Self, FlowError> {
+        traced.costs(in_full).map(Self)
+    }
+
+    /// The table of the shares of vector instructions.
+    pub fn vector_shares(&self) -> Table {
+        vector_shares(&self.0)
     }
 }
 
 fn totals(selection: &Selection, instructions: Option<u64>) -> Table {
-    let schedule = selection.profile.schedule.as_ref();
-    let clock = schedule.map_or(Exactness::Measured, Schedule::exactness);
+    let emulation = selection.profile.emulation.as_ref();
+    let clock = emulation.map_or(Exactness::Measured, |emulation| emulation.clock);
     let cells = vec![
         instructions.map(Cell::Count).into(),
         instructions.is_none().then_some(Cell::Share(1.0)).into(),
         // The time under tracing says little.
-        (instructions.is_none() || schedule.is_some())
+        (instructions.is_none() || emulation.is_some())
             .then_some(Cell::Nanoseconds(selection.selected_ns()))
             .into(),
     ];

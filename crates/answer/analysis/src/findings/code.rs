@@ -66,7 +66,7 @@ pub(crate) fn scalar_loops(
 ) -> Vec<Finding> {
     let features = &selection.profile.session.features;
     let widest = VECTORS.iter().find(|(feature, _)| features.iter().any(|it| it == feature));
-    let Some((_, width)) = widest.filter(|_| !selection.profile.is_guest()) else {
+    let Some((_, width)) = widest.filter(|_| !selection.profile.is_emulated()) else {
         return Vec::new();
     };
     let finding = |routine: &Routine, body: &[Spot]| {

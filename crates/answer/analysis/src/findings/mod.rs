@@ -1,4 +1,4 @@
-//! What stands out in a recording. Findings on data, enclaves and guests are beside their views.
+//! What stands out in a recording. Findings that rest on one table are beside that.
 
 pub(crate) mod code;
 pub(crate) mod system;
@@ -6,14 +6,19 @@ pub(crate) mod system;
 use coreglass_model::stacks::{Frame, FunctionId};
 use coreglass_model::table::{Cell, Column, FINDING, Table, Unit};
 
+use crate::Selection;
+use crate::hot_code::Reach;
+use crate::mix::Grouping;
+
 /// Fewer samples than this support no finding.
 pub(crate) const MIN_SAMPLES: u64 = 50;
 /// A share from which something is worth pointing out.
-pub(crate) const NOTABLE: f64 = 0.3;
+pub const NOTABLE: f64 = 0.3;
 
 /// What a finding is of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Rule {
+#[allow(missing_docs)] // The manual describes each, under its name.
+pub enum Rule {
     ScalarLoop,
     Divide,
     Atomic,
@@ -58,13 +63,14 @@ impl Rule {
 
 /// Where in the program.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub struct Place {
     /// A function and a line's number, if it is in code.
     line: Option<(FunctionId, u32)>,
     text: String,
 }
 
 impl Place {
+    /// A place that is not in code.
     pub fn words(text: String) -> Self {
         Self { line: None, text }
     }
@@ -76,18 +82,34 @@ impl From<&Frame<'_>> for Place {
     }
 }
 
+/// Something that stands out.
 #[derive(Clone)]
-pub(crate) struct Finding {
+pub struct Finding {
+    /// What it is of.
     pub rule: Rule,
     /// What was found, with the figures that show it.
     pub claim: String,
+    /// Where.
     pub source: Option<Place>,
     /// What to do next.
     pub action: String,
 }
 
+/// What stands out in the samples and the waits.
+pub fn of_samples(selection: &Selection) -> Vec<Finding> {
+    let mut found = Vec::from_iter(system::unsampled_kernel(selection));
+    if selection.total.count >= MIN_SAMPLES && selection.measures_time() {
+        let (routines, mix) =
+            (selection.hot_code(Reach::Hottest), selection.mix(Grouping::Category));
+        found.extend(code::slow_instructions(selection, &routines, &mix));
+        found.extend(code::scalar_loops(selection, &routines, "time"));
+        found.extend(system::kernel(selection));
+    }
+    [found, system::waits(selection)].concat()
+}
+
 /// Contention on a line explains why its loads, stores and atomic operations are slow.
-pub(crate) fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
+pub fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
     let line = |finding: &Finding| finding.source.as_ref()?.line;
     let contended =
         all.iter().filter(|finding| matches!(finding.rule, Rule::FalseSharing | Rule::TrueSharing));
@@ -99,7 +121,8 @@ pub(crate) fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
     all
 }
 
-pub(crate) fn table(findings: impl IntoIterator<Item = Finding>) -> Table {
+/// Findings as rows.
+pub fn table(findings: impl IntoIterator<Item = Finding>) -> Table {
     let row = |Finding { rule, claim, source, action }| {
         let source = source.map(|place| Cell::Text(place.text));
         vec![Cell::Text(claim), rule.name().into(), source.into(), Cell::Text(action)].into()

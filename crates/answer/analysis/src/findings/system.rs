@@ -6,7 +6,7 @@ use coreglass_model::units::{counted, duration, percent};
 
 use super::{Finding, MIN_SAMPLES, NOTABLE, Place, Rule, heaviest};
 use crate::catalog::Address;
-use crate::views::off_cpu;
+use crate::tables::off_cpu;
 use crate::{Filter, Selection};
 
 /// The kernel's functions through which every page fault goes, on x86-64 and AArch64.

@@ -6,11 +6,12 @@ use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 use foldhash::HashMap;
 
 use super::follow::{Context, Measure};
-use super::histogram::Histogram;
 use super::places::{Lazily, Places};
 use crate::call_stack::Frame;
 use crate::frames::Named;
+use crate::histogram::Histogram;
 
+/// The columns of the table of calls.
 pub const COLUMNS: [Column; 11] = [
     Column::text("name").shown("function"),
     Column::text("module").shown("module"),
@@ -41,6 +42,11 @@ impl Lengths {
         Self { calls, ..Self::default() }
     }
 
+    /// Of calls that have been counted elsewhere.
+    pub fn of_instructions(instructions: Histogram) -> Self {
+        Self { instructions, ..Self::default() }
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.calls += other.calls;
         self.total =
@@ -67,8 +73,8 @@ impl Calls {
         Self { timed, functions, opened, stack, thread: 0, depths }
     }
 
-    pub fn finish(mut self, places: Places<'_>) -> Vec<(Named<'_>, Lengths)> {
-        let named = (0..).zip(places.functions.all);
+    pub fn finish<'a>(mut self, places: &Places<'a>) -> Vec<(Named<'a>, Lengths)> {
+        let named = (0..).zip(places.functions.all.iter().copied());
         named
             .map(|(id, name)| (name, std::mem::take(self.functions.get(id, Lengths::default))))
             .collect()
@@ -91,12 +97,12 @@ impl<'a> Measure<'a> for Calls {
     }
 
     #[inline]
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
         let selected = context.in_window() && context.wants(frame.function);
         self.stack.push(selected.then(|| context.now()));
         if selected {
             *self.depths.get(frame.function, || 0) += 1;
-            self.functions.get(frame.function, Lengths::default).calls += u64::from(called);
+            self.functions.get(frame.function, Lengths::default).calls += calls;
         }
     }
 

@@ -8,8 +8,9 @@ use coreglass_model::event::{Engine, Kept};
 use coreglass_model::flow::Flow;
 use coreglass_model::stacks::FunctionId;
 
-use super::executed::{Executed, times};
+use super::executed::Executed;
 use super::rounds::{self, Counting, Rounds};
+use super::totals::Counted;
 use super::{FlowError, Traced, caveats};
 use crate::FunctionKey;
 use crate::catalog::Address;
@@ -61,7 +62,8 @@ impl<F: Flow> Traced<'_, '_, F> {
         let (selection, mut costs) = (self.selection, Costs::default());
         let has_totals =
             in_full && selection.functions.is_some() && self.tracing.kept() != Kept::Counts;
-        let (executed, inclusive) = &*self.measure(has_totals.then_some(FunctionKey::Function))?;
+        let Counted { executed, totals, .. } =
+            &*self.counted(has_totals.then_some(FunctionKey::Function))?;
         let mut add = |at: Address, work: Work, leaves: bool| {
             costs.whole += work;
             let frames = selection.frames.at(at);
@@ -75,7 +77,7 @@ impl<F: Flow> Traced<'_, '_, F> {
             }
         };
         let unbalanced = self.unbalanced(executed);
-        executed.for_each(selection, |at, instruction, runs| {
+        executed.for_each(selection, |at, instruction, instructions| {
             let is_vector =
                 matches!(instruction.class, Class::Vector(_) | Class::VectorMask | Class::Matrix);
             let own = || selection.catalog.function_id(at);
@@ -86,7 +88,6 @@ impl<F: Flow> Traced<'_, '_, F> {
                 Way::Jump(None) => unbalanced(own()),
                 way => matches!(way, Way::Call(_)),
             };
-            let instructions = times(runs);
             add(
                 at,
                 Work { instructions, vector: instructions * u64::from(is_vector), rounds: 0 },
@@ -97,9 +98,7 @@ impl<F: Flow> Traced<'_, '_, F> {
         for (&at, &rounds) in &rounds.by_instruction {
             add(at, Work { rounds, ..Work::default() }, false);
         }
-        for (row, &instructions) in
-            inclusive.totals.iter().flatten().filter(|&(_, &total)| total > 0)
-        {
+        for (row, &instructions) in totals.iter().flatten().filter(|&(_, &total)| total > 0) {
             let rounds = rounds.totals.get(&row.subject.id).copied().unwrap_or(0);
             costs.functions.entry(row.subject.id).or_default().total =
                 Some(Work { instructions, vector: 0, rounds });
@@ -118,7 +117,7 @@ impl<F: Flow> Traced<'_, '_, F> {
         executed.for_each(self.selection, |at, instruction, runs| {
             if instruction.flow == Way::Return {
                 *open.entry(self.selection.catalog.function_id(at)).or_default() -=
-                    i128::from(times(runs));
+                    i128::from(runs);
             }
         });
         move |function| open.get(&function) != Some(&0)
@@ -139,8 +138,7 @@ impl<F: Flow> Traced<'_, '_, F> {
                 if instruction.repeats {
                     from_code.add(
                         at,
-                        rounds::fixed(block, instruction)
-                            .map(|each| each.saturating_mul(times(runs))),
+                        rounds::fixed(block, instruction).map(|each| each.saturating_mul(runs)),
                     );
                 }
             },

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_isa::{Flow, Instruction};
-use coreglass_model::flow::{Block, Exit, Runs, Tallies};
+use coreglass_model::flow::{Block, Exit, Runs};
 use foldhash::HashMap;
 
 use super::places::Part;
@@ -12,30 +12,26 @@ use crate::catalog::Address;
 use crate::frames::Named;
 use crate::hot_code::{Reach, Routine, Spot};
 
-/// Blocks, and how often threads ran them.
+/// The blocks that ran.
 #[derive(Default)]
 pub struct Executed {
-    blocks: Vec<Block>,
-    /// By index in `blocks` and by [`Part`], each thread's runs.
-    runs: HashMap<(u32, bool), Vec<(u32, Runs)>>,
+    runs: Vec<(Block, Part, Runs)>,
+    /// Each thread's selected instructions.
+    pub threads: HashMap<u32, u64>,
 }
 
 impl Executed {
-    /// Without stacks, a function filter can only select the function's own instructions.
-    pub fn add(&mut self, tallies: Tallies, part_of: impl Fn(u32) -> (u32, Part)) {
-        let first = self.blocks.len() as u32;
-        self.blocks.extend(tallies.blocks);
-        for ((thread, id), runs) in tallies.runs {
-            let (block, part) = part_of(id);
-            self.runs.entry((first + block, part == Part::Whole)).or_default().push((thread, runs));
-        }
+    pub fn new(mut runs: Vec<(Block, Part, Runs)>, mut threads: HashMap<u32, u64>) -> Self {
+        threads.retain(|_, &mut instructions| instructions > 0);
+        runs.sort_unstable_by_key(|(block, ..)| (block.module, block.address));
+        Self { runs, threads }
     }
 
-    /// Visits each selected instruction with its address, and each thread's runs of it.
+    /// Visits each selected instruction with its address, and how often it ran.
     pub fn for_each(
         &self,
         selection: &Selection,
-        mut visit: impl FnMut(Address, &Instruction, &[(u32, Runs)]),
+        mut visit: impl FnMut(Address, &Instruction, u64),
     ) {
         self.for_each_in(
             selection,
@@ -49,18 +45,16 @@ impl Executed {
         &self,
         selection: &Selection,
         wanted: impl Fn(&Block) -> bool,
-        mut visit: impl FnMut(&Block, Address, &Instruction, &[(u32, Runs)]),
+        mut visit: impl FnMut(&Block, Address, &Instruction, u64),
     ) {
-        let all =
-            self.runs.iter().map(|(&(id, whole), runs)| (&self.blocks[id as usize], whole, runs));
-        for (block, whole, runs) in all.filter(|(block, ..)| wanted(block)) {
+        for (block, part, runs) in self.runs.iter().filter(|(block, ..)| wanted(block)) {
             for instruction in coreglass_isa::decode_all(block.arch, &block.code, block.address) {
                 let at = Address { module: block.module, offset: instruction.address };
-                if whole
+                if *part == Part::Whole
                     || selection.functions.is_none()
                     || selection.has_stack(&selection.frames.at(at))
                 {
-                    visit(block, at, &instruction, runs);
+                    visit(block, at, &instruction, runs.times);
                 }
             }
         }
@@ -98,7 +92,7 @@ impl Executed {
                     .or_default()
                     .entry(at.offset)
                     .or_insert_with(new);
-                let runs = spot.runs.unwrap_or(0).saturating_add(times(runs));
+                let runs = spot.runs.unwrap_or(0).saturating_add(runs);
                 (spot.runs, spot.share) = (Some(runs), runs as f64 / whole.max(1.0));
             },
         );
@@ -113,15 +107,12 @@ impl Executed {
     pub fn places(&self, selection: &Selection) -> Vec<(Address, u64)> {
         let mut places = Vec::new();
         if selection.functions.is_some() {
-            self.for_each(selection, |at, _, runs| places.push((at, times(runs))));
+            self.for_each(selection, |at, _, runs| places.push((at, runs)));
             return places;
         }
-        for (&(block, _), runs) in &self.runs {
-            let Block { module, address, instructions, .. } = self.blocks[block as usize];
-            places.push((
-                Address { module, offset: address },
-                times(runs).saturating_mul(instructions.into()),
-            ));
+        for &(Block { module, address, instructions, .. }, _, runs) in &self.runs {
+            let count = runs.times.saturating_mul(instructions.into());
+            places.push((Address { module, offset: address }, count));
         }
         places.retain(|&(_, count)| count > 0);
         places
@@ -134,23 +125,26 @@ impl Executed {
             selection.catalog.function(at).is_some_and(|function| function.start == at.offset)
         };
         let mut calls: HashMap<Named, i128> = HashMap::default();
-        self.for_each(selection, |at, _, runs| {
+        let holds_start = |block: &Block| {
+            let [start, end] = [block.address, block.end().max(block.address)]
+                .map(|offset| Address { module: block.module, offset });
+            selection.catalog.symbols().range(start..end).next().is_some()
+        };
+        self.for_each_in(selection, holds_start, |_, at, _, runs| {
             if is_start(at) {
-                *calls.entry(name(at)).or_default() += i128::from(times(runs));
+                *calls.entry(name(at)).or_default() += i128::from(runs);
             }
         });
-        for (&(block, _), runs) in &self.runs {
-            let Block { module, address, arch, ref code, exit, .. } = self.blocks[block as usize];
-            if let Some(last) = coreglass_isa::decode_all(arch, code, address)
-                .last()
-                .filter(|_| exit == Exit::Direct)
+        for &(Block { module, address, arch, ref code, exit, .. }, _, runs) in &self.runs {
+            if exit == Exit::Direct
+                && runs.taken > 0
+                && let Some(last) = coreglass_isa::decode_all(arch, code, address).last()
                 && let Flow::Branch(offset) | Flow::Jump(Some(offset)) = last.flow
                 && is_start(Address { module, offset })
                 && let own = name(Address { module, offset: last.address })
                 && own == name(Address { module, offset })
             {
-                *calls.entry(own).or_default() -=
-                    runs.iter().map(|(_, runs)| i128::from(runs.taken)).sum::<i128>();
+                *calls.entry(own).or_default() -= i128::from(runs.taken);
             }
         }
         calls
@@ -158,8 +152,4 @@ impl Executed {
             .map(|(name, calls)| (name, calls.clamp(0, u64::MAX.into()) as u64))
             .collect()
     }
-}
-
-pub fn times(runs: &[(u32, Runs)]) -> u64 {
-    runs.iter().fold(0, |sum, (_, runs)| sum.saturating_add(runs.times))
 }

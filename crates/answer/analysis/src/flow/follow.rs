@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::clock::Timetable;
-use super::places::{Part, Places, Scope};
-use crate::call_stack::{CallStack, Caller, Frame, Observer, Place};
+use super::places::{Overlap, Part, Places, Scope};
+use super::spans::Spans;
+use crate::call_stack::{CallStack, Caller, Frame, Observer};
 use crate::catalog::Address;
 
 /// By thread and by when a stack was born, the addresses that it returned to below its first frame.
 pub type Hints = HashMap<(u32, u64), Vec<Address>>;
-
-const LAST: u32 = 1 << 31;
 
 /// Something to be worked out from a replay. It sees one thread at a time.
 pub trait Measure<'a> {
@@ -31,18 +30,25 @@ pub trait Measure<'a> {
     /// The thread has changed, from one with the `old` frames.
     fn turn(&mut self, context: &mut Context<'a>, old: &[Frame], new: &[Frame]) {
         old.iter().rev().for_each(|frame| self.close(context, frame, None));
-        new.iter().for_each(|frame| self.open(context, frame, false));
+        new.iter().for_each(|frame| self.open(context, frame, 0));
     }
-    /// See [`Observer::open`].
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool);
+    /// A frame is now on top. It stands for so many `calls`: none if it was running already, and
+    /// more than one only in a [digest](super::digest).
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64);
     /// See [`Observer::close`].
     fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>);
-    /// A span runs, within the window of time.
-    fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part) {}
+    /// A span runs, within the window of time. Only in a digest does it run several `times` at once.
+    fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part, _times: u64) {}
     /// There is a gap here, or with `None` a guess.
     fn doubt(&mut self, _context: &mut Context<'a>, _gap: Option<Gap>) {}
     /// The thread's trace is over. Its frames are closed next.
     fn ends(&mut self, _context: &mut Context<'a>, _frames: &[Frame]) {}
+}
+
+/// Measures nothing.
+impl<'a> Measure<'a> for () {
+    fn open(&mut self, _: &mut Context<'a>, _: &Frame, _: u64) {}
+    fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {}
 }
 
 /// What a replay found besides its measure.
@@ -64,6 +70,14 @@ impl Findings {
         self.guesses += other.guesses;
         other.gaps.into_iter().for_each(|(gap, count)| *self.gaps.entry(gap).or_default() += count);
         self.hints.extend(other.hints);
+    }
+
+    /// Gives whether a replay has found hints for threads that had none, and so must be made again.
+    pub fn adds_hints(&mut self, hints: &mut Hints) -> bool {
+        let (known, before) =
+            (HashSet::from_iter(hints.keys().map(|&(thread, _)| thread)), hints.len());
+        hints.extend(self.hints.drain().filter(|((thread, _), _)| !known.contains(thread)));
+        hints.len() > before
     }
 }
 
@@ -114,8 +128,9 @@ impl Context<'_> {
     }
 }
 
-struct Relay<'a, 'h, M> {
-    context: Context<'a>,
+/// Passes what a call stack does on to a measure.
+pub(super) struct Relay<'a, 'h, M> {
+    pub context: Context<'a>,
     measure: M,
     hints: &'h Hints,
     findings: Findings,
@@ -128,6 +143,39 @@ impl<'a, M: Measure<'a>> Relay<'a, '_, M> {
             frame.site.is_some_and(|site| self.context.places.wanted_sites[site as usize]);
         (is_called || frame.tail_callers != 0).into()
     }
+
+    #[inline]
+    pub fn open_for(&mut self, frame: &Frame, calls: u64) {
+        self.context.at.wanted_callers += self.is_from_wanted(frame);
+        self.measure.open(&mut self.context, frame, calls);
+    }
+
+    #[inline(always)]
+    fn step(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
+        self.context.at.span = id;
+        stack.step(&spans[id].place, self);
+        self.run(id, spans[id].instructions, 1);
+    }
+
+    /// A span of so many `instructions` runs so many `times` on the present stack.
+    #[inline]
+    pub fn run(&mut self, span: u32, instructions: u32, times: u64) {
+        let Self { context, measure, .. } = self;
+        let instructions = u64::from(instructions) * times;
+        if !context.in_window() {
+            return self.skip(instructions);
+        }
+        let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
+        measure.run(context, span, if whole { Part::Whole } else { Part::Matching }, times);
+        context.at.instructions += instructions;
+    }
+
+    /// So many instructions run outside the window of time.
+    #[inline]
+    pub fn skip(&mut self, instructions: u64) {
+        self.findings.outside_window += instructions;
+        self.context.at.instructions += instructions;
+    }
 }
 
 impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
@@ -138,8 +186,7 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
 
     #[inline]
     fn open(&mut self, frame: &Frame, called: bool) {
-        self.context.at.wanted_callers += self.is_from_wanted(frame);
-        self.measure.open(&mut self.context, frame, called);
+        self.open_for(frame, called.into());
     }
 
     #[inline]
@@ -181,15 +228,9 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
 }
 
 pub struct Follower<'a, 'h, M> {
-    relay: Relay<'a, 'h, M>,
-    /// Each span, and how many instructions it has.
-    spans: Vec<(Place, u32)>,
-    /// The span of each block alone.
-    block_spans: Vec<u32>,
-    /// Each path's spans. The last is marked with [`LAST`].
-    paths: Vec<u32>,
-    path_ids: HashMap<Vec<u32>, u32>,
-    stack: CallStack,
+    pub(super) relay: Relay<'a, 'h, M>,
+    pub(super) spans: Spans,
+    pub(super) stack: CallStack,
     /// The threads other than the present one.
     waiting: BTreeMap<u32, (CallStack, Progress)>,
     /// Where threads are CPUs: the stacks that none of them is on.
@@ -206,8 +247,8 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             timetable: Timetable::default(),
         };
         let relay = Relay { context, measure, hints, findings: Findings::default() };
-        let (spans, block_spans, paths, path_ids, stack, waiting, shelved) = Default::default();
-        Self { relay, spans, block_spans, paths, path_ids, stack, waiting, shelved }
+        let (spans, stack, waiting, shelved) = Default::default();
+        Self { relay, spans, stack, waiting, shelved }
     }
 
     fn turn_to(&mut self, thread: u32) {
@@ -224,27 +265,9 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
         }
     }
 
-    fn span(&mut self, blocks: &[u32], place: Place, instructions: u32) -> u32 {
-        let id = self.relay.context.places.spans.id(blocks.into());
-        if id as usize == self.spans.len() {
-            self.spans.push((place, instructions));
-        }
-        id
-    }
-
     #[inline]
-    fn run_span(&mut self, span: u32) {
-        let (place, instructions) = &self.spans[span as usize];
-        self.relay.context.at.span = span;
-        self.stack.step(place, &mut self.relay);
-        let Relay { context, measure, findings, .. } = &mut self.relay;
-        if context.in_window() {
-            let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
-            measure.run(context, span, if whole { Part::Whole } else { Part::Matching });
-        } else {
-            findings.outside_window += u64::from(*instructions);
-        }
-        context.at.instructions += u64::from(*instructions);
+    pub(super) fn run_span(&mut self, id: u32) {
+        self.relay.step(&mut self.stack, &self.spans, id);
     }
 
     /// Ends every thread's trace.
@@ -268,9 +291,9 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
 }
 
 impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
-    fn wants_time(&self) -> bool {
+    fn wants_time(&self, time_ns: [u64; 2]) -> bool {
         self.relay.measure.wants_time()
-            || self.relay.context.places.scope.window_ns != (0..u64::MAX)
+            || self.relay.context.places.scope.overlap(time_ns) == Overlap::Some
     }
 
     fn wants_rounds(&self) -> bool {
@@ -278,57 +301,35 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
     }
 
     fn define(&mut self, block: &Block) {
-        let place = self.relay.context.places.define(block);
-        let span = self.span(&[self.block_spans.len() as u32], place, block.instructions);
-        self.block_spans.push(span);
+        self.spans.define_block(&mut self.relay.context.places, block);
     }
 
     fn define_path(&mut self, blocks: &[u32]) -> u32 {
-        if let Some(&id) = self.path_ids.get(blocks) {
-            return id;
-        }
-        let alone: Vec<_> = blocks
-            .iter()
-            .map(|&block| (block, self.spans[self.block_spans[block as usize] as usize]))
-            .collect();
-        let (id, mut left) = (self.paths.len() as u32, blocks.len());
-        for run in alone.chunk_by(|(_, (one, _)), (_, (next, _))| one.runs_on_into(next)) {
-            let (first, last) = (run[0].1.0, run[run.len() - 1].1.0);
-            let ids: Vec<_> = run.iter().map(|&(block, _)| block).collect();
-            let instructions = run.iter().map(|(_, (_, instructions))| instructions).sum();
-            let span = self.span(
-                &ids,
-                Place { start: first.start, position: first.position, ..last },
-                instructions,
-            );
-            left -= run.len();
-            self.paths.push(if left == 0 { span | LAST } else { span });
-        }
-        self.path_ids.insert(blocks.to_vec(), id);
-        id
+        self.spans.define_path(&mut self.relay.context.places, blocks)
     }
 
     #[inline]
     fn run_path(&mut self, path: u32) {
-        for index in path as usize.. {
-            let span = self.paths[index];
-            self.run_span(span & !LAST);
-            if span & LAST != 0 {
-                break;
-            }
-        }
+        let Self { relay, spans, stack, .. } = self;
+        spans.of_path(path).iter().for_each(|&span| relay.step(stack, spans, span));
     }
 
     fn stretch(&mut self, stretch: Stretch) {
         self.turn_to(stretch.thread);
         self.relay.measure.stretch(&mut self.relay.context, &stretch);
         let Context { places, at, window, timetable } = &mut self.relay.context;
-        timetable.load(stretch.moments, at.instructions, at.end_ns);
+        let ends = stretch.time_ns.map(|time_ns| Moment { instructions: 0, time_ns });
+        let needs_ends = stretch.moments.is_empty() && places.scope.window_ns != (0..u64::MAX);
+        timetable.load(
+            if needs_ends { &ends } else { stretch.moments },
+            at.instructions,
+            at.end_ns,
+        );
         (at.end_ns, *window) = (timetable.end_ns(), timetable.within(&places.scope.window_ns));
     }
 
     fn run(&mut self, block: u32) {
-        self.run_span(self.block_spans[block as usize]);
+        self.run_span(self.spans.of_block(block));
     }
 
     fn amend(&mut self, exit: Exit) {

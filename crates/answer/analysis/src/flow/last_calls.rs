@@ -78,7 +78,8 @@ impl<'a> Measure<'a> for LastCalls {
     }
 
     #[inline]
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
+        let called = calls > 0;
         let History { calls, depth, .. } = &mut self.history;
         *depth += 1;
         if called && context.in_window() && context.wants(frame.function) {

@@ -1,25 +1,29 @@
 //! Exact answers from a trace.
 //!
 //! Counts of blocks give the instruction mix and each function's own cost. Anything that depends
-//! on the stack needs a replay, in which a [`follow::Follower`] drives one [`follow::Measure`].
+//! on the stack needs a replay, in which a [`follow::Follower`] drives a [`follow::Measure`].
+//! Measures that only add up share one replay, of [`digest`]s. Those that need order get every span.
 
 pub(crate) mod calls;
 mod caveats;
 mod clock;
 pub(crate) mod costs;
+mod digest;
 mod executed;
 mod follow;
-pub(crate) mod histogram;
 mod last_calls;
+mod notable;
 mod places;
-mod report;
 mod rounds;
 mod slices;
 mod slow_calls;
-mod summary;
+mod spans;
+mod sums;
 mod timeline;
 mod totals;
+mod traced;
 mod tree;
 
-pub use report::{FlowError, Traced};
 pub use slices::{Clock, SliceLimits};
+pub use sums::Sum;
+pub use traced::{FlowError, Traced};

@@ -27,6 +27,26 @@ pub struct Scope<'a> {
     pub window_ns: Range<u64>,
 }
 
+/// How much of a stretch is within the window of time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overlap {
+    None,
+    Some,
+    All,
+}
+
+impl Scope<'_> {
+    pub fn overlap(&self, [start_ns, end_ns]: [u64; 2]) -> Overlap {
+        let window_ns = &self.window_ns;
+        match window_ns.contains(&start_ns) && (end_ns < window_ns.end || window_ns.end == u64::MAX)
+        {
+            true => Overlap::All,
+            false if end_ns < window_ns.start || start_ns >= window_ns.end => Overlap::None,
+            false => Overlap::Some,
+        }
+    }
+}
+
 /// Numbers things in the order in which they are first seen.
 pub struct Numbering<T> {
     pub all: Vec<T>,
@@ -48,6 +68,13 @@ impl<T: Clone + Eq + Hash> Numbering<T> {
     }
 }
 
+impl Numbering<Rc<[u32]>> {
+    /// It makes no copy of what has a number already.
+    pub fn id_of(&mut self, blocks: &[u32]) -> u32 {
+        self.ids.get(blocks).copied().unwrap_or_else(|| self.id(blocks.into()))
+    }
+}
+
 /// Which of a span's instructions are selected, in one run of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
@@ -60,8 +87,7 @@ pub struct Places<'a> {
     pub scope: Scope<'a>,
     pub frames: Frames<'a>,
     pub blocks: Vec<Block>,
-    /// Blocks that run one after another in one function, with no call between them. Measures deal
-    /// in these *spans*, as there are several times fewer of them to go through.
+    /// The blocks of each of the [spans](super::spans).
     pub spans: Numbering<Rc<[u32]>>,
     pub functions: Numbering<Named<'a>>,
     /// Addresses within calls.
@@ -206,5 +232,13 @@ impl<T> Lazily<T> {
     #[inline]
     pub fn of_span(&mut self, span: u32, part: Part, make: impl FnOnce() -> T) -> &mut T {
         self.get(span * 2 + part as u32, make)
+    }
+
+    /// All that [`Self::of_span`] has made.
+    pub fn by_span(&self) -> impl Iterator<Item = (u32, Part, &T)> {
+        let parts = [Part::Whole, Part::Matching];
+        (0..).zip(&self.0).filter_map(move |(index, made): (u32, _)| {
+            Some((index / 2, parts[index as usize % 2], made.as_ref()?))
+        })
     }
 }

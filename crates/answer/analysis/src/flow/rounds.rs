@@ -80,7 +80,7 @@ impl<'a> Measure<'a> for Counting {
         self.coming = rounds.iter().copied().collect();
     }
 
-    fn open(&mut self, _: &mut Context<'a>, frame: &Frame, _: bool) {
+    fn open(&mut self, _: &mut Context<'a>, frame: &Frame, _: u64) {
         self.stack.push(*frame);
     }
 
@@ -89,7 +89,7 @@ impl<'a> Measure<'a> for Counting {
     }
 
     #[inline]
-    fn run(&mut self, Context { places, .. }: &mut Context<'a>, span: u32, part: Part) {
+    fn run(&mut self, Context { places, .. }: &mut Context<'a>, span: u32, part: Part, _: u64) {
         let repeats = self.spans.get(span, || {
             let of_block = |block: &'_ Block| {
                 let all = coreglass_isa::decode_all(block.arch, &block.code, block.address);

@@ -8,10 +8,10 @@ use coreglass_model::timeline::{TimelineSink, Track};
 use foldhash::HashMap;
 
 use super::follow::{Context, Measure};
-use super::histogram::Histogram;
 use super::places::Part;
 use crate::call_stack::Frame;
 use crate::catalog::Catalog;
+use crate::histogram::Histogram;
 use crate::timeline::{MAX_DEPTH, track};
 
 /// Marks of gaps and guesses may take up one part in this many of the budget.
@@ -203,7 +203,7 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
     }
 
     #[inline]
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, _: bool) {
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, _: u64) {
         self.lane.open.push(Open {
             function: frame.function,
             since: context.now(),
@@ -213,7 +213,7 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, _: u32, _: Part) {
+    fn run(&mut self, context: &mut Context<'a>, _: u32, _: Part, _: u64) {
         if context.places.scope.window_ns != (0..u64::MAX) {
             self.now(context);
         }

@@ -171,11 +171,11 @@ impl<'a> Measure<'a> for SlowCalls<'_> {
         self.end_if_due(start);
     }
 
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
         self.thread.frames.push(*frame);
         if self.thread.current.is_some() {
             let call = Call::of(frame, context.at.instructions, self.thread.frames.len());
-            self.advance(context.now()).into_iter().for_each(|tree| tree.enter(call, called));
+            self.advance(context.now()).into_iter().for_each(|tree| tree.enter(call, calls > 0));
         }
     }
 
@@ -190,7 +190,7 @@ impl<'a> Measure<'a> for SlowCalls<'_> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, _: u32, _: Part) {
+    fn run(&mut self, context: &mut Context<'a>, _: u32, _: Part, _: u64) {
         let instructions = context.at.instructions;
         let Some(&next) = self.thread.coming.last().filter(|_| self.thread.current.is_none())
         else {

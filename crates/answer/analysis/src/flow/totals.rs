@@ -3,14 +3,15 @@
 //! A row is charged while any frame was called from it, and otherwise for its own instructions.
 //! That counts a recursion once, and needs no tree of stacks.
 
-use coreglass_model::flow::{Moment, Runs, Tallies};
+use coreglass_model::flow::{Moment, Runs};
 use foldhash::HashMap;
 
+use super::executed::Executed;
 use super::follow::{Context, Measure};
 use super::places::{Lazily, Numbering, Part, Places};
 use crate::call_stack::Frame;
 use crate::frames::Named;
-use crate::views::functions::{FunctionKey, RowKey};
+use crate::tables::functions::{FunctionKey, RowKey};
 
 #[derive(Clone, Copy, Default)]
 struct Charge {
@@ -24,7 +25,6 @@ struct Selected {
     instructions: u32,
     /// Each row that any of them is in, and how many are.
     rows: Box<[(u32, u32)]>,
-    /// Since the thread last changed.
     times: u64,
 }
 
@@ -39,71 +39,52 @@ pub struct Totals<'a> {
     spans: Lazily<Selected>,
     /// Selected instructions so far, of all threads.
     clock: u64,
-    thread: u32,
-    touched: Vec<(u32, Part)>,
-    /// By thread, span and part.
-    times: HashMap<(u32, u32, Part), u64>,
+    /// The thread that runs, and the clock when it began to.
+    turn: (u32, u64),
+    /// Each thread's selected instructions in earlier turns.
+    threads: HashMap<u32, u64>,
     calls: Lazily<u64>,
 }
 
-/// What one replay has added up.
-pub struct Summed<'a> {
-    /// Its runs are by a block's index doubled, plus the [`Part`].
-    pub tallies: Tallies,
-    pub totals: Vec<(RowKey<'a>, u64)>,
-    pub calls: Vec<(Named<'a>, u64)>,
+/// What has been counted of a selection.
+#[derive(Default)]
+pub struct Counted<'a> {
+    pub executed: Executed,
+    /// Each row's instructions with all that it calls, if a replay was asked for those.
+    pub totals: Option<HashMap<RowKey<'a>, u64>>,
+    /// Each function's calls, if there was a replay.
+    pub calls: Option<HashMap<Named<'a>, u64>>,
 }
 
 impl<'a> Totals<'a> {
     pub fn new(key: Option<FunctionKey>) -> Self {
-        let (rows, charges, site_rows, tail_rows, spans, touched, times, calls) =
-            Default::default();
-        Self {
-            key,
-            rows,
-            charges,
-            site_rows,
-            tail_rows,
-            spans,
-            clock: 0,
-            thread: 0,
-            touched,
-            times,
-            calls,
-        }
+        let (rows, charges, site_rows, tail_rows, spans, turn, threads, calls) = Default::default();
+        Self { key, rows, charges, site_rows, tail_rows, spans, clock: 0, turn, threads, calls }
     }
 
     fn change_thread(&mut self, thread: u32) {
-        for (span, part) in self.touched.drain(..) {
-            let selected = self.spans.of_span(span, part, || Selected {
-                instructions: 0,
-                rows: [].into(),
-                times: 0,
-            });
-            *self.times.entry((self.thread, span, part)).or_default() +=
-                std::mem::take(&mut selected.times);
-        }
-        self.thread = thread;
+        let (old, since) = std::mem::replace(&mut self.turn, (thread, self.clock));
+        *self.threads.entry(old).or_default() += self.clock - since;
     }
 
-    pub fn finish(mut self, places: Places<'a>) -> Summed<'a> {
+    pub fn finish(mut self, places: &Places<'a>) -> Counted<'a> {
         self.change_thread(0);
-        let totals =
-            self.rows.all.into_iter().zip(self.charges.iter().map(|charge| charge.total)).collect();
-        let calls = (0..)
-            .zip(places.functions.all)
-            .map(|(id, name)| (name, *self.calls.get(id, || 0)))
-            .collect();
-        let mut runs: HashMap<_, Runs> = HashMap::default();
-        for ((thread, span, part), times) in self.times {
-            for block in &*places.spans.all[span as usize] {
-                runs.entry((thread, block * 2 + part as u32)).or_default().times += times;
+        let totals = self.rows.all.into_iter().zip(self.charges.iter().map(|charge| charge.total));
+        let calls =
+            (0..).zip(&places.functions.all).map(|(id, &name)| (name, *self.calls.get(id, || 0)));
+        let mut times: HashMap<_, u64> = HashMap::default();
+        for (span, part, selected) in self.spans.by_span() {
+            for &block in &*places.spans.all[span as usize] {
+                *times.entry((block, part)).or_default() += selected.times;
             }
         }
-        Summed {
-            tallies: Tallies { blocks: places.blocks, runs, ..Tallies::default() },
-            totals,
-            calls,
+        let runs = |((block, part), times): ((u32, Part), u64)| {
+            (places.blocks[block as usize].clone(), part, Runs { times, taken: 0 })
+        };
+        Counted {
+            executed: Executed::new(times.into_iter().map(runs).collect(), self.threads),
+            totals: self.key.map(|_| totals.collect()),
+            calls: Some(calls.collect()),
         }
     }
 
@@ -150,9 +131,9 @@ fn distinct_rows<'a>(
 
 impl<'a> Measure<'a> for Totals<'a> {
     #[inline]
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
-        if called && context.in_window() && context.wants(frame.function) {
-            *self.calls.get(frame.function, || 0) += 1;
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
+        if calls > 0 && context.in_window() && context.wants(frame.function) {
+            *self.calls.get(frame.function, || 0) += calls;
         }
         let clock = self.clock;
         self.for_rows_of(&context.places, frame, |charge| {
@@ -175,8 +156,8 @@ impl<'a> Measure<'a> for Totals<'a> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part) {
-        if context.at.thread != self.thread {
+    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part, times: u64) {
+        if context.at.thread != self.turn.0 {
             self.change_thread(context.at.thread);
         }
         let selected = self.spans.of_span(span, part, || {
@@ -190,14 +171,11 @@ impl<'a> Measure<'a> for Totals<'a> {
             self.charges.resize(self.rows.all.len(), Charge::default());
             Selected { instructions, rows: rows.into_iter().collect(), times: 0 }
         });
-        if selected.times == 0 {
-            self.touched.push((span, part));
-        }
-        selected.times += 1;
-        self.clock += u64::from(selected.instructions);
+        selected.times += times;
+        self.clock += u64::from(selected.instructions) * times;
         for &(row, instructions) in &selected.rows {
             let charge = &mut self.charges[row as usize];
-            charge.total += if charge.callees == 0 { instructions.into() } else { 0 };
+            charge.total += if charge.callees == 0 { u64::from(instructions) * times } else { 0 };
         }
     }
 }

@@ -63,12 +63,13 @@ struct Leaf {
 pub struct Tree<'a> {
     names: Numbering<Named<'a>>,
     nodes: Nodes,
-    sites: Lazily<Chain>,
+    /// Each with the node that it last led to, from which.
+    sites: Lazily<(Chain, (u32, u32))>,
     spans: Lazily<Vec<Leaf>>,
     /// The thread's node, then that of each frame's caller.
     stack: Vec<u32>,
-    /// Each function's name, if calls are counted.
-    callees: Option<Lazily<u32>>,
+    /// Each function's name.
+    callees: Lazily<u32>,
 }
 
 fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> Chain {
@@ -78,20 +79,15 @@ fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> 
 impl<'a> Tree<'a> {
     pub fn new() -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
-        let (names, sites, spans, stack) = Default::default();
+        let (names, sites, spans, stack, callees) = Default::default();
         Self {
             names,
             nodes: Nodes { all: vec![root], ..Nodes::default() },
             sites,
             spans,
             stack,
-            callees: None,
+            callees,
         }
-    }
-
-    /// One that also counts calls, which takes longer.
-    pub fn counting_calls() -> Self {
-        Self { callees: Some(Lazily::default()), ..Self::new() }
     }
 
     /// Whether some stacks are shorter than they should be.
@@ -137,28 +133,28 @@ impl<'a> Measure<'a> for Tree<'a> {
             .names
             .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
         self.stack = vec![self.nodes.descend(ROOT, &[name])];
-        new.iter().for_each(|frame| self.open(context, frame, false));
+        new.iter().for_each(|frame| self.open(context, frame, 0));
     }
 
     #[inline]
-    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, called: bool) {
+    fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
         let mut node = self.top();
         if let Some(site) = frame.site {
-            let chain =
-                self.sites.get(site, || chain(&context.places.at_site(site), &mut self.names));
-            node = self.nodes.descend(node, chain);
+            let new = || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
+            let (chain, last) = self.sites.get(site, new);
+            if last.0 != node {
+                *last = (node, self.nodes.descend(node, chain));
+            }
+            node = last.1;
         }
         self.stack.push(node);
-        if let Some(callees) = &mut self.callees
-            && called
-            && context.in_window()
-            && context.wants(frame.function)
-        {
+        if calls > 0 && context.in_window() && context.wants(frame.function) {
             let named = context.places.functions.all[frame.function as usize];
-            let callee =
-                self.nodes.descend(node, &[*callees.get(frame.function, || self.names.id(named))]);
+            let callee = self
+                .nodes
+                .descend(node, &[*self.callees.get(frame.function, || self.names.id(named))]);
             // Where the tree is cut, this is still the caller.
-            self.nodes.all[callee as usize].calls += u64::from(callee != node);
+            self.nodes.all[callee as usize].calls += if callee == node { 0 } else { calls };
         }
     }
 
@@ -168,7 +164,7 @@ impl<'a> Measure<'a> for Tree<'a> {
     }
 
     #[inline]
-    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part) {
+    fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part, times: u64) {
         let caller = self.top();
         let leaves = self.spans.of_span(span, part, || {
             let mut chains: Vec<_> = context
@@ -188,7 +184,8 @@ impl<'a> Measure<'a> for Tree<'a> {
             if leaf.last.0 != caller {
                 leaf.last = (caller, self.nodes.descend(caller, &leaf.chain));
             }
-            self.nodes.all[leaf.last.1 as usize].instructions += u64::from(leaf.instructions);
+            self.nodes.all[leaf.last.1 as usize].instructions +=
+                u64::from(leaf.instructions) * times;
         }
     }
 }

@@ -137,7 +137,7 @@ impl<'a> Selection<'a> {
         self.profile.filter.event.is_none() || self.reports_on(source)
     }
 
-    pub(crate) fn has_access(&self, key: &crate::profile::SampleKey) -> bool {
+    pub(crate) fn has_access(&self, key: &crate::samples::SampleKey) -> bool {
         let is_in_function = || {
             let mut frames = Vec::new();
             self.frames.of_sample(key, &mut frames);

@@ -20,7 +20,7 @@ pub(crate) use objects::ObjectName;
 use touches::Touch;
 
 use crate::catalog::Address;
-use crate::profile::SampleKey;
+use crate::samples::SampleKey;
 
 const USUAL_PAGE: u32 = 4096;
 /// No machine has more levels of cache.
@@ -28,11 +28,15 @@ const MAX_LEVELS: usize = 8;
 
 /// What is kept beyond the sums that most views need, as it grows with the run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Extra {
+pub enum Extra {
+    /// Only those sums.
     #[default]
     Nothing,
+    /// Who touched which cache line.
     Lines,
+    /// The sums by page, in place of by instruction.
     Pages,
+    /// Every sample.
     Samples,
 }
 

@@ -9,7 +9,7 @@ use coreglass_model::event::{Access, AddressOrigin, Sample};
 use foldhash::HashMap;
 
 use super::{accessing, weight};
-use crate::profile::SampleKey;
+use crate::samples::SampleKey;
 
 /// With this many lines, those that only one thread has been seen on are forgotten.
 const MAX_LINES: usize = 1 << 17;

@@ -1,6 +1,6 @@
 //! When each address was touched, thinned out evenly so that memory stays bounded.
 
-use crate::profile::SampleKey;
+use crate::samples::SampleKey;
 
 const MOST: usize = 200_000;
 

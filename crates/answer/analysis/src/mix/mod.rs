@@ -2,22 +2,20 @@
 
 mod estimate;
 mod frequency;
-mod listing;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+pub use crate::listing::Listing;
 use coreglass_isa::Instruction;
 use coreglass_model::event::{Counted, ModuleKind, Source};
 use coreglass_model::units::{counted, percent};
 pub use estimate::{Hit, Measure};
-pub use listing::Listing;
-pub(crate) use listing::Listings;
 
 use crate::Selection;
 use crate::catalog::Address;
 use crate::hot_code::{Reach, Routine, Spot};
-use crate::profile::{SampleKey, Tally};
+use crate::samples::{SampleKey, Tally};
 use crate::selection::describe_sources;
 
 /// How to group instructions.
@@ -150,7 +148,7 @@ impl Selection<'_> {
     }
 
     /// The functions with most samples, the first first.
-    pub(crate) fn hot_code(&self, reach: Reach) -> Vec<Routine> {
+    pub fn hot_code(&self, reach: Reach) -> Vec<Routine> {
         let Placed { listings, unit, .. } = self.place(&self.samples);
         let is_covered = |(start, (listing, _)): &(Address, (Rc<Listing>, _))| {
             let at = |instruction: &Instruction| Address { offset: instruction.address, ..*start };

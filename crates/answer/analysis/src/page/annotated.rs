@@ -128,11 +128,8 @@ fn assembly(selection: &Selection, routine: &Routine) -> Table {
     }
 }
 
-pub(super) fn parts(
-    selection: &Selection,
-    routines: &[Routine],
-    sources: &mut dyn Sources,
-) -> Vec<Part> {
+/// A listing for each routine.
+pub fn parts(selection: &Selection, routines: &[Routine], sources: &mut dyn Sources) -> Vec<Part> {
     let has_code = |it: &&Routine| it.spots[0].arch != coreglass_model::event::Arch::Counted;
     let hot = routines.iter().filter(has_code).filter(|it| share_of(&it.spots) >= LEAST);
     let mut parts = Vec::from_iter(hot.map(|routine| {

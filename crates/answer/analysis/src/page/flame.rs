@@ -16,6 +16,7 @@ struct Node<'a> {
     weight: u64,
 }
 
+/// The stacks so far.
 #[derive(Default)]
 pub struct Tree<'a> {
     /// The root comes first, and every caller before its callees.
@@ -24,6 +25,7 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
+    /// Takes a stack.
     pub fn add(&mut self, stack: &Stack<'_, 'a>) {
         let mut parent = usize::MAX;
         let above = ["all", stack.thread].map(|name| (name, FunctionId::default()));
@@ -42,6 +44,7 @@ impl<'a> Tree<'a> {
         }
     }
 
+    /// The graph, unless there were no stacks.
     pub fn finish(self, weight: &Weight) -> Option<Flame> {
         let whole = self.nodes.first()?.weight;
         let mut drawn = Vec::from_iter(1..self.nodes.len());

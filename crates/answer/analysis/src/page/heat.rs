@@ -10,6 +10,7 @@ use crate::Selection;
 use crate::memory::ObjectName;
 use crate::memory::touches::Touch;
 
+/// How many spans of time a chart has.
 pub const COLUMNS: u64 = 80;
 const ROWS: u64 = 40;
 const OBJECTS: usize = 4;
@@ -17,7 +18,8 @@ const MIN_TOUCHES: usize = 20;
 /// An object's blocks may be in arenas that are far apart. A gap above this is closed.
 const WIDEST_GAP: u64 = 16 << 20;
 
-pub(super) fn maps(selection: &Selection) -> Vec<Part> {
+/// One for each of the costliest objects.
+pub fn maps(selection: &Selection) -> Vec<Part> {
     let touches = selection.profile.memory.touches.iter().flat_map(|it| &it.kept);
     let (mut names, mut objects) = (HashMap::default(), BTreeMap::<ObjectName, Vec<&Touch>>::new());
     let is_selected = |it: &&Touch| {

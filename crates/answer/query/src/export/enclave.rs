@@ -5,15 +5,18 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coreglass_analysis::{EnclaveKey, Filter, Plot, Profile, Selection, View};
+use coreglass_analysis::Selection;
 use coreglass_enclave::sgx_perf::Exporter;
+use coreglass_enclave_analysis::Plot;
 use coreglass_model::caveat::Caveat;
+use coreglass_model::crossing::FIRST_THREAD;
+use coreglass_model::interface::Definitions;
 use coreglass_model::text::printable;
 use coreglass_render::dot;
 
 use super::Destination;
-use crate::Input;
 use crate::input::formats::named_temporary_file;
+use crate::{Input, Keeps, Options};
 
 /// A format for enclave calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,31 +34,30 @@ pub enum EnclaveFormat {
 /// Enclave calls.
 pub fn enclave(
     input: &mut Input,
-    filter: Filter,
+    options: Options,
     format: EnclaveFormat,
     destination: &impl Destination,
 ) -> Result<Vec<Caveat>> {
-    let mut profile = Profile::new(filter);
-    if format == EnclaveFormat::Plots {
-        profile.prepare_for(View::Enclave(EnclaveKey::Scatter));
-    }
-    let (profile, _) = input.fill(profile)?;
-    let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
-    let cannot = || format!("cannot export that of {}", input.path.display());
-    let crossed = selection.crossed().with_context(cannot)?;
-    match format {
-        EnclaveFormat::Dot => destination.stream(|out| Ok(dot::write(&crossed.graph(), out)?)),
-        EnclaveFormat::Plots => destination
-            .folder(|folder| crossed.plots().try_for_each(|plot| write_plot(&plot, folder))),
-        EnclaveFormat::Edl => {
-            let lines = crossed.narrowed_interface().with_context(cannot)?;
-            destination.stream(|out| {
-                Ok(lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?)
-            })
-        }
-        EnclaveFormat::SgxPerf => write_database(input, &profile, &selection, destination),
-    }?;
-    Ok(crossed.caveats())
+    let keeps = if format == EnclaveFormat::Plots { Keeps::ENCLAVE_POINTS } else { Keeps::LEAST };
+    input.select(options, keeps, |loaded, selection, input| {
+        let cannot = || format!("cannot export that of {}", input.path.display());
+        let crossed = loaded.enclaves.select(selection).with_context(cannot)?;
+        match format {
+            EnclaveFormat::Dot => destination.stream(|out| Ok(dot::write(&crossed.graph(), out)?)),
+            EnclaveFormat::Plots => destination
+                .folder(|folder| crossed.plots().try_for_each(|plot| write_plot(&plot, folder))),
+            EnclaveFormat::Edl => {
+                let lines = crossed.narrowed_interface().with_context(cannot)?;
+                destination.stream(|out| {
+                    Ok(lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?)
+                })
+            }
+            EnclaveFormat::SgxPerf => {
+                write_database(input, &loaded.enclaves.definitions, selection, destination)
+            }
+        }?;
+        Ok(crossed.caveats())
+    })
 }
 
 fn write_plot(plot: &Plot, folder: &Path) -> io::Result<()> {
@@ -66,12 +68,12 @@ fn write_plot(plot: &Plot, folder: &Path) -> io::Result<()> {
 
 fn write_database(
     input: &mut Input,
-    profile: &Profile,
+    definitions: &Definitions,
     selection: &Selection,
     destination: &impl Destination,
 ) -> Result<()> {
-    let (definitions, mut threads) = profile.enclave_definitions();
-    threads.retain(|thread| selection.has_thread(thread.id));
+    let threads = selection.catalog.threads.range(FIRST_THREAD..).map(|(_, thread)| thread);
+    let threads = Vec::from_iter(threads.filter(|thread| selection.has_thread(thread.id)));
     destination.stream(|out| {
         // SQLite needs a file that it can seek in.
         let mut database = named_temporary_file()?;

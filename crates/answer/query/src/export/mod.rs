@@ -4,6 +4,7 @@
 //! to write. It gives the caveats.
 
 mod enclave;
+mod packets;
 mod parquet;
 mod stacks;
 mod timeline;
@@ -15,9 +16,10 @@ use anyhow::{Result, bail};
 use coreglass_analysis::{FlowError, Profile};
 use coreglass_model::event::Kept;
 pub use enclave::{EnclaveFormat, enclave};
+pub use packets::{packets, write_bundle, write_perf_data};
 pub use parquet::parquet;
-pub use stacks::{StackFormat, stacks};
-pub use timeline::timeline;
+pub use stacks::{StackFormat, stacks, waits};
+pub use timeline::{timeline, write_slices};
 
 /// Where an export goes.
 pub trait Destination {

@@ -5,19 +5,19 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use coreglass_analysis::{Exported, Filter, Profile, Selection, Study, View, exported, if_any};
+use anyhow::Result;
+use coreglass_analysis::{Selection, Sum};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Event, Sample};
-use coreglass_model::flow::Flow;
 use coreglass_model::stacks::{Frame, Stack};
 use coreglass_model::table::{Cell, Column, Exactness, Report, Unit};
 use coreglass_render::caveat::all_words;
 use coreglass_render::parquet::Writer;
 
 use super::Destination;
-use crate::Input;
-use crate::flow::AnyFlow;
+use crate::study::if_any;
+use crate::views::{Question, questions};
+use crate::{Input, Keeps, Options, SourceSearch, Study};
 
 const COMMON: [Column; 3] =
     [Column::text("recording"), Column::text("host"), Column::of("time", Unit::UnixTime)];
@@ -80,11 +80,12 @@ impl Tables<'_> {
         [self.recording.as_str().into(), self.host.into(), time.into()].into_iter().chain(own)
     }
 
-    fn write_views(&self, study: &mut Study<impl Flow>) -> io::Result<()> {
-        for Exported { name, view, columns } in exported() {
+    fn write_views(&self, study: &mut Study) -> io::Result<()> {
+        for question in questions() {
+            let Some((name, columns)) = question.key.exported else { continue };
             let mut writer = self.create(name, columns)?;
             for table in
-                study.report_if_any(view)?.iter().filter_map(|report| report.tables.first())
+                if_any(question.ask(study))?.iter().filter_map(|report| report.tables.first())
             {
                 for row in &table.rows {
                     writer.push(self.row(
@@ -99,7 +100,7 @@ impl Tables<'_> {
     }
 
     fn write_recording(&self, selection: &Selection, heading: &Report) -> io::Result<()> {
-        let (session, totals) = (selection.profile().session(), &heading.totals);
+        let (session, totals) = (&selection.profile.session, &heading.totals);
         let (features, warnings, weight) = (
             session.features.join(" "),
             all_words(&heading.caveats).join("; "),
@@ -123,7 +124,7 @@ impl Tables<'_> {
     }
 
     /// One row a stack, so that `samples` can be joined with it.
-    fn write_stacks(&self, study: &mut Study<impl Flow>) -> io::Result<()> {
+    fn write_stacks(&self, study: &mut Study) -> io::Result<()> {
         let mut stacks = std::collections::BTreeMap::<u64, ([Cell; 4], Option<u64>, u64)>::new();
         if_any(study.stacks(&mut |stack| {
             let (_, samples, weight) = stacks.entry(stack_id(&stack)).or_insert_with(|| {
@@ -188,42 +189,47 @@ fn sample_cells<'a>(
 /// A folder of tables. A `host` takes the place of the recording's.
 pub fn parquet(
     input: &mut Input,
-    filter: Filter,
+    options: Options,
     host: Option<&str>,
     destination: &impl Destination,
 ) -> Result<Vec<Caveat>> {
     // Two parts of one recording must not be joined with one another.
-    let part = (filter != Filter::default())
-        .then(|| format!("-{:x}", hash(format!("{filter:?}").bytes())));
-    let (profile, image) = input.fill(Profile::new(filter))?;
-    let selection = Selection::new(&profile).with_context(|| input.cannot_read())?;
-    let session = profile.session();
-    let host = host.or(Some(session.host.as_str()).filter(|it| !it.is_empty()));
-    let recording = match session.started_unix_ns {
-        Some(ns) => format!("{}-{ns}", host.unwrap_or("unknown")),
-        None => format!("{}-{}", host.unwrap_or("unknown"), input.path.display()),
-    } + &part.unwrap_or_default();
-    let mut caveats = Vec::new();
-    destination.folder(|folder| {
-        let tables = Tables { folder, recording, host, started_ns: session.started_unix_ns };
-        {
-            let mut study = Study::new(&selection, AnyFlow::new(&profile, &image, input));
-            let heading = study.report(View::Summary).map_err(io::Error::other)?;
-            tables.write_recording(&selection, &heading)?;
-            tables.write_views(&mut study)?;
-            tables.write_stacks(&mut study)?;
-            caveats = heading.caveats;
-        }
-        let (mut writer, mut frames) = (tables.create("samples", &SAMPLES)?, Vec::new());
-        let write = |event| match event {
-            Event::Sample(sample) if profile.tracing().is_none() => {
-                sample_cells(&selection, &sample, &mut frames)
-                    .map_or(Ok(()), |cells| writer.push(tables.row(sample.time_ns, cells)))
+    let part = (options != Options::default())
+        .then(|| format!("-{:x}", hash(format!("{options:?}").bytes())));
+    input.select(options, Keeps::LEAST, |loaded, selection, input| {
+        let (profile, session) = (&loaded.profile, &loaded.profile.session);
+        let host = host.or(Some(session.host.as_str()).filter(|it| !it.is_empty()));
+        let recording = match session.started_unix_ns {
+            Some(ns) => format!("{}-{ns}", host.unwrap_or("unknown")),
+            None => format!("{}-{}", host.unwrap_or("unknown"), input.path.display()),
+        } + &part.unwrap_or_default();
+        let mut caveats = Vec::new();
+        destination.folder(|folder| {
+            let tables = Tables { folder, recording, host, started_ns: session.started_unix_ns };
+            {
+                let search = SourceSearch::default();
+                let mut study = Study::new(loaded, selection, input, &search);
+                let exported = questions().filter(|question| question.key.exported.is_some());
+                study.foresee(
+                    exported.filter_map(|question| question.key.sum).chain([Sum::Stacks]),
+                )?;
+                let heading = Question::SUMMARY.ask(&mut study).map_err(io::Error::other)?;
+                tables.write_recording(selection, &heading)?;
+                tables.write_views(&mut study)?;
+                tables.write_stacks(&mut study)?;
+                caveats = heading.caveats;
             }
-            _ => Ok(()),
-        };
-        input.for_each_event(write).map_err(io::Error::other)?;
-        writer.finish()
-    })?;
-    Ok(caveats)
+            let (mut writer, mut frames) = (tables.create("samples", &SAMPLES)?, Vec::new());
+            let write = |event| match event {
+                Event::Sample(sample) if profile.tracing().is_none() => {
+                    sample_cells(selection, &sample, &mut frames)
+                        .map_or(Ok(()), |cells| writer.push(tables.row(sample.time_ns, cells)))
+                }
+                _ => Ok(()),
+            };
+            input.for_each_event(write).map_err(io::Error::other)?;
+            writer.finish()
+        })?;
+        Ok(caveats)
+    })
 }

@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
-use coreglass_analysis::mix::Grouping;
-use coreglass_analysis::{Filter, Profile, View};
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use coreglass_analysis::tables::off_cpu::{OffCpuKey, Waiting};
+use coreglass_analysis::{FunctionKey, Selection, Sum};
 use coreglass_model::caveat::Caveat;
+use coreglass_model::event::WaitMethod;
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::FoldedStack;
 use coreglass_model::text::base_name;
+use coreglass_model::units::MICROSECOND;
 use coreglass_render::{folded, pprof};
 
 use super::{Destination, plain, refuse_counts};
-use crate::Input;
-
-const MICROSECOND: u64 = 1000;
+use crate::views::{mix, off_cpu};
+use crate::{Input, Keeps, Options, SourceSearch, Study};
 
 /// A format that holds stacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,51 +28,77 @@ pub enum StackFormat {
     Pprof,
 }
 
-/// The stacks that ran, or with `off_cpu` those that waited.
+/// The stacks that ran.
 pub fn stacks(
     input: &mut Input,
-    filter: Filter,
-    (format, off_cpu): (StackFormat, bool),
+    options: Options,
+    format: StackFormat,
     destination: &impl Destination,
 ) -> Result<Vec<Caveat>> {
     let (path, mut caveats) = (input.path.clone(), Vec::new());
-    input.study(Profile::new(filter), |selection, study| {
-        refuse_counts(&path, selection.profile())?;
-        let waits = off_cpu.then(|| study.waits()).transpose();
-        let waits = waits.with_context(|| format!("cannot export that of {}", path.display()))?;
+    input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
+        refuse_counts(&path, study.selection.profile)?;
         destination.stream(|out| {
-            let (mut heading, stacks) = match (waits, format) {
-                (None, StackFormat::Folded) => {
-                    caveats = study.folded(|stack| folded::write(&[stack], out)).map_err(plain)?;
-                    return Ok(());
+            caveats = match format {
+                StackFormat::Folded => {
+                    study.folded(&mut |stack| folded::write(&[stack], out)).map_err(plain)?
                 }
-                (None, _) => (study.report(View::Mix(Grouping::Class)).map_err(plain)?, None),
-                (Some((heading, stacks)), _) => (heading, Some(stacks)),
+                StackFormat::Pprof => write_pprof(study, out)?,
             };
-            let waits = stacks.iter().flatten().map(|wait| Stack {
-                thread: wait.thread,
-                frames: &wait.frames,
-                samples: None,
-                weight: wait.duration_ns,
-            });
-            caveats = heading.caveats.clone();
-            if format == StackFormat::Folded {
-                return Ok(folded::write(&in_microseconds(waits), out)?);
-            }
-            let session = selection.profile().session();
-            let program = base_name(session.target.split(' ').next().unwrap_or(""));
-            let weight = Some(selection.weight()).filter(|_| !off_cpu);
-            let mut writer = pprof::Writer::new(out, weight.as_ref(), program);
-            if off_cpu {
-                waits.into_iter().try_for_each(|stack| writer.add(stack))?;
-            } else {
-                caveats = study.stacks(&mut |stack| writer.add(stack)).map_err(plain)?;
-                heading.caveats = caveats.clone();
-            }
-            Ok(writer.finish(&heading, session.started_unix_ns, selection.selected_ns())?)
+            Ok(())
         })
     })?;
     Ok(caveats)
+}
+
+fn write_pprof(study: &mut Study, out: &mut dyn Write) -> Result<Vec<Caveat>> {
+    let (selection, weight) = (study.selection, study.selection.weight());
+    study.foresee([Sum::Totals(FunctionKey::Module), Sum::Stacks])?;
+    let mut heading = mix::VIEW.question().ask(study)?;
+    let mut writer = pprof::Writer::new(out, Some(&weight), program(selection));
+    heading.caveats = study.stacks(&mut |stack| writer.add(stack)).map_err(plain)?;
+    writer.finish(&heading, selection.profile.session.started_unix_ns, selection.selected_ns())?;
+    Ok(heading.caveats)
+}
+
+/// The stacks that waited.
+pub fn waits(
+    input: &mut Input,
+    options: Options,
+    format: StackFormat,
+    destination: &impl Destination,
+) -> Result<Vec<Caveat>> {
+    let cannot = format!("cannot export that of {}", input.path.display());
+    input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
+        let (selection, session) = (study.selection, &study.selection.profile.session);
+        let heading = off_cpu::answer(study, OffCpuKey::Stack).and_then(|heading| {
+            let is_measured = session.wait_method() != WaitMethod::NotMeasured;
+            ensure!(
+                is_measured,
+                "it has no context switches, so its time off the CPU is not known"
+            );
+            Ok(heading)
+        });
+        let (heading, waits) =
+            (heading.context(cannot)?, coreglass_analysis::tables::off_cpu::waits(selection));
+        destination.stream(|out| {
+            if format == StackFormat::Folded {
+                return Ok(folded::write(&in_microseconds(waits.iter().map(stack_of)), out)?);
+            }
+            let mut writer = pprof::Writer::new(out, None, program(selection));
+            waits.iter().try_for_each(|wait| writer.add(stack_of(wait)))?;
+            Ok(writer.finish(&heading, session.started_unix_ns, selection.selected_ns())?)
+        })?;
+        Ok(heading.caveats)
+    })
+}
+
+fn program<'a>(selection: &Selection<'a>) -> &'a str {
+    base_name(selection.profile.session.target.split(' ').next().unwrap_or(""))
+}
+
+fn stack_of<'s, 'a>(wait: &'s Waiting<'a>) -> Stack<'s, 'a> {
+    Stack { thread: wait.thread, frames: &wait.frames, samples: None, weight: wait.duration_ns }
 }
 
 fn in_microseconds<'s, 'a: 's>(waits: impl Iterator<Item = Stack<'s, 'a>>) -> Vec<FoldedStack<'a>> {

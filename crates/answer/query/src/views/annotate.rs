@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use coreglass_analysis::{FlowError, OwnInstruction, Sources};
+use anyhow::Result;
+use coreglass_analysis::hot_code::{OwnInstruction, Reach, own_instructions};
+use coreglass_analysis::page::annotated::Sources;
 use coreglass_model::stacks::{Line, Weight};
-use coreglass_model::table::{Cell, Column, Exactness, POSITION, Row, Table};
+use coreglass_model::table::{Cell, Column, Exactness, POSITION, Report, Row, Table};
 
-use super::descriptor::{Answer, AnyStudy, View};
+use super::descriptor::{Key, Matching, View};
+use crate::study::{Footing, Study};
 
 pub const VIEW: View = View {
     name: "annotate",
     about: "The source and assembly of the --function, with what each line costs",
     needs_function: true,
-    keys: &[("", Answer::Made(tables))],
+    keys: &[Key::new("", answer).matched(Matching::Never)],
 };
 
 /// How many lines of source are listed on either side of one that has code.
@@ -28,10 +31,11 @@ struct Entry<'a> {
     runs: Option<u64>,
 }
 
-fn tables(study: &mut AnyStudy, sources: &mut dyn Sources) -> Result<Vec<Table>, FlowError> {
-    let (code, weight) = (study.own_code()?, study.selection().weight());
+fn answer(study: &mut Study) -> Result<Report> {
+    let code = own_instructions(study.selection, &study.hot_code(Reach::Named)?);
+    let weight = study.selection.weight();
     let is_exact = weight == Weight::Instructions;
-    let (source, mut causes) = source_entries(&code, sources);
+    let (source, mut causes) = source_entries(&code, &mut study.sources);
     if source.is_empty() && !code.is_empty() {
         causes.insert("there are no lines; build with -g".into());
     }
@@ -62,10 +66,11 @@ fn tables(study: &mut AnyStudy, sources: &mut dyn Sources) -> Result<Vec<Table>,
         sampling: None,
     };
     let notes = Vec::from_iter([inlining].into_iter().chain(causes)).join("; ");
-    Ok(vec![
+    let tables = vec![
         table("Source", "source", notes, source),
         table("Assembly", "instruction", blame.into(), assembly),
-    ])
+    ];
+    study.report(tables, Footing::STACKS)
 }
 
 /// The lines in order, and why any has no text.

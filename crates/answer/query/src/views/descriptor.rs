@@ -1,12 +1,11 @@
-//! What a view declares of itself.
+//! What a view declares of itself. Text, JSON, CSV, the page, `diff` and Parquet all follow from that.
 
-use coreglass_analysis::{FlowError, Sources, Study, View as Analysis};
-use coreglass_model::table::{Report, Table};
+use anyhow::Result;
+use coreglass_analysis::Sum;
+use coreglass_model::table::{Column, Report};
 
-use crate::flow::AnyFlow;
-
-/// A recording of any kind, ready for questions.
-pub type AnyStudy<'s, 'a> = Study<'s, 'a, AnyFlow<'s>>;
+use crate::loaded::Keeps;
+use crate::study::Study;
 
 /// One choice of `--view`.
 pub struct View {
@@ -17,63 +16,97 @@ pub struct View {
     /// It is about the functions that `--function` names.
     pub needs_function: bool,
     /// Each choice of `--by`, the default first. A view that has no choice has one with no name.
-    pub(super) keys: &'static [(&'static str, Answer)],
+    pub(crate) keys: &'static [Key],
 }
 
-/// Where a view's tables come from.
-#[derive(Clone, Copy)]
-pub enum Answer {
-    Analysed(Analysis),
-    /// From a function that asks for stacks or code.
-    Made(fn(&mut AnyStudy, &mut dyn Sources) -> Result<Vec<Table>, FlowError>),
+/// One choice of `--by`.
+pub struct Key {
+    name: &'static str,
+    answer: fn(&mut Study) -> Result<Report>,
+    /// What the first pass must keep for it.
+    pub keeps: Keeps,
+    /// How `diff` matches its rows.
+    pub matching: Matching,
+    /// What it needs of a trace's replay, so that one replay can serve several views.
+    pub(crate) sum: Option<Sum>,
+    /// The section of the page that has its tables.
+    pub(crate) section: Option<&'static str>,
+    /// Its name among the Parquet tables, and the columns that it has there whatever was recorded.
+    pub(crate) exported: Option<(&'static str, &'static [Column])>,
 }
 
-/// A view with its key.
+/// How `diff` matches the rows of two recordings.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Matching {
+    /// By their keys.
+    Keys,
+    /// By keys that hold the numbers of source lines, which an edit moves.
+    Lines,
+    /// It cannot.
+    Never,
+}
+
+impl Key {
+    pub(crate) const fn new(name: &'static str, answer: fn(&mut Study) -> Result<Report>) -> Self {
+        let (keeps, matching) = (Keeps::LEAST, Matching::Keys);
+        Self { name, answer, keeps, matching, sum: None, section: None, exported: None }
+    }
+
+    pub(crate) const fn keeping(self, keeps: Keeps) -> Self {
+        Self { keeps, ..self }
+    }
+
+    pub(crate) const fn matched(self, matching: Matching) -> Self {
+        Self { matching, ..self }
+    }
+
+    pub(crate) const fn summing(self, sum: Sum) -> Self {
+        Self { sum: Some(sum), ..self }
+    }
+
+    pub(crate) const fn on_page(self, section: &'static str) -> Self {
+        Self { section: Some(section), ..self }
+    }
+
+    pub(crate) const fn exported(self, table: &'static str, columns: &'static [Column]) -> Self {
+        Self { exported: Some((table, columns)), ..self }
+    }
+}
+
+/// A view with one of its keys.
 #[derive(Clone, Copy)]
 pub struct Question {
-    name: &'static str,
-    answer: Answer,
+    /// The view.
+    pub view: &'static View,
+    /// The key.
+    pub key: &'static Key,
 }
 
 impl View {
     /// The choices of `--by`, the default first.
     pub fn keys(&self) -> Vec<&'static str> {
-        self.keys.iter().map(|&(key, _)| key).filter(|key| !key.is_empty()).collect()
+        self.keys.iter().map(|key| key.name).filter(|name| !name.is_empty()).collect()
     }
 
-    /// With this key or else the default, unless it has no such key.
-    pub fn by(&self, wanted: Option<&str>) -> Option<Question> {
-        let is_wanted = |key: &str| wanted.is_none_or(|wanted| wanted.eq_ignore_ascii_case(key));
-        let &(_, answer) = self.keys.iter().find(|(key, _)| is_wanted(key))?;
-        Some(Question { name: self.name, answer })
+    /// With each of its keys.
+    pub fn questions(&'static self) -> impl Iterator<Item = Question> {
+        self.keys.iter().map(move |key| Question { view: self, key })
+    }
+
+    /// With its default key.
+    pub const fn question(&'static self) -> Question {
+        Question { view: self, key: &self.keys[0] }
+    }
+
+    /// With this key, if it has that.
+    pub fn by(&'static self, wanted: &str) -> Option<Question> {
+        self.questions().find(|question| wanted.eq_ignore_ascii_case(question.key.name))
     }
 }
 
 impl Question {
-    /// What is asked by default.
-    pub const SUMMARY: Self = Self { name: "summary", answer: Answer::Analysed(Analysis::Summary) };
-
-    /// The analysis that answers it, if one does so by itself. Only those can be compared.
-    pub fn analysis(&self) -> Option<Analysis> {
-        if let Answer::Analysed(analysis) = self.answer { Some(analysis) } else { None }
-    }
-
-    /// Whether it asks for the top of every view.
-    pub fn is_summary(&self) -> bool {
-        self.analysis() == Some(Analysis::Summary)
-    }
-
-    pub(crate) fn ask(
-        &self,
-        study: &mut AnyStudy,
-        sources: &mut dyn Sources,
-    ) -> Result<Report, FlowError> {
-        match self.answer {
-            Answer::Analysed(analysis) => study.report(analysis),
-            Answer::Made(make) => {
-                let tables = make(study, sources)?;
-                study.report_of(self.name, tables)
-            }
-        }
+    /// The recording must have been loaded with what the key keeps.
+    pub fn ask(self, study: &mut Study) -> Result<Report> {
+        Ok(Report { view: self.view.name, ..(self.key.answer)(study)? })
     }
 }

@@ -1,28 +1,49 @@
-//! The views of `report`.
+//! The views of `report`. Each is a file that declares its `VIEW`, and a line in the list here.
 
-mod analysed;
-mod annotate;
 mod descriptor;
-mod tree;
 
-pub use descriptor::{Question, View};
+pub use descriptor::{Key, Matching, Question, View};
 
-/// In the order of `--help`, the default first.
-pub const VIEWS: &[View] = &[
-    analysed::SUMMARY,
-    analysed::FUNCTIONS,
-    analysed::CALLERS,
-    tree::VIEW,
-    annotate::VIEW,
-    analysed::OFF_CPU,
-    analysed::MIX,
-    analysed::CALLS,
-    analysed::LAST_CALLS,
-    analysed::MEMORY,
-    analysed::SHARING,
-    analysed::WORKING_SET,
-    analysed::ENCLAVE,
-    analysed::ADVICE,
-    analysed::TASKS,
-    analysed::INTERRUPTS,
-];
+macro_rules! views {
+    ($($file:ident,)*) => {
+        $(pub(crate) mod $file;)*
+
+        /// In the order of `--help`, the default first.
+        pub const VIEWS: &[View] = &[$($file::VIEW),*];
+    };
+}
+
+views! {
+    summary,
+    functions,
+    callers,
+    tree,
+    annotate,
+    processes,
+    off_cpu,
+    mix,
+    calls,
+    last_calls,
+    memory,
+    sharing,
+    working_set,
+    enclave,
+    advice,
+    tasks,
+    interrupts,
+}
+
+/// Every view with each of its keys.
+pub fn questions() -> impl Iterator<Item = Question> {
+    VIEWS.iter().flat_map(View::questions)
+}
+
+impl Question {
+    /// What is asked by default.
+    pub const SUMMARY: Self = summary::VIEW.question();
+
+    /// Whether it asks for the top of every view.
+    pub fn is_summary(&self) -> bool {
+        self.view.name == summary::VIEW.name
+    }
+}

@@ -1,19 +1,25 @@
 //! The call tree, from the outermost callers down or from the innermost functions up.
 
-use coreglass_analysis::FlowError;
-use coreglass_model::stacks::{Frame, FunctionId, Weight};
-use coreglass_model::table::{Cell, Column, Exactness, Row, TREE, Table};
+use anyhow::Result;
+use coreglass_analysis::Sum;
+use coreglass_model::stacks::{Frame, FunctionId, Stack, Weight};
+use coreglass_model::table::{Cell, Column, Exactness, Report, Row, TREE, Table};
 use foldhash::HashMap;
 
-use super::descriptor::{Answer, AnyStudy, View};
+use super::descriptor::{Key, Matching, View};
+use crate::study::{Footing, Study};
 
 pub const VIEW: View = View {
     name: TREE,
     about: "The call tree, by callees (top-down) or callers (bottom-up); --function gives its root",
     needs_function: false,
     keys: &[
-        ("callees", Answer::Made(|study, _| table(study, Direction::Down))),
-        ("callers", Answer::Made(|study, _| table(study, Direction::Up))),
+        Key::new("callees", |study| answer(study, Direction::Down))
+            .summing(Sum::Stacks)
+            .matched(Matching::Never),
+        Key::new("callers", |study| answer(study, Direction::Up))
+            .summing(Sum::Stacks)
+            .matched(Matching::Never),
     ],
 };
 
@@ -93,11 +99,11 @@ impl<'a> Tree<'a> {
     }
 }
 
-fn table(study: &mut AnyStudy, direction: Direction) -> Result<Vec<Table>, FlowError> {
-    let selection = study.selection();
+fn answer(study: &mut Study, direction: Direction) -> Result<Report> {
+    let selection = study.selection;
     let mut tree =
         Tree { nodes: vec![Node::default()], by_parent: HashMap::default(), is_cut: false };
-    study.paths(&mut |frames, weight, calls| {
+    study.paths("a call tree", &mut |Stack { frames, weight, .. }, calls| {
         // The outermost call is the root, so that recursion does not hide who started it.
         let chosen = frames.iter().rposition(|frame| selection.is_named_by_filter(frame));
         let nodes = match direction {
@@ -116,6 +122,7 @@ fn table(study: &mut AnyStudy, direction: Direction) -> Result<Vec<Table>, FlowE
         own.into_iter()
             .for_each(|&node| tree.nodes[node].own = tree.nodes[node].own.saturating_add(weight));
         called.iter().for_each(|&node| tree.nodes[node].calls += calls);
+        Ok(())
     })?;
     let weight = selection.weight();
     let is_exact = weight == Weight::Instructions;
@@ -128,7 +135,7 @@ fn table(study: &mut AnyStudy, direction: Direction) -> Result<Vec<Table>, FlowE
     };
     let cut =
         if tree.is_cut { "; past 500,000 rows, the rest counts in the rows above it" } else { "" };
-    Ok(vec![Table {
+    let table = Table {
         view: TREE,
         title: title.into(),
         method: format!("{method}{cut}"),
@@ -143,5 +150,6 @@ fn table(study: &mut AnyStudy, direction: Direction) -> Result<Vec<Table>, FlowE
         ],
         rows: tree.rows(is_exact),
         sampling: None,
-    }])
+    };
+    study.report(vec![table], Footing::STACKS)
 }

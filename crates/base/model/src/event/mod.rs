@@ -31,7 +31,9 @@ pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
     Topology, Touched, TouchedRegion, Traffic,
 };
-pub use run::{Finish, Loss, LossCause, ProcessEnd, Progress, Session, Thread, WaitMethod};
+pub use run::{
+    Finish, Loss, LossCause, Process, ProcessEnd, Progress, Session, Thread, WaitMethod,
+};
 pub use sample::{Counted, Cut, Mechanism, Sample, Source, Stack, Wait};
 
 use prost::Message;
@@ -153,4 +155,5 @@ events! {
     42 => ProcessEnd,
     43 => SlowCall,
     44 => Undecoded,
+    45 => Process,
 }

@@ -107,6 +107,38 @@ pub enum LossCause {
     EnclaveLog = 4,
 }
 
+/// A process, once it or the recording has ended. A repeated id adds only how it ended.
+#[derive(Clone, PartialEq, Message)]
+pub struct Process {
+    /// Unique in the recording, unlike `pid`.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// The kernel's process id.
+    #[prost(uint32, tag = 2)]
+    pub pid: u32,
+    /// The `id` of the process that started it, or 0.
+    #[prost(uint32, tag = 3)]
+    pub parent: u32,
+    /// Its last program's name, as the kernel has that.
+    #[prost(string, tag = 4)]
+    pub name: String,
+    /// That program's arguments, with spaces between them, if they could be read.
+    #[prost(string, optional, tag = 5)]
+    pub command: Option<String>,
+    /// When it began, unless it was running already.
+    #[prost(uint64, optional, tag = 6)]
+    pub start_ns: Option<u64>,
+    /// When it ended, unless it outlived the recording.
+    #[prost(uint64, optional, tag = 7)]
+    pub end_ns: Option<u64>,
+    /// Its threads' time on a CPU during the recording, if that was measured.
+    #[prost(uint64, optional, tag = 8)]
+    pub cpu_ns: Option<u64>,
+    /// How it ended, as `wait` has that, if it is known.
+    #[prost(int32, optional, tag = 9)]
+    pub status: Option<i32>,
+}
+
 /// A process that was traced to its end has ended.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct ProcessEnd {

@@ -319,7 +319,9 @@ impl<K: Keeper> Follower<'_, '_, K> {
             self.recoder.context = Some(context);
             self.recoder.mark(gap, time_ns);
         }
-        self.decoder.graph.trim();
+        if self.decoder.graph.is_full() {
+            self.decoder.graph.clear();
+        }
         (self.decoder.graph.space, self.decoder.graph.epoch) = (context.space, context.epoch);
         if self.decoder.enter(address) || !self.is_in_gap {
             let skipped = std::mem::take(&mut self.has_skipped);

@@ -7,7 +7,7 @@ use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, thread_id};
 use coreglass_linux::{error_text, memory, probe};
 use coreglass_model::event::Event;
-use coreglass_model::flow::Flow;
+use coreglass_model::flow::{Block, Flow};
 use coreglass_model::units::size;
 use coreglass_perf::convert::{Buffers, Converter};
 use coreglass_perf::{Occupancy, describe_running};
@@ -110,10 +110,9 @@ impl Trial {
         let mut image = Image::default();
         let mut events: Vec<Event> =
             events.into_iter().filter_map(|event| image.take(event)).collect();
-        let tallies = Trace::new(&mut events, &image, false).tally(&|_| true)?;
+        let tallies = Trace::new(&mut events, &image, false).tally(&|_| true, &|_| 0)?;
         let call = memory::read(std::process::id(), probe::address(), 5);
-        let is_round = |&(&(_, block), _): &(&(u32, u32), _)| {
-            let block = &tallies.blocks[block as usize];
+        let is_round = |(block, _): &(&Block, _)| {
             *block.code == call && block.address % 4096 == probe::address() % 4096
         };
         let rounds = tallies.runs.iter().filter(is_round).map(|(_, runs)| runs.times).sum();

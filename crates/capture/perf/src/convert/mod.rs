@@ -6,6 +6,7 @@ mod brief;
 mod files;
 mod flow;
 mod jit;
+mod lineage;
 mod modules;
 mod output;
 mod samples;
@@ -88,6 +89,7 @@ impl Context {
 pub struct Converter {
     context: Context,
     tasks: Tasks,
+    lineage: lineage::Lineage,
     modules: Modules,
     unwinder: Unwinder,
     skid: skid::Caches,
@@ -119,6 +121,7 @@ impl Converter {
         Self {
             context: Context { origin, procfs, arch },
             tasks: Tasks::default(),
+            lineage: lineage::Lineage::default(),
             modules: Modules::default(),
             unwinder: Unwinder::default(),
             skid: skid::Caches::default(),
@@ -147,6 +150,7 @@ impl Converter {
         self.apply_allocations(time_ns);
         let task = tasks::TaskId { pid, tid };
         self.account_for(time_ns, task, &body);
+        self.trace_lineage(time_ns, task, &body);
         match body {
             Body::Sample(mut raw) => {
                 let in_burst = raw.source & IN_BURST != 0;
@@ -165,7 +169,7 @@ impl Converter {
             Body::SwitchOut { preempted } if self.keeps_waits() => {
                 self.switch_out(time_ns, task, preempted)
             }
-            Body::SwitchOut { .. } | Body::Burst { .. } => {}
+            Body::SwitchOut { .. } | Body::Burst { .. } | Body::Command(_) | Body::Status(_) => {}
             Body::SwitchIn => self.switch_in(time_ns, task),
             Body::Lost { count, cause } => {
                 let time_ns = self.output.elapsed(time_ns);
@@ -211,6 +215,7 @@ impl Converter {
         self.now_ns = self.now_ns.max(end_ns);
         self.release_samples(true);
         self.end_all_waits(end_ns);
+        self.end_lineage(end_ns);
         for process in self.tasks.processes.values_mut() {
             process.finish(&self.context, &mut self.output);
         }

@@ -18,6 +18,7 @@ use coreglass_recorder::{Error, Run, Source, Stop};
 use super::burst::Bursts;
 use super::descriptors::{Descriptors, Role};
 use super::duplicates::Duplicates;
+use super::lookout::Lookout;
 use super::spe::Spe;
 use crate::pipeline::BATCH_INTERVAL_NS;
 use crate::session::Setting;
@@ -42,6 +43,7 @@ pub struct PerfCapture<'a> {
     sizer: StackSizer,
     duplicates: Duplicates,
     pub(super) bursts: Option<Bursts>,
+    pub(super) lookout: Option<Lookout>,
     /// So many threads have ended.
     exits: u64,
     /// The stack size whose events run; `None` before sampling starts.
@@ -75,6 +77,7 @@ impl<'a> PerfCapture<'a> {
             sizer,
             duplicates,
             bursts: None,
+            lookout: None,
             exits: 0,
             running_size: None,
             change_to_repeat: false,
@@ -115,9 +118,13 @@ impl<'a> PerfCapture<'a> {
                 ) {
                     self.active_ns = record.time_ns.max(self.active_ns);
                 }
+                self.lookout.iter_mut().for_each(|lookout| lookout.see(&record));
                 self.sorter.push(record);
             });
             fullness = fullness.max(waiting as f64 / ring.size() as f64);
+        }
+        if let Some(lookout) = &mut self.lookout {
+            lookout.attend(&self.setting.procfs, &mut self.sorter);
         }
         if self.spe.drain(&mut self.decoder, &mut self.sorter) && self.running_size.is_some() {
             // If it fails, the loss has been recorded all the same.
@@ -166,9 +173,11 @@ impl<'a> PerfCapture<'a> {
             return Ok(());
         }
         self.descriptors.set_enabled(Role::Context, true)?;
-        describe_running(procfs, &target.members(procfs), options.off_cpu, |record| {
-            self.sorter.push(record)
-        });
+        let members = target.members(procfs);
+        self.lookout
+            .iter_mut()
+            .for_each(|lookout| members.iter().for_each(|&pid| lookout.add(pid)));
+        describe_running(procfs, &members, options.off_cpu, |record| self.sorter.push(record));
         self.change_to_repeat = options.delay_ns == 0;
         if options.delay_ns == 0 { self.apply_size() } else { Ok(()) }
     }
@@ -181,11 +190,22 @@ impl Source for PerfCapture<'_> {
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         // They stay readable while they are not emptied.
-        self.rings.iter().map(Ring::as_fd).filter(|_| !self.setting.pipeline.is_full()).collect()
+        let doorbells = self.lookout.iter().flat_map(Lookout::descriptors);
+        self.rings
+            .iter()
+            .map(Ring::as_fd)
+            .chain(doorbells)
+            .filter(|_| !self.setting.pipeline.is_full())
+            .collect()
     }
 
     fn due_ns(&self) -> u64 {
-        self.bursts.as_ref().map_or(u64::MAX, Bursts::due_ns).min(self.next_batch_ns)
+        let retry_ns = self
+            .lookout
+            .as_ref()
+            .filter(|_| !self.setting.pipeline.is_full())
+            .map_or(u64::MAX, Lookout::due_ns);
+        self.bursts.as_ref().map_or(u64::MAX, Bursts::due_ns).min(self.next_batch_ns).min(retry_ns)
     }
 
     fn attend(&mut self, _: &mut Run) -> Result<(), Error> {

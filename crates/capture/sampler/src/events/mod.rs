@@ -6,6 +6,7 @@ pub mod choice;
 mod descriptors;
 mod drain;
 mod duplicates;
+mod lookout;
 pub mod plan;
 pub mod rings;
 mod spe;
@@ -27,6 +28,7 @@ use coreglass_perf::{Decoder, describe_event};
 use descriptors::{Descriptors, Role};
 pub use drain::PerfCapture;
 use duplicates::Duplicates;
+use lookout::Lookout;
 use plan::{Kernel, Planned, Planner};
 
 use crate::access::{self, Need};
@@ -90,6 +92,11 @@ impl<'a> PerfCapture<'a> {
                 ..planner.idle_event()
             };
             blueprints.push((0, plain(&context, attr, Role::Switches)));
+        }
+        // The command lines of a whole machine are other people's, and may hold their secrets.
+        let lookout = (!whole_machine).then(|| Lookout::new(&planner));
+        if let Some((attr, rings)) = lookout.as_ref().map(|lookout| lookout.event(&planner)) {
+            blueprints.push((0, Blueprint { attr, leader: None, role: Role::Context, rings }));
         }
         let period_ns = SECOND / rate_hz;
         // Each interrupt throws a thread out of an enclave, which is what is being counted then.
@@ -161,7 +168,7 @@ impl<'a> PerfCapture<'a> {
             sizer,
             Duplicates::new(roles, by_thread),
         );
-        capture.bursts = bursts;
+        (capture.bursts, capture.lookout) = (bursts, lookout);
         // An event for a whole CPU runs on from thread to thread, and so misses none.
         let timing = (by_thread || setting.child_pid.is_some()).then(|| Timing {
             sources: (1..=events.time.len() as u32).collect(),

@@ -165,8 +165,25 @@ impl<'a> PtraceCapture<'a> {
                     self.threads.remove(&former);
                     log.mappings.remove(&pid);
                     self.threads.insert(pid, Thread::new(pid, pid, true, log));
+                    let record = |command| Record {
+                        time_ns: monotonic_ns(),
+                        pid,
+                        tid: pid,
+                        body: Body::Command(command),
+                    };
+                    log.records.extend(log.procfs.command_line(pid).map(record));
                 }
                 Report::Ended(tid, _) | Report::Left(tid) => {
+                    if let Report::Ended(pid, status) = report
+                        && self.threads.get(&tid).is_some_and(|thread| thread.pid == pid)
+                    {
+                        log.records.push(Record {
+                            time_ns: monotonic_ns(),
+                            pid,
+                            tid,
+                            body: Body::Status(status),
+                        });
+                    }
                     self.threads.remove(&tid).into_iter().for_each(|thread| thread.ended(log));
                     log.mappings.remove(&tid);
                 }

@@ -33,6 +33,7 @@ impl Engine {
         self.ptrace.seize(pid, Interest::StopsAfterExec)?;
         let realm = self.new_realm(None, Sandbox::Open);
         self.add(pid, pid, realm).doing = Doing::Starting;
+        self.processes.get(pid).start_ns = Some(0);
         Ok(())
     }
 
@@ -44,8 +45,28 @@ impl Engine {
         }
         let (seized, realm) =
             (self.ptrace.seize(pid, Interest::Stops)?, self.new_realm(None, Sandbox::Open));
-        seized.into_iter().for_each(|tid| _ = self.add(tid, pid, realm));
+        for tid in seized {
+            self.add(tid, pid, realm).ran_before_ns = self.running_ns(tid).unwrap_or(0);
+        }
+        self.describe_process(pid);
         Ok(())
+    }
+
+    fn describe_process(&mut self, pid: u32) {
+        let (procfs, process) = (&self.shared.procfs, self.processes.get(pid));
+        (process.name, process.command) =
+            (procfs.stat(pid).map(|stat| stat.name).unwrap_or_default(), None);
+        self.processes.set_command(pid, procfs.command_line(pid).unwrap_or_default());
+    }
+
+    fn running_ns(&self, tid: u32) -> Option<u64> {
+        Some(self.shared.procfs.scheduler_times(tid)?.running_ns)
+            .filter(|&running_ns| running_ns > 0)
+    }
+
+    /// Writes the processes that outlive the trace.
+    pub(super) fn write_living_processes(&mut self) {
+        self.processes.finish().for_each(|process| self.shared.output.write(process));
     }
 
     fn new_realm(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
@@ -75,6 +96,7 @@ impl Engine {
         self.realms.entry(realm).and_modify(|realm| _ = realm.threads.insert(tid));
         self.unended.entry(pid).or_default();
         let thread = Thread {
+            ran_before_ns: 0,
             pid,
             realm,
             recorded: None,
@@ -108,6 +130,10 @@ impl Engine {
 
     pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows }: Birth) {
         let Some(&Thread { mut realm, is_vetted, .. }) = self.threads.get(&parent) else { return };
+        if tid == pid {
+            let (parent_pid, now_ns) = (self.threads[&parent].pid, self.shared.output.now_ns());
+            self.processes.fork(pid, parent_pid, Some(now_ns));
+        }
         if !shares_memory {
             let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
             realm = self.next_realm(realm, pid);
@@ -129,8 +155,11 @@ impl Engine {
             self.remove(tid);
         }
         let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
+        let ran_before_ns = self.running_ns(pid).unwrap_or(0);
         let thread = self.add(pid, pid, realm);
-        (thread.orders, thread.is_vetted) = (orders, is_vetted);
+        (thread.orders, thread.is_vetted, thread.ran_before_ns) =
+            (orders, is_vetted, ran_before_ns);
+        self.describe_process(pid);
     }
 
     /// Says which signal has killed a thread, if that came to it.
@@ -161,6 +190,9 @@ impl Engine {
         if !others.any(|other| self.threads[other].pid == pid)
             && let Some(status) = self.unended.remove(&pid)
         {
+            self.processes.set_status(pid, status);
+            let process = self.processes.end(pid, self.shared.output.now_ns());
+            process.into_iter().for_each(|process| self.shared.output.write(process));
             self.shared.output.write(ProcessEnd {
                 pid,
                 exit_code: libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status)),
@@ -173,6 +205,10 @@ impl Engine {
     pub(super) fn remove(&mut self, tid: u32) {
         self.record_thread(tid, true);
         let Some(thread) = self.threads.remove(&tid) else { return };
+        if let Some(running_ns) = self.running_ns(tid) {
+            *self.processes.get(thread.pid).cpu_ns.get_or_insert(0) +=
+                running_ns.saturating_sub(thread.ran_before_ns);
+        }
         let Some(realm) = self.realms.get_mut(&thread.realm) else { return };
         realm.threads.remove(&tid);
         realm.server.iter().for_each(|server| server.space().dismiss(tid));

@@ -20,6 +20,7 @@ use std::time::{Instant, SystemTime};
 pub use control::{Halt, HaltCause};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::caveat::Caveat;
+use coreglass_recorder::Processes;
 use coreglass_recorder::threads::{Home, Threads};
 use foldhash::HashMap;
 
@@ -74,6 +75,8 @@ struct Thread {
     entered_at: u64,
     /// Since when each signal has come before it could run a single instruction.
     starved_since: Option<Instant>,
+    /// Its CPU time when it was attached, or began its present program.
+    ran_before_ns: u64,
     orders: control::Orders,
 }
 
@@ -119,6 +122,7 @@ pub struct Engine {
     announced: BTreeSet<(String, Reason)>,
     /// The processes that have not ended, each with the worst status of any of its threads so far.
     unended: HashMap<u32, i32>,
+    processes: Processes,
     abandonment: Option<Caveat>,
     last_report_ns: u64,
     /// How many instructions ran in place, and the address of the first.
@@ -156,7 +160,7 @@ impl Engine {
             signature: USUAL_SIGNATURE.into(),
             remote: ptrace.remote.clone(),
         });
-        let (threads, realms, halts, announced, unended) = Default::default();
+        let (threads, realms, halts, announced, unended, processes) = Default::default();
         Ok(Self {
             ptrace,
             shared,
@@ -170,6 +174,7 @@ impl Engine {
             halts,
             announced,
             unended,
+            processes,
             abandonment: None,
             last_report_ns: 0,
             run_in_place: (0, 0),
@@ -240,6 +245,7 @@ impl Engine {
     pub fn finish(mut self) -> u64 {
         let guardian_ns = self.ptrace.close();
         self.disown();
+        self.write_living_processes();
         self.await_simulators();
         let Shared { output, trigger, fired, slowest, .. } = &*self.shared;
         let (calls, kept): (Vec<_>, Vec<_>) =

@@ -29,7 +29,7 @@ struct Addresses {
 }
 
 impl Visitor for Addresses {
-    fn wants_time(&self) -> bool {
+    fn wants_time(&self, _: [u64; 2]) -> bool {
         false
     }
 

@@ -1,0 +1,246 @@
+//! Adds up how tasks and handlers used the CPUs.
+
+use std::ops::Range;
+
+use coreglass_isa::system::Role;
+use coreglass_model::flow::{Gap, Runs};
+use foldhash::HashMap;
+
+use super::blocks::Blocks;
+use super::context::NOBODY;
+use super::data::Data;
+use super::masks::Masks;
+use super::watcher::{Access, Episode, Handled, Now, Watcher};
+use coreglass_analysis::histogram::Histogram;
+
+/// Lengths of time, with where the longest is.
+#[derive(Clone, Default)]
+pub struct Lengths {
+    pub count: u64,
+    pub all_ps: Histogram,
+    pub longest_ps: Option<Range<u64>>,
+}
+
+impl Lengths {
+    pub fn add(&mut self, time_ps: Range<u64>) {
+        self.count += 1;
+        self.all_ps.add(length(&time_ps));
+        self.reach(time_ps);
+    }
+
+    fn reach(&mut self, time_ps: Range<u64>) {
+        let rank = |it: &Range<u64>| (length(it), std::cmp::Reverse(it.start));
+        self.longest_ps = self.longest_ps.take().into_iter().chain([time_ps]).max_by_key(rank);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.all_ps.merge(&other.all_ps);
+        other.longest_ps.iter().for_each(|longest| self.reach(longest.clone()));
+    }
+}
+
+pub fn length(range: &Range<u64>) -> u64 {
+    range.end.saturating_sub(range.start)
+}
+
+/// One context's figures. A task's *job* lasts from what wakes it until it blocks.
+#[derive(Clone, Default)]
+pub struct Usage {
+    pub time_ps: u64,
+    pub runs: u64,
+    pub responses: Lengths,
+    pub deadline_ps: Option<u64>,
+    pub misses: u64,
+    /// Its longest job was not over when the trace ended.
+    pub is_unfinished: bool,
+    released_ps: Option<u64>,
+    blocked_ps: u64,
+    left_ps: u64,
+    is_first: bool,
+    /// For a handler, its time before the present activation.
+    earlier_ps: u64,
+}
+
+/// The activations of one handler's context that were requested or not, and called one function.
+#[derive(Default)]
+pub struct Activations {
+    pub own_ps: u64,
+    pub lengths: Lengths,
+}
+
+#[derive(Default)]
+pub struct Figures {
+    window_ps: Range<u64>,
+    /// By context; that of nobody is the sleep.
+    pub usages: Vec<Usage>,
+    pub activations: HashMap<(u32, bool, u32), Activations>,
+    /// The lengths of the times for which a context or a sleep has had a CPU.
+    pub turns_ps: Histogram,
+    pub masks: Masks,
+    pub data: Data,
+    /// By context and block.
+    pub runs: HashMap<(u32, u32), Runs>,
+    pub gaps: HashMap<(u32, Gap), u64>,
+    /// By task and handler, the time for which the handler kept the task from its job.
+    pub stolen_ps: HashMap<(u32, u32), u64>,
+    /// By CPU, the task that it ran last.
+    tasks: HashMap<u32, u32>,
+    /// By block, since the last pause.
+    times: Vec<u64>,
+    touched: Vec<u32>,
+}
+
+impl Figures {
+    pub fn new(
+        window_ps: Range<u64>,
+        instruction_ps: u64,
+        deadlines_ps: &[Option<u64>],
+        data: Data,
+    ) -> Self {
+        let usage = |&deadline_ps: &Option<u64>| Usage { deadline_ps, ..Usage::default() };
+        let masks = Masks::new(window_ps.clone(), instruction_ps);
+        Self {
+            window_ps,
+            usages: deadlines_ps.iter().map(usage).collect(),
+            masks,
+            data,
+            ..Self::default()
+        }
+    }
+
+    fn usage(&mut self, context: u32) -> &mut Usage {
+        self.usages.resize_with(self.usages.len().max(context as usize + 1), Usage::default);
+        &mut self.usages[context as usize]
+    }
+
+    /// Gives when the job began.
+    fn end_job(&mut self, task: u32, end_ps: u64) -> Option<u64> {
+        let window_ps = self.window_ps.clone();
+        let usage = self.usage(task);
+        let start_ps = usage.released_ps.take()?;
+        usage.blocked_ps = end_ps;
+        if window_ps.contains(&start_ps) {
+            usage.responses.add(start_ps..end_ps);
+            usage.misses +=
+                u64::from(usage.deadline_ps.is_some_and(|most| length(&(start_ps..end_ps)) > most));
+        }
+        Some(start_ps)
+    }
+
+    #[inline(never)]
+    fn note(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
+        let (last, facts) = (blocks.get(before), blocks.get(block));
+        if last.loops_to_start && last.targets[0] == facts.start {
+            self.runs.entry((now.context, before)).or_default().taken += 1;
+        }
+        self.masks.run(now, last.ending, block, facts);
+        if facts.ending == Role::Sleep {
+            self.end_job(now.context, self.masks.time_after(now, facts.block.instructions));
+        }
+    }
+
+    /// Ends what is still going on. A job that has not ended has taken at least until it last ran.
+    pub fn finish(&mut self, contexts: usize) {
+        self.usage(contexts as u32 - 1);
+        self.masks.finish();
+        for task in 1..contexts as u32 {
+            let end_ps = self.usage(task).left_ps;
+            let start_ps = self.end_job(task, end_ps);
+            let usage = self.usage(task);
+            usage.is_unfinished =
+                start_ps.is_some() && usage.responses.longest_ps == start_ps.map(|it| it..end_ps);
+        }
+    }
+}
+
+impl Watcher for Figures {
+    #[inline(always)]
+    fn run(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
+        if self.times.len() <= block as usize {
+            self.times.resize(blocks.briefs.len(), 0);
+        }
+        let times = &mut self.times[block as usize];
+        if *times == 0 {
+            self.touched.push(block);
+        }
+        *times += 1;
+        if blocks.briefs[block as usize].is_notable | blocks.briefs[before as usize].is_notable {
+            self.note(blocks, now, before, block);
+        }
+    }
+
+    fn gap(&mut self, now: Now, gap: Gap) {
+        *self.gaps.entry((now.context, gap)).or_default() += 1;
+    }
+
+    fn pause(&mut self, _: &Blocks, now: Now) {
+        for block in self.touched.drain(..) {
+            self.runs.entry((now.context, block)).or_default().times +=
+                std::mem::take(&mut self.times[block as usize]);
+        }
+        self.masks.pause(now);
+    }
+
+    fn occupied(&mut self, cpu: u32, context: u32, time_ps: Range<u64>) {
+        let within =
+            length(&(time_ps.start.max(self.window_ps.start)..time_ps.end.min(self.window_ps.end)));
+        if within > 0 {
+            self.turns_ps.add(within);
+        }
+        let task = self.tasks.get(&cpu).copied().unwrap_or(NOBODY);
+        if context != task && context != NOBODY && self.usage(task).released_ps.is_some() {
+            let stolen_ps = self.stolen_ps.entry((task, context)).or_default();
+            *stolen_ps = stolen_ps.saturating_add(within);
+        }
+        let usage = self.usage(context);
+        (usage.time_ps, usage.left_ps) = (usage.time_ps.saturating_add(within), time_ps.end);
+        usage.runs += u64::from(context == NOBODY && within > 0);
+    }
+
+    fn scheduled(&mut self, now: Now, before: u32, episode: Option<Episode>) {
+        let mut cause_ps = episode.map_or(now.time_ps, |episode| episode.start_ps);
+        self.tasks.insert(now.cpu, now.context);
+        if before != now.context {
+            let is_counted = self.window_ps.contains(&now.time_ps);
+            let usage = self.usage(now.context);
+            usage.runs += u64::from(is_counted);
+            usage.is_first |= before == NOBODY;
+            self.masks.switch(now, before);
+            // A task that gets the CPU as another blocks has waited since that one was woken.
+            if episode.is_none_or(|episode| episode.is_requested) {
+                let woken_ps = self.end_job(before, cause_ps);
+                cause_ps = woken_ps.filter(|_| !self.usage(before).is_first).unwrap_or(cause_ps);
+            }
+        }
+        let usage = self.usage(now.context);
+        usage.released_ps.get_or_insert(cause_ps.max(usage.blocked_ps));
+    }
+
+    fn handled(&mut self, now: Now, Handled { entered_ps, is_requested, callee }: Handled) {
+        self.masks.end(now);
+        let usage = self.usage(now.context);
+        let own_ps = usage.time_ps - std::mem::replace(&mut usage.earlier_ps, usage.time_ps);
+        if self.window_ps.contains(&entered_ps) {
+            let activations =
+                self.activations.entry((now.context, is_requested, callee)).or_default();
+            activations.own_ps += own_ps;
+            activations.lengths.add(entered_ps..now.time_ps);
+        }
+    }
+
+    fn access(&mut self, blocks: &Blocks, now: Now, access: Access, owns_stack: bool) {
+        let instruction = blocks.get(access.block).instructions.get(access.instruction as usize);
+        let is_on_stack = owns_stack && instruction.is_some_and(|&(_, is_on_stack)| is_on_stack);
+        if is_on_stack {
+            self.data.reach(now.context, access.address, true);
+        }
+        if self.window_ps.contains(&now.time_ps) {
+            self.data.count(now.context, access, is_on_stack);
+        }
+    }
+
+    fn stack(&mut self, now: Now, address: u64) {
+        self.data.reach(now.context, address, false);
+    }
+}

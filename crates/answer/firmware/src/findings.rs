@@ -1,0 +1,178 @@
+//! Missed deadlines, starved tasks, and long spans with interrupts masked.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::caveat::{Caveat, Effect, Kind};
+use coreglass_model::units::{counted, duration, grouped, percent};
+
+use super::figures::length;
+use super::is_named;
+use super::names::function_name;
+use crate::Firmware;
+use coreglass_analysis::findings::{Finding, NOTABLE, Place, Rule};
+
+/// The longest span with interrupts masked is pointed out from this many instructions.
+const NOTABLY_MASKED: u64 = 1000;
+/// What a task loses must be this much of the whole run, as one that hardly runs may lose much.
+const NOTABLY_STOLEN: f64 = 0.05;
+
+/// Why a deadline is not known to be met.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)] // The messages say what each is.
+pub enum Unchecked {
+    #[error("--deadline needs a whole recording, as the rest may hold a miss")]
+    NotWhole(#[source] Caveat),
+    #[error("--deadline cannot be checked for {0}, which --thread leaves out")]
+    TaskLeftOut(String),
+}
+
+impl Firmware<'_, '_> {
+    fn source_of(&self, block: u32) -> Option<Place> {
+        Some(Place::from(&self.selection.frame_at(self.schedule.blocks.get(block).place())))
+    }
+
+    /// A deadline is met only if all of its task's responses were seen. `caveats` are the report's.
+    pub fn check_deadlines(&self, caveats: &[Caveat]) -> Result<(), Unchecked> {
+        let schedule = self.schedule;
+        let deadlines = &self.schedule.options.deadlines;
+        if deadlines.is_empty() || !self.missed_deadlines().is_empty() {
+            return Ok(());
+        }
+        let has_deadline =
+            |task: &u32| schedule.figures.usages[*task as usize].deadline_ps.is_some();
+        if let Some(task) =
+            schedule.tasks().filter(has_deadline).find(|&task| !self.selection.has_thread(task))
+        {
+            return Err(Unchecked::TaskLeftOut(schedule.names[task as usize].clone()));
+        }
+        // A few instructions more or less at a trap lose no response.
+        let loses_responses = |caveat: &&Caveat| {
+            caveat.effect() == Effect::CountsIncomplete
+                && !matches!(caveat.kind(), Kind::TrapsOmitted | Kind::BlockEndsUnknown)
+                || caveat.kind() == Kind::WindowEmpty
+        };
+        caveats
+            .iter()
+            .find(loses_responses)
+            .map_or(Ok(()), |caveat| Err(Unchecked::NotWhole(caveat.clone())))
+    }
+
+    /// One finding for each deadline that was missed, or that names no task.
+    pub fn missed_deadlines(&self) -> Vec<Finding> {
+        let schedule = self.schedule;
+        let missed = |task: u32| {
+            let usage =
+                schedule.figures.usages.get(task as usize).filter(|usage| usage.misses > 0)?;
+            let worst = usage.responses.longest_ps.as_ref()?;
+            Some(Finding {
+                rule: Rule::MissedDeadline,
+                claim: format!(
+                    "{} missed its deadline of {} in {} of {}; the worst took {}, from {}",
+                    schedule.names[task as usize],
+                    duration(usage.deadline_ps? / 1000),
+                    grouped(usage.misses),
+                    counted(usage.responses.count, "response"),
+                    duration(length(worst) / 1000),
+                    duration(worst.start / 1000)
+                ),
+                source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+                action: "export --to perfetto marks that response, and shows what ran during it."
+                    .into(),
+            })
+        };
+        let is_unknown = |task: &&String| {
+            !schedule.tasks().any(|it| is_named(&schedule.names[it as usize], task))
+        };
+        let unknown =
+            self.schedule.options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
+        let unknown = unknown.map(|task| Finding {
+            rule: Rule::MissedDeadline,
+            claim: format!("no task is named {task}, so its deadline cannot be checked"),
+            source: None,
+            action: "--view tasks lists the names of all tasks.".into(),
+        });
+        schedule
+            .tasks()
+            .filter(|&task| self.selection.has_thread(task))
+            .filter_map(missed)
+            .chain(unknown)
+            .collect()
+    }
+
+    fn starved_task(&self) -> Option<Finding> {
+        let schedule = self.schedule;
+        // A handler has a context for each level at which it nests.
+        let mut stolen: BTreeMap<(u32, &str), (f64, u32)> = BTreeMap::new();
+        for (&(task, handler), &ps) in &schedule.figures.stolen_ps {
+            let entry = schedule.outcome.identities.get(handler as usize)?.entry;
+            let sum =
+                stolen.entry((task, &schedule.names[handler as usize])).or_insert((0.0, entry));
+            *sum = (sum.0 + ps as f64, sum.1.min(entry));
+        }
+        // Kernels mark their idle task only by what they call its function.
+        let is_idle = |task: u32| {
+            let start = schedule.blocks.get(schedule.outcome.identities[task as usize].namesake);
+            self.selection
+                .catalog
+                .function(start.place())
+                .is_some_and(|symbol| symbol.name.to_lowercase().contains("idle"))
+        };
+        let starves = |&(&(task, _), &(ps, _)): &(&(u32, &str), &(f64, u32))| {
+            let own_ps = schedule.figures.usages[task as usize].time_ps as f64;
+            self.selection.has_thread(task)
+                && !is_idle(task)
+                && ps > NOTABLE * (ps + own_ps)
+                && ps >= NOTABLY_STOLEN * schedule.whole_ps()
+        };
+        let (&(task, handler), &(ps, entry)) =
+            stolen.iter().filter(starves).max_by(|a, b| a.1.0.total_cmp(&b.1.0))?;
+        let own_ps = schedule.figures.usages[task as usize].time_ps;
+        Some(Finding {
+            rule: Rule::StarvedTask,
+            claim: format!(
+                "The interrupt {handler} starves {}: it takes {} of the time in which that would run, {} against {}",
+                schedule.names[task as usize],
+                percent(ps / (ps + own_ps as f64)),
+                duration(ps as u64 / 1000),
+                duration(own_ps / 1000)
+            ),
+            source: self.source_of(entry),
+            action: format!(
+                "Move its work to a task, or let it fire less often; --view functions --thread 'interrupt: {handler}' shows that work."
+            ),
+        })
+    }
+
+    fn longest_mask(&self) -> Option<Finding> {
+        let schedule = self.schedule;
+        // Boot code runs masked as a matter of course.
+        let is_boot = |context: u32| {
+            schedule.outcome.identities[context as usize].is_first && schedule.tasks().count() > 1
+        };
+        let spans = schedule.figures.masks.spans.iter();
+        let (ps, start_ps, block) = spans
+            .filter(|((context, _), _)| self.selection.has_thread(*context) && !is_boot(*context))
+            .filter_map(|(&(_, block), it)| {
+                it.longest_ps.as_ref().map(|it| (length(it), it.start, block))
+            })
+            .max()?;
+        (ps / schedule.instruction_ps >= NOTABLY_MASKED).then(|| Finding {
+            rule: Rule::Masked,
+            claim: format!(
+                "{} kept interrupts masked for {}, from {}",
+                function_name(self.selection.catalog, &schedule.blocks, block),
+                duration(ps / 1000),
+                duration(start_ps / 1000)
+            ),
+            source: self.source_of(block),
+            action: "Shorten that critical section; --view interrupts --by masked lists them all."
+                .into(),
+        })
+    }
+
+    /// All that stands out.
+    pub fn findings(&self) -> Vec<Finding> {
+        let others = [self.starved_task(), self.longest_mask()];
+        self.missed_deadlines().into_iter().chain(others.into_iter().flatten()).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! Virtual time while a CPU sleeps, which no count of instructions gives.
+
+use coreglass_isa::system::Role;
+use foldhash::HashMap;
+
+use super::Machine;
+use crate::context::NOBODY;
+use crate::lore::Tick;
+use crate::watcher::Watcher;
+
+/// Firmware may sleep with interrupts masked, and run this much before it takes the one that woke it.
+const WAKING_INSTRUCTIONS: u64 = 100;
+const FEWEST_INTERVALS: usize = 3;
+const MOST_INTERVALS: usize = 256;
+/// Three in four intervals must be within one part in this many of the median.
+const STEADINESS: u64 = 50;
+
+#[derive(Default)]
+struct Beat {
+    /// The CPU, the time and the count of sleeps when it last came.
+    last: Option<(u32, u64, u64)>,
+    /// Those with no sleep in them.
+    intervals_ps: Vec<u64>,
+    wakes: u64,
+}
+
+/// When each handler comes, by its address, and when each task last had a CPU.
+#[derive(Default)]
+pub struct Beats {
+    handlers: HashMap<u64, Beat>,
+    left_ps: HashMap<u32, u64>,
+}
+
+impl<W: Watcher> Machine<'_, W> {
+    fn sleep_until(&mut self, until_ps: u64) {
+        let now = self.now();
+        if until_ps > now.time_ps {
+            self.vacate();
+            self.watcher.occupied(now.cpu, NOBODY, now.time_ps..until_ps);
+            self.cpu.slept_ps += until_ps - now.time_ps;
+            self.cpu.since_ps = until_ps;
+        }
+    }
+
+    /// The time of the CPU that is furthest on.
+    fn latest_ps(&self) -> u64 {
+        let step_ps = self.setting.instruction_ps;
+        let time = |cpu: &super::Cpu| {
+            cpu.instructions.saturating_mul(step_ps).saturating_add(cpu.slept_ps)
+        };
+        self.others.values().map(time).max().unwrap_or(0)
+    }
+
+    /// A CPU that starts late starts at the others' time.
+    pub(super) fn join_the_others(&mut self) {
+        self.cpu.slept_ps += self.latest_ps().saturating_sub(self.now().time_ps);
+        self.cpu.since_ps = self.now().time_ps;
+    }
+
+    /// A task that comes from another CPU cannot run before it has left that one.
+    pub(super) fn catch_up_with(&mut self, before: u32, task: u32) {
+        if !self.others.is_empty() && before != task {
+            let left_ps = self.cpu.episode.map_or(self.now().time_ps, |episode| episode.start_ps);
+            self.beats.left_ps.insert(before, left_ps);
+            self.sleep_until(self.beats.left_ps.get(&task).copied().unwrap_or(0));
+        }
+    }
+
+    pub(super) fn sleep_as_told(&mut self, ns: u64) {
+        self.outcome.sleeps_are_told = true;
+        self.sleep_until(self.now().time_ps.saturating_add(ns.saturating_mul(1000)));
+    }
+
+    /// The last block has ended by waiting for an interrupt, and the CPU runs again.
+    pub(super) fn doze(&mut self) {
+        self.outcome.sleeps += 1;
+        self.cpu.asleep_at = Some(self.cpu.instructions);
+        if !self.outcome.sleeps_are_told && self.lore.tick.is_none() {
+            self.sleep_until(self.latest_ps());
+            self.mark_sleep();
+        }
+    }
+
+    pub(super) fn doze_to_the_end(&mut self) {
+        let last = self.course().last;
+        if self.blocks.get(last).ending == Role::Sleep {
+            self.outcome.sleeps += 1;
+            self.sleep_until(self.latest_ps());
+            self.mark_sleep();
+        }
+    }
+
+    /// Where the length is unknown, the time of the instruction that sleeps stands for the sleep.
+    fn mark_sleep(&mut self) {
+        let now = self.now();
+        let from_ps = now.time_ps.saturating_sub(self.setting.instruction_ps);
+        if from_ps >= self.cpu.since_ps {
+            if from_ps > self.cpu.since_ps {
+                self.watcher.occupied(now.cpu, now.context, self.cpu.since_ps..from_ps);
+            }
+            self.watcher.occupied(now.cpu, NOBODY, from_ps..now.time_ps);
+            self.cpu.since_ps = now.time_ps;
+        }
+    }
+
+    /// The handler at `entry` is about to start. If the tick ends a sleep, that lasted until it was due.
+    pub(super) fn wake_for(&mut self, entry: u64) {
+        let slept = self.cpu.asleep_at.take();
+        if slept.is_some_and(|at| self.cpu.instructions - at <= WAKING_INSTRUCTIONS) {
+            self.beats.handlers.entry(entry).or_default().wakes += 1;
+            match self.lore.tick.zip(self.cpu.tick_ps) {
+                Some((tick, last_ps)) if tick.entry == entry => {
+                    self.sleep_until(last_ps.saturating_add(tick.period_ps));
+                }
+                _ => self.sleep_until(self.latest_ps()),
+            }
+        }
+    }
+
+    /// A handler that nobody asked for has run.
+    pub(super) fn beat(&mut self, entry: u64, entered_ps: u64) {
+        if self.lore.tick.is_some_and(|tick| tick.entry == entry) {
+            self.cpu.tick_ps = Some(entered_ps);
+        }
+        let (beat, sleeps) = (self.beats.handlers.entry(entry).or_default(), self.outcome.sleeps);
+        if beat.last.is_some_and(|(cpu, ..)| cpu != self.number) {
+            return;
+        }
+        if let Some((_, before_ps, slept)) = beat.last.replace((self.number, entered_ps, sleeps))
+            && slept == sleeps
+            && beat.intervals_ps.len() < MOST_INTERVALS
+        {
+            beat.intervals_ps.push(entered_ps.saturating_sub(before_ps));
+        }
+    }
+
+    pub(super) fn learn_tick(&mut self) {
+        if self.lore.tick.is_some() || self.outcome.sleeps_are_told {
+            return;
+        }
+        let steady = |(&entry, beat): (&u64, &mut Beat)| {
+            let intervals = &mut beat.intervals_ps;
+            intervals.sort_unstable();
+            let period_ps = *intervals.get(intervals.len() / 2)?;
+            let near =
+                intervals.iter().filter(|it| it.abs_diff(period_ps) <= period_ps / STEADINESS);
+            let is_steady = near.count() * 4 >= intervals.len() * 3;
+            (is_steady && intervals.len() >= FEWEST_INTERVALS && beat.wakes > 0)
+                .then_some((beat.wakes, entry, period_ps))
+        };
+        let best = self.beats.handlers.iter_mut().filter_map(steady).max();
+        self.lore.tick = best.map(|(_, entry, period_ps)| Tick { entry, period_ps });
+        self.lore.is_revised |= best.is_some();
+    }
+}

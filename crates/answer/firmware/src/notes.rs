@@ -1,0 +1,81 @@
+//! What reports on a guest say beside their rows: the method and the caveats.
+
+use coreglass_model::caveat::Caveat;
+use coreglass_model::event::GuestKind;
+use coreglass_model::units::{counted, duration};
+
+use super::machine::{Limit, MAX_CONTEXTS};
+use super::{GuestOptions, Schedule};
+
+/// So few instructions before the guest's own are not worth a word.
+const RESET_STUB: u64 = 100;
+
+impl Schedule {
+    pub(crate) fn method(&self) -> String {
+        let mips = 1e6 / self.instruction_ps as f64;
+        format!(
+            "exact, from {}: every instruction; virtual time at {} MIPS",
+            self.guest.source,
+            (mips * 1e3).round() / 1e3
+        )
+    }
+
+    /// In place of the count of threads.
+    pub(crate) fn census(&self) -> String {
+        let cpus = self.outcome.cpus.len() as u64;
+        let tasks = self.tasks().count() as u64;
+        match self.guest.kind() {
+            GuestKind::User => counted(tasks, "thread"),
+            _ if cpus > 1 => format!("{} on {}", counted(tasks, "task"), counted(cpus, "CPU")),
+            _ => counted(tasks, "task"),
+        }
+    }
+
+    /// Whether the time of the row for sleep is more than a mark.
+    pub(crate) fn times_sleep(&self) -> bool {
+        self.outcome.sleeps_are_told || self.lore.tick.is_some() || self.outcome.cpus.len() > 1
+    }
+
+    pub(crate) fn sleep_method(&self) -> Option<String> {
+        Some(match self.lore.tick {
+            _ if self.outcome.sleeps_are_told && self.is_told() => {
+                return None;
+            }
+            _ if self.outcome.sleeps_are_told => {
+                "sleep is by the host's clock, so shares vary; -icount makes them repeat".into()
+            }
+            _ if self.outcome.sleeps == 0 => return None,
+            Some(tick) => {
+                format!("sleep is estimated from a tick every {}", duration(tick.period_ps / 1000))
+            }
+            None if self.times_sleep() => "sleep is estimated from the other CPUs' time".into(),
+            None => "shares are of the time awake, as nothing shows how long it slept; --tick HANDLER=PERIOD would".into(),
+        })
+    }
+
+    pub(crate) fn caveats(&self, options: &GuestOptions) -> Vec<Caveat> {
+        let outcome = &self.outcome;
+        let (end_ns, some) =
+            (outcome.end_ps / 1000, |count: u64| Some(count).filter(|&count| count > 0));
+        let limit = outcome.limit.map(|limit| match limit {
+            Limit::Nesting => {
+                Caveat::NestingLimit { end_ns, most: self.max_nesting.unwrap_or(0).into() }
+            }
+            Limit::Contexts => Caveat::ContextLimit { end_ns, most: MAX_CONTEXTS as u64 },
+        });
+        let tick = options
+            .tick
+            .as_ref()
+            .filter(|(name, _)| self.lore.tick.is_none() || !self.names.contains(name));
+        let caveats = [
+            limit,
+            some(outcome.doubts).map(|resumes| Caveat::ResumesDoubtful { resumes }),
+            some(outcome.bare_returns).map(|returns| Caveat::BareReturns { returns }),
+            some(outcome.omissions).map(|traps| Caveat::TrapsOmitted { traps }),
+            (outcome.before_start > RESET_STUB)
+                .then_some(Caveat::BootLeftOut { instructions: outcome.before_start }),
+            tick.map(|(name, _)| Caveat::NoSuchHandler { wanted: name.clone() }),
+        ];
+        caveats.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,196 @@
+//! A guest's steps as flow, in which each context is a thread, or each CPU is.
+
+use std::io;
+use std::ops::Range;
+
+use coreglass_model::event::Arch;
+use coreglass_model::flow::{
+    Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+};
+use coreglass_model::recording::Events;
+
+use super::blocks::Blocks;
+use super::context::NOBODY;
+use super::watcher::{Handled, Now, Watcher};
+use super::{CPU_THREADS, IDLE_MODULE, Schedule};
+use coreglass_analysis::catalog::Catalog;
+
+/// A stretch is given with its end, so this much of it is held back.
+const LONGEST_STRETCH: usize = 1 << 14;
+const UNDEFINED: u32 = u32::MAX;
+/// No context has this stack, which stays empty.
+const NO_STACK: u32 = u32::MAX;
+
+/// The flow of a guest that has been decoded.
+pub struct GuestFlow<'a> {
+    catalog: &'a Catalog,
+    schedule: &'a Schedule,
+    events: &'a mut dyn Events,
+}
+
+impl<'a> GuestFlow<'a> {
+    /// All three must be of one recording.
+    pub fn new(catalog: &'a Catalog, schedule: &'a Schedule, events: &'a mut dyn Events) -> Self {
+        Self { catalog, schedule, events }
+    }
+}
+
+impl Flow for GuestFlow<'_> {
+    fn tally(&mut self, wanted: Wanted, weigh: Weigh) -> io::Result<Tallies> {
+        let (Schedule { blocks, figures, .. }, mut tallies) = (self.schedule, Tallies::default());
+        for (&(context, block), &runs) in figures.runs.iter().filter(|(key, _)| wanted(key.0)) {
+            let block = &blocks.get(block).block;
+            tallies.add_weight(context, runs.times.saturating_mul(weigh(block).into()));
+            *tallies.runs.entry(block.clone()).or_default() += runs;
+        }
+        for (&(_, gap), count) in figures.gaps.iter().filter(|(key, _)| wanted(key.0)) {
+            *tallies.gaps.entry(gap).or_default() += count;
+        }
+        Ok(tallies)
+    }
+
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+        let (arch, exit) = (Arch::Other, Exit::Direct);
+        visitor.define(&Block {
+            module: IDLE_MODULE,
+            address: 0,
+            arch,
+            code: [].into(),
+            instructions: 0,
+            exit,
+        });
+        let (ids, held, start) = Default::default();
+        let one_track = self.schedule.options.one_track;
+        let mut player = Player { visitor, wanted, one_track, ids, defined: 1, held, start };
+        self.schedule.replay(self.catalog, &mut player, self.events)
+    }
+
+    fn replay_in_parallel<V: Visitor, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> V + Sync,
+        finish: impl Fn(V) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let mut visitor = make();
+        self.replay(wanted, &mut visitor)?;
+        Ok(vec![finish(visitor)])
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Held {
+    Run(u32),
+    Amend(Exit),
+    Gap(Gap),
+}
+
+struct Player<'a, V> {
+    visitor: &'a mut V,
+    wanted: Wanted<'a>,
+    one_track: bool,
+    /// The visitor's id for each block. Its first is that of sleep.
+    ids: Vec<u32>,
+    defined: u32,
+    held: Vec<Held>,
+    start: Now,
+}
+
+impl<V: Visitor> Player<'_, V> {
+    #[inline]
+    fn hold(&mut self, now: Now, held: Held) {
+        if self.held.is_empty() {
+            self.start = now;
+        }
+        self.held.push(held);
+    }
+
+    /// Says whether the stretch is wanted.
+    fn begin_stretch(&mut self, start: Now, end: Now) -> bool {
+        let is_wanted = start.context == NOBODY || (self.wanted)(start.context);
+        let instructions = if is_wanted { end.instructions - start.instructions } else { 0 };
+        let moments = &[
+            Moment { instructions: 0, time_ns: start.time_ps / 1000 },
+            Moment { instructions, time_ns: end.time_ps / 1000 },
+        ];
+        if self.one_track {
+            self.visitor.stretch(Stretch {
+                thread: CPU_THREADS + start.cpu,
+                sequence: 0,
+                time_ns: moments.map(|moment| moment.time_ns),
+                moments,
+                rounds: &[],
+            });
+            let idle = NO_STACK - 1 - start.cpu;
+            let own = if start.context == NOBODY { idle } else { start.context };
+            self.visitor.change_stack(if is_wanted { own } else { NO_STACK });
+        } else if is_wanted {
+            self.visitor.stretch(Stretch {
+                thread: start.context,
+                sequence: 0,
+                time_ns: moments.map(|moment| moment.time_ns),
+                moments,
+                rounds: &[],
+            });
+        }
+        is_wanted
+    }
+
+    #[inline(never)]
+    fn define(&mut self, blocks: &Blocks, block: u32) -> u32 {
+        self.ids.resize(blocks.facts.len(), UNDEFINED);
+        self.visitor.define(&blocks.get(block).block);
+        self.ids[block as usize] = self.defined;
+        self.defined += 1;
+        self.defined - 1
+    }
+}
+
+impl<V: Visitor> Watcher for Player<'_, V> {
+    #[inline(always)]
+    fn run(&mut self, blocks: &Blocks, now: Now, _: u32, block: u32) {
+        if self.held.len() >= LONGEST_STRETCH {
+            self.pause(blocks, now);
+        }
+        let id = self.ids.get(block as usize).copied().filter(|&id| id != UNDEFINED);
+        let id = id.unwrap_or_else(|| self.define(blocks, block));
+        self.hold(now, Held::Run(id));
+    }
+
+    fn amend(&mut self, now: Now, exit: Exit) {
+        self.hold(now, Held::Amend(exit));
+    }
+
+    fn gap(&mut self, now: Now, gap: Gap) {
+        self.hold(now, Held::Gap(gap));
+    }
+
+    fn pause(&mut self, _: &Blocks, now: Now) {
+        if !self.held.is_empty()
+            && self.start.context != NOBODY
+            && self.begin_stretch(self.start, now)
+        {
+            for &held in &self.held {
+                match held {
+                    Held::Run(block) => self.visitor.run(block),
+                    Held::Amend(exit) => self.visitor.amend(exit),
+                    Held::Gap(gap) => self.visitor.gap(gap),
+                }
+            }
+        }
+        self.held.clear();
+    }
+
+    fn occupied(&mut self, cpu: u32, context: u32, time_ps: Range<u64>) {
+        if context == NOBODY && self.one_track && self.held.is_empty() {
+            let at = |time_ps| Now { cpu, time_ps, ..Now::default() };
+            self.begin_stretch(at(time_ps.start), at(time_ps.end));
+            self.visitor.run(0);
+        }
+    }
+
+    fn handled(&mut self, now: Now, _: Handled) {
+        if self.begin_stretch(now, now) {
+            self.visitor.return_all();
+        }
+    }
+}

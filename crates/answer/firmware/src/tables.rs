@@ -1,0 +1,269 @@
+//! The tables of a guest's tasks and interrupts.
+
+use std::collections::BTreeMap;
+
+use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
+
+use coreglass_model::units::counted;
+
+use super::Schedule;
+use super::blocks::NONE;
+use super::context::NOBODY;
+use super::figures::{Lengths, Usage, length};
+use super::names::function_name;
+use crate::Firmware;
+
+/// What a row of the interrupts view is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InterruptKey {
+    /// Where it starts.
+    Handler,
+    /// That, and the function that it hands the work to, for handlers that serve many causes.
+    Callee,
+    /// A function that masks interrupts.
+    Masked,
+}
+
+const NAME: Column = Column::text("name");
+const KIND: Column = Column::text("kind");
+const RUNS: Column = Column::count("runs", Exactness::Exact).shown("runs");
+const SHARE: Column = Column::share("share", Exactness::Exact);
+const TOTAL: Column = Column::time("total_ns", Exactness::Exact).compared(0, "total time");
+const P99: Column = Column::time("p99_ns", Exactness::Exact);
+const MAX: Column = Column::time("max_ns", Exactness::Exact).compared_by_largest(2, "max time");
+const STACK: Column =
+    Column::bytes("stack_bytes", Exactness::Exact).compared_by_largest(3, "stack bytes");
+
+/// The columns of tasks that are exported for SQL.
+pub const EXPORTED_TASKS: [Column; 8] = [NAME, KIND, RUNS, SHARE, TOTAL, P99, MAX, STACK];
+/// Those of interrupts.
+pub const EXPORTED_INTERRUPTS: [Column; 6] = [NAME, RUNS, SHARE, TOTAL, P99, MAX];
+
+/// What a row of the tasks view is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Task,
+    Idle,
+    Interrupts,
+}
+
+fn time(ps: u64) -> Cell {
+    Cell::Nanoseconds(ps / 1000)
+}
+
+fn length_columns(longest: &'static str, clock: Exactness) -> [Column; 4] {
+    [
+        Column::time("p50_ns", clock).shown("p50"),
+        P99.known(clock).shown("p99"),
+        MAX.known(clock).shown(longest),
+        Column::time("max_at_ns", clock).shown("at"),
+    ]
+}
+
+fn length_cells(lengths: &Lengths) -> [Cell; 4] {
+    let [p50, p99] = lengths.all_ps.percentiles([50, 99]);
+    let longest = lengths.longest_ps.as_ref();
+    [p50, p99, longest.map(length), longest.map(|it| it.start)].map(|ps| ps.map(time).into())
+}
+
+impl Schedule {
+    pub(crate) fn whole_ps(&self) -> f64 {
+        self.figures.usages.iter().map(|usage| usage.time_ps as f64).sum()
+    }
+
+    fn stack_bytes(&self, context: u32) -> Option<u64> {
+        self.figures.data.stacks.get(&context).map(|stack| length(&stack.deepest))
+    }
+
+    fn task_row(&self, name: &str, kind: Kind, usage: &Usage, stack_bytes: Option<u64>) -> Row {
+        let is_timed = kind != Kind::Idle || self.times_sleep();
+        let if_timed = |cell| if is_timed { cell } else { Cell::Missing };
+        let is_task = kind == Kind::Task;
+        let first = [
+            name.into(),
+            Cell::Count(usage.runs),
+            if_timed(Cell::share(usage.time_ps as f64, self.whole_ps())),
+            if_timed(time(usage.time_ps)),
+            is_task.then_some(Cell::Count(usage.responses.count)).into(),
+        ];
+        let last = [
+            usage.deadline_ps.map(time).into(),
+            usage.deadline_ps.map(|_| Cell::Count(usage.misses)).into(),
+            stack_bytes.map(Cell::Bytes).into(),
+            is_task.then_some(Cell::Flag(usage.is_unfinished)).into(),
+            match kind {
+                Kind::Task => "task",
+                Kind::Idle => "idle",
+                Kind::Interrupts => "interrupts",
+            }
+            .into(),
+        ];
+        Row::keyed(
+            [name.into()],
+            first.into_iter().chain(length_cells(&usage.responses)).chain(last).collect(),
+        )
+    }
+}
+
+impl Firmware<'_, '_> {
+    /// How tasks shared the CPUs.
+    pub fn tasks(&self) -> Table {
+        let schedule = self.schedule;
+        let (figures, mut handlers) = (&schedule.figures, Usage::default());
+        let mut rows = Vec::new();
+        for (context, usage) in (0..).zip(&figures.usages).take(schedule.names.len()) {
+            let name = &schedule.names[context as usize];
+            if context == NOBODY
+                && usage.runs > 0
+                && self.selection.profile.filter.threads.is_empty()
+            {
+                rows.push((usage.time_ps, schedule.task_row(name, Kind::Idle, usage, None)));
+            } else if context == NOBODY || !self.selection.has_thread(context) {
+            } else if schedule.is_handler(context) {
+                handlers.time_ps += usage.time_ps;
+            } else if usage.time_ps > 0 {
+                rows.push((
+                    usage.time_ps,
+                    schedule.task_row(name, Kind::Task, usage, schedule.stack_bytes(context)),
+                ));
+            }
+        }
+        let activations =
+            figures.activations.iter().filter(|(key, _)| self.selection.has_thread(key.0));
+        handlers.runs = activations.map(|(_, it)| it.lengths.count).sum();
+        if handlers.time_ps > 0 {
+            rows.push((
+                handlers.time_ps,
+                schedule.task_row("[interrupts]", Kind::Interrupts, &handlers, None),
+            ));
+        }
+        rows.sort_by_key(|&(time_ps, _)| std::cmp::Reverse(time_ps));
+        let clock = schedule.exactness();
+        let has_deadlines = !self.schedule.options.deadlines.is_empty();
+        let first = [
+            NAME.shown("task"),
+            RUNS,
+            SHARE.known(clock).shown("share"),
+            TOTAL.known(clock),
+            Column::count("responses", Exactness::Exact),
+        ];
+        let last = [
+            Column::time("deadline_ns", Exactness::Exact).shown_if(has_deadlines, "deadline"),
+            Column::count("missed", clock).shown_if(has_deadlines, "missed"),
+            STACK.shown_if(!figures.data.stacks.is_empty(), "stack"),
+            Column::flag("unfinished"),
+            KIND,
+        ];
+        let stacks = (!figures.data.stacks.is_empty() && !figures.data.has_pointer).then(|| {
+            "a stack is at least so deep, as only accesses through its pointer are seen".into()
+        });
+        let responses = "a response lasts from the interrupt that is taken to have woken the task until it blocks";
+        Table {
+            view: "tasks",
+            title: "Tasks".into(),
+            method: Vec::from_iter(
+                [responses.into()].into_iter().chain(schedule.sleep_method()).chain(stacks),
+            )
+            .join("; "),
+            unit: "share of virtual time, and response times".into(),
+            columns: first.into_iter().chain(length_columns("worst", clock)).chain(last).collect(),
+            rows: rows.into_iter().map(|(_, row)| row).collect(),
+            sampling: None,
+        }
+    }
+
+    /// How often and how long they were interrupted.
+    pub fn interrupts(&self, key: InterruptKey) -> Table {
+        let schedule = self.schedule;
+        let function = |block| function_name(self.selection.catalog, &schedule.blocks, block);
+        // By name: the time, the lengths, and how many were requested.
+        let mut sums: BTreeMap<String, (Option<u64>, Lengths, u64)> = BTreeMap::new();
+        if key == InterruptKey::Masked {
+            for (&(_, block), spans) in schedule
+                .figures
+                .masks
+                .spans
+                .iter()
+                .filter(|(key, _)| self.selection.has_thread(key.0))
+            {
+                sums.entry(function(block)).or_default().1.merge(spans);
+            }
+        }
+        let activations =
+            schedule.figures.activations.iter().filter(|_| key != InterruptKey::Masked);
+        for (&(context, is_requested, callee), it) in
+            activations.filter(|(key, _)| self.selection.has_thread(key.0))
+        {
+            let name = match &schedule.names[context as usize] {
+                name if key == InterruptKey::Callee && callee != NONE => {
+                    format!("{name} > {}", function(callee))
+                }
+                name => name.clone(),
+            };
+            let (own_ps, lengths, requested) = sums.entry(name).or_default();
+            *own_ps.get_or_insert(0) += it.own_ps;
+            *requested += if is_requested { it.lengths.count } else { 0 };
+            lengths.merge(&it.lengths);
+        }
+        let mut sums = Vec::from_iter(sums);
+        sums.sort_by_key(|(_, (own_ps, lengths, _))| {
+            std::cmp::Reverse((*own_ps, lengths.longest_ps.as_ref().map(length)))
+        });
+        let row = |(name, (own_ps, lengths, requested)): (String, (Option<u64>, Lengths, u64))| {
+            let share = own_ps.map(|ps| Cell::share(ps as f64, schedule.whole_ps()));
+            let first = [
+                name.as_str().into(),
+                Cell::Count(lengths.count),
+                share.into(),
+                own_ps.map(time).into(),
+            ];
+            let last = own_ps.map(|_| Cell::Count(requested)).into();
+            Row::keyed(
+                [name.as_str().into()],
+                first.into_iter().chain(length_cells(&lengths)).chain([last]).collect(),
+            )
+        };
+        let (title, heading, unit, method) = match key {
+            InterruptKey::Masked => (
+                "Interrupts masked",
+                "masked in",
+                "virtual time a span",
+                "from the instructions that set the mask; what the CPU masks by itself in a handler is not included",
+            ),
+            _ => (
+                "Interrupts",
+                "handler",
+                "share of virtual time, and time a run",
+                "a share leaves out nested interrupts, and a length includes them",
+            ),
+        };
+        let clock = schedule.exactness();
+        let first = [
+            NAME.shown(heading),
+            RUNS.compared(1, "runs"),
+            SHARE.known(clock).shown_if(key != InterruptKey::Masked, "share"),
+            TOTAL.known(clock),
+        ];
+        Table {
+            view: "interrupts",
+            title: title.into(),
+            method: match schedule.figures.masks.unknown_writes {
+                count @ 1.. if key == InterruptKey::Masked => {
+                    format!(
+                        "{method}; nor is any span that began with one of {} of an unknown value",
+                        counted(count, "write")
+                    )
+                }
+                _ => method.into(),
+            },
+            unit: unit.into(),
+            columns: first
+                .into_iter()
+                .chain(length_columns("max", clock))
+                .chain([Column::count("system_calls", Exactness::Exact)])
+                .collect(),
+            rows: sums.into_iter().map(row).collect(),
+            sampling: None,
+        }
+    }
+}

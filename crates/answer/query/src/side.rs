@@ -1,0 +1,56 @@
+//! Gathers what a comparison needs of one recording.
+
+use anyhow::Result;
+use coreglass_analysis::FunctionKey;
+use coreglass_analysis::diff::{Side, TraceCosts};
+
+use crate::study::{Study, if_any};
+use crate::views::{
+    Question, View, enclave, functions, interrupts, memory, mix, off_cpu, sharing, tasks,
+    working_set,
+};
+
+/// What a summary compares, besides functions.
+const SUMMARISED: [&View; 8] = [
+    &tasks::VIEW,
+    &interrupts::VIEW,
+    &enclave::VIEW,
+    &memory::VIEW,
+    &sharing::VIEW,
+    &working_set::VIEW,
+    &mix::VIEW,
+    &off_cpu::VIEW,
+];
+
+/// `is_gated` if a gate will look at it.
+pub fn side(study: &mut Study, name: String, question: Question, is_gated: bool) -> Result<Side> {
+    let (selection, is_summary) = (study.selection, question.is_summary());
+    let is_by_function = !selection.profile.filter.functions.is_empty();
+    if is_summary && is_by_function {
+        study.foresee(functions::VIEW.question().key.sum)?;
+    }
+    let mut report = if is_summary { mix::VIEW.question() } else { question }.ask(study)?;
+    let traced = study.traced.as_mut().filter(|_| is_summary || is_gated);
+    let costs = traced.map(|traced| TraceCosts::of(traced, is_gated)).transpose()?;
+    if is_summary {
+        (report.tables, report.caveats) = match (&mut study.traced, &costs) {
+            (Some(traced), Some(costs)) => {
+                let own = if is_by_function {
+                    traced.functions(FunctionKey::Function)
+                } else {
+                    traced.own_costs()
+                };
+                (vec![own?, costs.vector_shares()], traced.caveats())
+            }
+            _ => functions::VIEW
+                .question()
+                .ask(study)
+                .map(|report| (report.tables, report.caveats))?,
+        };
+        for view in SUMMARISED {
+            let answer = if_any(view.question().ask(study))?;
+            report.tables.extend(answer.into_iter().flat_map(|answer| answer.tables).take(1));
+        }
+    }
+    Ok(Side::new(name, selection, report, costs))
+}

@@ -1,0 +1,13 @@
+// Uses so many milliseconds of CPU time, sleeps for as long, and exits with a status.
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+int main(int count, char **words) {
+    if (count != 3) return 99;
+    long wanted_ms = atol(words[1]);
+    for (struct timespec used = {0, 0}; used.tv_sec * 1000 + used.tv_nsec / 1000000 < wanted_ms;)
+        if (clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used) != 0) return 98;
+    usleep((useconds_t)wanted_ms * 1000);
+    return atoi(words[2]);
+}
