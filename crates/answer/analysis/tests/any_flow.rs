@@ -8,7 +8,7 @@ use coreglass_analysis::{
 };
 use coreglass_model::event::{Arch, Engine, Function, Module, Thread, Tracing};
 use coreglass_model::flow::{
-    Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+    Block, Digester, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
 };
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::Cell;
@@ -22,15 +22,17 @@ const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "gogo"];
 /// A block of one instruction, as a function's number and an instruction's in it; or a gap.
 type Step = Result<(u64, u64, Exit), Gap>;
 
-/// Each thread's steps, which take 10 ns each.
-struct Made(Vec<(u32, Vec<Step>)>);
+/// Each thread's steps, which take 10 ns each, and whether each path is a part of its own. A digest of
+/// such a part only lists it, so that the call-stack machine sees every span.
+struct Made(Vec<(u32, Vec<Step>)>, bool);
 
-impl Flow for Made {
-    fn tally(&mut self, _: Wanted, _: Weigh) -> io::Result<Tallies> {
-        Err(io::Error::other("these tests ask only what needs a replay"))
-    }
-
-    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+impl Made {
+    fn play<V: Visitor>(
+        &self,
+        wanted: Wanted,
+        visitor: &mut V,
+        mut after_path: impl FnMut(&mut V),
+    ) -> io::Result<()> {
         let (mut ids, mut time_ns) = (std::collections::HashMap::new(), 0);
         for (thread, steps) in self.0.iter().filter(|(thread, _)| wanted(*thread)) {
             let instructions = steps.iter().flatten().count() as u64;
@@ -41,13 +43,8 @@ impl Flow for Made {
             time_ns = moments[1].time_ns;
             let time_ns = moments.map(|moment| moment.time_ns);
             let moments = if visitor.wants_time(time_ns) { &moments[..] } else { &[] };
-            visitor.stretch(Stretch {
-                thread: *thread,
-                sequence: 0,
-                time_ns,
-                moments,
-                rounds: &[],
-            });
+            let stretch = Stretch { thread: *thread, sequence: 0, time_ns, moments, rounds: &[] };
+            visitor.stretch(stretch);
             // Paths of a few blocks, cut by their content so that they repeat.
             for part in steps
                 .chunk_by(|one, next| one.is_ok() && next.is_ok_and(|(_, index, _)| index != 1))
@@ -73,9 +70,20 @@ impl Flow for Made {
                 let blocks = Vec::from_iter(part.iter().flatten().map(&mut id));
                 let path = visitor.define_path(&blocks);
                 visitor.run_path(path);
+                after_path(visitor);
             }
         }
         Ok(())
+    }
+}
+
+impl Flow for Made {
+    fn tally(&mut self, _: Wanted, _: Weigh) -> io::Result<Tallies> {
+        Err(io::Error::other("these tests ask only what needs a replay"))
+    }
+
+    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+        self.play(wanted, visitor, |_| {})
     }
 
     fn replay_in_parallel<V: Visitor, R: Send>(
@@ -86,6 +94,23 @@ impl Flow for Made {
     ) -> io::Result<Vec<R>> {
         let mut visitor = make();
         self.replay(wanted, &mut visitor).map(|()| vec![finish(visitor)])
+    }
+
+    fn replay_in_parts<D: Digester, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> D + Sync,
+        mut join: impl FnMut(usize, D::Digest),
+        finish: impl Fn(D) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let mut digester = make();
+        self.play(wanted, &mut digester, |digester| {
+            if self.1 {
+                join(0, digester.digest());
+            }
+        })?;
+        join(0, digester.digest());
+        Ok(vec![finish(digester)])
     }
 }
 
@@ -165,7 +190,7 @@ fn calls(words: &str) -> String {
     let traced = Traced::new(
         &selection,
         Tracing::default(),
-        Made(vec![(1, words.split(' ').map(step).collect())]),
+        Made(vec![(1, words.split(' ').map(step).collect())], false),
     );
     let limits = SliceLimits { clock: Clock::Instructions, floor: Moment::default(), most: 1000 };
     traced.timeline(limits, Nesting::default()).unwrap().0.text.replace("()", "")
@@ -248,14 +273,13 @@ fn stacks_of(traced: &mut Traced<Made>) -> Vec<(Vec<String>, u64, u64)> {
 proptest! {
     #![proptest_config(coreglass_testkit::seeded(3000))]
 
-    /// An emulator's flow goes through the call-stack machine span by span.
     #[test]
-    fn digests_give_what_a_plain_replay_gives(steps in prop_oneof![1 => steps(), 3 => orderly_steps()], filtered: bool, tail_calls: bool, window in prop::option::weighted(0.3, (0..2000u64, 1..3000u64))) {
+    fn digests_give_what_a_plain_replay_gives(steps in prop_oneof![1 => steps(), 3 => orderly_steps()], filtered: bool, tail_calls: bool, timed: bool, window in prop::option::weighted(0.3, (0..2000u64, 1..3000u64))) {
         let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, tail_calls, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
-        let [digested, plain] = [Engine::Software, Engine::Emulator].map(|engine| {
-            let mut traced = Traced::new(&selection, Tracing { engine: engine.into(), ..Tracing::default() }, Made(steps.clone()));
+        let [digested, plain] = [false, true].map(|lists_all| {
+            let mut traced = Traced::new(&selection, Tracing { engine: Engine::Emulator.into(), timed, ..Tracing::default() }, Made(steps.clone(), lists_all));
             traced.foresee(&[Sum::Totals(FunctionKey::Function), Sum::Stacks, Sum::Calls]).unwrap();
             let rows = [FunctionKey::Function, FunctionKey::Thread].map(|key| traced.functions(key).unwrap().rows);
             (rows, stacks_of(&mut traced), traced.calls().unwrap().rows, traced.heading(true).totals, Vec::from_iter(traced.caveats().iter().map(|caveat| caveat.kind())))
@@ -268,7 +292,7 @@ proptest! {
         let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
-        let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone()));
+        let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone(), false));
         let stacks = stacks_of(&mut traced());
         let table = traced().functions(FunctionKey::Function).unwrap();
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();

@@ -22,8 +22,9 @@ pub struct Brief {
     /// If the next block starts at one of these, there is nothing more to do.
     pub runs_into: [u64; 2],
     pub instructions: u32,
-    /// It sleeps, has to do with the mask, or may jump to its own function's start.
-    pub is_notable: bool,
+    /// It sleeps, or has to do with the mask.
+    is_notable: bool,
+    loops_to_start: bool,
 }
 
 #[derive(Clone)]
@@ -99,6 +100,12 @@ impl Blocks {
     #[inline]
     pub fn get(&self, index: u32) -> &Facts {
         &self.facts[index as usize]
+    }
+
+    /// Whether going from one block to the next may end a job, change the mask or close a loop.
+    #[inline]
+    pub fn is_notable_step(&self, before: u32, block: u32) -> bool {
+        self.briefs[block as usize].is_notable | self.briefs[before as usize].loops_to_start
     }
 
     /// The first instructions of a block, as a block.
@@ -187,7 +194,8 @@ impl Blocks {
             start,
             runs_into: if is_plain { targets } else { [NOWHERE - 1; 2] },
             instructions: facts.block.instructions,
-            is_notable: sleeps || facts.loops_to_start || !facts.masking.is_empty(),
+            is_notable: sleeps || !facts.masking.is_empty(),
+            loops_to_start: facts.loops_to_start,
         });
         self.facts.push(facts);
         self.facts.len() as u32 - 1

@@ -10,7 +10,7 @@ use super::blocks::Blocks;
 use super::context::NOBODY;
 use super::data::Data;
 use super::masks::Masks;
-use super::watcher::{Access, Episode, Handled, Now, Watcher};
+use super::watcher::{Access, Episode, Handled, Now, Sequence, Watcher};
 use coreglass_analysis::histogram::Histogram;
 
 /// Lengths of time, with where the longest is.
@@ -89,6 +89,9 @@ pub struct Figures {
     /// By block, since the last pause.
     times: Vec<u64>,
     touched: Vec<u32>,
+    /// The same by sequence, each with its blocks.
+    sequences: Vec<(u64, Box<[u32]>)>,
+    touched_sequences: Vec<u32>,
 }
 
 impl Figures {
@@ -128,6 +131,18 @@ impl Figures {
         Some(start_ps)
     }
 
+    #[inline(always)]
+    fn count(&mut self, blocks: &Blocks, block: u32, more: u64) {
+        if self.times.len() <= block as usize {
+            self.times.resize(blocks.briefs.len(), 0);
+        }
+        let times = &mut self.times[block as usize];
+        if *times == 0 {
+            self.touched.push(block);
+        }
+        *times += more;
+    }
+
     #[inline(never)]
     fn note(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
         let (last, facts) = (blocks.get(before), blocks.get(block));
@@ -157,16 +172,26 @@ impl Figures {
 impl Watcher for Figures {
     #[inline(always)]
     fn run(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
-        if self.times.len() <= block as usize {
-            self.times.resize(blocks.briefs.len(), 0);
+        self.count(blocks, block, 1);
+        if blocks.is_notable_step(before, block) {
+            self.note(blocks, now, before, block);
         }
-        let times = &mut self.times[block as usize];
+    }
+
+    fn run_sequence(&mut self, blocks: &Blocks, now: Now, sequence: &Sequence, number: u32) {
+        self.sequences.resize_with(self.sequences.len().max(number as usize + 1), Default::default);
+        let (times, own) = &mut self.sequences[number as usize];
         if *times == 0 {
-            self.touched.push(block);
+            self.touched_sequences.push(number);
+        }
+        if own.is_empty() {
+            *own = sequence.blocks[..].into();
         }
         *times += 1;
-        if blocks.briefs[block as usize].is_notable | blocks.briefs[before as usize].is_notable {
-            self.note(blocks, now, before, block);
+        for &(offset, [before, block]) in &sequence.notable {
+            let (instructions, time_ps) =
+                (now.instructions + u64::from(offset), self.masks.time_after(now, offset));
+            self.note(blocks, Now { instructions, time_ps, ..now }, before, block);
         }
     }
 
@@ -174,7 +199,12 @@ impl Watcher for Figures {
         *self.gaps.entry((now.context, gap)).or_default() += 1;
     }
 
-    fn pause(&mut self, _: &Blocks, now: Now) {
+    fn pause(&mut self, blocks: &Blocks, now: Now) {
+        while let Some(number) = self.touched_sequences.pop() {
+            let (times, own) = std::mem::take(&mut self.sequences[number as usize]);
+            own.iter().for_each(|&block| self.count(blocks, block, times));
+            self.sequences[number as usize].1 = own;
+        }
         for block in self.touched.drain(..) {
             self.runs.entry((now.context, block)).or_default().times +=
                 std::mem::take(&mut self.times[block as usize]);

@@ -231,6 +231,8 @@ impl Decoder {
             Setting { catalog: &profile.catalog, guest: &guest, instruction_ps, max_nesting };
         let (mut lore, mut deadlines_ps, mut stacks) = (Lore::default(), Vec::new(), Vec::new());
         guest.vectors.iter().filter(|&&it| it != 0).for_each(|&it| lore.handlers.learn(it));
+        // Figures are wasted on a pass that will be made again. But only they find where stacks are.
+        let mut only_learns = !guest.has_accesses;
         for passes in 1.. {
             let data = Data::new(
                 variables,
@@ -240,7 +242,10 @@ impl Decoder {
             let mut figures =
                 Figures::new(in_ps(&profile.filter.window_ns), instruction_ps, &deadlines_ps, data);
             let before = lore.clone();
-            let outcome = Machine::pass(setting, &mut blocks, &mut lore, &mut figures, events)?;
+            let outcome = match only_learns {
+                true => Machine::pass(setting, &mut blocks, &mut lore, &mut (), events)?,
+                false => Machine::pass(setting, &mut blocks, &mut lore, &mut figures, events)?,
+            };
             figures.finish(outcome.identities.len());
             let names = names::of(&profile.catalog, &blocks, &outcome.identities, guest.kind());
             if let Some((wanted, ns)) = &options.tick
@@ -248,7 +253,7 @@ impl Decoder {
                     .identities
                     .iter()
                     .zip(&names)
-                    .find(|(it, name)| it.is_handler && *name == wanted)
+                    .find(|(identity, name)| identity.is_handler && *name == wanted)
             {
                 let tick = Some(Tick {
                     entry: blocks.get(handler.entry).start,
@@ -268,18 +273,23 @@ impl Decoder {
             };
             let tasks = (0..)
                 .zip(&outcome.identities)
-                .filter(|(_, it)| !it.is_handler && guest.has_accesses);
+                .filter(|(_, identity)| !identity.is_handler && guest.has_accesses);
             let found_stacks = Vec::from_iter(tasks.filter_map(stack));
-            let is_stale =
-                lore.take_staleness() || found_deadlines != deadlines_ps || found_stacks != stacks;
-            if !is_stale || passes == MAX_PASSES {
+            let has_learnt = lore.take_staleness();
+            if only_learns {
+                only_learns = has_learnt && passes + 1 < MAX_PASSES;
+                lore = if has_learnt { lore } else { before };
+            } else if passes == MAX_PASSES
+                || !has_learnt && found_deadlines == deadlines_ps && found_stacks == stacks
+            {
+                let lore = before;
                 return Ok(Schedule {
                     options,
                     guest,
                     instruction_ps,
                     max_nesting,
                     blocks,
-                    lore: before,
+                    lore,
                     outcome,
                     figures,
                     names,

@@ -26,6 +26,15 @@ impl<T: Copy + Eq + Hash> Known<T> {
         }
     }
 
+    /// Unlike [`Self::has`], it denies nothing.
+    pub fn is_learnt(&self, thing: T) -> bool {
+        self.all.contains(&thing)
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
     pub fn learn(&mut self, thing: T) {
         self.is_stale |= self.all.insert(thing) && self.denied.contains(&thing);
     }

@@ -37,7 +37,10 @@ impl Layer {
         let is_doubtful = !self.is_set && self.saved.is_empty();
         match masking {
             Masking::Save => self.read_at = Some(instructions),
-            Masking::Set(false) => (self.is_set, self.saved) = (false, Vec::new()),
+            Masking::Set(false) => {
+                self.is_set = false;
+                self.saved.clear();
+            }
             Masking::Set(true) | Masking::SaveAndSet => {
                 let is_near = |read: u64| instructions.wrapping_sub(read) <= SAVING_INSTRUCTIONS;
                 let saves =
@@ -56,7 +59,8 @@ impl Layer {
 pub struct Masks {
     window_ps: Range<u64>,
     instruction_ps: u64,
-    states: HashMap<u32, State>,
+    /// By context.
+    states: Vec<State>,
     /// Where each CPU has got to.
     latest: HashMap<u32, Now>,
     /// By context, and by the block that masked them.
@@ -78,23 +82,26 @@ impl Masks {
         for &(index, layer, masking) in &facts.masking {
             let instructions = now.instructions + u64::from(index);
             let at = Now { instructions, time_ps: self.time_after(now, index), ..now };
-            let state = self.states.entry(now.context).or_default();
+            self.states
+                .resize_with(self.states.len().max(now.context as usize + 1), State::default);
+            let state = &mut self.states[now.context as usize];
             let was_masked = state.masked_by.is_some();
             let masking = resolve(masking, [before].iter().filter(|_| index == 0));
             self.unknown_writes += u64::from(state.layers[layer].apply(masking, instructions));
             let is_masked = state.layers.iter().any(|layer| layer.is_set);
             if is_masked && !was_masked {
                 (state.masked_by, state.since) = (Some(block), Some(at));
-            } else if !is_masked {
+            } else if was_masked && !is_masked {
                 self.close(now.context, at.instructions);
-                self.states.entry(now.context).or_default().masked_by = None;
+                self.states[now.context as usize].masked_by = None;
             }
         }
     }
 
     /// Sleep does not count, as an interrupt ends it even when masked.
     fn close(&mut self, context: u32, instructions: u64) {
-        if let Some(State { masked_by: Some(block), since, .. }) = self.states.get_mut(&context)
+        if let Some(State { masked_by: Some(block), since, .. }) =
+            self.states.get_mut(context as usize)
             && let Some(since) = since.take().filter(|it| self.window_ps.contains(&it.time_ps))
         {
             let length_ps =
@@ -111,7 +118,7 @@ impl Masks {
     /// A task takes its mask with it.
     pub fn switch(&mut self, now: Now, before: u32) {
         self.close(before, now.instructions);
-        if let Some(state) = self.states.get_mut(&now.context) {
+        if let Some(state) = self.states.get_mut(now.context as usize) {
             state.since = state.masked_by.map(|_| now);
         }
     }
@@ -119,12 +126,16 @@ impl Masks {
     /// A handler's return restores the mask.
     pub fn end(&mut self, now: Now) {
         self.close(now.context, now.instructions);
-        self.states.remove(&now.context);
+        self.states
+            .get_mut(now.context as usize)
+            .into_iter()
+            .for_each(|state| *state = State::default());
     }
 
     pub fn finish(&mut self) {
-        let open =
-            self.states.iter().filter_map(|(&context, state)| Some((context, state.since?.cpu)));
+        let open = (0..)
+            .zip(&self.states)
+            .filter_map(|(context, state)| Some((context, state.since?.cpu)));
         for (context, cpu) in Vec::from_iter(open) {
             self.close(context, self.latest.get(&cpu).map_or(0, |now| now.instructions));
         }

@@ -5,18 +5,20 @@ use std::ops::Range;
 
 use coreglass_model::event::Arch;
 use coreglass_model::flow::{
-    Block, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+    Block, Digester, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
 };
 use coreglass_model::recording::Events;
 
 use super::blocks::Blocks;
 use super::context::NOBODY;
-use super::watcher::{Handled, Now, Watcher};
+use super::watcher::{Handled, Now, Sequence, Watcher};
 use super::{CPU_THREADS, IDLE_MODULE, Schedule};
 use coreglass_analysis::catalog::Catalog;
 
 /// A stretch is given with its end, so this much of it is held back.
 const LONGEST_STRETCH: usize = 1 << 14;
+/// In stretches.
+const LONGEST_PART: usize = 16;
 const UNDEFINED: u32 = u32::MAX;
 /// No context has this stack, which stays empty.
 const NO_STACK: u32 = u32::MAX;
@@ -32,6 +34,23 @@ impl<'a> GuestFlow<'a> {
     /// All three must be of one recording.
     pub fn new(catalog: &'a Catalog, schedule: &'a Schedule, events: &'a mut dyn Events) -> Self {
         Self { catalog, schedule, events }
+    }
+
+    fn play(&mut self, wanted: Wanted, audience: &mut dyn Audience) -> io::Result<()> {
+        let (arch, exit) = (Arch::Other, Exit::Direct);
+        audience.visitor().define(&Block {
+            module: IDLE_MODULE,
+            address: 0,
+            arch,
+            code: [].into(),
+            instructions: 0,
+            exit,
+        });
+        let (ids, paths, held, start) = Default::default();
+        let one_track = self.schedule.options.one_track;
+        let mut player =
+            Player { audience, wanted, one_track, ids, paths, defined: 1, held, start };
+        self.schedule.replay(self.catalog, &mut player, self.events)
     }
 }
 
@@ -50,19 +69,7 @@ impl Flow for GuestFlow<'_> {
     }
 
     fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
-        let (arch, exit) = (Arch::Other, Exit::Direct);
-        visitor.define(&Block {
-            module: IDLE_MODULE,
-            address: 0,
-            arch,
-            code: [].into(),
-            instructions: 0,
-            exit,
-        });
-        let (ids, held, start) = Default::default();
-        let one_track = self.schedule.options.one_track;
-        let mut player = Player { visitor, wanted, one_track, ids, defined: 1, held, start };
-        self.schedule.replay(self.catalog, &mut player, self.events)
+        self.play(wanted, &mut Parts { visitor, stretches: 0, end: |_: &mut _| {} })
     }
 
     fn replay_in_parallel<V: Visitor, R: Send>(
@@ -75,27 +82,71 @@ impl Flow for GuestFlow<'_> {
         self.replay(wanted, &mut visitor)?;
         Ok(vec![finish(visitor)])
     }
+
+    fn replay_in_parts<D: Digester, R: Send>(
+        &mut self,
+        wanted: Wanted,
+        make: impl Fn() -> D + Sync,
+        mut join: impl FnMut(usize, D::Digest),
+        finish: impl Fn(D) -> R + Sync,
+    ) -> io::Result<Vec<R>> {
+        let mut digester = make();
+        let end = |digester: &mut D| join(0, digester.digest());
+        self.play(wanted, &mut Parts { visitor: &mut digester, stretches: 0, end })?;
+        join(0, digester.digest());
+        Ok(vec![finish(digester)])
+    }
 }
 
 #[derive(Clone, Copy)]
 enum Held {
     Run(u32),
+    Path(u32),
     Amend(Exit),
     Gap(Gap),
 }
 
-struct Player<'a, V> {
-    visitor: &'a mut V,
+/// A visitor behind `dyn`, so that the machine is compiled once and not for every measure.
+trait Audience {
+    fn visitor(&mut self) -> &mut dyn Visitor;
+    fn begin(&mut self, stretch: Stretch);
+}
+
+/// Calls `end` after each part.
+struct Parts<'v, V, E> {
+    visitor: &'v mut V,
+    stretches: usize,
+    end: E,
+}
+
+impl<V: Visitor, E: FnMut(&mut V)> Audience for Parts<'_, V, E> {
+    fn visitor(&mut self) -> &mut dyn Visitor {
+        self.visitor
+    }
+
+    fn begin(&mut self, stretch: Stretch) {
+        self.stretches = (self.stretches + 1) % LONGEST_PART;
+        if self.stretches == 0 {
+            (self.end)(self.visitor);
+        }
+        self.visitor.stretch(stretch);
+    }
+}
+
+struct Player<'a> {
+    audience: &'a mut dyn Audience,
     wanted: Wanted<'a>,
     one_track: bool,
     /// The visitor's id for each block. Its first is that of sleep.
     ids: Vec<u32>,
     defined: u32,
+    /// The visitor's path for each sequence.
+    paths: Vec<u32>,
     held: Vec<Held>,
     start: Now,
 }
 
-impl<V: Visitor> Player<'_, V> {
+impl Player<'_> {
     #[inline]
     fn hold(&mut self, now: Now, held: Held) {
         if self.held.is_empty() {
@@ -113,7 +164,7 @@ impl<V: Visitor> Player<'_, V> {
             Moment { instructions, time_ns: end.time_ps / 1000 },
         ];
         if self.one_track {
-            self.visitor.stretch(Stretch {
+            self.audience.begin(Stretch {
                 thread: CPU_THREADS + start.cpu,
                 sequence: 0,
                 time_ns: moments.map(|moment| moment.time_ns),
@@ -122,9 +173,9 @@ impl<V: Visitor> Player<'_, V> {
             });
             let idle = NO_STACK - 1 - start.cpu;
             let own = if start.context == NOBODY { idle } else { start.context };
-            self.visitor.change_stack(if is_wanted { own } else { NO_STACK });
+            self.audience.visitor().change_stack(if is_wanted { own } else { NO_STACK });
         } else if is_wanted {
-            self.visitor.stretch(Stretch {
+            self.audience.begin(Stretch {
                 thread: start.context,
                 sequence: 0,
                 time_ns: moments.map(|moment| moment.time_ns),
@@ -135,25 +186,42 @@ impl<V: Visitor> Player<'_, V> {
         is_wanted
     }
 
+    #[inline(always)]
+    fn id(&mut self, blocks: &Blocks, block: u32) -> u32 {
+        let id = self.ids.get(block as usize).copied().filter(|&id| id != UNDEFINED);
+        id.unwrap_or_else(|| self.define(blocks, block))
+    }
+
     #[inline(never)]
     fn define(&mut self, blocks: &Blocks, block: u32) -> u32 {
         self.ids.resize(blocks.facts.len(), UNDEFINED);
-        self.visitor.define(&blocks.get(block).block);
+        self.audience.visitor().define(&blocks.get(block).block);
         self.ids[block as usize] = self.defined;
         self.defined += 1;
         self.defined - 1
     }
 }
 
-impl<V: Visitor> Watcher for Player<'_, V> {
+impl Watcher for Player<'_> {
     #[inline(always)]
     fn run(&mut self, blocks: &Blocks, now: Now, _: u32, block: u32) {
         if self.held.len() >= LONGEST_STRETCH {
             self.pause(blocks, now);
         }
-        let id = self.ids.get(block as usize).copied().filter(|&id| id != UNDEFINED);
-        let id = id.unwrap_or_else(|| self.define(blocks, block));
+        let id = self.id(blocks, block);
         self.hold(now, Held::Run(id));
+    }
+
+    fn run_sequence(&mut self, blocks: &Blocks, now: Now, sequence: &Sequence, number: u32) {
+        if self.held.len() >= LONGEST_STRETCH {
+            self.pause(blocks, now);
+        }
+        self.paths.resize(self.paths.len().max(number as usize + 1), UNDEFINED);
+        if self.paths[number as usize] == UNDEFINED {
+            let ids = Vec::from_iter(sequence.blocks.iter().map(|&block| self.id(blocks, block)));
+            self.paths[number as usize] = self.audience.visitor().define_path(&ids);
+        }
+        self.hold(now, Held::Path(self.paths[number as usize]));
     }
 
     fn amend(&mut self, now: Now, exit: Exit) {
@@ -169,11 +237,13 @@ impl<V: Visitor> Watcher for Player<'_, V> {
             && self.start.context != NOBODY
             && self.begin_stretch(self.start, now)
         {
+            let visitor = self.audience.visitor();
             for &held in &self.held {
                 match held {
-                    Held::Run(block) => self.visitor.run(block),
-                    Held::Amend(exit) => self.visitor.amend(exit),
-                    Held::Gap(gap) => self.visitor.gap(gap),
+                    Held::Run(block) => visitor.run(block),
+                    Held::Path(path) => visitor.run_path(path),
+                    Held::Amend(exit) => visitor.amend(exit),
+                    Held::Gap(gap) => visitor.gap(gap),
                 }
             }
         }
@@ -184,13 +254,13 @@ impl<V: Visitor> Watcher for Player<'_, V> {
         if context == NOBODY && self.one_track && self.held.is_empty() {
             let at = |time_ps| Now { cpu, time_ps, ..Now::default() };
             self.begin_stretch(at(time_ps.start), at(time_ps.end));
-            self.visitor.run(0);
+            self.audience.visitor().run(0);
         }
     }
 
     fn handled(&mut self, now: Now, _: Handled) {
         if self.begin_stretch(now, now) {
-            self.visitor.return_all();
+            self.audience.visitor().return_all();
         }
     }
 }

@@ -32,10 +32,31 @@ pub struct Handled {
     pub callee: u32,
 }
 
+/// Blocks that often run one after another in one context.
+#[derive(Default)]
+pub struct Sequence {
+    pub blocks: Vec<u32>,
+    pub instructions: u64,
+    /// Each notable step: the instructions before it, and the two blocks.
+    pub notable: Vec<(u32, [u32; 2])>,
+}
+
+impl Sequence {
+    pub fn push(&mut self, blocks: &Blocks, before: u32, block: u32) {
+        if blocks.is_notable_step(before, block) {
+            self.notable.push((self.instructions as u32, [before, block]));
+        }
+        self.blocks.push(block);
+        self.instructions += u64::from(blocks.briefs[block as usize].instructions);
+    }
+}
+
 /// Each method concerns the context that `Now` names.
 pub trait Watcher {
     /// It starts a block, having last run the block `before`.
     fn run(&mut self, _blocks: &Blocks, _now: Now, _before: u32, _block: u32) {}
+    /// It runs a sequence, which has this number throughout the pass. A watcher that has `run` needs this.
+    fn run_sequence(&mut self, _blocks: &Blocks, _now: Now, _sequence: &Sequence, _number: u32) {}
     /// See [`coreglass_model::flow::Visitor::amend`].
     fn amend(&mut self, _now: Now, _exit: Exit) {}
     /// Its stack is lost.
@@ -53,6 +74,9 @@ pub trait Watcher {
     /// Its stack pointer has this value.
     fn stack(&mut self, _now: Now, _address: u64) {}
 }
+
+/// For a pass that only learns.
+impl Watcher for () {}
 
 #[derive(Clone, Copy)]
 pub struct Access {

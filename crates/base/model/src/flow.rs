@@ -235,17 +235,12 @@ pub trait Flow {
         finish: impl Fn(V) -> R + Sync,
     ) -> io::Result<Vec<R>>;
     /// Cuts the flow into parts, and shares those out among digesters in the same way. `join` gets
-    /// the digests in order, each with the number of its digester. By default there is one part.
+    /// the digests in order, each with the number of its digester.
     fn replay_in_parts<D: Digester, R: Send>(
         &mut self,
         wanted: Wanted,
         make: impl Fn() -> D + Sync,
-        mut join: impl FnMut(usize, D::Digest),
+        join: impl FnMut(usize, D::Digest),
         finish: impl Fn(D) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let mut digester = make();
-        self.replay(wanted, &mut digester)?;
-        join(0, digester.digest());
-        Ok(vec![finish(digester)])
-    }
+    ) -> io::Result<Vec<R>>;
 }

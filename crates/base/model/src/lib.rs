@@ -12,6 +12,7 @@ pub mod flow;
 pub mod graph;
 pub mod interface;
 pub mod page;
+pub mod phrases;
 pub mod recording;
 pub mod stacks;
 pub mod steps;

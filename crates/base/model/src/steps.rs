@@ -96,6 +96,18 @@ impl<'a> Decoder<'a> {
         self.0.len() * 4
     }
 
+    /// Those bytes.
+    #[inline]
+    pub fn rest(&self) -> &'a [u8] {
+        self.0.as_slice().as_flattened()
+    }
+
+    /// Passes over so many steps, which must all be [`Step::Run`].
+    #[inline]
+    pub fn skip_runs(&mut self, count: usize) {
+        self.0 = self.0.as_slice()[count..].iter();
+    }
+
     fn rare(&mut self, word: u32) -> Option<Step> {
         let number = word & ((1 << KIND_SHIFT) - 1);
         let mut half = || Some(u64::from(u32::from_le_bytes(*self.0.next()?)));

@@ -2,17 +2,17 @@
 //!
 //! A node and the packets that follow always lead through the same blocks to the same node. After
 //! the first time, such an *edge* costs one look-up, and no branch that depends on the trace.
-//! Edges that often follow one another are joined into [phrases](crate::phrases).
+//! Edges that often follow one another are joined into [phrases](coreglass_model::phrases).
 
 use coreglass_model::event::Packets;
 use coreglass_model::flow::{Block, Gap};
+use coreglass_model::phrases::{Phrases, Reader};
 use foldhash::HashMap;
 
 use crate::Image;
 use crate::decoder::{Decoder, Sink};
 use crate::graph::{Graph, Lifetime};
 use crate::packet::{Packet, WHOLE_TIP};
-use crate::phrases::{Found, Phrases, WINDOWS};
 
 const TIP_LENGTH: usize = 7;
 /// In blocks. A window of conditional branches alone has thousands.
@@ -63,7 +63,7 @@ struct Table {
     size: usize,
     used: usize,
     paths: Paths,
-    phrases: Phrases,
+    phrases: Phrases<Joined>,
 }
 
 /// For each edge: its number of blocks, its number of instructions, and then each block's id
@@ -137,7 +137,8 @@ impl Table {
     fn clear(&mut self, sink: &mut impl EdgeSink) {
         sink.settle(&mut self.slots, &self.paths);
         self.phrases.clear();
-        *self = Self { phrases: std::mem::take(&mut self.phrases), ..Self::new() };
+        (self.slots, self.size, self.used) = (vec![Edge::default(); FIRST_SLOTS], FIRST_SLOTS, 0);
+        self.paths.0.clear();
     }
 
     /// The node comes in last and by a mere addition, because each look-up waits for it.
@@ -171,22 +172,26 @@ impl Table {
         sink: &mut impl EdgeSink,
     ) -> Cursor {
         loop {
-            let mut before = None;
-            while let Some(number) =
-                self.next_phrase(&bytes[at.offset..], before, (at.node, decoder.graph.epoch))
-            {
-                let (slot, phrase) =
-                    (self.size + number as usize, self.phrases.all[number as usize]);
-                if phrase.after_tip > 0 {
-                    at.after_tip = at.offset + usize::from(phrase.after_tip);
+            let most = loop {
+                let Self { slots, size, paths, phrases, .. } = self;
+                let joiner = &mut Joiner {
+                    slots,
+                    size: *size,
+                    paths,
+                    from: at.node,
+                    epoch: decoder.graph.epoch,
+                };
+                let (slot, Joined { length, after_tip, .. }) =
+                    match phrases.find(at.node, &bytes[at.offset..], joiner) {
+                        Ok(phrase) => (*size + phrase as usize, phrases[phrase]),
+                        Err(pause) => break pause,
+                    };
+                if after_tip > 0 {
+                    at.after_tip = at.offset + usize::from(after_tip);
                 }
-                (at.node, at.offset) =
-                    (self.slots[slot].to, at.offset + usize::from(phrase.length));
-                sink.cross(slot, &mut self.slots[slot], &self.paths, &decoder.graph.blocks);
-                self.phrases.hit();
-                before = Some(number);
-            }
-            let most = self.phrases.miss();
+                (at.node, at.offset) = (slots[slot].to, at.offset + usize::from(length));
+                sink.cross(slot, &mut slots[slot], paths, &decoder.graph.blocks);
+            };
             if !self.follow_edges(bytes, most, &mut at, decoder.graph, sink) {
                 break;
             }
@@ -223,71 +228,6 @@ impl Table {
         left == 0
     }
 
-    /// The phrase that `bytes` start with, at this node and epoch. `before` has just been followed.
-    #[inline]
-    fn next_phrase(
-        &mut self,
-        bytes: &[u8],
-        before: Option<u32>,
-        (node, epoch): (u32, u32),
-    ) -> Option<u32> {
-        let fits = |table: &Self, phrase: u32| {
-            let edge = &table.slots[table.size + phrase as usize];
-            edge.from == node && edge.lifetime.contains(epoch)
-        };
-        let predicted = before.and_then(|before| self.phrases.predict(before, bytes));
-        if let Some(phrase) = predicted.filter(|&phrase| fits(self, phrase)) {
-            return Some(phrase);
-        }
-        let lengths = if before.is_some() { &WINDOWS } else { &WINDOWS[WINDOWS.len() - 1..] };
-        for window in lengths.iter().filter_map(|&length| bytes.get(..length)) {
-            match self.phrases.find(node, window) {
-                Found::Phrase(phrase) if fits(self, phrase) => {
-                    let before = before.filter(|_| window.len() == WINDOWS[0]);
-                    before.into_iter().for_each(|before| self.phrases.link(before, phrase));
-                    return Some(phrase);
-                }
-                Found::Phrase(_) => self.phrases.forget(node, window),
-                Found::Frequent(hash) => self.add_phrase(hash, window, node, epoch),
-                Found::Nothing => {}
-            }
-        }
-        None
-    }
-
-    /// Joins the known edges in a window, unless they take less than half of it.
-    #[cold]
-    fn add_phrase(&mut self, hash: u64, window: &[u8], from: u32, epoch: u32) {
-        let (mut at, mut lifetime) =
-            (Cursor { node: from, offset: 0, after_tip: 0 }, Lifetime::ALWAYS);
-        let (mut path, mut instructions) = (Vec::new(), 0u64);
-        while path.len() < LONGEST_PHRASE
-            && let Some((packets, length)) = edge_packets(&window[at.offset..])
-            && let Some(slot) = Self::find(&self.slots[..self.size], at.node, packets, epoch)
-        {
-            let edge = &self.slots[slot];
-            path.extend(self.paths.steps(edge));
-            (lifetime, instructions) = (
-                lifetime.within(edge.lifetime),
-                instructions + u64::from(self.paths.instructions(edge)),
-            );
-            at.advance(edge.to, length);
-        }
-        if let Ok(instructions) = instructions.try_into()
-            && (at.offset >= window.len() / 2 || path.len() >= LONGEST_PHRASE)
-        {
-            self.phrases.add(hash, window, [at.offset, at.after_tip], path.len());
-            self.slots.push(Edge {
-                from,
-                to: at.node,
-                lifetime,
-                path: self.paths.0.len() as u32,
-                ..Edge::default()
-            });
-            self.paths.0.extend([path.len() as u32, instructions].into_iter().chain(path));
-        }
-    }
-
     fn add(&mut self, mut edge: Edge, path: &[u32], sink: &mut impl EdgeSink) {
         if self.used * 4 >= self.size && self.size == MOST_SLOTS {
             self.clear(sink);
@@ -314,6 +254,59 @@ impl Table {
         }
         self.slots[slot] = edge;
         self.used += 1;
+    }
+}
+
+/// What a phrase means, besides its edge.
+#[derive(Clone, Copy)]
+struct Joined {
+    lifetime: Lifetime,
+    /// How many of the window's bytes it takes.
+    length: u16,
+    /// Where its last TIP ends, or 0.
+    after_tip: u16,
+}
+
+/// Makes one edge of the known edges in a window, and appends that to the slots.
+struct Joiner<'t> {
+    slots: &'t mut Vec<Edge>,
+    size: usize,
+    paths: &'t mut Paths,
+    from: u32,
+    epoch: u32,
+}
+
+impl Reader<Joined> for Joiner<'_> {
+    #[inline]
+    fn still_holds(&self, joined: &Joined) -> bool {
+        joined.lifetime.contains(self.epoch)
+    }
+
+    #[cold]
+    fn read(&mut self, window: &[u8]) -> Option<(Joined, usize)> {
+        let (mut at, mut lifetime) =
+            (Cursor { node: self.from, offset: 0, after_tip: 0 }, Lifetime::ALWAYS);
+        let (mut path, mut instructions) = (Vec::new(), 0u32);
+        while path.len() < LONGEST_PHRASE
+            && let Some((packets, length)) = edge_packets(&window[at.offset..])
+            && let Some(slot) = Table::find(&self.slots[..self.size], at.node, packets, self.epoch)
+        {
+            let edge = &self.slots[slot];
+            path.extend(self.paths.steps(edge));
+            lifetime = lifetime.within(edge.lifetime);
+            instructions = instructions.checked_add(self.paths.instructions(edge))?;
+            at.advance(edge.to, length);
+        }
+        let blocks = path.len();
+        (at.offset >= window.len() / 2 || blocks >= LONGEST_PHRASE).then(|| {
+            self.slots.push(Edge {
+                to: at.node,
+                path: self.paths.0.len() as u32,
+                ..Edge::default()
+            });
+            self.paths.0.extend([blocks as u32, instructions].into_iter().chain(path));
+            (Joined { lifetime, length: at.offset as u16, after_tip: at.after_tip as u16 }, blocks)
+        })
     }
 }
 

@@ -13,7 +13,6 @@ pub mod hardware;
 mod image;
 pub mod joined;
 pub mod packet;
-mod phrases;
 mod replay;
 pub mod rounds;
 pub mod stretch;

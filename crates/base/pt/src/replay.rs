@@ -35,7 +35,7 @@ impl<'a> Player<'a> {
         }
     }
 
-    pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut impl Visitor) {
+    pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut dyn Visitor) {
         let unpacked = self.unpacker.unpack(&stretch.packed);
         let bytes = unpacked.unwrap_or_default();
         let mut clock = Clock::new(stretch, self.timed);
@@ -73,19 +73,20 @@ impl<'a> Player<'a> {
     }
 }
 
-struct ToVisitor<'a, V> {
-    visitor: &'a mut V,
+/// The visitor is `dyn`, so that the decoder is compiled once and not for every measure.
+struct ToVisitor<'a> {
+    visitor: &'a mut dyn Visitor,
     defined: &'a mut usize,
 }
 
-impl<V: Visitor> ToVisitor<'_, V> {
+impl ToVisitor<'_> {
     fn define(&mut self, blocks: &[Block]) {
         blocks[*self.defined..].iter().for_each(|block| self.visitor.define(block));
         *self.defined = blocks.len();
     }
 }
 
-impl<V: Visitor> Sink for ToVisitor<'_, V> {
+impl Sink for ToVisitor<'_> {
     #[inline]
     fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
         self.define(blocks);
@@ -97,7 +98,7 @@ impl<V: Visitor> Sink for ToVisitor<'_, V> {
     }
 }
 
-impl<V: Visitor> EdgeSink for ToVisitor<'_, V> {
+impl EdgeSink for ToVisitor<'_> {
     /// The note is the visitor's id of the path, plus one.
     #[inline]
     fn cross(&mut self, _: usize, edge: &mut Edge, paths: &Paths, blocks: &[Block]) {

@@ -23,10 +23,6 @@ pub fn cost(bench: &Bench) {
         let instructions = bench.report("--view tasks")["totals"]["instructions"].as_f64().unwrap();
         row("millions of instructions", instructions / 1e6, None);
         row("MB recorded", bench.size("coreglass.rec") / 1e6, None);
-        for view in ["summary", "functions"] {
-            let usage = bench.time(&format!("./coreglass report --view {view}"));
-            row(&format!("seconds to report {view}"), usage.wall_s, None);
-        }
         build(40_000);
         let usage = bench.time(&format!("./coreglass guest -q --stack -- {qemu}"));
         row(

@@ -9,6 +9,7 @@ mod guests;
 mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
+mod reports;
 mod sampling;
 mod scale;
 mod tracing;
@@ -17,7 +18,7 @@ mod watching;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 19] = [
+    let benchmarks: [(_, fn(&Bench)); 22] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("loss", sampling::loss),
@@ -35,6 +36,9 @@ fn main() {
         ("watch", watching::cost),
         ("enclave", enclaves::cost),
         ("guest", guests::cost),
+        ("report", reports::of_traces),
+        ("report-guest", reports::of_guests),
+        ("report-processes", reports::of_short_processes),
         ("page", scale::page),
         ("scale", scale::growth),
     ];

@@ -111,11 +111,6 @@ pub fn decoding(bench: &Bench) {
         });
         Bench::row(&format!("{name}: seconds to count"), wall_s, Some(peer.wall_s));
         Bench::row(&format!("{name}: CPU seconds to count"), cpu_s, Some(peer.cpu_s));
-        Bench::row(
-            &format!("{name}: seconds to replay every call"),
-            bench.time("./coreglass report --view functions").wall_s,
-            None,
-        );
     }
 }
 

@@ -203,7 +203,7 @@ impl Arguments {
 }
 
 impl Destination for Arguments {
-    fn stream(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    fn stream(&self, write: &mut dyn FnMut(&mut dyn Write) -> Result<()>) -> Result<()> {
         if self.to == Format::SgxPerf {
             let content = Content::Converted(|start| start == coreglass_enclave::sgx_perf::MAGIC);
             return destination::write_file(self.named_output()?, content, write);
@@ -211,7 +211,7 @@ impl Destination for Arguments {
         destination::write_to(self.output.as_deref(), write)
     }
 
-    fn folder(&self, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    fn folder(&self, write: &mut dyn FnMut(&Path) -> io::Result<()>) -> Result<()> {
         destination::write_folder(self.named_output()?, write)
     }
 }

@@ -42,9 +42,11 @@ impl Lengths {
         Self { calls, ..Self::default() }
     }
 
-    /// Of calls that have been counted elsewhere.
-    pub fn of_instructions(instructions: Histogram) -> Self {
-        Self { instructions, ..Self::default() }
+    /// Notes the length of so many calls, which are counted elsewhere.
+    #[inline]
+    pub fn add(&mut self, instructions: u64, time_ns: Option<u64>, times: u64) {
+        self.instructions.add_many(instructions, times);
+        time_ns.into_iter().for_each(|time_ns| self.time_ns.add_many(time_ns, times));
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -119,10 +121,7 @@ impl<'a> Measure<'a> for Calls {
                 Some(lengths.total.unwrap_or_default().after(context.now().since(opened)));
         }
         if let Some(took) = took {
-            lengths.instructions.add(took.instructions);
-            if self.timed {
-                lengths.time_ns.add(took.time_ns);
-            }
+            lengths.add(took.instructions, self.timed.then_some(took.time_ns), 1);
         }
     }
 }

@@ -34,7 +34,20 @@ impl Timetable {
         while self.moments.get(self.next).is_some_and(|next| next.instructions < instructions) {
             self.next += 1;
         }
-        match (self.next.checked_sub(1), self.moments.get(self.next)) {
+        self.interpolate(self.next, instructions)
+    }
+
+    /// The same for any count, which later questions may be before.
+    pub fn later_ns(&self, instructions: u64) -> u64 {
+        self.interpolate(
+            self.moments.partition_point(|next| next.instructions < instructions),
+            instructions,
+        )
+    }
+
+    #[inline]
+    fn interpolate(&self, next: usize, instructions: u64) -> u64 {
+        match (next.checked_sub(1), self.moments.get(next)) {
             (Some(before), Some(after)) if after.instructions > instructions => {
                 let (before, span) = (self.moments[before], after.since(self.moments[before]));
                 // The rate comes first, so that a whole number of nanoseconds stays exact.

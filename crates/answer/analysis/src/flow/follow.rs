@@ -114,6 +114,12 @@ impl Context<'_> {
         }
     }
 
+    /// What [`Self::now`] will give once so many more instructions have run.
+    pub fn after(&self, instructions: u64) -> Moment {
+        let instructions = self.at.instructions + instructions;
+        Moment { instructions, time_ns: self.timetable.later_ns(instructions) }
+    }
+
     #[inline]
     pub fn in_window(&self) -> bool {
         self.window.contains(&self.at.instructions)

@@ -106,20 +106,20 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
         )
     }
 
-    /// An emulator's flow changes threads too often for digests to repeat anything.
-    fn has_digests(&self) -> bool {
-        self.tracing.engine() != Engine::Emulator
-    }
-
-    /// A digest's calls have no times, and do not know what lies under them.
+    /// A digest's calls do not know what lies under them. They have times only where those go
+    /// evenly with instructions, as an emulator's do.
     fn adds_up_calls(&self) -> bool {
-        !self.has_digests() || !(self.tracing.timed || self.is_filtered())
+        !self.is_filtered() && (!self.tracing.timed || self.tracing.engine() == Engine::Emulator)
     }
 
     fn add_up(&mut self, keys: &[Option<FunctionKey>], tree: bool, calls: bool) -> io::Result<()> {
         let (scope, mut hints) = (self.scope(), self.early_hints()?);
         let wanted = &|thread| self.selection.has_thread(thread);
-        let detail = Detail { lines: keys.contains(&Some(FunctionKey::Line)), lengths: calls };
+        let detail = Detail {
+            lines: keys.contains(&Some(FunctionKey::Line)),
+            lengths: calls,
+            times: calls && self.tracing.timed,
+        };
         let (together, places, lengths) = loop {
             let together = Together {
                 totals: keys.iter().copied().map(Totals::new).collect(),
@@ -128,17 +128,13 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
             };
             let (mut follower, mut ids) =
                 (Follower::new(scope.clone(), &hints, together), Renumbering::default());
-            let lengths = if self.has_digests() {
-                let expand = |worker, digest| follower.expand(digest, worker, &mut ids);
-                self.flow.replay_in_parts(
-                    wanted,
-                    || Condenser::new(scope.clone(), detail),
-                    expand,
-                    Condenser::finish,
-                )?
-            } else {
-                self.flow.replay(wanted, &mut follower).map(|()| Vec::new())?
-            };
+            let expand = |worker, digest| follower.expand(digest, worker, &mut ids);
+            let lengths = self.flow.replay_in_parts(
+                wanted,
+                || Condenser::new(scope.clone(), detail),
+                expand,
+                Condenser::finish,
+            )?;
             let (together, places);
             (together, places, self.findings) = follower.finish();
             if !self.findings.adds_hints(&mut hints) {

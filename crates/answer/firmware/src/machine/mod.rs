@@ -7,6 +7,7 @@
 
 mod clock;
 mod resume;
+mod runs;
 mod told;
 mod transfer;
 
@@ -16,9 +17,11 @@ use clock::Beats;
 use coreglass_isa::system::Role;
 use coreglass_model::event::{Event, Guest, GuestKind};
 use coreglass_model::flow::Gap;
+use coreglass_model::phrases::Phrases;
 use coreglass_model::recording::Events;
 use coreglass_model::steps::{Decoder, Step, Unpacker};
 use foldhash::HashMap;
+use runs::Run;
 
 use super::blocks::{Blocks, NONE};
 use super::context::{Context, Course, Identity, NOBODY};
@@ -139,7 +142,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             beats,
             outcome,
         };
-        let mut unpacker = Unpacker::new()?;
+        let (mut unpacker, mut phrases) = (Unpacker::new()?, Phrases::default());
         events.read(&mut |event| {
             if let Event::Steps(steps) = event
                 && machine.outcome.limit.is_none()
@@ -148,20 +151,30 @@ impl<'a, W: Watcher> Machine<'a, W> {
                 if after_loss {
                     machine.lose_all();
                 }
-                machine.take(steps);
+                machine.take(steps, &mut phrases);
             }
         })?;
         Ok(machine.finish())
     }
 
-    fn take(&mut self, steps: Decoder) {
-        for step in steps {
-            match step {
-                Step::Run(id) => self.run(self.blocks.index(id)),
-                other => self.take_rare(other),
-            }
-            if self.outcome.limit.is_some() {
-                return;
+    fn take(&mut self, mut steps: Decoder, phrases: &mut Phrases<Run>) {
+        while steps.left() > 0 {
+            let singles = match phrases.find(self.course().last, steps.rest(), self) {
+                Ok(number) if self.take_run(&phrases[number], number) => {
+                    steps.skip_runs(phrases[number].sequence.blocks.len());
+                    continue;
+                }
+                Ok(number) => phrases[number].sequence.blocks.len(),
+                Err(pause) => pause as usize,
+            };
+            for step in steps.by_ref().take(singles) {
+                match step {
+                    Step::Run(id) => self.run(self.blocks.index(id)),
+                    other => self.take_rare(other),
+                }
+                if self.outcome.limit.is_some() {
+                    return;
+                }
             }
         }
     }

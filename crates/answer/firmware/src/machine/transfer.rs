@@ -11,7 +11,7 @@ use crate::watcher::Watcher;
 use coreglass_analysis::call_stack::Position;
 
 /// Frames pile up like this only if their ends are missed.
-const MAX_DEPTH: usize = 1 << 20;
+pub const MAX_DEPTH: usize = 1 << 20;
 /// In a path: a stack pointer was loaded.
 pub const LOADED_STACK: u64 = 1 << 63;
 

@@ -36,19 +36,22 @@ pub fn enclave(
     input: &mut Input,
     options: Options,
     format: EnclaveFormat,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
     let keeps = if format == EnclaveFormat::Plots { Keeps::ENCLAVE_POINTS } else { Keeps::LEAST };
     input.select(options, keeps, |loaded, selection, input| {
         let cannot = || format!("cannot export that of {}", input.path.display());
         let crossed = loaded.enclaves.select(selection).with_context(cannot)?;
         match format {
-            EnclaveFormat::Dot => destination.stream(|out| Ok(dot::write(&crossed.graph(), out)?)),
-            EnclaveFormat::Plots => destination
-                .folder(|folder| crossed.plots().try_for_each(|plot| write_plot(&plot, folder))),
+            EnclaveFormat::Dot => {
+                destination.stream(&mut |out| Ok(dot::write(&crossed.graph(), out)?))
+            }
+            EnclaveFormat::Plots => destination.folder(&mut |folder| {
+                crossed.plots().try_for_each(|plot| write_plot(&plot, folder))
+            }),
             EnclaveFormat::Edl => {
                 let lines = crossed.narrowed_interface().with_context(cannot)?;
-                destination.stream(|out| {
+                destination.stream(&mut |out| {
                     Ok(lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?)
                 })
             }
@@ -70,11 +73,11 @@ fn write_database(
     input: &mut Input,
     definitions: &Definitions,
     selection: &Selection,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<()> {
     let threads = selection.catalog.threads.range(FIRST_THREAD..).map(|(_, thread)| thread);
     let threads = Vec::from_iter(threads.filter(|thread| selection.has_thread(thread.id)));
-    destination.stream(|out| {
+    destination.stream(&mut |out| {
         // SQLite needs a file that it can seek in.
         let mut database = named_temporary_file()?;
         let mut exporter = Exporter::new(database.path(), definitions, &threads)?;

@@ -24,10 +24,10 @@ pub use timeline::{timeline, write_slices};
 /// Where an export goes.
 pub trait Destination {
     /// Has `write` fill a file or a stream.
-    fn stream(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()>;
+    fn stream(&self, write: &mut dyn FnMut(&mut dyn Write) -> Result<()>) -> Result<()>;
 
     /// Has `write` fill a new folder.
-    fn folder(&self, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()>;
+    fn folder(&self, write: &mut dyn FnMut(&Path) -> io::Result<()>) -> Result<()>;
 }
 
 fn refuse_counts(path: &Path, profile: &Profile) -> Result<()> {

@@ -191,7 +191,7 @@ pub fn parquet(
     input: &mut Input,
     options: Options,
     host: Option<&str>,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
     // Two parts of one recording must not be joined with one another.
     let part = (options != Options::default())
@@ -204,8 +204,13 @@ pub fn parquet(
             None => format!("{}-{}", host.unwrap_or("unknown"), input.path.display()),
         } + &part.unwrap_or_default();
         let mut caveats = Vec::new();
-        destination.folder(|folder| {
-            let tables = Tables { folder, recording, host, started_ns: session.started_unix_ns };
+        destination.folder(&mut |folder| {
+            let tables = Tables {
+                folder,
+                recording: recording.clone(),
+                host,
+                started_ns: session.started_unix_ns,
+            };
             {
                 let search = SourceSearch::default();
                 let mut study = Study::new(loaded, selection, input, &search);

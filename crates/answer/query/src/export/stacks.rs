@@ -33,12 +33,12 @@ pub fn stacks(
     input: &mut Input,
     options: Options,
     format: StackFormat,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
     let (path, mut caveats) = (input.path.clone(), Vec::new());
     input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
         refuse_counts(&path, study.selection.profile)?;
-        destination.stream(|out| {
+        destination.stream(&mut |out| {
             caveats = match format {
                 StackFormat::Folded => {
                     study.folded(&mut |stack| folded::write(&[stack], out)).map_err(plain)?
@@ -66,7 +66,7 @@ pub fn waits(
     input: &mut Input,
     options: Options,
     format: StackFormat,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
     let cannot = format!("cannot export that of {}", input.path.display());
     input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
@@ -81,7 +81,7 @@ pub fn waits(
         });
         let (heading, waits) =
             (heading.context(cannot)?, coreglass_analysis::tables::off_cpu::waits(selection));
-        destination.stream(|out| {
+        destination.stream(&mut |out| {
             if format == StackFormat::Folded {
                 return Ok(folded::write(&in_microseconds(waits.iter().map(stack_of)), out)?);
             }

@@ -24,7 +24,7 @@ pub fn timeline(
     input: &mut Input,
     options: Options,
     limits: SliceLimits,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
     input.select(options, Keeps::LEAST, |loaded, selection, input| {
         let is_sampled = loaded.profile.tracing().is_none();
@@ -38,7 +38,7 @@ pub fn timeline(
         }
         refuse_counts(&input.path, &loaded.profile)?;
         let mut caveats = Vec::new();
-        destination.stream(|out| {
+        destination.stream(&mut |out| {
             let writer;
             (writer, caveats) =
                 write_slices(loaded, selection, input, limits, perfetto::Writer::new(out))?;

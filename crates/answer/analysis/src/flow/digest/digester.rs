@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::contexts::{BASE, Context};
 use super::thrift::Thrift;
 use super::transitions::{Activation, Books, Move, Plan, Transitions};
-use super::{Digest, Episode, OpenFrame, Step};
+use super::{Digest, Episode, OpenFrame, Step, pace_ns};
 use crate::call_stack::Plain;
 use crate::flow::calls::Lengths;
 use crate::flow::places::{Lazily, Numbering, Overlap, Places, Scope};
@@ -26,6 +26,8 @@ pub struct Detail {
     pub lines: bool,
     /// How long each call was.
     pub lengths: bool,
+    /// In time too, which must go evenly with instructions throughout each stretch.
+    pub times: bool,
 }
 
 /// What the next transfer depends on, of the span that ran last.
@@ -43,7 +45,7 @@ pub struct Condenser<'a> {
     block_paths: Lazily<u32>,
     /// The two parts of each path that has been listed.
     splits: HashMap<u32, (u32, Option<u32>)>,
-    has_lines: bool,
+    detail: Detail,
     /// Sites are of one kind if no measure can tell them apart. That keeps a recursion to one branch.
     kinds_of_site: Numbering<Vec<(FunctionId, Line<'a>)>>,
     site_kinds: Lazily<u32>,
@@ -79,10 +81,10 @@ impl<'a> Condenser<'a> {
             spans,
             block_paths,
             splits: HashMap::default(),
-            has_lines: detail.lines,
+            detail,
             kinds_of_site,
             site_kinds,
-            books: Books { contexts, lengths: detail.lengths.then(Lazily::default) },
+            books: Books { contexts, lengths: detail.lengths.then(Lazily::default), pace_ns: None },
             states,
             transitions,
             stretch: None,
@@ -101,8 +103,7 @@ impl<'a> Condenser<'a> {
     /// The lengths of the calls that no digest tells of.
     pub fn finish(self) -> Vec<(Named<'a>, Lengths)> {
         let Some(mut lengths) = self.books.lengths else { return Vec::new() };
-        let mut take =
-            |id| Lengths::of_instructions(std::mem::take(lengths.get(id, Default::default)));
+        let mut take = |id| std::mem::take(lengths.get(id, Lengths::default));
         (0..).zip(self.places.functions.all).map(|(id, name)| (name, take(id))).collect()
     }
 
@@ -126,7 +127,7 @@ impl<'a> Condenser<'a> {
 
     fn kind_of_site(&mut self, site: u32) -> u32 {
         *self.site_kinds.get(site, || {
-            let line = |line| if self.has_lines { line } else { Line::default() };
+            let line = |line| if self.detail.lines { line } else { Line::default() };
             let frames = self.places.at_site(site);
             self.kinds_of_site
                 .id(frames.iter().map(|frame| (frame.function, line(frame.line))).collect())
@@ -210,7 +211,7 @@ impl<'a> Condenser<'a> {
         let plan =
             self.plan(path).unwrap_or_else(|| Plan { moves: vec![Move::Never], ..Plan::default() });
         self.thrift.earn(self.clock - std::mem::replace(&mut self.billed, self.clock));
-        let pays = self.thrift.spend(plan.instructions);
+        let pays = self.thrift.spend_on_learning(plan.instructions);
         self.transitions.add(self.state, path, plan, &mut self.books);
         if pays { self.run_path(path) } else { self.list(path) }
     }
@@ -283,13 +284,18 @@ impl<'a> Condenser<'a> {
         true
     }
 
+    fn pass_on(&mut self, step: Step) {
+        self.end_episode();
+        self.digest.steps.push(step);
+    }
+
     fn end_episode(&mut self) {
         let state = std::mem::replace(&mut self.state, NO_EPISODE);
         if self.transitions.taken.is_empty() && self.clock == 0 {
             return;
         }
         let first_visit = self.digest.visits.len();
-        self.transitions.settle(&mut self.books);
+        let distinct = self.transitions.settle(&mut self.books);
         self.books.contexts.walk(BASE, &mut self.digest.visits);
         if self.stretch.is_some_and(|(_, overlap)| overlap == Overlap::None) {
             self.digest.visits.truncate(first_visit);
@@ -311,12 +317,13 @@ impl<'a> Condenser<'a> {
             .steps
             .push(Step::Episode(Episode { instructions, visits, left_at, frames, last }.into()));
         self.thrift.earn(instructions - std::mem::take(&mut self.billed));
+        self.thrift.spend_on_episode(distinct);
     }
 }
 
 impl Visitor for Condenser<'_> {
     fn wants_time(&self, time_ns: [u64; 2]) -> bool {
-        self.places.scope.overlap(time_ns) == Overlap::Some
+        self.detail.times || self.places.scope.overlap(time_ns) == Overlap::Some
     }
 
     fn define(&mut self, block: &Block) {
@@ -329,8 +336,10 @@ impl Visitor for Condenser<'_> {
 
     fn stretch(&mut self, Stretch { thread, time_ns, moments, .. }: Stretch) {
         let overlap = self.places.scope.overlap(time_ns);
-        if overlap == Overlap::Some || self.stretch != Some((thread, overlap)) {
+        if self.wants_time(time_ns) || self.stretch != Some((thread, overlap)) {
             self.end_episode();
+            let whole = moments.last().zip(moments.first()).map(|(end, start)| end.since(*start));
+            self.books.pace_ns = whole.filter(|_| self.detail.times).map(pace_ns);
             self.stretch = Some((thread, overlap));
             self.digest.steps.push(Step::Stretch { thread, time_ns, moments: moments.into() });
         }
@@ -359,8 +368,19 @@ impl Visitor for Condenser<'_> {
     }
 
     fn gap(&mut self, gap: Gap) {
-        self.end_episode();
-        self.digest.steps.push(Step::Gap(gap));
+        self.pass_on(Step::Gap(gap));
+    }
+
+    fn amend(&mut self, exit: Exit) {
+        self.pass_on(Step::Amend(exit));
+    }
+
+    fn return_all(&mut self) {
+        self.pass_on(Step::ReturnAll);
+    }
+
+    fn change_stack(&mut self, stack: u32) {
+        self.pass_on(Step::ChangeStack(stack));
     }
 }
 

@@ -3,7 +3,7 @@
 use coreglass_model::flow::{Block, Moment, Stretch, Visitor};
 use foldhash::HashMap;
 
-use super::{Digest, Episode, OpenFrame, Step, Visit};
+use super::{Digest, Episode, OpenFrame, Step, Visit, pace_ns};
 use crate::call_stack::{Frame, Observer};
 use crate::flow::follow::{Follower, Measure};
 
@@ -40,6 +40,9 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
                     self.stretch(Stretch { thread, sequence: 0, time_ns, moments, rounds: &[] });
                 }
                 Step::Gap(gap) => self.gap(gap),
+                Step::Amend(exit) => self.amend(exit),
+                Step::ReturnAll => self.return_all(),
+                Step::ChangeStack(stack) => self.change_stack(stack),
                 Step::Spans(count) => listed
                     .by_ref()
                     .take(count)
@@ -60,7 +63,10 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
         // An episode follows a span that the call stack has seen, which leaves it with a frame.
         let Some(first) = frames.pop() else { return };
         let start = relay.now();
-        let moment = |instructions| start.after(Moment { instructions, time_ns: 0 });
+        let pace_ns = pace_ns(relay.context.after(episode.instructions).since(start));
+        let moment = |instructions| {
+            start.after(Moment { instructions, time_ns: (instructions as f64 * pace_ns) as u64 })
+        };
         let frame = |caller: Option<u32>, inside: u32, is_thunk| {
             let (mut frame, function) = (first, place(inside).function);
             frame.function = function;

@@ -22,7 +22,7 @@ mod expand;
 mod thrift;
 mod transitions;
 
-use coreglass_model::flow::{Block, Gap, Moment};
+use coreglass_model::flow::{Block, Exit, Gap, Moment};
 pub use digester::{Condenser, Detail};
 pub use expand::Renumbering;
 
@@ -47,6 +47,9 @@ enum Step {
         moments: Vec<Moment>,
     },
     Gap(Gap),
+    Amend(Exit),
+    ReturnAll,
+    ChangeStack(u32),
     /// So many of the listed spans run, one by one.
     Spans(usize),
     Episode(Box<Episode>),
@@ -98,4 +101,9 @@ enum Visit {
         times: u64,
     },
     Leave,
+}
+
+/// The time of one instruction, in a part of a stretch that is this long.
+fn pace_ns(length: Moment) -> f64 {
+    length.time_ns as f64 / length.instructions.max(1) as f64
 }

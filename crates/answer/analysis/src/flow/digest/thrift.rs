@@ -2,6 +2,8 @@
 
 /// Learning a path costs about as much as listing it so many times.
 const COST_OF_LEARNING: i64 = 8;
+/// What even the shortest episode costs.
+const COST_OF_EPISODE: i64 = 100;
 const FIRST_CREDIT: i64 = 64 << 20;
 /// The most that can be saved up.
 const MOST_CREDIT: i64 = 512 << 20;
@@ -33,8 +35,17 @@ impl Thrift {
     }
 
     /// A path of so many instructions has been learnt. Gives whether to go on learning.
-    pub fn spend(&mut self, instructions: u32) -> bool {
-        self.credit -= COST_OF_LEARNING * i64::from(instructions.max(1));
+    pub fn spend_on_learning(&mut self, instructions: u32) -> bool {
+        self.spend(COST_OF_LEARNING * i64::from(instructions.max(1)))
+    }
+
+    /// An episode has ended, whose distinct transitions have so many instructions.
+    pub fn spend_on_episode(&mut self, instructions: u64) {
+        self.spend(COST_OF_EPISODE + 2 * instructions as i64);
+    }
+
+    fn spend(&mut self, cost: i64) -> bool {
+        self.credit -= cost;
         if self.credit < 0 {
             (self.credit, self.resting) = (self.next_rest as i64 / 4, self.next_rest);
             self.next_rest = (2 * self.next_rest).min(LONGEST_REST);

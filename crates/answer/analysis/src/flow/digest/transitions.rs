@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::contexts::Contexts;
+use crate::flow::calls::Lengths;
 use crate::flow::places::Lazily;
-use crate::histogram::Histogram;
 
 const FIRST_SLOTS: usize = 1 << 10;
 /// Past this many, all that has been learnt is dropped.
@@ -80,14 +80,17 @@ pub struct Transitions {
 pub struct Books {
     pub contexts: Contexts,
     /// By function, the lengths of calls that began and ended within episodes, if those are wanted.
-    pub lengths: Option<Lazily<Histogram>>,
+    pub lengths: Option<Lazily<Lengths>>,
+    /// The time of an instruction in the stretch at hand, if calls are timed.
+    pub pace_ns: Option<f64>,
 }
 
 impl Books {
     #[inline]
     pub fn add_calls(&mut self, function: u32, instructions: u64, times: u64) {
         if let Some(lengths) = &mut self.lengths {
-            lengths.get(function, Histogram::default).add_many(instructions, times);
+            let time_ns = self.pace_ns.map(|pace_ns| (instructions as f64 * pace_ns) as u64);
+            lengths.get(function, Lengths::default).add(instructions, time_ns, times);
         }
     }
 }
@@ -161,8 +164,10 @@ impl Transitions {
         self.slots[slot] = transition;
     }
 
-    /// Adds up how often each has been taken.
-    pub fn settle(&mut self, books: &mut Books) {
+    /// Adds up how often each has been taken. Gives the instructions of those that have, each counted once.
+    pub fn settle(&mut self, books: &mut Books) -> u64 {
+        let distinct =
+            self.taken.iter().map(|&slot| u64::from(self.slots[slot].instructions)).sum();
         for slot in self.taken.drain(..) {
             let Transition { times, sums, .. } = &mut self.slots[slot];
             let times = std::mem::take(times).into();
@@ -176,5 +181,6 @@ impl Transitions {
                 books.add_calls(function, instructions.into(), times);
             }
         }
+        distinct
     }
 }
