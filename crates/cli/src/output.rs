@@ -36,8 +36,11 @@ enum Format {
 
 impl Output {
     fn format(&self) -> Format {
-        let is_page =
-            self.output.as_ref().and_then(|path| path.extension()).is_some_and(|it| it == "html");
+        let is_page = self
+            .output
+            .as_ref()
+            .and_then(|path| path.extension())
+            .is_some_and(|extension| extension == "html");
         self.format.unwrap_or(if is_page { Format::Html } else { Format::Text })
     }
 
@@ -73,7 +76,7 @@ impl Output {
         let written = destination::write_to(self.output.as_deref(), |out| Ok(write(out)?));
         if self.format() == Format::Csv && written.is_ok() {
             let methods =
-                report.tables.iter().map(|table| &table.method).filter(|it| !it.is_empty());
+                report.tables.iter().map(|table| &table.method).filter(|method| !method.is_empty());
             [&report.method].into_iter().chain(methods).for_each(|line| terminal::say(line));
             terminal::say_caveats(&report.caveats);
         }

@@ -55,7 +55,7 @@ impl Listing {
     pub(super) fn adjoins(&self, index: usize) -> bool {
         self.instructions
             .get(index + 1)
-            .is_some_and(|it| it.address == self.instructions[index].end())
+            .is_some_and(|next| next.address == self.instructions[index].end())
     }
 
     /// The position of the instruction that starts at `address`.

@@ -78,7 +78,7 @@ impl Crossed<'_, '_> {
         [
             EXITS.shown_if(self.enclaves().any(|enclave| self.has_exits(enclave.id)), "AEX"),
             Column::count("page_ins", Measured)
-                .shown_if(self.enclaves().any(|it| self.has_paging(it.id)), "page-ins")
+                .shown_if(self.enclaves().any(|enclave| self.has_paging(enclave.id)), "page-ins")
                 .compared(5, "page ins"),
         ]
     }
@@ -126,8 +126,10 @@ impl Crossed<'_, '_> {
         let is_ecall = call.kind == CallKind::Ecall;
         let has_exits = is_ecall && self.has_exits(call.enclave);
         let (fewest, most) = stats.exit_range.filter(|_| has_exits).unzip();
-        let is_private =
-            self.bridge(call).filter(|_| is_ecall && self.is_named(call)).map(|it| it.is_private);
+        let is_private = self
+            .bridge(call)
+            .filter(|_| is_ecall && self.is_named(call))
+            .map(|bridge| bridge.is_private);
         let mut row = vec![
             call.kind.name().into(),
             self.name(call).into(),
@@ -284,16 +286,24 @@ impl Crossed<'_, '_> {
         sums.sort_by_key(|(.., sum)| Reverse(sum.own_ns[0].saturating_add(sum.own_ns[1])));
         let rows = sums.into_iter().map(|(id, thread, sum)| {
             let (task, origin) = (catalog.threads.get(&id), self.all.definitions.origins.get(&id));
-            let mut row =
-                vec![catalog.thread_name(id).into(), task.map(|it| Cell::Id(it.tid)).into()];
+            let mut row = vec![
+                catalog.thread_name(id).into(),
+                task.map(|thread| Cell::Id(thread.tid)).into(),
+            ];
             row.extend(sum.calls.map(Cell::Count));
             row.extend(sum.own_ns.map(Cell::Nanoseconds));
             row.extend([
                 Cell::Count(thread.waits.values().map(|waits| waits.until_wake.count).sum()),
                 Cell::Count(sum.open),
-                origin.map(|it| it.function.as_str()).filter(|name| !name.is_empty()).into(),
-                task.map(|it| Cell::Id(it.pid)).into(),
-                origin.filter(|it| it.creator_tid != 0).map(|it| Cell::Id(it.creator_tid)).into(),
+                origin
+                    .map(|origin| origin.function.as_str())
+                    .filter(|name| !name.is_empty())
+                    .into(),
+                task.map(|thread| Cell::Id(thread.pid)).into(),
+                origin
+                    .filter(|origin| origin.creator_tid != 0)
+                    .map(|origin| Cell::Id(origin.creator_tid))
+                    .into(),
             ]);
             Row::keyed([catalog.thread_name(id).into()], row)
         });

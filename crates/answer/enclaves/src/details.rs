@@ -26,11 +26,13 @@ impl Crossed<'_, '_> {
             thread.waits.iter().map(move |(&key, waits)| (id, key, waits))
         });
         let mut all = Vec::from_iter(
-            all.filter(|(_, (ecall, _), _)| ecall.is_none_or(|it| self.is_wanted(it))),
+            all.filter(|(_, (ecall, _), _)| ecall.is_none_or(|call| self.is_wanted(call))),
         );
         all.sort_by_key(|&(id, key, waits)| (Reverse(waits.blocked_ns), id, key));
         let tid = |id: Option<u32>| {
-            Cell::from(id.and_then(|id| catalog.threads.get(&id)).map(|it| Cell::Id(it.tid)))
+            Cell::from(
+                id.and_then(|id| catalog.threads.get(&id)).map(|thread| Cell::Id(thread.tid)),
+            )
         };
         let rows = all.into_iter().map(|(id, (ecall, waker), waits)| {
             let lengths = &waits.until_wake;
@@ -77,8 +79,9 @@ impl Crossed<'_, '_> {
 
     pub(super) fn by_signal(&self) -> Table {
         let (selection, finish) = (self.selection, self.selection.profile.finish.as_ref());
-        let threads =
-            HashMap::from_iter(selection.catalog.threads.values().map(|it| (it.tid, it.id)));
+        let threads = HashMap::from_iter(
+            selection.catalog.threads.values().map(|thread| (thread.tid, thread.id)),
+        );
         let fatal = finish.and_then(|finish| {
             Some((
                 Signal {

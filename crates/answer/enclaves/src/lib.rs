@@ -30,7 +30,7 @@ pub use plots::Plot;
 pub use selected::Crossed;
 use stats::Page;
 pub use tables::EnclaveKey;
-pub use timeline::Lanes;
+pub use timeline::CallTracks;
 use walk::Walker;
 
 /// What the user says of enclaves.

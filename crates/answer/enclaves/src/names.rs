@@ -30,8 +30,9 @@ impl Enclaves {
     }
 
     pub(super) fn settle_names(&mut self, interfaces: &[Interface]) {
-        let called =
-            Vec::from_iter(self.threads.values().flat_map(|thread| &thread.calls).map(|it| it.0));
+        let called = Vec::from_iter(
+            self.threads.values().flat_map(|thread| &thread.calls).map(|entry| entry.0),
+        );
         let mut called_counts: BTreeMap<(u32, CallKind), usize> = BTreeMap::new();
         for call in &called {
             let count = called_counts.entry((call.enclave, call.kind)).or_default();
@@ -97,7 +98,7 @@ impl Enclaves {
         }
         let named = self
             .bridges(enclave, kind)
-            .map(|it| it.1)
+            .map(|pair| pair.1)
             .zip(declared)
             .filter(|(it, _)| !it.symbol.is_empty());
         let (same, other): (Vec<_>, Vec<_>) =
@@ -121,7 +122,7 @@ impl Enclaves {
                     declared.allowed.iter().filter_map(|name| numbers.get(name).copied()).collect();
             }
         }
-        self.definitions.enclaves.entry(enclave).and_modify(|it| it.has_allow_lists = true);
+        self.definitions.enclaves.entry(enclave).and_modify(|known| known.has_allow_lists = true);
     }
 
     /// Enclaves have one interface if they have one EDL file, else the same calls at the same

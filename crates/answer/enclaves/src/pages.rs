@@ -13,8 +13,10 @@ use coreglass_analysis::tables::working_set::WorkingSetKey;
 
 impl Crossed<'_, '_> {
     pub(super) fn by_page(&self) -> Result<Table, Lacking> {
-        if let Some(first) =
-            self.enclaves().next().filter(|_| !self.enclaves().any(|it| self.has_paging(it.id)))
+        if let Some(first) = self
+            .enclaves()
+            .next()
+            .filter(|_| !self.enclaves().any(|enclave| self.has_paging(enclave.id)))
         {
             return Err(Lacking::Because(Caveat::EnclaveUnmeasured {
                 what: Unmeasured::Paging,
@@ -67,7 +69,9 @@ impl Crossed<'_, '_> {
     /// The pages that each enclave touched.
     pub fn working_set(&self, key: WorkingSetKey) -> Table {
         let mut counts = Vec::from_iter(self.all.working_sets.values());
-        counts.retain(|&it| key == WorkingSetKey::Interval || self.touched(it.enclave) == Some(it));
+        counts.retain(|&count| {
+            key == WorkingSetKey::Interval || self.touched(count.enclave) == Some(count)
+        });
         let row = |count: &&EnclavePages| {
             let (bytes, epc_bytes) =
                 (count.touched.saturating_mul(ENCLAVE_PAGE), self.epc_bytes(count.enclave));

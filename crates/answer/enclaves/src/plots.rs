@@ -57,7 +57,7 @@ impl Crossed<'_, '_> {
         for (call, stats) in self.shown() {
             let limit_ns = cut_at(stats, 99);
             let (usual, slow): (Vec<_>, Vec<_>) =
-                stats.points.iter().map(|it| it.1).partition(|&ns| ns <= limit_ns);
+                stats.points.iter().map(|point| point.1).partition(|&ns| ns <= limit_ns);
             let (width, bins) = bins(&usual, TABLE_BINS);
             let bins =
                 bins.into_iter().map(|(from, count)| (from, limit_ns.min(from + width - 1), count));
@@ -130,12 +130,14 @@ impl Crossed<'_, '_> {
         let timed = self.shown().into_iter().filter(|(_, stats)| stats.points.len() > 1);
         let charts = timed.take(CHARTED_CALLS).flat_map(|(call, stats)| {
             let (limit_ns, points) = (cut_at(stats, 99), points(stats));
-            let usual = Vec::from_iter(points.iter().map(|it| it.1).filter(|&ns| ns <= limit_ns));
+            let usual =
+                Vec::from_iter(points.iter().map(|point| point.1).filter(|&ns| ns <= limit_ns));
             let (width, bins) = bins(&usual, CHART_BINS);
             let bar =
                 |(from, count): (u64, u64)| ([(from, 0), (from.saturating_add(width), count)], 1.0);
             let groups = points.chunks(points.len().div_ceil(CHART_POINTS));
-            let longest = groups.filter_map(|group| group.iter().copied().max_by_key(|it| it.1));
+            let longest =
+                groups.filter_map(|group| group.iter().copied().max_by_key(|point| point.1));
             [
                 Chart {
                     title: format!("Lengths of {}", self.name(call)),

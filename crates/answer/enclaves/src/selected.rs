@@ -132,7 +132,7 @@ impl<'a, 'p> Crossed<'a, 'p> {
     pub(super) fn epc_bytes(&self, enclave: u32) -> Option<u64> {
         self.options
             .epc_bytes
-            .or(self.enclave(enclave).map(|it| it.epc_bytes))
+            .or(self.enclave(enclave).map(|known| known.epc_bytes))
             .filter(|&bytes| bytes > 0)
     }
 

@@ -18,16 +18,16 @@ const LANE: u32 = 1 << 31;
 const MARK_SHARE: u64 = 10;
 
 #[derive(Default)]
-struct Lane {
+struct OpenCalls {
     open: Vec<(Call, u64)>,
     /// How many of them have been begun in the sink. One is begun once it is known to be kept.
     begun: usize,
 }
 
 /// The tracks of enclave calls, as they are written.
-pub struct Lanes<'a, 'p> {
+pub struct CallTracks<'a, 'p> {
     reader: StepReader,
-    lanes: BTreeMap<u32, Lane>,
+    stacks: BTreeMap<u32, OpenCalls>,
     painter: Painter<'a, 'p>,
 }
 
@@ -39,7 +39,7 @@ struct Painter<'a, 'p> {
     marks_dropped: u64,
 }
 
-impl<'a, 'p> Lanes<'a, 'p> {
+impl<'a, 'p> CallTracks<'a, 'p> {
     /// The floor is raised until there are no more than `most` slices.
     pub fn new(crossed: Crossed<'a, 'p>, floor_ns: u64, most: u64) -> Self {
         let (mut lengths, mut marks) = (Histogram::default(), 0u64);
@@ -50,7 +50,7 @@ impl<'a, 'p> Lanes<'a, 'p> {
         let marks_left = marks.min(most / MARK_SHARE);
         let floor_ns = floor_ns.max(lengths.floor_for(most - marks_left));
         let painter = Painter { crossed, floor_ns, marks_left, too_short: 0, marks_dropped: 0 };
-        Self { reader: StepReader::default(), lanes: BTreeMap::new(), painter }
+        Self { reader: StepReader::default(), stacks: BTreeMap::new(), painter }
     }
 
     /// `parent` is the track of the thread, which the sink must know.
@@ -61,7 +61,7 @@ impl<'a, 'p> Lanes<'a, 'p> {
         sink: &mut impl TimelineSink,
     ) -> io::Result<()> {
         let thread = crossings.thread;
-        if !self.lanes.contains_key(&thread) {
+        if !self.stacks.contains_key(&thread) {
             let of_thread = track(self.painter.crossed.selection.catalog, thread);
             sink.track(Track {
                 id: thread ^ LANE,
@@ -70,16 +70,16 @@ impl<'a, 'p> Lanes<'a, 'p> {
                 ..of_thread
             })?;
         }
-        let lane = self.lanes.entry(thread).or_default();
+        let stack = self.stacks.entry(thread).or_default();
         (self.reader.steps(crossings))
-            .try_for_each(|(time_ns, step)| self.painter.take(thread, lane, time_ns, step, sink))
+            .try_for_each(|(time_ns, step)| self.painter.take(thread, stack, time_ns, step, sink))
     }
 
     /// Ends the open calls with the recording, and says what was left out.
     pub fn finish(mut self, sink: &mut impl TimelineSink) -> io::Result<Vec<Caveat>> {
         let end_ns = self.painter.crossed.selection.profile.end_ns;
-        for (&thread, lane) in &mut self.lanes {
-            self.painter.take(thread, lane, end_ns, Step::Break, sink)?;
+        for (&thread, stack) in &mut self.stacks {
+            self.painter.take(thread, stack, end_ns, Step::Break, sink)?;
         }
         let Painter { crossed, floor_ns, too_short, marks_dropped, .. } = self.painter;
         let mut caveats = crossed.own_caveats();
@@ -101,28 +101,28 @@ impl Painter<'_, '_> {
     fn take(
         &mut self,
         thread: u32,
-        lane: &mut Lane,
+        stack: &mut OpenCalls,
         time_ns: u64,
         step: Step,
         sink: &mut impl TimelineSink,
     ) -> io::Result<()> {
         match step {
-            Step::Enter { call, .. } => lane.open.push((call, time_ns)),
-            Step::Return(_) => self.end(thread, lane, time_ns, self.floor_ns, sink)?,
+            Step::Enter { call, .. } => stack.open.push((call, time_ns)),
+            Step::Return(_) => self.end(thread, stack, time_ns, self.floor_ns, sink)?,
             Step::Break => {
-                while !lane.open.is_empty() {
-                    self.end(thread, lane, time_ns, 0, sink)?;
+                while !stack.open.is_empty() {
+                    self.end(thread, stack, time_ns, 0, sink)?;
                 }
             }
             Step::Exit | Step::PageIn(_)
-                if lane.open.last().is_some_and(|open| self.is_wanted(open)) =>
+                if stack.open.last().is_some_and(|open| self.is_wanted(open)) =>
             {
-                if self.marks_left == 0 || lane.open.len() >= MAX_DEPTH {
+                if self.marks_left == 0 || stack.open.len() >= MAX_DEPTH {
                     self.marks_dropped += 1;
                     return Ok(());
                 }
                 self.marks_left -= 1;
-                self.begin_all(thread, lane, sink)?;
+                self.begin_all(thread, stack, sink)?;
                 sink.begin(
                     thread ^ LANE,
                     time_ns,
@@ -138,23 +138,25 @@ impl Painter<'_, '_> {
     fn end(
         &mut self,
         thread: u32,
-        lane: &mut Lane,
+        stack: &mut OpenCalls,
         time_ns: u64,
         floor_ns: u64,
         sink: &mut impl TimelineSink,
     ) -> io::Result<()> {
-        let Some(innermost) = lane.open.last() else { return Ok(()) };
-        if lane.begun < lane.open.len() && lane.open.len() <= MAX_DEPTH && self.is_wanted(innermost)
+        let Some(innermost) = stack.open.last() else { return Ok(()) };
+        if stack.begun < stack.open.len()
+            && stack.open.len() <= MAX_DEPTH
+            && self.is_wanted(innermost)
         {
             if time_ns.saturating_sub(innermost.1) >= floor_ns {
-                self.begin_all(thread, lane, sink)?;
+                self.begin_all(thread, stack, sink)?;
             } else {
                 self.too_short += 1;
             }
         }
-        lane.open.pop();
-        if lane.begun > lane.open.len() {
-            lane.begun -= 1;
+        stack.open.pop();
+        if stack.begun > stack.open.len() {
+            stack.begun -= 1;
             sink.end(thread ^ LANE, time_ns)?;
         }
         Ok(())
@@ -163,11 +165,11 @@ impl Painter<'_, '_> {
     fn begin_all(
         &self,
         thread: u32,
-        lane: &mut Lane,
+        stack: &mut OpenCalls,
         sink: &mut impl TimelineSink,
     ) -> io::Result<()> {
         let walker = self.crossed.all.threads.get(&thread);
-        for (depth, &(call, start_ns)) in lane.open.iter().enumerate().skip(lane.begun) {
+        for (depth, &(call, start_ns)) in stack.open.iter().enumerate().skip(stack.begun) {
             let name = self.crossed.name(call);
             if walker.is_some_and(|walker| walker.unfinished.contains(&(depth, start_ns))) {
                 sink.begin(thread ^ LANE, start_ns, &format!("{name} [open]"))?;
@@ -175,7 +177,7 @@ impl Painter<'_, '_> {
                 sink.begin(thread ^ LANE, start_ns, name)?;
             }
         }
-        lane.begun = lane.open.len();
+        stack.begun = stack.open.len();
         Ok(())
     }
 }

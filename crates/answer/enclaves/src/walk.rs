@@ -105,10 +105,11 @@ impl Walker {
         if call.kind == CallKind::Ecall {
             let mut outer =
                 self.frames.iter().rev().take(GATE_SEARCH_DEPTH).map(|frame| frame.call);
-            let gate = outer.find(|it| it.enclave == call.enclave && it.kind == CallKind::Ocall);
+            let gate =
+                outer.find(|open| open.enclave == call.enclave && open.kind == CallKind::Ocall);
             // Under a switchless ocall the thread is a worker, and enters the enclave afresh.
             let gate = gate.filter(|_| {
-                outer.any(|it| it.enclave == call.enclave && it.kind == CallKind::Ecall)
+                outer.any(|open| open.enclave == call.enclave && open.kind == CallKind::Ecall)
             });
             gate.into_iter().for_each(|gate| *stats.gates.entry(gate.index).or_default() += 1);
         }

@@ -148,7 +148,7 @@ impl Blocks {
             None => way_out(decoded.last(), is_conditional, end),
         };
         let function = catalog.function(Address { module, offset: address });
-        let own_start = function.map(|it| start.wrapping_sub(address - it.start));
+        let own_start = function.map(|symbol| start.wrapping_sub(address - symbol.start));
         let target = address.wrapping_add(targets[0].wrapping_sub(start));
         let id_at = |offset| catalog.function_id(Address { module, offset });
         let goes_to_own_start = function.is_some()
@@ -170,9 +170,12 @@ impl Blocks {
             is_in_file: catalog
                 .modules
                 .get(&module)
-                .is_some_and(|it| it.kind() == ModuleKind::File),
+                .is_some_and(|module| module.kind() == ModuleKind::File),
             ending: roles.last().copied().unwrap_or_default(),
-            loads_stack: roles.iter().rposition(|&it| it == Role::LoadsStack).map(|it| it as u32),
+            loads_stack: roles
+                .iter()
+                .rposition(|&index| index == Role::LoadsStack)
+                .map(|index| index as u32),
             masking: masking(&roles),
             instructions: (decoded.iter().zip(&roles))
                 .map(|(it, &role)| (offset(it.address) as u16, role == Role::UsesStack))
@@ -258,7 +261,7 @@ pub fn resolve<'a>(masking: Masking, before: impl Iterator<Item = &'a Role>) -> 
         Role::Mask(Masking::Set(_)) => Some(None),
         _ => None,
     });
-    match (constants.find_map(|it| it.filter(|it| it.0 == wanted)), masking) {
+    match (constants.find_map(|constant| constant.filter(|known| known.0 == wanted)), masking) {
         (Some((_, value)), Masking::Write(_)) => Masking::Set(value != 0),
         (Some((_, value)), Masking::Clear(_, bits)) if value & bits != 0 => Masking::Set(true),
         _ => masking,

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use coreglass_model::flow::Exit;
 
 use super::blocks::{Blocks, Facts, NONE, NOWHERE};
-use super::lore::Known;
+use super::inferences::Known;
 use coreglass_analysis::call_stack::Position;
 
 /// The context that stands for none. Others' ids are those of their threads.
@@ -42,7 +42,7 @@ pub struct Identity {
 
 /// Where a context has got to.
 #[derive(Clone, Default)]
-pub struct Course {
+pub struct CallState {
     pub frames: Vec<Frame>,
     /// The fewest frames that it has had since ties last looked.
     pub low: usize,
@@ -61,7 +61,7 @@ pub struct Course {
 #[derive(Clone, Default)]
 pub struct Context {
     pub identity: Identity,
-    pub course: Course,
+    pub state: CallState,
 }
 
 /// How well a block continues a context. Later ones are better.
@@ -75,7 +75,7 @@ pub enum Fit {
     Exact,
 }
 
-impl Course {
+impl CallState {
     pub fn returns_to(&self) -> u64 {
         self.frames.last().map_or(NOWHERE, |frame| frame.returns_to)
     }

@@ -55,7 +55,7 @@ impl Data {
             known_stacks: stacks.map(|(task, range)| (range.start, (range.end, task))).collect(),
             variables: variables
                 .iter()
-                .map(|it| (it.start, it.start.saturating_add(it.size)))
+                .map(|variable| (variable.start, variable.start.saturating_add(variable.size)))
                 .collect(),
             by_page,
             ..Self::default()
@@ -97,7 +97,8 @@ impl Data {
     /// Hands the counts to the memory view, as a simulation with no caches.
     pub fn give_to(&mut self, profile: &mut Profile, blocks: &Blocks, variables: &[Variable]) {
         profile.add(Caches::default().into());
-        let variables: HashMap<_, _> = variables.iter().map(|it| (it.start, it)).collect();
+        let variables: HashMap<_, _> =
+            variables.iter().map(|variable| (variable.start, variable)).collect();
         let (mut objects, mut counts) = (HashMap::default(), Vec::from_iter(self.counts.drain()));
         counts.sort_unstable();
         for ((thread, block, place, owner, writes), count) in counts {

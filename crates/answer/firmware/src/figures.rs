@@ -163,8 +163,8 @@ impl Figures {
             let end_ps = self.usage(task).left_ps;
             let start_ps = self.end_job(task, end_ps);
             let usage = self.usage(task);
-            usage.is_unfinished =
-                start_ps.is_some() && usage.responses.longest_ps == start_ps.map(|it| it..end_ps);
+            usage.is_unfinished = start_ps.is_some()
+                && usage.responses.longest_ps == start_ps.map(|start| start..end_ps);
         }
     }
 }

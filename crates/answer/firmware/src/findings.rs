@@ -81,7 +81,7 @@ impl Firmware<'_, '_> {
             })
         };
         let is_unknown = |task: &&String| {
-            !schedule.tasks().any(|it| is_named(&schedule.names[it as usize], task))
+            !schedule.tasks().any(|context| is_named(&schedule.names[context as usize], task))
         };
         let unknown =
             self.schedule.options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
@@ -152,8 +152,8 @@ impl Firmware<'_, '_> {
         let spans = schedule.figures.masks.spans.iter();
         let (ps, start_ps, block) = spans
             .filter(|((context, _), _)| self.selection.has_thread(*context) && !is_boot(*context))
-            .filter_map(|(&(_, block), it)| {
-                it.longest_ps.as_ref().map(|it| (length(it), it.start, block))
+            .filter_map(|(&(_, block), masked)| {
+                masked.longest_ps.as_ref().map(|span| (length(span), span.start, block))
             })
             .max()?;
         (ps / schedule.instruction_ps >= NOTABLY_MASKED).then(|| Finding {

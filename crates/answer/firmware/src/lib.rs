@@ -11,7 +11,7 @@ mod context;
 mod data;
 mod figures;
 mod findings;
-mod lore;
+mod inferences;
 mod machine;
 mod masks;
 mod names;
@@ -34,7 +34,7 @@ use coreglass_model::table::Exactness;
 use data::Data;
 use figures::Figures;
 pub use findings::Unchecked;
-use lore::{Lore, Tick};
+use inferences::{Inferences, Tick};
 use machine::{Machine, Outcome, Setting};
 pub use player::GuestFlow;
 pub use tables::{EXPORTED_INTERRUPTS, EXPORTED_TASKS, InterruptKey};
@@ -104,7 +104,7 @@ pub struct Schedule {
     instruction_ps: u64,
     max_nesting: Option<u32>,
     blocks: Blocks,
-    lore: Lore,
+    inferred: Inferences,
     outcome: Outcome,
     figures: Figures,
     names: Vec<String>,
@@ -125,8 +125,14 @@ impl Schedule {
         let Self { guest, instruction_ps, max_nesting, .. } = self;
         let setting =
             Setting { catalog, guest, instruction_ps: *instruction_ps, max_nesting: *max_nesting };
-        Machine::pass(setting, &mut self.blocks.clone(), &mut self.lore.clone(), watcher, events)
-            .map(drop)
+        Machine::pass(
+            setting,
+            &mut self.blocks.clone(),
+            &mut self.inferred.clone(),
+            watcher,
+            events,
+        )
+        .map(drop)
     }
 
     /// How well its times are known. They are exact if they owe nothing to the host's clock.
@@ -152,7 +158,7 @@ impl Schedule {
     }
 
     fn is_handler(&self, context: u32) -> bool {
-        self.outcome.identities.get(context as usize).is_some_and(|it| it.is_handler)
+        self.outcome.identities.get(context as usize).is_some_and(|identity| identity.is_handler)
     }
 
     fn tasks(&self) -> impl Iterator<Item = u32> {
@@ -229,8 +235,13 @@ impl Decoder {
         let max_nesting = options.max_nesting.or(guest.max_nesting);
         let setting =
             Setting { catalog: &profile.catalog, guest: &guest, instruction_ps, max_nesting };
-        let (mut lore, mut deadlines_ps, mut stacks) = (Lore::default(), Vec::new(), Vec::new());
-        guest.vectors.iter().filter(|&&it| it != 0).for_each(|&it| lore.handlers.learn(it));
+        let (mut inferred, mut deadlines_ps, mut stacks) =
+            (Inferences::default(), Vec::new(), Vec::new());
+        guest
+            .vectors
+            .iter()
+            .filter(|&&it| it != 0)
+            .for_each(|&vector| inferred.handlers.learn(vector));
         // Figures are wasted on a pass that will be made again. But only they find where stacks are.
         let mut only_learns = !guest.has_accesses;
         for passes in 1.. {
@@ -241,10 +252,10 @@ impl Decoder {
             );
             let mut figures =
                 Figures::new(in_ps(&profile.filter.window_ns), instruction_ps, &deadlines_ps, data);
-            let before = lore.clone();
+            let before = inferred.clone();
             let outcome = match only_learns {
-                true => Machine::pass(setting, &mut blocks, &mut lore, &mut (), events)?,
-                false => Machine::pass(setting, &mut blocks, &mut lore, &mut figures, events)?,
+                true => Machine::pass(setting, &mut blocks, &mut inferred, &mut (), events)?,
+                false => Machine::pass(setting, &mut blocks, &mut inferred, &mut figures, events)?,
             };
             figures.finish(outcome.identities.len());
             let names = names::of(&profile.catalog, &blocks, &outcome.identities, guest.kind());
@@ -259,7 +270,7 @@ impl Decoder {
                     entry: blocks.get(handler.entry).start,
                     period_ps: ns.saturating_mul(1000),
                 });
-                lore.is_revised |= std::mem::replace(&mut lore.tick, tick) != tick;
+                inferred.is_revised |= std::mem::replace(&mut inferred.tick, tick) != tick;
             }
             let deadline = |name: &String| {
                 let given = options.deadlines.iter().rfind(|(task, _)| is_named(name, task));
@@ -275,21 +286,21 @@ impl Decoder {
                 .zip(&outcome.identities)
                 .filter(|(_, identity)| !identity.is_handler && guest.has_accesses);
             let found_stacks = Vec::from_iter(tasks.filter_map(stack));
-            let has_learnt = lore.take_staleness();
+            let has_learnt = inferred.take_staleness();
             if only_learns {
                 only_learns = has_learnt && passes + 1 < MAX_PASSES;
-                lore = if has_learnt { lore } else { before };
+                inferred = if has_learnt { inferred } else { before };
             } else if passes == MAX_PASSES
                 || !has_learnt && found_deadlines == deadlines_ps && found_stacks == stacks
             {
-                let lore = before;
+                let inferred = before;
                 return Ok(Schedule {
                     options,
                     guest,
                     instruction_ps,
                     max_nesting,
                     blocks,
-                    lore,
+                    inferred,
                     outcome,
                     figures,
                     names,

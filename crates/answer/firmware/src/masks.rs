@@ -102,7 +102,7 @@ impl Masks {
     fn close(&mut self, context: u32, instructions: u64) {
         if let Some(State { masked_by: Some(block), since, .. }) =
             self.states.get_mut(context as usize)
-            && let Some(since) = since.take().filter(|it| self.window_ps.contains(&it.time_ps))
+            && let Some(since) = since.take().filter(|mask| self.window_ps.contains(&mask.time_ps))
         {
             let length_ps =
                 instructions.saturating_sub(since.instructions).saturating_mul(self.instruction_ps);

@@ -23,14 +23,15 @@ fn handler_name(catalog: &Catalog, blocks: &Blocks, entry: u32) -> String {
         ..place
     };
     let label = |at| catalog.functions().get(catalog.function_id(at)).label.clone();
-    let is_own_function =
-        catalog.function(place).is_some_and(|it| it.size <= facts.block.code.len() as u64);
+    let is_own_function = catalog
+        .function(place)
+        .is_some_and(|function| function.size <= facts.block.code.len() as u64);
     let is_stub = facts.block.instructions == 1
         && facts.block.exit == Exit::Direct
         && !is_own_function
         && facts.targets[0] == facts.targets[1];
     match (
-        catalog.function(target).filter(|it| is_stub && it.start == target.offset),
+        catalog.function(target).filter(|function| is_stub && function.start == target.offset),
         catalog.function(place),
     ) {
         (Some(_), _) => label(target),
@@ -51,7 +52,9 @@ pub fn of(
     let function = |block| blocks.get(block).function;
     // Some kernels start every task in one function, which calls the task's own.
     let mut delegates: HashMap<u32, Vec<u32>> = HashMap::default();
-    for identity in identities.iter().filter(|it| !it.is_handler && it.delegate != NONE) {
+    for identity in
+        identities.iter().filter(|candidate| !candidate.is_handler && candidate.delegate != NONE)
+    {
         delegates.entry(function(identity.namesake)).or_default().push(function(identity.delegate));
     }
     let mut seen: HashMap<String, u32> = HashMap::default();
@@ -59,7 +62,7 @@ pub fn of(
         if identity.is_handler {
             return handler_name(catalog, blocks, identity.entry);
         }
-        let differ = |all: &Vec<u32>| all.iter().any(|&it| it != all[0]);
+        let differ = |all: &Vec<u32>| all.iter().any(|&one| one != all[0]);
         let name = match delegates.get(&function(identity.namesake)) {
             _ if kind == GuestKind::User && identity.is_first => "thread".into(),
             Some(all) if identity.delegate != NONE && differ(all) => {

@@ -33,11 +33,11 @@ impl Schedule {
 
     /// Whether the time of the row for sleep is more than a mark.
     pub(crate) fn times_sleep(&self) -> bool {
-        self.outcome.sleeps_are_told || self.lore.tick.is_some() || self.outcome.cpus.len() > 1
+        self.outcome.sleeps_are_told || self.inferred.tick.is_some() || self.outcome.cpus.len() > 1
     }
 
     pub(crate) fn sleep_method(&self) -> Option<String> {
-        Some(match self.lore.tick {
+        Some(match self.inferred.tick {
             _ if self.outcome.sleeps_are_told && self.is_told() => {
                 return None;
             }
@@ -66,7 +66,7 @@ impl Schedule {
         let tick = options
             .tick
             .as_ref()
-            .filter(|(name, _)| self.lore.tick.is_none() || !self.names.contains(name));
+            .filter(|(name, _)| self.inferred.tick.is_none() || !self.names.contains(name));
         let caveats = [
             limit,
             some(outcome.doubts).map(|resumes| Caveat::ResumesDoubtful { resumes }),

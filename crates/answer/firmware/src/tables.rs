@@ -63,7 +63,7 @@ fn length_columns(longest: &'static str, clock: Exactness) -> [Column; 4] {
 fn length_cells(lengths: &Lengths) -> [Cell; 4] {
     let [p50, p99] = lengths.all_ps.percentiles([50, 99]);
     let longest = lengths.longest_ps.as_ref();
-    [p50, p99, longest.map(length), longest.map(|it| it.start)].map(|ps| ps.map(time).into())
+    [p50, p99, longest.map(length), longest.map(|span| span.start)].map(|ps| ps.map(time).into())
 }
 
 impl Schedule {

@@ -75,11 +75,11 @@ pub struct Ties {
 impl Ties {
     fn catch_up(&mut self, contexts: &mut [Context]) {
         for member in self.open.iter_mut().flat_map(|tie| &mut tie.members) {
-            member.low = member.low.min(contexts[member.context as usize].course.low);
+            member.low = member.low.min(contexts[member.context as usize].state.low);
         }
         for member in self.open.iter().flat_map(|tie| &tie.members) {
-            let course = &mut contexts[member.context as usize].course;
-            course.low = course.frames.len();
+            let state = &mut contexts[member.context as usize].state;
+            state.low = state.frames.len();
         }
     }
 
@@ -98,10 +98,10 @@ impl Ties {
             self.doubts += self.open.pop_front().map_or(0, |mut tie| tie.judge());
         }
         let member = |&context: &u32| {
-            let course = &mut contexts[context as usize].course;
-            let depth = course.frames.len();
-            course.low = depth;
-            let top = course.frames[depth.saturating_sub(COMPARED)..].to_vec();
+            let state = &mut contexts[context as usize].state;
+            let depth = state.frames.len();
+            state.low = depth;
+            let top = state.frames[depth.saturating_sub(COMPARED)..].to_vec();
             Member { context, depth, top, low: depth }
         };
         self.open.push_back(Tie { choice, members: fitting.iter().map(member).collect(), is_open });
@@ -116,14 +116,14 @@ impl Ties {
         address: u64,
     ) -> Option<(u32, usize)> {
         self.catch_up(contexts);
-        let depth = contexts[running as usize].course.frames.len();
+        let depth = contexts[running as usize].state.frames.len();
         let (index, own, rival) = self.open.iter().enumerate().rev().find_map(|(index, tie)| {
             let own = tie.position(running).filter(|&own| tie.members[own].low == depth)?;
             let mine = &tie.members[own];
             let fits = |it: &Member| {
                 it.returns().nth(mine.depth - mine.low) == Some(address) && it.could_swap_with(mine)
             };
-            Some((index, own, tie.members.iter().position(fits).filter(|&it| it != own)?))
+            Some((index, own, tie.members.iter().position(fits).filter(|&member| member != own)?))
         })?;
         let mut tie = self.open.remove(index)?;
         let [mine, theirs] = tie.members.get_disjoint_mut([own, rival]).ok()?;
@@ -136,16 +136,14 @@ impl Ties {
                 |(member, context, low, giver, given)| {
                     let hidden = member.depth - member.top.len();
                     let bottom =
-                        context.course.frames.iter().take(hidden).chain(&member.top).take(low);
-                    Vec::from_iter(
-                        bottom.chain(given.course.frames.iter().skip(giver.low)).copied(),
-                    )
+                        context.state.frames.iter().take(hidden).chain(&member.top).take(low);
+                    Vec::from_iter(bottom.chain(given.state.frames.iter().skip(giver.low)).copied())
                 },
             );
-        std::mem::swap(&mut one.course, &mut other.course);
-        for (Context { course, .. }, frames) in [one, other].into_iter().zip(stacks) {
-            course.switch_depth = course.is_switching().then_some(frames.len());
-            (course.low, course.frames) = (frames.len(), frames);
+        std::mem::swap(&mut one.state, &mut other.state);
+        for (Context { state, .. }, frames) in [one, other].into_iter().zip(stacks) {
+            state.switch_depth = state.is_switching().then_some(frames.len());
+            (state.low, state.frames) = (frames.len(), frames);
         }
         [mine.low, theirs.low] = lows;
         self.open.retain(|other| ids.iter().all(|&id| other.position(id).is_none()));

@@ -95,7 +95,7 @@ impl Firmware<'_, '_> {
         {
             let responses = &schedule.figures.usages[task as usize].responses;
             if let Some(worst) =
-                responses.longest_ps.clone().filter(|it| responses.count > 1 && !it.is_empty())
+                responses.longest_ps.clone().filter(|span| responses.count > 1 && !span.is_empty())
             {
                 let (id, name) = (
                     RESPONSE_TRACKS + task,

@@ -143,16 +143,21 @@ impl<'a, W: Write> Writer<'a, W> {
         let id = self.locations.len() as u64 + 1;
         self.locations.insert(frames.into(), id);
         let mapping = frames[0].module.map_or(0, |module| self.mapping(module));
-        let lines =
-            frames.iter().map(|it| Pair(self.function(it), it.line.number.into())).collect();
+        let lines = frames
+            .iter()
+            .map(|frame| Pair(self.function(frame), frame.line.number.into()))
+            .collect();
         self.pending.locations.push(Location { id, mapping, lines });
         id
     }
 
     /// Adds a stack, labelled with its thread.
     pub fn add(&mut self, stack: Stack<'_, 'a>) -> io::Result<()> {
-        let locations =
-            stack.frames.split_inclusive(|it| !it.inlined).map(|it| self.location(it)).collect();
+        let locations = stack
+            .frames
+            .split_inclusive(|frame| !frame.inlined)
+            .map(|frame| self.location(frame))
+            .collect();
         let values = stack.samples.into_iter().chain([stack.weight.min(i64::MAX as u64)]).collect();
         let labels = vec![Pair(self.string("thread"), self.string(stack.thread))];
         self.pending.samples.push(Sample { locations, values, labels });

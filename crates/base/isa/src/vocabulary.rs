@@ -43,13 +43,15 @@ pub fn extensions(arch: Arch) -> Vec<&'static str> {
 /// In alphabetical order. For AArch64 this takes a few tenths of a second.
 pub fn mnemonics(arch: Arch) -> Vec<&'static str> {
     if arch != Arch::Aarch64 {
-        return sorted(Mnemonic::values().map(|it| x86::mnemonics::facts(it).name.as_str()));
+        return sorted(
+            Mnemonic::values().map(|mnemonic| x86::mnemonics::facts(mnemonic).name.as_str()),
+        );
     }
     // The decoder keeps its list to itself. The lowest ten bits mostly just name registers.
     let with_registers =
         |high: u32| [0, 0x010, 0x051, 0x3c0, 0x3e0, 0x3ff].map(|low| high << 10 | low);
     let name = |word| Some(aarch64::mnemonics::usual_name(aarch64::definition(word)?, word));
-    let exceptions = (0..32).map(|it| 0xd400_0000 | (it >> 2) << 21 | it & 3);
+    let exceptions = (0..32).map(|form| 0xd400_0000 | (form >> 2) << 21 | form & 3);
     let systems = (0xd503_2000..0xd503_4000).chain(exceptions);
     sorted((0..1 << 22).flat_map(with_registers).chain(systems).filter_map(name))
 }

@@ -74,7 +74,8 @@ fn check(arch: Arch, compiler: &Path, directive: &str, marker: &str, table: &str
         let source = source.replace('@', &format!("{marker};"));
         let code =
             &assemble(&scratch, compiler, &format!("{directive}\n{nops}\n{source}\n{nops}\n"));
-        let sampled = decode_all(arch, code, CODE).find(|it| it.mnemonic == marker).unwrap();
+        let sampled =
+            decode_all(arch, code, CODE).find(|decoded| decoded.mnemonic == marker).unwrap();
         assert_eq!(find(arch, code, sampled.address), expected, "{}", source.trim());
     }
 }
@@ -117,7 +118,10 @@ fn a_loop_over_arrays_is_told_from_a_chain() {
     ] {
         for (source, expected) in table.lines().filter_map(|line| line.split_once(" | ")) {
             let code = assemble(&scratch, &compiler, &format!("{directive}\n{source}; ret\n"));
-            let end = decode_all(arch, &code, 0).find(|it| it.mnemonic == "ret").unwrap().address;
+            let end = decode_all(arch, &code, 0)
+                .find(|decoded| decoded.mnemonic == "ret")
+                .unwrap()
+                .address;
             assert_eq!(is_sweep(arch, &code[..end as usize], 0).to_string(), expected, "{source}");
         }
     }

@@ -155,8 +155,9 @@ fn flow_in(text: &str) -> &'static str {
     let conditions = "eq ne cs cc mi pl vs vc hi ls ge lt gt le";
     let stem = mnemonic.split('.').next().unwrap();
     let is = |name: &str| {
-        stem.strip_prefix(name)
-            .is_some_and(|it| it.is_empty() || conditions.split(' ').any(|one| one == it))
+        stem.strip_prefix(name).is_some_and(|suffix| {
+            suffix.is_empty() || conditions.split(' ').any(|one| one == suffix)
+        })
     };
     let writes_pc = operands.starts_with("pc,") || operands.contains("pc}") && !is("push");
     // RISC-V's second link register is t0.

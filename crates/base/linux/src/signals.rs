@@ -169,7 +169,7 @@ pub fn is_end_pending() -> bool {
         libc::sigpending(&raw mut pending);
         [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
             .into_iter()
-            .any(|it| libc::sigismember(&raw const pending, it) == 1)
+            .any(|signal| libc::sigismember(&raw const pending, signal) == 1)
     }
 }
 

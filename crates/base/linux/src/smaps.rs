@@ -82,8 +82,10 @@ mod tests {
 a000-e000 rw-p 00000000 00:00 0 \nRss:  12 kB\nReferenced:  8 kB\nAnonHugePages:  0 kB\nVmFlags: rd
 200000-600000 rw-p 00000000 00:0f 9 /anon_hugepage (deleted)\nRss: 0 kB\nPrivate_Hugetlb: 2048 kB\n";
         let found = super::parse(text.as_bytes());
-        let found: Vec<_> =
-            found.iter().map(|it| (it.touched >> 10, it.resident >> 10, it.huge)).collect();
+        let found: Vec<_> = found
+            .iter()
+            .map(|mapping| (mapping.touched >> 10, mapping.resident >> 10, mapping.huge))
+            .collect();
         assert_eq!(found, [(8, 12, false), (2048, 2048, true)]);
     }
 }

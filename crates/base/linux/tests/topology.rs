@@ -30,7 +30,8 @@ fn every_tree_gives_its_nodes_cpus_and_caches() {
         let unpack = "tar xjf \"$0\" --strip-components 1 --wildcards '*/sys/devices/system'";
         stdout_of(scratch.shell(unpack).arg(folder.join(file)));
         let sysfs = Sysfs(scratch.path("sys"));
-        let (_, cpu_counts, caches) = MACHINES.iter().find(|it| file.starts_with(it.0)).unwrap();
+        let (_, cpu_counts, caches) =
+            MACHINES.iter().find(|machine| file.starts_with(machine.0)).unwrap();
 
         let (ids, cpus): (Vec<_>, Vec<_>) = sysfs.nodes().into_iter().unzip();
         assert_eq!(Some(&ids), parse_list(holds.split(';').next().unwrap()).as_ref(), "{file}");
@@ -47,7 +48,7 @@ fn every_tree_gives_its_nodes_cpus_and_caches() {
             assert!(is_linked(id) || !ids.iter().any(is_linked), "{file}: CPU {cpu}");
         }
         assert_eq!(
-            Vec::from_iter(sysfs.caches().iter().map(|it| it.size >> 10)),
+            Vec::from_iter(sysfs.caches().iter().map(|cache| cache.size >> 10)),
             *caches,
             "{file}"
         );

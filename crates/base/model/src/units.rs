@@ -76,7 +76,9 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 /// Reads `2%` or `0.5 %` as a fraction. A bare number could be either, and so is refused, but for 0.
 pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().strip_suffix('%').or(Some("0").filter(|&zero| zero == text.trim()));
-    let value = number.and_then(|it| it.trim().parse().ok()).filter(|it| (0.0..1e9).contains(it));
+    let value = number
+        .and_then(|value| value.trim().parse().ok())
+        .filter(|value| (0.0..1e9).contains(value));
     value.map(|it: f64| it / 100.0).ok_or("write a percentage, such as 2% or 0.5%")
 }
 

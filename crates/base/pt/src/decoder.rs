@@ -234,7 +234,7 @@ impl<'g, 'a> Decoder<'g, 'a> {
         self.graph.bits = self.bits;
         let next = self.graph.successor(id, true, address);
         self.move_to(next);
-        match self.deferred.as_mut().map(|it| std::mem::replace(it, Outcomes::NONE)) {
+        match self.deferred.as_mut().map(|outcomes| std::mem::replace(outcomes, Outcomes::NONE)) {
             None | Some(Outcomes::NONE) => Ok(()),
             Some(outcomes) => self.branch(next, outcomes, sink),
         }
@@ -251,7 +251,7 @@ impl<'g, 'a> Decoder<'g, 'a> {
     ) -> Result<Option<u64>, Gap> {
         let leads_out = |node: &Node| match node.last {
             Last::Jump | Last::Call | Last::Branch => {
-                address.map_or(is_off(node.target), |it| it == node.target)
+                address.map_or(is_off(node.target), |told| told == node.target)
             }
             _ => false,
         };

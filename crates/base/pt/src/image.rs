@@ -69,7 +69,7 @@ impl Image {
         self.pages
             .values()
             .flatten()
-            .filter_map(|it| Some((it, &self.contents.get(&it.content)?[..])))
+            .filter_map(|mapping| Some((mapping, &self.contents.get(&mapping.content)?[..])))
     }
 
     /// Each mapping that overlaps `range`, with the overlap and its bytes.

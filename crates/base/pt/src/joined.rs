@@ -21,7 +21,7 @@ impl Joiner {
     /// Appends a stretch, whose packets are `bytes`.
     pub fn add(&mut self, stretch: &Packets, mut bytes: &[u8], out: &mut Vec<u8>) {
         self.has_gap |=
-            stretch.gap.is_some() || self.last.is_some_and(|it| it.0 != stretch.sequence);
+            stretch.gap.is_some() || self.last.is_some_and(|last| last.0 != stretch.sequence);
         let start = start_of(bytes);
         if let (Some((_, end)), Some(Start { ticks, bits, address, length })) = (self.last, start)
             && (self.has_gap || end != Some(address))
@@ -48,7 +48,7 @@ impl Joiner {
 
     /// Ends the stream, so that a decoder reports all that ran and no more.
     pub fn finish(self, out: &mut Vec<u8>) {
-        turn_off(self.last.and_then(|it| it.1), out);
+        turn_off(self.last.and_then(|last| last.1), out);
     }
 }
 
@@ -148,7 +148,7 @@ pub fn end_of(code: &dyn Code, stretch: &Packets, mut bytes: &[u8]) -> Option<u6
     struct Here(Option<u64>);
     impl Sink for Here {
         fn run(&mut self, blocks: &[Block], block: u32, _: bool) {
-            self.0 = self.0.map(|it| it.wrapping_add(blocks[block as usize].code.len() as u64));
+            self.0 = self.0.map(|sum| sum.wrapping_add(blocks[block as usize].code.len() as u64));
         }
         fn gap(&mut self, _: Gap) {}
         fn passed(&mut self, node: &Node, taken: bool) {
@@ -159,7 +159,7 @@ pub fn end_of(code: &dyn Code, stretch: &Packets, mut bytes: &[u8]) -> Option<u6
     let mut decoder = Decoder::new(&mut graph, stretch);
     while !bytes.is_empty() && stretch.end_address.is_none() {
         bytes = &bytes[decoder.step(bytes, &mut here)..];
-        here.0 = decoder.position().map(|it| decoder.graph.nodes[it as usize].start).or(here.0);
+        here.0 = decoder.position().map(|node| decoder.graph.nodes[node as usize].start).or(here.0);
     }
     stretch.end_address.or(here.0)
 }

@@ -164,7 +164,7 @@ impl Arguments {
             (self.slower_than.is_some(), "--slower-than"),
             (self.count.is_some(), "--count"),
         ];
-        match translators.into_iter().find(|it| it.0) {
+        match translators.into_iter().find(|translator| translator.0) {
             _ if self.engine == Engine::Software => Err(None),
             Some((_, flag)) => Err(Some(Obstacle::new(
                 format!("Intel PT cannot do {flag}"),

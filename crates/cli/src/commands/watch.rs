@@ -168,7 +168,9 @@ impl Arguments {
             _ if !self.filter.is_empty() => {
                 let names = scheme.names(arch);
                 let find = |filter: &String| {
-                    scheme.find(&names, filter).map_err(|it| wrong_call(&(it + &hint(filter))))
+                    scheme
+                        .find(&names, filter)
+                        .map_err(|error| wrong_call(&(error + &hint(filter))))
                 };
                 Some(self.filter.iter().map(find).collect::<Result<_>>()?)
             }
@@ -206,7 +208,7 @@ fn hint(filter: &str) -> String {
     ];
     let has_it = |scheme: &Scheme| scheme.has_exactly(Arch::host(), filter);
     let found = Vec::from_iter(
-        Scheme::ALL.into_iter().zip(flags).filter(|it| has_it(&it.0)).map(|it| it.1),
+        Scheme::ALL.into_iter().zip(flags).filter(|pair| has_it(&pair.0)).map(|pair| pair.1),
     );
     if found.is_empty() {
         String::new()
@@ -230,7 +232,7 @@ fn list(scheme: Scheme) -> Result<()> {
 
 pub fn run(arguments: &Arguments, is_process_watch: bool) -> Result<()> {
     if let Some(stray) =
-        arguments.strays.iter().find(|it| !it.trim().is_empty() && !is_process_watch)
+        arguments.strays.iter().find(|stray| !stray.trim().is_empty() && !is_process_watch)
     {
         return Err(wrong_call(&format!(
             "watch starts no command, such as {stray:?}; use -p PID, or coreglass record"

@@ -148,7 +148,8 @@ impl Gate {
             return Err(Mismatch::Endings(caveat));
         }
         for side in sides {
-            if let Some((ended, signal)) = side.endings.iter().find_map(|it| Some((it, it.signal?)))
+            if let Some((ended, signal)) =
+                side.endings.iter().find_map(|ending| Some((ending, ending.signal?)))
             {
                 let (recording, process) = (side.name.clone(), ended.child.clone());
                 return Err(Mismatch::Killed { recording, process, signal });

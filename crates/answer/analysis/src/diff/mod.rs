@@ -100,15 +100,15 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
     let of = |tables: [&[Table]; 2]| {
         let pairs = tables[0]
             .iter()
-            .filter_map(|one| Some([one, tables[1].iter().find(|it| it.view == one.view)?]));
+            .filter_map(|one| Some([one, tables[1].iter().find(|other| other.view == one.view)?]));
         Vec::from_iter(pairs.flat_map(|pair| Comparison::all(pair, &pairing, noise)))
     };
     let (mut comparisons, totals) =
-        (of(sides.map(|it| &it.tables[..])), of(sides.map(|it| &it.totals[..])));
+        (of(sides.map(|side| &side.tables[..])), of(sides.map(|side| &side.totals[..])));
     let mut facts = Vec::from_iter(totals.iter().filter_map(Comparison::sentence)).join("; ");
     if options.is_summary {
-        comparisons.iter_mut().for_each(|it| it.keep_real(TOP_CHANGES));
-        comparisons.retain(|it| !it.changes.is_empty());
+        comparisons.iter_mut().for_each(|comparison| comparison.keep_real(TOP_CHANGES));
+        comparisons.retain(|comparison| !comparison.changes.is_empty());
         if comparisons.is_empty() {
             facts += "; no row has changed";
         }

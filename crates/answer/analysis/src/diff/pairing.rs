@@ -198,7 +198,8 @@ impl Pairing {
                 families.entry((family, file(known))).or_default()[side].push((numbers, id));
             }
         }
-        for mut family in families.into_values().filter(|it| it.iter().all(|side| !side.is_empty()))
+        for mut family in
+            families.into_values().filter(|sides| sides.iter().all(|side| !side.is_empty()))
         {
             family.iter_mut().for_each(|side| side.sort_unstable());
             let [before, after] = family.each_ref().map(|side| side.iter().map(|&(_, id)| id));

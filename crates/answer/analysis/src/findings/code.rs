@@ -65,7 +65,8 @@ pub(crate) fn scalar_loops(
     whole: &str,
 ) -> Vec<Finding> {
     let features = &selection.profile.session.features;
-    let widest = VECTORS.iter().find(|(feature, _)| features.iter().any(|it| it == feature));
+    let widest =
+        VECTORS.iter().find(|(feature, _)| features.iter().any(|present| present == feature));
     let Some((_, width)) = widest.filter(|_| !selection.profile.is_emulated()) else {
         return Vec::new();
     };
@@ -86,7 +87,9 @@ action: how_to_vectorise(selection.catalog.toolchain(at)).into(),
             }
         })
     };
-    let ends = routines.iter().flat_map(|it| (0..it.spots.len()).map(move |last| (it, last)));
+    let ends = routines
+        .iter()
+        .flat_map(|routine| (0..routine.spots.len()).map(move |last| (routine, last)));
     ends.filter_map(|(routine, last)| finding(routine, loop_ending_at(&routine.spots, last)?))
         .collect()
 }
@@ -113,8 +116,9 @@ pub(crate) fn slow_instructions(
     ];
     let finding = |(category, rule, what, action): (Category, _, _, &str)| {
         let shares = mix.groups.get(category.name()).filter(|shares| shares.time >= NOTABLE)?;
-        let spots =
-            routines.iter().flat_map(|it| it.spots.iter().map(|spot| (it.address(spot), spot)));
+        let spots = routines
+            .iter()
+            .flat_map(|routine| routine.spots.iter().map(|spot| (routine.address(spot), spot)));
         let of_category =
             spots.filter(|(_, spot)| spot.instruction.category == category && spot.share > 0.0);
         let hottest = heaviest(of_category.map(|(at, spot)| (at, spot.share)));

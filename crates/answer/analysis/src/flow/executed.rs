@@ -64,7 +64,10 @@ impl Executed {
     pub fn hot_code(&self, selection: &Selection, reach: Reach) -> Vec<Routine> {
         let owner = |at: Address| {
             let page = at.offset & !0xfff;
-            Address { offset: selection.catalog.function(at).map_or(page, |it| it.start), ..at }
+            Address {
+                offset: selection.catalog.function(at).map_or(page, |function| function.start),
+                ..at
+            }
         };
         let mut sums: BTreeMap<Address, f64> = BTreeMap::new();
         let places = self.places(selection).into_iter();

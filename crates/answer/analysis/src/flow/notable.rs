@@ -17,8 +17,9 @@ impl<F: Flow> Traced<'_, '_, F> {
     /// Findings on crashes and triggers, and the tables that show what led to the last of them.
     pub fn endings(&mut self) -> Result<(Vec<Finding>, Vec<Table>), FlowError> {
         let selection @ Selection { profile, catalog, .. } = self.selection;
-        let endings =
-            Vec::from_iter(profile.endings.iter().filter(|it| selection.has_thread(it.thread)));
+        let endings = Vec::from_iter(
+            profile.endings.iter().filter(|ending| selection.has_thread(ending.thread)),
+        );
         let has_flow = self.tracing.kept() != Kept::Counts;
         let finding = |ending: &&Ending| {
             let tid = catalog.threads.get(&ending.thread).map_or(0, |thread| thread.tid);
@@ -35,8 +36,9 @@ impl<F: Flow> Traced<'_, '_, F> {
             }
         };
         let slow = profile.slow_calls.iter().filter(|call| selection.has_thread(call.thread));
-        let others =
-            endings.iter().filter(|it| !it.after_slow_call || profile.slow_calls.is_empty());
+        let others = endings
+            .iter()
+            .filter(|ending| !ending.after_slow_call || profile.slow_calls.is_empty());
         let mut findings =
             Vec::from_iter(slow.take(TOP_SLOW_CALLS).map(|call| slow_finding(catalog, call)));
         findings.extend(others.map(finding));

@@ -117,7 +117,7 @@ struct Open {
 }
 
 #[derive(Default)]
-struct Lane {
+struct ThreadSlices {
     open: Vec<Open>,
     /// How many of them have been begun in the sink. A slice is begun once it is known to be kept.
     begun: usize,
@@ -131,9 +131,9 @@ struct Lane {
 /// Takes a census, and with a sink also writes the slices.
 pub struct Slices<S> {
     limits: SliceLimits,
-    lane: Lane,
+    track: ThreadSlices,
     thread: u32,
-    lanes: HashMap<u32, Lane>,
+    tracks: HashMap<u32, ThreadSlices>,
     pub census: Census,
     pub sink: Option<S>,
     pub most_marks: u64,
@@ -144,8 +144,8 @@ pub struct Slices<S> {
 
 impl<S: TimelineSink> Slices<S> {
     pub fn new(limits: SliceLimits, sink: Option<S>) -> Self {
-        let (lane, lanes, census, origins) = Default::default();
-        Self { limits, lane, thread: 0, lanes, census, sink, most_marks: 0, origins, error: None }
+        let (track, tracks, census, origins) = Default::default();
+        Self { limits, track, thread: 0, tracks, census, sink, most_marks: 0, origins, error: None }
     }
 
     /// The present moment, or the nearer end of the window.
@@ -153,18 +153,18 @@ impl<S: TimelineSink> Slices<S> {
     fn now(&mut self, context: &mut Context) -> Option<Moment> {
         if context.in_window() {
             let now = context.now();
-            self.lane.seen = Some((self.lane.seen.map_or(now, |(first, _)| first), now));
+            self.track.seen = Some((self.track.seen.map_or(now, |(first, _)| first), now));
         }
-        self.lane.seen.map(|(_, latest)| latest)
+        self.track.seen.map(|(_, latest)| latest)
     }
 
     /// Writes the marks that are due. With an `end`, it begins all open slices and ends the innermost.
     fn write(&mut self, context: &Context, end: Option<Moment>) {
-        let (Some(sink), None, Some((first, _))) = (&mut self.sink, &self.error, self.lane.seen)
+        let (Some(sink), None, Some((first, _))) = (&mut self.sink, &self.error, self.track.seen)
         else {
             return;
         };
-        let Lane { open, begun, introduced, marks, .. } = &mut self.lane;
+        let ThreadSlices { open, begun, introduced, marks, .. } = &mut self.track;
         let origin = self.origins.get(&self.thread).copied().unwrap_or(0);
         let read =
             |moment| origin.saturating_add(self.limits.read(moment).max(self.limits.read(first)));
@@ -197,14 +197,14 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
     }
 
     fn turn(&mut self, context: &mut Context<'a>, _: &[Frame], _: &[Frame]) {
-        let lane = self.lanes.remove(&context.at.thread).unwrap_or_default();
-        self.lanes.insert(self.thread, std::mem::replace(&mut self.lane, lane));
+        let track = self.tracks.remove(&context.at.thread).unwrap_or_default();
+        self.tracks.insert(self.thread, std::mem::replace(&mut self.track, track));
         self.thread = context.at.thread;
     }
 
     #[inline]
     fn open(&mut self, context: &mut Context<'a>, frame: &Frame, _: u64) {
-        self.lane.open.push(Open {
+        self.track.open.push(Open {
             function: frame.function,
             since: context.now(),
             wanted: context.wants(frame.function),
@@ -221,9 +221,9 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
 
     #[inline]
     fn close(&mut self, context: &mut Context<'a>, _: &Frame, _: Option<Moment>) {
-        let (now, depth) = (self.now(context), self.lane.open.len());
-        let Some(&Open { since, wanted, .. }) = self.lane.open.last() else { return };
-        if let (Some(now), Some((first, _)), true) = (now, self.lane.seen, wanted)
+        let (now, depth) = (self.now(context), self.track.open.len());
+        let Some(&Open { since, wanted, .. }) = self.track.open.last() else { return };
+        if let (Some(now), Some((first, _)), true) = (now, self.track.seen, wanted)
             && now.instructions >= since.instructions
             && now.time_ns >= since.time_ns
         {
@@ -234,19 +234,19 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
                 length.instructions >= floor.instructions && length.time_ns >= floor.time_ns;
             if depth > MAX_DEPTH {
                 self.census.too_deep += 1;
-            } else if is_long || self.lane.begun == depth {
+            } else if is_long || self.track.begun == depth {
                 self.census.lengths.add(self.limits.read(length));
                 self.write(context, Some(now));
             } else {
                 self.census.too_short += 1;
             }
-            self.lane.open.iter_mut().rev().take(2).for_each(|open| open.wanted = true);
+            self.track.open.iter_mut().rev().take(2).for_each(|open| open.wanted = true);
         }
-        self.lane.open.pop();
-        self.lane.begun = self.lane.begun.min(depth - 1);
-        if !self.lane.marks.is_empty() {
+        self.track.open.pop();
+        self.track.begun = self.track.begun.min(depth - 1);
+        if !self.track.marks.is_empty() {
             let inner =
-                self.lane.marks.iter_mut().rev().take_while(|(within, ..)| *within == depth);
+                self.track.marks.iter_mut().rev().take_while(|(within, ..)| *within == depth);
             inner.for_each(|(within, ..)| *within -= 1);
             self.write(context, None);
         }
@@ -256,7 +256,7 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
         let Some(now) = self.now(context).filter(|_| context.in_window()) else { return };
         self.census.marks += 1;
         if self.census.marks <= self.most_marks {
-            self.lane.marks.push_back((self.lane.open.len(), now, gap));
+            self.track.marks.push_back((self.track.open.len(), now, gap));
             self.write(context, None);
         }
     }

@@ -165,7 +165,7 @@ impl<'a> Measure<'a> for SlowCalls<'_> {
         let (instructions, (_, end_ns)) = (context.at.instructions, self.thread.clock);
         self.advance(Moment { instructions, time_ns: end_ns });
         let [start_ns, end_ns] = [stretch.moments.first(), stretch.moments.last()]
-            .map(|it| it.map_or(0, |it| it.time_ns));
+            .map(|step| step.map_or(0, |step| step.time_ns));
         let start = Moment { instructions, time_ns: start_ns };
         (self.thread.clock, self.thread.stretch) = ((start, end_ns), stretch.sequence);
         self.end_if_due(start);
@@ -249,7 +249,8 @@ fn tree_rows(places: &Places, tree: &Tree, event: Option<&SlowCall>, end: u64) -
         let mut row = call_row(places, call, end, true);
         row.cells
             .extend([Cell::Nanoseconds(node.own.time_ns.min(time_ns)), Cell::Count(node.calls)]);
-        let split = event.map_or([None; 3], |it| [it.running_ns, it.blocked_ns(), it.preempted_ns]);
+        let split =
+            event.map_or([None; 3], |call| [call.running_ns, call.blocked_ns(), call.preempted_ns]);
         row.cells.extend(split.map(|time_ns| Cell::from(time_ns.map(Cell::Nanoseconds))));
         rows.push(row);
     }

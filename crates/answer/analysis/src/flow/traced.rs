@@ -343,7 +343,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         }));
         // With no event for it, it is the last call that returned.
         if let Some(ending) =
-            profile.endings.iter().find(|it| it.after_slow_call && slow.is_empty())
+            profile.endings.iter().find(|ending| ending.after_slow_call && slow.is_empty())
         {
             let bounds = ends.get(&ending.thread).and_then(|(_, bounds)| bounds.clone());
             slow.extend(bounds.map(|bounds| Wanted { thread: ending.thread, bounds, event: None }));

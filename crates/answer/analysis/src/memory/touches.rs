@@ -34,9 +34,9 @@ impl Touches {
     pub fn add(&mut self, touch: Touch) {
         if self.kept.len() == MOST {
             self.halvings += 1;
-            self.kept.retain(|it| it.survives(self.halvings));
+            self.kept.retain(|touch| touch.survives(self.halvings));
             self.kept.truncate(MOST * 3 / 4);
         }
-        self.kept.extend(Some(touch).filter(|it| it.survives(self.halvings)));
+        self.kept.extend(Some(touch).filter(|new| new.survives(self.halvings)));
     }
 }

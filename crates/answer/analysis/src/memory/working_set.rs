@@ -104,7 +104,7 @@ impl WorkingSet {
     /// All regions together, in the intervals that `regions` is made from.
     pub fn total(&self) -> Counts {
         let mut counts = Counts::default();
-        for interval in self.intervals.values().filter(|it| it.resets >= self.resets) {
+        for interval in self.intervals.values().filter(|held| held.resets >= self.resets) {
             counts.add(interval.pages, !interval.is_whole);
         }
         counts

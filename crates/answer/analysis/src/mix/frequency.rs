@@ -121,9 +121,10 @@ impl Listing {
                 Place { samples: samples[index], cost: place.cost * ease, ..place }
             };
             let places = instructions.clone().map(place);
-            let exposure: f64 = places.clone().map(|it| it.trust * it.cost).sum();
-            let sampled: Vec<_> = places.filter(|it| it.samples > 0.0).collect();
-            let frequency = sampled.iter().map(|it| it.trust * it.samples).sum::<f64>() / exposure;
+            let exposure: f64 = places.clone().map(|place| place.trust * place.cost).sum();
+            let sampled: Vec<_> = places.filter(|place| place.samples > 0.0).collect();
+            let frequency =
+                sampled.iter().map(|place| place.trust * place.samples).sum::<f64>() / exposure;
             Block { number, instructions, sampled, exposure, flow_weights: [0.0; 2], frequency }
         };
         (0..is_near.len()).filter(|&number| is_near[number]).map(block).collect()
@@ -176,7 +177,8 @@ impl Listing {
                 .chain(self.call_before(start))
                 .filter(|&source| !self.is_padding(source))
             {
-                let found = blocks.binary_search_by_key(&self.block_number(source), |it| it.number);
+                let found =
+                    blocks.binary_search_by_key(&self.block_number(source), |block| block.number);
                 edges.extend(found.map(|source| [source, target]));
                 is_entered = start > 0;
             }
@@ -188,7 +190,7 @@ impl Listing {
                 Flow::Return | Flow::Trap => false,
             };
             blocks[target].flow_weights =
-                [is_entered, is_left].map(|it| f64::from(it) * FLOW_WEIGHT);
+                [is_entered, is_left].map(|is_so| f64::from(is_so) * FLOW_WEIGHT);
         }
         edges
     }
@@ -202,7 +204,9 @@ impl Listing {
     /// No-ops after a jump seem to fall through, but never run.
     fn is_padding(&self, index: usize) -> bool {
         let block = self.block(index);
-        self.instructions[block.clone()].iter().all(|it| it.category == Category::Nop)
+        self.instructions[block.clone()]
+            .iter()
+            .all(|instruction| instruction.category == Category::Nop)
             && self.predecessors(block.start).next().is_none()
     }
 }
@@ -214,7 +218,7 @@ fn settle(blocks: &mut [Block], edges: &[[usize; 2]]) {
     let own_evidence =
         |it: &Block| it.sampled.iter().map(|at| at.evidence(it.frequency)).sum::<f64>();
     for _ in 0..ROUNDS.0 {
-        blocks.iter_mut().for_each(|it| it.frequency = own_evidence(it) / it.exposure);
+        blocks.iter_mut().for_each(|block| block.frequency = own_evidence(block) / block.exposure);
     }
     let seed = |ends: &[usize; 2]| ends.map(|end| blocks[end].frequency + SEEDS.0);
     let mut flows: Vec<f64> = edges.iter().map(seed).map(|[from, to]| (from * to).sqrt()).collect();

@@ -56,7 +56,7 @@ fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -
     let mut costs: BTreeMap<Line, f64> = BTreeMap::new();
     for spot in &routine.spots {
         let lines = BTreeSet::from_iter(
-            selection.frames.at(routine.address(spot)).iter().map(|it| it.line),
+            selection.frames.at(routine.address(spot)).iter().map(|frame| frame.line),
         );
         for line in lines.into_iter().filter(|line| !line.file.is_empty() && line.number > 0) {
             *costs.entry(line).or_default() += spot.share;
@@ -131,7 +131,7 @@ fn assembly(selection: &Selection, routine: &Routine) -> Table {
 /// A listing for each routine.
 pub fn parts(selection: &Selection, routines: &[Routine], sources: &mut dyn Sources) -> Vec<Part> {
     let has_code = |it: &&Routine| it.spots[0].arch != coreglass_model::event::Arch::Counted;
-    let hot = routines.iter().filter(has_code).filter(|it| share_of(&it.spots) >= LEAST);
+    let hot = routines.iter().filter(has_code).filter(|routine| share_of(&routine.spots) >= LEAST);
     let mut parts = Vec::from_iter(hot.map(|routine| {
         Part::Code(Box::new(Code {
             name: selection.frames.function_at(routine.address(&routine.spots[0])).name.into(),

@@ -75,7 +75,7 @@ impl<'a> Tree<'a> {
                 flame.names.len() as u32 - 1
             });
             flame.nodes.push((depth, number, weight));
-            let before = |parent| drawn.partition_point(|&it| self.nodes[it].parent < parent);
+            let before = |parent| drawn.partition_point(|&node| self.nodes[node].parent < parent);
             pending.extend(
                 drawn[before(id)..before(id + 1)].iter().rev().map(|&child| (child, depth + 1)),
             );

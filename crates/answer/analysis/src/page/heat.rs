@@ -20,7 +20,7 @@ const WIDEST_GAP: u64 = 16 << 20;
 
 /// One for each of the costliest objects.
 pub fn maps(selection: &Selection) -> Vec<Part> {
-    let touches = selection.profile.memory.touches.iter().flat_map(|it| &it.kept);
+    let touches = selection.profile.memory.touches.iter().flat_map(|sample| &sample.kept);
     let (mut names, mut objects) = (HashMap::default(), BTreeMap::<ObjectName, Vec<&Touch>>::new());
     let is_selected = |it: &&Touch| {
         it.sample.map_or(selection.has_thread(it.thread), |key| selection.has_access(&key))
@@ -35,7 +35,7 @@ pub fn maps(selection: &Selection) -> Vec<Part> {
     let mut objects =
         Vec::from_iter(objects.into_iter().filter(|(_, all)| all.len() >= MIN_TOUCHES));
     objects.sort_by_cached_key(|(_, all)| {
-        std::cmp::Reverse(all.iter().map(|it| u128::from(it.count)).sum::<u128>())
+        std::cmp::Reverse(all.iter().map(|touch| u128::from(touch.count)).sum::<u128>())
     });
     let start_ns = selection.profile.filter.window_ns.start;
     let map = |(name, touches): (ObjectName, _)| {

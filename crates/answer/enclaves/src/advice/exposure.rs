@@ -47,7 +47,7 @@ impl Adviser<'_, '_> {
     pub(super) fn can_be_private(&self, ecall: Call) -> bool {
         let nested: u64 = self.calls.get(&ecall).map_or(0, |stats| stats.gates.values().sum());
         let is_public = self.crossed.is_named(ecall)
-            && self.crossed.bridge(ecall).is_some_and(|it| !it.is_private);
+            && self.crossed.bridge(ecall).is_some_and(|bridge| !bridge.is_private);
         is_public && nested == self.runs(ecall) && nested >= self.minimum(CallKind::Ecall)
     }
 
@@ -58,7 +58,9 @@ impl Adviser<'_, '_> {
                 self.crossed.all.bridges(ocall.enclave, CallKind::Ecall).map(|(&call, _)| call);
             ecalls
                 .filter(|ecall| {
-                    self.calls.get(ecall).is_some_and(|it| it.gates.contains_key(&ocall.index))
+                    self.calls
+                        .get(ecall)
+                        .is_some_and(|stats| stats.gates.contains_key(&ocall.index))
                 })
                 .collect()
         })
@@ -101,7 +103,8 @@ impl Adviser<'_, '_> {
                 .map(|kind| self.crossed.all.bridges(enclave, kind));
             for (&call, _) in calls.into_iter().flatten().filter(|(call, _)| !self.is_sdks(**call))
             {
-                let Some(declared) = self.declaration(call).filter(|it| !it.unchecked.is_empty())
+                let Some(declared) =
+                    self.declaration(call).filter(|declaration| !declaration.unchecked.is_empty())
                 else {
                     continue;
                 };
@@ -133,7 +136,7 @@ impl Adviser<'_, '_> {
             let allowed =
                 bridge.allowed.iter().map(|&index| Call { kind: CallKind::Ecall, index, ..ocall });
             let spare = Some(list(&mut allowed.filter(|ecall| !needed.contains(ecall))))
-                .filter(|it| !it.is_empty())?;
+                .filter(|list| !list.is_empty())?;
             format!("It allows {spare}, which none of its {runs} runs made.")
         } else {
             needed.first()?;

@@ -25,7 +25,7 @@ impl Adviser<'_, '_> {
         for page in self.crossed.all.pages.values().filter(|page| page.load_count() > 1) {
             // The first load is put down to the call that needed the page most.
             let busiest =
-                page.loads.iter().max_by_key(|&(call, count)| (count, call)).map(|it| it.0);
+                page.loads.iter().max_by_key(|&(call, count)| (count, call)).map(|most| most.0);
             for (call, loads) in
                 page.loads.iter().filter(|(call, _)| self.crossed.calls.contains_key(call))
             {

@@ -61,7 +61,9 @@ impl<'a, 'p> Adviser<'a, 'p> {
                 .merge(stats, |call| adviser.original(call));
         }
         let on_hardware = |call: &Call| {
-            crossed.enclave(call.enclave).is_some_and(|it| it.mode() == EnclaveMode::Hardware)
+            crossed
+                .enclave(call.enclave)
+                .is_some_and(|enclave| enclave.mode() == EnclaveMode::Hardware)
         };
         let ecalls = crossed.calls.iter().filter(|(call, stats)| {
             call.kind == CallKind::Ecall

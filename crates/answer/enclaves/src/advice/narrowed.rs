@@ -75,7 +75,9 @@ fn write(interface: &Interface, changes: &[Change]) -> Vec<String> {
     lines.extend(opening.map(|line| format!("{INDENT}{line}")));
     for (kind, block) in KINDS.into_iter().zip(["trusted", "untrusted"]) {
         let own = Vec::from_iter(
-            changes.iter().filter(|it| it.kind == kind && !imported.contains(&it.before.name)),
+            changes
+                .iter()
+                .filter(|change| change.kind == kind && !imported.contains(&change.before.name)),
         );
         let mut seen = HashSet::default();
         let includes =

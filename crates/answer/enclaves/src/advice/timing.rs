@@ -29,8 +29,8 @@ fn share(part: u64, whole: u64) -> f64 {
 impl Adviser<'_, '_> {
     pub(super) fn advise_on_timing(&self, all: &mut Vec<Advice>) {
         for (&call, stats) in &self.calls {
-            let is_switchless =
-                stats.switchless > 0 || self.declaration(call).is_some_and(|it| it.is_switchless());
+            let is_switchless = stats.switchless > 0
+                || self.declaration(call).is_some_and(|declared| declared.is_switchless());
             if stats.lengths.count >= self.minimum(call.kind)
                 && !self.is_sdks(call)
                 && !is_switchless
@@ -106,8 +106,8 @@ impl Adviser<'_, '_> {
         for (&other, sequel) in BTreeMap::from_iter(&stats.forerunners) {
             let converse = self.calls.get(&other).and_then(|stats| stats.forerunners.get(&call));
             // Calls that take turns are one pair, in the order that is more common.
-            let is_mirrored =
-                converse.is_some_and(|it| (it.gaps.near(), other) > (sequel.gaps.near(), call));
+            let is_mirrored = converse
+                .is_some_and(|reverse| (reverse.gaps.near(), other) > (sequel.gaps.near(), call));
             if other.enclave != call.enclave
                 || is_mirrored
                 || self.is_sdks(other)

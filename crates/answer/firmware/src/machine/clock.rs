@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use super::Machine;
 use crate::context::NOBODY;
-use crate::lore::Tick;
+use crate::inferences::Tick;
 use crate::watcher::Watcher;
 
 /// Firmware may sleep with interrupts masked, and run this much before it takes the one that woke it.
@@ -75,14 +75,14 @@ impl<W: Watcher> Machine<'_, W> {
     pub(super) fn doze(&mut self) {
         self.outcome.sleeps += 1;
         self.cpu.asleep_at = Some(self.cpu.instructions);
-        if !self.outcome.sleeps_are_told && self.lore.tick.is_none() {
+        if !self.outcome.sleeps_are_told && self.inferred.tick.is_none() {
             self.sleep_until(self.latest_ps());
             self.mark_sleep();
         }
     }
 
     pub(super) fn doze_to_the_end(&mut self) {
-        let last = self.course().last;
+        let last = self.state().last;
         if self.blocks.get(last).ending == Role::Sleep {
             self.outcome.sleeps += 1;
             self.sleep_until(self.latest_ps());
@@ -108,7 +108,7 @@ impl<W: Watcher> Machine<'_, W> {
         let slept = self.cpu.asleep_at.take();
         if slept.is_some_and(|at| self.cpu.instructions - at <= WAKING_INSTRUCTIONS) {
             self.beats.handlers.entry(entry).or_default().wakes += 1;
-            match self.lore.tick.zip(self.cpu.tick_ps) {
+            match self.inferred.tick.zip(self.cpu.tick_ps) {
                 Some((tick, last_ps)) if tick.entry == entry => {
                     self.sleep_until(last_ps.saturating_add(tick.period_ps));
                 }
@@ -119,7 +119,7 @@ impl<W: Watcher> Machine<'_, W> {
 
     /// A handler that nobody asked for has run.
     pub(super) fn beat(&mut self, entry: u64, entered_ps: u64) {
-        if self.lore.tick.is_some_and(|tick| tick.entry == entry) {
+        if self.inferred.tick.is_some_and(|tick| tick.entry == entry) {
             self.cpu.tick_ps = Some(entered_ps);
         }
         let (beat, sleeps) = (self.beats.handlers.entry(entry).or_default(), self.outcome.sleeps);
@@ -135,21 +135,22 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     pub(super) fn learn_tick(&mut self) {
-        if self.lore.tick.is_some() || self.outcome.sleeps_are_told {
+        if self.inferred.tick.is_some() || self.outcome.sleeps_are_told {
             return;
         }
         let steady = |(&entry, beat): (&u64, &mut Beat)| {
             let intervals = &mut beat.intervals_ps;
             intervals.sort_unstable();
             let period_ps = *intervals.get(intervals.len() / 2)?;
-            let near =
-                intervals.iter().filter(|it| it.abs_diff(period_ps) <= period_ps / STEADINESS);
+            let near = intervals
+                .iter()
+                .filter(|interval| interval.abs_diff(period_ps) <= period_ps / STEADINESS);
             let is_steady = near.count() * 4 >= intervals.len() * 3;
             (is_steady && intervals.len() >= FEWEST_INTERVALS && beat.wakes > 0)
                 .then_some((beat.wakes, entry, period_ps))
         };
         let best = self.beats.handlers.iter_mut().filter_map(steady).max();
-        self.lore.tick = best.map(|(_, entry, period_ps)| Tick { entry, period_ps });
-        self.lore.is_revised |= best.is_some();
+        self.inferred.tick = best.map(|(_, entry, period_ps)| Tick { entry, period_ps });
+        self.inferred.is_revised |= best.is_some();
     }
 }

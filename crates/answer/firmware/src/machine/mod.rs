@@ -24,8 +24,8 @@ use foldhash::HashMap;
 use runs::Run;
 
 use super::blocks::{Blocks, NONE};
-use super::context::{Context, Course, Identity, NOBODY};
-use super::lore::Lore;
+use super::context::{CallState, Context, Identity, NOBODY};
+use super::inferences::Inferences;
 use super::ties::Ties;
 use super::watcher::{Access, Episode, Now, Watcher};
 use coreglass_analysis::catalog::Catalog;
@@ -47,7 +47,7 @@ struct Cpu {
     /// Where it starts after a reset.
     reset: Option<u64>,
     episode: Option<Episode>,
-    /// See [`Lore`].
+    /// See [`Inferences`].
     path: u64,
     /// The last address that a handler has restored a register from.
     restored_from: Option<u64>,
@@ -97,7 +97,7 @@ pub struct Setting<'a> {
 pub struct Machine<'a, W> {
     setting: Setting<'a>,
     blocks: &'a mut Blocks,
-    lore: &'a mut Lore,
+    inferred: &'a mut Inferences,
     watcher: &'a mut W,
     contexts: Vec<Context>,
     /// Those that wait to be resumed, the oldest first.
@@ -116,11 +116,11 @@ pub struct Machine<'a, W> {
 }
 
 impl<'a, W: Watcher> Machine<'a, W> {
-    /// Goes through all steps. With the same lore it always goes the same way.
+    /// Goes through all steps. With the same inferences it always goes the same way.
     pub fn pass(
         setting: Setting<'a>,
         blocks: &'a mut Blocks,
-        lore: &'a mut Lore,
+        inferred: &'a mut Inferences,
         watcher: &'a mut W,
         events: &mut dyn Events,
     ) -> io::Result<Outcome> {
@@ -128,7 +128,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
         let mut machine = Self {
             setting,
             blocks,
-            lore,
+            inferred,
             watcher,
             contexts: vec![Context::default()],
             waiting,
@@ -159,7 +159,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
 
     fn take(&mut self, mut steps: Decoder, phrases: &mut Phrases<Run>) {
         while steps.left() > 0 {
-            let singles = match phrases.find(self.course().last, steps.rest(), self) {
+            let singles = match phrases.find(self.state().last, steps.rest(), self) {
                 Ok(number) if self.take_run(&phrases[number], number) => {
                     steps.skip_runs(phrases[number].sequence.blocks.len());
                     continue;
@@ -189,7 +189,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             }
             Step::Cpu(number) => self.turn_to(number),
             Step::Access { instruction, stores, address } => {
-                let block = self.course().last;
+                let block = self.state().last;
                 self.access(Access { block, instruction, stores, address });
             }
             Step::Stack(address) if self.owns_stack() => self.watcher.stack(self.now(), address),
@@ -206,20 +206,20 @@ impl<'a, W: Watcher> Machine<'a, W> {
     #[inline(always)]
     fn run(&mut self, block: u32) {
         let next = self.blocks.briefs[block as usize];
-        let last = self.course().last;
+        let last = self.state().last;
         let [one, other] = self.blocks.briefs[last as usize].runs_into;
         if next.start != one && next.start != other && !self.transfer(block) {
             return;
         }
-        let before = std::mem::replace(&mut self.course().last, block);
+        let before = std::mem::replace(&mut self.state().last, block);
         let now = self.now();
         self.watcher.run(self.blocks, now, before, block);
         self.cpu.instructions += u64::from(next.instructions);
     }
 
     #[inline]
-    fn course(&mut self) -> &mut Course {
-        &mut self.contexts[self.cpu.context as usize].course
+    fn state(&mut self) -> &mut CallState {
+        &mut self.contexts[self.cpu.context as usize].state
     }
 
     #[inline]
@@ -233,8 +233,8 @@ impl<'a, W: Watcher> Machine<'a, W> {
 
     /// From where it loads the stack pointer until it calls or returns, a function is on no stack.
     fn owns_stack(&mut self) -> bool {
-        let last = self.course().last;
-        !self.course().is_switching() && self.blocks.get(last).loads_stack.is_none()
+        let last = self.state().last;
+        !self.state().is_switching() && self.blocks.get(last).loads_stack.is_none()
     }
 
     fn access(&mut self, access: Access) {
@@ -292,7 +292,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             namesake: entry,
             ..Identity::default()
         };
-        self.contexts.push(Context { identity, course: Course::default() });
+        self.contexts.push(Context { identity, state: CallState::default() });
         self.contexts.len() as u32 - 1
     }
 
@@ -305,7 +305,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
     }
 
     fn wake(&mut self, context: u32) {
-        if let Some(index) = self.waiting.iter().rposition(|&it| it == context) {
+        if let Some(index) = self.waiting.iter().rposition(|&waiter| waiter == context) {
             self.waiting.remove(index);
         }
         self.run_as(context);
@@ -318,10 +318,10 @@ impl<'a, W: Watcher> Machine<'a, W> {
     }
 
     fn lose(&mut self, gap: Gap) {
-        if self.course().last != NONE {
+        if self.state().last != NONE {
             self.watcher.gap(self.now(), gap);
-            self.course().unwind_to(0);
-            self.course().last = NONE;
+            self.state().unwind_to(0);
+            self.state().last = NONE;
         }
     }
 
@@ -342,7 +342,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
     }
 
     fn finish(mut self) -> Outcome {
-        self.outcome.last_block = Some(self.course().last).filter(|&block| block != NONE);
+        self.outcome.last_block = Some(self.state().last).filter(|&block| block != NONE);
         self.for_each_cpu(|machine| {
             machine.doze_to_the_end();
             machine.vacate();
@@ -352,7 +352,8 @@ impl<'a, W: Watcher> Machine<'a, W> {
         self.outcome.cpus.sort_unstable();
         self.learn_tick();
         self.outcome.doubts += self.ties.finish(&mut self.contexts);
-        self.outcome.identities = self.contexts.into_iter().map(|it| it.identity).collect();
+        self.outcome.identities =
+            self.contexts.into_iter().map(|context| context.identity).collect();
         self.outcome
     }
 

@@ -7,7 +7,7 @@ use coreglass_model::flow::Exit;
 use super::transfer::{LOADED_STACK, mark};
 use super::{Limit, Machine};
 use crate::blocks::NONE;
-use crate::context::{Course, Fit, NOBODY};
+use crate::context::{CallState, Fit, NOBODY};
 use crate::ties::MAX_RIVALS;
 use crate::watcher::{Episode, Handled, Watcher};
 use coreglass_analysis::call_stack::Position;
@@ -24,11 +24,12 @@ impl<W: Watcher> Machine<'_, W> {
             && self.was_reset(block)
         {
             self.restart();
-            self.waiting.retain(|&it| self.contexts[it as usize].identity.cpu != self.number);
+            self.waiting
+                .retain(|&waiter| self.contexts[waiter as usize].identity.cpu != self.number);
             return self.start_cpu(block);
         }
-        self.lore.handlers.learn(start);
-        let last = self.course().last;
+        self.inferred.handlers.learn(start);
+        let last = self.state().last;
         let is_requested = self.blocks.get(last).ending == Role::SystemCall;
         self.suspend();
         self.enter(block, self.cpu.context, is_requested);
@@ -37,7 +38,7 @@ impl<W: Watcher> Machine<'_, W> {
     /// A trace that starts late may well start at a handler.
     fn was_reset(&mut self, block: u32) -> bool {
         self.blocks.get(block).position == Position::Start
-            && !self.lore.handlers.has(self.blocks.get(block).start)
+            && !self.inferred.handlers.has(self.blocks.get(block).start)
     }
 
     pub(super) fn enter(&mut self, block: u32, below: u32, is_requested: bool) {
@@ -52,9 +53,9 @@ impl<W: Watcher> Machine<'_, W> {
         }
         self.cpu.path |= mark(start);
         if let Some(most) = self.setting.max_nesting {
-            let under = |&it: &u32| Some(self.contexts[it as usize].course.below);
+            let under = |&it: &u32| Some(self.contexts[it as usize].state.below);
             let handlers = std::iter::successors(Some(below), under)
-                .take_while(|&it| self.contexts[it as usize].identity.is_handler);
+                .take_while(|&context| self.contexts[context as usize].identity.is_handler);
             if handlers.take(most.min(u16::MAX.into()) as usize).count() >= most as usize {
                 self.outcome.limit = Some(Limit::Nesting);
                 return;
@@ -63,25 +64,25 @@ impl<W: Watcher> Machine<'_, W> {
         let spare = self.spare.get_mut(&start).and_then(Vec::pop);
         let context = spare.unwrap_or_else(|| self.new_context(block, true));
         self.run_as(context);
-        *self.course() = Course { below, entered_ps, is_requested, ..Course::default() };
+        *self.state() = CallState { below, entered_ps, is_requested, ..CallState::default() };
         self.identity().delegate = NONE;
     }
 
     /// Ends the present handler, and gives what it interrupted.
     pub(super) fn end_handler(&mut self) -> u32 {
-        let &mut Course { below, entered_ps, is_requested, callee, .. } = self.course();
+        let &mut CallState { below, entered_ps, is_requested, callee, .. } = self.state();
         let (entry, delegate) = (self.identity().entry, self.identity().delegate);
         let start = self.blocks.get(entry).start;
-        let is_requested = is_requested || self.lore.requested.has(self.cpu.path);
+        let is_requested = is_requested || self.inferred.requested.has(self.cpu.path);
         if !is_requested {
             self.beat(start, entered_ps);
         } else if let Some(episode) = &mut self.cpu.episode {
             episode.is_requested |= episode.start_ps == entered_ps;
         }
         let (context, now) = (self.cpu.context, self.now());
-        self.course().unwind_to(0);
+        self.state().unwind_to(0);
         self.spare.entry(start).or_default().push(context);
-        self.contexts[below as usize].course.left_by = self.cpu.path;
+        self.contexts[below as usize].state.left_by = self.cpu.path;
         self.vacate();
         let callee = if delegate == NONE { callee } else { delegate };
         self.watcher.handled(now, Handled { entered_ps, is_requested, callee });
@@ -94,7 +95,7 @@ impl<W: Watcher> Machine<'_, W> {
         }
         let below = self.end_handler();
         let fit = if self.waiting.contains(&below) { self.fit(below, block) } else { Fit::None };
-        if fit != Fit::Exact && self.lore.handlers.has(self.blocks.get(block).start) {
+        if fit != Fit::Exact && self.inferred.handlers.has(self.blocks.get(block).start) {
             self.enter(block, below, false);
         } else if fit > Fit::None && self.contexts[below as usize].identity.is_handler {
             self.resume(below, block);
@@ -107,7 +108,7 @@ impl<W: Watcher> Machine<'_, W> {
     fn resume_outside_handler(&mut self, block: u32) {
         let to = self.blocks.get(block);
         let (start, position) = (to.start, to.position);
-        if self.lore.handlers.has(start) {
+        if self.inferred.handlers.has(start) {
             self.interrupt(block);
         } else if self.is_awaited(block) {
             self.learn_own_entry();
@@ -125,17 +126,17 @@ impl<W: Watcher> Machine<'_, W> {
         let entry = self.blocks.get(entry);
         if !is_first
             && entry.position != Position::Inside
-            && self.contexts[self.cpu.context as usize].course.frames.is_empty()
+            && self.contexts[self.cpu.context as usize].state.frames.is_empty()
         {
-            self.lore.handlers.learn(entry.start);
+            self.inferred.handlers.learn(entry.start);
         }
     }
 
     fn fit(&mut self, context: u32, block: u32) -> Fit {
-        self.contexts[context as usize].course.fit(
+        self.contexts[context as usize].state.fit(
             self.blocks,
             self.blocks.get(block),
-            &mut self.lore.edges,
+            &mut self.inferred.edges,
         )
     }
 
@@ -171,8 +172,11 @@ impl<W: Watcher> Machine<'_, W> {
         let context = match found[..] {
             [] => return self.start_task(block),
             [only] => {
-                let known =
-                    if only == below { &mut self.lore.stays } else { &mut self.lore.switches };
+                let known = if only == below {
+                    &mut self.inferred.stays
+                } else {
+                    &mut self.inferred.switches
+                };
                 if best == Fit::Exact {
                     known.learn(path);
                 }
@@ -185,36 +189,40 @@ impl<W: Watcher> Machine<'_, W> {
         };
         // The handler that was taken to lie on this context must then lie on the other.
         for &waiting in self.waiting.iter().filter(|_| context != below) {
-            let course = &mut self.contexts[waiting as usize].course;
-            course.below = if course.below == context { below } else { course.below };
+            let state = &mut self.contexts[waiting as usize].state;
+            state.below = if state.below == context { below } else { state.below };
         }
         self.resume(context, block);
     }
 
     fn after_omissions(&mut self, block: u32) -> (Vec<u32>, Fit) {
         let to = self.blocks.get(block);
-        let omission = |&it: &u32| self.contexts[it as usize].course.omission(self.blocks, to);
+        let omission = |&it: &u32| self.contexts[it as usize].state.omission(self.blocks, to);
         let waiting = self.waiting.iter().filter(|_| !self.setting.guest.marks_cuts);
         let nearest = waiting.clone().filter_map(omission).max();
         (
-            waiting.filter(|it| nearest.is_some() && omission(it) == nearest).copied().collect(),
+            waiting
+                .filter(|context| nearest.is_some() && omission(context) == nearest)
+                .copied()
+                .collect(),
             Fit::Possible,
         )
     }
 
     /// Whether handlers that take this path are not known ever to switch tasks.
     fn stays(&mut self, path: u64) -> bool {
-        !self.lore.switches.has(path) && (path & LOADED_STACK == 0 || self.lore.stays.has(path))
+        !self.inferred.switches.has(path)
+            && (path & LOADED_STACK == 0 || self.inferred.stays.has(path))
     }
 
     fn choose_after(&mut self, below: u32, found: Vec<u32>) -> u32 {
         if let Some(address) = self.cpu.restored_from {
             let distance = |it: &u32| self.contexts[*it as usize].identity.distance_to(address);
             let mut ranked = found.clone();
-            ranked.sort_by_key(|it| distance(it).unwrap_or(u64::MAX - 1));
+            ranked.sort_by_key(|context| distance(context).unwrap_or(u64::MAX - 1));
             let (first, second) = (distance(&ranked[0]), distance(&ranked[1]));
             let is_plain = first == Some(0)
-                || second.is_some() && ranked.iter().all(|it| distance(it).is_some());
+                || second.is_some() && ranked.iter().all(|context| distance(context).is_some());
             if first != second && (is_plain || second == Some(u64::MAX)) {
                 self.contexts[ranked[0] as usize].identity.was_saved_at(address);
                 return self.choose(ranked[0], found, false);
@@ -224,7 +232,7 @@ impl<W: Watcher> Machine<'_, W> {
             return self.choose(below, found, false);
         }
         // Schedulers take turns, so the one that has waited longest is likeliest.
-        let oldest = found.iter().copied().find(|&it| it != below).unwrap_or(below);
+        let oldest = found.iter().copied().find(|&context| context != below).unwrap_or(below);
         self.choose(oldest, found, true)
     }
 
@@ -232,12 +240,12 @@ impl<W: Watcher> Machine<'_, W> {
     fn choose(&mut self, guess: u32, mut found: Vec<u32>, is_open: bool) -> u32 {
         let index = self.choices_made;
         self.choices_made += 1;
-        self.lore.choices.resize(self.lore.choices.len().max(self.choices_made), NOBODY);
-        let choice = &mut self.lore.choices[index];
+        self.inferred.choices.resize(self.inferred.choices.len().max(self.choices_made), NOBODY);
+        let choice = &mut self.inferred.choices[index];
         *choice = if found.contains(choice) { *choice } else { guess };
         let (chosen, is_handler) =
             (*choice, |it: u32| self.contexts[it as usize].identity.is_handler);
-        found.retain(|&it| it != chosen && is_handler(it) == is_handler(chosen));
+        found.retain(|&context| context != chosen && is_handler(context) == is_handler(chosen));
         found.truncate(MAX_RIVALS);
         found.insert(0, chosen);
         self.ties.add(&mut self.contexts, &found, index, is_open);
@@ -247,14 +255,14 @@ impl<W: Watcher> Machine<'_, W> {
     /// The present context has changed stacks by its own code, or may have.
     pub(super) fn switch(&mut self, block: u32) {
         let (own, start) = (self.cpu.context, self.blocks.get(block).start);
-        let returns = self.course().returns_to() == start;
+        let returns = self.state().returns_to() == start;
         let (mut found, _) = self.fitting(block, Fit::Exact);
         if returns {
-            found.retain(|&it| self.contexts[it as usize].course.is_switching());
+            found.retain(|&context| self.contexts[context as usize].state.is_switching());
             found.push(own);
         } else if found.is_empty() && (self.mend(start) || self.is_own(block)) {
             self.follow_far(block);
-            return self.course().switch_depth = None;
+            return self.state().switch_depth = None;
         }
         let context = match found[..] {
             [] => NOBODY,
@@ -269,7 +277,7 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     fn follow_far(&mut self, block: u32) {
-        match self.course().returns_to() == self.blocks.get(block).start {
+        match self.state().returns_to() == self.blocks.get(block).start {
             true => self.follow(block),
             false => self.unwind(block),
         }
@@ -279,7 +287,7 @@ impl<W: Watcher> Machine<'_, W> {
         let context = self.new_context(block, false);
         let restored_from = self.cpu.restored_from.take();
         if self.cpu.episode.is_some() && self.blocks.get(block).position == Position::Start {
-            self.lore.switches.learn(self.cpu.path);
+            self.inferred.switches.learn(self.cpu.path);
         }
         self.run_as(context);
         let top_is_known =
@@ -292,20 +300,20 @@ impl<W: Watcher> Machine<'_, W> {
     fn resume(&mut self, context: u32, block: u32) {
         let fit = self.fit(context, block);
         self.wake(context);
-        let course = &self.contexts[context as usize].course;
-        let (last, to) = (self.blocks.get(course.last), self.blocks.get(block));
+        let state = &self.contexts[context as usize].state;
+        let (last, to) = (self.blocks.get(state.last), self.blocks.get(block));
         let is_far_jump = last.block.exit == Exit::Computed
             && last.function != to.function
             && to.position == Position::Inside;
         let is_retried = (last.start..=last.end).contains(&to.start) || last.is_computed();
         if let Some(start) =
-            course.omission(self.blocks, to).filter(|_| fit != Fit::Exact && !is_retried)
+            state.omission(self.blocks, to).filter(|_| fit != Fit::Exact && !is_retried)
         {
-            self.lore.requested.learn(course.left_by);
+            self.inferred.requested.learn(state.left_by);
             self.outcome.omissions += u64::from(!self.setting.guest.marks_cuts);
             let omitted = self.blocks.empty(self.setting.catalog, block, start);
             self.follow(omitted);
-            let (before, now) = (std::mem::replace(&mut self.course().last, omitted), self.now());
+            let (before, now) = (std::mem::replace(&mut self.state().last, omitted), self.now());
             self.watcher.run(self.blocks, now, before, omitted);
         } else if is_far_jump && self.unwinds_to(block) {
             return;

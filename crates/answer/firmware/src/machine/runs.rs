@@ -33,12 +33,12 @@ pub struct Run {
 
 impl<W: Watcher> Reader<Run> for Machine<'_, W> {
     fn still_holds(&self, run: &Run) -> bool {
-        run.handlers == self.lore.handlers.len()
+        run.handlers == self.inferred.handlers.len()
     }
 
     fn read(&mut self, window: &[u8]) -> Option<(Run, usize)> {
         let (mut run, mut last) =
-            (Run { handlers: self.lore.handlers.len(), ..Run::default() }, self.course().last);
+            (Run { handlers: self.inferred.handlers.len(), ..Run::default() }, self.state().last);
         for step in Decoder::new(window) {
             let Step::Run(id) = step else { break };
             let block = self.blocks.index(id);
@@ -70,8 +70,8 @@ impl<W: Watcher> Machine<'_, W> {
                 let is_by_known_pointer = from.is_computed()
                     && self.setting.guest.kind() != GuestKind::Told
                     && !(from.start..=from.end).contains(&to.start)
-                    && self.lore.edges.is_learnt((from.end, to.start))
-                    && !self.lore.handlers.has(to.start);
+                    && self.inferred.edges.is_learnt((from.end, to.start))
+                    && !self.inferred.handlers.has(to.start);
                 if from.targets[0] != to.start && !is_by_known_pointer {
                     return false;
                 }
@@ -88,23 +88,23 @@ impl<W: Watcher> Machine<'_, W> {
     /// Gives whether the present context's frames fit the run. If not, nothing has been done.
     pub(super) fn take_run(&mut self, run: &Run, number: u32) -> bool {
         let (now, context) = (self.now(), &mut self.contexts[self.cpu.context as usize]);
-        let (course, identity) = (&mut context.course, &context.identity);
-        let Some(kept) = course.frames.len().checked_sub(run.returns.len()) else { return false };
-        let returned_to = course.frames[kept..].iter().rev().map(|frame| &frame.returns_to);
+        let (state, identity) = (&mut context.state, &context.identity);
+        let Some(kept) = state.frames.len().checked_sub(run.returns.len()) else { return false };
+        let returned_to = state.frames[kept..].iter().rev().map(|frame| &frame.returns_to);
         if !returned_to.eq(&run.returns)
-            || course.switch_depth.is_some_and(|depth| depth > kept)
-            || course.frames.len() + run.sequence.blocks.len() >= MAX_DEPTH
+            || state.switch_depth.is_some_and(|depth| depth > kept)
+            || state.frames.len() + run.sequence.blocks.len() >= MAX_DEPTH
             || run.may_delegate && identity.delegate == NONE && (identity.is_handler || kept == 0)
         {
             return false;
         }
-        course.unwind_to(kept);
-        course.frames.extend(&run.frames);
+        state.unwind_to(kept);
+        state.frames.extend(&run.frames);
         if identity.is_handler {
             self.cpu.path |= run.path;
-            course.callee = if course.callee == NONE { run.callee } else { course.callee };
+            state.callee = if state.callee == NONE { run.callee } else { state.callee };
         }
-        course.last = run.sequence.blocks.last().copied().unwrap_or(course.last);
+        state.last = run.sequence.blocks.last().copied().unwrap_or(state.last);
         self.watcher.run_sequence(self.blocks, now, &run.sequence, number);
         self.cpu.instructions += run.sequence.instructions;
         true

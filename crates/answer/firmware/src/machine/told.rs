@@ -15,10 +15,10 @@ impl<W: Watcher> Machine<'_, W> {
         };
         self.told.insert(function, task);
         let is_handler = |it: u32| self.contexts[it as usize].identity.is_handler;
-        let under = |&it: &u32| Some(self.contexts[it as usize].course.below);
+        let under = |&it: &u32| Some(self.contexts[it as usize].state.below);
         let handlers = std::iter::successors(Some(self.cpu.context), under);
-        match handlers.take_while(|&it| is_handler(it)).take(self.contexts.len()).last() {
-            Some(outermost) => self.contexts[outermost as usize].course.below = task,
+        match handlers.take_while(|&context| is_handler(context)).take(self.contexts.len()).last() {
+            Some(outermost) => self.contexts[outermost as usize].state.below = task,
             None if task != self.cpu.context => self.run_as(task),
             None => {}
         }

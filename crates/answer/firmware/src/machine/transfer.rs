@@ -24,18 +24,17 @@ impl<W: Watcher> Machine<'_, W> {
     /// Makes the context that runs `block` the present one. Says whether there is any.
     #[inline]
     pub(super) fn transfer(&mut self, block: u32) -> bool {
-        let course = &mut self.contexts[self.cpu.context as usize].course;
-        let (last, start) =
-            (self.blocks.get(course.last), self.blocks.briefs[block as usize].start);
+        let state = &mut self.contexts[self.cpu.context as usize].state;
+        let (last, start) = (self.blocks.get(state.last), self.blocks.briefs[block as usize].start);
         let is_ordinary = last.loads_stack.is_none() && block != NONE;
         match last.block.exit {
             Exit::Return
                 if is_ordinary
-                    && course.returns_to() == start
-                    && !course.is_switching()
+                    && state.returns_to() == start
+                    && !state.is_switching()
                     && last.ending != Role::Resume =>
             {
-                course.unwind_to(course.frames.len() - 1);
+                state.unwind_to(state.frames.len() - 1);
             }
             Exit::Call if is_ordinary && last.targets[0] == start && last.end != start => {
                 self.call(block);
@@ -47,7 +46,7 @@ impl<W: Watcher> Machine<'_, W> {
 
     #[inline(never)]
     fn transfer_otherwise(&mut self, block: u32) -> bool {
-        let last = self.course().last;
+        let last = self.state().last;
         if block == NONE {
             self.lose(Gap::Damaged);
             return false;
@@ -58,8 +57,8 @@ impl<W: Watcher> Machine<'_, W> {
             self.start_cpu(block);
         } else if last != NONE && self.kind() != GuestKind::Told {
             if self.blocks.get(last).loads_stack.is_some() {
-                let course = self.course();
-                course.switch_depth = Some(course.frames.len());
+                let state = self.state();
+                state.switch_depth = Some(state.frames.len());
                 self.cpu.path |= LOADED_STACK;
             }
             if self.blocks.get(last).ending == Role::Sleep {
@@ -93,7 +92,7 @@ impl<W: Watcher> Machine<'_, W> {
             self.return_from_exception(block);
         } else if exit == Exit::Return {
             self.returned(block);
-        } else if is_computed && !self.lore.handlers.has(start) {
+        } else if is_computed && !self.inferred.handlers.has(start) {
             self.went_by_pointer(last, block);
         } else if is_computed && exit == Exit::Computed && self.may_return_from_exception() {
             self.return_from_exception(block);
@@ -105,7 +104,7 @@ impl<W: Watcher> Machine<'_, W> {
             && self.identity().is_handler
         {
             self.return_from_exception(block);
-        } else if start == self.course().returns_to() && !is_computed {
+        } else if start == self.state().returns_to() && !is_computed {
             // The emulator has done a function's work itself.
             self.amend(Exit::Return);
             self.pop();
@@ -121,12 +120,12 @@ impl<W: Watcher> Machine<'_, W> {
             !self.setting.guest.marks_cuts && (from.start..from.end).contains(&to.start);
         let goes_on =
             to.start == from.end && (from.is_conditional || to.position != Position::Start);
-        (is_rewound || goes_on) && !self.lore.handlers.has(to.start)
+        (is_rewound || goes_on) && !self.inferred.handlers.has(to.start)
     }
 
     /// The present context goes on at `block`, whatever its last instruction was.
     pub(super) fn follow(&mut self, block: u32) {
-        let (last, returns_to) = (self.course().last, self.course().returns_to());
+        let (last, returns_to) = (self.state().last, self.state().returns_to());
         let (from, start) = (self.blocks.get(last), self.blocks.get(block).start);
         let is_within = (from.start..=from.end).contains(&start);
         match from.block.exit {
@@ -144,22 +143,22 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     fn pop(&mut self) {
-        let course = self.course();
-        course.unwind_to(course.frames.len().saturating_sub(1));
+        let state = self.state();
+        state.unwind_to(state.frames.len().saturating_sub(1));
     }
 
     #[inline]
     fn call(&mut self, block: u32) {
         let context = &mut self.contexts[self.cpu.context as usize];
-        let last = self.blocks.get(context.course.last);
-        if context.course.frames.len() == MAX_DEPTH {
-            context.course.unwind_to(0);
+        let last = self.blocks.get(context.state.last);
+        if context.state.frames.len() == MAX_DEPTH {
+            context.state.unwind_to(0);
         }
-        context.course.frames.push(Frame { returns_to: last.end, caller: last.function });
+        context.state.frames.push(Frame { returns_to: last.end, caller: last.function });
         if context.identity.is_handler {
             self.cpu.path |= mark(self.blocks.briefs[block as usize].start);
-            if context.course.callee == NONE {
-                context.course.callee = block;
+            if context.state.callee == NONE {
+                context.state.callee = block;
             }
         }
     }
@@ -168,7 +167,7 @@ impl<W: Watcher> Machine<'_, W> {
     fn may_return_from_exception(&mut self) -> bool {
         self.kind() == GuestKind::System
             && self.identity().is_handler
-            && self.course().frames.is_empty()
+            && self.state().frames.is_empty()
     }
 
     fn went_by_pointer(&mut self, last: u32, block: u32) {
@@ -181,18 +180,17 @@ impl<W: Watcher> Machine<'_, W> {
             let is_inside = position != Position::Start;
             if is_arm
                 && self.may_return_from_exception()
-                && (is_inside || self.course().is_switching())
+                && (is_inside || self.state().is_switching())
             {
                 return self.return_from_exception(block);
-            } else if self.course().is_switching()
-                && (is_inside || self.kind() == GuestKind::System)
+            } else if self.state().is_switching() && (is_inside || self.kind() == GuestKind::System)
             {
                 return self.switch(block);
             } else if position == Position::Inside && self.unwinds_to(block) {
                 return;
             }
         }
-        let is_outermost = self.course().frames.is_empty();
+        let is_outermost = self.state().frames.is_empty();
         let identity = self.identity();
         if position == Position::Start
             && identity.delegate == NONE
@@ -200,39 +198,39 @@ impl<W: Watcher> Machine<'_, W> {
         {
             identity.delegate = block;
         }
-        self.lore.edges.learn(edge);
+        self.inferred.edges.learn(edge);
         self.follow(block);
     }
 
     /// The return is not simply to the caller.
     fn returned(&mut self, block: u32) {
-        let last = self.course().last;
+        let last = self.state().last;
         let to = self.blocks.get(block);
         let (start, position) = (to.start, to.position);
-        let is_expected = self.course().returns_to() == start;
+        let is_expected = self.state().returns_to() == start;
         if !is_expected && self.stays_near(last, block) && !self.is_awaited(block) {
             self.amend(Exit::Direct);
         } else if self.may_return_from_exception() {
             self.return_from_exception(block);
-        } else if !is_expected && self.lore.handlers.has(start) {
+        } else if !is_expected && self.inferred.handlers.has(start) {
             self.interrupt(block);
-        } else if self.course().is_switching() {
+        } else if self.state().is_switching() {
             self.switch(block);
         } else if self.mend(start) {
             self.pop();
         } else if self.is_awaited(block)
-            && !self.course().frames.is_empty()
+            && !self.state().frames.is_empty()
             && !self.unwinds_to(block)
         {
             match self.identity().is_handler {
                 true => self.return_from_exception(block),
                 false => self.switch(block),
             }
-        } else if self.course().frames.is_empty() && self.is_awaited(block) {
+        } else if self.state().frames.is_empty() && self.is_awaited(block) {
             self.learn_own_entry();
             self.unwind(block);
         } else if position == Position::Start
-            && !self.course().frames.is_empty()
+            && !self.state().frames.is_empty()
             && !self.is_own(block)
         {
             self.interrupt(block);
@@ -247,38 +245,38 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     fn depth_of(&mut self, block: u32) -> Option<usize> {
-        let course = &self.contexts[self.cpu.context as usize].course;
-        let (to, last) = (self.blocks.get(block), self.blocks.get(course.last));
-        let frames = || course.frames.iter().enumerate().rev().take(SEARCHED);
+        let state = &self.contexts[self.cpu.context as usize].state;
+        let (to, last) = (self.blocks.get(block), self.blocks.get(state.last));
+        let frames = || state.frames.iter().enumerate().rev().take(SEARCHED);
         // Only an exception's landing pad, in a function's cold part, is at a symbol's start.
         let is_inside = to.position == Position::Inside
             || to.position == Position::Start && self.setting.guest.kind() == GuestKind::User;
         let by_address = frames().find(|(_, frame)| frame.returns_to == to.start);
         let by_function = || frames().find(|(_, frame)| is_inside && frame.caller == to.function);
-        let own = (is_inside && last.function == to.function).then_some(course.frames.len());
+        let own = (is_inside && last.function == to.function).then_some(state.frames.len());
         by_address.or_else(by_function).map(|(depth, _)| depth).or(own)
     }
 
     /// Drops the frames that a `longjmp` or an exception to `block` ends, if it is one.
     pub(super) fn unwinds_to(&mut self, block: u32) -> bool {
         let Some(depth) = self.depth_of(block) else { return false };
-        if depth == self.course().frames.len() {
+        if depth == self.state().frames.len() {
             self.amend(Exit::Computed);
         }
-        self.course().unwind_to(depth);
+        self.state().unwind_to(depth);
         true
     }
 
     /// The present context returns to `block`, which no call of its own has foretold.
     pub(super) fn unwind(&mut self, block: u32) {
-        if self.course().frames.is_empty() && self.blocks.get(block).position != Position::Start {
+        if self.state().frames.is_empty() && self.blocks.get(block).position != Position::Start {
             if !self.identity().is_handler {
                 self.outcome.bare_returns += 1;
                 self.identity().namesake = block;
             }
         } else if !self.unwinds_to(block) {
-            self.outcome.doubts += u64::from(!self.course().frames.is_empty());
-            self.course().unwind_to(0);
+            self.outcome.doubts += u64::from(!self.state().frames.is_empty());
+            self.state().unwind_to(0);
         }
     }
 
@@ -289,12 +287,12 @@ impl<W: Watcher> Machine<'_, W> {
             (address != NOWHERE).then(|| self.ties.mend(&mut self.contexts, running, address));
         let Some((rival, choice)) = mended.flatten() else { return false };
         let cpus = self.others.values_mut().chain([&mut self.cpu]);
-        let ids = (self.lore.choices.iter_mut().skip(choice))
+        let ids = (self.inferred.choices.iter_mut().skip(choice))
             .chain(&mut self.waiting)
-            .chain(self.contexts.iter_mut().map(|context| &mut context.course.below))
+            .chain(self.contexts.iter_mut().map(|context| &mut context.state.below))
             .chain(cpus.flat_map(|cpu| [&mut cpu.context, &mut cpu.task]));
         ids.filter(|id| **id == running || **id == rival).for_each(|id| *id ^= running ^ rival);
-        self.lore.is_revised = true;
+        self.inferred.is_revised = true;
         true
     }
 }

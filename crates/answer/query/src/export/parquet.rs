@@ -173,8 +173,8 @@ fn sample_cells<'a>(
     let (leaf, weight) = (*frames.first()?, sample.weight.max(1));
     Some([
         Cell::Nanoseconds(sample.time_ns),
-        ids.map(|it| Cell::Id(it.pid)).into(),
-        ids.map(|it| Cell::Id(it.tid)).into(),
+        ids.map(|thread| Cell::Id(thread.pid)).into(),
+        ids.map(|thread| Cell::Id(thread.tid)).into(),
         thread.into(),
         sample.cpu.map(Cell::Id).into(),
         Cell::Count(weight),
@@ -198,7 +198,7 @@ pub fn parquet(
         .then(|| format!("-{:x}", hash(format!("{options:?}").bytes())));
     input.select(options, Keeps::LEAST, |loaded, selection, input| {
         let (profile, session) = (&loaded.profile, &loaded.profile.session);
-        let host = host.or(Some(session.host.as_str()).filter(|it| !it.is_empty()));
+        let host = host.or(Some(session.host.as_str()).filter(|name| !name.is_empty()));
         let recording = match session.started_unix_ns {
             Some(ns) => format!("{}-{ns}", host.unwrap_or("unknown")),
             None => format!("{}-{}", host.unwrap_or("unknown"), input.path.display()),

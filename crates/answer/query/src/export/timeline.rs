@@ -5,7 +5,7 @@ use std::io;
 use anyhow::{Result, bail};
 use coreglass_analysis::timeline::Timeline;
 use coreglass_analysis::{Clock, Selection, SliceLimits, Traced};
-use coreglass_enclave_analysis::Lanes;
+use coreglass_enclave_analysis::CallTracks;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::Event;
 use coreglass_model::recording::Events;
@@ -82,7 +82,8 @@ fn write_samples<'a, S: TimelineSink>(
 ) -> io::Result<(S, Vec<Caveat>)> {
     let (mut timeline, mut outcome) = (Timeline::new(selection, sink), Ok(()));
     let crossed = loaded.enclaves.select(selection).ok();
-    let mut lanes = crossed.map(|crossed| Lanes::new(crossed, limits.floor.time_ns, limits.most));
+    let mut lanes =
+        crossed.map(|crossed| CallTracks::new(crossed, limits.floor.time_ns, limits.most));
     let mut add = |event: Event| match (&event, &mut lanes) {
         (Event::Crossings(crossings), Some(lanes)) if selection.has_thread(crossings.thread) => {
             let (parent, sink) = timeline.track_for(crossings.thread)?;

@@ -55,7 +55,8 @@ impl Input {
     ) -> Result<Vec<Caveat>> {
         self.passes += 1;
         let what = format!("reading {}, pass {}", self.path.display(), self.passes);
-        let progress = Progress::start(&what, self.recording.metadata().ok().map(|it| it.len()));
+        let progress =
+            Progress::start(&what, self.recording.metadata().ok().map(|file| file.len()));
         self.recording.rewind().with_context(|| self.cannot_read())?;
         read_events(progress.of(&self.recording), &self.path, visit)
     }

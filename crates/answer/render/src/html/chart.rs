@@ -32,7 +32,7 @@ fn name((Axis::Count(name) | Axis::Nanoseconds(name) | Axis::Bytes(name)): Axis)
 fn svg(&Chart { axes: [across, up], ref marks, .. }: &Chart) -> Result<String, Box<dyn Error>> {
     let corners = match marks {
         Marks::Points(points) => points.clone(),
-        Marks::Boxes(boxes) => boxes.iter().flat_map(|it| it.0).collect(),
+        Marks::Boxes(boxes) => boxes.iter().flat_map(|figures| figures.0).collect(),
     };
     let place = |(x, y): (u64, u64)| (x as f64, y as f64);
     let (xs, ys): (Vec<_>, Vec<_>) = corners.into_iter().map(place).unzip();
@@ -53,7 +53,7 @@ fn svg(&Chart { axes: [across, up], ref marks, .. }: &Chart) -> Result<String, B
         mesh.x_label_formatter(&x_label).y_label_formatter(&y_label).draw()?;
         match marks {
             Marks::Points(points) => chart.draw_series(
-                points.iter().map(|&it| Circle::new(place(it), 2, MARK.mix(0.6).filled())),
+                points.iter().map(|&point| Circle::new(place(point), 2, MARK.mix(0.6).filled())),
             ),
             Marks::Boxes(boxes) => chart.draw_series(boxes.iter().map(|&(corners, strength)| {
                 Rectangle::new(

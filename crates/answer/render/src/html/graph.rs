@@ -97,7 +97,7 @@ impl RenderBackend for Drawing {
 
 pub fn draw(graph: &Graph) -> Markup {
     let (repeats, mut edges): (Vec<&Edge>, Vec<_>) =
-        graph.edges.iter().partition(|it| it.from == it.to);
+        graph.edges.iter().partition(|edge| edge.from == edge.to);
     edges.sort_by_key(|edge| std::cmp::Reverse(edge.count));
     let (mut visual, mut handles) =
         (VisualGraph::new(Orientation::TopToBottom), vec![None; graph.nodes.len()]);

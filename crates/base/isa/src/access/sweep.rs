@@ -36,7 +36,8 @@ fn stepped(effect: &Effect) -> u32 {
 
 fn takes_long_steps(access: &Operand, effects: &[Effect]) -> bool {
     effects.iter().filter_map(step).any(|(register, by)| {
-        let shift = access.index.filter(|it| it.register == register).map(|it| it.shift);
+        let shift =
+            access.index.filter(|index| index.register == register).map(|index| index.shift);
         let shift = shift.or((access.base == Some(register)).then_some(0));
         shift.is_some_and(|shift| by << shift > LONGEST_STEP * u64::from(access.size))
     })
@@ -46,7 +47,7 @@ fn takes_long_steps(access: &Operand, effects: &[Effect]) -> bool {
 /// and carries nothing from round to round in general registers but counters and plain sums.
 pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
     let (mut effects, mut has_floats) = (Vec::new(), false);
-    for it in decode_all(arch, body, start).filter(|it| !matches!(it.flow, Flow::Branch(_))) {
+    for it in decode_all(arch, body, start).filter(|next| !matches!(next.flow, Flow::Branch(_))) {
         // Compilers clear and copy a scalar float with an instruction on its whole register.
         let is_plain = match it.class {
             Class::Scalar => it.category != Category::Divide,
@@ -67,7 +68,7 @@ pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
         ));
     }
     let all = |of: &dyn Fn(&Effect) -> u32| effects.iter().fold(0, |all, it| all | of(it));
-    let otherwise_changed = all(&|it| it.changed & !stepped(it));
+    let otherwise_changed = all(&|instruction| instruction.changed & !stepped(instruction));
     // By register: it follows a counter; it is that or constant; it still holds the last round's value.
     let mut counting = all(&stepped) & !otherwise_changed;
     let (mut even, mut carried, mut sweeps) = (!otherwise_changed, otherwise_changed, false);

@@ -51,7 +51,9 @@ impl Cell {
         match *self {
             Self::Share(share) => Some(share),
             Self::Count(it) | Self::Nanoseconds(it) | Self::Bytes(it) => Some(it as f64),
-            Self::Change(falls, ref size) => size.number().map(|it| if falls { -it } else { it }),
+            Self::Change(falls, ref size) => {
+                size.number().map(|amount| if falls { -amount } else { amount })
+            }
             _ => None,
         }
     }

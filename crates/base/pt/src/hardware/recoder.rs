@@ -77,7 +77,7 @@ impl<K: Keeper> Recoder<K> {
         time_ns: u64,
         skipped: bool,
     ) {
-        let has_gap = skipped && self.context.is_some_and(|it| it.thread == context.thread);
+        let has_gap = skipped && self.context.is_some_and(|last| last.thread == context.thread);
         let is_same = self.context == Some(context);
         let mut packets = vec![Packet::Tsc(time_ns), Packet::Enable(Address::whole(address))];
         if is_same && bits == self.bits && !self.packets.is_empty() && !self.is_full() {

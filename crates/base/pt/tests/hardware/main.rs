@@ -98,7 +98,7 @@ fn random_traces_from_libipts_encoder_decode_as_libipt_decodes_them() {
         let exact_until = gaps.first().map_or(usize::MAX, |gap| gap.0);
         starts.retain(|&(place, time)| {
             let slack = if place < exact_until { 0 } else { MTC_TICKS };
-            !ours.moments.iter().any(|it| it.0 == place && it.1.abs_diff(time) <= slack)
+            !ours.moments.iter().any(|moment| moment.0 == place && moment.1.abs_diff(time) <= slack)
         });
         prop_assert_eq!(starts, []);
 
@@ -133,7 +133,7 @@ fn packets(text: &str) -> Vec<u8> {
             ("pgd", Packet::Disable(address)),
             ("fup", Packet::Fup(address)),
         ];
-        kinds.into_iter().find(|it| it.0 == name).unwrap().1.write(&mut out);
+        kinds.into_iter().find(|kind| kind.0 == name).unwrap().1.write(&mut out);
     }
     out
 }
@@ -189,9 +189,9 @@ fn errata_and_packets_of_other_features_leave_the_flow_right() {
         ("a filter", 0, "9901 fup:4 0223 pgd:32 pge:0 fup:1 pgd:-", &[4, 5, 0], &[Gap::Untraced]),
     ] {
         let listing = decode(&code, model, &packets(text), 1000);
-        let offsets = Vec::from_iter(listing.addresses(0).iter().map(|it| it - BASE));
+        let offsets = Vec::from_iter(listing.addresses(0).iter().map(|address| address - BASE));
         assert_eq!(
-            (&offsets[..], &Vec::from_iter(listing.gaps.iter().map(|it| it.1))[..]),
+            (&offsets[..], &Vec::from_iter(listing.gaps.iter().map(|gap| gap.1))[..]),
             (ran, gaps),
             "{what}"
         );

@@ -74,7 +74,9 @@ impl Heap {
             // A sampled block stands for others, which have replaced more of the same site's.
             let former = page.sites[grains.start];
             if is_sampled && former != site {
-                page.sites.iter_mut().for_each(|it| *it = if *it == former { 0 } else { *it });
+                page.sites
+                    .iter_mut()
+                    .for_each(|site| *site = if *site == former { 0 } else { *site });
             }
             page.sites[grains].fill(site);
             page.is_sampled |= is_sampled;
@@ -83,7 +85,7 @@ impl Heap {
 
     /// Ends the block that starts at `address`, if it is a large one.
     pub fn free(&mut self, address: u64) {
-        if let Some((_, range)) = self.large.get(address).filter(|it| it.1.start == address) {
+        if let Some((_, range)) = self.large.get(address).filter(|block| block.1.start == address) {
             self.large.remove(range.clone());
             self.generation += 1;
         }

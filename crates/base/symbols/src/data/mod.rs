@@ -114,7 +114,7 @@ impl DataSpace {
             self.stacks.remove(range.clone());
             self.mappings.remove(range.clone());
             let images = self.images.overlapping(range.clone()).map(|(bounds, _)| bounds);
-            let gone = images.filter(|it| range.start <= it.start && it.end <= range.end);
+            let gone = images.filter(|image| range.start <= image.start && image.end <= range.end);
             Vec::from_iter(gone).into_iter().for_each(|bounds| self.images.remove(bounds));
         }
     }
@@ -125,7 +125,7 @@ impl DataSpace {
             let mut bounds = 0..u64::MAX;
             self.mappings
                 .find(address, &mut bounds)
-                .filter(|it| it.kind == Kind::Anonymous)
+                .filter(|mapping| mapping.kind == Kind::Anonymous)
                 .map(|_| bounds)
         };
         while let Some(last) = anonymous(range.end.wrapping_sub(1))
@@ -157,7 +157,7 @@ impl DataSpace {
         let Some(mapping) = self.mappings.find(pointer, &mut bounds) else { return false };
         let mut guard = 0..u64::MAX;
         let below = self.mappings.find(bounds.start.wrapping_sub(1), &mut guard);
-        let is_guarded = below.is_some_and(|it| it.kind == Kind::Guard)
+        let is_guarded = below.is_some_and(|mapping| mapping.kind == Kind::Guard)
             && guard.end - guard.start <= LARGEST_GUARD;
         match mapping.kind {
             _ if self.stacks.get(pointer) == Some(&thread) => return false,

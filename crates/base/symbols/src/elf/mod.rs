@@ -154,17 +154,27 @@ impl Binary {
 
     /// What loading has added to its addresses, if its code is mapped from `offset` at `start`.
     pub fn bias(&self, start: u64, offset: u64) -> Option<u64> {
-        let code = self.segments.iter().find(|it| it.executable && it.in_file.end > offset)?;
+        let code = self
+            .segments
+            .iter()
+            .find(|segment| segment.executable && segment.in_file.end > offset)?;
         Some(start.wrapping_sub(offset).wrapping_add(code.in_file.start).wrapping_sub(code.address))
     }
 
     /// The addresses that come from the file, and the end of the zeroed data after them.
     pub fn extent(&self) -> (Range<u64>, u64) {
         let end = |size: fn(&Segment) -> u64| {
-            self.segments.iter().map(|it| it.address.saturating_add(size(it))).max().unwrap_or(0)
+            self.segments
+                .iter()
+                .map(|segment| segment.address.saturating_add(size(segment)))
+                .max()
+                .unwrap_or(0)
         };
         let start = self.segments.iter().map(|segment| segment.address).min().unwrap_or(0);
-        (start..end(|it| it.in_file.end - it.in_file.start), end(|it| it.size))
+        (
+            start..end(|segment| segment.in_file.end - segment.in_file.start),
+            end(|segment| segment.size),
+        )
     }
 
     /// The name of the variable that holds `address`, and its bounds or those of the gap there.
@@ -200,8 +210,10 @@ impl Binary {
 
     /// The addresses of each segment of code, with where in the file it starts.
     pub fn code_segments(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
-        let code = self.segments.iter().filter(|it| it.executable);
-        code.map(|it| (it.address..it.address.saturating_add(it.size), it.in_file.start))
+        let code = self.segments.iter().filter(|segment| segment.executable);
+        code.map(|segment| {
+            (segment.address..segment.address.saturating_add(segment.size), segment.in_file.start)
+        })
     }
 
     /// The address of a section that is loaded.
@@ -241,10 +253,10 @@ impl Binary {
     pub fn functions_where<T>(&self, wanted: impl Fn(&str) -> Option<T>) -> Vec<(T, Range<u64>)> {
         let Ok(file) = object::File::parse(&*self.bytes) else { return Vec::new() };
         let symbols = file.symbols().chain(file.dynamic_symbols());
-        let defined =
-            symbols.filter(|it| it.is_definition() && it.kind() == object::SymbolKind::Text);
+        let defined = symbols
+            .filter(|symbol| symbol.is_definition() && symbol.kind() == object::SymbolKind::Text);
         let bounds = |it: &object::Symbol| it.address()..it.address().saturating_add(it.size());
-        defined.filter_map(|it| Some((wanted(it.name().ok()?)?, bounds(&it)))).collect()
+        defined.filter_map(|symbol| Some((wanted(symbol.name().ok()?)?, bounds(&symbol)))).collect()
     }
 
     /// Whether it has a section of this name that is not empty.

@@ -110,7 +110,7 @@ impl SymbolTable {
     /// From the end of the symbol before `address` to the start of the next.
     pub fn gap(&self, address: u64) -> Range<u64> {
         let (before, after) =
-            self.entries.split_at(self.entries.partition_point(|it| it.start <= address));
+            self.entries.split_at(self.entries.partition_point(|entry| entry.start <= address));
         let start = before.last().map_or(0, |entry| entry.start.saturating_add(entry.size.into()));
         start..after.first().map_or(u64::MAX, |entry| entry.start)
     }

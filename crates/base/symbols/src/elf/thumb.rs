@@ -50,7 +50,8 @@ impl Binary {
             let start = section.address();
             let length = section.size().min(MAX_VECTORS * 4);
             let words = self.code(start..start.saturating_add(length)).as_chunks().0;
-            let words = Vec::from_iter(words.iter().map(|&it| u64::from(u32::from_le_bytes(it))));
+            let words =
+                Vec::from_iter(words.iter().map(|&word| u64::from(u32::from_le_bytes(word))));
             let [stack, reset, rest @ ..] = &words[..] else { return None };
             let handlers = rest.iter().take_while(|&&word| word == 0 || is_handler(word));
             (stack % 4 == 0 && is_handler(*reset) && start % 128 == 0)

@@ -1,8 +1,8 @@
 //! Learns what perf records leave out about a process: its command line, and how it ended.
 //!
 //! Both must be asked for while it exists, which may be for a millisecond. So a small ring for each
-//! CPU serves as a doorbell: it wakes the recorder at every `fork` and `exec`. A wake-up takes a CPU
-//! from the target where none is idle, so there they are rationed.
+//! CPU serves as a doorbell: it wakes the recorder at every `fork` and `exec`. A wake-up costs the
+//! target about 50 us in a VM, even with a CPU idle, so they are rationed.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -23,7 +23,7 @@ use super::plan::Planner;
 const RETRY_NS: u64 = 100 * MICROSECOND;
 const MOST_TRIES: u32 = 10;
 const MOST_HANDLES: usize = 256;
-/// On average, rationed wake-ups are this far apart. A second's worth can be saved up.
+/// On average, wake-ups are this far apart. A second's worth can be saved up.
 const RATION_NS: u64 = 2 * MILLISECOND;
 
 #[derive(Default)]
@@ -36,7 +36,6 @@ pub struct Lookout {
     retry_ns: Option<u64>,
     /// By pid, with whether its first thread has ended.
     handles: HashMap<u32, (Pidfd, bool)>,
-    has_news: bool,
 }
 
 impl Lookout {
@@ -73,7 +72,8 @@ impl Lookout {
     }
 
     pub fn due_ns(&self) -> u64 {
-        self.retry_ns.unwrap_or(u64::MAX)
+        let ration_ns = self.is_rationed(system::monotonic_ns()).then_some(self.spent_ns);
+        ration_ns.or(self.retry_ns).unwrap_or(u64::MAX)
     }
 
     /// Takes each record of the target.
@@ -88,9 +88,8 @@ impl Lookout {
             Body::Exit if pid == tid => {
                 _ = self.handles.entry(pid).and_modify(|(_, has_ended)| *has_ended = true)
             }
-            _ => return,
+            _ => {}
         }
-        self.has_news = true;
     }
 
     /// For a process that was running already.
@@ -103,9 +102,7 @@ impl Lookout {
         let now_ns = system::monotonic_ns();
         let has_rung = !self.is_rationed(now_ns)
             && self.doorbells.iter_mut().map(|ring| ring.drain(|_| {})).sum::<usize>() > 0;
-        let has_idle_cpu =
-            || procfs.runnable_threads().is_some_and(|count| count <= self.doorbells.len());
-        if has_rung && !(std::mem::take(&mut self.has_news) && has_idle_cpu()) {
+        if has_rung {
             self.spent_ns = self.spent_ns.max(now_ns.saturating_sub(SECOND)) + RATION_NS;
         }
         self.unread.retain(|&pid, (time_ns, tries)| match procfs.command_line(pid) {

@@ -54,7 +54,7 @@ pub struct Tick {
 
 /// A *path* is a digest of the functions that handlers called between two runs of tasks.
 #[derive(Clone, Default)]
-pub struct Lore {
+pub struct Inferences {
     /// Addresses at which handlers start.
     pub handlers: Known<u64>,
     /// The end of a block that jumps or calls by a pointer, and somewhere that it goes.
@@ -71,7 +71,7 @@ pub struct Lore {
     pub is_revised: bool,
 }
 
-impl Lore {
+impl Inferences {
     /// Whether the pass that has just ended would go differently if it ran again.
     pub fn take_staleness(&mut self) -> bool {
         let reshaped = self.handlers.take_staleness() | self.edges.take_staleness();
