@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use coreglass_model::event::Process;
 
-/// A longer command line is cut.
+/// A longer command line is cut, and ends in an ellipsis.
 const LONGEST_COMMAND: usize = 32 << 10;
 
 /// The processes of one run. Times are those of its recording.
@@ -36,7 +36,9 @@ impl Processes {
     /// Gives a living process its command line, unless that is empty, as it is for a moment in `exec`.
     pub fn set_command(&mut self, pid: u32, mut command: String) {
         if let Some(process) = self.living.get_mut(&pid).filter(|_| !command.is_empty()) {
-            command.truncate(command.floor_char_boundary(LONGEST_COMMAND));
+            if command.len() > LONGEST_COMMAND {
+                command.replace_range(command.floor_char_boundary(LONGEST_COMMAND).., "…");
+            }
             process.command = Some(command);
         }
     }

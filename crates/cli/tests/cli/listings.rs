@@ -83,3 +83,12 @@ fn waits_are_exported_with_their_stacks() {
     let blocked_ns = view.rows()[0]["blocked_ns"].as_u64().unwrap();
     assert!(blocked_ns > 400_000_000 && microseconds.parse() == Ok(blocked_ns.div_ceil(1000)));
 }
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn stacks_that_a_filter_rejects_do_not_crowd_out_the_rest() {
+    let lab = Lab::with(&["many_stacks"]);
+    let report = lab.trace("./many_stacks").report("--view tree --function late");
+    assert_eq!(report.names(), ["late", "inner"]);
+    assert_eq!(report.value("inner", "calls"), 1.0);
+}

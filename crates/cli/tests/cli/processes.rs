@@ -59,6 +59,7 @@ fn assert_family(lab: &Lab, measures_cpu: bool, knows_statuses: bool) {
             assert!((cpu_ms * 9 / 10..=most_ms).contains(&milliseconds(row, "cpu_ns")), "{row}");
         }
     }
+    assert_eq!(lab.report("--view processes --thread sh").names(), ["sh"; 3]);
     let totals = lab.report("--view processes --by command");
     assert_eq!(totals.names()[0], "spender");
     assert_eq!((totals.value("spender", "processes"), totals.value("sh", "processes")), (2.0, 3.0));
@@ -87,4 +88,23 @@ fn the_ptrace_sampler_gives_the_same_tree() {
 #[test]
 fn a_trace_gives_the_same_tree() {
     assert_family(lab().trace("--engine software --counts sh script"), true, true);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_trace_keeps_the_time_of_threads_that_an_exec_ends() {
+    let lab = Lab::with(&["spender"]);
+    let report = lab.trace("--engine software ./spender 150 0 true").report("--view processes");
+    assert!(milliseconds(row(&report, "true"), "cpu_ns") >= 150, "{:?}", report.rows());
+}
+
+#[test]
+fn a_command_line_that_is_cut_says_so() {
+    let lab = Lab::with(&[]);
+    lab.write("script", "sh -c 'sleep 0.3; true' $(seq 30000); true");
+    let report = lab.record("sh script").report("--view processes");
+    let mut commands = report.rows().iter().filter_map(|row| row["command"].as_str());
+    assert!(
+        commands.any(|command| command.len() == (32 << 10) + "…".len() && command.ends_with('…'))
+    );
 }

@@ -68,6 +68,9 @@ pub struct Tree<'a> {
     spans: Lazily<Vec<Leaf>>,
     /// The thread's node, then that of each frame's caller.
     stack: Vec<u32>,
+    /// The call sites of the frames above those. They get nodes only once something is counted in
+    /// them, so that what the filters reject does not use up the tree.
+    unplaced: Vec<Option<u32>>,
     /// Each function's name.
     callees: Lazily<u32>,
 }
@@ -79,13 +82,14 @@ fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> 
 impl<'a> Tree<'a> {
     pub fn new() -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
-        let (names, sites, spans, stack, callees) = Default::default();
+        let (names, sites, spans, stack, unplaced, callees) = Default::default();
         Self {
             names,
             nodes: Nodes { all: vec![root], ..Nodes::default() },
             sites,
             spans,
             stack,
+            unplaced,
             callees,
         }
     }
@@ -122,8 +126,23 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    fn top(&self) -> u32 {
-        self.stack.last().copied().unwrap_or(ROOT)
+    /// The node of the innermost frame's caller.
+    #[inline]
+    fn top(&mut self, context: &mut Context<'a>) -> u32 {
+        let mut node = self.stack.last().copied().unwrap_or(ROOT);
+        for site in self.unplaced.drain(..) {
+            if let Some(site) = site {
+                let new =
+                    || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
+                let (chain, last) = self.sites.get(site, new);
+                if last.0 != node {
+                    *last = (node, self.nodes.descend(node, chain));
+                }
+                node = last.1;
+            }
+            self.stack.push(node);
+        }
+        node
     }
 }
 
@@ -133,22 +152,14 @@ impl<'a> Measure<'a> for Tree<'a> {
             .names
             .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
         self.stack = vec![self.nodes.descend(ROOT, &[name])];
-        new.iter().for_each(|frame| self.open(context, frame, 0));
+        self.unplaced = new.iter().map(|frame| frame.site).collect();
     }
 
     #[inline]
     fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64) {
-        let mut node = self.top();
-        if let Some(site) = frame.site {
-            let new = || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
-            let (chain, last) = self.sites.get(site, new);
-            if last.0 != node {
-                *last = (node, self.nodes.descend(node, chain));
-            }
-            node = last.1;
-        }
-        self.stack.push(node);
+        self.unplaced.push(frame.site);
         if calls > 0 && context.in_window() && context.wants(frame.function) {
+            let node = self.top(context);
             let named = context.places.functions.all[frame.function as usize];
             let callee = self
                 .nodes
@@ -160,12 +171,13 @@ impl<'a> Measure<'a> for Tree<'a> {
 
     #[inline]
     fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {
-        self.stack.pop();
+        if self.unplaced.pop().is_none() {
+            self.stack.pop();
+        }
     }
 
     #[inline]
     fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part, times: u64) {
-        let caller = self.top();
         let leaves = self.spans.of_span(span, part, || {
             let mut chains: Vec<_> = context
                 .places
@@ -180,7 +192,11 @@ impl<'a> Measure<'a> for Tree<'a> {
             };
             chains.chunk_by(|a, b| a == b).map(leaf).collect()
         });
-        for leaf in leaves {
+        if leaves.is_empty() {
+            return;
+        }
+        let caller = self.top(context);
+        for leaf in self.spans.of_span(span, part, Vec::new) {
             if leaf.last.0 != caller {
                 leaf.last = (caller, self.nodes.descend(caller, &leaf.chain));
             }

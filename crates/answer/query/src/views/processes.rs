@@ -63,8 +63,12 @@ impl Family {
             process.cpu_ns = sampled_ns.as_mut().map(|all| all.remove(&process.pid).unwrap_or(0));
             cpu = if process.cpu_ns.is_some() { Exactness::Sampled } else { cpu };
         }
+        // Between `fork` and `exec` a thread has its parent's name, so only its last entry counts.
+        let mut threads = Vec::from_iter(threads);
+        threads.sort_by_key(|thread| thread.id);
+        let last = BTreeMap::from_iter(threads.into_iter().map(|thread| (thread.tid, thread)));
         let chosen = BTreeSet::from_iter(
-            threads.filter(|thread| selection.has_thread(thread.id)).map(|thread| thread.pid),
+            last.values().filter(|thread| selection.has_thread(thread.id)).map(|thread| thread.pid),
         );
         let Filter { window_ns, threads, .. } = &profile.filter;
         processes.retain(|_, process| {

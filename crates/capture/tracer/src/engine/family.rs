@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use coreglass_linux::signals;
+use coreglass_linux::{signals, system};
 use coreglass_model::event::{self, Ending, ProcessEnd};
 use coreglass_recorder::threads::{Birth, Interest};
 use coreglass_symbols::jit::Publisher;
@@ -46,8 +46,9 @@ impl Engine {
         let (seized, realm) =
             (self.ptrace.seize(pid, Interest::Stops)?, self.new_realm(None, Sandbox::Open));
         for tid in seized {
-            self.add(tid, pid, realm).ran_before_ns = self.running_ns(tid).unwrap_or(0);
+            self.add(tid, pid, realm);
         }
+        self.ran_before_ns.extend(system::cpu_ns_of(pid).map(|cpu_ns| (pid, cpu_ns)));
         self.describe_process(pid);
         Ok(())
     }
@@ -57,11 +58,6 @@ impl Engine {
         (process.name, process.command) =
             (procfs.stat(pid).map(|stat| stat.name).unwrap_or_default(), None);
         self.processes.set_command(pid, procfs.command_line(pid).unwrap_or_default());
-    }
-
-    fn running_ns(&self, tid: u32) -> Option<u64> {
-        Some(self.shared.procfs.scheduler_times(tid)?.running_ns)
-            .filter(|&running_ns| running_ns > 0)
     }
 
     /// Writes the processes that outlive the trace.
@@ -96,7 +92,6 @@ impl Engine {
         self.realms.entry(realm).and_modify(|realm| _ = realm.threads.insert(tid));
         self.unended.entry(pid).or_default();
         let thread = Thread {
-            ran_before_ns: 0,
             pid,
             realm,
             recorded: None,
@@ -155,10 +150,8 @@ impl Engine {
             self.remove(tid);
         }
         let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
-        let ran_before_ns = self.running_ns(pid).unwrap_or(0);
         let thread = self.add(pid, pid, realm);
-        (thread.orders, thread.is_vetted, thread.ran_before_ns) =
-            (orders, is_vetted, ran_before_ns);
+        (thread.orders, thread.is_vetted) = (orders, is_vetted);
         self.describe_process(pid);
     }
 
@@ -190,6 +183,7 @@ impl Engine {
         if !others.any(|other| self.threads[other].pid == pid)
             && let Some(status) = self.unended.remove(&pid)
         {
+            self.ran_before_ns.remove(&pid);
             self.processes.set_status(pid, status);
             let process = self.processes.end(pid, self.shared.output.now_ns());
             process.into_iter().for_each(|process| self.shared.output.write(process));
@@ -205,9 +199,9 @@ impl Engine {
     pub(super) fn remove(&mut self, tid: u32) {
         self.record_thread(tid, true);
         let Some(thread) = self.threads.remove(&tid) else { return };
-        if let Some(running_ns) = self.running_ns(tid) {
-            *self.processes.get(thread.pid).cpu_ns.get_or_insert(0) +=
-                running_ns.saturating_sub(thread.ran_before_ns);
+        if let Some(cpu_ns) = system::cpu_ns_of(thread.pid) {
+            let before_ns = self.ran_before_ns.get(&thread.pid).unwrap_or(&0);
+            self.processes.get(thread.pid).cpu_ns = Some(cpu_ns.saturating_sub(*before_ns));
         }
         let Some(realm) = self.realms.get_mut(&thread.realm) else { return };
         realm.threads.remove(&tid);

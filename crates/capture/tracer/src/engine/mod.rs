@@ -75,8 +75,6 @@ struct Thread {
     entered_at: u64,
     /// Since when each signal has come before it could run a single instruction.
     starved_since: Option<Instant>,
-    /// Its CPU time when it was attached, or began its present program.
-    ran_before_ns: u64,
     orders: control::Orders,
 }
 
@@ -123,6 +121,8 @@ pub struct Engine {
     /// The processes that have not ended, each with the worst status of any of its threads so far.
     unended: HashMap<u32, i32>,
     processes: Processes,
+    /// By pid, the CPU time that a process had used when it was attached to.
+    ran_before_ns: HashMap<u32, u64>,
     abandonment: Option<Caveat>,
     last_report_ns: u64,
     /// How many instructions ran in place, and the address of the first.
@@ -160,7 +160,8 @@ impl Engine {
             signature: USUAL_SIGNATURE.into(),
             remote: ptrace.remote.clone(),
         });
-        let (threads, realms, halts, announced, unended, processes) = Default::default();
+        let (threads, realms, halts, announced, unended, processes, ran_before_ns) =
+            Default::default();
         Ok(Self {
             ptrace,
             shared,
@@ -175,6 +176,7 @@ impl Engine {
             announced,
             unended,
             processes,
+            ran_before_ns,
             abandonment: None,
             last_report_ns: 0,
             run_in_place: (0, 0),
