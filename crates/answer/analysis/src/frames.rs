@@ -10,8 +10,8 @@ use coreglass_model::stacks::FunctionId;
 use coreglass_model::table::KeyPart;
 use foldhash::HashMap;
 
+use crate::catalog::lines::Line;
 use crate::catalog::{Address, Catalog};
-use crate::lines::Line;
 use crate::listing::Listings;
 use crate::samples::SampleKey;
 

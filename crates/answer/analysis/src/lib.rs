@@ -6,6 +6,7 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+mod accesses;
 pub mod call_stack;
 pub mod catalog;
 mod caveats;
@@ -17,13 +18,12 @@ mod frames;
 mod heading;
 pub mod histogram;
 pub mod hot_code;
-mod identity;
-mod lines;
 mod listing;
 mod memory;
 pub mod mix;
 pub mod page;
 mod profile;
+pub mod rules;
 mod samples;
 mod selection;
 pub mod tables;
@@ -31,6 +31,7 @@ pub mod timeline;
 mod toolchain;
 mod waits;
 
+pub use flow::calls::COLUMNS as CALL_COLUMNS;
 pub use flow::{Clock, FlowError, SliceLimits, Sum, Traced};
 pub use heading::Basis;
 pub use memory::Extra;

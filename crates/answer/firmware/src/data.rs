@@ -7,7 +7,7 @@ use coreglass_model::event::{Caches, Object, ObjectKind, Served, Simulated, Vari
 use foldhash::HashMap;
 
 use super::blocks::Blocks;
-use super::figures::length;
+use super::lengths::length;
 use super::watcher::Access;
 use coreglass_analysis::Profile;
 

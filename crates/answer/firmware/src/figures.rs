@@ -9,40 +9,10 @@ use foldhash::HashMap;
 use super::blocks::Blocks;
 use super::context::NOBODY;
 use super::data::Data;
+use super::lengths::{Lengths, length};
 use super::masks::Masks;
 use super::watcher::{Access, Episode, Handled, Now, Sequence, Watcher};
 use coreglass_analysis::histogram::Histogram;
-
-/// Lengths of time, with where the longest is.
-#[derive(Clone, Default)]
-pub struct Lengths {
-    pub count: u64,
-    pub all_ps: Histogram,
-    pub longest_ps: Option<Range<u64>>,
-}
-
-impl Lengths {
-    pub fn add(&mut self, time_ps: Range<u64>) {
-        self.count += 1;
-        self.all_ps.add(length(&time_ps));
-        self.reach(time_ps);
-    }
-
-    fn reach(&mut self, time_ps: Range<u64>) {
-        let rank = |it: &Range<u64>| (length(it), std::cmp::Reverse(it.start));
-        self.longest_ps = self.longest_ps.take().into_iter().chain([time_ps]).max_by_key(rank);
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        self.count += other.count;
-        self.all_ps.merge(&other.all_ps);
-        other.longest_ps.iter().for_each(|longest| self.reach(longest.clone()));
-    }
-}
-
-pub fn length(range: &Range<u64>) -> u64 {
-    range.end.saturating_sub(range.start)
-}
 
 /// One context's figures. A task's *job* lasts from what wakes it until it blocks.
 #[derive(Clone, Default)]

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use coreglass_model::caveat::{Caveat, Effect, Kind};
 use coreglass_model::units::{counted, duration, grouped, percent};
 
-use super::figures::length;
 use super::is_named;
+use super::lengths::length;
 use super::names::function_name;
 use crate::Firmware;
 use coreglass_analysis::findings::{Finding, NOTABLE, Place, Rule};

@@ -12,6 +12,7 @@ mod data;
 mod figures;
 mod findings;
 mod inferences;
+mod lengths;
 mod machine;
 mod masks;
 mod names;

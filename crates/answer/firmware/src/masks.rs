@@ -6,7 +6,7 @@ use coreglass_isa::system::{Masking, Role};
 use foldhash::HashMap;
 
 use super::blocks::{Facts, resolve};
-use super::figures::Lengths;
+use super::lengths::Lengths;
 use super::watcher::Now;
 
 /// A reading of the mask is saved for later if the mask is set within so many instructions.

@@ -9,7 +9,8 @@ use coreglass_model::units::counted;
 use super::Schedule;
 use super::blocks::NONE;
 use super::context::NOBODY;
-use super::figures::{Lengths, Usage, length};
+use super::figures::Usage;
+use super::lengths::{Lengths, length};
 use super::names::function_name;
 use crate::Firmware;
 

@@ -1,6 +1,6 @@
 //! Compilers number closures as they come, so one that is added renumbers those after it.
 
-use crate::identity::Known;
+use crate::catalog::identity::Known;
 
 /// What comes before such a number, from GCC and rustc, from Clang, and from Go.
 const MARKS: [&str; 5] = ["#", "$_", ".func", ".gowrap", ".deferwrap"];

@@ -12,7 +12,7 @@ use coreglass_model::table::KeyPart;
 use coreglass_model::text::base_name;
 
 use super::{Side, closures};
-use crate::identity::Known;
+use crate::catalog::identity::Known;
 
 /// The name of the row that stands for all that is selected.
 const WHOLE: &str = "[all]";

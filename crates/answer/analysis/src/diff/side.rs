@@ -10,8 +10,8 @@ use coreglass_model::table::{
     Cell, Column, Exactness, Figure, Jitter, KeyPart, Pooling, Report, Row, TOTAL, Table,
 };
 
+use crate::catalog::identity::Known;
 use crate::flow::costs::{Costs, Work};
-use crate::identity::Known;
 use crate::{FlowError, Profile, Selection, Traced};
 
 const SIGPIPE: i32 = 13;

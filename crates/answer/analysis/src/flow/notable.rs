@@ -9,7 +9,8 @@ use coreglass_model::units::duration;
 
 use super::{FlowError, Traced};
 use crate::Selection;
-use crate::findings::{Finding, Rule, code};
+use crate::findings::{Finding, Rule};
+use crate::rules::code;
 
 const TOP_SLOW_CALLS: usize = 3;
 

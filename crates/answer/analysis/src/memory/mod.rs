@@ -1,8 +1,6 @@
 //! Adds up which data a recording's threads accessed, from samples or from a simulation.
 
-mod entries;
 mod latency;
-mod objects;
 pub(crate) mod sharing;
 pub(crate) mod touches;
 pub(crate) mod working_set;
@@ -12,10 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use coreglass_model::event::{
     Access, AddressOrigin, Caches, Level, Sample, Served, Simulated, Topology, Traffic,
 };
-pub(crate) use entries::{Cost, Entry, Evidence};
 use foldhash::HashMap;
 pub(crate) use latency::Latency;
-pub(crate) use objects::ObjectName;
 
 use touches::Touch;
 

@@ -7,7 +7,7 @@ use coreglass_model::page::{Axis, Chart, Marks, Part};
 use foldhash::HashMap;
 
 use crate::Selection;
-use crate::memory::ObjectName;
+use crate::accesses::ObjectName;
 use crate::memory::touches::Touch;
 
 /// How many spans of time a chart has.

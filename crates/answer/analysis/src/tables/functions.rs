@@ -5,8 +5,8 @@ use foldhash::HashMap;
 
 use crate::Selection;
 use crate::catalog::Catalog;
+use crate::catalog::lines::Line;
 use crate::frames::{Frame, Named};
-use crate::lines::Line;
 use crate::samples::Tally;
 
 /// What a row of the functions view is.

@@ -15,8 +15,7 @@ use coreglass_model::units::SECOND;
 use foldhash::HashMap;
 
 use crate::Selection;
-pub use crate::flow::calls::COLUMNS as CALL_COLUMNS;
-use crate::memory::Evidence;
+use crate::accesses::Evidence;
 
 impl Selection<'_> {
     /// Whether it has the addresses of data.

@@ -10,8 +10,8 @@ use coreglass_model::units::{counted, percent};
 
 use super::memory::{accesses, operation, sampling};
 use crate::Selection;
+use crate::accesses::Evidence;
 use crate::findings::{Finding, Place, Rule};
-use crate::memory::Evidence;
 use crate::memory::sharing::{Line, Part};
 
 /// The lines whose parts text shows under the main table, and how many parts of each.

@@ -1,8 +1,8 @@
 //! How long calls took.
 
 use anyhow::Result;
+use coreglass_analysis::CALL_COLUMNS;
 use coreglass_analysis::Sum;
-use coreglass_analysis::tables::CALL_COLUMNS;
 use coreglass_model::table::Report;
 
 use super::descriptor::{Key, View};

@@ -81,7 +81,7 @@ fn of_samples(selection: &Selection) -> (Vec<Finding>, Vec<Table>) {
         top(mix::table(selection, Grouping::Class), TOP_CLASSES),
         top(off_cpu::table(selection, OffCpuKey::Thread), TOP_THREADS),
     ];
-    (findings::of_samples(selection), tables)
+    (coreglass_analysis::rules::of_samples(selection), tables)
 }
 
 fn of_trace(study: &mut Study) -> Result<(Vec<Finding>, Vec<Table>)> {

@@ -12,9 +12,9 @@ use foldhash::HashMap;
 pub use notes::{caveats, findings};
 
 use crate::Selection;
+use crate::accesses::{Cost, Entry, Evidence, ObjectName};
+use crate::catalog::lines::Line;
 use crate::frames::Named;
-use crate::lines::Line;
-use crate::memory::{Cost, Entry, Evidence, ObjectName};
 use crate::tables::weight_of;
 
 const NOT_MEASURED: &str = "not measured";

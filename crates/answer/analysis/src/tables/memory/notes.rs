@@ -6,9 +6,9 @@ use coreglass_model::units::{percent, size};
 
 use super::{Figures, MemoryKey, accesses};
 use crate::Selection;
+use crate::accesses::{Entry, Evidence};
 use crate::caveats::{FEW_SAMPLES, NOTABLE_SHARE};
 use crate::findings::{Finding, MIN_SAMPLES, NOTABLE, Place, Rule, heaviest};
-use crate::memory::{Entry, Evidence};
 
 /// A mean latency beyond that of the inner caches.
 const SLOW_CYCLES: f64 = 50.0;

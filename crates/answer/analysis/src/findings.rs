@@ -1,14 +1,7 @@
-//! What stands out in a recording. Findings that rest on one table are beside that.
-
-pub(crate) mod code;
-pub(crate) mod system;
+//! What stands out in a recording.
 
 use coreglass_model::stacks::{Frame, FunctionId};
 use coreglass_model::table::{Cell, Column, FINDING, Table, Unit};
-
-use crate::Selection;
-use crate::hot_code::Reach;
-use crate::mix::Grouping;
 
 /// Fewer samples than this support no finding.
 pub(crate) const MIN_SAMPLES: u64 = 50;
@@ -93,19 +86,6 @@ pub struct Finding {
     pub source: Option<Place>,
     /// What to do next.
     pub action: String,
-}
-
-/// What stands out in the samples and the waits.
-pub fn of_samples(selection: &Selection) -> Vec<Finding> {
-    let mut found = Vec::from_iter(system::unsampled_kernel(selection));
-    if selection.total.count >= MIN_SAMPLES && selection.measures_time() {
-        let (routines, mix) =
-            (selection.hot_code(Reach::Hottest), selection.mix(Grouping::Category));
-        found.extend(code::slow_instructions(selection, &routines, &mix));
-        found.extend(code::scalar_loops(selection, &routines, "time"));
-        found.extend(system::kernel(selection));
-    }
-    [found, system::waits(selection)].concat()
 }
 
 /// Contention on a line explains why its loads, stores and atomic operations are slow.

@@ -2,9 +2,9 @@
 
 use coreglass_model::event::{AddressOrigin, Caches, Level};
 
-use super::{AccessKey, AccessTally, Extra, Latency};
 use crate::Selection;
 use crate::catalog::Address;
+use crate::memory::{AccessKey, AccessTally, Extra, Latency};
 
 /// What a hit in each level is taken to cost, and an access to memory: a recent server's cycles.
 const HIT_CYCLES: [f64; 4] = [4.0, 14.0, 50.0, 100.0];

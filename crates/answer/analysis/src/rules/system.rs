@@ -4,8 +4,8 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::event::ModuleKind;
 use coreglass_model::units::{counted, duration, percent};
 
-use super::{Finding, MIN_SAMPLES, NOTABLE, Place, Rule, heaviest};
 use crate::catalog::Address;
+use crate::findings::{Finding, MIN_SAMPLES, NOTABLE, Place, Rule, heaviest};
 use crate::tables::off_cpu;
 use crate::{Filter, Selection};
 

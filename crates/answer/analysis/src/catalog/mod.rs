@@ -2,6 +2,9 @@
 //!
 //! Any definition may be missing, because a damaged file loses chunks.
 
+pub(crate) mod identity;
+pub(crate) mod lines;
+
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::OnceLock;
@@ -11,8 +14,8 @@ use coreglass_model::stacks::FunctionId;
 use coreglass_model::text::base_name;
 use foldhash::HashMap;
 
-use crate::identity::{Functions, Known};
-use crate::lines::Lines;
+use identity::{Functions, Known};
+use lines::Lines;
 
 /// A recorder writes no deeper stacks, so this only bounds the work that a bad file can cause.
 const MAX_DEPTH: usize = 2048;

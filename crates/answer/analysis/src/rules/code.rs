@@ -4,8 +4,8 @@ use coreglass_isa::{Category, Flow};
 use coreglass_model::event::Toolchain;
 use coreglass_model::units::percent;
 
-use super::{Finding, NOTABLE, Place, Rule, heaviest};
 use crate::Selection;
+use crate::findings::{Finding, NOTABLE, Place, Rule, heaviest};
 use crate::hot_code::{Routine, Spot, share_of};
 use crate::mix::Mix;
 
