@@ -121,3 +121,10 @@ fn ctrl_z_reaches_the_target_and_stops_the_recorder_until_fg() {
     recorder.send_byte();
     assert_eq!(recorder.exit_code(), Some(0));
 }
+
+#[test]
+fn the_time_of_page_faults_is_not_given_to_later_system_calls() {
+    let lab = Lab::with(&["page_faults"]);
+    let report = lab.record("--sampler ptrace -- ./page_faults 1000").report("--view functions");
+    report.assert_within("faults", "total_share", 0.35..=0.65);
+}

@@ -17,6 +17,8 @@ use super::{Log, SOURCE_ID};
 const SHORTEST_WAIT_NS: u64 = 200_000;
 /// Kernel time is reported in steps of this size, which later samples work off one by one.
 const STAT_STEP_NS: u64 = 10 * MILLISECOND;
+/// Kernel time that samples at system calls leave unclaimed for this long was spent elsewhere.
+const MOST_UNCLAIMED_NS: u64 = 3 * STAT_STEP_NS;
 const LONGEST_LOOK_GAP_NS: u64 = 50 * MILLISECOND;
 
 /// What a look at a thread finds.
@@ -139,9 +141,14 @@ impl Thread {
         let (weight, in_kernel) = stat.map_or((log.interval_ns, in_kernel), |stat| {
             let user_ns =
                 times.map_or(stat.user_ns, |times| times.running_ns.saturating_sub(stat.system_ns));
+            let unclaimed_ns = self
+                .sampled_ns
+                .map_or(0, |[_, kernel_ns]| stat.system_ns.saturating_sub(kernel_ns));
             let mut weigh =
                 |kind| (self.weigh([user_ns, stat.system_ns], kind, log.interval_ns), kind);
-            match weigh(in_kernel) {
+            // A stop does not show that it comes after a page fault. The time of faults goes to the
+            // code that runs meanwhile, and not to the next system call that is caught.
+            match weigh(in_kernel || unclaimed_ns > MOST_UNCLAIMED_NS.max(2 * log.interval_ns)) {
                 // An interrupt takes microseconds to reach another CPU, and a call that returns
                 // sooner finds the stop first. Such a sample stands for the code around that call.
                 (0, true) if was_running => weigh(false),
