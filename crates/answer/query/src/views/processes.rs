@@ -64,9 +64,7 @@ impl Family {
             cpu = if process.cpu_ns.is_some() { Exactness::Sampled } else { cpu };
         }
         // Between `fork` and `exec` a thread has its parent's name, so only its last entry counts.
-        let mut threads = Vec::from_iter(threads);
-        threads.sort_by_key(|thread| thread.id);
-        let last = BTreeMap::from_iter(threads.into_iter().map(|thread| (thread.tid, thread)));
+        let last = BTreeMap::from_iter(threads.map(|thread| (thread.tid, thread)));
         let chosen = BTreeSet::from_iter(
             last.values().filter(|thread| selection.has_thread(thread.id)).map(|thread| thread.pid),
         );

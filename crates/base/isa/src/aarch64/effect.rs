@@ -71,7 +71,7 @@ fn load_or_store(word: Word, address: u64) -> Effect {
     let (size_field, is_vector) = (word.0 >> 30, word.bit(26));
     let loaded = |at, reads: bool| if reads && !is_vector { word.changed(at) } else { 0 };
     let (operand, changed, writeback) = match field(word.0, 28, 2) {
-        // CallTracks and whole registers of structures.
+        // Lanes and whole registers of structures.
         0b00 if is_vector => {
             let changed = u32::from(word.bit(23)) << word.register(5);
             (word.at_base(0, word.bit(22)), changed, None)

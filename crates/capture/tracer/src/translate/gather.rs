@@ -11,14 +11,14 @@ pub const WORDS: usize = 9;
 
 /// How to find the elements of one in the words that were logged for it.
 #[derive(Clone, Copy, Debug)]
-pub struct CallTracks {
+pub struct Lanes {
     count: u8,
     index_size: u8,
     element_size: u8,
     has_mask_register: bool,
 }
 
-impl CallTracks {
+impl Lanes {
     pub fn of(instruction: &Instruction, used: &UsedMemory) -> Self {
         let data = match instruction.op0_kind() {
             OpKind::Register => instruction.op0_register(),

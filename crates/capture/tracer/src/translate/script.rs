@@ -6,7 +6,7 @@
 use coreglass_isa::reads_and_writes;
 use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, UsedMemory};
 
-use super::gather::{self, CallTracks};
+use super::gather::{self, Lanes};
 use super::operands::number;
 use super::{Passed, Plan, is_call, is_return, repeats};
 use crate::registers::{RAX, RDI, RDX, RSI, RSP, Register};
@@ -81,7 +81,7 @@ pub enum Deed {
     Gather {
         operand: Operand,
         addressing: Addressing,
-        lanes: CallTracks,
+        lanes: Lanes,
         vectors: u16,
     },
     /// The stack pointer is that before the instruction, here and below.
@@ -258,7 +258,7 @@ impl Writer {
                 Some(vectors) => Deed::Gather {
                     operand,
                     addressing,
-                    lanes: CallTracks::of(instruction, used),
+                    lanes: Lanes::of(instruction, used),
                     vectors,
                 },
                 None if addressing != Addressing::default() => {
