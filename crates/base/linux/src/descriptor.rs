@@ -1,9 +1,10 @@
 //! What another process's descriptor is, as far as that decides how a call on it blocks.
 
-use std::os::fd::OwnedFd;
+use std::io::IoSliceMut;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use rustix::net::{AddressFamily, SocketType, sockopt};
+use rustix::net::{AddressFamily, RecvFlags, ReturnFlags, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::termios::{LocalModes, SpecialCodeIndex};
 
@@ -45,6 +46,8 @@ pub struct Socket {
     pub local_buffer: Option<u64>,
     /// `SO_RCVLOWAT`: the bytes that a read waits for.
     pub least: u64,
+    /// `SO_PEEK_OFF` is on, so that each peek goes on where the last one ended.
+    pub peeks_advance: bool,
     /// `SO_SNDTIMEO`.
     pub send_timeout_ns: Option<u64>,
     /// `SO_RCVTIMEO`.
@@ -84,6 +87,23 @@ pub fn identity(procfs: &Procfs, tid: u32, number: u32) -> Option<(u64, u64)> {
     procfs.path(tid, &format!("fd/{number}")).metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
+/// The bytes that wait in a descriptor of process `pid`, if it is a pipe.
+pub fn bytes_in_pipe(pid: u32, number: u32) -> Option<u64> {
+    let pipe = copy(pid, number)?;
+    rustix::pipe::fcntl_getpipe_size(&pipe).and_then(|_| rustix::io::ioctl_fionread(&pipe)).ok()
+}
+
+/// How many bytes, up to `most`, can be read at once from a Unix socket, unless ancillary data comes
+/// with them.
+pub fn plain_bytes(pid: u32, number: u32, most: u64) -> Option<u64> {
+    let mut bytes = vec![0; most.min(1 << 16) as usize];
+    let (buffers, flags) =
+        (&mut [IoSliceMut::new(&mut bytes)], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+    let seen =
+        rustix::net::recvmsg(copy(pid, number)?, buffers, &mut Default::default(), flags).ok()?;
+    (!seen.flags.contains(ReturnFlags::CTRUNC)).then_some(seen.bytes as u64)
+}
+
 /// It needs Linux 5.6, and leave to trace the process.
 fn copy(pid: u32, number: u32) -> Option<OwnedFd> {
     let process = pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()?;
@@ -96,23 +116,19 @@ fn socket(socket: OwnedFd) -> Option<Socket> {
         u64::try_from(timeout.as_nanos()).ok()
     };
     let is_local = sockopt::socket_domain(&socket).ok()? == AddressFamily::UNIX;
-    let (mut least, mut length) = (0i32, size_of::<i32>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `length` bytes to `least`, which is that long.
-    unsafe {
-        let (descriptor, value) = (std::os::fd::AsRawFd::as_raw_fd(&socket), &raw mut least);
-        libc::getsockopt(
-            descriptor,
-            libc::SOL_SOCKET,
-            libc::SO_RCVLOWAT,
-            value.cast(),
-            &raw mut length,
-        );
-    }
+    let option = |name| {
+        let (mut value, mut length) = (-1i32, size_of::<i32>() as libc::socklen_t);
+        let (descriptor, place) = (socket.as_raw_fd(), (&raw mut value).cast());
+        // SAFETY: the kernel writes at most `length` bytes to `value`, which is that long.
+        unsafe { libc::getsockopt(descriptor, libc::SOL_SOCKET, name, place, &raw mut length) };
+        u64::try_from(value).ok()
+    };
     let buffer = sockopt::socket_send_buffer_size(&socket).ok()?;
     Some(Socket {
         is_stream: Some(sockopt::socket_type(&socket).ok()? == SocketType::STREAM),
         local_buffer: is_local.then_some(buffer as u64),
-        least: least as u64,
+        least: option(libc::SO_RCVLOWAT)?,
+        peeks_advance: option(libc::SO_PEEK_OFF).is_some(),
         send_timeout_ns: timeout_ns(sockopt::Timeout::Send),
         receive_timeout_ns: timeout_ns(sockopt::Timeout::Recv),
     })

@@ -239,8 +239,27 @@ impl Procfs {
 
     /// Whether a signal is in a set that `status` has, such as `SigCgt`.
     pub fn has_signal(&self, tid: u32, key: &str, signal: i32) -> bool {
-        let set = self.status_word(tid, key).and_then(|set| hex(&set));
-        set.is_some_and(|set| set >> (signal - 1) & 1 == 1)
+        self.signals(tid, key) >> (signal - 1) & 1 == 1
+    }
+
+    /// Whether a signal waits that the thread does not block.
+    pub fn has_deliverable_signal(&self, tid: u32) -> bool {
+        (self.signals(tid, "SigPnd") | self.signals(tid, "ShdPnd")) & !self.signals(tid, "SigBlk")
+            != 0
+    }
+
+    /// Whether the kernel would drop a signal to the thread, if that were not traced.
+    pub fn ignores(&self, tid: u32, signal: i32) -> bool {
+        match signal {
+            libc::SIGCHLD | libc::SIGCONT | libc::SIGURG | libc::SIGWINCH => {
+                !self.has_signal(tid, "SigCgt", signal)
+            }
+            _ => self.has_signal(tid, "SigIgn", signal),
+        }
+    }
+
+    fn signals(&self, tid: u32, key: &str) -> u64 {
+        self.status_word(tid, key).and_then(|set| hex(&set)).unwrap_or(0)
     }
 
     /// The flags that a thread's descriptor is open with.

@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <linux/aio_abi.h>
+#include <linux/io_uring.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sys/epoll.h>
@@ -70,6 +71,21 @@ static int with_socket(struct peer *peer, int writes, long size) {
     return ends[0];
 }
 
+// Its buffers are small, so that a sender has to wait.
+static int with_tcp(struct peer *peer, int writes, long size) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0), near = socket(AF_INET, SOCK_STREAM, 0), room = 1 << 16;
+    CHECK(setsockopt(listener, SOL_SOCKET, SO_RCVBUF, &room, sizeof room) == 0);
+    CHECK(setsockopt(near, SOL_SOCKET, SO_SNDBUF, &room, sizeof room) == 0);
+    CHECK(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, 1) == 0);
+    CHECK(getsockname(listener, (struct sockaddr *)&address, &length) == 0);
+    CHECK(connect(near, (struct sockaddr *)&address, length) == 0);
+    *peer = (struct peer){.descriptor = accept(listener, NULL, NULL), .writes = writes, .size = size};
+    start(peer);
+    return near;
+}
+
 static int with_pipe(struct peer *peer) {
     int ends[2];
     CHECK(pipe(ends) == 0);
@@ -110,14 +126,16 @@ static void split(struct iovec pieces[3], char *bytes) {
     pieces[2] = (struct iovec){bytes + 1000 + SIZE / 2, SIZE / 2 - 1000};
 }
 
-enum { TRANSFERS = 10, CASES = 21 };
+enum { SENDERS = 7, TRANSFERS = 17, CASES = TRANSFERS + 12 };
 
 static void transfer(long number, char *bytes) {
     struct peer peer = {0};
     struct iovec pieces[3];
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 3};
-    int descriptor, least = 40;
-    split(pieces, number < 5 ? pattern : bytes);
+    struct mmsghdr batch[] = {{{.msg_iov = pieces, .msg_iovlen = 2}, 0}, {{.msg_iov = pieces + 2, .msg_iovlen = 1}, 0}};
+    char control[64];
+    int descriptor, least = 40, ends[2];
+    split(pieces, number < SENDERS ? pattern : bytes);
     switch (number) {
     case 0: CHECK(write(with_pipe(&peer), pattern, SIZE) == SIZE); break;
     case 1: CHECK(writev(with_pipe(&peer), pieces, 3) == SIZE); break;
@@ -128,8 +146,15 @@ static void transfer(long number, char *bytes) {
         CHECK(pwrite(descriptor, pattern, SIZE, 0) == SIZE);
         CHECK(sendfile(with_socket(&peer, 0, SIZE), descriptor, NULL, SIZE) == SIZE);
         break;
-    case 5: CHECK(recv(with_socket(&peer, 1, SIZE), bytes, SIZE, MSG_WAITALL) == SIZE); break;
-    case 6: CHECK(recvmsg(with_socket(&peer, 1, SIZE), &message, MSG_WAITALL) == SIZE); break;
+    case 5:
+        CHECK(sendmmsg(with_socket(&peer, 0, SIZE), batch, 2, 0) == 2);
+        CHECK(batch[0].msg_len == 1000 + SIZE / 2 && batch[1].msg_len == SIZE / 2 - 1000);
+        break;
+    case 6:
+        CHECK(pipe(ends) == 0 && fcntl(ends[1], F_SETPIPE_SZ, SIZE) == SIZE);
+        CHECK(vmsplice(ends[1], &(struct iovec){pattern, SIZE / 2 + SIZE / 4}, 1, 0) == SIZE / 2 + SIZE / 4);
+        CHECK(splice(ends[0], NULL, with_socket(&peer, 0, SIZE / 2 + SIZE / 4), NULL, SIZE, 0) == peer.size);
+        break;
     case 7:
         descriptor = with_socket(&peer, 1, least);
         CHECK(setsockopt(descriptor, SOL_SOCKET, SO_RCVLOWAT, &least, sizeof least) == 0);
@@ -142,6 +167,23 @@ static void transfer(long number, char *bytes) {
         start(&peer);
         CHECK(read(descriptor, bytes, 60) == least);
         break;
+    case 9: CHECK(recv(with_socket(&peer, 1, SIZE), bytes, SIZE, MSG_WAITALL) == SIZE); break;
+    case 10: CHECK(recvmsg(with_socket(&peer, 1, SIZE), &message, MSG_WAITALL) == SIZE); break;
+    case 11:
+        CHECK(recvmmsg(with_socket(&peer, 1, SIZE), batch, 2, MSG_WAITALL, NULL) == 2);
+        CHECK(batch[0].msg_len == 1000 + SIZE / 2 && batch[1].msg_len == SIZE / 2 - 1000);
+        break;
+    case 12:
+    case 13:
+        message.msg_control = control, message.msg_controllen = sizeof control;
+        CHECK(recvmsg((number == 12 ? with_socket : with_tcp)(&peer, 1, SIZE), &message, MSG_WAITALL) == SIZE);
+        break;
+    case 14: CHECK(recv(with_tcp(&peer, 1, 1600), bytes, 1600, MSG_WAITALL | MSG_PEEK) == 1600); break;
+    case 15:
+        // It fails with EINTR if a signal is pending, though it has nothing to wait for.
+        descriptor = raw_terminal(ends, 1, 0);
+        for (long end_ms = now_ms() + 300; now_ms() < end_ms;) CHECK(tcdrain(descriptor) == 0);
+        return;
     default:
         descriptor = open("/dev/urandom", O_RDONLY);
         for (int round = 0; round < 20; round++)
@@ -150,6 +192,20 @@ static void transfer(long number, char *bytes) {
     }
     CHECK(pthread_join(peer.thread, NULL) == 0);
     CHECK(!peer.writes || memcmp(bytes, pattern, (size_t)peer.size) == 0);
+}
+
+// One operation completes at once, and a timer later. Where io_uring is forbidden, there is nothing to wait for.
+static void wait_for_two_completions(struct timespec *timeout) {
+    struct io_uring_params ring = {0};
+    int descriptor = (int)syscall(SYS_io_uring_setup, 2, &ring);
+    if (descriptor < 0) return;
+    char *queue = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, IORING_OFF_SQ_RING);
+    struct io_uring_sqe *entries = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, IORING_OFF_SQES);
+    entries[0] = (struct io_uring_sqe){.opcode = IORING_OP_NOP};
+    entries[1] = (struct io_uring_sqe){.opcode = IORING_OP_TIMEOUT, .addr = (uintptr_t)timeout, .len = 1};
+    memcpy(queue + ring.sq_off.array, (unsigned[]){0, 1}, 2 * sizeof(unsigned));
+    memcpy(queue + ring.sq_off.tail, &(unsigned){2}, sizeof(unsigned));
+    TIMES_OUT(syscall(SYS_io_uring_enter, descriptor, 2, 2, IORING_ENTER_GETEVENTS, NULL, 0) == 2);
 }
 
 static void wait_in_vain(long number, char *bytes) {
@@ -186,6 +242,7 @@ static void wait_in_vain(long number, char *bytes) {
             TIMES_OUT(syscall(SYS_io_getevents, context, 1, 1, &done, &timeout) == 0);
         break;
     case 9: TIMES_OUT(poll(NULL, 0, (int)milliseconds) == 0); break;
+    case 10: wait_for_two_completions(&timeout); break;
     default: TIMES_OUT(nanosleep(&timeout, NULL) == 0);
     }
 }

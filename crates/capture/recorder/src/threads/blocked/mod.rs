@@ -26,11 +26,11 @@ use coreglass_linux::system::monotonic_ns;
 use coreglass_linux::{descriptor, memory};
 use coreglass_model::units::MILLISECOND;
 use shape::{EPOLL_WAITS, Progress, Shape};
+use units::{Quirk, Units};
 
 const EINTR: i64 = -libc::EINTR as i64;
-/// Calls whose EINTR is final: `sigreturn` only restores an earlier result, `close` has closed, and
-/// a driver may mean anything by it.
-const NEVER_REPEATED: [i64; 3] = [libc::SYS_rt_sigreturn, libc::SYS_close, libc::SYS_ioctl];
+/// Calls whose EINTR is final: `sigreturn` only restores an earlier result, and `close` has closed.
+const NEVER_REPEATED: [i64; 2] = [libc::SYS_rt_sigreturn, libc::SYS_close];
 /// How far under the stack pointer a part's arguments go: past the red zone, where a signal's frame would.
 const SCRATCH_DEPTH: u64 = 128 + 80;
 
@@ -71,15 +71,18 @@ enum Part {
     Poll,
     /// It is the call itself, or moves some of the rest.
     Call,
+    /// It moves more of a message that is counted already.
+    Tail,
     /// It moves nothing, because the rest cannot be moved.
     Nothing,
 }
 
 /// What is left of a call that was cut short.
 pub struct Remainder {
+    pid: u32,
     tid: u32,
     call: SystemCall,
-    /// What its first argument was a descriptor of, if that matters.
+    /// What a transfer's descriptor was of.
     file: Option<(u64, u64)>,
     /// Where a part's arguments go.
     scratch: u64,
@@ -102,7 +105,7 @@ impl Remainder {
     /// kernel will repeat it rightly.
     pub fn of(
         procfs: &Procfs,
-        thread: (u32, u32),
+        thread @ (pid, tid): (u32, u32),
         call: SystemCall,
         registers: &RawRegisters,
         began_ns: impl FnOnce() -> u64,
@@ -123,7 +126,7 @@ impl Remainder {
                 shape.timeout.is_some() || (!RawRegisters::KEEP_CALLS && result == EINTR)
             }
             Progress::None => false,
-            Progress::Units(units) => (1..units.least).contains(&done),
+            Progress::Units(units) => done > 0 && units.is_unfinished(tid, done),
             Progress::Submissions => RawRegisters::KEEP_CALLS,
         };
         if !is_needed {
@@ -140,13 +143,13 @@ impl Remainder {
             EINTR => RESTART_UNLESS_HANDLED,
             other => other.min(0),
         };
-        let (tid, mut file) = (thread.1, None);
+        let mut file = None;
         if let Progress::Units(units) = &mut shape.progress {
             units.awaits.take_if(|_| !may_call(procfs, Tracee(tid), libc::SYS_ppoll));
-            file = descriptor::identity(procfs, tid, call.arguments[0] as u32)
-                .filter(|_| shape::takes_descriptor(call.number));
+            file = units.descriptor.and_then(|number| descriptor::identity(procfs, tid, number));
         }
         Some(Self {
+            pid,
             tid,
             call,
             file,
@@ -190,25 +193,11 @@ impl Remainder {
     pub fn next_part(&mut self, procfs: &Procfs) -> SystemCall {
         match &self.shape.progress {
             Progress::Units(units) if self.done > 0 => {
-                let (number, scratch) = (self.call.arguments[0] as u32, self.scratch);
-                let (part, (call, words)) = match units.awaits.filter(|_| !self.is_ready) {
-                    Some(event) => {
-                        let entry = u64::from(number) | (event as u64) << 32;
-                        (Part::Poll, (SystemCall::new(libc::SYS_ppoll, &[scratch, 1]), vec![entry]))
-                    }
-                    None => (Part::Call, units.after(self.done, scratch)),
-                };
-                let bytes = Vec::from_iter(words.into_iter().flat_map(u64::to_ne_bytes));
-                // Another thread may have closed the descriptor, and opened something else.
-                let is_same = |file| descriptor::identity(procfs, self.tid, number) == Some(file);
-                if self.file.is_none_or(is_same)
-                    && (bytes.is_empty() || memory::write(self.tid, scratch, &bytes))
-                {
-                    self.part = part;
-                    return call;
-                }
-                self.part = Part::Nothing;
-                SystemCall::new(self.call.number, &[u64::from(u32::MAX)])
+                let nothing =
+                    (Part::Nothing, SystemCall::new(self.call.number, &[u64::from(u32::MAX)]));
+                let (part, call) = self.prepare_part(procfs, units).unwrap_or(nothing);
+                self.part = part;
+                call
             }
             Progress::Submissions => {
                 let mut call = self.call;
@@ -219,17 +208,58 @@ impl Remainder {
         }
     }
 
-    /// Takes the registers after a part. If the call is over, it makes them those of the whole call.
-    pub fn ends_with(&mut self, registers: &mut RawRegisters) -> bool {
+    /// Puts the arguments of a transfer's next part in the thread's memory, unless it cannot go on.
+    fn prepare_part(&self, procfs: &Procfs, units: &Units) -> Option<(Part, SystemCall)> {
+        let (tid, done, scratch) = (self.tid, self.done, self.scratch);
+        let number = units.descriptor.unwrap_or_default();
+        // Another thread may have closed the descriptor, and opened something else.
+        if self.file.is_some() && self.file != descriptor::identity(procfs, tid, number) {
+            return None;
+        }
+        let (part, (call, words)) = if let (Some(event), false) = (units.awaits, self.is_ready) {
+            let entry = u64::from(number) | (event as u64) << 32;
+            (Part::Poll, (SystemCall::new(libc::SYS_ppoll, &[scratch, 1]), vec![entry]))
+        } else if let Some(tail) = units.message_tail(tid, done, scratch) {
+            (Part::Tail, tail)
+        } else if units.quirk == Some(Quirk::TakesDescriptors) {
+            let most = descriptor::plain_bytes(self.pid, number, units.least - done)?;
+            (Part::Call, units.after(done, most, scratch))
+        } else {
+            (Part::Call, units.after(done, u64::MAX, scratch))
+        };
+        let bytes = Vec::from_iter(words.into_iter().flat_map(u64::to_ne_bytes));
+        (bytes.is_empty() || memory::write(tid, scratch, &bytes)).then_some((part, call))
+    }
+
+    /// Takes the registers after a part, and a test of whether a stop or a signal is waiting. If the
+    /// call is over, it makes the registers those of the whole call.
+    pub fn ends_with(
+        &mut self,
+        registers: &mut RawRegisters,
+        is_disturbed: impl FnOnce() -> bool,
+    ) -> bool {
         let (result, now_ns) = (registers.result(), monotonic_ns());
         let mut goes_on = was_woken(result);
         self.is_ready = self.part == Part::Poll && result > 0 && !self.has_socket_ended();
-        if self.part != Part::Call {
+        if let Part::Poll | Part::Nothing = self.part {
             goes_on |= self.is_ready;
+        } else if let (Progress::Submissions, 0) = (&self.shape.progress, result) {
+            // Once anything has completed, the result does not say whether the wait was woken.
+            goes_on = is_disturbed();
         } else if let (Progress::Units(units), 1..) = (&self.shape.progress, result) {
-            (self.done, self.is_given_up) = (self.done + result as u64, false);
-            goes_on = self.done < units.least;
-            if let Some(timeout) = self.shape.timeout.filter(|it| it.renewed_past.is_some()) {
+            goes_on = if self.part == Part::Tail {
+                units.count_tail(self.tid, self.done, self.scratch)
+            } else if units.quirk == Some(Quirk::Peeks) {
+                self.done = result as u64;
+                is_disturbed()
+            } else {
+                self.done += result as u64;
+                true
+            } && units.is_unfinished(self.tid, self.done);
+            self.is_given_up = false;
+            if let Some(timeout) =
+                self.shape.timeout.filter(|timeout| timeout.renewed_past.is_some())
+            {
                 self.deadline_ns = Some(now_ns.saturating_add(timeout.ns));
             }
         }
@@ -243,10 +273,7 @@ impl Remainder {
             _ => result,
         };
         registers.leave_call(&self.call, whole);
-        // A wait for completions does not say whether it was woken, but a stop that follows does.
-        if is_late || !matches!(self.shape.progress, Progress::Submissions) {
-            registers.forget_call();
-        }
+        registers.forget_call();
         true
     }
 

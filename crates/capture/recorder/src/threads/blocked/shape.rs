@@ -1,12 +1,11 @@
 //! How each blocking system call makes progress, and what limits its time.
 
-use coreglass_linux::descriptor::{Descriptor, Socket};
-use coreglass_linux::memory;
+use coreglass_linux::descriptor::{self, Descriptor, Socket};
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::SystemCall;
 use coreglass_model::units::{MILLISECOND, SECOND};
 
-use super::units::{LARGEST_TRANSFER, Packing, Units};
+use super::units::{MESSAGE_SIZE, MOST_VECTORS, Packing, Quirk, Units, read_words};
 
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 /// `epoll_wait`, where there is one, and `epoll_pwait`.
@@ -17,16 +16,15 @@ const POLL: i64 = 7;
 const SENDFILE: i64 = if IS_ARM { 71 } else { 40 };
 const IO_PGETEVENTS: i64 = if IS_ARM { 292 } else { 333 };
 
-const MOST_VECTORS: u64 = 1024;
 const IO_EVENT_SIZE: u64 = 32;
-const MESSAGE_SIZE: u64 = size_of::<libc::mmsghdr>() as u64;
 const AGAIN: i64 = -libc::EAGAIN as i64;
 /// `IORING_ENTER_GETEVENTS`, `IORING_ENTER_EXT_ARG`, and the flags by which its timeout is not
 /// relative or not in the argument.
 const URING_FLAGS: [u64; 3] = [1, 8, 32 | 64];
 /// With any of these, a call on a socket returns early natively, or must not be made twice.
-const EARLY_FLAGS: i32 =
-    libc::MSG_DONTWAIT | libc::MSG_OOB | libc::MSG_ERRQUEUE | libc::MSG_PEEK | libc::MSG_ZEROCOPY;
+const EARLY_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_OOB | libc::MSG_ERRQUEUE;
+/// These apply to a call's first bytes only. A second `MSG_ZEROCOPY` would be reported as another call.
+const FIRST_PART_FLAGS: i32 = libc::MSG_FASTOPEN | libc::MSG_ZEROCOPY;
 
 #[derive(Default)]
 pub struct Shape {
@@ -84,10 +82,12 @@ impl Caller<'_> {
         let (call @ &SystemCall { number, arguments }, is_woken) = (self.call, self.done.is_none());
         let [first, second, third, fourth, fifth, _] = arguments;
         let plain = || Units::new(*call, Some((1, 1)), 2);
-        let vectored = || self.scattered(Packing::Vectors, second, third);
+        let scattered = |packing, array| Units::scattered(self.thread.1, *call, packing, array);
+        let vectored = || scattered(Packing::Vectors, [second, third]);
         // A socket raises SIGPIPE only if nothing has been sent.
         let quietly = |mut units: Units, flags: usize| {
             units.call.arguments[flags] |= libc::MSG_NOSIGNAL as u64;
+            units.call.arguments[flags] &= !(FIRST_PART_FLAGS as u64);
             self.sending(units, arguments[flags])
         };
         let may_wait = |flags: u64| flags & libc::RWF_NOWAIT as u64 == 0;
@@ -98,7 +98,7 @@ impl Caller<'_> {
             libc::SYS_sendto => quietly(plain(), 3),
             libc::SYS_sendmsg => {
                 let [_, _, vectors, count] = self.words(second)?;
-                quietly(self.scattered(Packing::Message, vectors, count)?, 2)
+                quietly(scattered(Packing::Message, [vectors, count])?, 2)
             }
             libc::SYS_read | libc::SYS_pread64 => self.receiving(plain(), 0),
             libc::SYS_readv | libc::SYS_preadv => self.receiving(vectored()?, 0),
@@ -109,36 +109,28 @@ impl Caller<'_> {
             }
             libc::SYS_recvmsg => {
                 let [_, _, vectors, count, control] = self.words(second)?;
-                let units = self.scattered(Packing::Message, vectors, count)?;
-                // Descriptors that came with later bytes would be lost.
-                self.receiving(units, if control == 0 { third } else { libc::MSG_PEEK as u64 })
+                let quirk = (control != 0).then_some(Quirk::TakesDescriptors);
+                self.receiving(
+                    Units { quirk, ..scattered(Packing::Message, [vectors, count])? },
+                    third,
+                )
             }
-            libc::SYS_sendmmsg | libc::SYS_recvmmsg => {
-                let socket = self.socket(first)?;
-                let is_early = fourth as i32 & (EARLY_FLAGS | libc::MSG_WAITFORONE) != 0;
-                let mut units = Units::new(*call, Some((1, MESSAGE_SIZE)), 2);
-                // On a stream the last message may itself be short.
-                let is_whole = is_early || socket.is_stream != Some(false);
-                units.least = if is_whole { 1 } else { u64::from(third as u32).min(MOST_VECTORS) };
-                let ns = match number {
-                    libc::SYS_sendmmsg => socket.send_timeout_ns,
-                    _ => socket.receive_timeout_ns,
-                };
-                let timeout =
-                    Timeout::new(ns, AGAIN).map(|it| Timeout { renewed_past: Some(0), ..it });
-                Some(Shape { progress: Progress::Units(units), timeout })
-            }
+            libc::SYS_sendmmsg | libc::SYS_recvmmsg => self.batch(),
             SENDFILE => match self.descriptor(first)? {
                 Descriptor::File => Some(moving(Units::new(*call, None, 3))),
-                Descriptor::Socket(_) => self.sending(Units::new(*call, None, 3), 0),
-                _ => None,
+                // A pipe takes what it has room for, and no more is waited for.
+                Descriptor::Pipe => None,
+                _ => self.sending(Units::new(*call, None, 3), 0),
             },
+            libc::SYS_splice => self.splicing(),
             libc::SYS_copy_file_range => Some(moving(Units::new(*call, None, 4))),
-            libc::SYS_getrandom => Some(moving(Units::new(*call, Some((0, 1)), 1))),
+            libc::SYS_getrandom => {
+                Some(moving(Units { descriptor: None, ..Units::new(*call, Some((0, 1)), 1) }))
+            }
             libc::SYS_io_getevents | IO_PGETEVENTS => {
                 let units = Units::new(*call, Some((3, IO_EVENT_SIZE)), 1);
                 let packing = Packing::Arguments(Some((3, IO_EVENT_SIZE)), 1, Some(2));
-                let progress = Progress::Units(Units { packing, ..units });
+                let progress = Progress::Units(Units { packing, descriptor: None, ..units });
                 Some(Shape { progress, timeout: Timeout::new(self.timespec(fifth), 0) })
             }
             libc::SYS_io_uring_enter => {
@@ -177,15 +169,38 @@ impl Caller<'_> {
                 let result = socket.local_buffer.map_or(-libc::EINPROGRESS as i64, |_| AGAIN);
                 Some(Shape::waiting(socket.send_timeout_ns, result))
             }
-            libc::SYS_splice => {
-                let receiving = self.socket(first).and_then(|socket| socket.receive_timeout_ns);
-                Some(Shape::waiting(
-                    receiving.or_else(|| self.socket(third)?.send_timeout_ns),
-                    AGAIN,
-                ))
-            }
             _ => None,
         }
+    }
+
+    /// `sendmmsg` and `recvmmsg`.
+    fn batch(&self) -> Option<Shape> {
+        let [descriptor, _, count, flags, ..] = self.call.arguments;
+        let (socket, has) = (self.socket(descriptor)?, |wanted: i32| flags as i32 & wanted != 0);
+        let (is_sending, is_stream) = (self.call.number == libc::SYS_sendmmsg, socket.is_stream?);
+        let mut units = Units::new(*self.call, Some((1, MESSAGE_SIZE)), 2);
+        let is_early = has(EARLY_FLAGS | FIRST_PART_FLAGS | libc::MSG_PEEK | libc::MSG_WAITFORONE);
+        units.least = if is_early { 1 } else { u64::from(count as u32).min(MOST_VECTORS) };
+        if is_stream && !is_early && (is_sending || has(libc::MSG_WAITALL)) {
+            units.quirk = Some(Quirk::CutsMessages);
+            units.awaits = is_sending.then_some(libc::POLLOUT);
+        }
+        let ns = if is_sending { socket.send_timeout_ns } else { socket.receive_timeout_ns };
+        let timeout = ns.map(|ns| Timeout { ns, result: AGAIN, renewed_past: Some(0) });
+        Some(Shape { progress: Progress::Units(units), timeout })
+    }
+
+    /// Once `splice` has moved anything, it waits only to pass on what its pipe holds.
+    fn splicing(&self) -> Option<Shape> {
+        let [from, _, to, ..] = self.call.arguments;
+        let Some(held) = descriptor::bytes_in_pipe(self.thread.0, from as u32) else {
+            return Some(Shape::waiting(self.socket(from)?.receive_timeout_ns, AGAIN));
+        };
+        let mut units = Units { descriptor: Some(to as u32), ..Units::new(*self.call, None, 4) };
+        units.call.arguments[5] |= u64::from(libc::SPLICE_F_NONBLOCK);
+        // While the pipe is empty, the call waits for that, and the socket's timeout does not run.
+        units.least = units.least.min(self.done.unwrap_or(0) + held);
+        (held > 0 && self.descriptor(to)? != Descriptor::Pipe).then(|| self.sending(units, 0))?
     }
 
     fn sending(&self, mut units: Units, flags: u64) -> Option<Shape> {
@@ -196,7 +211,10 @@ impl Caller<'_> {
             Descriptor::Socket(socket) => socket,
             Descriptor::File => return None,
         };
-        if flags as i32 & (EARLY_FLAGS | libc::MSG_FASTOPEN) != 0 {
+        // Another thread could hear that the first part is sent, and reuse the buffer under the rest.
+        let is_buffer_at_risk = flags as i32 & libc::MSG_ZEROCOPY != 0
+            && self.procfs.status_number(self.thread.0, "Threads") != Some(1);
+        if flags as i32 & EARLY_FLAGS != 0 || is_buffer_at_risk {
             units.least = 1;
         }
         units.awaits = Some(libc::POLLOUT);
@@ -222,8 +240,17 @@ impl Caller<'_> {
                     flags if flags & libc::MSG_WAITALL != 0 => u64::MAX,
                     _ => socket.least,
                 };
-                // A poll would wait for the whole of a low-water mark again.
-                units.awaits = Some(libc::POLLIN).filter(|_| socket.least <= 1);
+                let is_local = socket.local_buffer.is_some();
+                // On TCP a poll would wait for the whole of a low-water mark again.
+                units.awaits = Some(libc::POLLIN).filter(|_| is_local || socket.least <= 1);
+                units.quirk.take_if(|_| !is_local);
+                if flags as i32 & libc::MSG_PEEK != 0 {
+                    // A poll would find the bytes that have been peeked at.
+                    units.awaits = None;
+                    if !socket.peeks_advance {
+                        units.quirk = Some(Quirk::Peeks);
+                    }
+                }
                 (least, Timeout::new(socket.receive_timeout_ns, AGAIN))
             }
             Descriptor::Pipe | Descriptor::File => return None,
@@ -235,18 +262,7 @@ impl Caller<'_> {
     /// The call's descriptor, unless it has moved all of `units`. Looking it up is slow.
     fn unfinished(&self, units: &Units) -> Option<Descriptor> {
         let is_short = self.done.is_none_or(|done| (1..units.least).contains(&done));
-        is_short.then(|| self.descriptor(self.call.arguments[0]))?
-    }
-
-    /// The bytes of an array of `iovec`.
-    fn scattered(&self, packing: Packing, vectors: u64, count: u64) -> Option<Units> {
-        let bytes = memory::read(self.thread.1, vectors, 16 * count.min(MOST_VECTORS) as usize);
-        let words = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
-        let buffers =
-            Vec::from_iter(words.as_chunks().0.iter().map(|&[start, length]| (start, length)));
-        let total = buffers.iter().try_fold(0u64, |sum, &(_, length)| sum.checked_add(length))?;
-        let units = Units::new(*self.call, None, 2);
-        Some(Units { least: total.min(LARGEST_TRANSFER), buffers, packing, ..units })
+        is_short.then(|| self.descriptor(units.descriptor?.into()))?
     }
 
     fn descriptor(&self, number: u64) -> Option<Descriptor> {
@@ -258,8 +274,7 @@ impl Caller<'_> {
     }
 
     fn words<const COUNT: usize>(&self, address: u64) -> Option<[u64; COUNT]> {
-        let bytes = memory::read(self.thread.1, address, 8 * COUNT);
-        <[[u8; 8]; COUNT]>::try_from(bytes.as_chunks().0).ok().map(|it| it.map(u64::from_ne_bytes))
+        read_words(self.thread.1, address)
     }
 
     fn timespec(&self, address: u64) -> Option<u64> {
@@ -268,15 +283,17 @@ impl Caller<'_> {
     }
 }
 
-/// Whether a transfer's first argument is a descriptor.
-pub fn takes_descriptor(number: i64) -> bool {
-    ![libc::SYS_getrandom, libc::SYS_io_getevents, IO_PGETEVENTS].contains(&number)
-}
-
 /// Whether a call sends bytes.
 pub fn sends(number: i64) -> bool {
-    [libc::SYS_write, libc::SYS_writev, libc::SYS_sendto, libc::SYS_sendmsg, SENDFILE]
-        .contains(&number)
+    [
+        libc::SYS_write,
+        libc::SYS_writev,
+        libc::SYS_sendto,
+        libc::SYS_sendmsg,
+        libc::SYS_splice,
+        SENDFILE,
+    ]
+    .contains(&number)
 }
 
 fn moving(units: Units) -> Shape {

@@ -2,13 +2,17 @@
 //!
 //! It always has the number of the program's own call, which is all that a seccomp filter may allow.
 
+use coreglass_linux::memory;
 use coreglass_linux::ptrace::SystemCall;
 
 /// The most that one call moves.
 pub const LARGEST_TRANSFER: u64 = 0x7fff_f000;
+pub const MOST_VECTORS: u64 = 1024;
+pub const MESSAGE_SIZE: u64 = size_of::<libc::mmsghdr>() as u64;
+const MESSAGE_LENGTH_OFFSET: u64 = std::mem::offset_of!(libc::mmsghdr, msg_len) as u64;
 
 /// How a call is told where its units go.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Packing {
     /// By the argument that points to them, with a unit's size; that which says how many to wait for;
     /// and that, if another, which says how many there is room for.
@@ -19,6 +23,18 @@ pub enum Packing {
     Message,
 }
 
+/// What has to be minded between the parts of a transfer on a socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Quirk {
+    /// Each part sees the same bytes again, and so is the whole call.
+    Peeks,
+    /// Descriptors may come with later bytes. The kernel has overwritten the size of the room for
+    /// them, so the call has to end before those bytes.
+    TakesDescriptors,
+    /// The units are messages on a stream, and the last that is counted may itself be short.
+    CutsMessages,
+}
+
 /// The bytes, messages or events of a transfer.
 pub struct Units {
     /// How many it waits for.
@@ -27,48 +43,153 @@ pub struct Units {
     /// The address and the number of units of each buffer.
     pub buffers: Vec<(u64, u64)>,
     pub packing: Packing,
+    /// The descriptor that it blocks on.
+    pub descriptor: Option<u32>,
     /// On a socket, the event of `poll` after which more can move.
     pub awaits: Option<i16>,
+    pub quirk: Option<Quirk>,
 }
 
 impl Units {
+    /// Of a call whose first argument is its descriptor.
     pub fn new(call: SystemCall, pointer: Option<(usize, u64)>, count: usize) -> Self {
         let start = pointer.map_or(0, |(index, _)| call.arguments[index]);
         let least = call.arguments[count].min(LARGEST_TRANSFER);
-        let packing = Packing::Arguments(pointer, count, None);
-        Self { least, call, buffers: vec![(start, least)], packing, awaits: None }
+        Self {
+            least,
+            call,
+            buffers: vec![(start, least)],
+            packing: Packing::Arguments(pointer, count, None),
+            descriptor: Some(call.arguments[0] as u32),
+            awaits: None,
+            quirk: None,
+        }
     }
 
-    /// The call that goes on after so many, within one buffer, and the words that it needs at `scratch`.
-    pub fn after(&self, done: u64, scratch: u64) -> (SystemCall, Vec<u64>) {
-        let (mut call, mut skipped, mut buffers) = (self.call, done, self.buffers.iter());
+    /// The bytes of an array of `iovec` in the memory of thread `tid`.
+    pub fn scattered(
+        tid: u32,
+        call: SystemCall,
+        packing: Packing,
+        [vectors, count]: [u64; 2],
+    ) -> Option<Self> {
+        let bytes = memory::read(tid, vectors, 16 * count.min(MOST_VECTORS) as usize);
+        let words = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+        let buffers =
+            Vec::from_iter(words.as_chunks().0.iter().map(|&[start, length]| (start, length)));
+        let total = buffers.iter().try_fold(0u64, |sum, &(_, length)| sum.checked_add(length))?;
+        Some(Self {
+            least: total.min(LARGEST_TRANSFER),
+            buffers,
+            packing,
+            ..Self::new(call, None, 2)
+        })
+    }
+
+    /// Whether a call that has moved so many would have gone on.
+    pub fn is_unfinished(&self, tid: u32, done: u64) -> bool {
+        if self.quirk == Some(Quirk::TakesDescriptors) {
+            // A call ends with the bytes that ancillary data has come with.
+            let has_none = |[.., control_size, flags]: [u64; 7]| {
+                control_size == 0 && flags as i32 & libc::MSG_CTRUNC == 0
+            };
+            return done < self.least
+                && read_words(tid, self.call.arguments[1]).is_some_and(has_none);
+        }
+        done < self.least || self.cut_message(tid, done).is_some()
+    }
+
+    /// The address and the length of what follows the first `done`, within one buffer.
+    fn next_span(&self, done: u64, unit_size: u64) -> [u64; 2] {
+        let (mut skipped, mut buffers) = (done, self.buffers.iter());
         let (start, length) = loop {
             match buffers.next() {
                 Some(&(_, length)) if skipped >= length => skipped -= length,
                 other => break other.copied().unwrap_or((0, skipped)),
             }
         };
-        let count = (length - skipped).min(self.least - done);
-        let vector = [start.wrapping_add(skipped), count];
+        [start.wrapping_add(skipped * unit_size), (length - skipped).min(self.least - done)]
+    }
+
+    /// The call that moves at `most` so many after those that are `done`, and the words that it needs
+    /// at `scratch`.
+    pub fn after(&self, done: u64, most: u64, scratch: u64) -> (SystemCall, Vec<u64>) {
+        let mut call = self.call;
+        let span = |unit_size| {
+            let [start, count] = self.next_span(done, unit_size);
+            [start, count.min(most)]
+        };
         let words = match self.packing {
+            _ if self.quirk == Some(Quirk::Peeks) => Vec::new(),
             Packing::Arguments(pointer, least, room) => {
-                if let Some((index, size)) = pointer {
-                    call.arguments[index] = start.wrapping_add(skipped * size);
-                }
+                let [start, count] = span(pointer.map_or(0, |(_, size)| size));
+                pointer.into_iter().for_each(|(index, _)| call.arguments[index] = start);
                 call.arguments[least] = count;
                 room.into_iter().for_each(|room| call.arguments[room] -= done);
                 Vec::new()
             }
             Packing::Vectors => {
                 call.arguments[1..3].copy_from_slice(&[scratch, 1]);
-                vector.into()
+                span(1).into()
             }
             Packing::Message => {
                 call.arguments[1] = scratch;
-                [&[0, 0, scratch + size_of::<libc::msghdr>() as u64, 1, 0, 0, 0][..], &vector]
-                    .concat()
+                lone_message(scratch, span(1))
             }
         };
         (call, words)
     }
+
+    /// The address and the length of the next bytes of the last message that is `done`, if it is short.
+    fn cut_message(&self, tid: u32, done: u64) -> Option<[u64; 2]> {
+        self.quirk.filter(|&quirk| quirk == Quirk::CutsMessages)?;
+        let message = self.message_address(done.checked_sub(1)?);
+        let [_, _, vectors, count] = read_words(tid, message)?;
+        let bytes = Self::scattered(tid, self.call, Packing::Message, [vectors, count])?;
+        let moved = u64::from(message_length(tid, message)?);
+        (1..bytes.least).contains(&moved).then(|| bytes.next_span(moved, 1))
+    }
+
+    /// The call that goes on with a short message, if there is one, and its words at `scratch`.
+    pub fn message_tail(
+        &self,
+        tid: u32,
+        done: u64,
+        scratch: u64,
+    ) -> Option<(SystemCall, Vec<u64>)> {
+        let [socket, _, _, flags, ..] = self.call.arguments;
+        let call = SystemCall::new(self.call.number, &[socket, scratch, 1, flags]);
+        Some((call, lone_message(scratch, self.cut_message(tid, done)?)))
+    }
+
+    /// Adds what that call has moved to the message's length. Gives whether that was anything.
+    pub fn count_tail(&self, tid: u32, done: u64, scratch: u64) -> bool {
+        let message = self.message_address(done - 1);
+        let (Some(head), Some(tail @ 1..)) =
+            (message_length(tid, message), message_length(tid, scratch))
+        else {
+            return false;
+        };
+        memory::write(tid, message + MESSAGE_LENGTH_OFFSET, &head.wrapping_add(tail).to_ne_bytes())
+    }
+
+    fn message_address(&self, index: u64) -> u64 {
+        self.call.arguments[1].wrapping_add(index * MESSAGE_SIZE)
+    }
+}
+
+/// A `mmsghdr`, which starts with a `msghdr`, followed by its one `iovec`.
+fn lone_message(address: u64, [start, length]: [u64; 2]) -> Vec<u64> {
+    vec![0, 0, address + MESSAGE_SIZE, 1, 0, 0, 0, 0, start, length]
+}
+
+fn message_length(tid: u32, message: u64) -> Option<u32> {
+    let bytes = memory::read(tid, message.wrapping_add(MESSAGE_LENGTH_OFFSET), 4);
+    bytes.try_into().ok().map(u32::from_ne_bytes)
+}
+
+pub fn read_words<const COUNT: usize>(tid: u32, address: u64) -> Option<[u64; COUNT]> {
+    let bytes = memory::read(tid, address, 8 * COUNT);
+    let words = <[[u8; 8]; COUNT]>::try_from(bytes.as_chunks().0).ok()?;
+    Some(words.map(u64::from_ne_bytes))
 }

@@ -3,8 +3,8 @@
 //! It may be a forked copy of a process with many threads, so it takes no lock and never logs.
 
 mod breakpoints;
-mod children;
 mod family;
+mod ignored_signals;
 mod inject;
 mod leaving;
 mod resume;
@@ -147,6 +147,8 @@ struct Guardian {
     unclaimed: BTreeMap<u32, (Stop, u64)>,
     /// Children that are not traced, each with its parent, whose calls their end could cut short.
     strays: BTreeMap<u32, u32>,
+    /// Processes that have been sent a signal that they ignore, each with until when more are expected.
+    wary_until_ns: BTreeMap<u32, u64>,
     /// When to interrupt which thread, whose call's time is up then.
     alarms: BTreeSet<(u64, u32)>,
     /// The last serial number of a stop or of a space.
@@ -177,6 +179,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
         spaces,
         unclaimed,
         strays,
+        wary_until_ns: BTreeMap::new(),
         alarms,
         serial: 0,
         silence: None,
@@ -208,7 +211,7 @@ impl Guardian {
                 check_ns = now_ns + CHECK_INTERVAL_NS;
                 self.check_owner(signals.is_some());
                 self.check_threads(now_ns);
-                self.check_strays();
+                self.review_signals(now_ns);
             }
             self.say_if_done(signals.is_some());
             self.flush();

@@ -100,7 +100,7 @@ impl Guardian {
             tracee.interrupt()?;
         }
         let pid = thread.pid;
-        let runs_free = RawRegisters::KEEP_CALLS && !self.has_strays(pid);
+        let runs_free = RawRegisters::KEEP_CALLS && !self.follows_calls(pid);
         match state {
             State::Stepping { .. } => tracee.step(signal),
             State::Running | State::Translated if runs_free => tracee.resume(signal),
@@ -109,12 +109,18 @@ impl Guardian {
     }
 
     /// One part of a blocked call has returned.
-    pub(super) fn part_ended(&mut self, tid: u32, then: Then) -> io::Result<()> {
+    pub(super) fn part_ended(
+        &mut self,
+        tid: u32,
+        then: Then,
+        was_interrupted: bool,
+    ) -> io::Result<()> {
         let tracee = Tracee(tid);
         let mut registers = tracee.registers()?.ok_or(io::ErrorKind::InvalidData)?;
         let mut remainder = self.thread(tid)?.remainder.take().ok_or(io::ErrorKind::InvalidData)?;
         remainder.due_ns().into_iter().for_each(|due_ns| _ = self.alarms.remove(&(due_ns, tid)));
-        if !remainder.ends_with(&mut registers) {
+        let is_disturbed = || was_interrupted || self.procfs.has_deliverable_signal(tid);
+        if !remainder.ends_with(&mut registers, is_disturbed) {
             registers.rewind_to(&remainder.next_part(&self.procfs));
             tracee.set_registers(registers)?;
             self.thread(tid)?.remainder = Some(remainder);

@@ -40,6 +40,7 @@ impl Guardian {
             // Not at seizing, which waits for a thread in `exec`, and that for the others' ends.
             tracee.follow_to_the_end()?;
         }
+        let was_interrupted = thread.want != Want::Nothing;
         if let Want::Sample(size) = thread.want {
             self.take_sample(tid, stop, size)?;
         }
@@ -55,7 +56,7 @@ impl Guardian {
                 State::Continuing { has_entered: true, then }
             }
             (Stop::SystemCall, State::Continuing { then, .. }) => {
-                return self.part_ended(tid, then);
+                return self.part_ended(tid, then, was_interrupted);
             }
             (Stop::SystemCall, state @ (State::Running | State::Translated))
                 if RawRegisters::KEEP_CALLS =>
@@ -80,6 +81,9 @@ impl Guardian {
                     self.thread(tid)?.want = Want::Stop;
                 }
                 return tracee.resume(0);
+            }
+            (Stop::Signal(signal), _) if RawRegisters::KEEP_CALLS => {
+                return self.note_signal(tid, signal).and_then(|()| self.hold(tid, stop, None));
             }
             _ => return self.hold(tid, stop, None),
         };

@@ -1,11 +1,14 @@
-//! Keeps a child's end from cutting short the calls of its parent's threads.
+//! Keeps a signal that a process ignores from cutting short the calls of its threads.
 //!
-//! The kernel drops a SIGCHLD that has no handler, but not for a traced process. It wakes one thread,
-//! and if another takes the signal first, the woken one leaves its call without a stop at which we
-//! could mend that. A parent is told of a traced child's end only when we reap the child. So such a
+//! The kernel drops such a signal, but not for a traced process. It wakes one thread, and if another
+//! takes the signal first, the woken one leaves its call without a stop at which we could mend that.
+//!
+//! Most are SIGCHLD. A parent is told of a traced child's end only when we reap the child. So such a
 //! child stays traced to its end, and its parent's threads are made to stop before it is reaped.
 //! A *stray* is a child that is not traced: one from before attaching, or one that a debugger has let
 //! go. It may end at any time, so while it lives its parent's threads stop at each system call instead.
+//!
+//! Other signals cannot be foreseen. After one, the threads stop at each system call for a while.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,8 +16,9 @@ use std::io;
 use coreglass_linux::ptrace::{Change, Tracee, next_change};
 use coreglass_linux::sleep::Sleep;
 use coreglass_linux::system::monotonic_ns;
+use coreglass_model::units::SECOND;
 
-use super::{Guardian, State, Want};
+use super::{Guardian, State, Thread, Want};
 use crate::threads::blocked::Remainder;
 
 /// The kernel repeats these rightly by itself.
@@ -26,8 +30,10 @@ const UNHARMED: [i64; 6] = [
     libc::SYS_wait4,
     libc::SYS_waitid,
 ];
-/// A stop of ours would cut these short for good.
-const FRAGILE: [i64; 4] = [libc::SYS_ioctl, libc::SYS_close, libc::SYS_splice, libc::SYS_vmsplice];
+/// A stop of ours would end a socket's lingering, or start a driver's timeout afresh.
+const FRAGILE: [i64; 2] = [libc::SYS_close, libc::SYS_ioctl];
+/// How long after an ignored signal more are expected.
+const WARINESS_NS: u64 = 2 * SECOND;
 
 impl Guardian {
     /// Lets go of a thread that is in its last stop.
@@ -57,25 +63,47 @@ impl Guardian {
     pub(super) fn note_stray(&mut self, child: u32) {
         let tids = if self.is_leaving { Vec::new() } else { self.exposed_by_end_of(child) };
         let Some(parent) = tids.first().map(|tid| self.threads[tid].pid) else { return };
-        if !self.has_strays(parent) {
+        if !self.follows_calls(parent) {
             self.stop_threads(tids, &[]);
         }
         self.strays.insert(child, parent);
     }
 
-    pub(super) fn has_strays(&self, pid: u32) -> bool {
-        self.strays.values().any(|&parent| parent == pid)
+    /// For a thread that has stopped with a signal.
+    pub(super) fn note_signal(&mut self, tid: u32, signal: i32) -> io::Result<()> {
+        let &mut Thread { pid, space, .. } = self.thread(tid)?;
+        let threads = &self.spaces[&space].threads;
+        // SIGPIPE, and what `tgkill` sends, can be taken only by the thread that they wake.
+        if threads.len() == 1
+            || [libc::SIGCHLD, libc::SIGPIPE].contains(&signal)
+            || Tracee(tid).signal_details()?.code() == libc::SI_TKILL
+            || !self.procfs.ignores(tid, signal)
+        {
+            return Ok(());
+        }
+        if !self.follows_calls(pid) {
+            let others = Vec::from_iter(threads.iter().copied().filter(|&other| other != tid));
+            self.stop_threads(others, &[]);
+        }
+        self.wary_until_ns.insert(pid, monotonic_ns() + WARINESS_NS);
+        Ok(())
     }
 
-    /// Forgets those that are gone, once their SIGCHLD has been taken.
-    pub(super) fn check_strays(&mut self) {
+    /// Whether a process's threads stop at each system call.
+    pub(super) fn follows_calls(&self, pid: u32) -> bool {
+        self.wary_until_ns.contains_key(&pid) || self.strays.values().any(|&parent| parent == pid)
+    }
+
+    /// Forgets signals that are long past, and strays that are gone once their SIGCHLD has been taken.
+    pub(super) fn review_signals(&mut self, now_ns: u64) {
+        self.wary_until_ns.retain(|_, &mut until_ns| until_ns > now_ns);
         self.strays.retain(|&child, &mut parent| {
             self.procfs.stat(child).is_some_and(|stat| stat.state != 'Z')
                 || self.procfs.has_signal(parent, "ShdPnd", libc::SIGCHLD)
         });
     }
 
-    /// At either end of a call by the parent of a stray. One that may have been cut short is mended at
+    /// At either end of a call that is followed. One that may have been cut short is mended at
     /// the stop that is asked for here.
     pub(super) fn look_at_call(&mut self, tid: u32) -> io::Result<()> {
         let (pid, Some(registers)) = (self.thread(tid)?.pid, Tracee(tid).registers()?) else {
