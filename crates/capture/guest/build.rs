@@ -14,5 +14,8 @@ fn main() {
         ["instructions.c", "log.c", "mappings.c", "plugin.c"].map(|name| format!("plugin/{name}")),
     );
     let status = command.arg("-o").arg(folder.join("plugin.so")).status();
-    assert!(status.is_ok_and(|it| it.success()), "the C compiler could not build the QEMU plugin");
+    assert!(
+        status.is_ok_and(|status| status.success()),
+        "the C compiler could not build the QEMU plugin"
+    );
 }

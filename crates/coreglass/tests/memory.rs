@@ -28,7 +28,10 @@ fn gather(words: &[u64], ms: u64) {
 
 fn count_in(samples: &[Sample], words: &[u64]) -> usize {
     let range = words.as_ptr_range();
-    samples.iter().filter(|it| (range.start as u64..range.end as u64).contains(&it.address)).count()
+    samples
+        .iter()
+        .filter(|sample| (range.start as u64..range.end as u64).contains(&sample.address))
+        .count()
 }
 
 #[test]

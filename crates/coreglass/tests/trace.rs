@@ -68,7 +68,7 @@ fn traces_are_started_read_and_stopped_and_each_failure_has_its_error() {
     let threads = || tracer.configuration(all).unwrap().threads;
     child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
     let has_packets =
-        |tid| tracer.read_data(all, Some(tid), 0, 100).is_ok_and(|it| it.len() == 100);
+        |tid| tracer.read_data(all, Some(tid), 0, 100).is_ok_and(|data| data.len() == 100);
     eventually(|| threads().into_iter().any(|tid| ![pid, busy].contains(&tid) && has_packets(tid)));
     lines.next();
     eventually(|| threads().len() == 2);

@@ -26,10 +26,12 @@ impl Crossed<'_, '_> {
                 );
                 let lines = vec![self.name(call).into(), sums];
                 graph.nodes.push(Node { group, lines, is_boxed: call.kind == CallKind::Ecall });
-                let callers =
-                    stats.callers.iter().filter_map(|(from, it)| Some(((*from)?, false, it.calls)));
+                let callers = stats
+                    .callers
+                    .iter()
+                    .filter_map(|(from, link)| Some(((*from)?, false, link.calls)));
                 let forerunners =
-                    stats.forerunners.iter().map(|(&from, it)| (from, true, it.calls));
+                    stats.forerunners.iter().map(|(&from, link)| (from, true, link.calls));
                 graph.edges.extend(callers.chain(forerunners).filter_map(
                     |(from, is_sequel, count)| {
                         Some(Edge {

@@ -72,7 +72,7 @@ impl Enclaves {
             self.definitions.bridges.entry(call).or_insert_with(|| bridge_for(call));
         }
         for (call, bridge) in
-            self.definitions.bridges.iter_mut().filter(|(_, it)| it.name.is_empty())
+            self.definitions.bridges.iter_mut().filter(|(_, bridge)| bridge.name.is_empty())
         {
             self.unnamed.insert(*call);
             bridge.name = format!("[{} {}]", call.kind.name(), call.index);
@@ -100,9 +100,9 @@ impl Enclaves {
             .bridges(enclave, kind)
             .map(|pair| pair.1)
             .zip(declared)
-            .filter(|(it, _)| !it.symbol.is_empty());
+            .filter(|(bridge, _)| !bridge.symbol.is_empty());
         let (same, other): (Vec<_>, Vec<_>) =
-            named.partition(|(it, declared)| it.name.ends_with(&declared.name));
+            named.partition(|(bridge, declared)| bridge.name.ends_with(&declared.name));
         // A linker that folds equal functions leaves a few with another's symbol.
         let (bridge, declared) = other.first().filter(|_| other.len() > same.len())?;
         Some(format!("where it has {}, enclave {enclave} has {}", declared.name, bridge.name))
@@ -135,7 +135,9 @@ impl Enclaves {
             } else {
                 CallKind::Ocall
             };
-            let calls = Vec::from_iter(self.bridges(id, kind).map(|(_, it)| (&it.name, it.offset)));
+            let calls = Vec::from_iter(
+                self.bridges(id, kind).map(|(_, bridge)| (&bridge.name, bridge.offset)),
+            );
             let path = (kind == CallKind::Ocall).then_some(&self.definitions.enclaves[&id].path);
             let key = self.interfaces.get(&id).ok_or((calls, path));
             originals.insert(id, *first.entry(key).or_insert(id));

@@ -160,7 +160,7 @@ impl Crossed<'_, '_> {
     pub fn plots(&self) -> impl Iterator<Item = Plot> {
         let mut taken = HashSet::default();
         self.shown().into_iter().flat_map(move |(call, stats)| {
-            let plain = |it: char| if it.is_ascii_alphanumeric() { it } else { '_' };
+            let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '_' };
             let name = self.name(call).trim_matches(['[', ']']);
             let mut stem = String::from_iter(name.chars().map(plain).take(LONGEST_FILE_STEM));
             if self.enclaves().nth(1).is_some() {

@@ -178,7 +178,9 @@ impl Blocks {
                 .map(|index| index as u32),
             masking: masking(&roles),
             instructions: (decoded.iter().zip(&roles))
-                .map(|(it, &role)| (offset(it.address) as u16, role == Role::UsesStack))
+                .map(|(instruction, &role)| {
+                    (offset(instruction.address) as u16, role == Role::UsesStack)
+                })
                 .collect(),
             loops_to_start: exit == Exit::Direct && goes_to_own_start && end != start,
             block: Block {

@@ -81,8 +81,11 @@ impl Data {
     pub fn count(&mut self, context: u32, access: Access, is_on_stack: bool) {
         let Access { block, instruction, stores, address } = access;
         // Tasks' stacks are often inside a variable, such as a heap.
-        let stack =
-            self.known_stacks.range(..=address).next_back().filter(|(_, it)| address < it.0);
+        let stack = self
+            .known_stacks
+            .range(..=address)
+            .next_back()
+            .filter(|(_, extent)| address < extent.0);
         let variable =
             || self.variables.range(..=address).next_back().filter(|(_, end)| address < **end);
         let owner = (stack.map(|(_, &(_, task))| Owner::Stack(task)))

@@ -241,7 +241,7 @@ impl Decoder {
         guest
             .vectors
             .iter()
-            .filter(|&&it| it != 0)
+            .filter(|&&value| value != 0)
             .for_each(|&vector| inferred.handlers.learn(vector));
         // Figures are wasted on a pass that will be made again. But only they find where stacks are.
         let mut only_learns = !guest.has_accesses;

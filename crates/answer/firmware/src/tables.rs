@@ -131,7 +131,7 @@ impl Firmware<'_, '_> {
         }
         let activations =
             figures.activations.iter().filter(|(key, _)| self.selection.has_thread(key.0));
-        handlers.runs = activations.map(|(_, it)| it.lengths.count).sum();
+        handlers.runs = activations.map(|(_, activation)| activation.lengths.count).sum();
         if handlers.time_ps > 0 {
             rows.push((
                 handlers.time_ps,

@@ -87,7 +87,8 @@ impl Ties {
     pub fn add(&mut self, contexts: &mut [Context], fitting: &[u32], choice: usize, is_open: bool) {
         self.catch_up(contexts);
         self.open.retain_mut(|tie| {
-            let shared = fitting.iter().filter(|&&it| tie.position(it).is_some()).count();
+            let shared =
+                fitting.iter().filter(|&&candidate| tie.position(candidate).is_some()).count();
             // From here on, what their stacks show speaks only of the later choice.
             if shared >= 2 {
                 self.doubts += tie.judge();
@@ -120,8 +121,9 @@ impl Ties {
         let (index, own, rival) = self.open.iter().enumerate().rev().find_map(|(index, tie)| {
             let own = tie.position(running).filter(|&own| tie.members[own].low == depth)?;
             let mine = &tie.members[own];
-            let fits = |it: &Member| {
-                it.returns().nth(mine.depth - mine.low) == Some(address) && it.could_swap_with(mine)
+            let fits = |member: &Member| {
+                member.returns().nth(mine.depth - mine.low) == Some(address)
+                    && member.could_swap_with(mine)
             };
             Some((index, own, tie.members.iter().position(fits).filter(|&member| member != own)?))
         })?;

@@ -60,5 +60,7 @@ pub(crate) fn of(arch: Arch, bytes: &[u8]) -> Option<(&'static str, String)> {
 }
 
 pub(crate) fn disassemble(arch: Arch, bytes: &[u8], address: u64) -> Option<String> {
-    with_decoded(arch, bytes, address, |_, it| Some(format!("{} {}", it.mnemonic()?, it.op_str()?)))
+    with_decoded(arch, bytes, address, |_, decoded| {
+        Some(format!("{} {}", decoded.mnemonic()?, decoded.op_str()?))
+    })
 }

@@ -116,10 +116,11 @@ fn check(arch: Arch, compiler: &Path, objdump: &Path, directive: &str, table: &s
         }
     }
     let (mnemonics, extensions) = (vocabulary::mnemonics(arch), vocabulary::extensions(arch));
-    for (it, _) in &instructions {
+    for (instruction, _) in &instructions {
         assert!(
-            mnemonics.binary_search(&it.mnemonic).is_ok() && extensions.contains(&it.extension),
-            "{it:?}"
+            mnemonics.binary_search(&instruction.mnemonic).is_ok()
+                && extensions.contains(&instruction.extension),
+            "{instruction:?}"
         );
     }
     let other: Vec<_> = instructions

@@ -269,9 +269,11 @@ impl Procfs {
             .ok()
     }
 
-    /// A process's command line, with spaces between the words.
+    /// A process's command line, quoted as for a shell. A title that a server has put there stays as it is.
     pub fn command_line(&self, pid: u32) -> Option<String> {
-        Some(read_lossy(self.path(pid, "cmdline"))?.trim_end_matches('\0').replace('\0', " "))
+        let text = read_lossy(self.path(pid, "cmdline"))?;
+        let words = Vec::from_iter(text.trim_end_matches('\0').split('\0'));
+        Some(if let [title] = words[..] { title.into() } else { shell_words::join(words) })
     }
 
     /// How many threads of the machine are running or ready to.

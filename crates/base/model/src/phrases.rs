@@ -3,29 +3,26 @@
 //! A *phrase* is a state of the decoder and a window of the bytes that follow. Windows are counted as
 //! they are met, and the decoder is asked for the meaning of one that is met often. Loops in
 //! interpreters and databases then take a look-up for every few hundred blocks.
+//!
+//! A window is known by its state and a 64-bit hash with a random seed. Comparing its bytes as well would
+//! cost more cache misses than all the rest. Two windows of one state are confused once in 2^64, which is
+//! less than one report in a billion.
 
 use std::hash::BuildHasher;
 
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
+use foldhash::fast::RandomState;
 
-/// The lengths of windows. The longer are tried only while the flow repeats.
-const WINDOWS: [usize; 3] = [512, 128, 32];
+/// The lengths of windows. Each is tried only after a phrase of at least the next shorter one.
+const WINDOWS: [usize; 3] = [32, 128, 512];
 const COUNTERS: usize = 1 << 15;
 /// Making a phrase costs as much as decoding it about so often.
-const FIRST_THRESHOLD: u32 = 24;
+const FIRST_THRESHOLD: u32 = 24 / COUNTED_ONE_IN;
+/// A counter is seldom in the cache, so windows are counted only at one search in so many, at random.
+const COUNTED_ONE_IN: u32 = 4;
 /// The threshold doubles whenever phrases have gained so many blocks, which bounds their memory.
 const BLOCKS_A_DOUBLING: usize = 1 << 20;
 const LONGEST_PAUSE: u32 = 512;
-
-struct Phrase<T> {
-    state: u32,
-    /// Where its window is in [`Phrases::windows`].
-    window: u32,
-    /// The phrase with the longest window that last came after it. That is tried before any hashing.
-    next: Option<u32>,
-    meaning: T,
-}
 
 /// What a decoder tells [`Phrases`].
 pub trait Reader<T> {
@@ -38,29 +35,33 @@ pub trait Reader<T> {
 
 /// Phrases that each mean a `T`. They are numbered from 0, in the order in which they were made.
 pub struct Phrases<T> {
-    all: Vec<Phrase<T>>,
-    by_hash: HashMap<u64, u32>,
-    windows: Vec<u8>,
+    meanings: Vec<T>,
+    /// By a window's hash, its state and its phrase.
+    by_hash: HashMap<u64, (u32, u32)>,
+    hasher: RandomState,
     /// Part of a window's hash, and how often it has been met since another took the counter.
     counters: Vec<(u32, u32)>,
     /// In all phrases that were ever made.
     blocks: usize,
-    /// The phrase that was found last, unless there has been a miss since.
-    last: Option<u32>,
+    /// The length of the window that the last search found, or 0.
+    last_length: usize,
     pause: u32,
+    /// It steps by the golden ratio, and so falls in with no loop.
+    dice: u32,
 }
 
 impl<T> Default for Phrases<T> {
     fn default() -> Self {
-        let (all, by_hash, windows) = Default::default();
+        let (meanings, by_hash, hasher) = Default::default();
         Self {
-            all,
+            meanings,
             by_hash,
-            windows,
+            hasher,
             counters: vec![(0, 0); COUNTERS],
             blocks: 0,
-            last: None,
+            last_length: 0,
             pause: 0,
+            dice: 0,
         }
     }
 }
@@ -70,7 +71,7 @@ impl<T> std::ops::Index<u32> for Phrases<T> {
 
     #[inline]
     fn index(&self, phrase: u32) -> &T {
-        &self.all[phrase as usize].meaning
+        &self.meanings[phrase as usize]
     }
 }
 
@@ -84,51 +85,56 @@ impl<T> Phrases<T> {
         bytes: &[u8],
         reader: &mut impl Reader<T>,
     ) -> Result<u32, u32> {
-        let predicted =
-            self.last.and_then(|last| self.all[last as usize].next).zip(bytes.get(..WINDOWS[0]));
-        let predicted = predicted.filter(|&(phrase, window)| {
-            self.is(phrase, state, window) && reader.still_holds(&self[phrase])
-        });
-        self.last =
-            predicted.map(|(phrase, _)| phrase).or_else(|| self.look_up(state, bytes, reader));
-        self.pause = match self.last {
+        let found = self.look_up(state, bytes, reader);
+        self.pause = match found {
             Some(_) => self.pause / 2,
             None => (self.pause + 1 + self.pause / 8).min(LONGEST_PAUSE),
         };
-        self.last.ok_or(self.pause)
+        found.ok_or(self.pause)
     }
 
     #[inline]
-    fn is(&self, phrase: u32, state: u32, window: &[u8]) -> bool {
-        let phrase = &self.all[phrase as usize];
-        phrase.state == state && self.windows[phrase.window as usize..].starts_with(window)
+    fn look_up(&mut self, state: u32, bytes: &[u8], reader: &mut impl Reader<T>) -> Option<u32> {
+        let [short, middle, long] = WINDOWS;
+        let hash_of = |seed: u64, more: &[u8]| self.hasher.hash_one((seed, more));
+        let first = hash_of(state.into(), bytes.get(..short)?);
+        self.dice = self.dice.wrapping_add(0x9e37_79b9);
+        let last_length = std::mem::take(&mut self.last_length);
+        if let Some(window) = bytes.get(..middle).filter(|_| last_length >= short) {
+            // Each byte is hashed once, and no hash waits for another.
+            let second = first ^ hash_of(1, &window[short..]);
+            let longest = bytes.get(..long).filter(|_| last_length >= middle);
+            let third = longest.map(|window| (second ^ hash_of(2, &window[middle..]), window));
+            let found = third.and_then(|(third, window)| self.meet(third, state, window, reader));
+            if let found @ Some(_) = found.or_else(|| self.meet(second, state, window, reader)) {
+                return found;
+            }
+        }
+        self.meet(first, state, &bytes[..short], reader)
     }
 
-    fn look_up(&mut self, state: u32, bytes: &[u8], reader: &mut impl Reader<T>) -> Option<u32> {
-        let lengths = if self.last.is_some() { &WINDOWS } else { &WINDOWS[WINDOWS.len() - 1..] };
-        for window in lengths.iter().filter_map(|&length| bytes.get(..length)) {
-            let hash = FixedState::with_seed(state.into()).hash_one(window);
-            if let Some(&phrase) = self.by_hash.get(&hash)
-                && self.is(phrase, state, window)
-                && reader.still_holds(&self[phrase])
-            {
-                if let Some(last) = self.last.filter(|_| window.len() == WINDOWS[0]) {
-                    self.all[last as usize].next = Some(phrase);
-                }
-                return Some(phrase);
-            } else if self.is_frequent(hash)
-                && let Some((meaning, blocks)) = reader.read(window)
-            {
-                self.by_hash.insert(hash, self.all.len() as u32);
-                self.all.push(Phrase {
-                    state,
-                    window: self.windows.len() as u32,
-                    next: None,
-                    meaning,
-                });
-                self.windows.extend(window);
-                self.blocks += blocks;
-            }
+    /// A window's phrase. If it has none, it may get one for the next time.
+    #[inline(always)]
+    fn meet(
+        &mut self,
+        hash: u64,
+        state: u32,
+        window: &[u8],
+        reader: &mut impl Reader<T>,
+    ) -> Option<u32> {
+        if let Some(&(own_state, phrase)) = self.by_hash.get(&hash)
+            && own_state == state
+            && reader.still_holds(&self[phrase])
+        {
+            self.last_length = window.len();
+            return Some(phrase);
+        } else if self.dice <= u32::MAX / COUNTED_ONE_IN
+            && self.is_frequent(hash)
+            && let Some((meaning, blocks)) = reader.read(window)
+        {
+            self.by_hash.insert(hash, (state, self.meanings.len() as u32));
+            self.meanings.push(meaning);
+            self.blocks += blocks;
         }
         None
     }
@@ -147,9 +153,7 @@ impl<T> Phrases<T> {
 
     /// Forgets every phrase.
     pub fn clear(&mut self) {
-        self.all.clear();
+        self.meanings.clear();
         self.by_hash.clear();
-        self.windows.clear();
-        self.last = None;
     }
 }

@@ -79,7 +79,7 @@ pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
     let value = number
         .and_then(|value| value.trim().parse().ok())
         .filter(|value| (0.0..1e9).contains(value));
-    value.map(|it: f64| it / 100.0).ok_or("write a percentage, such as 2% or 0.5%")
+    value.map(|percent: f64| percent / 100.0).ok_or("write a percentage, such as 2% or 0.5%")
 }
 
 /// Reads `1.5`, `1.5s`, `200ms` or `2 min` as nanoseconds. A bare number is seconds.

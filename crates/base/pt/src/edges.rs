@@ -181,7 +181,7 @@ impl Table {
                     from: at.node,
                     epoch: decoder.graph.epoch,
                 };
-                let (slot, Joined { length, after_tip, .. }) =
+                let (slot, Joined { to, length, after_tip, .. }) =
                     match phrases.find(at.node, &bytes[at.offset..], joiner) {
                         Ok(phrase) => (*size + phrase as usize, phrases[phrase]),
                         Err(pause) => break pause,
@@ -189,7 +189,7 @@ impl Table {
                 if after_tip > 0 {
                     at.after_tip = at.offset + usize::from(after_tip);
                 }
-                (at.node, at.offset) = (slots[slot].to, at.offset + usize::from(length));
+                (at.node, at.offset) = (to, at.offset + usize::from(length));
                 sink.cross(slot, &mut slots[slot], paths, &decoder.graph.blocks);
             };
             if !self.follow_edges(bytes, most, &mut at, decoder.graph, sink) {
@@ -261,6 +261,8 @@ impl Table {
 #[derive(Clone, Copy)]
 struct Joined {
     lifetime: Lifetime,
+    /// The node that it leads to. The next search need not wait for the edge to be fetched.
+    to: u32,
     /// How many of the window's bytes it takes.
     length: u16,
     /// Where its last TIP ends, or 0.
@@ -299,13 +301,17 @@ impl Reader<Joined> for Joiner<'_> {
         }
         let blocks = path.len();
         (at.offset >= window.len() / 2 || blocks >= LONGEST_PHRASE).then(|| {
-            self.slots.push(Edge {
-                to: at.node,
-                path: self.paths.0.len() as u32,
-                ..Edge::default()
-            });
+            self.slots.push(Edge { path: self.paths.0.len() as u32, ..Edge::default() });
             self.paths.0.extend([blocks as u32, instructions].into_iter().chain(path));
-            (Joined { lifetime, length: at.offset as u16, after_tip: at.after_tip as u16 }, blocks)
+            (
+                Joined {
+                    lifetime,
+                    to: at.node,
+                    length: at.offset as u16,
+                    after_tip: at.after_tip as u16,
+                },
+                blocks,
+            )
         })
     }
 }

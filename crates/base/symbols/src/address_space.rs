@@ -41,7 +41,7 @@ impl<T: Clone> AddressSpace<T> {
     pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
         let all = self.ranges.range(..range.end).rev();
         all.map(|(&start, (end, value))| (start..*end, value))
-            .take_while(move |(it, _)| it.end > range.start)
+            .take_while(move |(mapped, _)| mapped.end > range.start)
     }
 
     /// Whether any part of `range` is covered.

@@ -167,8 +167,8 @@ impl Session {
         let stepper = self
             .moving
             .iter()
-            .find(|it| !alive.contains(it.0) && *it.1 == Motion::Step)
-            .map(|it| *it.0);
+            .find(|motion| !alive.contains(motion.0) && *motion.1 == Motion::Step)
+            .map(|motion| *motion.0);
         self.moving.retain(|tid, _| alive.contains(tid));
         self.halted.retain(|tid, _| alive.contains(tid));
         match alive.first() {
@@ -213,7 +213,7 @@ impl Session {
     }
 
     fn is_passed(&mut self, tid: u32, signal: i32) -> bool {
-        let own = self.sent.iter().position(|&it| it == (tid, signal));
+        let own = self.sent.iter().position(|&sent| sent == (tid, signal));
         own.map(|index| self.sent.remove(index)).is_some() || self.passed_signals.contains(&signal)
     }
 
@@ -273,8 +273,10 @@ impl Session {
             self.halted.iter().filter_map(|(&tid, &held)| Some((tid, held, order(tid)?))),
         );
         for &(tid, held, (_, signal)) in &orders {
-            let is_at_breakpoint =
-                || self.registers(tid).is_ok_and(|it| self.breakpoints.contains(&it.rip()));
+            let is_at_breakpoint = || {
+                self.registers(tid)
+                    .is_ok_and(|registers| self.breakpoints.contains(&registers.rip()))
+            };
             let cause = match held {
                 Some((signal, false)) if self.passed_signals.contains(&signal) => continue,
                 Some((signal, false)) => HaltCause::Signal(signal),
@@ -288,7 +290,7 @@ impl Session {
             // The signals that others were to get wait for their next run.
             orders
                 .iter()
-                .filter(|it| it.0 != tid)
+                .filter(|thread| thread.0 != tid)
                 .for_each(|&(other, _, (_, signal))| self.send(other, signal));
             return;
         }

@@ -180,9 +180,9 @@ impl Traces {
         };
         check_limit(&config, owners.len())?;
         for (index, &owner) in owners.iter().enumerate() {
-            recorder
-                .start(owner, &config)
-                .inspect_err(|_| owners.iter().take(index).for_each(|&it| recorder.stop(it)))?;
+            recorder.start(owner, &config).inspect_err(|_| {
+                owners.iter().take(index).for_each(|&started| recorder.stop(started))
+            })?;
         }
         self.last_id += 1;
         self.all.insert(self.last_id, Trace { config, is_whole: tid.is_none(), owners });
@@ -236,7 +236,9 @@ impl Traces {
             self.warnings.remove(&tid);
             let _ = self.id_of(Owner::Thread(tid)).map(|id| self.stop(recorder, id, Some(tid)));
         }
-        let Some(trace) = self.all.values_mut().find(|it| it.is_whole && !it.config.per_cpu) else {
+        let Some(trace) =
+            self.all.values_mut().find(|trace| trace.is_whole && !trace.config.per_cpu)
+        else {
             return;
         };
         for &tid in alive.difference(&before) {

@@ -28,7 +28,7 @@ const SKYLAKE: &str = "caps/psb_cyc 1; caps/mtc 1; caps/mtc_periods 249; caps/ps
 fn unit(files: &[&str]) -> (Scratch, Unit) {
     let scratch = Scratch::default();
     for (name, text) in
-        files.iter().flat_map(|it| it.split("; ")).map(|it| it.split_once(' ').unwrap())
+        files.iter().flat_map(|file| file.split("; ")).map(|entry| entry.split_once(' ').unwrap())
     {
         let path = scratch.path("bus/event_source/devices/intel_pt").join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -102,8 +102,10 @@ fn ring(map: fn(Ring, usize) -> std::io::Result<Ring>) -> (Ring, impl FnMut(&[u8
 
 #[test]
 fn rings_give_their_oldest_byte_first_across_the_wrap() {
-    let (size, all) =
-        (2 * page_size(), Vec::from_iter((0..5 * page_size()).map(|it| (it % 251) as u8 + 1)));
+    let (size, all) = (
+        2 * page_size(),
+        Vec::from_iter((0..5 * page_size()).map(|index| (index % 251) as u8 + 1)),
+    );
     let ((mut streamed, mut stream), (overwritten, mut overwrite)) =
         (ring(Ring::with_aux), ring(Ring::with_overwritten_aux));
     let mut written = 0;
@@ -128,8 +130,8 @@ fn a_filter_has_the_offset_and_size_that_objdump_gives() {
     let [filter] = &filters("leaf").unwrap()[..] else { panic!() };
     let listing = stdout_of(scratch.command(objdump).args(["-tdF", "shares"]));
     assert!(listing.contains(&format!("<leaf> (File Offset: {:#x}):", filter.range.start)));
-    assert!(listing.lines().any(|it| it.ends_with(" leaf")
-        && it.contains(&format!("{:016x}", filter.range.end - filter.range.start))));
+    assert!(listing.lines().any(|line| line.ends_with(" leaf")
+        && line.contains(&format!("{:016x}", filter.range.end - filter.range.start))));
     assert_eq!(Filter::parse_all(&format!("{filter}, {filter}")), [filter.clone(), filter.clone()]);
     assert!(
         filters(&format!("@{}", program.display())).unwrap()[0].range.contains(&filter.range.start)

@@ -38,7 +38,7 @@ fn parse(files: &[(&str, &[u8])], defines: &[&str]) -> Result<Interface, String>
     files.iter().for_each(|(name, text)| std::fs::write(scratch.path(name), text).unwrap());
     let setup = Setup {
         search_paths: vec![scratch.path("sdk")],
-        defines: defines.iter().map(|&it| it.into()).collect(),
+        defines: defines.iter().map(|&define| define.into()).collect(),
     };
     let relative = |text: String| text.replace(scratch.path("").to_str().unwrap(), "");
     let mut interface =
@@ -48,7 +48,7 @@ fn parse(files: &[(&str, &[u8])], defines: &[&str]) -> Result<Interface, String>
         .ecalls
         .iter_mut()
         .chain(&mut interface.ocalls)
-        .for_each(|it| it.place = relative(it.place.clone()));
+        .for_each(|function| function.place = relative(function.place.clone()));
     Ok(interface)
 }
 

@@ -53,7 +53,7 @@ impl Translated<'_> {
 
     fn fits(self, arch: Arch) -> bool {
         let (count, end) = self.ends(arch).fold((0, 0), |(count, _), end| (count + 1, end));
-        end == self.code.len() && self.count.is_none_or(|it| it == count)
+        end == self.code.len() && self.count.is_none_or(|own_count| own_count == count)
     }
 
     /// The file's if the block decodes to the emulator's count in that, else another.

@@ -102,9 +102,12 @@ impl Program {
         let file = *self.opened.entry(path.into()).or_insert_with(|| {
             let binary = Arc::new(Binary::open(path).ok().filter(|_| path.is_absolute())?);
             // The user may have given a copy that has more symbols.
-            let is_copy = |it: &File| match binary.build_id() {
-                [] => it.binary.entry() == binary.entry() && it.binary.extent() == binary.extent(),
-                id => it.binary.build_id() == id,
+            let is_copy = |known: &File| match binary.build_id() {
+                [] => {
+                    known.binary.entry() == binary.entry()
+                        && known.binary.extent() == binary.extent()
+                }
+                id => known.binary.build_id() == id,
             };
             files.iter().position(is_copy).or_else(|| {
                 files.push(File::new(binary));
@@ -166,13 +169,15 @@ impl Program {
         arch: Option<Arch>,
         count: Option<usize>,
     ) {
-        let by_file = self.code_at(start, 1).map(|it| it.0);
+        let by_file = self.code_at(start, 1).map(|found| found.0);
         let block = Translated { start, code, count }.without_lookahead(by_file, self.arch);
         let code = block.code;
         let holders = Vec::from_iter(self.holders(start, code.len().max(1) as u64));
         let exact = holders.iter().find(|(_, bytes)| *bytes == code);
-        let (is_exact, placed) = (exact.is_some(), exact.or(holders.first()).map(|it| it.0));
-        let verdicts = Vec::from_iter(holders.iter().map(|(it, bytes)| (it.file, *bytes != code)));
+        let (is_exact, placed) =
+            (exact.is_some(), exact.or(holders.first()).map(|holder| holder.0));
+        let verdicts =
+            Vec::from_iter(holders.iter().map(|(holder, bytes)| (holder.file, *bytes != code)));
         for (file, differs) in verdicts {
             self.files[file].blocks += 1;
             self.files[file].different += u64::from(differs);
@@ -180,7 +185,8 @@ impl Program {
         let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
         self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
         let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
-        let by_file = placed.and_then(|it| self.files[it.file].binary.arch_at(address));
+        let by_file =
+            placed.and_then(|placement| self.files[placement.file].binary.arch_at(address));
         let arch =
             arch.unwrap_or_else(|| block.instruction_set(by_file.filter(|_| is_exact), self.arch));
         let module = placed.map_or(OUTSIDE, |placed| {
@@ -211,12 +217,12 @@ impl Program {
                 .into(),
             );
             let variables = self.wants_variables.then(|| binary.variables()).into_iter().flatten();
-            self.events.extend(variables.map(|it| {
+            self.events.extend(variables.map(|variable| {
                 Variable {
                     module,
-                    start: it.start.wrapping_add(bias),
-                    size: it.size,
-                    name: it.name,
+                    start: variable.start.wrapping_add(bias),
+                    size: variable.size,
+                    name: variable.name,
                 }
                 .into()
             }));

@@ -138,9 +138,9 @@ fn a_machine_without_them_says_why() {
 #[test]
 fn controllers_are_found_for_each_socket_and_counted_once() {
     let found = |pmus: &[_]| {
-        let describe = |it: controllers::Controller| {
-            let configs = it.events.concat().into_iter().map(|attr| attr.config);
-            format!("{} {} {:x?}", it.name, it.cpu, Vec::from_iter(configs))
+        let describe = |controller: controllers::Controller| {
+            let configs = controller.events.concat().into_iter().map(|attr| attr.config);
+            format!("{} {} {:x?}", controller.name, controller.cpu, Vec::from_iter(configs))
         };
         Vec::from_iter(controllers::list(&sysfs(pmus).1).into_iter().map(describe))
     };

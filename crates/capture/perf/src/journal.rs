@@ -149,10 +149,12 @@ pub fn recover(
                 // The kernel gives no build id for the vDSO, which is ours if the kernel is.
                 let vdso = coreglass_linux::memory::own_vdso()
                     .filter(|_| session.kernel == system::kernel_release());
-                let vdso = vdso.and_then(|it| {
-                    Binary::parse(it.into(), "[vdso]".into(), Default::default()).ok()
+                let vdso = vdso.and_then(|image| {
+                    Binary::parse(image.into(), "[vdso]".into(), Default::default()).ok()
                 });
-                origin.build_ids.extend(vdso.map(|it| (it.path().into(), it.build_id().into())));
+                origin
+                    .build_ids
+                    .extend(vdso.map(|vdso| (vdso.path().into(), vdso.build_id().into())));
             }
             write(&event)?;
             continue;

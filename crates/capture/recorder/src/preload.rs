@@ -76,7 +76,8 @@ pub fn cached_library(name: &str, library: &[u8]) -> Option<PathBuf> {
         .filter(|path| path.is_absolute())
         .or_else(|| (user_id() == 0).then(|| "/var/cache".into()))
         .or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-    let is_ours = |path: &std::path::Path| path.metadata().is_ok_and(|it| it.uid() == user_id());
+    let is_ours =
+        |path: &std::path::Path| path.metadata().is_ok_and(|metadata| metadata.uid() == user_id());
     // Under sudo the home may be another user's, who must not choose what we load.
     caches.ancestors().find(|path| path.exists()).filter(|path| is_ours(path))?;
     let folder = caches.join("coreglass");

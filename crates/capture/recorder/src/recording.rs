@@ -104,7 +104,10 @@ impl Recording {
         let weak = Arc::downgrade(&self.0);
         let flush = move || {
             std::thread::sleep(FLUSH_INTERVAL);
-            weak.upgrade().map(Self).inspect(Self::flush).is_some_and(|it| !it.is_closed())
+            weak.upgrade()
+                .map(Self)
+                .inspect(Self::flush)
+                .is_some_and(|recording| !recording.is_closed())
         };
         std::thread::Builder::new().name("flusher".into()).spawn(move || while flush() {}).map(drop)
     }

@@ -145,8 +145,9 @@ impl Follower {
 fn name_code(records: &mut Vec<Record>, enclave: &Record) {
     let Body::Map(whole) = &enclave.body else { return };
     let mut is_placed = false;
-    for record in
-        records.iter_mut().filter(|it| it.pid == enclave.pid && it.time_ns <= enclave.time_ns)
+    for record in records
+        .iter_mut()
+        .filter(|record| record.pid == enclave.pid && record.time_ns <= enclave.time_ns)
     {
         if matches!(&record.body, Body::Map(part) if part.executable && (whole.start..whole.end).contains(&part.start))
         {

@@ -33,7 +33,8 @@ pub fn list(sysfs: &Sysfs) -> Vec<Listed> {
         refusal: refusal(Attr { kind: kind::SOFTWARE, config, ..Attr::default() }, None),
     };
     let pmus = sysfs.pmus();
-    let named = pmus.iter().flat_map(|pmu| pmu.event_names().into_iter().map(|it| tried(pmu, it)));
+    let named =
+        pmus.iter().flat_map(|pmu| pmu.event_names().into_iter().map(|name| tried(pmu, name)));
     CLOCKS.into_iter().map(clock).chain(named).collect()
 }
 

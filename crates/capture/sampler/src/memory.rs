@@ -87,7 +87,11 @@ pub struct Controllers {
 impl Controllers {
     /// `None` where there are none, or we may not count them. `doctor` says which.
     pub fn start(sysfs: &Sysfs) -> Option<Self> {
-        let all = Counting::start_all(sysfs).ok()?.into_iter().map(|it| (it, [0; 2])).collect();
+        let all = Counting::start_all(sysfs)
+            .ok()?
+            .into_iter()
+            .map(|counting| (counting, [0; 2]))
+            .collect();
         Some(Self { all, last_ns: None })
     }
 

@@ -161,7 +161,9 @@ impl Outlet {
                 Message::Finish(finish) => {
                     let end_ns = recording.start_ns() + finish.time_ns;
                     let finish = crate::usage::checked(finish, converter.cpu_times(end_ns));
-                    self.enclaves.into_iter().for_each(|it| recording.write_all(it.finish(end_ns)));
+                    self.enclaves
+                        .into_iter()
+                        .for_each(|enclaves| recording.write_all(enclaves.finish(end_ns)));
                     converter.finish(end_ns);
                     return Some(finish);
                 }

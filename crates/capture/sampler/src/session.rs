@@ -29,7 +29,7 @@ pub struct Setting<'a> {
 }
 
 /// What a recording says of the way in which it is captured.
-pub struct Manner {
+pub struct Setup {
     pub sources: Vec<event::Source>,
     pub wait_method: WaitMethod,
     /// Hardware reports the addresses of data.
@@ -63,18 +63,18 @@ pub fn record(
         sysfs: run.sysfs.clone(),
         pipeline,
     };
-    let (capture, manner) = choose_capture(setting)?;
-    let wait_method = if options.off_cpu { manner.wait_method } else { WaitMethod::NotMeasured };
+    let (capture, setup) = choose_capture(setting)?;
+    let wait_method = if options.off_cpu { setup.wait_method } else { WaitMethod::NotMeasured };
     let (wait_method, look_interval_ns) = (wait_method.into(), BATCH_INTERVAL_NS);
     let mut opening = vec![Event::from(Session { wait_method, look_interval_ns, ..run.session() })];
-    opening.extend(manner.sources.into_iter().map(Event::from));
-    opening.extend(manner.caveats.into_iter().map(Event::from));
-    outlet.timing = manner.timing;
+    opening.extend(setup.sources.into_iter().map(Event::from));
+    opening.extend(setup.caveats.into_iter().map(Event::from));
+    outlet.timing = setup.timing;
 
     let mut sources = vec![capture, Box::new(Usage::new(setting))];
     if options.memory.is_some() {
         outlet.memory =
-            Some(memory::follow(&setting.sysfs, manner.has_accesses, heap, &mut opening));
+            Some(memory::follow(&setting.sysfs, setup.has_accesses, heap, &mut opening));
         sources.extend(Controllers::start(&setting.sysfs).map(|all| Box::new(all) as _));
     }
     if let Some(interval_ns) = options.working_set_interval_ns {
@@ -90,12 +90,12 @@ pub fn record(
     run.record(sources)
 }
 
-fn choose_capture<'a>(setting: &'a Setting) -> Result<(Box<dyn Source + 'a>, Manner), Error> {
+fn choose_capture<'a>(setting: &'a Setting) -> Result<(Box<dyn Source + 'a>, Setup), Error> {
     let method = setting.options.method;
     let mut fallback = None;
     if method != Method::Ptrace {
         match PerfCapture::open(setting) {
-            Ok((capture, manner)) => return Ok((Box::new(capture), manner)),
+            Ok((capture, setup)) => return Ok((Box::new(capture), setup)),
             Err(Error::Blocked { obstacle, .. })
                 if method == Method::Auto && setting.child_pid.is_some() =>
             {
@@ -104,6 +104,6 @@ fn choose_capture<'a>(setting: &'a Setting) -> Result<(Box<dyn Source + 'a>, Man
             Err(error) => return Err(error),
         }
     }
-    let (capture, manner) = PtraceCapture::seize(setting, fallback)?;
-    Ok((Box::new(capture), manner))
+    let (capture, setup) = PtraceCapture::seize(setting, fallback)?;
+    Ok((Box::new(capture), setup))
 }

@@ -1,6 +1,6 @@
 //! The one mapping that a traced process shares with us, and what lies where in it.
 //!
-//! Offsets count from the mapping's first 2 MiB boundary. Each thread has a *lane*, which its GS
+//! Offsets count from the mapping's first 2 MiB boundary. Each thread has a *thread area*, which its GS
 //! base points to: slots for registers and for talking to the gate, then its log or its counters.
 //!
 //! After the part that the process maps comes the table of points, in order of offset. By that the
@@ -34,7 +34,7 @@ const LOG_BOUNDARY: usize = 2 * MIB;
 /// How far past the boundary a full log may have been written.
 pub const LOG_SLACK: usize = 8 * KIB;
 const LOG_SIZE: usize = 1024 * KIB;
-/// The lane before may write into the start of this one.
+/// The area before may write into the start of this one.
 const SLOTS: usize = 64 * KIB;
 
 /// An entry of the table is an offset in the code and the two words of its point. The first entry
@@ -56,7 +56,7 @@ pub mod slot {
     pub const RESUME: u32 = 200;
     pub const REQUEST: u32 = 208;
     /// The GS base itself.
-    pub const LANE: u32 = 216;
+    pub const AREA: u32 = 216;
     /// The CPU that it came to the gate on, in the low 12 bits.
     pub const CPU: u32 = 224;
     /// The time-stamp counter when it last came to the gate.
@@ -91,24 +91,24 @@ pub struct Shape {
     pub code: usize,
     /// After the code, where cold fragments count.
     heat: usize,
-    pub lanes: usize,
-    lane: usize,
+    pub areas: usize,
+    area: usize,
 }
 
 impl Shape {
     /// From ample to frugal, for when address space is limited.
     pub fn choices(counting: bool) -> [Self; 3] {
-        let (lane, lanes) = if counting { (16 * MIB, 2048) } else { (4 * MIB, 4096) };
+        let (area, areas) = if counting { (16 * MIB, 2048) } else { (4 * MIB, 4096) };
         [
-            Self { code: 479 * MIB, heat: 32 * MIB, lanes, lane },
-            Self { code: 59 * MIB, heat: 4 * MIB, lanes: 64, lane: 4 * MIB },
-            Self { code: 14 * MIB, heat: MIB, lanes: 4, lane: 4 * MIB },
+            Self { code: 479 * MIB, heat: 32 * MIB, areas, area },
+            Self { code: 59 * MIB, heat: 4 * MIB, areas: 64, area: 4 * MIB },
+            Self { code: 14 * MIB, heat: MIB, areas: 4, area: 4 * MIB },
         ]
     }
 
     /// The length of the mapping.
     pub fn size(self) -> usize {
-        LOG_BOUNDARY + self.heat().end + self.lanes * self.lane + SLOTS
+        LOG_BOUNDARY + self.heat().end + self.areas * self.area + SLOTS
     }
 
     /// How many points there is room for.
@@ -131,9 +131,9 @@ impl Shape {
     }
 
     /// Whether an offset is that of a GS base.
-    pub fn is_lane(self, offset: usize) -> bool {
-        let index = offset.wrapping_sub(self.lane(0)) / self.lane;
-        index < self.lanes && self.lane(index) == offset
+    pub fn is_area(self, offset: usize) -> bool {
+        let index = offset.wrapping_sub(self.area(0)) / self.area;
+        index < self.areas && self.area(index) == offset
     }
 
     pub fn heat(self) -> Range<usize> {
@@ -141,18 +141,18 @@ impl Shape {
     }
 
     pub fn counters(self) -> usize {
-        (self.lane - SLOTS - slot::COUNTERS as usize) / 8
+        (self.area - SLOTS - slot::COUNTERS as usize) / 8
     }
 
     /// The offset of the GS base.
-    pub fn lane(self, index: usize) -> usize {
-        self.heat().end + index * self.lane + SLOTS
+    pub fn area(self, index: usize) -> usize {
+        self.heat().end + index * self.area + SLOTS
     }
 
-    /// One of the two buffers of the lane at this offset, without its slack. The payloads of
+    /// One of the two buffers of the area at this offset, without its slack. The payloads of
     /// its first record are aligned, for a thread that has alignment checks on.
-    pub fn log(lane: usize, buffer: usize) -> Range<usize> {
-        let end = lane - SLOTS + (buffer + 1) * LOG_BOUNDARY;
+    pub fn log(area: usize, buffer: usize) -> Range<usize> {
+        let end = area - SLOTS + (buffer + 1) * LOG_BOUNDARY;
         end - LOG_SIZE - 1..end
     }
 }
@@ -263,9 +263,9 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         (found > 0).then(|| [word(found, 1), word(found, 2)])
     }
 
-    /// Zeroes the lane at this offset, and frees its memory.
-    pub fn clear_lane(&self, lane: usize) -> std::io::Result<()> {
-        let start = self.origin + lane;
-        self.memory.borrow().release(start..start + self.shape.lane - SLOTS + LOG_SLACK)
+    /// Zeroes the area at this offset, and frees its memory.
+    pub fn clear_area(&self, area: usize) -> std::io::Result<()> {
+        let start = self.origin + area;
+        self.memory.borrow().release(start..start + self.shape.area - SLOTS + LOG_SLACK)
     }
 }

@@ -46,7 +46,7 @@ pub enum Reason {
     TouchesArena,
     /// It sets the trap flag, keeps alignment checks on, disables `rdtsc`, or catches its own system calls.
     WatchesItself,
-    /// It has more threads than there are lanes.
+    /// It has more threads than there are areas.
     TooManyThreads(usize),
     /// Each signal costs several ptrace stops.
     SignalStorm,

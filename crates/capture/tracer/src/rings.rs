@@ -81,7 +81,8 @@ impl Rings {
         ring.pin = first;
         let is_free = |stretch: &mut Packets| first.is_none_or(|first| stretch.sequence < first);
         let freed = ring.pinned.extract_if(.., is_free);
-        self.pinned_size -= freed.map(|it| it.packed.len() + size_of::<Packets>()).sum::<usize>();
+        self.pinned_size -=
+            freed.map(|stretch| stretch.packed.len() + size_of::<Packets>()).sum::<usize>();
     }
 
     pub fn empty(&mut self, thread: u32) {
@@ -109,8 +110,9 @@ impl Rings {
 
     /// All that the rings hold and the stretches that were `kept` beside them, each once and in order.
     pub fn finish(mut self, kept: Vec<Packets>) -> io::Result<impl Iterator<Item = Packets>> {
-        let mut all =
-            BTreeMap::from_iter(kept.into_iter().map(|it| ((it.thread, it.sequence), it)));
+        let mut all = BTreeMap::from_iter(
+            kept.into_iter().map(|stretch| ((stretch.thread, stretch.sequence), stretch)),
+        );
         for stretch in self.threads.into_values().flat_map(|ring| ring.stretches) {
             all.insert((stretch.0.thread, stretch.0.sequence), pack(&mut self.packer, &stretch)?);
         }

@@ -146,7 +146,7 @@ impl Watch {
     pub fn is_within(&self, tid: u32, Place { goroutine, .. }: Place) -> bool {
         self.open
             .get(&tid)
-            .is_some_and(|open| open.iter().any(|it| it.stack.goroutine == goroutine))
+            .is_some_and(|open| open.iter().any(|call| call.stack.goroutine == goroutine))
     }
 
     /// A thread is at `address`. Gives the call that has thereby returned, and drops those that were

@@ -31,7 +31,8 @@ pub fn simulation(bench: &Bench) {
         });
         let peer = bench.time(&format!("{CACHEGRIND} {command}"));
         let summary = bench.run("sed -n 's/^summary: //p' profile");
-        let theirs: Vec<f64> = summary.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let theirs: Vec<f64> =
+            summary.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
         let rows = bench.report("--view memory --by thread")["rows"].take();
         let ours = |key: &str| -> f64 {
             rows.as_array().unwrap().iter().map(|row| row[key].as_f64().unwrap()).sum()

@@ -4,6 +4,7 @@ use coreglass_model::event::{Event, Sample, Stack};
 use coreglass_model::recording::{Reader, Writer};
 use coreglass_testkit::browser::Browser;
 use coreglass_testkit::firmware::Board;
+use coreglass_testkit::{checker, enclave};
 
 use crate::bench::{Bench, medians};
 
@@ -75,7 +76,10 @@ pub fn growth(bench: &Bench) {
     };
     for times in [1, 10] {
         stretch(bench, &format!("samples{times}"), times * 100_000);
-        bench.run(&format!("cat coreglass coreglass | head -c {times}000000 > input{times}"));
+        // Copies of one piece, so that gzip has ten times the work.
+        bench.run(&format!(
+            "for _ in $(seq {times}); do head -c 1000000 coreglass; done > input{times}"
+        ));
         let flags = format!("-DSCENE=1 -DROUNDS={times}00000");
         Board::CortexM3.build_tasks(&flags, &bench.scratch.path(&format!("app{times}"))).unwrap();
     }
@@ -85,6 +89,22 @@ pub fn growth(bench: &Bench) {
         "guest -q -o guest# -- {} -icount 5,sleep=off -kernel app#",
         Board::CortexM3.qemu().unwrap()
     ));
+    enclave::build(&bench.scratch, &checker("sgx/include").unwrap());
+    compare("record -q --enclave -o enclave# -- ./app 'C #00000*a(w1 x)'");
+    let of_code = "functions, callers --function main, tree, tree --by callers, annotate --function main, mix";
+    for (file, views) in [
+        ("samples#", format!("{of_code}, processes, off-cpu")),
+        ("trace#", format!("{of_code}, processes, calls, last-calls")),
+        ("guest#", format!("{of_code}, calls, last-calls, tasks, interrupts")),
+        ("memory#", "memory, sharing, working-set".into()),
+        ("enclave#", "enclave, advice".into()),
+    ] {
+        views.split(", ").for_each(|view| compare(&format!("report --view {view} {file}")));
+    }
+    compare("export --to sgx-perf -o out enclave#");
+    for format in ["perf", "lldb"] {
+        compare(&format!("export --to {format} -o out trace#"));
+    }
     for file in ["samples#", "trace#", "guest#"] {
         for command in ["report", "report -o out.html", &format!("diff {file}")] {
             compare(&format!("{command} {file}"));

@@ -46,9 +46,9 @@ fn watched(watcher: &str, script: &str) -> String {
 
 pub fn accuracy(bench: &Bench) {
     prepare(bench);
-    let function = |it| {
+    let function = |row| {
         format!(
-            "int f{it}(int *p, int n) {{ int s = {it}; for (int i = 0; i < n; i++) switch (p[i] % 5) {{ case 0: s += p[i] * {it}; break; case 1: s ^= i; default: p[i] = s / (i + {it} + 1); }} return s; }}\n"
+            "int f{row}(int *p, int n) {{ int s = {row}; for (int i = 0; i < n; i++) switch (p[i] % 5) {{ case 0: s += p[i] * {row}; break; case 1: s ^= i; default: p[i] = s / (i + {row} + 1); }} return s; }}\n"
         )
     };
     for (name, text) in [
@@ -81,7 +81,7 @@ pub fn accuracy(bench: &Bench) {
             period_ns *= excess;
         }
         let errors = [serde_json::from_value(all["mix"].clone()).unwrap(), recorded]
-            .map(|it| misassigned(&exact, &it));
+            .map(|shares| misassigned(&exact, &shares));
         Bench::row(
             &format!("{name}: % misassigned by watch, of {} samples", all["samples"]),
             errors[0],
@@ -91,7 +91,7 @@ pub fn accuracy(bench: &Bench) {
         errors
     }));
     for (index, tool) in ["watch", "report"].into_iter().enumerate() {
-        let mean = errors.iter().map(|it| it[index]).sum::<f64>() / errors.len() as f64;
+        let mean = errors.iter().map(|error| error[index]).sum::<f64>() / errors.len() as f64;
         Bench::row(&format!("mean: % misassigned by {tool}"), mean, None);
     }
 }
@@ -120,7 +120,7 @@ pub fn cost(bench: &Bench) {
         Bench::row(&format!("{name}: % of a core"), 100.0 * usage.cpu_s / usage.wall_s, None);
         Bench::row(&format!("{name}: peak MiB"), usage.peak_mib, None);
         for (round, kib) in
-            sizes.split_whitespace().filter_map(|it| it.parse::<f64>().ok()).enumerate()
+            sizes.split_whitespace().filter_map(|size| size.parse::<f64>().ok()).enumerate()
         {
             Bench::row(&format!("  MiB after {}0,000", round + 1), kib / 1024.0, None);
         }

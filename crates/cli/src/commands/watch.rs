@@ -253,24 +253,24 @@ pub fn run(arguments: &Arguments, is_process_watch: bool) -> Result<()> {
         period: arguments.sample_period,
         timer_only: arguments.timer,
     })?;
-    let manner = watch.manner().clone();
+    let setup = watch.setup().clone();
     let announce = || {
-        terminal::say(&format!("watching {}: {}", manner.subject, manner.method));
-        terminal::say_caveats(&manner.caveats);
+        terminal::say(&format!("watching {}: {}", setup.subject, setup.method));
+        terminal::say_caveats(&setup.caveats);
     };
     let ending = match (listener, format) {
         (Some(listener), _) => {
             terminal::say(&format!("serving http://{}/metrics", listener.local_addr()?));
             announce();
-            watch.run(&mut Exporter::start(listener, choice, &manner)?)?
+            watch.run(&mut Exporter::start(listener, choice, &setup)?)?
         }
         (None, Some(format)) => {
             announce();
-            watch.run(&mut Printer::new(format, choice, manner.clone(), terminal::say)?)?
+            watch.run(&mut Printer::new(format, choice, setup.clone(), terminal::say)?)?
         }
         (None, None) => {
             let mut screen =
-                Screen::open(choice, manner.clone(), terminal::screen_of(&io::stdout()).styled)?;
+                Screen::open(choice, setup.clone(), terminal::screen_of(&io::stdout()).styled)?;
             let ending = watch.run(&mut screen)?;
             let table = screen.close();
             if ending == Ending::TargetGone {
@@ -280,7 +280,7 @@ pub fn run(arguments: &Arguments, is_process_watch: bool) -> Result<()> {
         }
     };
     if ending == Ending::TargetGone {
-        terminal::say(&format!("{} has ended", manner.subject));
+        terminal::say(&format!("{} has ended", setup.subject));
     }
     Ok(())
 }

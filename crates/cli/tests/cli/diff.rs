@@ -17,7 +17,7 @@ pub fn change_features(lab: &Lab, file: &str, features: &[&str]) {
         (Reader::new(&bytes[..]).unwrap(), Writer::new(Vec::new()).unwrap());
     while let Some(mut event) = reader.next_event().unwrap() {
         if let Event::Session(session) = &mut event {
-            session.features = features.iter().map(|&it| it.into()).collect();
+            session.features = features.iter().map(|&feature| feature.into()).collect();
         }
         writer.write(&event).unwrap();
     }

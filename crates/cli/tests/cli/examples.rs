@@ -8,8 +8,9 @@ fn follow(name: &str) {
     let (lab, tools) = (Lab::with(&[]), need!(checker("bin")));
     lab.run(&format!("cp {}/../../examples/{name}/* .", env!("CARGO_MANIFEST_DIR")));
     let page = String::from_utf8(lab.read("README.md")).unwrap();
-    let script =
-        String::from_iter(page.split("```sh\n").skip(1).map(|it| it.split("```").next().unwrap()));
+    let script = String::from_iter(
+        page.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap()),
+    );
     let echoed = script.lines().map(|line| {
         if line.starts_with("#> ") { format!("echo '{line}'\n") } else { format!("{line}\n") }
     });

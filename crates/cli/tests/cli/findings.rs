@@ -26,8 +26,8 @@ fn each_rule_fires_for_its_own_loop_and_for_no_other() {
         // On AArch64 the atomic operation is in a function of the compiler's.
         found
             .iter_mut()
-            .filter(|it| it.0 == "atomic" && cfg!(target_arch = "aarch64"))
-            .for_each(|it| it.1 = line_of("../work.c", marker));
+            .filter(|expected| expected.0 == "atomic" && cfg!(target_arch = "aarch64"))
+            .for_each(|expected| expected.1 = line_of("../work.c", marker));
         assert_eq!(found, [(rule, line_of("../work.c", marker))]);
     }
     assert_eq!(found(lab.record("--sampler timer -F 2999 ./work hash 200 0")), []);

@@ -32,6 +32,26 @@ fn a_traces_tree_has_each_paths_calls() {
     let text = lab.run("./coreglass report --view tree --function trunk --no-inline --top 3");
     assert!(text.contains("only under trunk") && text.contains("and 2 more rows"), "{text}");
     assert!(text.contains("    leaf") && !text.contains("right"), "{text}");
+    assert!(text.contains(" selected)"), "{text}");
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_stack_that_is_too_deep_keeps_its_innermost_function_and_that_ones_caller() {
+    let lab = Lab::with(&[]);
+    let source = "volatile int sink; void leaf(void) { for (int i = 0; i < 100000; i++) sink++; } \
+        void last(void) { leaf(); leaf(); } void down(int n) { if (n) down(n - 1); else last(); } \
+        int main(void) { down(3000); }";
+    lab.compile("deep", "-O0", source);
+    let up = lab.trace("./deep").report("--view tree --by callers --function leaf");
+    assert_eq!(
+        outline(&up)[..4],
+        ["0 leaf 2", "1 last 2", "2 [cut: too many frames] 2", "3 down 2"]
+    );
+    up.assert_within("leaf", "self_share", 1.0..=1.0);
+    assert_eq!(lab.report("--view callers --function leaf").names(), ["last"]);
+    let own = lab.report("--view functions").value("leaf", "instructions") as u64;
+    assert_eq!(lab.folded("").count(|stack| stack.ends_with(";last;leaf")), own);
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -151,9 +151,9 @@ fn json_types_each_warning_and_each_field() {
     let caveats = report.0["caveats"].as_array().unwrap();
     assert_eq!(
         report.0["warnings"],
-        serde_json::Value::from_iter(caveats.iter().map(|it| it["message"].clone()))
+        serde_json::Value::from_iter(caveats.iter().map(|caveat| caveat["message"].clone()))
     );
-    assert!(caveats.iter().any(|it| it["effect"] == "counts-incomplete"), "{report:?}");
+    assert!(caveats.iter().any(|caveat| caveat["effect"] == "counts-incomplete"), "{report:?}");
     let columns = lab.report("--view functions").0["columns"].clone();
     let share = serde_json::json!({"key": "self_share", "type": "float", "unit": "share", "exactness": "sampled"});
     assert!(columns.as_array().unwrap().contains(&share), "{columns}");

@@ -50,9 +50,9 @@ fn a_trace_has_findings_a_flame_graph_that_keys_reach_and_its_code() {
     let total =
         |name| coreglass_model::units::grouped(functions.value(name, "total_instructions") as u64);
     let path =
-        Vec::from_iter(flame["path"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()));
+        Vec::from_iter(flame["path"].as_array().unwrap().iter().map(|step| step.as_str().unwrap()));
     assert!(
-        path.iter().any(|it| it.ends_with(&format!("{} instructions: first", total("first")))),
+        path.iter().any(|step| step.ends_with(&format!("{} instructions: first", total("first")))),
         "{path:?}"
     );
     assert!(path[0].starts_with("100.0%") && path[12].ends_with(": sweep"), "{path:?}");
@@ -74,7 +74,7 @@ fn data_enclaves_guests_and_comparisons_have_their_sections() {
             .as_array()
             .unwrap()
             .iter()
-            .any(|it| it[0] == title && it[1].as_u64() > Some(1))
+            .any(|entry| entry[0] == title && entry[1].as_u64() > Some(1))
     };
     let memory = visit(&lab, &browser, "report version-1-memory.rec");
     assert!(
@@ -155,12 +155,12 @@ fn hostile_functions_files_and_threads_stay_text_in_every_output() {
             assert!(
                 text.contains("=cmd()")
                     && !(format == "csv"
-                        && [",=", "\n=", "\"="].iter().any(|it| text.contains(it))),
+                        && [",=", "\n=", "\"="].iter().any(|start| text.contains(start))),
                 "{text}"
             );
             outputs.push(text.into());
         }
     }
     outputs.push(lab.run("./coreglass export --to folded").into());
-    assert!(outputs.iter().all(|bytes| !bytes.windows(4).any(|it| it == b"\x1b[2J")));
+    assert!(outputs.iter().all(|bytes| !bytes.windows(4).any(|window| window == b"\x1b[2J")));
 }

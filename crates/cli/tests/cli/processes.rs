@@ -31,9 +31,9 @@ fn assert_family(lab: &Lab, measures_cpu: bool, knows_statuses: bool) {
     let commands = [
         "sh script",
         "./spender 300 0",
-        "sh -c ./spender 150 7; exit 3",
+        "sh -c './spender 150 7; exit 3'",
         "./spender 150 7",
-        "sh -c sleep 0.3; kill $$",
+        "sh -c 'sleep 0.3; kill $$'",
     ];
     let [top, long, shell, short, killed] = commands.map(|command| row(&report, command));
     assert_eq!([top, long, shell, short], [0, 1, 2, 3].map(|index| &report.rows()[index]));

@@ -194,7 +194,7 @@ fn a_killed_server_leaves_no_breakpoint_behind() {
             .stdin
             .as_mut()
             .unwrap()
-            .write_all(orders.map(|it| packet(&it)).concat().as_bytes())
+            .write_all(orders.map(|order| packet(&order)).concat().as_bytes())
             .unwrap();
         let mut replies =
             BufReader::new(server.0.stdout.take().unwrap()).split(b'#').map(Result::unwrap);

@@ -54,7 +54,9 @@ fn duckdb_queries_many_machines_and_kinds_of_recording_as_one() {
     ));
     let tables = lab.run("ls fleet/a").replace(".parquet", "");
     let views = String::from_iter(
-        tables.lines().map(|it| format!("CREATE VIEW {it} AS FROM 'fleet/*/{it}.parquet';\n")),
+        tables
+            .lines()
+            .map(|table| format!("CREATE VIEW {table} AS FROM 'fleet/*/{table}.parquet';\n")),
     );
     let query = |sql: &str| {
         lab.write("query", format!("{views}{sql}"));
@@ -103,7 +105,7 @@ fn duckdb_queries_many_machines_and_kinds_of_recording_as_one() {
         let row = manual
             .lines()
             .find(|line| {
-                line.split('|').nth(1).is_some_and(|it| it.contains(&format!("`{table}`")))
+                line.split('|').nth(1).is_some_and(|cell| cell.contains(&format!("`{table}`")))
             })
             .unwrap();
         let columns = query(&format!("SELECT column_name FROM (DESCRIBE {table}) OFFSET 3"));

@@ -21,12 +21,12 @@ fn every_command_has_help_with_examples() {
             .filter_map(|line| line.split_whitespace().next()),
     );
     assert!(commands.len() > 10, "{commands:?}");
-    for command in commands.into_iter().filter(|&it| it != "help") {
+    for command in commands.into_iter().filter(|&command| command != "help") {
         let help = lab.run(&format!("./coreglass {command} --help"));
         assert!(
             help.split("Examples:")
                 .nth(1)
-                .is_some_and(|it| it.contains(&format!("coreglass {command}"))),
+                .is_some_and(|line| line.contains(&format!("coreglass {command}"))),
             "{help}"
         );
     }

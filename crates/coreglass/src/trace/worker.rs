@@ -54,7 +54,7 @@ impl Worker {
             let (traces, recorder) = session.tracing();
             let _ = report.send(job(traces, recorder));
         };
-        self.running.as_ref().map(|it| it.0.send(Box::new(job)));
+        self.running.as_ref().map(|worker| worker.0.send(Box::new(job)));
         self.waker.wake();
         outcome.recv().map_err(stopped)?.map_err(Error::of)
     }

@@ -26,7 +26,7 @@ fn repack(mut event: Event, change: impl Fn(&[u8]) -> io::Result<Vec<u8>>) -> Ev
 pub fn unpack(file: &[u8]) -> Vec<u8> {
     let mut writer = Writer::new(Vec::new()).unwrap();
     for event in read(file) {
-        writer.write(&repack(event, |it| zstd::decode_all(it))).unwrap();
+        writer.write(&repack(event, |packed| zstd::decode_all(packed))).unwrap();
     }
     let (file, mut records) = (writer.finish().unwrap(), Vec::new());
     let mut rest = &file[FILE_HEADER..];
@@ -56,7 +56,7 @@ pub fn pack(records: &[u8]) -> Vec<Event> {
     ];
     read(&file.concat())
         .into_iter()
-        .map(|event| repack(event, |it| zstd::bulk::compress(it, 1)))
+        .map(|event| repack(event, |bytes| zstd::bulk::compress(bytes, 1)))
         .collect()
 }
 

@@ -77,7 +77,7 @@ fn guest_trace(bytes: &[u8]) {
     let program = guest_program();
     import(|sink| {
         Format::of(bytes)
-            .is_some_and(|it| coreglass_guest::import(it, bytes, &[program], sink).is_ok())
+            .is_some_and(|format| coreglass_guest::import(format, bytes, &[program], sink).is_ok())
     });
 }
 

@@ -12,7 +12,7 @@ pub fn values(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let _ = (parse_duration(&text), parse_size(&text), parse_percent(&text));
     let _ = text.parse::<Geometry>();
-    Filter::parse_all(&text).iter().for_each(|it| drop(it.to_string()));
+    Filter::parse_all(&text).iter().for_each(|filter| drop(filter.to_string()));
     coreglass_watch::screen::keys::parse(bytes);
 }
 

@@ -34,7 +34,7 @@ impl Visitor for Listing {
     fn define(&mut self, block: &Block) {
         self.blocks.push(
             coreglass_isa::decode_all(block.arch, &block.code, block.address)
-                .map(|it| it.address)
+                .map(|instruction| instruction.address)
                 .collect(),
         );
     }
@@ -42,7 +42,10 @@ impl Visitor for Listing {
     fn stretch(&mut self, stretch: Stretch) {
         self.thread = stretch.thread;
         self.moments.extend(
-            stretch.moments.iter().map(|it| (self.count + it.instructions as usize, it.time_ns)),
+            stretch
+                .moments
+                .iter()
+                .map(|moment| (self.count + moment.instructions as usize, moment.time_ns)),
         );
     }
 

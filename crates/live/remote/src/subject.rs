@@ -28,10 +28,16 @@ pub enum Subject {
 impl Replay {
     /// Takes the process with the most packets. Gives how many others there are, too.
     pub fn new(trace: Exported) -> Option<(Self, usize)> {
-        let size = |it: &Process| {
-            it.threads.iter().flat_map(|it| &it.1).map(|it| it.packed.len()).sum::<usize>()
+        let size = |process: &Process| {
+            process
+                .threads
+                .iter()
+                .flat_map(|thread| &thread.1)
+                .map(|stretch| stretch.packed.len())
+                .sum::<usize>()
         };
-        let (index, _) = trace.processes.iter().enumerate().max_by_key(|it| size(it.1))?;
+        let (index, _) =
+            trace.processes.iter().enumerate().max_by_key(|process| size(process.1))?;
         let others = trace.processes.len() - 1;
         Some((Self { trace, index }, others))
     }
@@ -41,29 +47,31 @@ impl Replay {
     }
 
     fn thread(&self, tid: u32) -> Option<&(Thread, Vec<Packets>)> {
-        self.process().threads.iter().rfind(|it| it.0.tid == tid)
+        self.process().threads.iter().rfind(|thread| thread.0.tid == tid)
     }
 
     /// The files that a debugger can open, the program's own first.
     pub(crate) fn files(&self) -> Vec<&Loaded> {
-        let mut files = Vec::from_iter(self.process().files.iter().filter(|it| it.is_original));
-        files.sort_by_key(|it| it.path.contains(".so"));
+        let mut files = Vec::from_iter(self.process().files.iter().filter(|file| file.is_original));
+        files.sort_by_key(|file| file.path.contains(".so"));
         files
     }
 
     /// Where a thread's trace ends.
     pub(crate) fn last_address(&self, tid: u32) -> Option<u64> {
         let mut unpacker = Unpacker::default();
-        let end = |it: &Packets| end_of(&self.trace.image, it, unpacker.unpack(&it.packed)?);
+        let end = |stretch: &Packets| {
+            end_of(&self.trace.image, stretch, unpacker.unpack(&stretch.packed)?)
+        };
         self.thread(tid)?.1.iter().rev().find_map(end)
     }
 
     /// Recorded code, or else what the files hold.
     fn read(&self, address: u64, length: usize) -> Vec<u8> {
-        let in_file = |it: &Loaded| {
-            let start = address.wrapping_sub(it.bias);
-            Some(it.binary.code(start..start.saturating_add(length as u64)).to_vec())
-                .filter(|it| !it.is_empty())
+        let in_file = |loaded: &Loaded| {
+            let start = address.wrapping_sub(loaded.bias);
+            Some(loaded.binary.code(start..start.saturating_add(length as u64)).to_vec())
+                .filter(|name| !name.is_empty())
         };
         let recorded = self.trace.image.read(self.process().space, u32::MAX, address, length).bytes;
         if recorded.is_empty() {
@@ -76,7 +84,9 @@ impl Replay {
 
 impl Recorder for Replay {
     fn threads(&self) -> Vec<u32> {
-        BTreeSet::from_iter(self.process().threads.iter().map(|it| it.0.tid)).into_iter().collect()
+        BTreeSet::from_iter(self.process().threads.iter().map(|thread| thread.0.tid))
+            .into_iter()
+            .collect()
     }
 
     fn start(&mut self, _: Owner, _: &Config) -> Result<(), Error> {
@@ -91,7 +101,7 @@ impl Recorder for Replay {
         } else {
             None
         };
-        Ok(thread.map(|it| self.trace.tail(&it.1, config.buffer_size)).unwrap_or_default())
+        Ok(thread.map(|thread| self.trace.tail(&thread.1, config.buffer_size)).unwrap_or_default())
     }
 }
 
@@ -112,8 +122,8 @@ impl Subject {
 
     pub(crate) fn name_of(&self, tid: u32) -> String {
         let name = match self {
-            Self::Live(..) => Procfs::default().stat(tid).map(|it| it.name),
-            Self::Recorded(replay, _) => replay.thread(tid).map(|it| it.0.name.clone()),
+            Self::Live(..) => Procfs::default().stat(tid).map(|stat| stat.name),
+            Self::Recorded(replay, _) => replay.thread(tid).map(|thread| thread.0.name.clone()),
         };
         name.unwrap_or_default()
     }

@@ -61,7 +61,7 @@ fn unescape(body: &[u8]) -> Vec<u8> {
     let mut rest = body.iter().copied();
     let next = || {
         rest.next().map(|byte| {
-            if byte == ESCAPE { rest.next().map_or(ESCAPE, |it| it ^ 0x20) } else { byte }
+            if byte == ESCAPE { rest.next().map_or(ESCAPE, |escaped| escaped ^ 0x20) } else { byte }
         })
     };
     std::iter::from_fn(next).collect()
@@ -80,7 +80,7 @@ pub fn frame(reply: &[u8]) -> Vec<u8> {
 }
 
 pub fn from_hex(text: impl AsRef<[u8]>) -> Option<Vec<u8>> {
-    let digit = |byte: u8| char::from(byte).to_digit(16).map(|it| it as u8);
+    let digit = |byte: u8| char::from(byte).to_digit(16).map(|value| value as u8);
     let (pairs, odd) = text.as_ref().as_chunks();
     pairs
         .iter()
@@ -91,17 +91,18 @@ pub fn from_hex(text: impl AsRef<[u8]>) -> Option<Vec<u8>> {
 
 /// The hexadecimal numbers of a list with commas.
 pub fn numbers<const N: usize>(text: &str) -> Option<[u64; N]> {
-    let all: Option<Vec<_>> = text.split(',').map(|it| u64::from_str_radix(it, 16).ok()).collect();
+    let all: Option<Vec<_>> =
+        text.split(',').map(|digits| u64::from_str_radix(digits, 16).ok()).collect();
     all?.try_into().ok()
 }
 
 /// Text that is safe in an attribute or an element.
 pub fn xml(text: &str) -> String {
-    let escape = |it: char| {
-        if "<>&\"'".contains(it) || !it.is_ascii() {
-            format!("&#{};", u32::from(it))
+    let escape = |letter: char| {
+        if "<>&\"'".contains(letter) || !letter.is_ascii() {
+            format!("&#{};", u32::from(letter))
         } else {
-            it.into()
+            letter.into()
         }
     };
     coreglass_model::text::printable(text).chars().map(escape).collect()

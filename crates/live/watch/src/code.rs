@@ -32,7 +32,9 @@ pub struct CodeFile {
 pub type Stamp = (u64, u64, u64, i64, i64);
 
 fn stamp_of(file: &File) -> Option<Stamp> {
-    file.metadata().ok().map(|it| (it.dev(), it.ino(), it.size(), it.mtime(), it.mtime_nsec()))
+    file.metadata()
+        .ok()
+        .map(|stat| (stat.dev(), stat.ino(), stat.size(), stat.mtime(), stat.mtime_nsec()))
 }
 
 impl CodeFile {

@@ -69,7 +69,7 @@ impl Evidence {
     pub fn estimate(&self, scale: Scale, mut credit: impl FnMut(&Instruction, f64)) -> u64 {
         let code: &dyn Code = match &self.origin {
             Origin::File(file) if !file.is_unchanged() => {
-                return self.tallies.values().map(|it| it.count).sum();
+                return self.tallies.values().map(|tally| tally.count).sum();
             }
             Origin::File(file) => &**file,
             Origin::Memory(snapshot) => snapshot,
@@ -112,8 +112,11 @@ fn decode_around(arch: Arch, code: &dyn Code, sampled: &[u64], out: &mut Vec<Ins
     // A decode from a wrong start soon falls into step, so the first try mostly serves.
     let known = out.len();
     for guess in start..first.min(start + LONGEST_INSTRUCTION) {
-        out.extend(decode_all(arch, from(guess), guess).take_while(|it| it.end() <= first));
-        if out[known..].last().is_some_and(|it| it.end() == first) {
+        out.extend(
+            decode_all(arch, from(guess), guess)
+                .take_while(|instruction| instruction.end() <= first),
+        );
+        if out[known..].last().is_some_and(|instruction| instruction.end() == first) {
             break;
         }
         out.truncate(known);
@@ -123,8 +126,8 @@ fn decode_around(arch: Arch, code: &dyn Code, sampled: &[u64], out: &mut Vec<Ins
     for (mut offset, limit) in sampled.iter().copied().zip(limits) {
         let own = offset;
         while offset < limit
-            && let Some(it) =
-                decode(arch, from(offset), offset).filter(|it| it.end() <= limit || offset == own)
+            && let Some(it) = decode(arch, from(offset), offset)
+                .filter(|instruction| instruction.end() <= limit || offset == own)
         {
             out.push(it);
             offset = it.end();

@@ -52,7 +52,7 @@ impl Namer {
                     latest = match &binary {
                         Some(binary) => function_in(binary, &module, offset),
                         None => {
-                            (0..0, self.generated.get(offset).map_or(GENERATED, |it| it).into())
+                            (0..0, self.generated.get(offset).map_or(GENERATED, |name| name).into())
                         }
                     };
                 }
@@ -66,7 +66,7 @@ impl Namer {
     }
 
     fn binary(&mut self, file: &Rc<CodeFile>) -> Option<Arc<Binary>> {
-        if let Some((_, binary)) = self.binaries.iter().find(|it| Rc::ptr_eq(&it.0, file)) {
+        if let Some((_, binary)) = self.binaries.iter().find(|known| Rc::ptr_eq(&known.0, file)) {
             return binary.clone();
         }
         self.binaries.push((file.clone(), file.binary()));
@@ -91,9 +91,14 @@ fn base_name(path: &Path) -> String {
 /// The function's offsets from this one on, and its name. Without a symbol that is its start.
 fn function_in(binary: &Binary, module: &str, offset: u64) -> (Range<u64>, String) {
     let address = binary.address_of_offset(offset).unwrap_or(offset);
-    let named = binary.symbol(address).map(|it| (it.start.saturating_add(it.size), it.name));
-    let bare =
-        || binary.function_bounds(address).map(|it| (it.end, format!("{module}+{:#x}", it.start)));
+    let named = binary
+        .symbol(address)
+        .map(|symbol| (symbol.start.saturating_add(symbol.size), symbol.name));
+    let bare = || {
+        binary
+            .function_bounds(address)
+            .map(|bounds| (bounds.end, format!("{module}+{:#x}", bounds.start)))
+    };
     let (end, name) = named.or_else(bare).unwrap_or_else(|| (address, format!("[{module}]")));
     (offset..offset.saturating_add(end.saturating_sub(address)), name)
 }

@@ -15,6 +15,6 @@ mod run;
 pub mod screen;
 mod services;
 
-pub use coreglass_sampler::stream::Manner;
+pub use coreglass_sampler::stream::Setup;
 pub use interval::Interval;
 pub use run::{Control, Ending, Options, Viewer, Watch};

@@ -9,7 +9,7 @@ use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{monotonic_ns, unix_ns};
 use coreglass_model::units::MILLISECOND;
 use coreglass_recorder::{Error, Target};
-use coreglass_sampler::stream::{Manner, Stream};
+use coreglass_sampler::stream::{Setup, Stream};
 
 use crate::interval::{Interval, Row};
 use crate::processes::Processes;
@@ -105,13 +105,13 @@ impl Watch {
     }
 
     /// How it samples.
-    pub fn manner(&self) -> &Manner {
-        &self.stream.manner
+    pub fn setup(&self) -> &Setup {
+        &self.stream.setup
     }
 
     /// If it is cut short, the last interval is shown as far as it got.
     pub fn run(mut self, viewer: &mut dyn Viewer) -> io::Result<Ending> {
-        let mut processes = Processes::new(self.procfs.clone(), self.manner());
+        let mut processes = Processes::new(self.procfs.clone(), self.setup());
         let mut began_ns = monotonic_ns();
         let mut due_ns = began_ns + self.options.interval_ns;
         for number in 0..self.options.intervals.unwrap_or(u64::MAX) {

@@ -9,13 +9,13 @@ pub fn of_cgroup(path: &str) -> String {
     let container = |part: &str| {
         let id = part.split(['-', '.', ':']).find(|word| word.len() == CONTAINER_ID.0)?;
         id.bytes()
-            .all(|it| it.is_ascii_hexdigit())
+            .all(|letter| letter.is_ascii_hexdigit())
             .then(|| format!("container-{}", &id[..CONTAINER_ID.1]))
     };
     let unit = |part: &str| match part.rsplit_once('.')? {
-        (name, "service") => {
-            Some(name.split_once('@').map_or(part.into(), |it| format!("{}@.service", it.0)))
-        }
+        (name, "service") => Some(
+            name.split_once('@').map_or(part.into(), |halves| format!("{}@.service", halves.0)),
+        ),
         (name, "scope") => Some(format!("{}.scope", name.split('-').next()?)),
         _ => None,
     };

@@ -78,16 +78,17 @@ fn ask_zydis(compiler: &Path, encodings: &[Encoding]) -> (Vec<String>, Vec<(Inst
 
 fn table(lists: &[String], answers: &[(Instruction, String)]) -> String {
     let mut votes: BTreeMap<_, BTreeMap<&str, u32>> = BTreeMap::new();
-    for (it, names) in answers.iter().filter(|(_, names)| !names.starts_with("INVALID")) {
-        for width in ["", it.width.name()] {
+    for (ours, names) in answers.iter().filter(|(_, names)| !names.starts_with("INVALID")) {
+        for width in ["", ours.width.name()] {
             *votes
-                .entry((it.extension, table_key(it), width))
+                .entry((ours.extension, table_key(ours), width))
                 .or_default()
                 .entry(names)
                 .or_default() += 1;
         }
     }
-    let winner = |key| votes[&key].iter().max_by_key(|&(_, count)| count).map(|it| *it.0).unwrap();
+    let winner =
+        |key| votes[&key].iter().max_by_key(|&(_, count)| count).map(|winner| *winner.0).unwrap();
     let mut groups: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for &(own, key, width) in votes.keys() {
         let names = winner((own, key, width));
@@ -143,8 +144,12 @@ fn so_has_every_instruction_of_the_c_library() {
     let program = Binary::open(&scratch.build("threads", &["-static"])).unwrap();
     let mut encodings = Vec::new();
     for (_, range) in program.functions_where(|_| Some(())) {
-        for it in coreglass_isa::decode_all(X86_64, program.code(range.clone()), range.start) {
-            encodings.extend(Encoding::try_from(program.code(it.address..it.address + 16)));
+        for instruction in
+            coreglass_isa::decode_all(X86_64, program.code(range.clone()), range.start)
+        {
+            encodings.extend(Encoding::try_from(
+                program.code(instruction.address..instruction.address + 16),
+            ));
         }
     }
     assert!(encodings.len() > 100_000);

@@ -37,7 +37,7 @@ pub enum Sum {
 pub(super) struct Sums<'a> {
     /// Each with the key of its totals, if it has those.
     counted: Vec<(Option<FunctionKey>, Rc<Counted<'a>>)>,
-    tree: Option<Rc<Tree<'a>>>,
+    pub tree: Option<Rc<Tree<'a>>>,
     calls: Option<HashMap<Named<'a>, Lengths>>,
 }
 

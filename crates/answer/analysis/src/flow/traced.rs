@@ -77,7 +77,10 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let selected =
             self.places.iter().fold(0, |sum: u64, (_, count)| sum.saturating_add(*count));
         let mut amount = counted(all, "instruction");
-        if self.is_filtered() && counts_selected {
+        let in_stacks = || self.sums.tree.as_ref().map(|tree| tree.instructions());
+        if let Some(selected) = counts_selected.then_some(selected).or_else(in_stacks)
+            && self.is_filtered()
+        {
             amount += &format!(" ({} selected)", grouped(selected));
         }
         let selected_instructions = counts_selected.then_some(selected);

@@ -1,4 +1,7 @@
 //! Every distinct stack, with the instructions that ran on top of it.
+//!
+//! A stack that is too deep, or new to a tree that is full, loses frames from its middle. Its innermost
+//! function always stays, so that no cost is ever given to a caller.
 
 use coreglass_model::flow::Moment;
 use foldhash::HashMap;
@@ -12,6 +15,8 @@ use crate::frames::{self, Named};
 const MAX_NODES: usize = 2_000_000;
 const MAX_DEPTH: u32 = 2048;
 const ROOT: u32 = 0;
+/// The name of the node that stands for frames that are left out.
+const CUT: u32 = 0;
 
 struct Node {
     parent: u32,
@@ -28,28 +33,47 @@ type Chain = Box<[u32]>;
 struct Nodes {
     all: Vec<Node>,
     children: HashMap<(u32, u32), u32>,
+    /// The node of the thread that runs.
+    thread: u32,
     cut: bool,
 }
 
 impl Nodes {
     #[inline]
+    fn child(&mut self, parent: u32, name: u32) -> u32 {
+        *self.children.entry((parent, name)).or_insert_with(|| {
+            let depth = self.all[parent as usize].depth + 1;
+            self.all.push(Node { parent, name, depth, instructions: 0, calls: 0 });
+            self.all.len() as u32 - 1
+        })
+    }
+
+    #[inline]
     fn descend(&mut self, mut node: u32, chain: &[u32]) -> u32 {
-        for &name in chain {
-            let depth = self.all[node as usize].depth + 1;
-            node = match self.children.get(&(node, name)) {
-                Some(&child) => child,
-                None if depth > MAX_DEPTH || (self.all.len() >= MAX_NODES && node != ROOT) => {
-                    self.cut = true;
-                    break;
-                }
-                None => {
-                    self.children.insert((node, name), self.all.len() as u32);
-                    self.all.push(Node { parent: node, name, depth, instructions: 0, calls: 0 });
-                    self.all.len() as u32 - 1
-                }
-            };
+        if self.all.len() >= MAX_NODES {
+            let known = |node, &name| self.children.get(&(node, name)).copied();
+            if let Some(found) = chain.iter().try_fold(node, known) {
+                return found;
+            }
+            node = self.cut_under(self.thread);
         }
-        node
+        chain.iter().fold(node, |node, &name| self.child(node, name))
+    }
+
+    /// The same for a call site. Past the greatest depth, it replaces the site before it.
+    fn descend_to_site(&mut self, mut node: u32, chain: &[u32]) -> u32 {
+        if self.all[node as usize].depth > MAX_DEPTH {
+            while self.all[node as usize].depth > MAX_DEPTH {
+                node = self.all[node as usize].parent;
+            }
+            node = self.cut_under(node);
+        }
+        self.descend(node, chain)
+    }
+
+    fn cut_under(&mut self, node: u32) -> u32 {
+        self.cut = true;
+        self.child(node, CUT)
     }
 }
 
@@ -82,7 +106,9 @@ fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> 
 impl<'a> Tree<'a> {
     pub fn new() -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
-        let (names, sites, spans, stack, unplaced, callees) = Default::default();
+        let (sites, spans, stack, unplaced, callees) = Default::default();
+        let mut names = Numbering::default();
+        names.id(Named::other("[cut: too many frames]"));
         Self {
             names,
             nodes: Nodes { all: vec![root], ..Nodes::default() },
@@ -97,6 +123,11 @@ impl<'a> Tree<'a> {
     /// Whether some stacks are shorter than they should be.
     pub fn is_cut(&self) -> bool {
         self.nodes.cut
+    }
+
+    /// The instructions of all its stacks.
+    pub fn instructions(&self) -> u64 {
+        self.nodes.all.iter().fold(0, |sum, node| sum.saturating_add(node.instructions))
     }
 
     /// Visits each stack in alphabetical order: the thread's name, then from the root to the leaf.
@@ -136,7 +167,7 @@ impl<'a> Tree<'a> {
                     || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
                 let (chain, last) = self.sites.get(site, new);
                 if last.0 != node {
-                    *last = (node, self.nodes.descend(node, chain));
+                    *last = (node, self.nodes.descend_to_site(node, chain));
                 }
                 node = last.1;
             }
@@ -151,7 +182,8 @@ impl<'a> Measure<'a> for Tree<'a> {
         let name = self
             .names
             .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
-        self.stack = vec![self.nodes.descend(ROOT, &[name])];
+        self.nodes.thread = self.nodes.child(ROOT, name);
+        self.stack = vec![self.nodes.thread];
         self.unplaced = new.iter().map(|frame| frame.site).collect();
     }
 
@@ -164,8 +196,7 @@ impl<'a> Measure<'a> for Tree<'a> {
             let callee = self
                 .nodes
                 .descend(node, &[*self.callees.get(frame.function, || self.names.id(named))]);
-            // Where the tree is cut, this is still the caller.
-            self.nodes.all[callee as usize].calls += if callee == node { 0 } else { calls };
+            self.nodes.all[callee as usize].calls += calls;
         }
     }
 

@@ -153,7 +153,8 @@ impl Listing {
     fn tight_loops(&self, samples: &[f64]) -> Vec<bool> {
         let mut is_tight = vec![false; samples.len()];
         let is_sampled = |index| samples[self.block(index)].iter().any(|&count| count > 0.0);
-        let leaves = |it: &Instruction| matches!(it.flow, Flow::Call(_) | Flow::Return);
+        let leaves =
+            |instruction: &Instruction| matches!(instruction.flow, Flow::Call(_) | Flow::Return);
         for &(head, end) in self.edges() {
             if (head..head + TIGHT_LOOP.0).contains(&end)
                 && is_sampled(head)
@@ -197,7 +198,7 @@ impl Listing {
 
     /// The call that returns to an instruction.
     fn call_before(&self, index: usize) -> Option<usize> {
-        let is_call = |&it: &usize| matches!(self.instructions[it].flow, Flow::Call(_));
+        let is_call = |&index: &usize| matches!(self.instructions[index].flow, Flow::Call(_));
         index.checked_sub(1).filter(|before| is_call(before) && self.adjoins(*before))
     }
 
@@ -216,7 +217,7 @@ fn settle(blocks: &mut [Block], edges: &[[usize; 2]]) {
     /// What an edge of a block with no samples starts from, and what keeps it from vanishing.
     const SEEDS: (f64, f64) = (0.1, 1e-3);
     let own_evidence =
-        |it: &Block| it.sampled.iter().map(|at| at.evidence(it.frequency)).sum::<f64>();
+        |block: &Block| block.sampled.iter().map(|at| at.evidence(block.frequency)).sum::<f64>();
     for _ in 0..ROUNDS.0 {
         blocks.iter_mut().for_each(|block| block.frequency = own_evidence(block) / block.exposure);
     }

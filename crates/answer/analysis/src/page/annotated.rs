@@ -130,7 +130,8 @@ fn assembly(selection: &Selection, routine: &Routine) -> Table {
 
 /// A listing for each routine.
 pub fn parts(selection: &Selection, routines: &[Routine], sources: &mut dyn Sources) -> Vec<Part> {
-    let has_code = |it: &&Routine| it.spots[0].arch != coreglass_model::event::Arch::Counted;
+    let has_code =
+        |routine: &&Routine| routine.spots[0].arch != coreglass_model::event::Arch::Counted;
     let hot = routines.iter().filter(has_code).filter(|routine| share_of(&routine.spots) >= LEAST);
     let mut parts = Vec::from_iter(hot.map(|routine| {
         Part::Code(Box::new(Code {

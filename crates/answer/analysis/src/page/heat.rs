@@ -22,8 +22,8 @@ const WIDEST_GAP: u64 = 16 << 20;
 pub fn maps(selection: &Selection) -> Vec<Part> {
     let touches = selection.profile.memory.touches.iter().flat_map(|sample| &sample.kept);
     let (mut names, mut objects) = (HashMap::default(), BTreeMap::<ObjectName, Vec<&Touch>>::new());
-    let is_selected = |it: &&Touch| {
-        it.sample.map_or(selection.has_thread(it.thread), |key| selection.has_access(&key))
+    let is_selected = |touch: &&Touch| {
+        touch.sample.map_or(selection.has_thread(touch.thread), |key| selection.has_access(&key))
     };
     for touch in touches.filter(is_selected).filter(|touch| touch.object != 0) {
         let name = || selection.object_name(touch.object, AddressOrigin::Computed);

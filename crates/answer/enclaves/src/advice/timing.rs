@@ -73,7 +73,7 @@ impl Adviser<'_, '_> {
 
     fn reorder(&self, call: Call, stats: &Stats) -> Vec<Advice> {
         let callers = BTreeMap::from_iter(
-            stats.callers.iter().filter_map(|(caller, it)| Some(((*caller)?, it))),
+            stats.callers.iter().filter_map(|(caller, calls)| Some(((*caller)?, calls))),
         );
         let advise = |(caller, nested): (Call, &Nested)| {
             let sides = [(nested.to_end, "end", "after"), (nested.from_start, "start", "before")];

@@ -53,7 +53,7 @@ impl<W: Watcher> Machine<'_, W> {
         }
         self.cpu.path |= mark(start);
         if let Some(most) = self.setting.max_nesting {
-            let under = |&it: &u32| Some(self.contexts[it as usize].state.below);
+            let under = |&context: &u32| Some(self.contexts[context as usize].state.below);
             let handlers = std::iter::successors(Some(below), under)
                 .take_while(|&context| self.contexts[context as usize].identity.is_handler);
             if handlers.take(most.min(u16::MAX.into()) as usize).count() >= most as usize {
@@ -197,7 +197,8 @@ impl<W: Watcher> Machine<'_, W> {
 
     fn after_omissions(&mut self, block: u32) -> (Vec<u32>, Fit) {
         let to = self.blocks.get(block);
-        let omission = |&it: &u32| self.contexts[it as usize].state.omission(self.blocks, to);
+        let omission =
+            |&context: &u32| self.contexts[context as usize].state.omission(self.blocks, to);
         let waiting = self.waiting.iter().filter(|_| !self.setting.guest.marks_cuts);
         let nearest = waiting.clone().filter_map(omission).max();
         (
@@ -217,7 +218,8 @@ impl<W: Watcher> Machine<'_, W> {
 
     fn choose_after(&mut self, below: u32, found: Vec<u32>) -> u32 {
         if let Some(address) = self.cpu.restored_from {
-            let distance = |it: &u32| self.contexts[*it as usize].identity.distance_to(address);
+            let distance =
+                |context: &u32| self.contexts[*context as usize].identity.distance_to(address);
             let mut ranked = found.clone();
             ranked.sort_by_key(|context| distance(context).unwrap_or(u64::MAX - 1));
             let (first, second) = (distance(&ranked[0]), distance(&ranked[1]));
@@ -244,7 +246,7 @@ impl<W: Watcher> Machine<'_, W> {
         let choice = &mut self.inferred.choices[index];
         *choice = if found.contains(choice) { *choice } else { guess };
         let (chosen, is_handler) =
-            (*choice, |it: u32| self.contexts[it as usize].identity.is_handler);
+            (*choice, |context: u32| self.contexts[context as usize].identity.is_handler);
         found.retain(|&context| context != chosen && is_handler(context) == is_handler(chosen));
         found.truncate(MAX_RIVALS);
         found.insert(0, chosen);

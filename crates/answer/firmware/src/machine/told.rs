@@ -14,8 +14,8 @@ impl<W: Watcher> Machine<'_, W> {
             None => self.new_context(label, false),
         };
         self.told.insert(function, task);
-        let is_handler = |it: u32| self.contexts[it as usize].identity.is_handler;
-        let under = |&it: &u32| Some(self.contexts[it as usize].state.below);
+        let is_handler = |context: u32| self.contexts[context as usize].identity.is_handler;
+        let under = |&context: &u32| Some(self.contexts[context as usize].state.below);
         let handlers = std::iter::successors(Some(self.cpu.context), under);
         match handlers.take_while(|&context| is_handler(context)).take(self.contexts.len()).last() {
             Some(outermost) => self.contexts[outermost as usize].state.below = task,

@@ -75,7 +75,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::NoStacks => "no stacks were recorded, so totals leave out the functions called".into(),
         C::Uninspectable { cause, fix } => format!("blocked stacks and JIT code may be missing, because {cause}; {fix}"),
         C::StackGuessed { jumps } => format!("the stack is uncertain after {}: a longjmp, exception or switch of stacks fitted several frames; counts are exact, but totals and callers may not be", counted(*jumps, "jump")),
-        C::TreeCut => "some stacks are too deep or too many to keep, and count under their callers; --function, --from or --until makes them fewer".into(),
+        C::TreeCut => "some stacks are too deep or too many to keep, and lack frames where they say [cut]; --function, --from or --until makes them fewer".into(),
         C::CountsLackStacks => "counts have no stacks, so --function leaves out what the function calls".into(),
         C::ResumesDoubtful { resumes } => format!("{} could be of more than one task, as addresses alone do not tell them apart; calls are counted exactly, but one task may have some of another's time", counted(*resumes, "resume")),
         C::BareReturns { returns } => format!("{} found nothing to return from, as when a trace begins after the call; the caller is inferred", counted(*returns, "return")),

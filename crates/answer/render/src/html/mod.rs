@@ -78,7 +78,7 @@ pub fn write(Page { heading, sections }: &Page, out: &mut dyn Write) -> io::Resu
 fn notes(warnings: &[String]) -> Markup {
     html! {
         @if !warnings.is_empty() {
-            ul.notes aria-label="What is missing or doubtful" { @for it in warnings { li { (printable(it)) } } }
+            ul.notes aria-label="What is missing or doubtful" { @for warning in warnings { li { (printable(warning)) } } }
         }
     }
 }

@@ -68,11 +68,11 @@ pub fn sortable(table: &Table, section: &str) -> Markup {
             p.method { (printable(&Vec::from_iter(words.cloned()).join("; "))) }
             div.scroll tabindex="0" role="region" aria-label=(inert(&table.title)) {
                 table {
-                    thead { tr { @for it in &columns {
-                        th.n[it.is_number] scope="col" { button type="button" { (it.heading) } }
+                    thead { tr { @for column in &columns {
+                        th.n[column.is_number] scope="col" { button type="button" { (column.heading) } }
                     } } }
                     tbody { @for row in table.rows.iter().take(MOST_ROWS) {
-                        tr { @for it in &columns { (cell(&row[it.index], it, 1.0)) } }
+                        tr { @for column in &columns { (cell(&row[column.index], column, 1.0)) } }
                     } }
                 }
             }
@@ -92,12 +92,12 @@ pub fn listing(table: &Table, title: &str) -> Markup {
             @if !table.rows.is_empty() {
                 div.scroll tabindex="0" role="region" aria-label=(title) {
                     table {
-                        thead { tr { @for it in &columns { th.n[it.is_number] scope="col" { (it.heading) } } } }
+                        thead { tr { @for column in &columns { th.n[column.is_number] scope="col" { (column.heading) } } } }
                         tbody { @for row in &table.rows { tr {
                             @if row.iter().all(|cell| *cell == Cell::Missing) {
                                 td.gap colspan=(columns.len()) { "⋯" }
-                            } @else { @for it in &columns {
-                                @if row[it.index] == Cell::Missing { td {} } @else { (cell(&row[it.index], it, most)) }
+                            } @else { @for column in &columns {
+                                @if row[column.index] == Cell::Missing { td {} } @else { (cell(&row[column.index], column, most)) }
                             } }
                         } } }
                     }

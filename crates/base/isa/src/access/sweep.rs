@@ -47,27 +47,31 @@ fn takes_long_steps(access: &Operand, effects: &[Effect]) -> bool {
 /// and carries nothing from round to round in general registers but counters and plain sums.
 pub fn is_sweep(arch: Arch, body: &[u8], start: u64) -> bool {
     let (mut effects, mut has_floats) = (Vec::new(), false);
-    for it in decode_all(arch, body, start).filter(|next| !matches!(next.flow, Flow::Branch(_))) {
+    for instruction in
+        decode_all(arch, body, start).filter(|next| !matches!(next.flow, Flow::Branch(_)))
+    {
         // Compilers clear and copy a scalar float with an instruction on its whole register.
-        let is_plain = match it.class {
-            Class::Scalar => it.category != Category::Divide,
-            Class::Memory => it.category == Category::Move,
+        let is_plain = match instruction.class {
+            Class::Scalar => instruction.category != Category::Divide,
+            Class::Memory => instruction.category == Category::Move,
             Class::Vector(_) => {
-                !it.has_memory_operand && matches!(it.category, Category::Move | Category::Logic)
+                !instruction.has_memory_operand
+                    && matches!(instruction.category, Category::Move | Category::Logic)
             }
             other => matches!(other, Class::ScalarFloat | Class::Nop),
         };
-        has_floats |= it.class == Class::ScalarFloat && it.category != Category::Compare;
+        has_floats |=
+            instruction.class == Class::ScalarFloat && instruction.category != Category::Compare;
         if !is_plain {
             return false;
         }
         effects.push(Effect::of(
             arch,
-            &body[it.address.wrapping_sub(start) as usize..],
-            it.address,
+            &body[instruction.address.wrapping_sub(start) as usize..],
+            instruction.address,
         ));
     }
-    let all = |of: &dyn Fn(&Effect) -> u32| effects.iter().fold(0, |all, it| all | of(it));
+    let all = |of: &dyn Fn(&Effect) -> u32| effects.iter().fold(0, |all, effect| all | of(effect));
     let otherwise_changed = all(&|instruction| instruction.changed & !stepped(instruction));
     // By register: it follows a counter; it is that or constant; it still holds the last round's value.
     let mut counting = all(&stepped) & !otherwise_changed;

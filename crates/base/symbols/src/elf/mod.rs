@@ -255,7 +255,9 @@ impl Binary {
         let symbols = file.symbols().chain(file.dynamic_symbols());
         let defined = symbols
             .filter(|symbol| symbol.is_definition() && symbol.kind() == object::SymbolKind::Text);
-        let bounds = |it: &object::Symbol| it.address()..it.address().saturating_add(it.size());
+        let bounds = |symbol: &object::Symbol| {
+            symbol.address()..symbol.address().saturating_add(symbol.size())
+        };
         defined.filter_map(|symbol| Some((wanted(symbol.name().ok()?)?, bounds(&symbol)))).collect()
     }
 

@@ -225,7 +225,7 @@ impl Capture<'_> {
             let all = members
                 .iter()
                 .flat_map(|&pid| self.procfs.threads(pid).into_iter().map(move |tid| (pid, tid)));
-            for (pid, tid) in Vec::from_iter(all.filter(|&it| seen.insert(it))) {
+            for (pid, tid) in Vec::from_iter(all.filter(|&thread| seen.insert(thread))) {
                 match self.streams.open(tid, None) {
                     // It has ended, or has inherited the events just now.
                     Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH)) => {}
@@ -308,8 +308,9 @@ impl Capture<'_> {
             .streams
             .open(tid, None)
             .and_then(|()| self.streams.set_enabled(self.stage == Stage::Tracing));
-        let armed = opened
-            .and_then(|()| addresses.iter().try_for_each(|&it| self.streams.set_trigger(tid, it)));
+        let armed = opened.and_then(|()| {
+            addresses.iter().try_for_each(|&address| self.streams.set_trigger(tid, address))
+        });
         self.note_failure(|cause| Caveat::ThreadUntraced { cause }, armed);
         self.triggers.insert(pid, addresses);
         if pid != tid || !self.streams.has_buffer(tid) {
@@ -338,7 +339,7 @@ impl Capture<'_> {
         let Ok(found) = find_mapped_file(self.procfs, (time_ns, tid, map), &root) else { return };
         let bias = found.binary.bias(map.start, map.offset).unwrap_or(0);
         for address in
-            found.binary.functions_named(function).into_iter().map(|it| it.wrapping_add(bias))
+            found.binary.functions_named(function).into_iter().map(|start| start.wrapping_add(bias))
         {
             self.triggers.entry(pid).or_default().push(address);
             for tid in self.procfs.threads(pid) {

@@ -24,7 +24,7 @@ impl Request {
             let (function, path) = text
                 .trim()
                 .split_once('@')
-                .map_or((text.trim(), program), |it| (it.0, Some(Path::new(it.1))));
+                .map_or((text.trim(), program), |halves| (halves.0, Some(Path::new(halves.1))));
             let path =
                 path.ok_or_else(|| format!("the file of {text} is unknown; write FUNCTION@FILE"))?;
             let unreadable = |error| {
@@ -42,16 +42,19 @@ impl Request {
                     path.display()
                 ));
             }
-            let bounds = |start| binary.symbol(start).map(|it| it.start..it.start + it.size.max(1));
+            let bounds = |start| {
+                binary.symbol(start).map(|symbol| symbol.start..symbol.start + symbol.size.max(1))
+            };
             let ranges: Vec<_> = match function {
-                "" => binary.code_segments().map(|it| it.0).collect(),
+                "" => binary.code_segments().map(|segment| segment.0).collect(),
                 _ => binary.functions_named(function).into_iter().filter_map(bounds).collect(),
             };
             if ranges.is_empty() {
                 return Err(format!("{} has no function named {function}", path.display()));
             }
             for range in ranges {
-                let holder = binary.code_segments().find(|it| it.0.contains(&range.start));
+                let holder =
+                    binary.code_segments().find(|segment| segment.0.contains(&range.start));
                 let start = holder
                     .map_or(range.start, |(segment, offset)| range.start - segment.start + offset);
                 filters.push(Filter {

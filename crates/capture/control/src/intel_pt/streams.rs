@@ -150,7 +150,7 @@ impl Streams {
             if filters.is_empty() { Ok(event) } else { event.set_filter(&filters).map(|()| event) }
         };
         let owners = self.owners_for(tid);
-        if owners.iter().all(|it| !self.places.contains_key(&it.0)) {
+        if owners.iter().all(|owner| !self.places.contains_key(&owner.0)) {
             for (ring, &(owner, _)) in self.map_all(&owners, open_packets)?.into_iter().zip(&owners)
             {
                 self.watchlist.add(ring.as_fd())?;
@@ -181,7 +181,8 @@ impl Streams {
         open: impl Fn(Option<u32>) -> io::Result<PerfEvent>,
     ) -> io::Result<Vec<Ring>> {
         loop {
-            let events = owners.iter().map(|it| open(it.1)).collect::<io::Result<Vec<_>>>()?;
+            let events =
+                owners.iter().map(|owner| open(owner.1)).collect::<io::Result<Vec<_>>>()?;
             let map = |event| {
                 let ring = Ring::map(event, RECORDS_SIZE.max(page_size()))?;
                 if self.buffers.kept == Kept::Whole {
@@ -266,8 +267,9 @@ impl Streams {
             if ran_full {
                 self.buffers.note_loss(owner);
             }
-            let is_due =
-                place.suspect_since_ns.is_some_and(|it| monotonic_ns() > it + REVIVAL_INTERVAL_NS);
+            let is_due = place
+                .suspect_since_ns
+                .is_some_and(|since_ns| monotonic_ns() > since_ns + REVIVAL_INTERVAL_NS);
             if ran_full || is_due || packets.len() > self.size / 4 * 3 {
                 place.suspect_since_ns = Some(monotonic_ns());
                 place.set_enabled(is_running)?;

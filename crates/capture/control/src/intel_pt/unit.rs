@@ -44,7 +44,8 @@ impl Unit {
                 "use a metal machine with an Intel CPU, as hypervisors hide it",
             )
         })?;
-        let number = |text: Option<String>| text.and_then(|it| it.parse().ok()).unwrap_or(0);
+        let number =
+            |text: Option<String>| text.and_then(|digits| digits.parse().ok()).unwrap_or(0);
         let ratio = pmu.text("tsc_art_ratio").unwrap_or_default();
         let mut ratio = ratio.split(':').map(str::to_owned);
         let processor = Processor {
@@ -76,7 +77,7 @@ impl Unit {
     fn capability(&self, name: &str) -> u32 {
         self.pmu
             .text(&format!("caps/{name}"))
-            .and_then(|it| u32::from_str_radix(&it, 16).ok())
+            .and_then(|digits| u32::from_str_radix(&digits, 16).ok())
             .unwrap_or(0)
     }
 

@@ -35,7 +35,9 @@ pub fn read(path: &Path, setup: &Setup) -> Result<Interface> {
     let mut reader = Reader::default();
     let (real, unit) = reader.load(path, setup)?;
     let mut names = HashSet::default();
-    if let Some((_, twice)) = unit.functions.iter().find(|(_, it)| !names.insert(&it.name)) {
+    if let Some((_, twice)) =
+        unit.functions.iter().find(|(_, function)| !names.insert(&function.name))
+    {
         let cause = format!("{} is declared twice", twice.name);
         return Err(Error { place: twice.place.clone(), cause });
     }
@@ -104,7 +106,11 @@ impl Reader {
         } else if self.chain.len() >= MAX_DEPTH {
             return Err(line.place.error("imports nest more than 64 deep"));
         }
-        if !search.as_mut().map_or(&mut self.taken, |it| &mut it.visited).insert(real.clone()) {
+        if !search
+            .as_mut()
+            .map_or(&mut self.taken, |search| &mut search.visited)
+            .insert(real.clone())
+        {
             return Ok(());
         }
         for function in &unit.functions {

@@ -84,7 +84,8 @@ pub fn split(mut text: &str, file: Rc<Path>) -> Result<Vec<Token>> {
 /// The space, comment or joining of lines that comes first, if any.
 fn gap_length(text: &str, first: char) -> Option<usize> {
     let line = || text.find('\n').unwrap_or(text.len());
-    let after_blanks = |text: &str| text.find(|it| it != ' ' && it != '\t').unwrap_or(0);
+    let after_blanks =
+        |text: &str| text.find(|letter| letter != ' ' && letter != '\t').unwrap_or(0);
     Some(match first {
         '/' if text.starts_with("/*") => text[2..].find("*/")? + 4,
         '/' if text.starts_with("//") => line(),
@@ -95,14 +96,14 @@ fn gap_length(text: &str, first: char) -> Option<usize> {
 }
 
 fn token_length(text: &str, first: char) -> usize {
-    let is_in_word = |it: char| it.is_ascii_alphanumeric() || it == '_';
+    let is_in_word = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
     match first {
         // A lone quote may be in text that a condition leaves out.
         '"' => text[1..]
             .find(['"', '\n'])
             .filter(|&at| text[1 + at..].starts_with('"'))
             .map_or(1, |at| at + 2),
-        _ if is_in_word(first) => text.find(|it| !is_in_word(it)).unwrap_or(text.len()),
+        _ if is_in_word(first) => text.find(|letter| !is_in_word(letter)).unwrap_or(text.len()),
         _ if PAIRS.iter().any(|pair| text.starts_with(pair)) => 2,
         _ => first.len_utf8(),
     }

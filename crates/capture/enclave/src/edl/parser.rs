@@ -215,7 +215,9 @@ impl<'a> Parser<'a> {
                 is_unchecked |= attribute == "user_check";
                 if self.take("=") {
                     let is_value = |token: &Token| {
-                        token.text.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_')
+                        token.text.starts_with(|letter: char| {
+                            letter.is_ascii_alphanumeric() || letter == '_'
+                        })
                     };
                     self.take_if(is_value).ok_or_else(|| self.unexpected("a name or a number"))?;
                 }

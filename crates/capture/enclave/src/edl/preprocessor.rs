@@ -213,7 +213,8 @@ impl Preprocessor<'_> {
                     first.follows_space =
                         if before == 0 { token.follows_space } else { part.follows_space };
                 }
-                let length: usize = body[before..].iter().map(|it| 1 + it.text.len() / 64).sum();
+                let length: usize =
+                    body[before..].iter().map(|token| 1 + token.text.len() / 64).sum();
                 self.spend(1 + length, &token.place)?;
             }
             hidden.push(token.text.clone());

@@ -88,7 +88,7 @@ impl Notes {
         match note.kind {
             ENCLAVE => events.push(self.enclave(note, time_ns).into()),
             DESTROYED => {
-                let ended = |it| Enclave { destroyed_ns: Some(time_ns), ..it }.into();
+                let ended = |enclave| Enclave { destroyed_ns: Some(time_ns), ..enclave }.into();
                 events.extend(self.enclaves.remove(&first).map::<Event, _>(ended));
             }
             ECALL | OCALL => events.push(self.bridge(note).into()),

@@ -195,10 +195,13 @@ impl Database {
         })?;
         for ocalls in ocalls.chunk_by(|a, b| a.enclave == b.enclave) {
             let prefix = prefix_of(ocalls);
-            let name =
-                |it: &Bridge| it.symbol.strip_prefix(prefix).unwrap_or(&it.symbol).to_owned();
+            let name = |bridge: &Bridge| {
+                bridge.symbol.strip_prefix(prefix).unwrap_or(&bridge.symbol).to_owned()
+            };
             events.extend(
-                ocalls.iter().map(|it| Event::from(Bridge { name: name(it), ..it.clone() })),
+                ocalls
+                    .iter()
+                    .map(|ocall| Event::from(Bridge { name: name(ocall), ..ocall.clone() })),
             );
         }
         Ok(())

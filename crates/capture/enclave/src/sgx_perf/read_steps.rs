@@ -41,7 +41,8 @@ pub(super) fn read(
         "SELECT involved_thread, time, id, type, core, eid, call_id, call_event, return_value, aex_count, arg
          FROM events WHERE type = {PAGE_IN} OR type BETWEEN {ECALL} AND {EXIT} ORDER BY 1, 2, 3"
     );
-    let mut flush = |track: &mut Track| track.writer.take().map_or(Ok(()), |it| write(&it.into()));
+    let mut flush =
+        |track: &mut Track| track.writer.take().map_or(Ok(()), |writer| write(&writer.into()));
     let mut current: Option<Track> = None;
     database.for_each(&query, |row| {
         let thread = number(row, 0);

@@ -103,9 +103,10 @@ impl Command {
             [self.program + 1..if is_system { self.words.len() } else { self.guest_program() }];
         let is_it = |word: &OsString| {
             word.to_str()
-                .is_some_and(|it| it.starts_with('-') && it.trim_start_matches('-') == option)
+                .is_some_and(|word| word.starts_with('-') && word.trim_start_matches('-') == option)
         };
-        let value = |index: usize| own.get(index + 1).map(|it| it.to_string_lossy().into_owned());
+        let value =
+            |index: usize| own.get(index + 1).map(|word| word.to_string_lossy().into_owned());
         (0..own.len())
             .filter(|&index| is_it(&own[index]))
             .map(|index| value(index).unwrap_or_default())
@@ -120,8 +121,9 @@ impl Command {
         let loaders = self
             .values(true, "device")
             .into_iter()
-            .filter(|it| it.split(',').any(|it| it.ends_with("loader")));
-        let loaded = loaders.filter_map(|it| setting(&it, "file").or(setting(&it, "kernel")));
+            .filter(|device| device.split(',').any(|driver| driver.ends_with("loader")));
+        let loaded =
+            loaders.filter_map(|loader| setting(&loader, "file").or(setting(&loader, "kernel")));
         let named = ["kernel", "bios"].into_iter().flat_map(|option| self.values(true, option));
         named.chain(loaded).map(Into::into).collect()
     }
@@ -134,7 +136,8 @@ impl Command {
     }
 
     pub fn has_one_thread(&self) -> bool {
-        let is_single = |list: &String| setting(list, "thread").is_some_and(|it| it == "single");
+        let is_single =
+            |list: &String| setting(list, "thread").is_some_and(|mode| mode == "single");
         self.counting(true) != Counting::Off || self.values(true, "accel").iter().any(is_single)
     }
 
@@ -146,11 +149,11 @@ impl Command {
         let mut accelerators = self
             .values(is_system, "accel")
             .into_iter()
-            .chain(machines.filter_map(|it| setting(&it, "accel")));
+            .chain(machines.filter_map(|machine| setting(&machine, "accel")));
         if has("enable-kvm")
-            || accelerators
-                .next()
-                .is_some_and(|it| !it.starts_with("tcg") && !it.starts_with("accel=tcg"))
+            || accelerators.next().is_some_and(|accelerator| {
+                !accelerator.starts_with("tcg") && !accelerator.starts_with("accel=tcg")
+            })
         {
             Some(Obstacle::new(
                 "the guest would run on the real CPU, where QEMU does not see it",

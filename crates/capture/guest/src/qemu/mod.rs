@@ -109,7 +109,7 @@ fn find_goal(
     let addresses = Vec::from_iter(binaries.iter().flat_map(own));
     // A process may yet load a library that has it.
     if addresses.is_empty()
-        && (qemu.is_system || binaries.iter().all(|it| !it.has_section(".dynamic")))
+        && (qemu.is_system || binaries.iter().all(|binary| !binary.has_section(".dynamic")))
     {
         let fix = "it may be inlined, or the ELF file stripped or not given; see --elf";
         return Err(blocked(command, format!("the guest has no function named {name}"), fix));

@@ -51,13 +51,13 @@ fn output(words: &[OsString]) -> Result<String, Error> {
 }
 
 fn number_after(text: &str, words: &str) -> Option<u32> {
-    text.split_once(words)?.1.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+    text.split_once(words)?.1.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
 }
 
 pub fn ask(command: &Command) -> Result<Qemu, Error> {
     let text = output(&command.with(&["--version"], false))?;
     let first = text.lines().find_map(|line| {
-        line.split_once(" version ").filter(|it| it.0.to_lowercase().starts_with("qemu"))
+        line.split_once(" version ").filter(|halves| halves.0.to_lowercase().starts_with("qemu"))
     });
     let (name, rest) = first.ok_or_else(|| Error::Blocked {
         action: format!("profile {}", command.name()),

@@ -89,7 +89,7 @@ impl<'a> Follower<'a> {
     fn store_steps(&mut self, run: &Run) -> io::Result<()> {
         self.has_more = self.feed.read(&mut self.steps)?;
         if !self.guest.marks_cuts
-            && self.feed.shared().is_some_and(|it| it.marks_cuts() == Some(true))
+            && self.feed.shared().is_some_and(|shared| shared.marks_cuts() == Some(true))
         {
             self.guest.marks_cuts = true;
             run.recording.write(self.guest.clone());
@@ -112,7 +112,10 @@ impl<'a> Follower<'a> {
         // A process comes to an end by itself, and a limit of ours is no reason to kill it.
         let is_due = self.end == Some(End::Reached)
             || has_stopped && self.guest.kind() == GuestKind::System
-            || self.options.duration_ns.is_some_and(|it| recording.now_ns() >= it.max(1));
+            || self
+                .options
+                .duration_ns
+                .is_some_and(|duration_ns| recording.now_ns() >= duration_ns.max(1));
         let signal = match self.asked_ns.get() {
             _ if supervisor.has_ended() || !supervisor.has_started() => return,
             None if is_due => libc::SIGTERM,
@@ -133,7 +136,8 @@ impl<'a> Follower<'a> {
         for steps in leftovers {
             self.end = self.end.map_or_else(|| self.output.store(&steps), |end| Ok(Some(end)))?;
         }
-        let (forks, limit) = self.feed.shared().map_or((0, None), |it| (it.forks(), it.limit()));
+        let (forks, limit) =
+            self.feed.shared().map_or((0, None), |shared| (shared.forks(), shared.limit()));
         let missed = self.options.stop_at.as_ref().filter(|_| self.end.is_none());
         let program = self.feed.program();
         let misfit = program.misfit().or_else(|| program.odd_one_out());

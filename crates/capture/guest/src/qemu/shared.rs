@@ -117,7 +117,7 @@ impl Shared {
 
     /// Whether it marks blocks that were cut short, once it has been loaded.
     pub fn marks_cuts(&self) -> Option<bool> {
-        self.memory.half(IS_LOADED).load(Acquire).checked_sub(1).map(|it| it > 0)
+        self.memory.half(IS_LOADED).load(Acquire).checked_sub(1).map(|state| state > 0)
     }
 
     pub fn forks(&self) -> u32 {

@@ -99,17 +99,22 @@ impl Assembler {
     }
 
     fn look_up(&mut self, address: u64, opcode: Option<&[u8]>) -> Option<&Known> {
-        if self.known.get(&address).is_none_or(|known| opcode.is_some_and(|it| *it != *known.bytes))
+        if self
+            .known
+            .get(&address)
+            .is_none_or(|known| opcode.is_some_and(|given| *given != *known.bytes))
         {
-            let in_file = self.program.code_at(address, LONGEST_INSTRUCTION).map(|it| it.1);
+            let in_file = self.program.code_at(address, LONGEST_INSTRUCTION).map(|found| found.1);
             let (arch, bytes) =
                 (self.arch_at(address).unwrap_or(self.program.arch()), opcode.or(in_file)?);
             let decoded = coreglass_isa::decode(arch, bytes, address);
-            let length = opcode.map(<[u8]>::len).or(decoded.map(|it| it.length.into()))?;
-            let (flow, bytes) = (decoded.map_or(Flow::Next, |it| it.flow), &bytes[..length]);
+            let length =
+                opcode.map(<[u8]>::len).or(decoded.map(|instruction| instruction.length.into()))?;
+            let (flow, bytes) =
+                (decoded.map_or(Flow::Next, |instruction| instruction.flow), &bytes[..length]);
             let role = system::role(arch, bytes);
             let target = match flow {
-                _ if decoded.is_some_and(|it| it.repeats) => Some(address),
+                _ if decoded.is_some_and(|instruction| instruction.repeats) => Some(address),
                 Flow::Next | Flow::Trap => Some(address.wrapping_add(length as u64)),
                 Flow::Branch(target) => Some(target),
                 Flow::Jump(target) | Flow::Call(target) => target,
@@ -119,7 +124,10 @@ impl Assembler {
             let end = address.wrapping_add(length as u64);
             let skips_call = flow == Flow::Branch(end.wrapping_add(ECALL.len() as u64))
                 && matches!(arch, Arch::Riscv32 | Arch::Riscv64)
-                && self.program.code_at(end, ECALL.len() as u64).is_some_and(|it| it.1 == ECALL);
+                && self
+                    .program
+                    .code_at(end, ECALL.len() as u64)
+                    .is_some_and(|found| found.1 == ECALL);
             self.known.insert(
                 address,
                 Known { arch, bytes: bytes.into(), ends_block, target, skips_call },
@@ -138,8 +146,10 @@ impl Assembler {
     pub fn instruction(&mut self, address: u64, opcode: Option<&[u8]>) -> io::Result<()> {
         // Emulators leave out an instruction that traps. Its return shows most such, but not one
         // that a branch could have skipped.
-        if let Some(call) =
-            self.skippable_call.take().filter(|&it| address.wrapping_sub(it) > ECALL.len() as u64)
+        if let Some(call) = self
+            .skippable_call
+            .take()
+            .filter(|&call| address.wrapping_sub(call) > ECALL.len() as u64)
         {
             self.instruction(call, Some(ECALL))?;
         }
@@ -150,9 +160,9 @@ impl Assembler {
         {
             self.close()?;
         }
-        if let Some((before, end, target)) = self.last.take().filter(|it| it.1 != address) {
+        if let Some((before, end, target)) = self.last.take().filter(|last| last.1 != address) {
             self.overlaps.extend((before < address && address < end).then_some(address));
-            if target.is_some_and(|it| it != address)
+            if target.is_some_and(|target| target != address)
                 && !self.program.starts_function(address, None)
             {
                 self.unexplained.insert(address);

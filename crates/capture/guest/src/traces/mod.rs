@@ -77,7 +77,8 @@ fn needs_elf() -> io::Error {
 /// Makes the program of a trace that says it is of `arch`, if it says.
 fn program_of(arch: Option<Arch>, binaries: &[Arc<Binary>]) -> io::Result<Program> {
     let arch = arch.or(binaries.first().map(|binary| binary.arch())).ok_or_else(needs_elf)?;
-    let is_foreign = |it: &&Arc<Binary>| it.arch() == Arch::Other || !are_kin(it.arch(), arch);
+    let is_foreign =
+        |binary: &&Arc<Binary>| binary.arch() == Arch::Other || !are_kin(binary.arch(), arch);
     if let Some(binary) = binaries.iter().find(is_foreign) {
         let (path, own) = (binary.path().display(), binary.arch().name());
         return Err(refusal(match arch {

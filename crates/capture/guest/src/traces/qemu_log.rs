@@ -106,7 +106,9 @@ impl Reader {
             }
         } else if let Some(start) = line.strip_prefix("start_code") {
             self.is_user_mode = true;
-            hex(start.trim()).into_iter().for_each(|it| self.assembler.program.load_first_at(it));
+            hex(start.trim())
+                .into_iter()
+                .for_each(|address| self.assembler.program.load_first_at(address));
         } else if line.starts_with("Linking TBs") {
             return Err(refusal(
                 "QEMU chained its blocks, so most are not in the log; log with -d in_asm,exec,nochain",
@@ -171,7 +173,7 @@ impl Reader {
         self.assembler.turn_to(started.cpu)?;
         let cut = self
             .listed_as(&started)
-            .map(|(id, all)| (*id, all.partition_point(|&it| it < address)));
+            .map(|(id, all)| (*id, all.partition_point(|&start| start < address)));
         match cut {
             _ if address == started.address => Ok(()),
             Some((id, ran)) => self.assembler.run(Step::Cut(id, (ran % LONGEST_BLOCK) as u32)),
@@ -198,7 +200,7 @@ pub(super) fn read(input: &mut impl BufRead, binaries: &[Arc<Binary>], write: Wr
         write(&Caveat::BlockEndsUnknown.into())?;
     }
     let is_cut = is_cut || (rest.starts_with("Tra") || rest.starts_with("0x")) && !is_step(&rest);
-    let is_user_mode =
-        reader.is_user_mode || binaries.first().is_some_and(|it| it.has_section(".note.ABI-tag"));
+    let is_user_mode = reader.is_user_mode
+        || binaries.first().is_some_and(|binary| binary.has_section(".note.ABI-tag"));
     Ok((reader.assembler, Summary { is_user_mode, is_cut }))
 }

@@ -46,7 +46,7 @@ fn arch_of(input: &mut impl BufRead) -> io::Result<Arch> {
     ];
     let found = starts.into_iter().find(|(start, _)| name.starts_with(start));
     found
-        .map(|it| it.1)
+        .map(|known| known.1)
         .ok_or_else(|| refusal(format!("it is a trace of {name}; guests are Arm, RISC-V or x86")))
 }
 
@@ -138,7 +138,7 @@ fn instructions(
             return Err(io::ErrorKind::InvalidData.into());
         }
         put_in_order(assembler.arch, opcode);
-        assembler.instruction(address, Some(&*opcode).filter(|it| !it.is_empty()))?;
+        assembler.instruction(address, Some(&*opcode).filter(|bytes| !bytes.is_empty()))?;
         extras(input, assembler)?;
         assembler.pass_on(write)?;
     }

@@ -22,7 +22,8 @@ pub fn parse(line: &str) -> Option<Line> {
         let address = hex(rest.split([',', ' ']).next()?)?;
         return kind.starts_with("Memory").then(|| Line::Access(kind.ends_with("Write"), address));
     }
-    let (address, rest) = line.split_once(':').map_or((line, None), |(it, rest)| (it, Some(rest)));
+    let (address, rest) =
+        line.split_once(':').map_or((line, None), |(head, rest)| (head, Some(rest)));
     let address = hex(address.trim_end())
         .filter(|_| address.starts_with("0x") || address.starts_with("0X"))?;
     let join = |(high, size): (u64, usize), (low, more): (u64, usize)| {
@@ -30,8 +31,9 @@ pub fn parse(line: &str) -> Option<Line> {
     };
     let opcode = rest.map(|rest| units(rest).reduce(join));
     // Longer opcodes, as x86 has, are taken from the ELF file.
-    (opcode != Some(None))
-        .then(|| Line::Instruction(address, opcode.flatten().filter(|it| matches!(it.1, 2 | 4))))
+    (opcode != Some(None)).then(|| {
+        Line::Instruction(address, opcode.flatten().filter(|opcode| matches!(opcode.1, 2 | 4)))
+    })
 }
 
 fn take(assembler: &mut Assembler, line: Option<Line>) -> io::Result<()> {

@@ -89,7 +89,7 @@ impl Modules {
             return known;
         }
         let (binary, modified) =
-            found.as_ref().ok().map(|it| (it.binary.clone(), it.modified())).unzip();
+            found.as_ref().ok().map(|found| (found.binary.clone(), found.modified())).unzip();
         let description = Module {
             read_from: binary
                 .as_ref()

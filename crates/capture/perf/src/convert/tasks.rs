@@ -127,7 +127,9 @@ impl Converter {
     fn start_thread(&mut self, TaskId { pid, tid }: TaskId, name: String) {
         let description =
             event::Thread { id: self.output.recording.new_thread_id(), pid, tid, name };
-        self.history.iter_mut().for_each(|it| it.add_thread(self.now_ns, description.clone()));
+        self.history
+            .iter_mut()
+            .for_each(|history| history.add_thread(self.now_ns, description.clone()));
         let thread =
             Thread { description, announced: false, exited: false, wait: WaitState::default() };
         self.tasks.processes.entry(pid).or_default().known_threads += 1;
@@ -178,7 +180,9 @@ impl Converter {
                 ..Process::default()
             };
             self.replace_process(child.pid, process);
-            self.history.iter_mut().for_each(|it| it.new_space(child.pid, Some(parent.pid)));
+            self.history
+                .iter_mut()
+                .for_each(|history| history.new_space(child.pid, Some(parent.pid)));
         }
         self.start_thread(child, name);
     }
@@ -191,7 +195,7 @@ impl Converter {
         let root = live_root.flatten().unwrap_or_else(|| old.root.clone());
         let born = self.context.wall_time(self.now_ns).filter(|_| self.context.is_live());
         self.replace_process(task.pid, Process { root, born, ..Process::default() });
-        self.history.iter_mut().for_each(|it| it.new_space(task.pid, None));
+        self.history.iter_mut().for_each(|history| history.new_space(task.pid, None));
         self.start_thread(task, name);
     }
 
@@ -202,7 +206,7 @@ impl Converter {
         if thread.announced {
             output.push(description.clone());
         }
-        self.history.iter_mut().for_each(|it| it.rename(&description));
+        self.history.iter_mut().for_each(|history| history.rename(&description));
     }
 
     pub(super) fn exit(&mut self, time_ns: u64, task: TaskId) {
@@ -262,7 +266,7 @@ impl Converter {
         }
         self.history
             .iter_mut()
-            .for_each(|it| it.map(task.pid, time_ns, map.start..map.end, &region));
+            .for_each(|history| history.map(task.pid, time_ns, map.start..map.end, &region));
         Arc::make_mut(&mut process.regions).insert(map.start..map.end, region);
     }
 

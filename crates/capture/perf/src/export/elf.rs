@@ -12,10 +12,10 @@ pub(crate) fn put(out: &mut Vec<u8>, fields: &[(u64, usize)]) {
 
 /// `pieces` are code at addresses. A later one covers an earlier, and holes hold `int3`.
 pub fn make(pieces: &[(u64, &[u8])], functions: &[Function]) -> Vec<u8> {
-    let start = pieces.iter().map(|it| it.0).min().unwrap_or(0) / PAGE * PAGE;
+    let start = pieces.iter().map(|piece| piece.0).min().unwrap_or(0) / PAGE * PAGE;
     let size = pieces
         .iter()
-        .map(|it| it.0 - start + it.1.len() as u64)
+        .map(|piece| piece.0 - start + piece.1.len() as u64)
         .max()
         .unwrap_or(0)
         .next_multiple_of(PAGE);
@@ -24,13 +24,13 @@ pub fn make(pieces: &[(u64, &[u8])], functions: &[Function]) -> Vec<u8> {
         code[(address - start) as usize..][..bytes.len()].copy_from_slice(bytes);
     }
     let (mut symbols, mut names) = (vec![0; 24], SECTION_NAMES.to_vec());
-    for it in functions.iter().filter(|it| it.start.wrapping_sub(start) < size) {
+    for function in functions.iter().filter(|function| function.start.wrapping_sub(start) < size) {
         // A global function in the first section.
         put(
             &mut symbols,
-            &[(names.len() as u64, 4), (0x12, 2), (1, 2), (it.start, 8), (it.size, 8)],
+            &[(names.len() as u64, 4), (0x12, 2), (1, 2), (function.start, 8), (function.size, 8)],
         );
-        names.extend(it.name.bytes().filter(|&byte| byte != 0).chain([0]));
+        names.extend(function.name.bytes().filter(|&byte| byte != 0).chain([0]));
     }
     names.resize(names.len().next_multiple_of(8), 0);
     let symbols_at = PAGE + size;

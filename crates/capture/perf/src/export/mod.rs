@@ -95,19 +95,21 @@ impl Gatherer {
         let processor = self.conversion();
         let mut threads: BTreeMap<u32, Vec<_>> = BTreeMap::new();
         for ((space, id), stretches) in std::mem::take(&mut self.stretches) {
-            let thread = self.threads.get(&id).filter(|it| wanted(it));
-            thread.into_iter().for_each(|it| {
-                threads.entry(space).or_default().push((it.clone(), stretches.clone()))
+            let thread = self.threads.get(&id).filter(|thread| wanted(thread));
+            thread.into_iter().for_each(|thread| {
+                threads.entry(space).or_default().push((thread.clone(), stretches.clone()))
             });
         }
         let mut pages: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (it, bytes) in self.image.mappings().filter(|it| threads.contains_key(&it.0.space)) {
+        for (mapped, bytes) in
+            self.image.mappings().filter(|mapping| threads.contains_key(&mapping.0.space))
+        {
             pages
-                .entry((it.space, it.module, it.start.wrapping_sub(it.address)))
+                .entry((mapped.space, mapped.module, mapped.start.wrapping_sub(mapped.address)))
                 .or_default()
-                .push((it, bytes));
+                .push((mapped, bytes));
         }
-        let was_replaced = pages.values().flatten().any(|it| it.0.epoch > 0);
+        let was_replaced = pages.values().flatten().any(|page| page.0.epoch > 0);
         let mut files: HashMap<u32, Vec<Loaded>> = HashMap::default();
         for ((space, module, bias), pages) in pages {
             files.entry(space).or_default().extend(self.files_of(module, bias, pages));
@@ -130,13 +132,13 @@ impl Gatherer {
         const SHIFT: u32 = 28;
         let all = || self.stretches.values().flatten();
         let (first_ticks, first_ns) =
-            all().map(|it| (it.start_ticks, it.start_ns)).min().unwrap_or_default();
+            all().map(|stretch| (stretch.start_ticks, stretch.start_ns)).min().unwrap_or_default();
         let (last_ticks, last_ns) =
-            all().map(|it| (it.end_ticks, it.end_ns)).max().unwrap_or_default();
+            all().map(|stretch| (stretch.end_ticks, stretch.end_ns)).max().unwrap_or_default();
         let ratio = (u128::from(last_ns.saturating_sub(first_ns)) << SHIFT)
             .checked_div(last_ticks.saturating_sub(first_ticks).into());
         let time_multiplier =
-            ratio.and_then(|it| u32::try_from(it).ok()).unwrap_or(1 << SHIFT).max(1);
+            ratio.and_then(|ratio| u32::try_from(ratio).ok()).unwrap_or(1 << SHIFT).max(1);
         let scaled =
             Processor { time_multiplier, time_shift: SHIFT, time_zero: 0, ..self.processor };
         let time_zero = first_ns
@@ -148,24 +150,24 @@ impl Gatherer {
     fn files_of(&self, module: u32, bias: u64, mut pages: Vec<(&Mapped, &[u8])>) -> Vec<Loaded> {
         let Module { path, build_id, .. } = self.modules.get(&module).cloned().unwrap_or_default();
         let is_same = |binary: &Binary| {
-            let has = |(it, bytes): &(&Mapped, &[u8])| {
+            let has = |(mapped, bytes): &(&Mapped, &[u8])| {
                 bytes.starts_with(
-                    binary.code(it.address..it.address.saturating_add(bytes.len() as u64)),
+                    binary.code(mapped.address..mapped.address.saturating_add(bytes.len() as u64)),
                 )
             };
             binary.build_id() == build_id && (!build_id.is_empty() || pages.iter().all(has))
         };
         if let Some(binary) = Some(&path)
-            .filter(|it| it.starts_with('/'))
-            .and_then(|it| Binary::open(Path::new(it)).ok())
+            .filter(|path| path.starts_with('/'))
+            .and_then(|path| Binary::open(Path::new(path)).ok())
             .filter(is_same)
         {
             return vec![Loaded { path, binary: Arc::new(binary), is_original: true, bias }];
         }
-        pages.sort_by_key(|(it, _)| (it.address / 4096, it.epoch));
+        pages.sort_by_key(|(mapped, _)| (mapped.address / 4096, mapped.epoch));
         let functions = self.functions.get(&module).map_or(&[][..], Vec::as_slice);
         let made = |run: &[(&Mapped, &[u8])]| {
-            let pieces = Vec::from_iter(run.iter().map(|&(it, bytes)| (it.address, bytes)));
+            let pieces = Vec::from_iter(run.iter().map(|&(mapped, bytes)| (mapped.address, bytes)));
             let binary = Binary::parse(
                 elf::make(&pieces, functions).into(),
                 path.clone().into(),
@@ -194,15 +196,15 @@ impl Copies {
         file: &Loaded,
         store: impl FnOnce(&Path, &[u8]) -> io::Result<()>,
     ) -> io::Result<PathBuf> {
-        let safe =
-            |it: char| if it.is_ascii_alphanumeric() || "+-._".contains(it) { it } else { '_' };
+        let safe = |letter: char| {
+            if letter.is_ascii_alphanumeric() || "+-._".contains(letter) { letter } else { '_' }
+        };
         let name = String::from_iter(
             base_name(&file.path).trim_start_matches('.').chars().take(100).map(safe),
         );
-        let known = self
-            .made
-            .iter()
-            .position(|it| it.path() == file.binary.path() && it.bytes() == file.binary.bytes());
+        let known = self.made.iter().position(|known| {
+            known.path() == file.binary.path() && known.bytes() == file.binary.bytes()
+        });
         let own = PathBuf::from(known.unwrap_or(self.made.len()).to_string());
         let place = own.join(if name.is_empty() { "code" } else { &name });
         if known.is_none() {
@@ -237,7 +239,8 @@ impl Exported {
     /// The end of a thread's stream, in at most `size` bytes.
     pub fn tail(&self, stretches: &[Packets], size: usize) -> Vec<u8> {
         let mut unpacker = Unpacker::default();
-        let unpack = |it: &Packets| Some((it.clone(), unpacker.unpack(&it.packed)?.to_vec()));
+        let unpack =
+            |stretch: &Packets| Some((stretch.clone(), unpacker.unpack(&stretch.packed)?.to_vec()));
         tail(&self.image, stretches.iter().rev().filter_map(unpack), size)
     }
 }

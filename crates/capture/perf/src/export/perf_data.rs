@@ -59,9 +59,10 @@ pub fn write(
         let start_ns = |stretches: &[_]| {
             stretches
                 .first()
-                .map_or(0, |it: &super::Packets| trace.processor.time_ns(it.start_ticks))
+                .map_or(0, |stretch: &super::Packets| trace.processor.time_ns(stretch.start_ticks))
         };
-        let Some((first, stretches)) = process.threads.iter().min_by_key(|it| start_ns(&it.1))
+        let Some((first, stretches)) =
+            process.threads.iter().min_by_key(|thread| start_ns(&thread.1))
         else {
             continue;
         };
@@ -78,15 +79,18 @@ pub fn write(
             bytes.splice(at..at, own);
         }
         // The child of a `vfork` has its parent's code under an id of its own.
-        let owners = BTreeMap::from_iter(process.threads.iter().map(|it| (it.0.pid, &it.0)));
+        let owners =
+            BTreeMap::from_iter(process.threads.iter().map(|thread| (thread.0.pid, &thread.0)));
         for file in &process.files {
             let path = place(file)?.into_os_string().into_encoded_bytes();
-            owners.values().try_for_each(|it| write_maps(&mut bytes, it, time_ns, file, &path))?;
+            owners
+                .values()
+                .try_for_each(|owner| write_maps(&mut bytes, owner, time_ns, file, &path))?;
         }
         records.push((time_ns, bytes));
     }
-    records.sort_by_key(|it| it.0);
-    let records = Vec::from_iter(records.into_iter().flat_map(|it| it.1));
+    records.sort_by_key(|record| record.0);
+    let records = Vec::from_iter(records.into_iter().flat_map(|record| record.1));
     // The header has the size of the data, and the output may be a pipe.
     let mut counter = Counter(0);
     write_streams(trace, &mut counter)?;
@@ -106,7 +110,7 @@ fn write_maps(
     file: &Loaded,
     path: &[u8],
 ) -> io::Result<()> {
-    let build_id = Some(file.binary.build_id()).filter(|it| it.len() <= 20).unwrap_or_default();
+    let build_id = Some(file.binary.build_id()).filter(|id| id.len() <= 20).unwrap_or_default();
     let flags = misc::USER | if build_id.is_empty() { 0 } else { misc::MMAP_BUILD_ID };
     for (range, offset) in file.binary.code_segments() {
         let (start, slack) = (range.start.wrapping_add(file.bias), offset % PAGE);

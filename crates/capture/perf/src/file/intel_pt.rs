@@ -65,7 +65,7 @@ impl IntelPt {
         let mut bytes = Vec::new();
         if self.buffers.kept == Kept::LastStretch {
             data.take(MAX_SNAPSHOT).read_to_end(&mut bytes)?;
-            return self.add_snapshot((queue, owner), earlier.map(|it| it.1), &bytes);
+            return self.add_snapshot((queue, owner), earlier.map(|snapshot| snapshot.1), &bytes);
         }
         match earlier.map(|(end, _)| end.wrapping_sub(offset)) {
             // perf pads each piece to a whole word.
@@ -89,17 +89,22 @@ impl IntelPt {
     ) -> io::Result<()> {
         let repeated = earlier.as_ref().and_then(|earlier| {
             let landmark = earlier.get(..LANDMARK)?;
-            bytes.windows(LANDMARK).position(|it| it == landmark).map(|at| (at, earlier.len()))
+            bytes
+                .windows(LANDMARK)
+                .position(|window| window == landmark)
+                .map(|at| (at, earlier.len()))
         });
         match repeated {
             Some((_, length)) => self.buffers.shorten(owner, length as u64),
             None if earlier.is_some() => self.buffers.note_loss(owner),
             None => {}
         }
-        let new = &bytes[repeated.map(|it| it.0).or_else(|| find_sync(bytes)).unwrap_or(0)..];
+        let new =
+            &bytes[repeated.map(|overlap| overlap.0).or_else(|| find_sync(bytes)).unwrap_or(0)..];
         // One that is too near the end could not be told from others.
         let searched = &new[..(new.len() + PSB.len()).saturating_sub(LANDMARK)];
-        let last = searched.windows(PSB.len()).rposition(|it| it == PSB).unwrap_or(new.len());
+        let last =
+            searched.windows(PSB.len()).rposition(|window| window == PSB).unwrap_or(new.len());
         self.ends.entry(queue).or_default().1 = new[last..].into();
         self.buffers.add(owner, new)
     }
@@ -107,13 +112,14 @@ impl IntelPt {
     /// Completes the setting from the file's events and its CPU, such as `GenuineIntel,6,78,3`.
     pub fn finish<'a>(mut self, mut events: impl Iterator<Item = &'a Attr>, cpu: &str) -> Buffers {
         let words = &self.words;
-        let config =
-            events.find(|it| u64::from(it.kind) == words[word::PMU]).map_or(0, |it| it.config);
+        let config = events
+            .find(|event| u64::from(event.kind) == words[word::PMU])
+            .map_or(0, |event| event.config);
         let mut numbers = cpu
             .strip_prefix("GenuineIntel,")
             .unwrap_or("")
             .split(',')
-            .map(|it| it.parse().unwrap_or(0));
+            .map(|number| number.parse().unwrap_or(0));
         let [family, model, stepping] = std::array::from_fn(|_| numbers.next().unwrap_or(0));
         let period_bits = words[word::MTC_PERIOD_BITS];
         self.buffers.setting.compresses_returns =

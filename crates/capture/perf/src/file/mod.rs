@@ -196,7 +196,7 @@ impl Importer<'_> {
                 (self.write)(&source.into())?;
             }
             self.has_accesses |= matches!(&record.body, Body::Sample(sample)
-                if sample.access.is_some_and(|it| it.source.reads() || it.source.writes()));
+                if sample.access.is_some_and(|access| access.source.reads() || access.source.writes()));
             converter.convert(record);
         }
         converter.take_events().iter().try_for_each(&mut self.write)?;
@@ -248,7 +248,7 @@ impl Importer<'_> {
         let was_suppressed = self.intel_pt.is_some() && self.metadata.decoder.was_suppressed();
         if let Some(intel_pt) = self.intel_pt.take() {
             let Metadata { events, cpu_name, decoder, .. } = &mut self.metadata;
-            let buffers = intel_pt.finish(events.iter().map(|it| &it.0), cpu_name);
+            let buffers = intel_pt.finish(events.iter().map(|event| &event.0), cpu_name);
             converter.convert_flow(
                 &buffers,
                 &decoder.take_occupancy(),

@@ -36,7 +36,8 @@ impl Events {
         if let (Err(obstacle), true) = (&cycles, insists) {
             return Err(blocked("use hardware counters", obstacle.clone()));
         }
-        let accesses = options.memory.map(|it| planner.accesses(rate_hz, it.min_latency, kernel));
+        let accesses =
+            options.memory.map(|memory| planner.accesses(rate_hz, memory.min_latency, kernel));
         let with_buffers = |accesses: Vec<_>| Ok((Spe::map(&accesses, sysfs, target)?, accesses));
         match accesses.unwrap_or(Ok(Vec::new())).and_then(with_buffers) {
             Ok(found) => (events.spe, events.accesses) = found,

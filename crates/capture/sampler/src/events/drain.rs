@@ -141,7 +141,8 @@ impl<'a> PerfCapture<'a> {
     }
 
     fn steer_bursts(&mut self, is_wanted: bool) {
-        let change = self.bursts.as_mut().and_then(|it| it.steer(&mut self.descriptors, is_wanted));
+        let change =
+            self.bursts.as_mut().and_then(|bursts| bursts.steer(&mut self.descriptors, is_wanted));
         change.into_iter().for_each(|record| self.sorter.push(record));
     }
 

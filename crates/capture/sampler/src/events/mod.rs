@@ -32,7 +32,7 @@ use lookout::Lookout;
 use plan::{Kernel, Planned, Planner};
 
 use crate::access::{self, Need};
-use crate::session::{Manner, Setting};
+use crate::session::{Setting, Setup};
 use crate::stack_size::{SIZES, StackSizer};
 use crate::{Error, Obstacle, Target};
 
@@ -41,7 +41,7 @@ pub const DEFAULT_RATE_HZ: u64 = 997;
 
 impl<'a> PerfCapture<'a> {
     /// Opens every event, switched off. Nothing has touched the target if it fails.
-    pub fn open(setting: &'a Setting) -> Result<(Self, Manner), Error> {
+    pub fn open(setting: &'a Setting) -> Result<(Self, Setup), Error> {
         let Setting { options, procfs, .. } = setting;
         let blocked = |obstacle| Error::Blocked { action: "use perf events".into(), obstacle };
         let whole_machine = setting.target == Target::Machine;
@@ -179,7 +179,7 @@ impl<'a> PerfCapture<'a> {
             keeps_waits: options.off_cpu,
         });
         let (wait_method, has_accesses) = (WaitMethod::SwitchRecords, !events.accesses.is_empty());
-        Ok((capture, Manner { sources, wait_method, has_accesses, timing, caveats }))
+        Ok((capture, Setup { sources, wait_method, has_accesses, timing, caveats }))
     }
 }
 

@@ -36,7 +36,7 @@ const SHORTEST_PERIOD_NS: u64 = 10_000;
 
 /// How a [`Stream`] samples.
 #[derive(Clone, Debug, Default)]
-pub struct Manner {
+pub struct Setup {
     /// What is watched, in a few words.
     pub subject: String,
     /// The events, in a few words.
@@ -52,7 +52,7 @@ pub struct Manner {
 /// Open events, and their rings.
 pub struct Stream {
     /// How it samples.
-    pub manner: Manner,
+    pub setup: Setup,
     procfs: Procfs,
     events: Vec<Planned>,
     cpus: Vec<u32>,
@@ -80,7 +80,7 @@ impl Stream {
         let planner = Planner::new(&sysfs, &Kernel(Scope::Caller))
             .map_err(|error| blocked(refusal(Need::OwnProcesses, &error)))?;
         let cpus = planner.cpus().to_vec();
-        let mut manner = Manner { subject: target.name(), ..Manner::default() };
+        let mut setup = Setup { subject: target.name(), ..Setup::default() };
         let mut scope = Scope::Caller;
         if *target == Target::Machine {
             match perf::PerfEvent::open(
@@ -91,14 +91,14 @@ impl Stream {
                 Ok(_) => scope = Scope::Machine,
                 Err(error) => {
                     let Obstacle { cause, fix } = refusal(Need::Machine, &error);
-                    manner.subject = "your processes".into();
-                    manner.caveats.push(Caveat::OwnProcessesOnly { cause, fix });
+                    setup.subject = "your processes".into();
+                    setup.caveats.push(Caveat::OwnProcessesOnly { cause, fix });
                 }
             }
         }
-        manner.sees_kernel = planner.kernel_refusal.is_none();
+        setup.sees_kernel = planner.kernel_refusal.is_none();
         let events =
-            choose(&planner, &procfs, (!timer_only).then_some(&Kernel(scope)), period, &mut manner);
+            choose(&planner, &procfs, (!timer_only).then_some(&Kernel(scope)), period, &mut setup);
         let mut decoder = Decoder::new(Arch::host());
         (TIMER..)
             .zip(&events)
@@ -112,7 +112,7 @@ impl Stream {
             sorter: Sorter::default(),
             fullness: 0.0,
             attached: Vec::new(),
-            manner,
+            setup,
             procfs,
             events,
             cpus,
@@ -138,7 +138,7 @@ impl Stream {
             if named.contains(&pid) {
                 return Err(Error::Blocked { action: format!("watch process {pid}"), obstacle });
             }
-            self.manner.caveats.push(Caveat::ProcessLeftOut { pid, cause: obstacle.cause });
+            self.setup.caveats.push(Caveat::ProcessLeftOut { pid, cause: obstacle.cause });
         }
         Ok(())
     }
@@ -241,40 +241,43 @@ fn choose(
     procfs: &Procfs,
     hardware: Option<&Kernel>,
     period: Option<u64>,
-    manner: &mut Manner,
+    setup: &mut Setup,
 ) -> Vec<Planned> {
     let fits = |rate: &u64| rate * planner.cpus().len() as u64 <= TOTAL_RATE_HZ;
     let rate_hz = RATES_HZ.into_iter().find(fits).unwrap_or(RATES_HZ[RATES_HZ.len() - 1]);
     // Cycles only show that the counters advance.
-    let counters = hardware
-        .map(|it| planner.cycles(rate_hz, it).and_then(|_| planner.instructions(rate_hz, it)));
+    let counters = hardware.map(|with_kernel| {
+        planner
+            .cycles(rate_hz, with_kernel)
+            .and_then(|_| planner.instructions(rate_hz, with_kernel))
+    });
     let mut events = match counters {
         Some(Err(Obstacle { cause, .. })) => {
-            manner.caveats.push(Caveat::MixFromTimer { cause });
+            setup.caveats.push(Caveat::MixFromTimer { cause });
             Vec::new()
         }
         counters => counters.and_then(Result::ok).unwrap_or_default(),
     };
     let mut period_ns = SECOND / rate_hz;
-    manner.counts_instructions = !events.is_empty();
+    setup.counts_instructions = !events.is_empty();
     if let (Some(period), Some(first)) = (period, events.first()) {
         // IBS takes multiples of 16, from 144.
         let period = if first.name.starts_with("ibs") { period.max(144) & !15 } else { period };
-        manner.method = format!("hardware samples, one in {} instructions", grouped(period));
+        setup.method = format!("hardware samples, one in {} instructions", grouped(period));
         for Planned { attr, .. } in &mut events {
             (attr.period, attr.flags) = (period, attr.flags & !flag::FREQ);
         }
     } else if let Some(first) = events.first() {
-        manner.method = format!("hardware samples ({}) at {rate_hz} Hz", first.name);
+        setup.method = format!("hardware samples ({}) at {rate_hz} Hz", first.name);
     } else {
         let limit_hz = procfs.sysctl("kernel/perf_event_max_sample_rate").unwrap_or(i64::MAX);
         let shortest_ns = SHORTEST_PERIOD_NS.max(SECOND / limit_hz.max(1) as u64);
         period_ns = period.unwrap_or(period_ns);
         if period_ns < shortest_ns {
             period_ns = shortest_ns;
-            manner.caveats.push(Caveat::PeriodRaised { period_ns });
+            setup.caveats.push(Caveat::PeriodRaised { period_ns });
         }
-        manner.method = format!("timer samples at {:.0} Hz", SECOND as f64 / period_ns as f64);
+        setup.method = format!("timer samples at {:.0} Hz", SECOND as f64 / period_ns as f64);
     }
     let mut timer = planner.bare_timer(period_ns);
     timer.attr.flags |= planner.context(false).attr.flags;

@@ -20,7 +20,7 @@ use foldhash::{HashMap, HashSet};
 use thread::{Look, Thread};
 
 use crate::pipeline::BATCH_INTERVAL_NS;
-use crate::session::{Manner, Setting};
+use crate::session::{Setting, Setup};
 use crate::stack_size::{SIZES, StackSizer};
 use crate::{Error, Obstacle, access};
 
@@ -49,7 +49,9 @@ struct Log<'a> {
 
 impl Log<'_> {
     fn is_c_library(&self, pid: u32, address: u64) -> bool {
-        let holds = |it: &Mapping| (it.start..it.end).contains(&address) && it.is_c_library();
+        let holds = |mapping: &Mapping| {
+            (mapping.start..mapping.end).contains(&address) && mapping.is_c_library()
+        };
         self.mappings.get(&pid).is_some_and(|mappings| mappings.reported.iter().any(holds))
     }
 
@@ -59,12 +61,16 @@ impl Log<'_> {
         let new = || Mappings { reported: HashSet::default(), born_ns: time_ns, read_ns: 0 };
         let Mappings { reported, born_ns, read_ns } = self.mappings.entry(pid).or_insert_with(new);
         let is_stale = time_ns - *read_ns >= ((time_ns - *born_ns) / 4).min(LONGEST_STALENESS_NS);
-        let is_known = |address| reported.iter().any(|it| (it.start..it.end).contains(&address));
+        let is_known = |address| {
+            reported.iter().any(|mapping| (mapping.start..mapping.end).contains(&address))
+        };
         if address.map_or(is_stale, |address| !is_known(address))
             && let Ok(all) = self.procfs.maps(tid)
         {
             let current = HashSet::from_iter(all.into_iter().filter(|mapping| mapping.executable));
-            let new = current.difference(reported).map(|it| Body::Map(Box::new(it.clone().into())));
+            let new = current
+                .difference(reported)
+                .map(|mapping| Body::Map(Box::new(mapping.clone().into())));
             self.records.extend(new.map(|body| Record { time_ns, pid, tid, body }));
             (*reported, *read_ns) = (current, time_ns);
         }
@@ -84,10 +90,7 @@ pub struct PtraceCapture<'a> {
 
 impl<'a> PtraceCapture<'a> {
     /// `fallback` is what stands in the way of perf events, unless ptrace was asked for.
-    pub fn seize(
-        setting: &'a Setting,
-        fallback: Option<Obstacle>,
-    ) -> Result<(Self, Manner), Error> {
+    pub fn seize(setting: &'a Setting, fallback: Option<Obstacle>) -> Result<(Self, Setup), Error> {
         let blocked = |obstacle: Obstacle| Error::Blocked {
             action: match &fallback {
                 Some(Obstacle { cause, fix }) => {
@@ -132,14 +135,14 @@ impl<'a> PtraceCapture<'a> {
             next_batch_ns: 0,
             is_abandoned: false,
         };
-        let manner = Manner {
+        let setup = Setup {
             timing: None,
             sources: vec![source],
             wait_method: WaitMethod::Polling,
             has_accesses: false,
             caveats: caveat.into_iter().collect(),
         };
-        Ok((capture, manner))
+        Ok((capture, setup))
     }
 
     fn stack_size(&self) -> usize {

@@ -82,8 +82,9 @@ impl Meter {
         // What has been unmapped since the last look was still touched, unless by another program.
         seen.regions.retain(|region| {
             let next = mappings.partition_point(|usage| usage.mapping.end <= region.start);
-            let is_gone =
-                mappings.get(next).is_none_or(|it| it.mapping.start >= region.start + region.size);
+            let is_gone = mappings
+                .get(next)
+                .is_none_or(|later| later.mapping.start >= region.start + region.size);
             is_gone && name == seen.name
         });
         seen.regions.extend(regions(mappings));
@@ -138,7 +139,9 @@ fn regions(mappings: &[Usage]) -> impl Iterator<Item = TouchedRegion> {
         let Usage { mapping, touched, resident, huge } = usage;
         // A file's zeroed variables follow its others, with no name of their own.
         let before = index.checked_sub(1).map(|index| &mappings[index].mapping);
-        let file = before.filter(|it| it.changeable && it.inode != 0 && it.end == mapping.start);
+        let file = before.filter(|earlier| {
+            earlier.changeable && earlier.inode != 0 && earlier.end == mapping.start
+        });
         let path = &file.filter(|_| mapping.path.as_os_str().is_empty()).unwrap_or(mapping).path;
         TouchedRegion {
             path: path.to_string_lossy().into_owned(),

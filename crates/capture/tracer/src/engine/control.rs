@@ -8,7 +8,7 @@ use coreglass_recorder::threads::Cause;
 
 use super::{Doing, Engine};
 use crate::registers::Registers;
-use crate::space::Manner;
+use crate::space::Resumption;
 
 /// A thread has halted, and waits for [`Engine::resume`] or [`Engine::step`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,9 +78,9 @@ impl Orders {
         }
     }
 
-    pub fn manner(&self, address: u64) -> Manner {
+    pub fn resumption(&self, address: u64) -> Resumption {
         let past_breakpoint = [self.stepping, self.resumed_at].contains(&Some(address));
-        Manner {
+        Resumption {
             single: self.stepping.is_some(),
             past_breakpoint,
             untraced: self.untraced,

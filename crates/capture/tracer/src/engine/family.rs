@@ -10,7 +10,7 @@ use coreglass_recorder::threads::{Birth, Interest};
 use coreglass_symbols::jit::Publisher;
 
 use super::control::Orders;
-use super::{Doing, Engine, Phase, Realm, Thread};
+use super::{Doing, Engine, Phase, Thread, ThreadGroup};
 use crate::Shared;
 use crate::calls::is_open_memory;
 use crate::sandbox::Sandbox;
@@ -31,8 +31,8 @@ impl Engine {
     /// Traces our own child from its next `exec`.
     pub fn adopt(&mut self, pid: u32) -> io::Result<()> {
         self.ptrace.seize(pid, Interest::StopsAfterExec)?;
-        let realm = self.new_realm(None, Sandbox::Open);
-        self.add(pid, pid, realm).doing = Doing::Starting;
+        let group = self.new_group(None, Sandbox::Open);
+        self.add(pid, pid, group).doing = Doing::Starting;
         self.processes.get(pid).start_ns = Some(0);
         Ok(())
     }
@@ -43,10 +43,10 @@ impl Engine {
         if procfs.descriptors(pid).into_iter().any(|number| is_open_memory(procfs, pid, number)) {
             self.shared.has_open_memory.store(true, Ordering::Relaxed);
         }
-        let (seized, realm) =
-            (self.ptrace.seize(pid, Interest::Stops)?, self.new_realm(None, Sandbox::Open));
+        let (seized, group) =
+            (self.ptrace.seize(pid, Interest::Stops)?, self.new_group(None, Sandbox::Open));
         for tid in seized {
-            self.add(tid, pid, realm);
+            self.add(tid, pid, group);
         }
         self.ran_before_ns.extend(system::cpu_ns_of(pid).map(|cpu_ns| (pid, cpu_ns)));
         self.describe_process(pid);
@@ -65,35 +65,37 @@ impl Engine {
         self.processes.finish().for_each(|process| self.shared.output.write(process));
     }
 
-    fn new_realm(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
-        self.realms_made += 1;
+    fn new_group(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
+        self.groups_made += 1;
         let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
         let (server, threads, run_in_place, inheritance) = Default::default();
-        let realm = Realm { server, phase, threads, born, run_in_place, inheritance, sandbox };
-        self.realms.insert(self.realms_made, realm);
-        self.realms_made
+        let group =
+            ThreadGroup { server, phase, threads, born, run_in_place, inheritance, sandbox };
+        self.groups.insert(self.groups_made, group);
+        self.groups_made
     }
 
-    /// The realm of process `pid`, which is new or has a new program, and comes from realm `old`.
-    fn next_realm(&mut self, old: u32, pid: u32) -> u32 {
-        let Realm { server, sandbox, phase, .. } = &self.realms[&old];
+    /// The group of process `pid`, which is new or has a new program, and comes from group `old`.
+    fn next_group(&mut self, old: u32, pid: u32) -> u32 {
+        let ThreadGroup { server, sandbox, phase, .. } = &self.groups[&old];
         let installed = server.as_ref().map_or(Sandbox::Open, |server| server.space().sandbox);
-        let is_unwanted = *phase == Phase::Leaving || self.debugged.is_some_and(|it| it != pid);
-        let id = self.new_realm(Some(SystemTime::now()), installed.max(*sandbox));
+        let is_unwanted =
+            *phase == Phase::Leaving || self.debugged.is_some_and(|debugged| debugged != pid);
+        let id = self.new_group(Some(SystemTime::now()), installed.max(*sandbox));
         if is_unwanted {
-            self.realms.entry(id).and_modify(|realm| realm.phase = Phase::Leaving);
+            self.groups.entry(id).and_modify(|group| group.phase = Phase::Leaving);
             self.ptrace.leave(pid, false);
         }
         id
     }
 
     /// The thread is about to stop.
-    fn add(&mut self, tid: u32, pid: u32, realm: u32) -> &mut Thread {
-        self.realms.entry(realm).and_modify(|realm| _ = realm.threads.insert(tid));
+    fn add(&mut self, tid: u32, pid: u32, group: u32) -> &mut Thread {
+        self.groups.entry(group).and_modify(|group| _ = group.threads.insert(tid));
         self.unended.entry(pid).or_default();
         let thread = Thread {
             pid,
-            realm,
+            group,
             recorded: None,
             doing: Doing::AboutToStop,
             borrows: false,
@@ -101,7 +103,10 @@ impl Engine {
             signal: None,
             entered_at: 0,
             starved_since: None,
-            orders: self.debugged.map(|it| Orders::at_birth(it == pid)).unwrap_or_default(),
+            orders: self
+                .debugged
+                .map(|debugged| Orders::at_birth(debugged == pid))
+                .unwrap_or_default(),
         };
         self.threads.entry(tid).insert_entry(thread).into_mut()
     }
@@ -124,33 +129,33 @@ impl Engine {
     }
 
     pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows }: Birth) {
-        let Some(&Thread { mut realm, is_vetted, .. }) = self.threads.get(&parent) else { return };
+        let Some(&Thread { mut group, is_vetted, .. }) = self.threads.get(&parent) else { return };
         if tid == pid {
             let (parent_pid, now_ns) = (self.threads[&parent].pid, self.shared.output.now_ns());
             self.processes.fork(pid, parent_pid, Some(now_ns));
         }
         if !shares_memory {
             let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
-            realm = self.next_realm(realm, pid);
-            self.realms.entry(realm).and_modify(|realm| realm.inheritance = inheritance);
+            group = self.next_group(group, pid);
+            self.groups.entry(group).and_modify(|group| group.inheritance = inheritance);
         }
-        let thread = self.add(tid, pid, realm);
+        let thread = self.add(tid, pid, group);
         (thread.borrows, thread.is_vetted) = (borrows, is_vetted);
     }
 
     /// A thread has replaced its program, and now has its process's id.
     pub(super) fn replaced_program(&mut self, pid: u32, former: u32) {
-        let Some(&Thread { orders, realm, is_vetted, .. }) = self.threads.get(&former) else {
+        let Some(&Thread { orders, group, is_vetted, .. }) = self.threads.get(&former) else {
             return;
         };
-        let realm = self.next_realm(realm, pid);
+        let group = self.next_group(group, pid);
         for tid in [former, pid] {
             // Its name is the new program's by now.
             self.threads.entry(tid).and_modify(|thread| thread.recorded = None);
             self.remove(tid);
         }
         let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
-        let thread = self.add(pid, pid, realm);
+        let thread = self.add(pid, pid, group);
         (thread.orders, thread.is_vetted) = (orders, is_vetted);
         self.describe_process(pid);
     }
@@ -172,14 +177,14 @@ impl Engine {
     /// Thread `tid` has ended with this status, as `wait` has it. Its process ends with its last thread.
     pub(super) fn ended(&mut self, tid: u32, status: i32) {
         self.note_crash(tid, status);
-        let thread = self.threads.get(&tid).map(|thread| (thread.pid, thread.realm));
+        let thread = self.threads.get(&tid).map(|thread| (thread.pid, thread.group));
         self.remove(tid);
         // A process that was killed during a stop has lost its threads already.
-        let (pid, realm) = thread.unwrap_or((tid, 0));
+        let (pid, group) = thread.unwrap_or((tid, 0));
         let Some(worst) = self.unended.get_mut(&pid) else { return };
         // A thread that returns just as another ends the process has status 0.
         *worst = if status == 0 { *worst } else { status };
-        let mut others = self.realms.get(&realm).into_iter().flat_map(|realm| &realm.threads);
+        let mut others = self.groups.get(&group).into_iter().flat_map(|group| &group.threads);
         if !others.any(|other| self.threads[other].pid == pid)
             && let Some(status) = self.unended.remove(&pid)
         {
@@ -195,7 +200,7 @@ impl Engine {
         }
     }
 
-    /// Ends a thread's trace and forgets it, and its realm if it was the last.
+    /// Ends a thread's trace and forgets it, and its group if it was the last.
     pub(super) fn remove(&mut self, tid: u32) {
         self.record_thread(tid, true);
         let Some(thread) = self.threads.remove(&tid) else { return };
@@ -203,14 +208,14 @@ impl Engine {
             let before_ns = self.ran_before_ns.get(&thread.pid).unwrap_or(&0);
             self.processes.get(thread.pid).cpu_ns = Some(cpu_ns.saturating_sub(*before_ns));
         }
-        let Some(realm) = self.realms.get_mut(&thread.realm) else { return };
-        realm.threads.remove(&tid);
-        realm.server.iter().for_each(|server| server.space().dismiss(tid));
-        if realm.threads.is_empty() {
-            self.name_generated_code(thread.realm, tid);
-            self.realms.remove(&thread.realm);
+        let Some(group) = self.groups.get_mut(&thread.group) else { return };
+        group.threads.remove(&tid);
+        group.server.iter().for_each(|server| server.space().dismiss(tid));
+        if group.threads.is_empty() {
+            self.name_generated_code(thread.group, tid);
+            self.groups.remove(&thread.group);
         } else {
-            self.settle(thread.realm);
+            self.settle(thread.group);
         }
         let awaits =
             |thread: &Thread| matches!(thread.doing, Doing::Awaiting(other) if other == tid);
@@ -219,10 +224,10 @@ impl Engine {
         waiting.into_iter().for_each(|tid| self.go_on(tid));
     }
 
-    /// `tid` is any thread of the realm that still exists.
-    fn name_generated_code(&self, realm: u32, tid: u32) -> Option<()> {
-        let (Realm { server, born, .. }, Shared { procfs, output, .. }) =
-            (&self.realms[&realm], &*self.shared);
+    /// `tid` is any thread of the group that still exists.
+    fn name_generated_code(&self, group: u32, tid: u32) -> Option<()> {
+        let (ThreadGroup { server, born, .. }, Shared { procfs, output, .. }) =
+            (&self.groups[&group], &*self.shared);
         let module = server.as_ref()?.space().jit_module()?;
         let (functions, caveat) =
             Publisher::of_thread(procfs, tid, *born)?.read_running(procfs, tid, true);

@@ -13,7 +13,7 @@ impl Engine {
     /// Starts to let all threads go. Keep calling [`Self::poll`] until [`Self::is_idle`].
     pub fn leave(&mut self) {
         if !std::mem::replace(&mut self.leaving, true) {
-            self.realms.values_mut().for_each(|realm| realm.phase = Phase::Leaving);
+            self.groups.values_mut().for_each(|group| group.phase = Phase::Leaving);
             self.ptrace.remote.leave_all();
         }
     }
@@ -34,8 +34,8 @@ impl Engine {
     /// Ends the traces of threads that may still be in translated code. Each goes on in its original
     /// code when it finds nobody at the gate.
     pub(super) fn disown(&mut self) {
-        for realm in std::mem::take(&mut self.realms).into_values() {
-            realm.server.iter().for_each(|server| server.space().disown());
+        for group in std::mem::take(&mut self.groups).into_values() {
+            group.server.iter().for_each(|server| server.space().disown());
         }
         self.threads.clear();
     }
@@ -54,10 +54,10 @@ impl Engine {
 
     /// Lets go of the process of any thread.
     pub(super) fn abandon(&mut self, tid: u32, reason: &Reason) {
-        let id = self.threads[&tid].realm;
-        if self.realms[&id].phase != Phase::Leaving {
+        let id = self.threads[&tid].group;
+        if self.groups[&id].phase != Phase::Leaving {
             self.announce(tid, reason);
-            self.realms.entry(id).and_modify(|realm| realm.phase = Phase::Leaving);
+            self.groups.entry(id).and_modify(|group| group.phase = Phase::Leaving);
             // Its own tracer cannot attach while we see a blocked call to its end.
             self.ptrace.leave(tid, *reason == Reason::Ptrace);
         }
@@ -80,26 +80,26 @@ impl Engine {
         }
     }
 
-    /// Stops all threads of a realm, so that its cache can be emptied.
+    /// Stops all threads of a group, so that its cache can be emptied.
     pub(super) fn gather(&mut self, id: u32) {
-        let Some(realm) = self.realms.get_mut(&id) else { return };
-        realm.phase = Phase::Clearing;
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        group.phase = Phase::Clearing;
         let is_inside = |tid: &&u32| matches!(self.threads[tid].doing, Doing::Translated);
-        realm.threads.iter().filter(is_inside).for_each(|&tid| self.ptrace.remote.interrupt(tid));
+        group.threads.iter().filter(is_inside).for_each(|&tid| self.ptrace.remote.interrupt(tid));
         self.settle(id);
     }
 
-    /// Empties the cache of a realm that is being gathered, if no thread is left in it.
+    /// Empties the cache of a group that is being gathered, if no thread is left in it.
     pub(super) fn settle(&mut self, id: u32) {
-        let Some(realm) = self.realms.get_mut(&id).filter(|realm| realm.phase == Phase::Clearing)
+        let Some(group) = self.groups.get_mut(&id).filter(|group| group.phase == Phase::Clearing)
         else {
             return;
         };
         let doing = |tid: &u32| self.threads[tid].doing;
-        if !realm.threads.iter().any(|tid| matches!(doing(tid), Doing::Translated)) {
-            realm.server.iter().for_each(|server| server.space().start_afresh());
-            realm.phase = Phase::Tracing;
-            let waiting = realm.threads.iter().filter(|tid| matches!(doing(tid), Doing::Stopped));
+        if !group.threads.iter().any(|tid| matches!(doing(tid), Doing::Translated)) {
+            group.server.iter().for_each(|server| server.space().start_afresh());
+            group.phase = Phase::Tracing;
+            let waiting = group.threads.iter().filter(|tid| matches!(doing(tid), Doing::Stopped));
             Vec::from_iter(waiting.copied()).into_iter().for_each(|tid| self.go_on(tid));
         }
     }

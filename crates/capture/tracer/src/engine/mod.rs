@@ -51,7 +51,7 @@ enum Doing {
     Stepping(u64),
     /// It is stopped by job control.
     Suspended,
-    /// It is stopped, and stays so while its realm's cache is being emptied.
+    /// It is stopped, and stays so while its group's cache is being emptied.
     Stopped,
     /// It is stopped until the thread with this id, which it wants to trace, has been let go.
     Awaiting(u32),
@@ -61,7 +61,7 @@ enum Doing {
 
 struct Thread {
     pid: u32,
-    realm: u32,
+    group: u32,
     /// Its id and name in the recording, once it has run.
     recorded: Option<(u32, String)>,
     doing: Doing,
@@ -88,7 +88,7 @@ enum Phase {
 }
 
 /// The threads that share an address space.
-struct Realm {
+struct ThreadGroup {
     /// It is made at the first stop of any of them.
     server: Option<Server>,
     phase: Phase,
@@ -107,8 +107,8 @@ pub struct Engine {
     pub ptrace: Threads,
     shared: Arc<Shared>,
     threads: HashMap<u32, Thread>,
-    realms: BTreeMap<u32, Realm>,
-    realms_made: u32,
+    groups: BTreeMap<u32, ThreadGroup>,
+    groups_made: u32,
     leaving: bool,
     /// The one process that a debugger wants.
     debugged: Option<u32>,
@@ -160,14 +160,14 @@ impl Engine {
             signature: USUAL_SIGNATURE.into(),
             remote: ptrace.remote.clone(),
         });
-        let (threads, realms, halts, announced, unended, processes, ran_before_ns) =
+        let (threads, groups, halts, announced, unended, processes, ran_before_ns) =
             Default::default();
         Ok(Self {
             ptrace,
             shared,
             threads,
-            realms,
-            realms_made: 0,
+            groups,
+            groups_made: 0,
             leaving: false,
             debugged: None,
             has_traced: false,
@@ -213,7 +213,7 @@ impl Engine {
 
     /// Sends on what threads did before `older_than_ns`, even if their buffers are far from full.
     pub fn flush(&mut self, older_than_ns: u64) {
-        for server in self.realms.values().filter_map(|realm| realm.server.as_ref()) {
+        for server in self.groups.values().filter_map(|group| group.server.as_ref()) {
             server.space().flush(older_than_ns);
         }
     }
@@ -277,7 +277,7 @@ impl Engine {
     }
 
     fn server_of(&self, tid: u32) -> Option<&Server> {
-        self.realms.get(&self.threads.get(&tid)?.realm)?.server.as_ref()
+        self.groups.get(&self.threads.get(&tid)?.group)?.server.as_ref()
     }
 
     fn set_doing(&mut self, tid: u32, doing: Doing) {

@@ -8,7 +8,7 @@ use crate::arena::{Arena, Shape};
 use crate::calls::Call;
 use crate::registers::Registers;
 use crate::sandbox::Sandbox;
-use crate::space::{Manner, Need, Server};
+use crate::space::{Need, Resumption, Server};
 use crate::{Mode, Reason, admission};
 
 /// About a second's worth.
@@ -22,15 +22,15 @@ impl Engine {
             return;
         };
         (thread.signal, thread.doing) = (None, Doing::Stopped);
-        let realm = thread.realm;
-        if self.realms[&realm].phase != Phase::Tracing {
+        let group = thread.group;
+        if self.groups[&group].phase != Phase::Tracing {
             return;
         }
         let Some(original) = stop.registers.map(Registers) else {
             return self.give_up(tid, &Reason::NotX86_64);
         };
         let mut registers = original;
-        let Err(need) = self.enter(tid, realm, &mut registers, stop.is_in_call) else { return };
+        let Err(need) = self.enter(tid, group, &mut registers, stop.is_in_call) else { return };
         if registers != original {
             self.ptrace.set_registers(tid, registers.0);
         }
@@ -48,23 +48,23 @@ impl Engine {
             Need::Breakpoint => self.halted(tid, HaltCause::Breakpoint),
             Need::Leave(reason) => self.give_up(tid, &reason),
             Need::Trigger => self.leave(),
-            Need::Room => self.gather(realm),
+            Need::Room => self.gather(group),
         }
     }
 
     fn enter(
         &mut self,
         tid: u32,
-        realm: u32,
+        group: u32,
         registers: &mut Registers,
         is_in_call: bool,
     ) -> Result<(), Need> {
         if self.has_fired() {
             return Err(Need::Trigger);
         }
-        self.admit(tid, realm).map_err(Need::Leave)?;
+        self.admit(tid, group).map_err(Need::Leave)?;
         let (Some(thread), Some(server)) =
-            (self.threads.get_mut(&tid), &self.realms[&realm].server)
+            (self.threads.get_mut(&tid), &self.groups[&group].server)
         else {
             return Ok(());
         };
@@ -72,8 +72,8 @@ impl Engine {
             self.halted(tid, cause);
             return Ok(());
         }
-        let manner = Manner { is_in_call, ..thread.orders.manner(registers.rip()) };
-        server.space().enter(tid, registers, manner)?;
+        let resumption = Resumption { is_in_call, ..thread.orders.resumption(registers.rip()) };
+        server.space().enter(tid, registers, resumption)?;
         (thread.doing, thread.entered_at, self.has_traced) =
             (Doing::Translated, registers.rip(), true);
         thread.orders.note_entry();
@@ -81,22 +81,22 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes sure that the realm has an arena, and the thread a lane in it.
+    /// Makes sure that the group has an arena, and the thread an area in it.
     fn admit(&mut self, tid: u32, id: u32) -> Result<(), Reason> {
-        let (Some(thread), Some(realm)) = (self.threads.get_mut(&tid), self.realms.get_mut(&id))
+        let (Some(thread), Some(group)) = (self.threads.get_mut(&tid), self.groups.get_mut(&id))
         else {
             return Ok(());
         };
         let procfs = &self.shared.procfs;
         if !std::mem::replace(&mut thread.is_vetted, true) && procfs.has_own_sandbox(tid) {
             let filters = self.ptrace.seccomp_filters(tid).map_err(|_| Reason::HiddenSeccomp)?;
-            realm.sandbox =
-                filters.iter().map(|filter| Sandbox::of(filter)).fold(realm.sandbox, Ord::max);
+            group.sandbox =
+                filters.iter().map(|filter| Sandbox::of(filter)).fold(group.sandbox, Ord::max);
         }
-        if realm.sandbox > if realm.server.is_none() { Sandbox::Open } else { Sandbox::Sealed } {
+        if group.sandbox > if group.server.is_none() { Sandbox::Open } else { Sandbox::Sealed } {
             return Err(Reason::Seccomp);
         }
-        if realm.server.is_none() {
+        if group.server.is_none() {
             admission::check_shadow_stack(procfs, tid)?;
             let shapes = admission::fitting_shapes(procfs, tid, self.shared.mode == Mode::Counts)?;
             let mut start = || {
@@ -104,9 +104,9 @@ impl Engine {
                 let layouts = shapes.iter().copied().map(Shape::layout).collect();
                 let (index, start, file) = self.ptrace.share(tid, layouts)?;
                 let arena = Arena::map(&file, start, shapes[index])?;
-                Server::start(self.shared.clone(), arena, memory, id, tid, realm.inheritance.take())
+                Server::start(self.shared.clone(), arena, memory, id, tid, group.inheritance.take())
             };
-            realm.server = Some(start().map_err(|error| Reason::NoArena(error_text(&error)))?);
+            group.server = Some(start().map_err(|error| Reason::NoArena(error_text(&error)))?);
         }
         let thread = self.record_thread(tid, false).unwrap_or(0);
         self.server_of(tid).map_or(Ok(()), |server| server.space().admit(tid, thread))
@@ -118,7 +118,7 @@ impl Engine {
         self.server_of(tid).iter().for_each(|server| server.space().forget_remapped(call));
         if let Some(range) = call.writes_memory(&self.shared.procfs, tid) {
             // It may be another process's.
-            let servers = self.realms.values().filter_map(|realm| realm.server.as_ref());
+            let servers = self.groups.values().filter_map(|group| group.server.as_ref());
             servers.for_each(|server| server.space().forget_code(range.clone()));
         }
     }
@@ -127,7 +127,7 @@ impl Engine {
     fn run_in_place(&mut self, tid: u32, address: u64) {
         // The trap would make the kernel reset what the program has set for the signal.
         if self.shared.procfs.has_signal(tid, "SigIgn", libc::SIGTRAP)
-            || self.realms[&self.threads[&tid].realm].run_in_place >= MOST_RUN_IN_PLACE
+            || self.groups[&self.threads[&tid].group].run_in_place >= MOST_RUN_IN_PLACE
         {
             return self.give_up(tid, &Reason::KeepsRunningUnknownCode);
         }
@@ -138,7 +138,7 @@ impl Engine {
     pub(super) fn ran_in_place(&mut self, tid: u32, address: u64) {
         let (count, first) = self.run_in_place;
         self.run_in_place = (count + 1, if count == 0 { address } else { first });
-        self.realms.entry(self.threads[&tid].realm).and_modify(|realm| realm.run_in_place += 1);
-        self.server_of(tid).iter().for_each(|server| server.space().lane(tid).skipped());
+        self.groups.entry(self.threads[&tid].group).and_modify(|group| group.run_in_place += 1);
+        self.server_of(tid).iter().for_each(|server| server.space().area(tid).skipped());
     }
 }

@@ -26,7 +26,7 @@ impl Engine {
                 {
                     server.space().hold(tid, None);
                 }
-                server.space().lane(tid).calls_in_place();
+                server.space().area(tid).calls_in_place();
             }
             Report::Born(birth) => self.born(birth),
             Report::Replaced { pid, former } => self.replaced_program(pid, former),
@@ -39,7 +39,7 @@ impl Engine {
 
     fn stopped(&mut self, stop: &Stopped) {
         let &Stopped { tid, cause, translated_at, .. } = stop;
-        let (doing, realm) = (self.threads[&tid].doing, self.threads[&tid].realm);
+        let (doing, group) = (self.threads[&tid].doing, self.threads[&tid].group);
         self.set_doing(tid, Doing::Stopped);
         let mut is_added_code = false;
         match (self.server_of(tid), translated_at.zip(stop.registers.map(Registers)), doing) {
@@ -64,7 +64,7 @@ impl Engine {
         if let Cause::Exiting(status) = cause {
             self.ended(tid, status);
             return self.ptrace.release(tid);
-        } else if self.realms[&realm].phase == Phase::Leaving {
+        } else if self.groups[&group].phase == Phase::Leaving {
             return;
         }
         let server = self.server_of(tid).filter(|_| translated_at.is_some());
@@ -88,7 +88,7 @@ impl Engine {
             Cause::Signal(..) | Cause::JobControl => {}
             _ => self.go_on(tid),
         }
-        self.settle(realm);
+        self.settle(group);
     }
 
     pub(super) fn listen(&mut self, tid: u32) {
@@ -110,7 +110,7 @@ impl Engine {
         // A timer that is quicker than our stops would keep the thread in its handler for ever.
         if fault.is_none() {
             let is_blocked =
-                stop.is_in_call || stop.registers.is_some_and(|it| Registers(it).restarts());
+                stop.is_in_call || stop.registers.is_some_and(|raw| Registers(raw).restarts());
             thread.starved_since = (stop.translated_at == Some(thread.entered_at) && !is_blocked)
                 .then(|| thread.starved_since.unwrap_or_else(Instant::now));
             if thread.starved_since.is_some_and(|since| since.elapsed() > LONGEST_STARVATION) {

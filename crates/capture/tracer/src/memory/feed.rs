@@ -25,7 +25,7 @@ const LONGEST_RECORD: usize = LOG_SLACK - 16;
 /// One thread's log of records.
 pub struct AccessLog {
     arena: Arc<Arena>,
-    lane: usize,
+    area: usize,
     thread: u32,
     /// The arena's offset up to which records have been taken out.
     taken: usize,
@@ -36,20 +36,20 @@ pub struct AccessLog {
 }
 
 impl AccessLog {
-    pub fn new(arena: Arc<Arena>, lane: usize, thread: u32) -> Self {
-        let mut log = Self { arena, lane, thread, taken: 0, is_kept: false, is_remapping: false };
+    pub fn new(arena: Arc<Arena>, area: usize, thread: u32) -> Self {
+        let mut log = Self { arena, area, thread, taken: 0, is_kept: false, is_remapping: false };
         log.rewind();
         log
     }
 
     fn buffer(&self) -> Range<usize> {
-        let buffer = Shape::log(self.lane, 0);
+        let buffer = Shape::log(self.area, 0);
         buffer.start.next_multiple_of(8)..buffer.end
     }
 
     /// The arena's offset at which the thread's next record goes.
     pub fn position(&self) -> usize {
-        let position = self.arena.word(self.lane + slot::POSITION as usize).load(Ordering::Acquire);
+        let position = self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire);
         self.arena.offset(position).clamp(self.taken, self.buffer().end + LOG_SLACK - 16)
     }
 
@@ -60,7 +60,7 @@ impl AccessLog {
     /// The thread must not be running, and its records must have been taken.
     pub fn rewind(&mut self) {
         self.taken = self.buffer().start;
-        let position = self.arena.word(self.lane + slot::POSITION as usize);
+        let position = self.arena.word(self.area + slot::POSITION as usize);
         position.store(self.arena.address(self.taken), Ordering::Release);
     }
 

@@ -36,7 +36,8 @@ pub struct Allocators(Vec<(Allocator, Range<u64>)>);
 
 impl Allocators {
     pub fn find(binary: &Binary) -> Self {
-        let allocator = |name: &str| FUNCTIONS.iter().find(|it| it.0 == name).map(|it| it.1);
+        let allocator =
+            |name: &str| FUNCTIONS.iter().find(|known| known.0 == name).map(|known| known.1);
         Self(binary.functions_where(allocator))
     }
 
@@ -46,7 +47,11 @@ impl Allocators {
             *allocator == Allocator::PosixMemalign && range.contains(&address)
         };
         Role {
-            entry_of: self.0.iter().find(|(_, range)| range.start == address).map(|it| it.0),
+            entry_of: self
+                .0
+                .iter()
+                .find(|(_, range)| range.start == address)
+                .map(|function| function.0),
             stores_block: self.0.iter().any(is_storing),
         }
     }
@@ -102,7 +107,7 @@ impl Calls {
     }
 
     pub fn store(&mut self, address: u64, value: u64) {
-        if let Some(pending) = self.pending.as_mut().filter(|it| it.arguments[0] == address) {
+        if let Some(pending) = self.pending.as_mut().filter(|call| call.arguments[0] == address) {
             pending.stored = value;
         }
     }
@@ -111,7 +116,10 @@ impl Calls {
     #[inline]
     pub fn leave(&mut self, stack: u64, result: u64) -> Option<Change> {
         self.unwind_to(stack);
-        let call = self.pending.take_if(|it| it.stack <= stack).filter(|it| it.stack == stack)?;
+        let call = self
+            .pending
+            .take_if(|pending| pending.stack <= stack)
+            .filter(|pending| pending.stack == stack)?;
         let [first, second, third] = call.arguments;
         let (freed, address, size) = match call.allocator {
             Allocator::Malloc => (0, result, first),

@@ -65,7 +65,9 @@ impl Owners {
     #[inline]
     pub fn object(&mut self, address: u64) -> (u32, Range<u64>) {
         let page = (address / PAGE) as usize % RECENT;
-        let holds = |it: &Answer| it.generation == self.generation && it.same.contains(&address);
+        let holds = |answer: &Answer| {
+            answer.generation == self.generation && answer.same.contains(&address)
+        };
         if holds(&self.by_page[page]) {
             return (self.by_page[page].object, self.by_page[page].same.clone());
         }

@@ -298,7 +298,7 @@ impl Thread {
 
     #[inline(always)]
     fn perform(&mut self, ports: &mut Ports, act: &Act, record: &Window, epoch: u32) {
-        let value = |it: Value| read(record, it.word).wrapping_add_signed(it.moved.into());
+        let value = |value: Value| read(record, value.word).wrapping_add_signed(value.moved.into());
         match act.deed {
             Deed::Call { stack } => self.calls.call(value(stack), act.place),
             Deed::Return { stack, result } => {

@@ -84,7 +84,7 @@ impl Tally {
 
     /// Writes the misses since the last time. The rest of each row's `totals` are hits.
     pub fn flush(&mut self, totals: &[u64], output: &Output) {
-        self.recent_pages.iter_mut().for_each(|it| std::mem::take(it).add_to(&mut self.pages));
+        self.recent_pages.iter_mut().for_each(|page| std::mem::take(page).add_to(&mut self.pages));
         let pages = self.pages.drain().map(|((group, page), counts)| {
             let place = Frame { module: 0, address: page * PAGE };
             (Key { place, ..self.keys[group as usize] }, counts)

@@ -10,14 +10,14 @@ use crate::translate::Counted;
 
 pub struct Counters {
     arena: Arc<Arena>,
-    lane: usize,
+    area: usize,
     /// Each counter as it was last read. Only the thread itself may write to them.
     seen: Vec<u64>,
 }
 
 impl Counters {
-    pub fn new(arena: Arc<Arena>, lane: usize) -> Self {
-        Self { arena, lane, seen: Vec::new() }
+    pub fn new(arena: Arc<Arena>, area: usize) -> Self {
+        Self { arena, area, seen: Vec::new() }
     }
 
     /// Adds what is new in them to `runs`.
@@ -25,7 +25,7 @@ impl Counters {
         // A cache that has been emptied counts on from the old values.
         self.seen.resize(cache.counters.len().max(self.seen.len()), 0);
         for (index, &(fragment, counted)) in cache.counters.iter().enumerate() {
-            let counter = self.arena.word(self.lane + slot::COUNTERS as usize + 8 * index);
+            let counter = self.arena.word(self.area + slot::COUNTERS as usize + 8 * index);
             let now = counter.load(Ordering::Relaxed);
             let times = now.wrapping_sub(std::mem::replace(&mut self.seen[index], now));
             if times > 0 {

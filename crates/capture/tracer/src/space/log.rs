@@ -28,7 +28,7 @@ type Time = (u64, u64);
 pub struct Log {
     arena: Arc<Arena>,
     output: Output,
-    lane: usize,
+    area: usize,
     buffer: usize,
     /// The arena's offset up to which packets have been taken out.
     taken: usize,
@@ -44,13 +44,13 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(arena: Arc<Arena>, output: Output, lane: usize, thread: u32, space: u32) -> Self {
+    pub fn new(arena: Arc<Arena>, output: Output, area: usize, thread: u32, space: u32) -> Self {
         let header = Packets { thread, space, ..Packets::default() };
         let (buffer, taken, open, start, starts_on_leaving, lent) = Default::default();
         let mut log = Self {
             arena,
             output,
-            lane,
+            area,
             buffer,
             taken,
             header,
@@ -65,15 +65,15 @@ impl Log {
 
     /// The arena's offset at which the thread's next record goes.
     pub fn position(&self) -> usize {
-        let end = Shape::log(self.lane, self.buffer).end;
-        let position = self.arena.word(self.lane + slot::POSITION as usize).load(Ordering::Acquire);
-        // A program that scribbles on the lane spoils its trace, and nothing else.
+        let end = Shape::log(self.area, self.buffer).end;
+        let position = self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire);
+        // A program that scribbles on the area spoils its trace, and nothing else.
         self.arena.offset(position).clamp(self.taken, end + LOG_SLACK - 8)
     }
 
     fn rewind(&mut self) {
-        self.taken = Shape::log(self.lane, self.buffer).start;
-        let position = self.arena.word(self.lane + slot::POSITION as usize);
+        self.taken = Shape::log(self.area, self.buffer).start;
+        let position = self.arena.word(self.area + slot::POSITION as usize);
         position.store(self.arena.address(self.taken), Ordering::Release);
     }
 
@@ -119,7 +119,7 @@ impl Log {
     }
 
     fn settle_start(&mut self) {
-        let left = self.arena.word(self.lane + slot::LEFT as usize).load(Ordering::Acquire);
+        let left = self.arena.word(self.area + slot::LEFT as usize).load(Ordering::Acquire);
         if std::mem::take(&mut self.starts_on_leaving) && !self.open.is_empty() {
             (self.header.start_ns, self.header.start_ticks) = self.time_at(left);
             let mut sync_point = Vec::new();
@@ -170,7 +170,7 @@ impl Log {
         self.settle_start();
         self.starts_on_leaving = cut_ticks.is_some();
         let logged = self.taken..self.position();
-        let full = logged.end >= Shape::log(self.lane, self.buffer).end;
+        let full = logged.end >= Shape::log(self.area, self.buffer).end;
         let is_empty = logged.is_empty() && self.start == (address, self.open.len());
         if is_empty && cut_ticks.is_some() {
             self.open.clear();

@@ -1,4 +1,4 @@
-//! One traced address space: its translated code, and a lane for each of its threads.
+//! One traced address space: its translated code, and an area for each of its threads.
 //!
 //! Two of our threads use it, in turn. Its server answers the gate, and the engine's thread deals
 //! with ptrace stops.
@@ -8,10 +8,10 @@ mod cache;
 mod code;
 mod counters;
 mod heat;
-mod lane;
 mod log;
 mod server;
 mod stopwatch;
+mod thread_area;
 mod translator;
 mod watch;
 
@@ -25,8 +25,8 @@ use code::Code;
 use coreglass_linux::system::time_stamp;
 use coreglass_pt::rounds::Repetition;
 use foldhash::HashMap;
-use lane::Lane;
 pub use server::Server;
+use thread_area::ThreadArea;
 use translator::{Arrival, Translator};
 
 use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
@@ -66,7 +66,7 @@ pub enum Need {
 
 /// How a stopped thread is to go on.
 #[derive(Clone, Copy, Default)]
-pub struct Manner {
+pub struct Resumption {
     /// For one instruction.
     pub single: bool,
     /// It has been reported at the breakpoint that it is at.
@@ -91,10 +91,10 @@ pub struct Space {
     id: u32,
     arena: Arc<Arena>,
     translator: Translator,
-    lanes: HashMap<u32, Lane>,
-    /// Offsets of lanes that were used and have been cleared.
-    spare_lanes: Vec<usize>,
-    lanes_used: usize,
+    areas: HashMap<u32, ThreadArea>,
+    /// Offsets of areas that were used and have been cleared.
+    spare_areas: Vec<usize>,
+    areas_used: usize,
     /// Instructions that have run with alignment checks on.
     checked_steps: u32,
     /// What the seccomp filters that its threads have installed leave room for.
@@ -133,63 +133,69 @@ impl Space {
             id,
             arena,
             translator,
-            lanes: HashMap::default(),
-            spare_lanes: Vec::new(),
-            lanes_used: 0,
+            areas: HashMap::default(),
+            spare_areas: Vec::new(),
+            areas_used: 0,
             checked_steps: 0,
             sandbox: Sandbox::Open,
         })
     }
 
-    /// Gives thread `tid` a lane, unless it has one. `thread` is its id in the recording.
+    /// Gives thread `tid` an area, unless it has one. `thread` is its id in the recording.
     pub fn admit(&mut self, tid: u32, thread: u32) -> Result<(), Reason> {
-        if self.lanes.contains_key(&tid) {
+        if self.areas.contains_key(&tid) {
             return Ok(());
         }
         let shape = self.arena.shape;
-        let offset = match self.spare_lanes.pop() {
+        let offset = match self.spare_areas.pop() {
             Some(offset) => offset,
-            None if self.lanes_used == shape.lanes => {
-                return Err(Reason::TooManyThreads(shape.lanes));
+            None if self.areas_used == shape.areas => {
+                return Err(Reason::TooManyThreads(shape.areas));
             }
             None => {
-                self.lanes_used += 1;
-                shape.lane(self.lanes_used - 1)
+                self.areas_used += 1;
+                shape.area(self.areas_used - 1)
             }
         };
         let output = self.shared.output.clone();
-        self.lanes.insert(
+        self.areas.insert(
             tid,
-            Lane::new(self.arena.clone(), output, self.shared.mode, offset, (thread, self.id)),
+            ThreadArea::new(
+                self.arena.clone(),
+                output,
+                self.shared.mode,
+                offset,
+                (thread, self.id),
+            ),
         );
         Ok(())
     }
 
-    /// Ends a thread's trace, and frees its lane.
+    /// Ends a thread's trace, and frees its area.
     pub fn dismiss(&mut self, tid: u32) {
         self.translator.watch.forget(tid);
         self.drain_accesses();
-        let Some(mut lane) = self.lanes.remove(&tid) else { return };
+        let Some(mut area) = self.areas.remove(&tid) else { return };
         match self.shared.output.is_in_memory() {
-            true => lane.forget_history(&self.translator.cache),
-            false => lane.finish(&self.translator.cache),
+            true => area.forget_history(&self.translator.cache),
+            false => area.finish(&self.translator.cache),
         }
-        if lane.is_timed {
-            self.shared.output.pin(lane.thread, None);
+        if area.is_timed {
+            self.shared.output.pin(area.thread, None);
         }
-        self.translator.feed.iter_mut().for_each(|feed| feed.end(lane.thread));
-        if self.arena.clear_lane(lane.offset).is_ok() {
-            self.spare_lanes.push(lane.offset);
+        self.translator.feed.iter_mut().for_each(|feed| feed.end(area.thread));
+        if self.arena.clear_area(area.offset).is_ok() {
+            self.spare_areas.push(area.offset);
         }
         self.flush_names();
     }
 
-    /// Ends all traces, and leaves the lanes to threads that may still use them.
+    /// Ends all traces, and leaves the areas to threads that may still use them.
     pub fn disown(&mut self) {
         self.drain_accesses();
-        std::mem::take(&mut self.lanes)
+        std::mem::take(&mut self.areas)
             .values_mut()
-            .for_each(|lane| lane.finish(&self.translator.cache));
+            .for_each(|area| area.finish(&self.translator.cache));
         self.flush_names();
     }
 
@@ -202,8 +208,8 @@ impl Space {
         registers: &Registers,
     ) -> Whereabouts {
         self.drain_accesses();
-        let (Some((id, point)), Some(lane)) =
-            (self.translator.cache.locate(address), self.lanes.get_mut(&tid))
+        let (Some((id, point)), Some(area)) =
+            (self.translator.cache.locate(address), self.areas.get_mut(&tid))
         else {
             return Whereabouts::default();
         };
@@ -213,9 +219,9 @@ impl Space {
             self.arena.wake(BELL);
         }
         let whereabouts =
-            Whereabouts { is_escalated: lane.escalated, is_guarding: point.flags_saved };
+            Whereabouts { is_escalated: area.escalated, is_guarding: point.flags_saved };
         // A system call is a fragment of its own, and is not counted until it is sure to be over.
-        if let Some((feed, log)) = self.translator.feed.as_mut().zip(lane.accesses())
+        if let Some((feed, log)) = self.translator.feed.as_mut().zip(area.accesses())
             && fragment.steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
         {
             feed.stopped(log, id, point, registers);
@@ -223,7 +229,7 @@ impl Space {
         let rounds = point.begun.and_then(|index| {
             let step = fragment.steps[usize::from(index)];
             let StepKind::Repeat { is_narrow } = step.kind else { return None };
-            let rounds = lane.read(slot::ROUNDS).wrapping_sub(registers[RCX])
+            let rounds = area.read(slot::ROUNDS).wrapping_sub(registers[RCX])
                 & u64::MAX >> (32 * u32::from(is_narrow));
             Some(Repetition {
                 address: step.address,
@@ -231,15 +237,15 @@ impl Space {
                 is_finished: index < point.passed.steps,
             })
         });
-        lane.stopped(fragment.path(point.passed), rounds, fragment.epoch, (registers.rip(), ticks));
+        area.stopped(fragment.path(point.passed), rounds, fragment.epoch, (registers.rip(), ticks));
         whereabouts
     }
 
-    /// See [`Lane::hold`] and, for `None`, [`Lane::release`].
+    /// See [`ThreadArea::hold`] and, for `None`, [`ThreadArea::release`].
     pub fn hold(&mut self, tid: u32, ticks: Option<u64>) {
-        self.lanes.entry(tid).and_modify(|lane| match ticks {
-            Some(ticks) => lane.hold(ticks),
-            None => lane.release(),
+        self.areas.entry(tid).and_modify(|area| match ticks {
+            Some(ticks) => area.hold(ticks),
+            None => area.release(),
         });
     }
 
@@ -250,11 +256,11 @@ impl Space {
         &mut self,
         tid: u32,
         registers: &mut Registers,
-        mut manner: Manner,
+        mut resumption: Resumption,
     ) -> Result<(), Need> {
         // The JVM turns these on for a moment, to identify the CPU.
         let checks_alignment = registers.flags() & ALIGNMENT_CHECK != 0;
-        manner.single |= checks_alignment;
+        resumption.single |= checks_alignment;
         self.checked_steps += u32::from(checks_alignment);
         if registers.gs_base() != 0 {
             return Err(Need::Leave(Reason::UsesGs));
@@ -263,10 +269,10 @@ impl Space {
         }
         // The kernel steps back by itself, and so would skip the gate for a watched call.
         let mut in_call = None;
-        if manner.is_in_call && checks_alignment && !registers.restarts() {
+        if resumption.is_in_call && checks_alignment && !registers.restarts() {
             registers.forget_call();
-        } else if manner.is_in_call || registers.restarts() {
-            in_call = Some(self.lane(tid).repeats_call().unwrap_or_else(time_stamp));
+        } else if resumption.is_in_call || registers.restarts() {
+            in_call = Some(self.area(tid).repeats_call().unwrap_or_else(time_stamp));
             if checks_alignment
                 || registers.call_number().is_some_and(|number| calls::WATCHED.contains(&number))
             {
@@ -276,17 +282,17 @@ impl Space {
         }
         let address =
             registers.rip().wrapping_sub(if in_call.is_some() { SYSCALL_LENGTH } else { 0 });
-        let arrival = Arrival { single: manner.single, ..self.arrival(tid) };
-        let stack = (in_call.is_none() && !manner.past_breakpoint)
+        let arrival = Arrival { single: resumption.single, ..self.arrival(tid) };
+        let stack = (in_call.is_none() && !resumption.past_breakpoint)
             .then_some([registers[RSP], registers[R14]]);
         let found = self.fragment(tid, address, arrival, stack);
         self.note_resumption(tid, registers);
         let Translator { code, cache, .. } = &self.translator;
-        let lane = self.lanes.get_mut(&tid).ok_or(Need::RunInPlace)?;
+        let area = self.areas.get_mut(&tid).ok_or(Need::RunInPlace)?;
         if in_call.is_some() {
-            lane.release();
+            area.release();
         }
-        lane.arrive(address, code.epoch, !manner.untraced, cache);
+        area.arrive(address, code.epoch, !resumption.untraced, cache);
         let fragment = &cache.fragments[found? as usize];
         let leave = cache.gate.leave;
         let mut entry = match (fragment.steps[0].kind, in_call) {
@@ -303,13 +309,13 @@ impl Space {
             (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
             (_, None) => fragment.entry,
         };
-        let lane = self.lane(tid);
-        lane.depart(in_call);
-        if lane.is_timed && in_call.is_none() && !manner.single {
-            lane.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
+        let area = self.area(tid);
+        area.depart(in_call);
+        if area.is_timed && in_call.is_none() && !resumption.single {
+            area.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
         }
-        lane.stepping = manner.single;
-        let offset = lane.offset;
+        area.stepping = resumption.single;
+        let offset = area.offset;
         registers.set_gs_base(self.arena.address(offset));
         registers.set_rip(self.arena.address(entry));
         Ok(())
@@ -319,19 +325,19 @@ impl Space {
     fn serve(&mut self) -> Option<u32> {
         let mut cpu = None;
         let asking: Vec<_> =
-            self.lanes.iter().filter(|(_, lane)| lane.is_asking()).map(|(&tid, _)| tid).collect();
+            self.areas.iter().filter(|(_, area)| area.is_asking()).map(|(&tid, _)| tid).collect();
         for tid in asking {
-            let address = self.lane(tid).read(slot::ADDRESS);
-            cpu = Some(self.lane(tid).read(slot::CPU) as u32 & 0xfff);
+            let address = self.area(tid).read(slot::ADDRESS);
+            cpu = Some(self.area(tid).read(slot::CPU) as u32 & 0xfff);
             match self.consider(tid, address) {
                 Some(entry) => {
                     self.make_room_for_accesses(tid);
                     let epoch = self.translator.code.epoch;
-                    self.lane(tid).answer(address, entry, epoch);
+                    self.area(tid).answer(address, entry, epoch);
                 }
                 // The engine stops it, and finds the same need when it tries to let it go on.
                 None => {
-                    self.lane(tid).escalated = true;
+                    self.area(tid).escalated = true;
                     self.shared.remote.interrupt(tid);
                 }
             }
@@ -341,11 +347,11 @@ impl Space {
 
     /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
     fn consider(&mut self, tid: u32, address: u64) -> Option<usize> {
-        let lane = &self.lanes[&tid];
-        let saved = |register| lane.read(slot::saved(register));
-        let request = lane.read(slot::REQUEST) as u32;
+        let area = &self.areas[&tid];
+        let saved = |register| area.read(slot::saved(register));
+        let request = area.read(slot::REQUEST) as u32;
         let arrival = Arrival { computed: request == Request::Land as u32, ..self.arrival(tid) };
-        if lane.stepping {
+        if area.stepping {
             return None;
         } else if request != Request::SystemCall as u32 {
             let id = self.fragment(tid, address, arrival, Some([RSP, R14].map(saved))).ok()?;
@@ -382,8 +388,8 @@ impl Space {
     }
 
     fn arrival(&self, tid: u32) -> Arrival {
-        let others = self.lanes.iter().filter(|&(&other, _)| other != tid);
-        let others_epoch = others.map(|(_, lane)| lane.epoch).min().unwrap_or(u32::MAX);
+        let others = self.areas.iter().filter(|&(&other, _)| other != tid);
+        let others_epoch = others.map(|(_, area)| area.epoch).min().unwrap_or(u32::MAX);
         Arrival { others_epoch, ..Arrival::default() }
     }
 
@@ -395,7 +401,7 @@ impl Space {
             return Err(Need::Leave(Reason::TouchesArena));
         }
         // Another thread may be first to run the code, just as the call changes what it is.
-        let may_race = self.lanes.len() > 1 && call.makes_executable();
+        let may_race = self.areas.len() > 1 && call.makes_executable();
         match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
             Verdict::Confine(sandbox) => {
                 self.sandbox = self.sandbox.max(sandbox);
@@ -437,7 +443,7 @@ impl Space {
 
     /// Sends on what threads have done since before `older_than_ns`, and asks for names.
     pub fn flush(&mut self, older_than_ns: u64) {
-        self.lanes.values_mut().for_each(|lane| lane.flush(&self.translator.cache, older_than_ns));
+        self.areas.values_mut().for_each(|area| area.flush(&self.translator.cache, older_than_ns));
         self.drain_accesses();
         self.translator.feed.iter_mut().for_each(Feed::flush);
         self.flush_names();
@@ -455,14 +461,14 @@ impl Space {
         }
     }
 
-    /// See [`Lane::history`].
+    /// See [`ThreadArea::history`].
     pub fn history(&self, tid: u32, size: usize) -> Vec<u8> {
-        self.lanes.get(&tid).map(|lane| lane.history(size)).unwrap_or_default()
+        self.areas.get(&tid).map(|area| area.history(size)).unwrap_or_default()
     }
 
-    /// See [`Lane::forget_history`].
+    /// See [`ThreadArea::forget_history`].
     pub fn forget_history(&mut self, tid: u32) {
-        self.lanes.entry(tid).and_modify(|lane| lane.forget_history(&self.translator.cache));
+        self.areas.entry(tid).and_modify(|area| area.forget_history(&self.translator.cache));
     }
 
     /// Something outside the process has written to `range`.
@@ -472,14 +478,14 @@ impl Space {
         }
     }
 
-    /// The lane of a thread that has been admitted.
-    pub fn lane(&mut self, tid: u32) -> &mut Lane {
-        self.lanes.get_mut(&tid).expect("the thread has been admitted")
+    /// The area of a thread that has been admitted.
+    pub fn area(&mut self, tid: u32) -> &mut ThreadArea {
+        self.areas.get_mut(&tid).expect("the thread has been admitted")
     }
 
     /// Whether an alignment fault of this thread may be the fault of added code.
     pub fn may_be_unaligned(&self, tid: u32) -> bool {
-        self.lanes.get(&tid).is_some_and(|lane| !lane.stepping)
+        self.areas.get(&tid).is_some_and(|area| !area.stepping)
     }
 
     /// The module of the process's generated code, if it has run any.

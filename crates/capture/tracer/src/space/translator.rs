@@ -185,7 +185,7 @@ impl Translator {
             tier,
             barred: self.is_barrier(address),
         };
-        let script = self.feed.as_ref().map(|_| Script::write(&plan, |it| self.role(it)));
+        let script = self.feed.as_ref().map(|_| Script::write(&plan, |address| self.role(address)));
         let id = self.cache.add(plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
         script.into_iter().for_each(|script| self.describe(id, script));
         likely.extend(self.cache.targets(id).map(|target| (target, false)));
@@ -204,7 +204,7 @@ impl Translator {
         let fragment = &self.cache.fragments[id as usize];
         let place = |address: u64| {
             let (module, bias) =
-                self.code.region(address).map_or((0, 0), |it| (it.module, it.bias));
+                self.code.region(address).map_or((0, 0), |region| (region.module, region.bias));
             Frame { module, address: address.wrapping_sub(bias) }
         };
         let places = fragment.steps.iter().map(|step| place(step.address)).collect();

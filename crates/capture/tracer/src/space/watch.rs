@@ -11,8 +11,8 @@ impl Space {
     /// Thread `tid` is at `address`, with this `stack` pointer and R14.
     pub(super) fn watch(&mut self, tid: u32, address: u64, stack: [u64; 2]) -> Result<(), Need> {
         let (shared, watch) = (self.shared.clone(), &mut self.translator.watch);
-        if let Some(lane) = self.lanes.get_mut(&tid).filter(|_| watch.has_goroutines()) {
-            watch.note_visit(tid, stack[1], lane.stopwatch_reading().own_ticks[0]);
+        if let Some(area) = self.areas.get_mut(&tid).filter(|_| watch.has_goroutines()) {
+            watch.note_visit(tid, stack[1], area.stopwatch_reading().own_ticks[0]);
         }
         let Some(trigger) =
             shared.trigger.as_ref().filter(|_| self.translator.watch.covers(address))
@@ -26,7 +26,7 @@ impl Space {
         let Some(what) = what else { return Ok(()) };
         // So that the recording has the code and the name of where it stops.
         let _ = self.translator.fragment(address, self.arrival(tid));
-        let (thread, after_slow_call) = (self.lanes[&tid].thread, trigger.slower_than_ns.is_some());
+        let (thread, after_slow_call) = (self.areas[&tid].thread, trigger.slower_than_ns.is_some());
         shared.fired.get_or_init(|| Ending { thread, what, after_slow_call });
         Err(Need::Trigger)
     }
@@ -38,10 +38,10 @@ impl Space {
         (trigger, limit_ns): (&Trigger, u64),
         (tid, address, stack): (u32, u64, [u64; 2]),
     ) -> Option<String> {
-        let (lane, translator) = (self.lanes.get_mut(&tid)?, &mut self.translator);
+        let (area, translator) = (self.areas.get_mut(&tid)?, &mut self.translator);
         let (watch, epoch) = (&mut translator.watch, translator.code.epoch);
         let times = || procfs.scheduler_times(tid).filter(|times| times.running_ns > 0);
-        let (now, span_ns) = (lane.stopwatch_reading(), |ticks| output.ticks.span_ns(ticks));
+        let (now, span_ns) = (area.stopwatch_reading(), |ticks| output.ticks.span_ns(ticks));
         let peek = |address, bytes: &mut [u8]| translator.code.peek(address, bytes);
         let place = Place::of(stack, &peek);
         // A call within a call would only be kept twice.
@@ -51,9 +51,9 @@ impl Space {
         if let Some(call) =
             returned.filter(|call| call.measure(now, None, span_ns).duration_ns >= limit_ns)
         {
-            let end_stretch = lane.start_stretch(address, epoch, &translator.cache);
+            let end_stretch = area.start_stretch(address, epoch, &translator.cache);
             let event = SlowCall {
-                thread: lane.thread,
+                thread: area.thread,
                 function: trigger.function.clone(),
                 first_stretch: if call.has_moved { end_stretch } else { call.sequence },
                 end_stretch,
@@ -64,7 +64,7 @@ impl Space {
             let mut slowest = lock(slowest);
             if fired.get().is_none() && (trigger.count.is_some() || slowest.0.is_empty()) {
                 slowest.offer(event, trigger.count.unwrap_or(1), |range| {
-                    output.copy_stretches(lane.thread, range)
+                    output.copy_stretches(area.thread, range)
                 });
                 if trigger.count.is_none() {
                     return Some(what);
@@ -74,7 +74,7 @@ impl Space {
         if let Some(returns_to) =
             watch.entries.contains(&address).then(|| calls::word(&peek, stack[0])).flatten()
         {
-            let sequence = lane.start_stretch(address, epoch, &translator.cache);
+            let sequence = area.start_stretch(address, epoch, &translator.cache);
             let call = OpenCall {
                 returns_to,
                 stack: place.returned(),
@@ -89,8 +89,8 @@ impl Space {
             }
         }
         let first = watch.outermost(tid).map(|call| call.sequence.saturating_sub(1));
-        lane.is_timed = first.is_some();
-        output.pin(lane.thread, first);
+        area.is_timed = first.is_some();
+        output.pin(area.thread, first);
         None
     }
 }

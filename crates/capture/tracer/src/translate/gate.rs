@@ -143,6 +143,6 @@ fn futex(code: &mut Assembler, operation: u64) {
 
 /// Puts the address of a slot in RDI.
 fn slot_address(code: &mut Assembler, slot: u32) {
-    code.load(RDI, slot::LANE);
+    code.load(RDI, slot::AREA);
     code.put(&[&[0x48, 0x8d, 0xbf], &slot.to_le_bytes()]); // lea rdi, [rdi + slot]
 }

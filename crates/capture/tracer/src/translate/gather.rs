@@ -88,8 +88,13 @@ mod tests {
             let gather = Decoder::new(64, gather, DecoderOptions::NONE).decode();
             log(&mut code, &gather, Register(pointer), 16);
             let all = Decoder::new(64, &code.bytes, DecoderOptions::NONE).into_iter();
-            Vec::from_iter(all.map(|it| {
-                (it.mnemonic(), it.memory_base(), it.memory_displacement64(), it.op1_register())
+            Vec::from_iter(all.map(|lane| {
+                (
+                    lane.mnemonic(),
+                    lane.memory_base(),
+                    lane.memory_displacement64(),
+                    lane.op1_register(),
+                )
             }))
         };
         // vpgatherdd ymm1, [rax+ymm12*4], ymm2

@@ -124,8 +124,8 @@ pub fn restore(
     raw: &mut RawRegisters,
 ) -> Option<u64> {
     let (arena, mut registers) = (Arena::new(memory, start, Shape::of(layout)?), Registers(*raw));
-    let lane = Some(arena.offset(registers.gs_base())).filter(|&lane| arena.shape.is_lane(lane))?;
-    let read = |slot: u32| arena.word(lane + slot as usize).load(Ordering::Acquire);
+    let area = Some(arena.offset(registers.gs_base())).filter(|&area| arena.shape.is_area(area))?;
+    let read = |slot: u32| arena.word(area + slot as usize).load(Ordering::Acquire);
     // There is none for a thread that has found nobody at the gate, and has gone on by itself.
     let point = Point::find(&arena, registers.rip());
     point.iter().for_each(|point| point.restore(&mut registers, read));
@@ -133,6 +133,6 @@ pub fn restore(
     *raw = registers.0;
     let stamp = point.map(|_| arena.offset(read(slot::POSITION)));
     stamp
-        .filter(|&stamp| stamp < arena.shape.lane(arena.shape.lanes))
+        .filter(|&stamp| stamp < arena.shape.area(arena.shape.areas))
         .map(|stamp| arena.stamp_at(stamp))
 }

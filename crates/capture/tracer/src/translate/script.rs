@@ -204,9 +204,10 @@ impl Writer {
     fn operand(&mut self, used: &UsedMemory) -> Operand {
         // `xlat` has a byte as its index, which moves it by too little to matter.
         let mut term = |register: iced_x86::Register| {
-            number(register).filter(|_| register.size() >= 4).map(|it| self.value(it))
+            number(register).filter(|_| register.size() >= 4).map(|index| self.value(index))
         };
-        let [base, index] = [used.base(), used.index()].map(|it| term(it).unwrap_or_default());
+        let [base, index] =
+            [used.base(), used.index()].map(|register| term(register).unwrap_or_default());
         let shift = used.scale().ilog2() as u8;
         let moved = i64::from(base.moved) + (i64::from(index.moved) << shift);
         let (reads, writes) = reads_and_writes(used.access());
@@ -214,7 +215,9 @@ impl Writer {
             offset: used.displacement().wrapping_add_signed(moved),
             base: base.word,
             index: index.word,
-            size: Some(used.memory_size().size() as u16).filter(|&it| it > 0).unwrap_or(SAVE_AREA),
+            size: Some(used.memory_size().size() as u16)
+                .filter(|&size| size > 0)
+                .unwrap_or(SAVE_AREA),
             shift,
             reads,
             writes,
@@ -223,7 +226,8 @@ impl Writer {
 
     fn add_heap_deeds(&mut self, instruction: &Instruction, info: &InstructionInfo, role: Role) {
         if let Some(allocator) = role.entry_of {
-            let (stack, arguments) = (self.value(RSP), [RDI, RSI, RDX].map(|it| self.value(it)));
+            let (stack, arguments) =
+                (self.value(RSP), [RDI, RSI, RDX].map(|register| self.value(register)));
             self.line.deeds.push(Deed::Enter { allocator, stack, arguments });
         }
         let deed = if is_call(instruction) {
@@ -282,7 +286,7 @@ impl Writer {
             let Value { word, moved } = self.known[usize::from(register.0)]?;
             Some((register, Value { word, moved: moved.checked_add(step)? }))
         });
-        let written = info.used_registers().iter().filter(|it| reads_and_writes(it.access()).1);
+        let written = info.used_registers().iter().filter(|used| reads_and_writes(used.access()).1);
         for register in written.filter_map(|used| number(used.register())) {
             self.known[usize::from(register.0)] = None;
         }

@@ -61,7 +61,8 @@ fn precedes_signature(source: &mut impl Source, instruction: &Instruction) -> bo
     let (length, _) = source.fetch(start, &mut bytes[..within_page]);
     // Code that registers the area moves the signature into a register.
     let signatures = [USUAL_SIGNATURE, source.signature()].map(u32::to_le_bytes);
-    let is_signature =
-        |window: &[u8]| signatures.iter().any(|it| window[1..] == *it) && window[0] & !7 != 0xb8;
+    let is_signature = |window: &[u8]| {
+        signatures.iter().any(|signature| window[1..] == *signature) && window[0] & !7 != 0xb8
+    };
     bytes[..length].windows(5).any(is_signature)
 }

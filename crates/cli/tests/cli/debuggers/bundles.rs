@@ -69,7 +69,7 @@ fn the_buffers_of_cpus_are_shared_out_among_threads_that_move_between_them() {
     description["cpus"] = (0..2).map(|id| json!({"id": id, "iptTrace": format!("{id}.pt"), "contextSwitchTrace": format!("{id}.switches")})).collect();
     description["tscPerfZeroConversion"] = json!({"timeMult": 4, "timeShift": 1, "timeZero": 7});
     lab.write("bundle/trace.json", description.to_string());
-    let lengths = |it: &Listing| Vec::from_iter(it.threads.values().map(Vec::len));
+    let lengths = |listing: &Listing| Vec::from_iter(listing.threads.values().map(Vec::len));
     let shared_out = lab.listing("bundle/trace.json");
     assert_eq!((lengths(&shared_out), &shared_out.gaps), (lengths(&ours), &Vec::new()));
     assert!(shared_out.threads == ours.threads);
@@ -98,7 +98,7 @@ fn it_loads_however_it_was_saved_and_names_what_is_missing() {
     let mut packets = lab.read(&trace);
     let start = packets.len() / 2;
     lab.write(&trace, [&packets[start..], &packets[..start], &[0xad; 9], &packets].concat());
-    let gaps = Vec::from_iter(lab.listing("bundle/trace.json").gaps.into_iter().map(|it| it.1));
+    let gaps = Vec::from_iter(lab.listing("bundle/trace.json").gaps.into_iter().map(|gap| gap.1));
     assert_eq!((gaps.first(), gaps.last()), (Some(&Gap::Missing), Some(&Gap::Damaged)));
     lab.report("bundle --view mix").assert_warns("gap (part of the trace is missing)");
     lab.write(&trace, std::mem::take(&mut packets));

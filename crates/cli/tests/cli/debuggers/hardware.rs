@@ -106,7 +106,10 @@ fn intel_pt_gives_the_instructions_that_translation_gives() {
             .threads
             .into_values()
             .take(if flags.contains("thread") { 1 } else { 3 });
-        assert_eq!(threads.map(|it| assert_eq!(lab.work_in(&it), work, "{flags}")).count() % 2, 1);
+        assert_eq!(
+            threads.map(|thread| assert_eq!(lab.work_in(&thread), work, "{flags}")).count() % 2,
+            1
+        );
     }
     lab.outcome("./coreglass trace -q --engine pt --only twice ./history");
     assert_eq!(lab.report("--view functions").names(), ["twice"]);
@@ -125,7 +128,7 @@ fn intel_pt_gives_the_instructions_that_translation_gives() {
         lab.listing("coreglass.rec")
             .threads
             .values()
-            .any(|it| it.len() > work.len() && lab.work_in(it) == work)
+            .any(|thread| thread.len() > work.len() && lab.work_in(thread) == work)
     );
 
     let commands = "target remote | ./coreglass serve --engine pt -- ./history\nbreak *work\nbreak *done\ncontinue

@@ -65,8 +65,9 @@ impl Lab {
     /// From the first instruction of `work` up to that of `done`.
     fn work_in<'a>(&self, addresses: &'a [u64]) -> &'a [u64] {
         let binary = Binary::open(&self.path("history")).unwrap();
-        let [start, end] = ["work", "done"]
-            .map(|name| addresses.iter().position(|&it| it == binary.functions_named(name)[0]));
+        let [start, end] = ["work", "done"].map(|name| {
+            addresses.iter().position(|&address| address == binary.functions_named(name)[0])
+        });
         let work = &addresses[start.unwrap()..end.unwrap_or(addresses.len())];
         assert!(work.len() > 1000);
         work
@@ -78,7 +79,7 @@ impl Lab {
             &mut self.shell(&format!("exec ./coreglass serve --listen 0 {arguments}")),
         );
         let address = std::iter::repeat_with(|| server.error_line())
-            .find_map(|it| Some(it.split_once("listening on ")?.1.to_owned()));
+            .find_map(|line| Some(line.split_once("listening on ")?.1.to_owned()));
         (server, address.unwrap())
     }
 
@@ -99,7 +100,8 @@ impl Lab {
 /// The address on each line of a debugger's numbered list of instructions.
 fn listed(text: &str) -> Vec<u64> {
     let address =
-        |line: &str| match line.split_whitespace().filter(|&it| it != "=>").collect::<Vec<_>>()[..]
+        |line: &str| match line.split_whitespace().filter(|&word| word != "=>").collect::<Vec<_>>()
+            [..]
         {
             [number, address, ..] if number.trim_end_matches(':').parse::<u64>().is_ok() => {
                 u64::from_str_radix(address.strip_prefix("0x")?.trim_end_matches(':'), 16).ok()
@@ -111,8 +113,9 @@ fn listed(text: &str) -> Vec<u64> {
 
 #[track_caller]
 fn assert_has(text: &str, parts: &[&str]) {
-    let missing =
-        parts.iter().try_fold(text, |rest, part| rest.split_once(part).map(|it| it.1).ok_or(part));
+    let missing = parts
+        .iter()
+        .try_fold(text, |rest, part| rest.split_once(part).map(|halves| halves.1).ok_or(part));
     let brief = Vec::from_iter(text.lines().filter(|line| listed(line).is_empty())).join("\n");
     assert!(missing.is_ok(), "no {missing:?} in its place in:\n{brief}");
 }

@@ -35,7 +35,7 @@ fn perf_script_decodes_our_export_and_so_do_we() {
         assert_eq!(lengths(&theirs), lengths(&expected));
         assert!(theirs == expected);
         let again = lab.listing("out.data");
-        let sorted = |it: &Listing| BTreeSet::from_iter(it.threads.values().cloned());
+        let sorted = |listing: &Listing| BTreeSet::from_iter(listing.threads.values().cloned());
         assert_eq!(again.gaps, []);
         assert_eq!(
             lengths(&Vec::from_iter(sorted(&again))),
@@ -58,12 +58,13 @@ fn a_real_trace_has_the_packets_that_ptdump_counts() {
             rest = &rest[length..];
         }
     }
-    let count = |is_wanted: fn(&Packet) -> bool| packets.iter().filter(|it| is_wanted(it)).count();
+    let count =
+        |is_wanted: fn(&Packet) -> bool| packets.iter().filter(|packet| is_wanted(packet)).count();
     assert_eq!(
         [
             packets.len(),
-            count(|it| matches!(it, Packet::Mtc(_))),
-            count(|it| matches!(it, Packet::Tma(_)))
+            count(|packet| matches!(packet, Packet::Mtc(_))),
+            count(|packet| matches!(packet, Packet::Tma(_)))
         ],
         [105_109, 2802, 24]
     );

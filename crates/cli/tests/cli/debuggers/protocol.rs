@@ -144,7 +144,7 @@ fn a_client_that_goes_leaves_the_process_as_it_asked() {
     }
     let (_server, address) = lab.serve("-- sleep 100");
     let pid = u32::from_str_radix(&Client::connect(&address).ask("qC")[2..], 16).unwrap();
-    eventually(|| Procfs::default().stat(pid).is_none_or(|it| it.state == 'Z'));
+    eventually(|| Procfs::default().stat(pid).is_none_or(|stat| stat.state == 'Z'));
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn freertos_is_right_from_every_kind_of_trace() {
         assert_eq!(interrupts.total("instructions"), instructions, "{file}");
         assert_eq!(interrupts.0["warnings"], serde_json::json!([]), "{file}");
         let runs = ["xPortSysTickHandler", "xPortPendSVHandler", "vPortSVCHandler"]
-            .map(|it| interrupts.value(it, "runs"));
+            .map(|handler| interrupts.value(handler, "runs"));
         assert_eq!(runs, [11.0, 11.0, 1.0], "{file}");
     }
 }
@@ -152,7 +152,9 @@ fn a_trace_that_lacks_its_start_or_its_end_gives_one_warning() {
         lab.run(&format!("{script} > part"));
         let report = lab.report("part --elf m3.elf --view functions");
         assert!(report.value("a_leaf", "calls") > 500.0, "{script}");
-        Vec::from_iter(report.0["warnings"].as_array().unwrap().iter().map(|it| it.to_string()))
+        Vec::from_iter(
+            report.0["warnings"].as_array().unwrap().iter().map(|warning| warning.to_string()),
+        )
     };
     for script in [
         "head -c 6000 m3.pc.bin.gz",
@@ -168,7 +170,7 @@ fn a_trace_that_lacks_its_start_or_its_end_gives_one_warning() {
     );
     assert_eq!(
         lab.folded("part --elf m3.elf")
-            .count(|it| it.ends_with("a_leaf") && it != "task_a;task_a;a_mid;a_leaf"),
+            .count(|stack| stack.ends_with("a_leaf") && stack != "task_a;task_a;a_mid;a_leaf"),
         0
     );
 }
@@ -186,8 +188,11 @@ fn a_yield_that_the_trace_leaves_out_still_ends_a_response() {
     for line in log.lines() {
         if line.contains(' ') { _ = addresses.pop() } else { addresses.push(line) }
     }
-    addresses.retain(|it| it.starts_with('8') && !listing.contains(it));
-    bench.write("trace", String::from_iter(addresses.iter().map(|it| format!("0x{it}\n"))));
+    addresses.retain(|address| address.starts_with('8') && !listing.contains(address));
+    bench.write(
+        "trace",
+        String::from_iter(addresses.iter().map(|address| format!("0x{address}\n"))),
+    );
     let (live, imported) = (
         bench.guest("").report("--view tasks"),
         bench.report("trace --elf app.elf --mips 31.25 --view tasks"),

@@ -55,7 +55,7 @@ fn assert_chains(folded: &Folded, chains: &[&str]) {
     let leaf = |stack: &str| stack.rsplit(';').next().unwrap().to_owned();
     let watched = Vec::from_iter(chains.iter().map(|chain| leaf(chain)));
     let mut found = Vec::from_iter(
-        folded.0.iter().map(|it| it.0.as_str()).filter(|it| watched.contains(&leaf(it))),
+        folded.0.iter().map(|line| line.0.as_str()).filter(|stack| watched.contains(&leaf(stack))),
     );
     let mut chains = chains.to_vec();
     found.sort_unstable();

@@ -60,8 +60,8 @@ fn assert_shared_functions(bench: &Bench, file: &str) {
             "twin #2;twin;a_mid;a_leaf",
         ],
     );
-    let inner = bench.folded(file).0.into_iter().filter(|it| it.0.ends_with("inner_work"));
-    assert!(inner.map(|it| it.0).all(|stack| stack.starts_with("interrupt: inner_handler;")));
+    let inner = bench.folded(file).0.into_iter().filter(|line| line.0.ends_with("inner_work"));
+    assert!(inner.map(|line| line.0).all(|stack| stack.starts_with("interrupt: inner_handler;")));
 }
 
 #[test]
@@ -76,7 +76,8 @@ fn tasks_that_run_the_same_function_are_told_apart() {
         twins.sort_by(f64::total_cmp);
         assert_eq!(twins, [3000.0, 6000.0], "{board:?}");
         let crunch = |task| {
-            bench.folded(&format!("--thread {task}")).count(|it| it.ends_with("crunch")) as f64
+            bench.folded(&format!("--thread {task}")).count(|stack| stack.ends_with("crunch"))
+                as f64
         };
         assert!((crunch("right") / crunch("left") - 1.4).abs() < 1e-4, "{board:?}");
         assert!(!bench.report("").warns("resume"));
@@ -109,7 +110,7 @@ fn nested_interrupts_are_counted_and_timed() {
                 .report("--view interrupts --by callee")
                 .names()
                 .iter()
-                .any(|it| it.contains(" > "))
+                .any(|line| line.contains(" > "))
         );
         let cut = bench.report("--view interrupts --max-nesting 1");
         cut.assert_warns("more than 1 interrupt");
@@ -122,7 +123,8 @@ fn responses_deadlines_masks_and_sleep_are_measured() {
     for board in [Board::CortexM3, Board::Riscv32] {
         let bench = need!(Bench::with_tasks(board, "-DSCENE=2"));
         let tasks = bench.guest("").report("--view tasks");
-        let step_ns = bench.folded("").count(|it| it.contains("hold_off;crunch")) as f64 / 1500.0
+        let step_ns = bench.folded("").count(|stack| stack.contains("hold_off;crunch")) as f64
+            / 1500.0
             * INSTRUCTION_NS;
         tasks.assert_within("control", "max_ns", 10_000.0 * step_ns..=11_000.0 * step_ns);
         tasks.assert_within("control", "p50_ns", 1_000.0 * step_ns..=1_600.0 * step_ns);
@@ -181,7 +183,7 @@ fn a_long_handler_is_found_to_starve_a_task_and_a_short_one_is_not() {
         let bench =
             need!(Bench::with_tasks(Board::CortexM3, &format!("-DSCENE=1 -DTICK_STEPS={steps}")));
         let summary = bench.guest("").report("");
-        let found = summary.finding("starved-task").map(|it| it.split_once(' ').unwrap().1);
+        let found = summary.finding("starved-task").map(|claim| claim.split_once(' ').unwrap().1);
         assert_eq!(found, source, "{:?}", summary.names());
     }
 }

@@ -20,7 +20,9 @@ fn perfetto_confirms_counts_nesting_and_durations() {
                 from slice s join slice p on s.parent_id = p.id group by s.name, p.name";
         let rows = perfetto.query(&bench.path(file), sql);
         let fact = |row: &String| {
-            row.rsplit_once(' ').map(|(key, it)| (key.to_owned(), it.parse().unwrap())).unwrap()
+            row.rsplit_once(' ')
+                .map(|(key, figure)| (key.to_owned(), figure.parse().unwrap()))
+                .unwrap()
         };
         std::collections::BTreeMap::<String, f64>::from_iter(rows.iter().map(fact))
     };

@@ -65,7 +65,8 @@ fn level_in(text: &str) -> &'static str {
 fn perf_s_samples(script: &str) -> Vec<Sample> {
     let sample = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
-        let part = |name| line.split('|').find_map(|it| it.strip_prefix(name)).unwrap().trim();
+        let part =
+            |name| line.split('|').find_map(|field| field.strip_prefix(name)).unwrap().trim();
         let operation = part("OP ").to_lowercase();
         (operation != "n/a").then(|| Sample {
             address: format!("0x{}", words[1]),

@@ -14,7 +14,7 @@ fn three_objects_get_their_known_shares() {
     for (name, share) in names.iter().zip([0.5, 0.3, 0.2]) {
         report.assert_within(name, "share", share - 0.1..=share + 0.1);
     }
-    assert!(report.sum(|name| names.iter().any(|it| it == name), "share") >= 0.9);
+    assert!(report.sum(|name| names.iter().any(|wanted| wanted == name), "share") >= 0.9);
     assert!(report.method().contains("level and latency not measured"));
     assert!(report.rows().iter().all(|row| row["latency_cycles"].is_null()));
 

@@ -61,7 +61,8 @@ fn misses_are_within_five_percent_of_cachegrind_s() {
         ));
         // Its columns are instructions, reads and writes, each with its misses of both levels.
         let summary = lab.run("sed -n 's/^summary: //p' profile");
-        let theirs: Vec<f64> = summary.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let theirs: Vec<f64> =
+            summary.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
         let report =
             lab.trace(&format!("--memory --cache {ours} {command}")).report("--view memory");
         for (key, column) in [("l1_misses", 4), ("last_level_misses", 5)] {

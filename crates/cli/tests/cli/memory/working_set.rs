@@ -29,7 +29,7 @@ fn hot_pages_are_counted_within_two_percent() {
 #[test]
 fn huge_pages_are_an_upper_bound() {
     let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-    let setting = setting.ok().filter(|it| !it.contains("[never]"));
+    let setting = setting.ok().filter(|modes| !modes.contains("[never]"));
     need!(setting.ok_or("transparent huge pages are off".to_owned()));
     let lab = Lab::with(&["memory/pages"]);
     let address = lab.run(&format!("{RECORD} ./pages 8 500 huge"));

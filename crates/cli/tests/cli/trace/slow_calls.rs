@@ -60,7 +60,8 @@ fn the_slowest_calls_are_kept_in_order_and_told_to_be_blocked() {
     assert_eq!(Vec::from_iter(calls.iter().map(|row| number(row, "call"))), [1, 2, 3]);
     for (row, rest_ms) in calls.iter().zip([1200, 800, 400]) {
         let [whole, running, blocked, preempted] =
-            ["duration_ns", "running_ns", "blocked_ns", "preempted_ns"].map(|it| number(row, it));
+            ["duration_ns", "running_ns", "blocked_ns", "preempted_ns"]
+                .map(|field| number(row, field));
         assert!(blocked > rest_ms * 900_000 && running < whole / 10, "{row}");
         assert_eq!(running + blocked + preempted, whole);
     }

@@ -53,7 +53,10 @@ fn perfspects_call_gives_a_block_of_csv_for_each_interval() {
     for (number, block) in blocks.into_iter().enumerate() {
         let (all, process) = block.split_once('\n').unwrap();
         let figures = all.strip_prefix(&format!("{number},ALL,ALL,")).unwrap().split(',');
-        assert!((figures.map(|it| it.parse::<f64>().unwrap()).sum::<f64>() - 100.0).abs() < 0.01);
+        assert!(
+            (figures.map(|figure| figure.parse::<f64>().unwrap()).sum::<f64>() - 100.0).abs()
+                < 0.01
+        );
         assert!(process.contains(",loops,0.000000,") || super::ARM, "{process}");
     }
     assert!(lab.run("./processwatch -v").starts_with("Version: "));
@@ -68,7 +71,7 @@ fn a_hostile_name_stays_text() {
     assert!(![&table, &csv, &json].iter().any(|text| text.contains(['\x1b', '\u{9b}'])));
     assert!(table.contains(r#" =a,"b"\u{1b}[2J\ 0."#), "{table}");
     let mut records = csv::Reader::from_reader(csv.as_bytes()).into_records().map(Result::unwrap);
-    assert!(records.any(|it| &it[2] == r#"'=a,"b"\u{1b}[2J\n\u{9b}"#), "{csv}");
+    assert!(records.any(|record| &record[2] == r#"'=a,"b"\u{1b}[2J\n\u{9b}"#), "{csv}");
     assert_eq!(super::Watched::parse(&json).named("=a,\"b\"\x1b[2J\n\u{9b}").len(), 1);
 }
 

@@ -81,7 +81,7 @@ fn an_ordinary_user_sees_their_own_processes_and_why_not_the_rest() {
         Running::start(&mut lab.shell_as(Some(user), "cp loops late; exec ./late divide 60000"));
     let later = (0..200)
         .map(|_| Watched::parse(&watcher.line()))
-        .find(|it| it.sum("late", "samples") > 5.0);
+        .find(|interval| interval.sum("late", "samples") > 5.0);
     stdout_of(&mut lab.shell(&format!("kill {}", pids.join(" "))));
 
     assert!(

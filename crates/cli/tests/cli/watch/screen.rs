@@ -90,12 +90,13 @@ fn it_sorts_filters_groups_pauses_and_finds_functions() {
     assert_eq!(line_of(&screen, "q quit"), 23);
 
     tmux.press("Left r");
-    tmux.wait_for(|it| {
-        it.contains("▼NAME") && line_of(it, " loops ") == line_of(it, " spinner ").wrapping_add(1)
+    tmux.wait_for(|screen| {
+        screen.contains("▼NAME")
+            && line_of(screen, " loops ") == line_of(screen, " spinner ").wrapping_add(1)
     });
     tmux.press("/ L o o Enter");
-    tmux.wait_for(|it| {
-        it.contains("rows: Loo") && it.contains(" loops ") && !it.contains(" spinner ")
+    tmux.wait_for(|screen| {
+        screen.contains("rows: Loo") && screen.contains(" loops ") && !screen.contains(" spinner ")
     });
     tmux.press("Enter");
     let screen = tmux.shows(&["Functions of loops", "fma_loop", "History of loops"]);
@@ -114,8 +115,8 @@ fn it_sorts_filters_groups_pauses_and_finds_functions() {
 
     for (columns, rows) in [(132, 40), (3, 2), (40, 10)] {
         tmux.run(&format!("resize-window -x {columns} -y {rows}"));
-        tmux.wait_for(|it| {
-            rows < 10 || (line_of(it, "q quit") == rows - 1 && it.contains(" loops "))
+        tmux.wait_for(|screen| {
+            rows < 10 || (line_of(screen, "q quit") == rows - 1 && screen.contains(" loops "))
         });
     }
 }

@@ -13,7 +13,7 @@ pub const DESCRIPTION: &str = "trace.json";
 
 /// A number, or one that is written as text, in decimal or with `0x`.
 pub(crate) fn number(value: &Value) -> Option<u64> {
-    let Some(text) = value.as_str().map(|it| it.trim().to_ascii_lowercase()) else {
+    let Some(text) = value.as_str().map(|text| text.trim().to_ascii_lowercase()) else {
         return value.as_u64();
     };
     text.strip_prefix("0x").map_or(text.parse().ok(), |digits| u64::from_str_radix(digits, 16).ok())

@@ -51,7 +51,7 @@ fn parse(path: &Path) -> Result<Value, BundleError> {
         return Err(BundleError::NotBundle("it is larger than 64 MiB".into()));
     }
     let value: Value = serde_json::from_str(&decode(&bytes))
-        .map_err(|it| BundleError::NotBundle(format!("its JSON is wrong ({it})")))?;
+        .map_err(|error| BundleError::NotBundle(format!("its JSON is wrong ({error})")))?;
     match &value {
         _ if value["type"] != "intel-pt" => {
             Err(BundleError::NotBundle("its type is not \"intel-pt\"".into()))
@@ -78,7 +78,7 @@ impl<'a> Field<'a> {
 
     fn number<T: TryFrom<u64>>(&self) -> Result<T, BundleError> {
         number(self.0)
-            .and_then(|it| it.try_into().ok())
+            .and_then(|number| number.try_into().ok())
             .ok_or(BundleError::Field(self.1.clone(), "a number that fits"))
     }
 
@@ -91,7 +91,7 @@ impl<'a> Field<'a> {
         Ok(items
             .iter()
             .enumerate()
-            .map(|(index, it)| Self(it, format!("{}[{index}]", self.1)))
+            .map(|(index, item)| Self(item, format!("{}[{index}]", self.1)))
             .collect())
     }
 }
@@ -129,10 +129,10 @@ pub fn import(
         let first = reader.records.len();
         reader.add_process(&process)?;
         let time_ns = reader.first_ticks.take().map(|ticks| processor.time_ns(ticks));
-        reader.records[first..].iter_mut().for_each(|it| it.time_ns = time_ns.unwrap_or(0));
+        reader.records[first..].iter_mut().for_each(|record| record.time_ns = time_ns.unwrap_or(0));
         earliest = [earliest, time_ns].into_iter().flatten().min();
     }
-    for cpu in root.get("cpus").given().map(|it| it.items()).transpose()?.unwrap_or_default() {
+    for cpu in root.get("cpus").given().map(|cpus| cpus.items()).transpose()?.unwrap_or_default() {
         let id = cpu.get("id").number()?;
         reader.add_packets(Owner::Cpu(id), &cpu.get("iptTrace"))?;
         reader.add_switches(id, &cpu.get("contextSwitchTrace"))?;
@@ -146,7 +146,7 @@ pub fn import(
     converter.expect_flow();
     let start_ns =
         reader.first_ticks.map(|ticks| processor.time_ns(ticks)).or(earliest).unwrap_or(0);
-    reader.records.sort_by_key(|it| it.time_ns);
+    reader.records.sort_by_key(|record| record.time_ns);
     for record in reader.records {
         converter.convert(Record { time_ns: record.time_ns.max(start_ns), ..record });
     }
@@ -188,8 +188,8 @@ impl Reader<'_> {
         let (pid, modules) = (process.get("pid").number()?, process.get("modules").items()?);
         let program = modules
             .iter()
-            .filter_map(|it| it.get("systemPath").text().ok())
-            .find(|it| !it.contains(".so") && !it.starts_with('['));
+            .filter_map(|module| module.get("systemPath").text().ok())
+            .find(|path| !path.contains(".so") && !path.starts_with('['));
         for (index, thread) in process.get("threads").items()?.into_iter().enumerate() {
             let tid = thread.get("tid").number()?;
             let name =
@@ -203,17 +203,18 @@ impl Reader<'_> {
             thread
                 .get("iptTrace")
                 .given()
-                .map(|it| self.add_packets(Owner::Thread(tid), &it))
+                .map(|packets| self.add_packets(Owner::Thread(tid), &packets))
                 .transpose()?;
         }
-        let Some(&Record { tid, .. }) = self.records.last().filter(|it| it.pid == pid) else {
+        let Some(&Record { tid, .. }) = self.records.last().filter(|record| record.pid == pid)
+        else {
             return Ok(());
         };
         for module in modules {
             let (path, address) =
                 (module.get("systemPath").text()?, module.get("loadAddress").number::<u64>()?);
             let Some(binary) =
-                self.load(path, module.get("file").given().map(|it| it.text()).transpose()?)
+                self.load(path, module.get("file").given().map(|file| file.text()).transpose()?)
             else {
                 continue;
             };
@@ -248,14 +249,14 @@ impl Reader<'_> {
         let parse = |file| {
             Binary::parse(Bytes::map(&file)?, path.into(), Arc::default()).map_err(io::Error::other)
         };
-        let loaded = self.open(name).and_then(|it| {
-            parse(it).map_err(|error| BundleError::File(self.folder.join(name), error))
+        let loaded = self.open(name).and_then(|file| {
+            parse(file).map_err(|error| BundleError::File(self.folder.join(name), error))
         });
         let supplied = || {
             self.origin
                 .supplied
                 .iter()
-                .find(|it| it.path().file_name() == Path::new(path).file_name())
+                .find(|binary| binary.path().file_name() == Path::new(path).file_name())
                 .cloned()
         };
         match loaded.map(Arc::new).or_else(|error| supplied().ok_or(error)) {

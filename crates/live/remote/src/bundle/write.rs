@@ -26,11 +26,11 @@ pub fn export(trace: &Exported, folder: &Path) -> io::Result<()> {
             // LLDB passes over the name.
             threads.push(json!({"tid": thread.tid, "iptTrace": name, "name": thread.name}));
         }
-        let module = |it: &Loaded| {
-            let file = Path::new("modules").join(copies.place(it, store)?);
-            let address = it.binary.extent().0.start.wrapping_add(it.bias);
+        let module = |loaded: &Loaded| {
+            let file = Path::new("modules").join(copies.place(loaded, store)?);
+            let address = loaded.binary.extent().0.start.wrapping_add(loaded.bias);
             io::Result::Ok(
-                json!({"systemPath": it.path, "file": file.to_string_lossy(), "loadAddress": format!("{address:#x}")}),
+                json!({"systemPath": loaded.path, "file": file.to_string_lossy(), "loadAddress": format!("{address:#x}")}),
             )
         };
         let modules = process.files.iter().map(module).collect::<io::Result<Vec<_>>>()?;

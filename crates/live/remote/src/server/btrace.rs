@@ -37,7 +37,7 @@ impl Server {
                 .and_then(|id| traces.stop(recorder, id, Some(tid))),
             _ => match text
                 .strip_prefix("pt:size=0x")
-                .and_then(|it| usize::from_str_radix(it, 16).ok())
+                .and_then(|digits| usize::from_str_radix(digits, 16).ok())
             {
                 Some(size) => return ok(self.btrace.size.replace(size.min(LARGEST_SIZE))),
                 None => return complain("only Intel PT's format can be had"),

@@ -36,7 +36,9 @@ impl Server {
                 let [_, address, _] = needed(rest.split(';').next().and_then(numbers))?;
                 // GDB sets them before going back through a recording too, where it finds them itself.
                 let session = self.subject.session().ok();
-                Ok(session.map_or(Ok(()), |it| it.set_breakpoint(address, kind == "Z")).map(ok)?)
+                Ok(session
+                    .map_or(Ok(()), |session| session.set_breakpoint(address, kind == "Z"))
+                    .map(ok)?)
             }
             "c" | "s" | "C" | "S" => {
                 let only =
@@ -62,7 +64,7 @@ impl Server {
     }
 
     pub(super) fn write_memory(&mut self, place: &str, bytes: &[u8]) -> Reply {
-        let [address, _] = needed(numbers(place).filter(|it| it[1] == bytes.len() as u64))?;
+        let [address, _] = needed(numbers(place).filter(|span| span[1] == bytes.len() as u64))?;
         Ok(self.subject.session()?.write_memory(address, bytes).map(ok)?)
     }
 
@@ -71,18 +73,22 @@ impl Server {
         let parse = |text: &str| {
             let (action, thread) = text.split_once(':').unwrap_or((text, "-1"));
             let (kind, signal) =
-                needed(action.split_at_checked(1).filter(|it| "cCsS".contains(it.0)))?;
+                needed(action.split_at_checked(1).filter(|halves| "cCsS".contains(halves.0)))?;
             let signal = if "CS".contains(kind) { needed(from_protocol(signal))? } else { 0 };
             let motion = if "sS".contains(kind) { Motion::Step } else { Motion::Run };
             Ok::<_, Failure>((self.parse_thread(thread)?, (motion, signal)))
         };
         let actions = actions.split(';').map(parse).collect::<Result<Vec<_>, _>>()?;
-        let order =
-            |tid| actions.iter().find(|it| it.0.is_none_or(|own| own == tid)).map(|it| it.1);
+        let order = |tid| {
+            actions
+                .iter()
+                .find(|action| action.0.is_none_or(|own| own == tid))
+                .map(|action| action.1)
+        };
         if !self.subject.threads().into_iter().any(|tid| order(tid).is_some()) {
             return Err(Error::NoSuchThread(actions[0].0.unwrap_or(0)).into());
         }
-        self.subject.session()?.resume(order, actions.iter().any(|it| it.0.is_none()));
+        self.subject.session()?.resume(order, actions.iter().any(|action| action.0.is_none()));
         (self.is_running, self.promised) = (true, Default::default());
         Ok(Vec::new())
     }

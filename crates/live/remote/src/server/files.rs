@@ -38,17 +38,17 @@ impl Server {
                 let [number, length, offset] = needed(numbers(rest))?;
                 let mut bytes = vec![0; length.min(MAX_PACKET as u64 / 2) as usize];
                 file(number)
-                    .and_then(|it| it.read_at(&mut bytes, offset))
+                    .and_then(|file| file.read_at(&mut bytes, offset))
                     .map(|length| with_data(bytes[..length].into()))
             }
-            "fstat" => {
-                file(needed(numbers::<1>(rest))?[0]).and_then(|it| it.metadata()).map(|metadata| {
+            "fstat" => file(needed(numbers::<1>(rest))?[0]).and_then(|file| file.metadata()).map(
+                |metadata| {
                     let mut bytes = vec![0; STAT.0];
                     bytes[STAT.1..][..4].copy_from_slice(&0o100_444u32.to_be_bytes());
                     bytes[STAT.2..][..8].copy_from_slice(&metadata.len().to_be_bytes());
                     with_data(bytes)
-                })
-            }
+                },
+            ),
             _ => Ok(Vec::new()),
         };
         Ok(outcome.unwrap_or_else(|error| {
@@ -65,7 +65,7 @@ impl Server {
                 libc::EROFS
             }));
         }
-        let number = self.files.last_key_value().map_or(1, |it| it.0 + 1);
+        let number = self.files.last_key_value().map_or(1, |last| last.0 + 1);
         let root = if path.starts_with("/proc") { Root::default() } else { Root::at(root)? };
         self.files.insert(number, root.open(path)?);
         Ok(format!("F{number:x}").into())

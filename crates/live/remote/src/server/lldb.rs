@@ -20,8 +20,8 @@ pub type Promised = BTreeMap<(String, Option<Owner>), Vec<u8>>;
 
 /// A field that may be missing or null, but not of another type.
 fn optional<T: TryFrom<u64>>(request: &Value, key: &str) -> Result<Option<T>, Failure> {
-    let given = Some(&request[key]).filter(|it| !it.is_null());
-    given.map(|it| needed(number(it).and_then(|it| T::try_from(it).ok()))).transpose()
+    let given = Some(&request[key]).filter(|value| !value.is_null());
+    given.map(|value| needed(number(value).and_then(|whole| T::try_from(whole).ok()))).transpose()
 }
 
 fn required<T: TryFrom<u64>>(request: &Value, key: &str) -> Result<T, Failure> {
@@ -30,7 +30,8 @@ fn required<T: TryFrom<u64>>(request: &Value, key: &str) -> Result<T, Failure> {
 
 /// `None` is the whole process.
 fn threads_of(request: &Value) -> Result<Vec<Option<u32>>, Failure> {
-    let tid = |it: &Value| needed(number(it).and_then(|it| u32::try_from(it).ok())).map(Some);
+    let tid =
+        |value: &Value| needed(number(value).and_then(|whole| u32::try_from(whole).ok())).map(Some);
     if request["tids"].is_null() {
         Ok(vec![None])
     } else {
@@ -107,13 +108,15 @@ impl Server {
             entry
         };
         let (mut threads, mut cpus) = (Vec::new(), Vec::new());
-        for (&id, owner) in
-            traces.all.iter().flat_map(|(id, it)| it.owners.iter().map(move |&owner| (id, owner)))
+        for (&id, owner) in traces
+            .all
+            .iter()
+            .flat_map(|(id, trace)| trace.owners.iter().map(move |&owner| (id, owner)))
         {
             let mut read = |kind, part| {
                 traces
                     .read(recorder, id, Some(owner), part)
-                    .map(|it| promise(kind, Some(owner), it))
+                    .map(|size| promise(kind, Some(owner), size))
             };
             match (owner, read("iptTrace", Part::Packets)?) {
                 (Owner::Thread(tid), packets) => {
@@ -161,8 +164,8 @@ impl Server {
 
     fn old_request(&mut self, name: &str, request: &Value) -> Reply {
         // It writes no thread as 0, or as all ones.
-        let tid = optional::<u64>(request, "threadid")?.filter(|&it| it != 0 && it != u64::MAX);
-        let tid = tid.map(|it| needed(u32::try_from(it).ok())).transpose()?;
+        let tid = optional::<u64>(request, "threadid")?.filter(|&tid| tid != 0 && tid != u64::MAX);
+        let tid = tid.map(|tid| needed(u32::try_from(tid).ok())).transpose()?;
         let id = || required::<TraceId>(request, "traceid");
         let (traces, recorder) = self.subject.tracing();
         match name {

@@ -59,7 +59,7 @@ struct Client {
 
 impl Client {
     fn has(&self, feature: &str) -> bool {
-        self.features.iter().any(|it| it.strip_suffix('+') == Some(feature))
+        self.features.iter().any(|offered| offered.strip_suffix('+') == Some(feature))
     }
 }
 
@@ -141,8 +141,12 @@ impl Server {
         let (mut unframer, mut bytes, mut last) =
             (Unframer::default(), vec![0; 64 << 10], Vec::new());
         loop {
-            if let Some(event) =
-                self.subject.session().ok().filter(|_| self.is_running).and_then(|it| it.attend())
+            if let Some(event) = self
+                .subject
+                .session()
+                .ok()
+                .filter(|_| self.is_running)
+                .and_then(|session| session.attend())
             {
                 last = frame(&self.report(event));
                 output.write_all(&last)?;
@@ -152,7 +156,7 @@ impl Server {
                 _ => wait_readable(&[input.as_fd(), signals.as_fd()], 60 * SECOND)?,
             }
             if std::iter::from_fn(|| signals.next_request())
-                .any(|it| matches!(it, Request::End { .. }))
+                .any(|request| matches!(request, Request::End { .. }))
             {
                 return Ok(Vec::new());
             } else if news_of(input.as_fd()) == News::None {
@@ -253,8 +257,9 @@ impl Server {
 
     /// `None` is any thread, or all.
     fn parse_thread(&self, text: &str) -> Result<Option<u32>, Failure> {
-        let own =
-            text.strip_prefix('p').map_or(text, |it| it.split_once('.').map_or("-1", |it| it.1));
+        let own = text
+            .strip_prefix('p')
+            .map_or(text, |ids| ids.split_once('.').map_or("-1", |halves| halves.1));
         let tid = if own == "-1" { 0 } else { needed(u32::from_str_radix(own, 16).ok())? };
         Ok((tid != 0).then_some(tid))
     }

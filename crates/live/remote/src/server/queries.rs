@@ -57,7 +57,7 @@ impl Server {
             _ => {
                 return text
                     .strip_prefix("qThreadStopInfo")
-                    .map_or(Ok(Vec::new()), |it| self.why_stopped(it));
+                    .map_or(Ok(Vec::new()), |event| self.why_stopped(event));
             }
         };
         Ok(text.into())
@@ -74,29 +74,29 @@ impl Server {
     fn why_stopped(&self, thread: &str) -> Reply {
         let tid = self.existing_thread(thread)?;
         let own = Some(self.last_event.clone())
-            .filter(|it| matches!(it, Event::Halted(other, _) if *other == tid));
+            .filter(|event| matches!(event, Event::Halted(other, _) if *other == tid));
         Ok(self.stop_reply(&own.unwrap_or(Event::Halted(tid, HaltCause::Asked))))
     }
 
     fn region_at(&self, address: u64) -> Option<String> {
         let mappings = parse_maps(&fs::read(self.subject.proc_file("maps")?).ok()?);
-        Some(match mappings.iter().find(|it| address < it.end) {
+        Some(match mappings.iter().find(|mapping| address < mapping.end) {
             Some(Mapping { start, end, readable, changeable, executable, path, .. })
                 if *start <= address =>
             {
                 let letters = [(readable, 'r'), (changeable, 'w'), (executable, 'x')]
                     .into_iter()
-                    .filter(|it| *it.0);
+                    .filter(|right| *right.0);
                 let name = hex(path.as_os_str().as_encoded_bytes());
                 format!(
                     "start:{start:x};size:{:x};permissions:{};name:{name};",
                     end - start,
-                    String::from_iter(letters.map(|it| it.1))
+                    String::from_iter(letters.map(|letter| letter.1))
                 )
             }
             next => format!(
                 "start:{address:x};size:{:x};",
-                next.map_or(u64::MAX, |it| it.start) - address
+                next.map_or(u64::MAX, |mapping| mapping.start) - address
             ),
         })
     }
@@ -105,7 +105,7 @@ impl Server {
     fn transfer(&mut self, text: &str) -> Reply {
         let (name, place) = needed(text.rsplit_once(':'))?;
         let Some((object, annex)) = name.split_once(":read:") else { return Ok(Vec::new()) };
-        let [offset, length] = needed(numbers(place))?.map(|it| it as usize);
+        let [offset, length] = needed(numbers(place))?.map(|number| number as usize);
         if offset == 0 || self.object.0 != name {
             match self.make_object(object, annex)? {
                 Ok(bytes) => self.object = (name.into(), bytes),
@@ -128,8 +128,9 @@ impl Server {
             // The entry point tells a debugger where the program was loaded.
             ("auxv", Subject::Recorded(replay, _)) => {
                 let entry =
-                    replay.files().first().map(|it| it.binary.entry().wrapping_add(it.bias));
-                let pairs = entry.into_iter().flat_map(|it| [libc::AT_ENTRY, it]).chain([0, 0]);
+                    replay.files().first().map(|file| file.binary.entry().wrapping_add(file.bias));
+                let pairs =
+                    entry.into_iter().flat_map(|entry| [libc::AT_ENTRY, entry]).chain([0, 0]);
                 pairs.flat_map(u64::to_le_bytes).collect()
             }
             ("exec-file", _) => {
@@ -151,13 +152,16 @@ impl Server {
             }
             ("libraries-svr4", Subject::Recorded(replay, _)) => {
                 let mut text = String::from(r#"<library-list-svr4 version="1.0">"#);
-                for it in replay.files().into_iter().skip(1) {
-                    let dynamic =
-                        it.binary.section_address(".dynamic").unwrap_or(0).wrapping_add(it.bias);
+                for library in replay.files().into_iter().skip(1) {
+                    let dynamic = library
+                        .binary
+                        .section_address(".dynamic")
+                        .unwrap_or(0)
+                        .wrapping_add(library.bias);
                     text += &format!(
                         r#"<library name="{}" lm="{dynamic:#x}" lmid="0x0" l_addr="{:#x}" l_ld="{dynamic:#x}"/>"#,
-                        xml(&it.path),
-                        it.bias
+                        xml(&library.path),
+                        library.bias
                     );
                 }
                 (text + "</library-list-svr4>").into()

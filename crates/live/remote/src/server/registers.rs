@@ -61,17 +61,17 @@ fn all() -> Vec<Register> {
         new(feature, name, kind, size, 8 * index..8 * index + size)
     };
     let float = |at: usize, size: usize| FLOAT + at..FLOAT + at + size;
-    let mut registers = Vec::from_iter(GENERAL.map(|it| word("core", it)));
-    registers.extend(
-        (0..8).map(|it| new("core", &format!("st{it}"), "i387_ext", 10, float(32 + 16 * it, 10))),
-    );
+    let mut registers = Vec::from_iter(GENERAL.map(|name| word("core", name)));
+    registers.extend((0..8).map(|index| {
+        new("core", &format!("st{index}"), "i387_ext", 10, float(32 + 16 * index, 10))
+    }));
     registers.extend(
         X87_STATE
             .map(|(name, bytes)| new("core", name, "int32", 4, float(bytes.start, bytes.len()))),
     );
-    registers.extend(
-        (0..16).map(|it| new("sse", &format!("xmm{it}"), "vec128", 16, float(160 + 16 * it, 16))),
-    );
+    registers.extend((0..16).map(|index| {
+        new("sse", &format!("xmm{index}"), "vec128", 16, float(160 + 16 * index, 16))
+    }));
     registers.push(new("sse", "mxcsr", "int32", 4, float(24, 4)));
     registers.extend([
         word("linux", ("orig_rax", 15)),
@@ -107,8 +107,13 @@ pub fn description() -> String {
                 r#"{vectors}<union id="vec128">{fields}<field name="uint128" type="uint128"/></union>"#
             );
         }
-        text.extend(registers.iter().map(|it| {
-            format!(r#"<reg name="{}" bitsize="{}" type="{}"/>"#, it.name, 8 * it.size, it.kind)
+        text.extend(registers.iter().map(|register| {
+            format!(
+                r#"<reg name="{}" bitsize="{}" type="{}"/>"#,
+                register.name,
+                8 * register.size,
+                register.kind
+            )
         }));
         text += "</feature>";
     }
@@ -126,15 +131,16 @@ impl Server {
         let all = all();
         let chosen = match kind {
             "g" | "G" => &all[..],
-            _ => needed(usize::from_str_radix(number, 16).ok().and_then(|it| all.get(it..=it)))?,
+            _ => needed(
+                usize::from_str_radix(number, 16).ok().and_then(|index| all.get(index..=index)),
+            )?,
         };
         if let "g" | "p" = kind {
             return Ok(self.read_registers(tid, chosen)?.into());
         }
-        let bytes = needed(
-            from_hex(digits)
-                .filter(|it| it.len() == chosen.iter().map(|it| it.size).sum::<usize>()),
-        )?;
+        let bytes = needed(from_hex(digits).filter(|bytes| {
+            bytes.len() == chosen.iter().map(|register| register.size).sum::<usize>()
+        }))?;
         let (mut bank, mut rest) = (self.bank(tid)?, &bytes[..]);
         let before = bank[RIP].to_vec();
         for register in chosen {
@@ -160,15 +166,22 @@ impl Server {
     fn read_registers(&mut self, tid: u32, chosen: &[Register]) -> Result<String, Failure> {
         if let Subject::Recorded(replay, _) = &self.subject {
             let address = replay.last_address(tid).ok_or(Error::NoSuchThread(tid))?;
-            let digits = |it: &Register| {
-                if it.place == RIP { hex(&address.to_le_bytes()) } else { "xx".repeat(it.size) }
+            let digits = |register: &Register| {
+                if register.place == RIP {
+                    hex(&address.to_le_bytes())
+                } else {
+                    "xx".repeat(register.size)
+                }
             };
             return Ok(chosen.iter().map(digits).collect());
         }
         let bank = self.bank(tid)?;
         Ok(chosen
             .iter()
-            .map(|it| hex(&bank[it.place.clone()]) + &"00".repeat(it.size - it.place.len()))
+            .map(|register| {
+                hex(&bank[register.place.clone()])
+                    + &"00".repeat(register.size - register.place.len())
+            })
             .collect())
     }
 

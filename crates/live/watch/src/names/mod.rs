@@ -102,9 +102,11 @@ impl Scheme {
         let first = |matches: &dyn Fn(&String) -> bool| {
             columns.clone().find(|column| spellings(column.name()).iter().any(matches))
         };
-        let found = first(&|it| *it == wanted).or_else(|| first(&|it| it.starts_with(&wanted)));
+        let found = first(&|spelling| *spelling == wanted)
+            .or_else(|| first(&|spelling| spelling.starts_with(&wanted)));
         found.filter(|_| !wanted.is_empty()).ok_or_else(|| {
-            let likeness = |name| spellings(name).map(|it| strsim::jaro_winkler(&it, &wanted));
+            let likeness =
+                |name| spellings(name).map(|spelling| strsim::jaro_winkler(&spelling, &wanted));
             let scored =
                 names.iter().map(|&name| (likeness(name).into_iter().fold(0.0, f64::max), name));
             let mut near = Vec::from_iter(scored.filter(|&(score, _)| score > 0.75));
@@ -120,7 +122,7 @@ impl Scheme {
 /// A name without its letter case and the marks between its words.
 fn plain(name: &str) -> String {
     name.chars()
-        .filter(|it| !it.is_whitespace() && !"_-".contains(*it))
+        .filter(|letter| !letter.is_whitespace() && !"_-".contains(*letter))
         .flat_map(char::to_lowercase)
         .collect()
 }

@@ -34,7 +34,7 @@ static ZYDIS: LazyLock<Table> = LazyLock::new(|| {
         match head.split(' ').collect::<Vec<_>>()[..] {
             [own, category, extension] => table.names.extend(words.map(|word| {
                 let (place, mnemonic) =
-                    word.split_once('=').map_or((word, None), |it| (it.0, Some(it.1)));
+                    word.split_once('=').map_or((word, None), |halves| (halves.0, Some(halves.1)));
                 let (key, width) = place.split_once('@').unwrap_or((place, ""));
                 ([own, key, width], [category, extension, mnemonic.unwrap_or(key)])
             })),
@@ -50,7 +50,7 @@ const ARM_FLOWS: [&str; 4] = ["BASE", "jump", "call", "return"];
 
 /// By our name. Each is made once and kept for good.
 static ARM_FEATURES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
-    let features = vocabulary::extensions(Arch::Aarch64).into_iter().filter(|&it| it != "BASE");
+    let features = vocabulary::extensions(Arch::Aarch64).into_iter().filter(|&name| name != "BASE");
     let spell = |own| match own {
         "FP" => "HasFPARMv8",
         _ => &*format!("Has{own}").leak(),
@@ -89,7 +89,7 @@ impl Field {
         match (arch, self) {
             (Arch::Aarch64, Self::Mnemonic) => vocabulary::mnemonics(arch),
             (Arch::Aarch64, _) => {
-                ARM_FLOWS.into_iter().chain(ARM_FEATURES.iter().map(|it| it.1)).collect()
+                ARM_FLOWS.into_iter().chain(ARM_FEATURES.iter().map(|feature| feature.1)).collect()
             }
             _ => ZYDIS.lists[self as usize].clone(),
         }
@@ -113,13 +113,13 @@ fn arm_group(instruction: &Instruction) -> &'static str {
     // Loads and stores of vector registers are in the base set, but need those registers.
     let is_vector = instruction.extension == "BASE" && instruction.width != Width::Scalar;
     let own = if is_vector { "FP" } else { instruction.extension };
-    ARM_FEATURES.iter().find(|it| it.0 == own).map_or_else(
+    ARM_FEATURES.iter().find(|feature| feature.0 == own).map_or_else(
         || match instruction.flow {
             Flow::Branch(_) | Flow::Jump(_) => jump,
             Flow::Call(_) => call,
             Flow::Return => ret,
             Flow::Next | Flow::Trap => base,
         },
-        |it| it.1,
+        |feature| feature.1,
     )
 }

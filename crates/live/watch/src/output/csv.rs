@@ -18,7 +18,7 @@ pub fn rows(interval: &Interval, choice: &Choice) -> io::Result<Vec<u8>> {
         let figures = choice.figures(choice.columns.as_deref().unwrap_or_default(), row);
         line(
             [interval.number.to_string(), pid, inert(&row.name)],
-            figures.iter().map(|it| format!("{it:.6}")).collect(),
+            figures.iter().map(|figure| format!("{figure:.6}")).collect(),
         )
     };
     Ok([text(interval.all_rows().map(row))?, b"\n".into()].concat())

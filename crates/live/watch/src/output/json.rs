@@ -4,17 +4,19 @@ use coreglass_model::text::is_active;
 use serde_json::{Map, Value, json};
 
 use super::Choice;
-use crate::Manner;
+use crate::Setup;
 use crate::interval::{Interval, Row, ranked};
 use crate::names::Column;
 
-pub fn line(interval: &Interval, choice: &Choice, manner: &Manner) -> String {
+pub fn line(interval: &Interval, choice: &Choice, setup: &Setup) -> String {
     let row = |row: &Row| {
         let shares = row.mix.shares(choice.scheme);
         let mix: Map<_, _> = match &choice.columns {
             Some(columns) => {
-                let groups = columns.iter().filter(|it| matches!(it, Column::Group(_)));
-                groups.map(|&it| (it.name().into(), row.value(it, &shares).into())).collect()
+                let groups = columns.iter().filter(|column| matches!(column, Column::Group(_)));
+                groups
+                    .map(|&column| (column.name().into(), row.value(column, &shares).into()))
+                    .collect()
             }
             None => ranked(shares)
                 .into_iter()
@@ -27,7 +29,7 @@ pub fn line(interval: &Interval, choice: &Choice, manner: &Manner) -> String {
             "name": row.name,
             "service": is_process.then_some(&row.service),
             "samples": row.samples,
-            "kernel_samples": manner.sees_kernel.then_some(row.kernel_samples),
+            "kernel_samples": setup.sees_kernel.then_some(row.kernel_samples),
             "undecoded_samples": row.undecoded_samples,
             "user_ns": row.user_ns,
             "kernel_ns": row.kernel_ns,
@@ -38,18 +40,19 @@ pub fn line(interval: &Interval, choice: &Choice, manner: &Manner) -> String {
         "interval": interval.number,
         "end_unix_ns": interval.end_unix_ns,
         "duration_ns": interval.duration_ns,
-        "target": manner.subject,
-        "method": manner.method,
+        "target": setup.subject,
+        "method": setup.method,
         "by": choice.scheme.title(),
         "unit": "estimated share of decoded user instructions",
-        "warnings": coreglass_render::caveat::all_words(&manner.caveats),
-    "caveats": coreglass_render::json::caveats(&manner.caveats),
+        "warnings": coreglass_render::caveat::all_words(&setup.caveats),
+    "caveats": coreglass_render::json::caveats(&setup.caveats),
         "lost": interval.lost,
         "all": row(&interval.all),
         "processes": Value::from_iter(interval.rows.iter().map(row)),
     });
     // The library leaves some characters as they are that a terminal would act on.
-    let escape =
-        |it: char| if is_active(it) { format!("\\u{:04x}", u32::from(it)) } else { it.into() };
+    let escape = |letter: char| {
+        if is_active(letter) { format!("\\u{:04x}", u32::from(letter)) } else { letter.into() }
+    };
     text.to_string().chars().map(escape).collect::<String>() + "\n"
 }

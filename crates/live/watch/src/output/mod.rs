@@ -14,7 +14,7 @@ use coreglass_model::units::{counted, percent};
 
 use crate::interval::{Interval, Row, ranked};
 use crate::names::{Column, Scheme};
-use crate::{Control, Manner, Viewer};
+use crate::{Control, Setup, Viewer};
 
 /// A smaller share that the columns leave out is not worth a line.
 const NOTABLE: f64 = 0.01;
@@ -64,17 +64,17 @@ impl Choice {
 pub struct Printer {
     format: Format,
     choice: Choice,
-    manner: Manner,
+    setup: Setup,
     note: fn(&str),
 }
 
 impl Printer {
     /// `note` gets what the format has no place for.
-    pub fn new(format: Format, choice: Choice, manner: Manner, note: fn(&str)) -> io::Result<Self> {
+    pub fn new(format: Format, choice: Choice, setup: Setup, note: fn(&str)) -> io::Result<Self> {
         if format == Format::Csv {
             print(&csv::header(&choice)?)?;
         }
-        Ok(Self { format, choice, manner, note })
+        Ok(Self { format, choice, setup, note })
     }
 
     fn left_out(&self, interval: &Interval) -> Vec<String> {
@@ -87,12 +87,13 @@ impl Printer {
             interval
                 .all
                 .value(column, &Default::default())
-                .filter(|&it| it >= NOTABLE && !is_shown)
+                .filter(|&part| part >= NOTABLE && !is_shown)
                 .map(percent)
         };
-        let kernel = share(Column::Kernel).map(|it| format!("{it} of the CPU time, in the kernel"));
+        let kernel =
+            share(Column::Kernel).map(|part| format!("{part} of the CPU time, in the kernel"));
         let undecoded = share(Column::Undecoded)
-            .map(|it| format!("{it} of the samples, whose code could not be read or decoded"));
+            .map(|part| format!("{part} of the samples, whose code could not be read or decoded"));
         let lost = (interval.lost > 0)
             .then(|| format!("{} that the kernel dropped", counted(interval.lost, "record")));
         [kernel, undecoded, lost].into_iter().flatten().collect()
@@ -121,7 +122,7 @@ impl Viewer for Printer {
             Format::Debug => table::for_debugging(&interval).into(),
             Format::Csv => csv::rows(&interval, &self.choice)?,
             Format::Json => {
-                return print(json::line(&interval, &self.choice, &self.manner).as_bytes());
+                return print(json::line(&interval, &self.choice, &self.setup).as_bytes());
             }
         })?;
         if let parts @ [_, ..] = &self.left_out(&interval)[..] {

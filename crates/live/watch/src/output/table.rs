@@ -17,7 +17,7 @@ pub fn of(interval: &Interval, choice: &Choice) -> String {
         _ => heading(column.name()).into(),
     };
     let cells = |row: &Row| {
-        choice.figures(&columns, row).into_iter().map(|it| format!("{it:.2}")).collect()
+        choice.figures(&columns, row).into_iter().map(|figure| format!("{figure:.2}")).collect()
     };
     lay_out(interval, columns.iter().map(headed).collect(), cells)
 }

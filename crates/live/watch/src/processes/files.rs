@@ -43,7 +43,7 @@ impl Files {
     ) -> Option<(Rc<CodeFile>, u64)> {
         let open = || {
             let known = self.by_identity.get(&map.file).and_then(|stamp| self.open.get_mut(stamp));
-            if let Some((file, is_wanted)) = known.filter(|it| it.0.is_unchanged()) {
+            if let Some((file, is_wanted)) = known.filter(|known| known.0.is_unchanged()) {
                 *is_wanted = true;
                 return Some(file.clone());
             }

@@ -12,7 +12,7 @@ use coreglass_analysis::mix::Measure;
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::units::SECOND;
 use coreglass_perf::record::{Body, RawSample, Record};
-use coreglass_sampler::stream::{Manner, TIMER};
+use coreglass_sampler::stream::{Setup, TIMER};
 use files::Files;
 use foldhash::HashMap;
 use process::Process;
@@ -45,11 +45,11 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(procfs: Procfs, manner: &Manner) -> Self {
+    pub fn new(procfs: Procfs, setup: &Setup) -> Self {
         Self {
             procfs,
-            counts_instructions: manner.counts_instructions,
-            sees_kernel: manner.sees_kernel,
+            counts_instructions: setup.counts_instructions,
+            sees_kernel: setup.sees_kernel,
             by_pid: HashMap::default(),
             ended: VecDeque::new(),
             finished: Vec::new(),
@@ -107,11 +107,12 @@ impl Processes {
             self.by_pid.get_mut(&pid).map(Process::read_generated_code);
         }
         while let Some((_, pid, serial)) =
-            self.ended.pop_front_if(|it| it.0 + AFTERLIFE_NS < now_ns)
+            self.ended.pop_front_if(|ended| ended.0 + AFTERLIFE_NS < now_ns)
         {
             // Its other threads may live on.
-            let is_over =
-                |it: &Process| it.row.serial == serial && it.active_ns + AFTERLIFE_NS / 2 < now_ns;
+            let is_over = |ended: &Process| {
+                ended.row.serial == serial && ended.active_ns + AFTERLIFE_NS / 2 < now_ns
+            };
             if self.by_pid.get(&pid).is_some_and(is_over) {
                 let process = self.by_pid.remove(&pid);
                 self.finished.extend(process.and_then(|mut it| it.take_row()));
@@ -146,7 +147,9 @@ impl Processes {
 
     /// The thread and its nearest ancestors, which can stand in for it once it has ended.
     fn relatives(&self, pid: u32, tid: u32) -> Vec<u32> {
-        let parent = |pid: &u32| self.by_pid.get(pid).map(|it| it.parent).filter(|&it| it != 0);
+        let parent = |pid: &u32| {
+            self.by_pid.get(pid).map(|process| process.parent).filter(|&parent| parent != 0)
+        };
         [tid]
             .into_iter()
             .chain(std::iter::successors(parent(&pid), parent).take(MAX_ANCESTORS))
@@ -176,8 +179,9 @@ impl Processes {
             return false;
         }
         let mapped = process.mapped_at(&self.procfs, tid, sample.address, time_ns);
-        let place =
-            mapped.and_then(|it| self.files.locate(&self.procfs, &relatives, &it, sample.address));
+        let place = mapped.and_then(|mapping| {
+            self.files.locate(&self.procfs, &relatives, &mapping, sample.address)
+        });
         process.add(tid, place, sample)
     }
 

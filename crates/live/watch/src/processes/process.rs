@@ -85,7 +85,7 @@ impl Process {
 
     fn read_maps(&mut self, procfs: &Procfs, tid: u32) {
         (self.read_maps_ns, self.is_stale) = (monotonic_ns(), false);
-        for mapping in procfs.maps(tid).into_iter().flatten().filter(|it| it.executable) {
+        for mapping in procfs.maps(tid).into_iter().flatten().filter(|mapping| mapping.executable) {
             self.map(mapping.into(), self.read_maps_ns);
         }
     }
@@ -118,8 +118,7 @@ impl Process {
             return self.unread.0.len() == 1;
         };
         let all = &mut self.row.evidence;
-        let is_of_file =
-            |it: &Evidence| matches!(&it.origin, Origin::File(it) if Rc::ptr_eq(it, &file));
+        let is_of_file = |evidence: &Evidence| matches!(&evidence.origin, Origin::File(known) if Rc::ptr_eq(known, &file));
         let index = all.iter().position(is_of_file).unwrap_or(all.len());
         all.extend((index == all.len()).then(|| Evidence::new(Origin::File(file))));
         all[index].add(offset, sample.weight, sample.exact);
@@ -129,12 +128,15 @@ impl Process {
     /// Copies the code of the waiting samples. Where it has changed, they start new evidence.
     pub fn read_generated_code(&mut self) {
         let (samples, tid) = std::mem::take(&mut self.unread);
-        let read = |id| Snapshot::take(id, samples.iter().map(|it| it.0));
+        let read = |id| Snapshot::take(id, samples.iter().map(|sample| sample.0));
         // The sampled thread may have ended, and so may the first.
-        let newer =
-            [tid, self.row.pid].into_iter().map(read).find(|it| !it.is_empty()).unwrap_or_default();
+        let newer = [tid, self.row.pid]
+            .into_iter()
+            .map(read)
+            .find(|snapshot| !snapshot.is_empty())
+            .unwrap_or_default();
         let all = &mut self.row.evidence;
-        let latest = all.iter().rposition(|it| matches!(it.origin, Origin::Memory(_)));
+        let latest = all.iter().rposition(|mapping| matches!(mapping.origin, Origin::Memory(_)));
         let index = match latest.map(|index| (index, &mut all[index].origin)) {
             Some((index, Origin::Memory(older))) if older.agrees_with(&newer) => {
                 older.absorb(newer);

@@ -6,7 +6,7 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_model::text::printable;
 use coreglass_model::units::SECOND;
 
-use crate::Manner;
+use crate::Setup;
 use crate::interval::{Interval, Row, Shares};
 use crate::names::Column;
 use crate::output::Choice;
@@ -38,20 +38,21 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn new(choice: Choice, manner: &Manner, procfs: &Procfs) -> Self {
+    pub fn new(choice: Choice, setup: &Setup, procfs: &Procfs) -> Self {
         let cpu = procfs.cpu_info("model name").unwrap_or_default();
         let flags =
             procfs.cpu_info("flags").or_else(|| procfs.cpu_info("Features")).unwrap_or_default();
         let version = env!("CARGO_PKG_VERSION");
         let info = labels(&[
             ("version", version),
-            ("target", &manner.subject),
-            ("method", &manner.method),
+            ("target", &setup.subject),
+            ("method", &setup.method),
             ("cpu", &cpu),
         ]);
         let mut facts = family("info", "gauge", "What is watched, and how.", [(info, 1.0)]);
-        let has =
-            |name| (labels(&[("feature", name)]), f64::from(flags.split(' ').any(|it| it == name)));
+        let has = |name| {
+            (labels(&[("feature", name)]), f64::from(flags.split(' ').any(|flag| flag == name)))
+        };
         facts +=
             &family("cpu_feature", "gauge", "Whether the CPU has a feature.", FEATURES.map(has));
         Self { choice, facts, pairs: BTreeMap::new(), lost: 0 }
@@ -127,8 +128,10 @@ impl Seconds {
             *sum += seconds;
         }
         for (name, share) in shares {
-            let is_chosen =
-                choice.columns.as_ref().is_none_or(|it| it.contains(&Column::Group(name)));
+            let is_chosen = choice
+                .columns
+                .as_ref()
+                .is_none_or(|columns| columns.contains(&Column::Group(name)));
             *self.by_group.entry(if is_chosen { name } else { OTHER }).or_default() +=
                 share * (user - undecoded);
         }
@@ -183,11 +186,15 @@ mod tests {
     #[test]
     fn a_flood_of_names_keeps_all_seconds_in_few_series_and_room_for_the_busy() {
         let choice = Choice { scheme: Scheme::ALL[0], columns: None };
-        let mut counters = Counters::new(choice, &Manner::default(), &Procfs::default());
-        counters.add(&interval((0..5000).map(|it| format!("idle{it}")), SECOND / 1000, SECOND));
-        counters.add(&interval((0..500).map(|it| format!("busy{it}")), SECOND, SECOND));
+        let mut counters = Counters::new(choice, &Setup::default(), &Procfs::default());
+        counters.add(&interval(
+            (0..5000).map(|index| format!("idle{index}")),
+            SECOND / 1000,
+            SECOND,
+        ));
+        counters.add(&interval((0..500).map(|index| format!("busy{index}")), SECOND, SECOND));
         assert!(counters.pairs.len() <= MAX_PAIRS + 1 && counters.page().contains("\"busy0\""));
-        let total: f64 = counters.pairs.values().flat_map(|it| it.by_mode).sum();
+        let total: f64 = counters.pairs.values().flat_map(|pair| pair.by_mode).sum();
         assert!((total - 505.0).abs() < 1e-6);
         counters.add(&interval(["late".into()].into_iter(), 1, EXPIRY_NS));
         assert_eq!(counters.pairs.len(), 1);

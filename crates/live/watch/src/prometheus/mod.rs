@@ -12,7 +12,7 @@ use counters::Counters;
 
 use crate::interval::Interval;
 use crate::output::Choice;
-use crate::{Manner, Viewer};
+use crate::{Setup, Viewer};
 
 /// Adds up intervals, for a server on another thread.
 pub struct Exporter {
@@ -22,8 +22,8 @@ pub struct Exporter {
 
 impl Exporter {
     /// Starts to answer on `listener`.
-    pub fn start(listener: TcpListener, choice: Choice, manner: &Manner) -> io::Result<Self> {
-        let counters = Counters::new(choice, manner, &Procfs::default());
+    pub fn start(listener: TcpListener, choice: Choice, setup: &Setup) -> io::Result<Self> {
+        let counters = Counters::new(choice, setup, &Procfs::default());
         let page = Arc::new(Mutex::new(counters.page().into()));
         let shared: Arc<Mutex<Arc<str>>> = page.clone();
         server::start(listener, move || {

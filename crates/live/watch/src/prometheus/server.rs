@@ -19,7 +19,9 @@ pub fn start(
     let (page, mut clients) = (Arc::new(page), VecDeque::new());
     let mut take = move |client: TcpStream| {
         let oldest = (clients.len() == MOST_CLIENTS).then(|| clients.pop_front()).flatten();
-        oldest.and_then(|it: Weak<TcpStream>| it.upgrade()).map(|it| it.shutdown(Shutdown::Both));
+        oldest
+            .and_then(|weak: Weak<TcpStream>| weak.upgrade())
+            .map(|stream| stream.shutdown(Shutdown::Both));
         let (client, page) = (Arc::new(client), page.clone());
         clients.push_back(Arc::downgrade(&client));
         // What goes wrong with one client is that client's concern.

@@ -86,8 +86,9 @@ fn heading(state: &State) -> Vec<Line<'static>> {
         0 => " PAUSED ".reversed(),
         _ => format!(" PAUSED, {back} back ").reversed(),
     }));
-    first.push(format!(" {}, {}", state.manner.subject, state.manner.method).into());
-    let amount = |it: &Rc<Interval>| format!(" from {}", counted(it.all.samples, "sample"));
+    first.push(format!(" {}, {}", state.setup.subject, state.setup.method).into());
+    let amount =
+        |interval: &Rc<Interval>| format!(" from {}", counted(interval.all.samples, "sample"));
     let scheme = Span::styled(state.scheme.title(), coloured(state, Color::Cyan).bold());
     let second = match &state.detail {
         Some(detail) => vec![
@@ -108,7 +109,7 @@ fn heading(state: &State) -> Vec<Line<'static>> {
 }
 
 fn notes(state: &State, sheet: Option<&Sheet>) -> Vec<String> {
-    let lost = state.history().last().map(|it| it.lost).filter(|&lost| lost > 0);
+    let lost = state.history().last().map(|interval| interval.lost).filter(|&lost| lost > 0);
     let lost = lost.map(|lost| format!("the kernel dropped {}", counted(lost, "record")));
     let functions = sheet.filter(|_| state.detail.is_some()).and_then(|sheet| {
         match &*sheet.lines[state.cursor].name {
@@ -124,16 +125,16 @@ fn notes(state: &State, sheet: Option<&Sheet>) -> Vec<String> {
     functions
         .into_iter()
         .chain(lost)
-        .chain(coreglass_render::caveat::all_words(&state.manner.caveats))
+        .chain(coreglass_render::caveat::all_words(&state.setup.caveats))
         .collect()
 }
 
 /// A function's name without template arguments, and cut from the left if it is still too long.
 fn shortened(name: &str, width: usize) -> String {
     let mut depth = 0;
-    let is_outside = |it: &char| {
+    let is_outside = |letter: &char| {
         let before = depth;
-        depth = (depth + i32::from(*it == '<') - i32::from(*it == '>')).max(0);
+        depth = (depth + i32::from(*letter == '<') - i32::from(*letter == '>')).max(0);
         before.min(depth) == 0
     };
     let fits = |text: &str| text.chars().count() <= width;
@@ -187,11 +188,11 @@ fn visible(state: &State, sheet: &Sheet, width: usize) -> Vec<(usize, usize)> {
     let mut shown =
         if of_functions { vec![(0, width / 7), (1, width / 3)] } else { vec![(0, 7), (1, 15)] };
     let sized = |index: usize| (index, sheet.fields[index].heading(of_functions).len().max(5) + 1);
-    let used = |fields: &[(usize, usize)]| fields.iter().map(|it| it.1 + 1).sum::<usize>();
+    let used = |fields: &[(usize, usize)]| fields.iter().map(|field| field.1 + 1).sum::<usize>();
     shown.push(sized(2));
     let room = (width + 1).saturating_sub(used(&shown));
     let mut rest = Vec::from_iter((3..sheet.fields.len()).map(sized));
-    while let Some(place @ 1..) = rest.iter().position(|it| sheet.fields[it.0] == state.sort)
+    while let Some(place @ 1..) = rest.iter().position(|field| sheet.fields[field.0] == state.sort)
         && used(&rest[..=place]) > room
     {
         rest.remove(0);
@@ -251,7 +252,7 @@ fn table(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
             Style::new().reversed()
         });
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(state.cursor));
-    if visible.last().is_some_and(|it| it.0 + 1 < sheet.fields.len()) {
+    if visible.last().is_some_and(|field| field.0 + 1 < sheet.fields.len()) {
         frame.render_widget(
             Line::from("›").right_aligned(),
             Rect { height: area.height.min(1), ..area },
@@ -284,7 +285,7 @@ fn history(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
     groups.sort_by(|a, b| b.1.total_cmp(&a.1));
     let line = |field: Field| {
         let value = |index: usize| {
-            rows[index].as_ref().and_then(|(it, row, shares)| field.value(it, row, shares))
+            rows[index].as_ref().and_then(|(owner, row, shares)| field.value(owner, row, shares))
         };
         let values = Vec::from_iter((0..rows.len()).map(value));
         let most = values.iter().flatten().fold(1.0, |most: f64, &it| most.max(it));
@@ -298,7 +299,7 @@ fn history(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
             Span::styled(String::from_iter(values.iter().map(bar)), coloured(state, Color::Cyan));
         Line::from(vec![format!("{name:>16.16} {now:>7}  ").into(), bars])
     };
-    let fields = [Field::Amount].into_iter().chain(groups.into_iter().map(|it| it.0));
+    let fields = [Field::Amount].into_iter().chain(groups.into_iter().map(|group| group.0));
     let lines = Vec::from_iter(fields.take(HISTORY_HEIGHT.into()).map(line));
     let service = match (latest.serial, &*latest.service) {
         (0, _) => String::new(),

@@ -25,9 +25,9 @@ pub fn parse(bytes: &[u8]) -> Vec<Key> {
     let (mut rest, mut keys) = (text.chars().peekable(), Vec::new());
     while let Some(character) = rest.next() {
         keys.extend(match character {
-            '\x1b' if rest.next_if(|it| "[O".contains(*it)).is_some() => {
+            '\x1b' if rest.next_if(|letter| "[O".contains(*letter)).is_some() => {
                 let number = String::from_iter(std::iter::from_fn(|| {
-                    rest.next_if(|it| ('0'..='?').contains(it))
+                    rest.next_if(|letter| ('0'..='?').contains(letter))
                 }));
                 match (number.as_str(), rest.next()) {
                     (_, Some('A')) => Some(Key::Up),

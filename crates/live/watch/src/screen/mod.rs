@@ -21,7 +21,7 @@ use state::State;
 
 use crate::interval::Interval;
 use crate::output::Choice;
-use crate::{Control, Manner, Viewer};
+use crate::{Control, Setup, Viewer};
 
 /// It has the terminal until it is dropped.
 pub struct Screen {
@@ -47,7 +47,7 @@ fn leave() {
 
 impl Screen {
     /// Takes over the terminal on standard input and output.
-    pub fn open(choice: Choice, manner: Manner, has_colour: bool) -> io::Result<Self> {
+    pub fn open(choice: Choice, setup: Setup, has_colour: bool) -> io::Result<Self> {
         let earlier = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             leave();
@@ -58,7 +58,7 @@ impl Screen {
                 io::stdout(),
             ))?),
             keyboard: io::stdin().as_fd().try_clone_to_owned()?.into(),
-            state: State::new(choice, manner, has_colour),
+            state: State::new(choice, setup, has_colour),
             size: Size::default(),
         };
         enter()?;

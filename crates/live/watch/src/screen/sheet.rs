@@ -106,16 +106,17 @@ impl Sheet {
                 values: fields.iter().map(value).collect(),
             }
         };
-        let wanted = functions.iter().filter(|it| matches(filter, [&it.name, &it.module]));
+        let wanted =
+            functions.iter().filter(|function| matches(filter, [&function.name, &function.module]));
         let all = [("ALL", "", &row.mix)]
             .into_iter()
-            .chain(wanted.map(|it| (&*it.name, &*it.module, &it.mix)));
+            .chain(wanted.map(|function| (&*function.name, &*function.module, &function.mix)));
         Self { lines: all.map(line).collect(), fields }
     }
 
     /// Figures go largest first, and text from the start of the alphabet.
     pub fn sort(&mut self, field: Field, is_reversed: bool) {
-        let column = self.fields.iter().position(|&it| it == field).unwrap_or(2);
+        let column = self.fields.iter().position(|&other| other == field).unwrap_or(2);
         let value = |line: &Line, column: usize| line.values[column].unwrap_or(-1.0);
         self.lines[1..].sort_by(|a, b| {
             let order = match field {

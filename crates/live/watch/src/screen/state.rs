@@ -9,7 +9,7 @@ use crate::functions::{Function, Namer};
 use crate::interval::{Interval, Row, Shares, ranked};
 use crate::names::{Column, Kinds, Scheme, heading};
 use crate::output::{Choice, plain_table};
-use crate::{Control, Manner};
+use crate::{Control, Setup};
 
 const HISTORY: usize = 30;
 /// Where many short processes run, the history is cut to so many rows in all.
@@ -37,7 +37,7 @@ pub enum Prompt {
 }
 
 pub struct State {
-    pub manner: Manner,
+    pub setup: Setup,
     pub has_colour: bool,
     /// What the command line asked for.
     choice: Choice,
@@ -62,9 +62,9 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(choice: Choice, manner: Manner, has_colour: bool) -> Self {
+    pub fn new(choice: Choice, setup: Setup, has_colour: bool) -> Self {
         Self {
-            manner,
+            setup,
             has_colour,
             scheme: choice.scheme,
             choice,
@@ -87,7 +87,8 @@ impl State {
 
     pub fn add(&mut self, interval: Interval) {
         self.live.push_back(Rc::new(interval));
-        let rows = |history: &History| history.iter().map(|it| it.rows.len()).sum::<usize>();
+        let rows =
+            |history: &History| history.iter().map(|interval| interval.rows.len()).sum::<usize>();
         while self.live.len() > HISTORY || (self.live.len() > 2 && rows(&self.live) > MAX_ROWS) {
             self.live.pop_front();
         }
@@ -95,13 +96,16 @@ impl State {
 
     /// Oldest first, up to the one that is shown.
     pub fn history(&self) -> Vec<Rc<Interval>> {
-        let (history, back) = self.paused.as_ref().map_or((&self.live, 0), |it| (&it.0, it.1));
+        let (history, back) =
+            self.paused.as_ref().map_or((&self.live, 0), |paused| (&paused.0, paused.1));
         history.iter().take(history.len() - back).cloned().collect()
     }
 
     /// Of the last whole interval, in 80 columns.
     pub fn last_table(&self) -> String {
-        let Some(interval) = self.live.iter().rev().take(2).max_by_key(|it| it.duration_ns) else {
+        let Some(interval) =
+            self.live.iter().rev().take(2).max_by_key(|interval| interval.duration_ns)
+        else {
             return String::new();
         };
         let groups = self.groups(std::slice::from_ref(interval)).into_iter().take(3);
@@ -123,7 +127,7 @@ impl State {
             .filter(|_| self.scheme == self.choice.scheme)
             .unwrap_or_else(|| {
                 let (serial, mut sums) =
-                    (self.detail.as_ref().map_or(0, |it| it.serial), Shares::new());
+                    (self.detail.as_ref().map_or(0, |detail| detail.serial), Shares::new());
                 for row in history.iter().filter_map(|interval| row_of(interval, serial)) {
                     let shares = row.mix.shares_of(1.0, self.scheme);
                     shares
@@ -132,8 +136,9 @@ impl State {
                 }
                 ranked(sums).into_iter().map(|(name, _)| Column::Group(name)).collect()
             });
-        groups.retain(|it| {
-            *it != Column::Kernel && matches(&self.column_filter, [it.name(), heading(it.name())])
+        groups.retain(|group| {
+            *group != Column::Kernel
+                && matches(&self.column_filter, [group.name(), heading(group.name())])
         });
         groups
     }
@@ -147,7 +152,7 @@ impl State {
             Some(Detail { serial, namer, functions, .. }) => {
                 let idle = Row::default();
                 let row = row_of(interval, *serial).unwrap_or(&idle);
-                functions.take_if(|it| it.0 != interval.number);
+                functions.take_if(|known| known.0 != interval.number);
                 let find =
                     || (interval.number, namer.functions(row, interval.scale, &mut self.kinds));
                 Sheet::of_functions(
@@ -165,7 +170,7 @@ impl State {
         sheet.sort(self.sort, self.is_reversed);
         self.shown = (sheet.lines.iter().map(|line| line.serial).collect(), sheet.fields.clone());
         // A process that is missing from an interval stays selected, for when it comes back.
-        let followed = self.shown.0.iter().position(|&it| it == self.selected);
+        let followed = self.shown.0.iter().position(|&shown| shown == self.selected);
         self.is_selection_idle = followed.is_none() && self.detail.is_none();
         self.cursor = followed
             .filter(|_| self.detail.is_none())

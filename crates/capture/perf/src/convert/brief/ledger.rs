@@ -155,8 +155,8 @@ impl Ledger {
         let pace = self.pace();
         if let Some(stay) = self.stays.get_mut(&tid) {
             let before_ns = stay.sampled_ns[usize::from(is_from_burst)].replace(sample.time_ns);
-            if let Some(before_ns) =
-                before_ns.filter(|&it| self.timing.counts_cycles && it < sample.time_ns)
+            if let Some(before_ns) = before_ns
+                .filter(|&before_ns| self.timing.counts_cycles && before_ns < sample.time_ns)
             {
                 self.paces.push_front(sample.weight as f64 / (sample.time_ns - before_ns) as f64);
                 self.paces.truncate(PACES);
@@ -248,7 +248,7 @@ impl Ledger {
             .samples
             .iter()
             .chain(&settled.unsampled)
-            .map(|it| it.weight as f64)
+            .map(|sample| sample.weight as f64)
             .sum::<f64>();
         let kept = 0.5f64.powf(passed_ns.min(SECOND) as f64 / SECOND as f64);
         (self.recent_ns, self.settled_ns, self.has_lost) =

@@ -120,7 +120,9 @@ impl Converter {
                 });
                 module
             });
-            settled.samples.extend(settled.unsampled.into_iter().map(|it| Sample { module, ..it }));
+            settled
+                .samples
+                .extend(settled.unsampled.into_iter().map(|sample| Sample { module, ..sample }));
         }
         settled.samples.sort_by_key(|sample| sample.time_ns);
         settled.samples.into_iter().for_each(|sample| self.output.push(sample));

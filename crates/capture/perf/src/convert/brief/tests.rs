@@ -103,7 +103,8 @@ impl Machine {
 
     fn settle(&mut self, is_end: bool) {
         let settled = self.ledger.settle(self.now_ns, is_end);
-        let unsampled = settled.unsampled.into_iter().map(|it| Sample { address: UNSAMPLED, ..it });
+        let unsampled =
+            settled.unsampled.into_iter().map(|sample| Sample { address: UNSAMPLED, ..sample });
         for sample in settled.samples.into_iter().chain(unsampled) {
             *self.weights.entry(sample.address).or_default() += sample.weight;
         }
@@ -116,7 +117,7 @@ impl Machine {
         let all = self.truth.values().sum::<u64>();
         for function in self.truth.keys().chain(self.weights.keys()) {
             let [truth, weight] =
-                [&self.truth, &self.weights].map(|it| *it.get(function).unwrap_or(&0));
+                [&self.truth, &self.weights].map(|weights| *weights.get(function).unwrap_or(&0));
             assert!(
                 truth.abs_diff(weight) * 25 < all,
                 "{:?} are not {:?}",

@@ -40,8 +40,9 @@ impl Filter {
         let parse = |part: &str| {
             let (numbers, path) = part.trim().strip_prefix("filter")?.split_once('@')?;
             let number = |text: &str| u64::from_str_radix(text.trim().strip_prefix("0x")?, 16).ok();
-            let (start, size) =
-                numbers.split_once('/').and_then(|it| number(it.0).zip(number(it.1)))?;
+            let (start, size) = numbers
+                .split_once('/')
+                .and_then(|halves| number(halves.0).zip(number(halves.1)))?;
             Some(Self { path: path.into(), range: start..start.checked_add(size)? })
         };
         text.split(',').filter_map(parse).collect()
@@ -117,7 +118,8 @@ impl Buffers {
 
     /// Takes so many bytes off the end of a buffer's last piece.
     pub fn shorten(&mut self, owner: Owner, count: u64) {
-        if let Some(Some(piece)) = self.pieces.get_mut(&owner).and_then(|it| it.last_mut()) {
+        if let Some(Some(piece)) = self.pieces.get_mut(&owner).and_then(|pieces| pieces.last_mut())
+        {
             piece.end = piece.end.saturating_sub(count).max(piece.start);
         }
     }

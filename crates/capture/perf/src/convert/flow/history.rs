@@ -27,7 +27,9 @@ pub struct Space {
 
 impl Space {
     pub fn at(&self, epoch: u32, address: u64) -> Option<&Mapping> {
-        self.mappings.iter().rfind(|it| it.epoch <= epoch && it.range.contains(&address))
+        self.mappings
+            .iter()
+            .rfind(|mapping| mapping.epoch <= epoch && mapping.range.contains(&address))
     }
 }
 
@@ -83,8 +85,8 @@ impl History {
             ) => (a.description.id, from) != (b.description.id, to),
             _ => true,
         };
-        let replaces = mappings.iter().any(|it| {
-            it.range.start < range.end && range.start < it.range.end && differs(&it.region)
+        let replaces = mappings.iter().any(|old| {
+            old.range.start < range.end && range.start < old.range.end && differs(&old.region)
         });
         changes_ns.extend(replaces.then_some(time_ns));
         let epoch = if replaces { changes_ns.len() as u32 } else { 0 };
@@ -108,7 +110,9 @@ impl History {
         let any = || lives.iter().rfind(has_code).filter(|_| time_ns.is_none());
         let Life { thread, space, .. } = likely.or_else(any).unwrap_or(&lives[begun - 1]);
         let changes_ns = &self.spaces[*space as usize].changes_ns;
-        let epoch = changes_ns.partition_point(|&it| it <= time_ns.unwrap_or(u64::MAX)) as u32;
+        let epoch = changes_ns
+            .partition_point(|&change_ns| change_ns <= time_ns.unwrap_or(u64::MAX))
+            as u32;
         Some((Context { thread: thread.id, space: *space, epoch, turn: 0 }, thread))
     }
 }

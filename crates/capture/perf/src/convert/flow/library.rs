@@ -39,7 +39,7 @@ impl<'a> Library<'a> {
         let own = &self.history.spaces[space as usize];
         // A bundle's mappings need not start at a page.
         let mapping = own.at(epoch, start).or_else(|| own.at(epoch, start + (PAGE - 1)));
-        match mapping.map(|it| (&it.region, it.epoch)) {
+        match mapping.map(|mapping| (&mapping.region, mapping.epoch)) {
             Some((Region::File { module, to_offset }, _)) => {
                 let file = module.binary.as_ref().map_or(&[][..], |binary| binary.bytes());
                 let rest = file.get(start.wrapping_add(*to_offset) as usize..).unwrap_or_default();
@@ -133,10 +133,10 @@ impl Code for Library<'_> {
     fn lifetime(&self, space: u32, epoch: u32, range: Range<u64>) -> RangeInclusive<u32> {
         let mappings = self.history.spaces[space as usize].mappings.iter();
         let epochs = mappings
-            .filter(|it| it.range.start < range.end && range.start < it.range.end)
-            .map(|it| it.epoch);
-        let first = epochs.clone().filter(|&it| it <= epoch).max().unwrap_or(0);
+            .filter(|mapping| mapping.range.start < range.end && range.start < mapping.range.end)
+            .map(|mapping| mapping.epoch);
+        let first = epochs.clone().filter(|&change| change <= epoch).max().unwrap_or(0);
         self.decoded.borrow_mut().insert((space, first, range.start), range.end);
-        first..=epochs.filter(|&it| it > epoch).min().map_or(u32::MAX, |next| next - 1)
+        first..=epochs.filter(|&change| change > epoch).min().map_or(u32::MAX, |next| next - 1)
     }
 }

@@ -47,13 +47,13 @@ impl Keeper for BufferKeeper<'_> {
     fn context(&mut self, ticks: Option<u64>, address: u64) -> Option<Context> {
         let processor = &self.buffers.setting.processor;
         let time_ns =
-            ticks.filter(|_| processor.time_multiplier > 0).map(|it| processor.time_ns(it));
-        if self.buffers.trigger.as_ref().is_some_and(|it| time_ns > Some(it.0)) {
+            ticks.filter(|_| processor.time_multiplier > 0).map(|ticks| processor.time_ns(ticks));
+        if self.buffers.trigger.as_ref().is_some_and(|trigger| time_ns > Some(trigger.0)) {
             return None;
         }
         let runner = match self.owner {
             Owner::Thread(tid) => Some((0, (0, tid))),
-            Owner::Cpu(cpu) => time_ns.and_then(|it| self.occupancy.turn_at(cpu, it)),
+            Owner::Cpu(cpu) => time_ns.and_then(|time_ns| self.occupancy.turn_at(cpu, time_ns)),
         };
         let found = runner.and_then(|(_, (_, tid))| self.history.context(tid, time_ns, address));
         self.shelf.strangers += u64::from(found.is_none() && address != 0);
@@ -126,7 +126,10 @@ impl Converter {
                 BufferKeeper { owner, buffers, history, occupancy, start_ns, shelf: &mut shelf };
             let mut fed = Ok(());
             all.push(
-                follow(&library, &buffers.setting, keeper, |it| fed = buffers.feed(owner, it)).1,
+                follow(&library, &buffers.setting, keeper, |reader| {
+                    fed = buffers.feed(owner, reader)
+                })
+                .1,
             );
             fed?;
         }
@@ -135,21 +138,22 @@ impl Converter {
         let missed = library.write(&mut self.output);
         let mut caveats =
             Vec::from_iter((!missed.is_empty()).then_some(Caveat::CodeMissing { files: missed }));
-        if has_samples && !any(|it| it.instructions > 0) {
+        if has_samples && !any(|outcome| outcome.instructions > 0) {
             self.output.push(Caveat::TraceUndecoded { bytes: buffers.size() });
             caveats.into_iter().for_each(|caveat| self.output.push(caveat));
             return Ok(());
         }
-        let has_time = any(|it| it.has_time) && buffers.setting.processor.time_multiplier > 0;
+        let has_time =
+            any(|outcome| outcome.has_time) && buffers.setting.processor.time_multiplier > 0;
         let remarks = [
             (!has_time, Caveat::NoTimes),
-            (any(|it| it.kernel_entries > 0), Caveat::KernelFlowLeftOut),
+            (any(|outcome| outcome.kernel_entries > 0), Caveat::KernelFlowLeftOut),
             (shelf.strangers > 0, Caveat::UnknownThreads),
             (!buffers.filters.is_empty(), Caveat::AddressFiltered),
             (has_samples, Caveat::AlsoSamples),
         ];
         caveats.extend(remarks.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat)));
-        let timed = has_time && any(|it| it.is_timed);
+        let timed = has_time && any(|outcome| outcome.is_timed);
         self.output.push(Tracing {
             engine: Engine::IntelPt.into(),
             kept: buffers.kept.into(),
@@ -170,7 +174,7 @@ impl Converter {
         let is_shared = buffers.owners().any(|owner| matches!(owner, Owner::Cpu(_)));
         for mut stretches in shelf.stretches.into_values() {
             if is_shared {
-                stretches.sort_by_key(|it| (it.0, it.1));
+                stretches.sort_by_key(|stretch| (stretch.0, stretch.1));
             }
             for (sequence, (_, end_ns, place)) in (0..).zip(stretches) {
                 let mut bytes = Vec::new();

@@ -122,7 +122,8 @@ impl Guardian {
         let inherited = &self.spaces[&space].breakpoints;
         if !shares_memory && inherited.were_ever_set() {
             // It fails only if the child has been killed.
-            let _ = breakpoints::open_memory(&self.procfs, tid).map(|it| inherited.wipe(&it));
+            let _ =
+                breakpoints::open_memory(&self.procfs, tid).map(|memory| inherited.wipe(&memory));
         }
         let pid = if is_sibling { pid } else { tid };
         let space = if shares_memory { space } else { self.new_space() };

@@ -125,7 +125,8 @@ impl Borrowed<'_> {
     /// If the thread is ending, that is left for the guardian's loop to find, and is an error.
     fn next_stop(&self) -> io::Result<Stop> {
         let since = Instant::now();
-        let is_dead = || self.procfs.stat(self.tracee.0).is_none_or(|it| "ZX".contains(it.state));
+        let is_dead =
+            || self.procfs.stat(self.tracee.0).is_none_or(|stat| "ZX".contains(stat.state));
         // Blocking could hang on a dead first thread, whose end is held back until the others' ends.
         loop {
             match self.tracee.poll_stop()? {

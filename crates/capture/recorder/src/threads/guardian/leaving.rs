@@ -28,8 +28,10 @@ impl Guardian {
         }
         self.abandon(Abandonment::Failed(what));
         for tid in Vec::from_iter(self.threads.keys().copied()) {
-            let is_held =
-                self.threads.get(&tid).is_none_or(|it| matches!(it.state, State::Held { .. }));
+            let is_held = self
+                .threads
+                .get(&tid)
+                .is_none_or(|thread| matches!(thread.state, State::Held { .. }));
             if !is_held
                 && matches!(Tracee(tid).poll_stop(), Ok(None))
                 && Tracee(tid).registers().is_ok()
@@ -44,7 +46,10 @@ impl Guardian {
         self.abandon(Abandonment::Signalled);
         for tid in Vec::from_iter(self.threads.keys().copied()) {
             let thread = self.threads.get_mut(&tid).filter(|thread| thread.duty == Duty::Linger);
-            if thread.and_then(|it| it.remainder.as_mut()).is_some_and(|it| it.give_up_waiting()) {
+            if thread
+                .and_then(|thread| thread.remainder.as_mut())
+                .is_some_and(|remainder| remainder.give_up_waiting())
+            {
                 self.attempt(tid, |this| this.interrupt(tid, Want::Stop));
             }
         }

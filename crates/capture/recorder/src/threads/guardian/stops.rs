@@ -121,7 +121,8 @@ impl Guardian {
         let (tracee, state) = (Tracee(tid), self.thread(tid)?.state);
         let (ticks, found) = (time_stamp(), tracee.registers()?);
         let mut registers = found;
-        let translated_at = registers.as_mut().and_then(|it| self.restore(tid, stop, it));
+        let translated_at =
+            registers.as_mut().and_then(|registers| self.restore(tid, stop, registers));
         let cause = match (cause, stop) {
             (Some(cause), _) => cause,
             (_, Stop::Signal(signal)) => {
@@ -140,7 +141,7 @@ impl Guardian {
             registers
                 .iter_mut()
                 .filter(|_| cause != Cause::Stepped)
-                .for_each(|it| it.clear_trap_flag());
+                .for_each(|registers| registers.clear_trap_flag());
         }
         if let Some(registers) = registers.filter(|_| registers != found) {
             tracee.set_registers(registers)?;

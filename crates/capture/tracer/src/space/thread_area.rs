@@ -36,7 +36,7 @@ struct Whereabouts {
     skipped: bool,
 }
 
-pub struct Lane {
+pub struct ThreadArea {
     arena: Arc<Arena>,
     /// The arena's offset of the GS base.
     pub offset: usize,
@@ -60,7 +60,7 @@ pub struct Lane {
     held_since: Option<u64>,
 }
 
-impl Lane {
+impl ThreadArea {
     pub fn new(
         arena: Arc<Arena>,
         output: Output,
@@ -68,7 +68,7 @@ impl Lane {
         offset: usize,
         (thread, space): (u32, u32),
     ) -> Self {
-        arena.word(offset + slot::LANE as usize).store(arena.address(offset), Ordering::Relaxed);
+        arena.word(offset + slot::AREA as usize).store(arena.address(offset), Ordering::Relaxed);
         let stamp = arena.address(offset + slot::STAMP as usize);
         arena.word(offset + slot::POSITION as usize).store(stamp, Ordering::Relaxed);
         let ledger = match mode {
@@ -115,12 +115,12 @@ impl Lane {
     pub fn answer(&mut self, address: u64, entry: usize, epoch: u32) {
         let [left, entered] = [slot::LEFT, slot::ENTERED].map(|slot| self.read(slot));
         self.pass(address, epoch, self.is_timed.then_some(entered));
-        let (arena, lane, answered) = (&self.arena, self.offset, time_stamp());
-        arena.word(lane + slot::RESUME as usize).store(arena.address(entry), Ordering::Release);
-        arena.half(lane + slot::WAITING as usize).store(0, Ordering::SeqCst);
-        let has_slept = arena.half(lane + slot::ASLEEP as usize).swap(0, Ordering::SeqCst) != 0;
+        let (arena, area, answered) = (&self.arena, self.offset, time_stamp());
+        arena.word(area + slot::RESUME as usize).store(arena.address(entry), Ordering::Release);
+        arena.half(area + slot::WAITING as usize).store(0, Ordering::SeqCst);
+        let has_slept = arena.half(area + slot::ASLEEP as usize).swap(0, Ordering::SeqCst) != 0;
         if has_slept {
-            arena.wake(lane + slot::WAITING as usize);
+            arena.wake(area + slot::WAITING as usize);
         }
         self.stopwatch.note_visit([left, entered, answered], has_slept);
     }
@@ -198,9 +198,9 @@ impl Lane {
             Ledger::Log(log) => log.stopped(path, rounds, address),
             Ledger::Counters(_) => {
                 self.runs.add(path, epoch, 1);
-                rounds
-                    .into_iter()
-                    .for_each(|it| self.runs.add_rounds(it.address, epoch, it.rounds));
+                rounds.into_iter().for_each(|repetition| {
+                    self.runs.add_rounds(repetition.address, epoch, repetition.rounds)
+                });
             }
             Ledger::Accesses(log) => log.rewind(),
         }
@@ -283,7 +283,10 @@ impl Lane {
     /// Readies the gate's last part, which takes the time, to send a thread with these original
     /// `registers` on to the arena's offset `entry`.
     pub fn leave_by_gate(&self, registers: &Registers, entry: usize) {
-        let saved = KEPT.into_iter().chain([RCX]).map(|it| (slot::saved(it), registers[it]));
+        let saved = KEPT
+            .into_iter()
+            .chain([RCX])
+            .map(|register| (slot::saved(register), registers[register]));
         let way = [(slot::ADDRESS, registers.rip()), (slot::RESUME, self.arena.address(entry))];
         for (slot, value) in saved.chain(way) {
             self.arena.word(self.offset + slot as usize).store(value, Ordering::Release);
