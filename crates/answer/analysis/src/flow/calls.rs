@@ -108,6 +108,12 @@ impl<'a> Measure<'a> for Calls {
         }
     }
 
+    fn add_lengths(&mut self, frame: &Frame, lengths: &Lengths) {
+        if let Some(Some(_)) = self.stack.last() {
+            self.functions.get(frame.function, Lengths::default).merge(lengths);
+        }
+    }
+
     #[inline]
     fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>) {
         let Some(opened) = self.stack.pop().flatten() else { return };

@@ -6,6 +6,7 @@ use std::ops::Range;
 use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
 use foldhash::{HashMap, HashSet};
 
+use super::calls::Lengths;
 use super::clock::Timetable;
 use super::places::{Overlap, Part, Places, Scope};
 use super::spans::Spans;
@@ -39,6 +40,8 @@ pub trait Measure<'a> {
     fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>);
     /// A span runs, within the window of time. Only in a digest does it run several `times` at once.
     fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part, _times: u64) {}
+    /// In a digest, the lengths of calls that the top frame stands for.
+    fn add_lengths(&mut self, _frame: &Frame, _lengths: &Lengths) {}
     /// There is a gap here, or with `None` a guess.
     fn doubt(&mut self, _context: &mut Context<'a>, _gap: Option<Gap>) {}
     /// The thread's trace is over. Its frames are closed next.
@@ -137,7 +140,7 @@ impl Context<'_> {
 /// Passes what a call stack does on to a measure.
 pub(super) struct Relay<'a, 'h, M> {
     pub context: Context<'a>,
-    measure: M,
+    pub measure: M,
     hints: &'h Hints,
     findings: Findings,
 }
@@ -325,7 +328,7 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
         self.relay.measure.stretch(&mut self.relay.context, &stretch);
         let Context { places, at, window, timetable } = &mut self.relay.context;
         let ends = stretch.time_ns.map(|time_ns| Moment { instructions: 0, time_ns });
-        let needs_ends = stretch.moments.is_empty() && places.scope.window_ns != (0..u64::MAX);
+        let needs_ends = stretch.moments.is_empty() && places.scope.has_window();
         timetable.load(
             if needs_ends { &ends } else { stretch.moments },
             at.instructions,

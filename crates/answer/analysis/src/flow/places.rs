@@ -36,6 +36,10 @@ pub enum Overlap {
 }
 
 impl Scope<'_> {
+    pub fn has_window(&self) -> bool {
+        self.window_ns != (0..u64::MAX)
+    }
+
     pub fn overlap(&self, [start_ns, end_ns]: [u64; 2]) -> Overlap {
         let window_ns = &self.window_ns;
         match window_ns.contains(&start_ns) && (end_ns < window_ns.end || window_ns.end == u64::MAX)

@@ -79,6 +79,10 @@ impl<'a> Measure<'a> for Together<'a> {
         each!(self.close(context, frame, took));
     }
 
+    fn add_lengths(&mut self, frame: &Frame, lengths: &Lengths) {
+        each!(self.add_lengths(frame, lengths));
+    }
+
     #[inline]
     fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part, times: u64) {
         each!(self.run(context, span, part, times));
@@ -106,10 +110,9 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
         )
     }
 
-    /// A digest's calls do not know what lies under them. They have times only where those go
-    /// evenly with instructions, as an emulator's do.
+    /// A digest's calls have times only where those go evenly with instructions, as an emulator's do.
     fn adds_up_calls(&self) -> bool {
-        !self.is_filtered() && (!self.tracing.timed || self.tracing.engine() == Engine::Emulator)
+        !self.tracing.timed || self.tracing.engine() == Engine::Emulator
     }
 
     fn add_up(&mut self, keys: &[Option<FunctionKey>], tree: bool, calls: bool) -> io::Result<()> {

@@ -2,7 +2,8 @@
 
 use foldhash::HashMap;
 
-use super::Visit;
+use super::{Digest, Visit};
+use crate::flow::calls::Lengths;
 
 /// The parent of the contexts that are an episode's first frame.
 pub const BASE: u32 = 0;
@@ -28,6 +29,7 @@ pub struct Context {
 struct Counts {
     is_listed: bool,
     calls: u64,
+    lengths: Option<Box<Lengths>>,
     children: Vec<u32>,
     counters: Vec<u32>,
 }
@@ -97,19 +99,28 @@ impl Contexts {
         }
     }
 
+    /// Of the calls that have ended in a context, in which something is counted too.
+    pub fn lengths(&mut self, context: u32) -> &mut Lengths {
+        self.all[context as usize].1.lengths.get_or_insert_default()
+    }
+
     /// Appends a walk through all that has been counted under a context, and clears the counts.
-    pub fn walk(&mut self, parent: u32, visits: &mut Vec<Visit>) {
+    pub fn walk(&mut self, parent: u32, digest: &mut Digest) {
         while let Some(id) = self.all[parent as usize].1.children.pop() {
             let (Context { caller, inside, .. }, counts) = &mut self.all[id as usize];
-            let calls = std::mem::take(&mut counts.calls);
+            let (calls, visits) = (std::mem::take(&mut counts.calls), &mut digest.visits);
             visits.push(Visit::Enter { caller: *caller, inside: *inside, calls });
             for counter in counts.counters.drain(..) {
                 let Counter { span, times, .. } = &mut self.counters[counter as usize];
                 visits.extend(span.map(|span| Visit::Run { span, times: std::mem::take(times) }));
             }
+            if let Some(lengths) = counts.lengths.take() {
+                visits.push(Visit::Lengths);
+                digest.lengths.push(*lengths);
+            }
             counts.is_listed = false;
-            self.walk(id, visits);
-            visits.push(Visit::Leave);
+            self.walk(id, digest);
+            digest.visits.push(Visit::Leave);
         }
     }
 }

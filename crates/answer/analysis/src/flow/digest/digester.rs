@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::contexts::{BASE, Context};
 use super::thrift::Thrift;
-use super::transitions::{Activation, Books, Move, Plan, Transitions};
+use super::transitions::{Activation, Books, LengthsKept, Move, Plan, Transitions};
 use super::{Digest, Episode, OpenFrame, Step, pace_ns};
 use crate::call_stack::Plain;
 use crate::flow::calls::Lengths;
@@ -76,6 +76,13 @@ impl<'a> Condenser<'a> {
     pub fn new(scope: Scope<'a>, detail: Detail) -> Self {
         let (spans, block_paths, kinds_of_site, site_kinds) = Default::default();
         let (contexts, states, transitions, digest, frames, thrift) = Default::default();
+        let lengths = match detail.lengths {
+            true if scope.functions.is_none() && !scope.has_window() => {
+                LengthsKept::ByFunction(Lazily::default())
+            }
+            true => LengthsKept::ByContext,
+            false => LengthsKept::Nowhere,
+        };
         Self {
             places: Places::new(scope),
             spans,
@@ -84,7 +91,7 @@ impl<'a> Condenser<'a> {
             detail,
             kinds_of_site,
             site_kinds,
-            books: Books { contexts, lengths: detail.lengths.then(Lazily::default), pace_ns: None },
+            books: Books { contexts, lengths, pace_ns: None, are_closed: false },
             states,
             transitions,
             stretch: None,
@@ -102,7 +109,7 @@ impl<'a> Condenser<'a> {
 
     /// The lengths of the calls that no digest tells of.
     pub fn finish(self) -> Vec<(Named<'a>, Lengths)> {
-        let Some(mut lengths) = self.books.lengths else { return Vec::new() };
+        let LengthsKept::ByFunction(mut lengths) = self.books.lengths else { return Vec::new() };
         let mut take = |id| std::mem::take(lengths.get(id, Lengths::default));
         (0..).zip(self.places.functions.all).map(|(id, name)| (name, take(id))).collect()
     }
@@ -141,8 +148,8 @@ impl<'a> Condenser<'a> {
         let (mut plan, mut pushed) = (Plan::default(), Vec::<Activation>::new());
         for span in self.spans.of_path(path).to_vec() {
             let (from, place) = (self.spans[last].place, self.spans[span].place);
-            let Context { parent, depth, function: left, kind_of_site, caller, .. } =
-                self.books.contexts[context];
+            let Context { parent, depth, kind_of_site, caller, .. } = self.books.contexts[context];
+            let left = self.books.account_of(context);
             let (function, at) = (place.function, u64::from(plan.instructions));
             let sibling = Context { parent, depth, function, kind_of_site, caller, inside: span };
             let call_of = |frame: &Activation| {
@@ -151,6 +158,8 @@ impl<'a> Condenser<'a> {
             // A filter may have to remember who made a tail call.
             let is_remembered =
                 self.places.scope.tail_calls && self.places.wanted_sites[from.site as usize];
+            // A call counts if it began in the window, which only the follower knows of the first frame.
+            let must_stay = parent == BASE && self.detail.lengths && self.places.scope.has_window();
             let is_called = match from.plain_transfer(&place)? {
                 Plain::Stay => false,
                 Plain::Return
@@ -180,7 +189,7 @@ impl<'a> Condenser<'a> {
                     });
                     !is_thunk
                 }
-                Plain::Jump { is_called } if !is_remembered => {
+                Plain::Jump { is_called } if !is_remembered && !must_stay => {
                     match pushed.last_mut() {
                         Some(frame) => {
                             plan.calls.extend(call_of(frame));
@@ -296,10 +305,7 @@ impl<'a> Condenser<'a> {
         }
         let first_visit = self.digest.visits.len();
         let distinct = self.transitions.settle(&mut self.books);
-        self.books.contexts.walk(BASE, &mut self.digest.visits);
-        if self.stretch.is_some_and(|(_, overlap)| overlap == Overlap::None) {
-            self.digest.visits.truncate(first_visit);
-        }
+        self.books.contexts.walk(BASE, &mut self.digest);
         let (mut context, mut frames) = (self.states.all[state as usize].0, Vec::new());
         for (depth, frame) in self.frames.iter().enumerate().rev() {
             frames.push(OpenFrame {
@@ -340,6 +346,7 @@ impl Visitor for Condenser<'_> {
             self.end_episode();
             let whole = moments.last().zip(moments.first()).map(|(end, start)| end.since(*start));
             self.books.pace_ns = whole.filter(|_| self.detail.times).map(pace_ns);
+            self.books.are_closed = overlap == Overlap::None;
             self.stretch = Some((thread, overlap));
             self.digest.steps.push(Step::Stretch { thread, time_ns, moments: moments.into() });
         }

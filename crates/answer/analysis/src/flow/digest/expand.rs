@@ -5,6 +5,7 @@ use foldhash::HashMap;
 
 use super::{Digest, Episode, OpenFrame, Step, Visit, pace_ns};
 use crate::call_stack::{Frame, Observer};
+use crate::flow::calls::Lengths;
 use crate::flow::follow::{Follower, Measure};
 
 /// The follower's ids for what workers have numbered in their own ways.
@@ -34,6 +35,7 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
             ));
         }
         let (mut visits, mut listed) = (&digest.visits[..], digest.listed.iter());
+        let mut lengths = digest.lengths.iter();
         for step in digest.steps {
             match step {
                 Step::Stretch { thread, time_ns, ref moments } => {
@@ -50,18 +52,24 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
                 Step::Episode(episode) => {
                     let own;
                     (own, visits) = visits.split_at(episode.visits);
-                    self.expand_episode(&episode, own, spans);
+                    self.expand_episode(&episode, own, &mut lengths, spans);
                 }
             }
         }
     }
 
-    fn expand_episode(&mut self, episode: &Episode, visits: &[Visit], ids: &[u32]) {
+    fn expand_episode(
+        &mut self,
+        episode: &Episode,
+        visits: &[Visit],
+        lengths: &mut std::slice::Iter<Lengths>,
+        ids: &[u32],
+    ) {
         let Self { relay, spans, stack, .. } = self;
         let place = |span: u32| &spans[ids[span as usize]].place;
         let frames = stack.skip_to(place(episode.last));
         // An episode follows a span that the call stack has seen, which leaves it with a frame.
-        let Some(first) = frames.pop() else { return };
+        let Some(&first) = frames.last() else { return };
         let start = relay.now();
         let pace_ns = pace_ns(relay.context.after(episode.instructions).since(start));
         let moment = |instructions| {
@@ -72,11 +80,16 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
             frame.function = function;
             caller.map_or(frame, |caller| Frame::of_call(place(caller), function, is_thunk))
         };
-        let took = episode.left_at.zip(first.called).map(|(at, called)| moment(at).since(called));
-        relay.close(&first, took);
+        // The first frame stays open, unless a tail call replaces it.
+        let stays = episode.left_at.is_none();
+        if let Some(left_at) = episode.left_at {
+            frames.pop();
+            relay.close(&first, first.called.map(|called| moment(left_at).since(called)));
+        }
         let below = frames.len();
         for &visit in visits {
             match visit {
+                Visit::Enter { caller: None, .. } if stays => {}
                 Visit::Enter { caller, inside, calls } => {
                     frames.push(frame(caller, inside, false));
                     relay.open_for(&frames[frames.len() - 1], calls);
@@ -85,17 +98,21 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
                     let span = ids[span as usize];
                     relay.run(span, spans[span].instructions, times);
                 }
+                Visit::Lengths => {
+                    let both = frames.last().zip(lengths.next());
+                    both.into_iter()
+                        .for_each(|(top, lengths)| relay.measure.add_lengths(top, lengths));
+                }
+                Visit::Leave if frames.len() == below => {}
                 Visit::Leave => frames.pop().iter().for_each(|frame| relay.close(frame, None)),
             }
         }
         if visits.is_empty() {
             relay.skip(episode.instructions);
         }
-        for &OpenFrame { caller, inside, is_thunk, called_at } in &episode.frames {
+        for &OpenFrame { caller, inside, is_thunk, called_at } in &episode.frames[stays.into()..] {
             let mut frame = frame(caller, inside, is_thunk);
-            if frames.len() > below || episode.left_at.is_some() {
-                frame.called = called_at.map(moment);
-            }
+            frame.called = called_at.map(moment);
             relay.open_for(&frame, 0);
             frames.push(frame);
         }

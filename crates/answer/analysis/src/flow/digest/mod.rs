@@ -15,6 +15,8 @@
 //! One follower then takes the digests in order. It has the whole stack, so each episode's start is a
 //! checkpoint, from which it shows the tree to its measure and moves on to the episode's last frames.
 //! The measure must only add up, as it sees calls neither in order nor one by one.
+//!
+//! Outside the window of time an episode counts nothing, and only brings the stack up to date.
 
 mod contexts;
 mod digester;
@@ -25,6 +27,8 @@ mod transitions;
 use coreglass_model::flow::{Block, Exit, Gap, Moment};
 pub use digester::{Condenser, Detail};
 pub use expand::Renumbering;
+
+use super::calls::Lengths;
 
 /// What a worker has made of a part. Blocks and spans have that worker's ids.
 #[derive(Default)]
@@ -38,6 +42,8 @@ pub struct Digest {
     listed: Vec<u32>,
     /// The visits of all its episodes, one after another.
     visits: Vec<Visit>,
+    /// One for each [`Visit::Lengths`].
+    lengths: Vec<Lengths>,
 }
 
 enum Step {
@@ -100,6 +106,8 @@ enum Visit {
         span: u32,
         times: u64,
     },
+    /// Only under a filter, as the follower alone knows which calls that selects.
+    Lengths,
     Leave,
 }
 

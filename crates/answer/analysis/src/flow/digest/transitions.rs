@@ -27,7 +27,7 @@ pub struct Activation {
 /// A change to the frames that outlasts its path. Its moments count from the start of that path.
 #[derive(Clone, Copy)]
 pub enum Move {
-    /// The function `left` returns, provided that its frame returns `to` that address.
+    /// A function, whose [account](Books::account_of) is `left`, returns, provided that its frame returns `to` that address.
     Return { left: u32, at: u64, to: u64 },
     /// A tail call ends it.
     Jump { left: u32, at: u64, is_called: bool },
@@ -46,7 +46,7 @@ pub struct Plan {
     pub moves: Vec<Move>,
     /// Each of these counts once when it is taken.
     pub counters: Vec<u32>,
-    /// The function and the length of each call that begins and ends in it.
+    /// The account and the length of each call that begins and ends in it.
     pub calls: Vec<(u32, u32)>,
 }
 
@@ -75,23 +75,42 @@ pub struct Transitions {
     calls: Vec<(u32, u32)>,
 }
 
+/// Where the lengths of calls go that begin and end within episodes.
+pub enum LengthsKept {
+    Nowhere,
+    ByFunction(Lazily<Lengths>),
+    /// In digests.
+    ByContext,
+}
+
 /// Where transitions are added up.
-#[derive(Default)]
 pub struct Books {
     pub contexts: Contexts,
-    /// By function, the lengths of calls that began and ended within episodes, if those are wanted.
-    pub lengths: Option<Lazily<Lengths>>,
+    pub lengths: LengthsKept,
     /// The time of an instruction in the stretch at hand, if calls are timed.
     pub pace_ns: Option<f64>,
+    /// That stretch is outside the window of time.
+    pub are_closed: bool,
 }
 
 impl Books {
-    #[inline]
-    pub fn add_calls(&mut self, function: u32, instructions: u64, times: u64) {
-        if let Some(lengths) = &mut self.lengths {
-            let time_ns = self.pace_ns.map(|pace_ns| (instructions as f64 * pace_ns) as u64);
-            lengths.get(function, Lengths::default).add(instructions, time_ns, times);
+    /// What [`Self::add_calls`] is to be told of a context. It saves looking up the function each time.
+    pub fn account_of(&self, context: u32) -> u32 {
+        match self.lengths {
+            LengthsKept::ByFunction(_) => self.contexts[context].function,
+            _ => context,
         }
+    }
+
+    #[inline]
+    pub fn add_calls(&mut self, account: u32, instructions: u64, times: u64) {
+        let lengths = match &mut self.lengths {
+            LengthsKept::ByFunction(functions) => functions.get(account, Lengths::default),
+            LengthsKept::ByContext if !self.are_closed => self.contexts.lengths(account),
+            _ => return,
+        };
+        let time_ns = self.pace_ns.map(|pace_ns| (instructions as f64 * pace_ns) as u64);
+        lengths.add(instructions, time_ns, times);
     }
 }
 
@@ -166,6 +185,9 @@ impl Transitions {
 
     /// Adds up how often each has been taken. Gives the instructions of those that have, each counted once.
     pub fn settle(&mut self, books: &mut Books) -> u64 {
+        if books.are_closed {
+            self.taken.drain(..).for_each(|slot| self.slots[slot].times = 0);
+        }
         let distinct =
             self.taken.iter().map(|&slot| u64::from(self.slots[slot].instructions)).sum();
         for slot in self.taken.drain(..) {
@@ -177,8 +199,8 @@ impl Transitions {
             self.counters[counters]
                 .iter()
                 .for_each(|&counter| books.contexts.count(counter, times));
-            for &(function, instructions) in &self.calls[calls] {
-                books.add_calls(function, instructions.into(), times);
+            for &(account, instructions) in &self.calls[calls] {
+                books.add_calls(account, instructions.into(), times);
             }
         }
         distinct
