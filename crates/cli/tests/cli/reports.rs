@@ -158,6 +158,8 @@ fn thousands_of_short_processes_share_their_modules() {
         .record("-- sh -c 'for n in $(seq 2000); do /bin/true; done'")
         .report("--view functions --by module");
     assert!(report.total("threads") >= 200, "{:?}", report.0["totals"]);
+    // The kernel drops about one sample in a hundred here, as it does for perf.
+    assert!(report.total("lost") < report.total("samples") / 4, "{:?}", report.0["totals"]);
     assert!(report.value("[unknown]", "self_share") < 0.01);
     let modules = lab.run("./coreglass report --view functions --by module --format csv | wc -l");
     assert!(modules.trim().parse::<u32>().unwrap() < 12);

@@ -18,7 +18,7 @@ pub fn loss(cause: LossCause, count: u64) -> String {
             format!("lost {records} because a ring buffer was full; lower -F, or raise ulimit -l")
         }
         LossCause::Hardware => {
-            format!("lost {} in the PMU or its driver", counted(count, "sample"))
+            format!("lost {} in the kernel or the PMU", counted(count, "sample"))
         }
         LossCause::EnclaveLog => {
             format!(

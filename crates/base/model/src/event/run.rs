@@ -97,7 +97,7 @@ pub struct Loss {
 pub enum LossCause {
     /// The kernel's ring buffer was full.
     RingFull = 0,
-    /// The PMU or its driver dropped them.
+    /// The PMU or the kernel dropped samples, though the ring buffer had room.
     Hardware = 1,
     /// The kernel paused sampling because it took too much time; the samples missed are unknown.
     Throttled = 2,

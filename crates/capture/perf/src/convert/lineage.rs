@@ -1,5 +1,6 @@
 //! Who started each process, what it ran, and for how long.
 
+use coreglass_model::event::LossCause;
 use coreglass_recorder::Processes;
 use foldhash::HashMap;
 
@@ -44,7 +45,7 @@ impl Converter {
         let (now_ns, is_measured) = (self.output.elapsed(time_ns), self.sees_all_switches());
         let Lineage { processes, clocks } = &mut self.lineage;
         match (body, clocks.get_mut(&pid)) {
-            (Body::Lost { .. }, _) => {
+            (Body::Lost { cause: LossCause::RingFull | LossCause::Malformed, .. }, _) => {
                 clocks.values_mut().for_each(|clocks| clocks.is_doubtful = true)
             }
             _ if pid == 0 => {}

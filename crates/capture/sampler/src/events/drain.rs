@@ -32,6 +32,8 @@ pub const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
 const QUIET_INTERVAL_NS: u64 = 100 * MILLISECOND;
 const QUIET_AFTER_NS: u64 = 250 * MILLISECOND;
 const MANY_EXITS: u64 = 4;
+/// A ring that overflows while it is being emptied is found at least this full, then or the next time.
+const NEAR_OVERFLOW: f64 = 0.4;
 
 pub struct PerfCapture<'a> {
     setting: &'a Setting<'a>,
@@ -55,6 +57,8 @@ pub struct PerfCapture<'a> {
     /// When something last called for promptness.
     active_ns: u64,
     lost: u64,
+    /// How full any ring has ever been found.
+    fullest: f64,
 }
 
 impl<'a> PerfCapture<'a> {
@@ -85,6 +89,7 @@ impl<'a> PerfCapture<'a> {
             next_batch_ns: 0,
             active_ns: monotonic_ns(),
             lost: 0,
+            fullest: 0.0,
         }
     }
 
@@ -123,6 +128,7 @@ impl<'a> PerfCapture<'a> {
             });
             fullness = fullness.max(waiting as f64 / ring.size() as f64);
         }
+        self.fullest = self.fullest.max(fullness);
         if let Some(lookout) = &mut self.lookout {
             lookout.attend(&self.setting.procfs, &mut self.sorter);
         }
@@ -254,12 +260,13 @@ impl Source for PerfCapture<'_> {
         let time_ns = monotonic_ns();
         // The kernel reports a loss with the next record that fits, and there may have been none.
         if let count @ 1.. = self.descriptors.lost().saturating_sub(self.lost) {
-            self.sorter.push(Record {
-                time_ns,
-                pid: 0,
-                tid: 0,
-                body: Body::Lost { count, cause: LossCause::RingFull },
-            });
+            // Some kernels also count samples that they drop while the ring has room.
+            let cause = if self.fullest > NEAR_OVERFLOW {
+                LossCause::RingFull
+            } else {
+                LossCause::Hardware
+            };
+            self.sorter.push(Record { time_ns, pid: 0, tid: 0, body: Body::Lost { count, cause } });
         }
         self.setting.pipeline.send(self.sorter.release_until(u64::MAX), time_ns);
     }
