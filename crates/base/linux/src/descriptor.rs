@@ -4,6 +4,7 @@ use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, RecvFlags, ReturnFlags, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::termios::{LocalModes, SpecialCodeIndex};
@@ -93,6 +94,30 @@ pub fn bytes_in_pipe(pid: u32, number: u32) -> Option<u64> {
     rustix::pipe::fcntl_getpipe_size(&pipe).and_then(|_| rustix::io::ioctl_fionread(&pipe)).ok()
 }
 
+/// Whether a write to a descriptor would not wait.
+pub fn is_writable(pid: u32, number: u32) -> bool {
+    let is_ready =
+        |file| poll(&mut [PollFd::new(&file, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1);
+    copy(pid, number).is_some_and(is_ready)
+}
+
+/// Whether a TCP socket has no room for another byte. `poll` says so long before that.
+pub fn is_full(pid: u32, number: u32) -> bool {
+    let usage = copy(pid, number)
+        .and_then(|socket| raw_option(&socket, libc::SOL_SOCKET, libc::SO_MEMINFO));
+    usage
+        .map(bytemuck::cast::<[u8; 24], [u32; 6]>)
+        .is_some_and(|[.., room, _, queued]| queued >= room)
+}
+
+/// How many bytes a TCP socket has ever sent, each counted once.
+pub fn bytes_sent(pid: u32, number: u32) -> Option<u64> {
+    // `tcpi_bytes_sent` and `tcpi_bytes_retrans` end the `tcp_info` of Linux 4.19.
+    let info: [u8; 216] = raw_option(&copy(pid, number)?, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+    let [sent, sent_again]: [u64; 2] = bytemuck::pod_read_unaligned(&info[200..]);
+    sent.checked_sub(sent_again)
+}
+
 /// How many bytes, up to `most`, can be read at once from a Unix socket, unless ancillary data comes
 /// with them.
 pub fn plain_bytes(pid: u32, number: u32, most: u64) -> Option<u64> {
@@ -110,19 +135,30 @@ fn copy(pid: u32, number: u32) -> Option<OwnedFd> {
     pidfd_getfd(process, number as i32, PidfdGetfdFlags::empty()).ok()
 }
 
+/// The first bytes of a socket's option.
+fn raw_option<const SIZE: usize>(socket: &OwnedFd, level: i32, name: i32) -> Option<[u8; SIZE]> {
+    let (mut value, mut length) = ([0u8; SIZE], SIZE as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes to `value`, which is that long.
+    let outcome = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            value.as_mut_ptr().cast(),
+            &raw mut length,
+        )
+    };
+    (outcome == 0 && length as usize == SIZE).then_some(value)
+}
+
 fn socket(socket: OwnedFd) -> Option<Socket> {
     let timeout_ns = |which| {
         let timeout = sockopt::socket_timeout(&socket, which).ok()??;
         u64::try_from(timeout.as_nanos()).ok()
     };
     let is_local = sockopt::socket_domain(&socket).ok()? == AddressFamily::UNIX;
-    let option = |name| {
-        let (mut value, mut length) = (-1i32, size_of::<i32>() as libc::socklen_t);
-        let (descriptor, place) = (socket.as_raw_fd(), (&raw mut value).cast());
-        // SAFETY: the kernel writes at most `length` bytes to `value`, which is that long.
-        unsafe { libc::getsockopt(descriptor, libc::SOL_SOCKET, name, place, &raw mut length) };
-        u64::try_from(value).ok()
-    };
+    let option =
+        |name| u64::try_from(i32::from_ne_bytes(raw_option(&socket, libc::SOL_SOCKET, name)?)).ok();
     let buffer = sockopt::socket_send_buffer_size(&socket).ok()?;
     Some(Socket {
         is_stream: Some(sockopt::socket_type(&socket).ok()? == SocketType::STREAM),

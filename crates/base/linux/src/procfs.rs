@@ -272,8 +272,12 @@ impl Procfs {
     /// A process's command line, quoted as for a shell. A title that a server has put there stays as it is.
     pub fn command_line(&self, pid: u32) -> Option<String> {
         let text = read_lossy(self.path(pid, "cmdline"))?;
-        let words = Vec::from_iter(text.trim_end_matches('\0').split('\0'));
-        Some(if let [title] = words[..] { title.into() } else { shell_words::join(words) })
+        match text.trim_end_matches('\0') {
+            title if title.is_empty() || title.contains(' ') && !title.contains('\0') => {
+                Some(title.into())
+            }
+            _ => shlex::try_join(text.split_terminator('\0')).ok(),
+        }
     }
 
     /// How many threads of the machine are running or ready to.

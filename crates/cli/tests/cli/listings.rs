@@ -49,6 +49,8 @@ fn a_stack_that_is_too_deep_keeps_its_innermost_function_and_that_ones_caller() 
         ["0 leaf 2", "1 last 2", "2 [cut: too many frames] 2", "3 down 2"]
     );
     up.assert_within("leaf", "self_share", 1.0..=1.0);
+    assert_eq!(outline(&lab.report("--view tree --function last")), ["0 last 1", "1 leaf 2"]);
+    assert_eq!(lab.report("--view callers --function last").names(), ["down"]);
     assert_eq!(lab.report("--view callers --function leaf").names(), ["last"]);
     let own = lab.report("--view functions").value("leaf", "instructions") as u64;
     assert_eq!(lab.folded("").count(|stack| stack.ends_with(";last;leaf")), own);

@@ -35,9 +35,13 @@ fn transfers_are_whole_and_timeouts_are_kept() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn errors_and_children_end_calls_as_they_would() {
-    for program in
-        ["broken_transfers", "children_of_threads", "signals_from_outside", "special_sends"]
-    {
+    for program in [
+        "broken_transfers",
+        "children_of_threads",
+        "short_transfers",
+        "signals_from_outside",
+        "special_sends",
+    ] {
         let lab = Lab::with(&[&format!("behaviours/{program}")]);
         let said =
             lab.run(&format!("timeout 100 ./coreglass record -q --sampler ptrace ./{program}"));

@@ -1,7 +1,8 @@
 //! Every distinct stack, with the instructions that ran on top of it.
 //!
 //! A stack that is too deep, or new to a tree that is full, loses frames from its middle. Its innermost
-//! function always stays, so that no cost is ever given to a caller.
+//! function always stays, so that no cost is ever given to a caller. Depth counts afresh from the outermost
+//! function that a filter names.
 
 use coreglass_model::flow::Moment;
 use foldhash::HashMap;
@@ -60,10 +61,10 @@ impl Nodes {
         chain.iter().fold(node, |node, &name| self.child(node, name))
     }
 
-    /// The same for a call site. Past the greatest depth, it replaces the site before it.
-    fn descend_to_site(&mut self, mut node: u32, chain: &[u32]) -> u32 {
-        if self.all[node as usize].depth > MAX_DEPTH {
-            while self.all[node as usize].depth > MAX_DEPTH {
+    /// The same for a call site. Past the `deepest` depth, it replaces the site before it.
+    fn descend_to_site(&mut self, mut node: u32, chain: &[u32], deepest: u32) -> u32 {
+        if self.all[node as usize].depth > deepest {
+            while self.all[node as usize].depth > deepest {
                 node = self.all[node as usize].parent;
             }
             node = self.cut_under(node);
@@ -90,8 +91,8 @@ pub struct Tree<'a> {
     /// Each with the node that it last led to, from which.
     sites: Lazily<(Chain, (u32, u32))>,
     spans: Lazily<Vec<Leaf>>,
-    /// The thread's node, then that of each frame's caller.
-    stack: Vec<u32>,
+    /// The thread's node, then that of each frame's caller. Each has the greatest depth above it.
+    stack: Vec<(u32, u32)>,
     /// The call sites of the frames above those. They get nodes only once something is counted in
     /// them, so that what the filters reject does not use up the tree.
     unplaced: Vec<Option<u32>>,
@@ -160,18 +161,23 @@ impl<'a> Tree<'a> {
     /// The node of the innermost frame's caller.
     #[inline]
     fn top(&mut self, context: &mut Context<'a>) -> u32 {
-        let mut node = self.stack.last().copied().unwrap_or(ROOT);
+        let (mut node, mut deepest) = self.stack.last().copied().unwrap_or((ROOT, MAX_DEPTH));
         for site in self.unplaced.drain(..) {
             if let Some(site) = site {
+                let is_filtered = context.places.scope.functions.is_some();
+                if is_filtered && deepest == MAX_DEPTH && context.places.wanted_sites[site as usize]
+                {
+                    deepest += self.nodes.all[node as usize].depth;
+                }
                 let new =
                     || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
                 let (chain, last) = self.sites.get(site, new);
                 if last.0 != node {
-                    *last = (node, self.nodes.descend_to_site(node, chain));
+                    *last = (node, self.nodes.descend_to_site(node, chain, deepest));
                 }
                 node = last.1;
             }
-            self.stack.push(node);
+            self.stack.push((node, deepest));
         }
         node
     }
@@ -183,7 +189,7 @@ impl<'a> Measure<'a> for Tree<'a> {
             .names
             .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
         self.nodes.thread = self.nodes.child(ROOT, name);
-        self.stack = vec![self.nodes.thread];
+        self.stack = vec![(self.nodes.thread, MAX_DEPTH)];
         self.unplaced = new.iter().map(|frame| frame.site).collect();
     }
 

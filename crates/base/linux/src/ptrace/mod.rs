@@ -96,6 +96,11 @@ const LONGEST_FILTER: usize = 4096;
 pub struct SignalDetails([u64; 16]);
 
 impl SignalDetails {
+    /// The signal. It is SIGTRAP at a stop that is not for one.
+    pub fn signal(&self) -> i32 {
+        self.0[0] as i32
+    }
+
     /// `si_code`, which is positive if the kernel raised the signal.
     pub fn code(&self) -> i32 {
         self.0[1] as i32

@@ -2,10 +2,11 @@
 
 use coreglass_linux::descriptor::{self, Descriptor, Socket};
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::ptrace::SystemCall;
-use coreglass_model::units::{MILLISECOND, SECOND};
+use coreglass_linux::ptrace::{SystemCall, Tracee};
+use coreglass_linux::seccomp::{Filter, Verdict};
+use coreglass_model::units::MILLISECOND;
 
-use super::units::{MESSAGE_SIZE, MOST_VECTORS, Packing, Quirk, Units, read_words};
+use super::units::{MESSAGE_SIZE, MOST_VECTORS, Packing, Quirk, Units, read_words, timespec_ns};
 
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 /// `epoll_wait`, where there is one, and `epoll_pwait`.
@@ -17,6 +18,8 @@ const SENDFILE: i64 = if IS_ARM { 71 } else { 40 };
 const IO_PGETEVENTS: i64 = if IS_ARM { 292 } else { 333 };
 
 const IO_EVENT_SIZE: u64 = 32;
+/// A terminal's read waits for no more than so many bytes, whatever `VMIN` says.
+const TERMINAL_PIECE: u64 = 64;
 const AGAIN: i64 = -libc::EAGAIN as i64;
 /// `IORING_ENTER_GETEVENTS`, `IORING_ENTER_EXT_ARG`, and the flags by which its timeout is not
 /// relative or not in the argument.
@@ -175,15 +178,19 @@ impl Caller<'_> {
 
     /// `sendmmsg` and `recvmmsg`.
     fn batch(&self) -> Option<Shape> {
-        let [descriptor, _, count, flags, ..] = self.call.arguments;
+        let [descriptor, _, count, flags, countdown, _] = self.call.arguments;
         let (socket, has) = (self.socket(descriptor)?, |wanted: i32| flags as i32 & wanted != 0);
         let (is_sending, is_stream) = (self.call.number == libc::SYS_sendmmsg, socket.is_stream?);
         let mut units = Units::new(*self.call, Some((1, MESSAGE_SIZE)), 2);
         let is_early = has(EARLY_FLAGS | FIRST_PART_FLAGS | libc::MSG_PEEK | libc::MSG_WAITFORONE);
         units.least = if is_early { 1 } else { u64::from(count as u32).min(MOST_VECTORS) };
+        units.countdown = Some(countdown).filter(|&address| !is_sending && address != 0);
         if is_stream && !is_early && (is_sending || has(libc::MSG_WAITALL)) {
             units.quirk = Some(Quirk::CutsMessages);
-            units.awaits = is_sending.then_some(libc::POLLOUT);
+        }
+        units.keeps_error = is_stream && socket.local_buffer.is_none();
+        if units.keeps_error && (is_sending || socket.least <= 1) {
+            units.awaits = self.poll_for(if is_sending { libc::POLLOUT } else { libc::POLLIN });
         }
         let ns = if is_sending { socket.send_timeout_ns } else { socket.receive_timeout_ns };
         let timeout = ns.map(|ns| Timeout { ns, result: AGAIN, renewed_past: Some(0) });
@@ -194,7 +201,10 @@ impl Caller<'_> {
     fn splicing(&self) -> Option<Shape> {
         let [from, _, to, ..] = self.call.arguments;
         let Some(held) = descriptor::bytes_in_pipe(self.thread.0, from as u32) else {
-            return Some(Shape::waiting(self.socket(from)?.receive_timeout_ns, AGAIN));
+            // The socket's timeout does not run while the call waits for room in the pipe.
+            let ns = self.socket(from)?.receive_timeout_ns;
+            return descriptor::is_writable(self.thread.0, to as u32)
+                .then(|| Shape::waiting(ns, AGAIN));
         };
         let mut units = Units { descriptor: Some(to as u32), ..Units::new(*self.call, None, 4) };
         units.call.arguments[5] |= u64::from(libc::SPLICE_F_NONBLOCK);
@@ -217,9 +227,22 @@ impl Caller<'_> {
         if flags as i32 & EARLY_FLAGS != 0 || is_buffer_at_risk {
             units.least = 1;
         }
-        units.awaits = Some(libc::POLLOUT);
+        let number = self.call.number;
+        // These two send piece by piece, and each piece is a call of its own to the socket.
+        let is_piecewise = [SENDFILE, libc::SYS_splice].contains(&number);
+        units.keeps_error = socket.local_buffer.is_none() && !is_piecewise;
+        units.awaits = self.poll_for(libc::POLLOUT).filter(|_| units.keeps_error);
+        // Only `sendto` can be told not to raise SIGPIPE, as a write that has moved anything does not.
+        if [libc::SYS_write, libc::SYS_writev, libc::SYS_pwritev2].contains(&number)
+            && may_call(self.procfs, Tracee(self.thread.1), libc::SYS_sendto)
+        {
+            let arguments = [self.call.arguments[0], 0, 0, libc::MSG_NOSIGNAL as u64];
+            units.call = SystemCall::new(libc::SYS_sendto, &arguments);
+            units.packing = Packing::Arguments(Some((1, 1)), 2, None);
+        }
         // A Unix socket gives each wait for room the whole timeout.
-        let renewed_past = socket.local_buffer.map(|size| size * 3 / 2);
+        let renewed_past =
+            if is_piecewise { Some(0) } else { socket.local_buffer.map(|size| size * 3 / 2) };
         let timeout = Timeout::new(socket.send_timeout_ns, AGAIN);
         let timeout = timeout.map(|timeout| Timeout { renewed_past, ..timeout });
         Some(Shape { progress: Progress::Units(units), timeout })
@@ -232,24 +255,27 @@ impl Caller<'_> {
                 // With VMIN, VTIME is the longest pause between bytes.
                 let has_timer = timeout_ns > 0 && (least == 0 || self.done.is_some());
                 let renewed_past = (least > 0).then_some(0);
-                (least, has_timer.then_some(Timeout { ns: timeout_ns, result: 0, renewed_past }))
+                (
+                    least.min(TERMINAL_PIECE),
+                    has_timer.then_some(Timeout { ns: timeout_ns, result: 0, renewed_past }),
+                )
             }
             Descriptor::Socket(socket) => {
+                let (is_local, peeks) =
+                    (socket.local_buffer.is_some(), flags as i32 & libc::MSG_PEEK != 0);
                 let least = match flags as i32 {
                     flags if flags & EARLY_FLAGS != 0 || socket.is_stream != Some(true) => 1,
+                    _ if peeks && is_local => 1,
                     flags if flags & libc::MSG_WAITALL != 0 => u64::MAX,
                     _ => socket.least,
                 };
-                let is_local = socket.local_buffer.is_some();
-                // On TCP a poll would wait for the whole of a low-water mark again.
-                units.awaits = Some(libc::POLLIN).filter(|_| is_local || socket.least <= 1);
+                units.keeps_error = !is_local;
                 units.quirk.take_if(|_| !is_local);
-                if flags as i32 & libc::MSG_PEEK != 0 {
-                    // A poll would find the bytes that have been peeked at.
-                    units.awaits = None;
-                    if !socket.peeks_advance {
-                        units.quirk = Some(Quirk::Peeks);
-                    }
+                // On TCP a poll would wait for the whole of a low-water mark again, or find what was peeked at.
+                if units.quirk.is_some() || !is_local && !peeks && socket.least <= 1 {
+                    units.awaits = self.poll_for(libc::POLLIN);
+                } else if peeks && !socket.peeks_advance {
+                    units.quirk = Some(Quirk::Peeks);
                 }
                 (least, Timeout::new(socket.receive_timeout_ns, AGAIN))
             }
@@ -265,6 +291,10 @@ impl Caller<'_> {
         is_short.then(|| self.descriptor(units.descriptor?.into()))?
     }
 
+    fn poll_for(&self, event: i16) -> Option<i16> {
+        may_call(self.procfs, Tracee(self.thread.1), libc::SYS_ppoll).then_some(event)
+    }
+
     fn descriptor(&self, number: u64) -> Option<Descriptor> {
         Descriptor::of(self.procfs, self.thread, number as u32)
     }
@@ -278,22 +308,15 @@ impl Caller<'_> {
     }
 
     fn timespec(&self, address: u64) -> Option<u64> {
-        let [seconds, ns] = self.words(address)?;
-        seconds.checked_mul(SECOND)?.checked_add(ns)
+        timespec_ns(self.thread.1, address)
     }
 }
 
-/// Whether a call sends bytes.
-pub fn sends(number: i64) -> bool {
-    [
-        libc::SYS_write,
-        libc::SYS_writev,
-        libc::SYS_sendto,
-        libc::SYS_sendmsg,
-        libc::SYS_splice,
-        SENDFILE,
-    ]
-    .contains(&number)
+/// Whether the thread's seccomp filters are known to allow a call.
+pub fn may_call(procfs: &Procfs, tracee: Tracee, number: i64) -> bool {
+    let allows = |filter: &Vec<u64>| Filter(filter).verdict(number, &[]) == Verdict::Allowed;
+    !procfs.has_own_sandbox(tracee.0)
+        || tracee.seccomp_filters().is_ok_and(|filters| filters.iter().all(allows))
 }
 
 fn moving(units: Units) -> Shape {

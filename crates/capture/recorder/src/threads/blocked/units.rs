@@ -1,15 +1,15 @@
 //! The call that moves the rest of a transfer.
 //!
-//! It always has the number of the program's own call, which is all that a seccomp filter may allow.
+//! It has the number of the program's own call, unless the thread's seccomp filters allow a better one.
 
 use coreglass_linux::memory;
 use coreglass_linux::ptrace::SystemCall;
+use coreglass_model::units::SECOND;
 
 /// The most that one call moves.
 pub const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 pub const MOST_VECTORS: u64 = 1024;
 pub const MESSAGE_SIZE: u64 = size_of::<libc::mmsghdr>() as u64;
-const MESSAGE_LENGTH_OFFSET: u64 = std::mem::offset_of!(libc::mmsghdr, msg_len) as u64;
 
 /// How a call is told where its units go.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,8 +45,12 @@ pub struct Units {
     pub packing: Packing,
     /// The descriptor that it blocks on.
     pub descriptor: Option<u32>,
-    /// On a socket, the event of `poll` after which more can move.
+    /// The socket keeps its error for the next call, if this one has moved anything. TCP's does.
+    pub keeps_error: bool,
+    /// The event of `poll` that a part waits for first.
     pub awaits: Option<i16>,
+    /// Where `recvmmsg` has its own timeout, from which it takes the time up to each message.
+    pub countdown: Option<u64>,
     pub quirk: Option<Quirk>,
 }
 
@@ -61,7 +65,9 @@ impl Units {
             buffers: vec![(start, least)],
             packing: Packing::Arguments(pointer, count, None),
             descriptor: Some(call.arguments[0] as u32),
+            keeps_error: false,
             awaits: None,
+            countdown: None,
             quirk: None,
         }
     }
@@ -86,21 +92,8 @@ impl Units {
         })
     }
 
-    /// Whether a call that has moved so many would have gone on.
-    pub fn is_unfinished(&self, tid: u32, done: u64) -> bool {
-        if self.quirk == Some(Quirk::TakesDescriptors) {
-            // A call ends with the bytes that ancillary data has come with.
-            let has_none = |[.., control_size, flags]: [u64; 7]| {
-                control_size == 0 && flags as i32 & libc::MSG_CTRUNC == 0
-            };
-            return done < self.least
-                && read_words(tid, self.call.arguments[1]).is_some_and(has_none);
-        }
-        done < self.least || self.cut_message(tid, done).is_some()
-    }
-
     /// The address and the length of what follows the first `done`, within one buffer.
-    fn next_span(&self, done: u64, unit_size: u64) -> [u64; 2] {
+    pub fn next_span(&self, done: u64, unit_size: u64) -> [u64; 2] {
         let (mut skipped, mut buffers) = (done, self.buffers.iter());
         let (start, length) = loop {
             match buffers.next() {
@@ -111,18 +104,13 @@ impl Units {
         [start.wrapping_add(skipped * unit_size), (length - skipped).min(self.least - done)]
     }
 
-    /// The call that moves at `most` so many after those that are `done`, and the words that it needs
-    /// at `scratch`.
-    pub fn after(&self, done: u64, most: u64, scratch: u64) -> (SystemCall, Vec<u64>) {
+    /// The call that moves a `count` after those that are `done`, and the words that it needs at `scratch`.
+    pub fn after(&self, done: u64, count: u64, scratch: u64) -> (SystemCall, Vec<u64>) {
         let mut call = self.call;
-        let span = |unit_size| {
-            let [start, count] = self.next_span(done, unit_size);
-            [start, count.min(most)]
-        };
+        let span = |unit_size| [self.next_span(done, unit_size)[0], count];
         let words = match self.packing {
-            _ if self.quirk == Some(Quirk::Peeks) => Vec::new(),
             Packing::Arguments(pointer, least, room) => {
-                let [start, count] = span(pointer.map_or(0, |(_, size)| size));
+                let [start, _] = span(pointer.map_or(0, |(_, size)| size));
                 pointer.into_iter().for_each(|(index, _)| call.arguments[index] = start);
                 call.arguments[least] = count;
                 room.into_iter().for_each(|room| call.arguments[room] -= done);
@@ -139,53 +127,16 @@ impl Units {
         };
         (call, words)
     }
-
-    /// The address and the length of the next bytes of the last message that is `done`, if it is short.
-    fn cut_message(&self, tid: u32, done: u64) -> Option<[u64; 2]> {
-        self.quirk.filter(|&quirk| quirk == Quirk::CutsMessages)?;
-        let message = self.message_address(done.checked_sub(1)?);
-        let [_, _, vectors, count] = read_words(tid, message)?;
-        let bytes = Self::scattered(tid, self.call, Packing::Message, [vectors, count])?;
-        let moved = u64::from(message_length(tid, message)?);
-        (1..bytes.least).contains(&moved).then(|| bytes.next_span(moved, 1))
-    }
-
-    /// The call that goes on with a short message, if there is one, and its words at `scratch`.
-    pub fn message_tail(
-        &self,
-        tid: u32,
-        done: u64,
-        scratch: u64,
-    ) -> Option<(SystemCall, Vec<u64>)> {
-        let [socket, _, _, flags, ..] = self.call.arguments;
-        let call = SystemCall::new(self.call.number, &[socket, scratch, 1, flags]);
-        Some((call, lone_message(scratch, self.cut_message(tid, done)?)))
-    }
-
-    /// Adds what that call has moved to the message's length. Gives whether that was anything.
-    pub fn count_tail(&self, tid: u32, done: u64, scratch: u64) -> bool {
-        let message = self.message_address(done - 1);
-        let (Some(head), Some(tail @ 1..)) =
-            (message_length(tid, message), message_length(tid, scratch))
-        else {
-            return false;
-        };
-        memory::write(tid, message + MESSAGE_LENGTH_OFFSET, &head.wrapping_add(tail).to_ne_bytes())
-    }
-
-    fn message_address(&self, index: u64) -> u64 {
-        self.call.arguments[1].wrapping_add(index * MESSAGE_SIZE)
-    }
 }
 
 /// A `mmsghdr`, which starts with a `msghdr`, followed by its one `iovec`.
-fn lone_message(address: u64, [start, length]: [u64; 2]) -> Vec<u64> {
+pub fn lone_message(address: u64, [start, length]: [u64; 2]) -> Vec<u64> {
     vec![0, 0, address + MESSAGE_SIZE, 1, 0, 0, 0, 0, start, length]
 }
 
-fn message_length(tid: u32, message: u64) -> Option<u32> {
-    let bytes = memory::read(tid, message.wrapping_add(MESSAGE_LENGTH_OFFSET), 4);
-    bytes.try_into().ok().map(u32::from_ne_bytes)
+pub fn timespec_ns(tid: u32, address: u64) -> Option<u64> {
+    let [seconds, ns] = read_words(tid, address)?;
+    seconds.checked_mul(SECOND)?.checked_add(ns)
 }
 
 pub fn read_words<const COUNT: usize>(tid: u32, address: u64) -> Option<[u64; COUNT]> {

@@ -102,9 +102,21 @@ impl Guardian {
     /// The thread is about to stop.
     fn add(&mut self, tid: u32, pid: u32, space: u32, duty: Duty) {
         self.spaces.entry(space).or_default().threads.insert(tid);
-        let (remainder, sleep, faulted_at, stops) = Default::default();
+        let (remainder, sleep, faulted_at, stops, sampled_at, entered_ns) = Default::default();
         let (state, want) = (State::Running, Want::Stop);
-        let thread = Thread { pid, space, state, duty, want, remainder, sleep, faulted_at, stops };
+        let thread = Thread {
+            pid,
+            space,
+            state,
+            duty,
+            want,
+            remainder,
+            sleep,
+            faulted_at,
+            stops,
+            sampled_at,
+            entered_ns,
+        };
         self.threads.insert(tid, thread);
     }
 
@@ -147,7 +159,7 @@ impl Guardian {
         self.add(pid, pid, space, if duty == Duty::ReportAfterExec { Duty::Report } else { duty });
         self.report(Report::Replaced { pid, former });
         // It is still inside the call, which would overwrite any change to its registers.
-        let in_call = State::InCall(SystemCall::new(libc::SYS_execve, &[]), 0);
+        let in_call = State::InCall(SystemCall::new(libc::SYS_execve, &[]));
         self.carry_on(pid, if RawRegisters::KEEP_CALLS { State::Running } else { in_call }, 0)
     }
 

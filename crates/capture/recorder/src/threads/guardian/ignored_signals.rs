@@ -13,10 +13,10 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use coreglass_linux::ptrace::{Change, Tracee, next_change};
+use coreglass_linux::ptrace::{Change, RawRegisters, Tracee, is_restart, next_change};
 use coreglass_linux::sleep::Sleep;
 use coreglass_linux::system::monotonic_ns;
-use coreglass_model::units::SECOND;
+use coreglass_model::units::{MILLISECOND, SECOND};
 
 use super::{Guardian, State, Thread, Want};
 use crate::threads::blocked::Remainder;
@@ -34,6 +34,8 @@ const UNHARMED: [i64; 6] = [
 const FRAGILE: [i64; 2] = [libc::SYS_close, libc::SYS_ioctl];
 /// How long after an ignored signal more are expected.
 const WARINESS_NS: u64 = 2 * SECOND;
+/// How long a thread that a signal has woken may take to get a CPU.
+const WAKING_NS: u64 = 250 * MILLISECOND;
 
 impl Guardian {
     /// Lets go of a thread that is in its last stop.
@@ -62,41 +64,71 @@ impl Guardian {
     /// For a thread that is not traced, or is about to be let go.
     pub(super) fn note_stray(&mut self, child: u32) {
         let tids = if self.is_leaving { Vec::new() } else { self.exposed_by_end_of(child) };
-        let Some(parent) = tids.first().map(|tid| self.threads[tid].pid) else { return };
-        if !self.follows_calls(parent) {
+        let Some(&first) = tids.first() else { return };
+        let parent = self.threads[&first].pid;
+        if !self.follows_calls(first) {
             self.stop_threads(tids, &[]);
         }
         self.strays.insert(child, parent);
     }
 
     /// For a thread that has stopped with a signal.
-    pub(super) fn note_signal(&mut self, tid: u32, signal: i32) -> io::Result<()> {
-        let &mut Thread { pid, space, .. } = self.thread(tid)?;
-        let threads = &self.spaces[&space].threads;
+    pub(super) fn note_signal(&mut self, tid: u32, signal: i32) {
+        let (now_ns, space) = (monotonic_ns(), self.threads[&tid].space);
+        if self.spaces[&space].threads.len() == 1 || !self.has_taken_ignored_signal(tid) {
+            return;
+        }
+        let is_unforeseen = signal != libc::SIGCHLD && RawRegisters::KEEP_CALLS;
+        if is_unforeseen && !self.follows_calls(tid) {
+            self.stop_threads(Vec::from_iter(self.siblings(tid)), &[]);
+        }
+        self.spaces.entry(space).and_modify(|space| {
+            space.ignored_signal_ns = now_ns;
+            if is_unforeseen {
+                space.wary_until_ns = now_ns + WARINESS_NS;
+            }
+        });
+    }
+
+    /// Whether a thread is stopped with a signal that is ignored, and that may have woken another.
+    fn has_taken_ignored_signal(&self, tid: u32) -> bool {
         // SIGPIPE, and what `tgkill` sends, can be taken only by the thread that they wake.
-        if threads.len() == 1
-            || [libc::SIGCHLD, libc::SIGPIPE].contains(&signal)
-            || Tracee(tid).signal_details()?.code() == libc::SI_TKILL
-            || !self.procfs.ignores(tid, signal)
-        {
-            return Ok(());
-        }
-        if !self.follows_calls(pid) {
-            let others = Vec::from_iter(threads.iter().copied().filter(|&other| other != tid));
-            self.stop_threads(others, &[]);
-        }
-        self.wary_until_ns.insert(pid, monotonic_ns() + WARINESS_NS);
-        Ok(())
+        Tracee(tid).signal_details().is_ok_and(|details| {
+            ![libc::SIGTRAP, libc::SIGPIPE].contains(&details.signal())
+                && details.code() != libc::SI_TKILL
+                && self.procfs.ignores(tid, details.signal())
+        })
     }
 
-    /// Whether a process's threads stop at each system call.
-    pub(super) fn follows_calls(&self, pid: u32) -> bool {
-        self.wary_until_ns.contains_key(&pid) || self.strays.values().any(|&parent| parent == pid)
+    fn siblings(&self, tid: u32) -> impl Iterator<Item = u32> {
+        self.spaces[&self.threads[&tid].space]
+            .threads
+            .iter()
+            .copied()
+            .filter(move |&other| other != tid)
     }
 
-    /// Forgets signals that are long past, and strays that are gone once their SIGCHLD has been taken.
-    pub(super) fn review_signals(&mut self, now_ns: u64) {
-        self.wary_until_ns.retain(|_, &mut until_ns| until_ns > now_ns);
+    /// For a thread that has stopped at the end of a call: whether a stop or a signal may have cut that.
+    /// A signal is looked for in the order in which it moves: pending, taken, and passed on.
+    pub(super) fn was_disturbed(&self, tid: u32) -> bool {
+        let Thread { want, stops, sampled_at, entered_ns, space, .. } = self.threads[&tid];
+        let since_ns = entered_ns.unwrap_or(0).max(monotonic_ns().saturating_sub(WAKING_NS));
+        want != Want::Nothing
+            || sampled_at.is_some_and(|sampled_at| sampled_at + 1 >= stops)
+            || self.procfs.has_deliverable_signal(tid)
+            || self.siblings(tid).any(|other| self.has_taken_ignored_signal(other))
+            || self.spaces[&space].ignored_signal_ns > since_ns
+    }
+
+    /// Whether a thread stops at each system call.
+    pub(super) fn follows_calls(&self, tid: u32) -> bool {
+        let Thread { pid, space, .. } = self.threads[&tid];
+        self.spaces[&space].wary_until_ns > monotonic_ns()
+            || self.strays.values().any(|&parent| parent == pid)
+    }
+
+    /// Forgets those that are gone, once their SIGCHLD has been taken.
+    pub(super) fn check_strays(&mut self) {
         self.strays.retain(|&child, &mut parent| {
             self.procfs.stat(child).is_some_and(|stat| stat.state != 'Z')
                 || self.procfs.has_signal(parent, "ShdPnd", libc::SIGCHLD)
@@ -106,15 +138,28 @@ impl Guardian {
     /// At either end of a call that is followed. One that may have been cut short is mended at
     /// the stop that is asked for here.
     pub(super) fn look_at_call(&mut self, tid: u32) -> io::Result<()> {
-        let (pid, Some(registers)) = (self.thread(tid)?.pid, Tracee(tid).registers()?) else {
+        let (pid, Some(mut registers)) = (self.thread(tid)?.pid, Tracee(tid).registers()?) else {
             return Ok(());
         };
         let is_cut = |call| {
             registers.result() == -libc::EINTR as i64
                 || Remainder::of(&self.procfs, (pid, tid), call, &registers, monotonic_ns).is_some()
         };
-        if registers.call().is_some_and(is_cut) {
+        // The kernel has this for the result until the call gives one.
+        if registers.result() == -libc::ENOSYS as i64 {
+            self.thread(tid)?.entered_ns = Some(monotonic_ns());
+            return Ok(());
+        }
+        let looks_cut = registers.call().is_some_and(is_cut);
+        if looks_cut && self.was_disturbed(tid) {
             self.thread(tid)?.want = Want::Stop;
+        } else if !is_restart(registers.result()) {
+            self.thread(tid)?.entered_ns = None;
+            // A stop that comes before it has left the kernel must not take the call for cut.
+            if looks_cut {
+                registers.forget_call();
+                Tracee(tid).set_registers(registers)?;
+            }
         }
         Ok(())
     }

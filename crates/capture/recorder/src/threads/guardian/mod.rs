@@ -56,8 +56,8 @@ enum State {
     Stepping { blocks_trap: bool },
     /// It makes one system call for the owner.
     Calling { has_entered: bool },
-    /// It has been in this call since this time. Calls are followed only where registers forget them.
-    InCall(SystemCall, u64),
+    /// It is in this call. Calls are always followed where registers forget them.
+    InCall(SystemCall),
     /// It makes the next part of its [`Remainder`], and then goes on as `then` says.
     Continuing { has_entered: bool, then: Then },
     /// Job control has it stopped.
@@ -119,6 +119,10 @@ struct Thread {
     /// The last fault that it was given, by its instruction's address.
     faulted_at: Option<u64>,
     stops: u64,
+    /// Its count of `stops` when it was last sampled. That interrupt may also cut the call after it.
+    sampled_at: Option<u64>,
+    /// When it entered the call that it is in, if it stopped there.
+    entered_ns: Option<u64>,
 }
 
 /// An address space.
@@ -127,6 +131,10 @@ struct Space {
     threads: BTreeSet<u32>,
     share: Option<Share>,
     breakpoints: Breakpoints,
+    /// When a thread last took a signal that is ignored, and that may have woken another.
+    ignored_signal_ns: u64,
+    /// Until when more such signals are expected.
+    wary_until_ns: u64,
     /// While it is being left: until when stopped threads wait for the others, and whether blocked
     /// calls are cut.
     leaving: Option<(u64, bool)>,
@@ -147,8 +155,6 @@ struct Guardian {
     unclaimed: BTreeMap<u32, (Stop, u64)>,
     /// Children that are not traced, each with its parent, whose calls their end could cut short.
     strays: BTreeMap<u32, u32>,
-    /// Processes that have been sent a signal that they ignore, each with until when more are expected.
-    wary_until_ns: BTreeMap<u32, u64>,
     /// When to interrupt which thread, whose call's time is up then.
     alarms: BTreeSet<(u64, u32)>,
     /// The last serial number of a stop or of a space.
@@ -179,7 +185,6 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
         spaces,
         unclaimed,
         strays,
-        wary_until_ns: BTreeMap::new(),
         alarms,
         serial: 0,
         silence: None,
@@ -211,7 +216,7 @@ impl Guardian {
                 check_ns = now_ns + CHECK_INTERVAL_NS;
                 self.check_owner(signals.is_some());
                 self.check_threads(now_ns);
-                self.review_signals(now_ns);
+                self.check_strays();
             }
             self.say_if_done(signals.is_some());
             self.flush();

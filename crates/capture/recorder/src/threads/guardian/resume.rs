@@ -99,34 +99,33 @@ impl Guardian {
         if thread.want != Want::Nothing && !matches!(state, State::Calling { .. }) {
             tracee.interrupt()?;
         }
-        let pid = thread.pid;
-        let runs_free = RawRegisters::KEEP_CALLS && !self.follows_calls(pid);
+        let runs_free = RawRegisters::KEEP_CALLS && !self.follows_calls(tid);
         match state {
             State::Stepping { .. } => tracee.step(signal),
-            State::Running | State::Translated if runs_free => tracee.resume(signal),
+            State::Running | State::Translated if runs_free => {
+                // The end of its call will not be seen, unless it is about to stop.
+                let thread = self.thread(tid)?;
+                thread.entered_ns.take_if(|_| thread.want == Want::Nothing);
+                tracee.resume(signal)
+            }
             _ => tracee.resume_until_system_call(signal),
         }
     }
 
     /// One part of a blocked call has returned.
-    pub(super) fn part_ended(
-        &mut self,
-        tid: u32,
-        then: Then,
-        was_interrupted: bool,
-    ) -> io::Result<()> {
+    pub(super) fn part_ended(&mut self, tid: u32, then: Then) -> io::Result<()> {
         let tracee = Tracee(tid);
         let mut registers = tracee.registers()?.ok_or(io::ErrorKind::InvalidData)?;
         let mut remainder = self.thread(tid)?.remainder.take().ok_or(io::ErrorKind::InvalidData)?;
         remainder.due_ns().into_iter().for_each(|due_ns| _ = self.alarms.remove(&(due_ns, tid)));
-        let is_disturbed = || was_interrupted || self.procfs.has_deliverable_signal(tid);
-        if !remainder.ends_with(&mut registers, is_disturbed) {
+        if !remainder.ends_with(&mut registers, || self.was_disturbed(tid)) {
             registers.rewind_to(&remainder.next_part(&self.procfs));
             tracee.set_registers(registers)?;
             self.thread(tid)?.remainder = Some(remainder);
             return self.carry_on(tid, State::Continuing { has_entered: false, then }, 0);
         }
         tracee.set_registers(registers)?;
+        self.thread(tid)?.entered_ns = None;
         match (then, self.thread(tid)?.duty) {
             (Then::ReportStep, _) => self.hold(tid, Stop::SystemCall, Some(Cause::Stepped)),
             (_, Duty::Linger) => self.hold(tid, Stop::SystemCall, None),

@@ -6,7 +6,7 @@ use coreglass_linux::memory;
 use coreglass_linux::ptrace::{Change, RawRegisters, Stop, Tracee};
 use coreglass_linux::system::{monotonic_ns, time_stamp};
 
-use super::{Duty, Guardian, State, Want};
+use super::{Duty, Guardian, State, Thread, Want};
 use crate::threads::blocked::{self, Remainder};
 use crate::threads::{Cause, Fault, Motion, Report, Sample, Stopped};
 
@@ -40,7 +40,6 @@ impl Guardian {
             // Not at seizing, which waits for a thread in `exec`, and that for the others' ends.
             tracee.follow_to_the_end()?;
         }
-        let was_interrupted = thread.want != Want::Nothing;
         if let Want::Sample(size) = thread.want {
             self.take_sample(tid, stop, size)?;
         }
@@ -51,12 +50,14 @@ impl Guardian {
                 State::Calling { has_entered: true }
             }
             (Stop::SystemCall, State::Continuing { has_entered: false, then }) => {
-                let deadline_ns = self.thread(tid)?.remainder.as_ref().and_then(Remainder::due_ns);
+                let thread = self.thread(tid)?;
+                thread.entered_ns = Some(monotonic_ns());
+                let deadline_ns = thread.remainder.as_ref().and_then(Remainder::due_ns);
                 self.alarms.extend(deadline_ns.map(|due_ns| (due_ns, tid)));
                 State::Continuing { has_entered: true, then }
             }
             (Stop::SystemCall, State::Continuing { then, .. }) => {
-                return self.part_ended(tid, then, was_interrupted);
+                return self.part_ended(tid, then);
             }
             (Stop::SystemCall, state @ (State::Running | State::Translated))
                 if RawRegisters::KEEP_CALLS =>
@@ -65,14 +66,17 @@ impl Guardian {
             }
             (Stop::SystemCall, State::Running) => {
                 let call = tracee.registers()?.map(|registers| registers.call_in_registers());
-                call.map_or(State::Running, |call| State::InCall(call, monotonic_ns()))
+                self.thread(tid)?.entered_ns = Some(monotonic_ns());
+                call.map_or(State::Running, State::InCall)
             }
-            (Stop::SystemCall, State::InCall(call, began_ns)) => {
-                let (pid, registers) = (self.thread(tid)?.pid, tracee.registers()?);
-                let remainder = registers.and_then(|registers| {
-                    Remainder::of(&self.procfs, (pid, tid), call, &registers, || began_ns)
+            (Stop::SystemCall, State::InCall(call)) => {
+                let &mut Thread { pid, entered_ns, .. } = self.thread(tid)?;
+                let remainder = tracee.registers()?.and_then(|registers| {
+                    Remainder::of(&self.procfs, (pid, tid), call, &registers, || {
+                        entered_ns.unwrap_or(0)
+                    })
                 });
-                self.thread(tid)?.remainder = remainder;
+                self.thread(tid)?.remainder = remainder.filter(|_| self.was_disturbed(tid));
                 return self.go(tid, Motion::Run, 0, false);
             }
             (Stop::Interrupted | Stop::JobControl, _) if self.has_trap_pending(tid) => {
@@ -82,8 +86,9 @@ impl Guardian {
                 }
                 return tracee.resume(0);
             }
-            (Stop::Signal(signal), _) if RawRegisters::KEEP_CALLS => {
-                return self.note_signal(tid, signal).and_then(|()| self.hold(tid, stop, None));
+            (Stop::Signal(signal), _) => {
+                self.note_signal(tid, signal);
+                return self.hold(tid, stop, None);
             }
             _ => return self.hold(tid, stop, None),
         };
@@ -92,7 +97,7 @@ impl Guardian {
 
     fn take_sample(&mut self, tid: u32, stop: Stop, size: usize) -> io::Result<()> {
         let thread = self.thread(tid)?;
-        thread.want = Want::Nothing;
+        (thread.want, thread.sampled_at) = (Want::Nothing, Some(thread.stops));
         let Some(registers) = Tracee(tid).registers()? else { return Ok(()) };
         let sample = Sample {
             tid,
@@ -201,7 +206,7 @@ impl Guardian {
         let call_ticks = share
             .and_then(|share| self.restore?(&share.memory, share.start, &share.layout, registers));
         thread.remainder.take_if(|remainder| !remainder.is_at(registers));
-        let sleep = thread.sleep.take();
+        let (sleep, entered_ns) = (thread.sleep.take(), thread.entered_ns.take());
         if RawRegisters::KEEP_CALLS
             && matches!(stop, Stop::Interrupted | Stop::JobControl | Stop::Signal(_))
             && let (None, Some(call)) = (&thread.remainder, registers.call())
@@ -209,11 +214,12 @@ impl Guardian {
             let began_ns = || {
                 let stamped_ns = call_ticks.map(|ticks| self.ticks.time_ns(ticks));
                 let slept_ns = || sleep?.began_ns(&self.procfs, tid, &mut self.cpu_clocks);
-                stamped_ns.or_else(slept_ns).unwrap_or_else(monotonic_ns)
+                stamped_ns.or(entered_ns).or_else(slept_ns).unwrap_or_else(monotonic_ns)
             };
             if translated_at.is_none() {
                 blocked::avoid_restart_call(&self.procfs, Tracee(tid), &call, registers);
             }
+            blocked::count_early_bytes(thread.pid, &call, registers);
             thread.remainder =
                 Remainder::of(&self.procfs, (thread.pid, tid), call, registers, began_ns);
             blocked::undo_needless_wake(&call, registers);
