@@ -41,6 +41,7 @@ fn errors_and_children_end_calls_as_they_would() {
         "short_transfers",
         "signals_from_outside",
         "special_sends",
+        "streamed_batches",
     ] {
         let lab = Lab::with(&[&format!("behaviours/{program}")]);
         let said =

@@ -9,6 +9,7 @@
 //! Whenever the thread is stopped it has the registers that the kernel gave it. So a signal handler,
 //! which ends the call natively too, finds what it would have found.
 
+mod messages;
 mod shape;
 mod transfer;
 mod units;

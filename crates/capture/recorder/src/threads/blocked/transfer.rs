@@ -9,9 +9,8 @@ use coreglass_linux::system::monotonic_ns;
 use coreglass_linux::{descriptor, memory};
 use coreglass_model::units::SECOND;
 
-use super::units::{MESSAGE_SIZE, Packing, Quirk, Units, lone_message, read_words, timespec_ns};
-
-const MESSAGE_LENGTH_OFFSET: u64 = std::mem::offset_of!(libc::mmsghdr, msg_len) as u64;
+use super::messages::Message;
+use super::units::{Quirk, Units, lone_message, read_words, timespec_ns};
 
 /// What a part does.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +71,7 @@ impl Transfer {
         let has_no_data = |[.., control_size, flags]: [u64; 7]| {
             control_size == 0 && flags as i32 & libc::MSG_CTRUNC == 0
         };
-        self.cut_message().is_some()
+        !self.cut_messages().is_empty()
             || self.done < *least
                 && countdown.is_none_or(|address| timespec_ns(self.tid, address) != Some(0))
                 && (*quirk != Some(Quirk::TakesDescriptors)
@@ -95,8 +94,12 @@ impl Transfer {
     }
 
     /// Puts the arguments of the next part in the thread's memory, unless it cannot go on.
-    fn prepare_part(&self, procfs: &Procfs) -> Option<(Part, SystemCall)> {
-        let &Self { pid, tid, done, scratch, ref units, .. } = self;
+    fn prepare_part(&mut self, procfs: &Procfs) -> Option<(Part, SystemCall)> {
+        let mut messages = self.cut_messages();
+        self.done -= messages.len() as u64;
+        Message::close_ranks(&mut messages);
+        self.done += messages.len() as u64;
+        let &mut Self { pid, tid, done, scratch, ref units, .. } = self;
         let number = units.descriptor.unwrap_or_default();
         // Another thread may have closed the descriptor, and opened something else.
         if self.file.is_some() && self.file != descriptor::identity(procfs, tid, number) {
@@ -108,7 +111,7 @@ impl Transfer {
         let (part, (call, words)) = if let Some(event) = units.awaits.filter(is_due) {
             let entry = u64::from(number) | (event as u64) << 32;
             (Part::Poll, (SystemCall::new(libc::SYS_ppoll, &[scratch, 1]), vec![entry]))
-        } else if let Some(span @ [_, length]) = self.cut_message() {
+        } else if let Some(span @ [_, length @ (1..)]) = messages.last().map(Message::next_span) {
             let arguments = [number.into(), scratch, 1, units.call.arguments[3]];
             (
                 Part::Tail(length),
@@ -140,7 +143,7 @@ impl Transfer {
             }
             Part::Units(asked) => {
                 self.done += moved;
-                moved >= asked && self.cut_message().is_none()
+                moved >= asked && self.cut_messages().is_empty()
             }
             Part::Tail(asked) => match self.count_tail() {
                 // At the end of the stream, the other messages are empty.
@@ -177,34 +180,18 @@ impl Transfer {
             && (awaited == libc::POLLOUT || found & libc::POLLERR != 0)
     }
 
-    /// The address and the length of the next bytes of the last message that is done, if it is short.
-    fn cut_message(&self) -> Option<[u64; 2]> {
-        self.units.quirk.filter(|&quirk| quirk == Quirk::CutsMessages && self.done > 0)?;
-        let (call, message) = (self.units.call, self.last_message());
-        let [_, _, vectors, count, control, _, flags] = read_words(self.tid, message)?;
-        // Ancillary data ends a message that is received, and would be lost in a tail.
-        let is_plain = call.number == libc::SYS_sendmmsg
-            || control == 0 && flags as i32 & libc::MSG_CTRUNC == 0;
-        let bytes = Units::scattered(self.tid, call, Packing::Message, [vectors, count])?;
-        let moved = u64::from(self.length_of(message)?);
-        (is_plain && (1..bytes.least).contains(&moved)).then(|| bytes.next_span(moved, 1))
+    fn cut_messages(&self) -> Vec<Message> {
+        match self.units.quirk {
+            Some(Quirk::CutsMessages) => Message::unfinished(self.tid, self.units.call, self.done),
+            _ => Vec::new(),
+        }
     }
 
     /// Adds what a tail has moved to its message's length, and gives that unless it is nothing.
     fn count_tail(&self) -> Option<u64> {
-        let (message, tail) = (self.last_message(), self.length_of(self.scratch)?);
-        let whole = self.length_of(message)?.checked_add(tail).filter(|_| tail > 0)?;
-        memory::write(self.tid, message + MESSAGE_LENGTH_OFFSET, &whole.to_ne_bytes())
-            .then_some(tail.into())
-    }
-
-    fn last_message(&self) -> u64 {
-        self.units.call.arguments[1].wrapping_add((self.done - 1) * MESSAGE_SIZE)
-    }
-
-    fn length_of(&self, message: u64) -> Option<u32> {
-        let bytes = memory::read(self.tid, message.wrapping_add(MESSAGE_LENGTH_OFFSET), 4);
-        bytes.try_into().ok().map(u32::from_ne_bytes)
+        let tail = Message::read(self.tid, self.units.call, self.scratch)?.length();
+        self.cut_messages().last_mut()?.lengthen(tail);
+        (tail > 0).then_some(tail)
     }
 
     fn write(&self, address: u64, words: &[u64]) -> bool {

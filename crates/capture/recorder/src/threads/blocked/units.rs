@@ -31,7 +31,7 @@ pub enum Quirk {
     /// Descriptors may come with later bytes. The kernel has overwritten the size of the room for
     /// them, so the call has to end before those bytes.
     TakesDescriptors,
-    /// The units are messages on a stream, and the last that is counted may itself be short.
+    /// The units are messages on a stream, and those that are counted may be short.
     CutsMessages,
 }
 
@@ -101,7 +101,10 @@ impl Units {
                 other => break other.copied().unwrap_or((0, skipped)),
             }
         };
-        [start.wrapping_add(skipped * unit_size), (length - skipped).min(self.least - done)]
+        [
+            start.wrapping_add(skipped * unit_size),
+            (length - skipped).min(self.least.saturating_sub(done)),
+        ]
     }
 
     /// The call that moves a `count` after those that are `done`, and the words that it needs at `scratch`.
