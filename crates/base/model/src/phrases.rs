@@ -26,6 +26,10 @@ const LONGEST_PAUSE: u32 = 512;
 
 /// What a decoder tells [`Phrases`].
 pub trait Reader<T> {
+    /// Whether single steps cost so little that the shortest phrase saves no more than finding it takes.
+    fn has_cheap_steps(&self) -> bool {
+        false
+    }
     /// Whether a phrase still means that.
     fn still_holds(&self, meaning: &T) -> bool;
     /// What a window means in the present state, and how many blocks that has. It need not use the
@@ -87,6 +91,7 @@ impl<T> Phrases<T> {
     ) -> Result<u32, u32> {
         let found = self.look_up(state, bytes, reader);
         self.pause = match found {
+            Some(_) if self.last_length == WINDOWS[0] && reader.has_cheap_steps() => self.pause,
             Some(_) => self.pause / 2,
             None => (self.pause + 1 + self.pause / 8).min(LONGEST_PAUSE),
         };

@@ -62,6 +62,10 @@ impl Sink for Ledger {
 }
 
 impl EdgeSink for Ledger {
+    fn is_cheap(&self) -> bool {
+        true
+    }
+
     #[inline]
     fn cross(&mut self, slot: usize, edge: &mut Edge, _: &Paths, _: &[Block]) {
         if edge.note == 0 {

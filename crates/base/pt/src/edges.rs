@@ -90,6 +90,10 @@ impl Paths {
 
 /// Takes whole edges as well as single blocks.
 pub trait EdgeSink: Sink {
+    /// Whether it only counts edges.
+    fn is_cheap(&self) -> bool {
+        false
+    }
     /// The edge in this slot was followed.
     fn cross(&mut self, slot: usize, edge: &mut Edge, paths: &Paths, blocks: &[Block]);
     /// The edges are about to change slots.
@@ -180,6 +184,7 @@ impl Table {
                     paths,
                     from: at.node,
                     epoch: decoder.graph.epoch,
+                    is_sink_cheap: sink.is_cheap(),
                 };
                 let (slot, Joined { to, length, after_tip, .. }) =
                     match phrases.find(at.node, &bytes[at.offset..], joiner) {
@@ -276,9 +281,15 @@ struct Joiner<'t> {
     paths: &'t mut Paths,
     from: u32,
     epoch: u32,
+    is_sink_cheap: bool,
 }
 
 impl Reader<Joined> for Joiner<'_> {
+    #[inline]
+    fn has_cheap_steps(&self) -> bool {
+        self.is_sink_cheap
+    }
+
     #[inline]
     fn still_holds(&self, joined: &Joined) -> bool {
         joined.lifetime.contains(self.epoch)

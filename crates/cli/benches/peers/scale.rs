@@ -83,7 +83,7 @@ pub fn growth(bench: &Bench) {
         let flags = format!("-DSCENE=1 -DROUNDS={times}00000");
         Board::CortexM3.build_tasks(&flags, &bench.scratch.path(&format!("app{times}"))).unwrap();
     }
-    compare("record -q --memory -o memory# -- gzip -9c input#");
+    compare("record -q --memory --working-set -o memory# -- gzip -9c input#");
     compare("trace -q -o trace# -- gzip -c input#");
     compare(&format!(
         "guest -q -o guest# -- {} -icount 5,sleep=off -kernel app#",
