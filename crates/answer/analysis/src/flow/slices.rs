@@ -214,7 +214,7 @@ impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
 
     #[inline]
     fn run(&mut self, context: &mut Context<'a>, _: u32, _: Part, _: u64) {
-        if context.places.scope.window_ns != (0..u64::MAX) {
+        if context.places.scope.has_window() {
             self.now(context);
         }
     }

@@ -78,8 +78,8 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             self.places.iter().fold(0, |sum: u64, (_, count)| sum.saturating_add(*count));
         let mut amount = counted(all, "instruction");
         let in_stacks = || self.sums.tree.as_ref().map(|tree| tree.instructions());
-        if let Some(selected) = counts_selected.then_some(selected).or_else(in_stacks)
-            && self.is_filtered()
+        if self.is_filtered()
+            && let Some(selected) = counts_selected.then_some(selected).or_else(in_stacks)
         {
             amount += &format!(" ({} selected)", grouped(selected));
         }
