@@ -147,7 +147,13 @@ impl Converter {
     pub fn convert(&mut self, Record { time_ns, pid, tid, body }: Record) {
         self.now_ns = self.now_ns.max(time_ns);
         self.output.start_clock(time_ns);
-        self.apply_allocations(time_ns);
+        // The ptrace sampler dates other records by when it looks, which can be after an `exec` that
+        // it has yet to hear of. That would wipe the new program's first blocks.
+        if let Body::Sample(_) | Body::Map(_) | Body::Fork { .. } | Body::Name { exec: true, .. } =
+            body
+        {
+            self.apply_allocations(time_ns);
+        }
         let task = tasks::TaskId { pid, tid };
         self.account_for(time_ns, task, &body);
         self.trace_lineage(time_ns, task, &body);

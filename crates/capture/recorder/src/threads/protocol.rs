@@ -112,7 +112,7 @@ pub enum Abandonment {
     Failed(String),
 }
 
-/// What the owner is told.
+/// What the owner is told. It can read of a birth or a new program before that runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Report {
     /// A thread waits for the owner, unless it is being let go.
@@ -129,6 +129,8 @@ pub enum Report {
         pid: u32,
         /// The id that the thread had.
         former: u32,
+        /// When, on the monotonic clock. The new program has yet to run.
+        time_ns: u64,
     },
     /// This thread has ended, with this status as `wait` has it.
     Ended(u32, i32),
@@ -151,6 +153,8 @@ pub struct Birth {
     pub shares_memory: bool,
     /// It does, and its parent waits until it has run another program or ended, as after `vfork`.
     pub borrows: bool,
+    /// When, on the monotonic clock.
+    pub time_ns: u64,
 }
 
 /// Memory to be shared with a process.

@@ -43,6 +43,8 @@ struct Log<'a> {
     procfs: &'a Procfs,
     records: Vec<Record>,
     mappings: HashMap<u32, Mappings>,
+    /// The guardian has told of every birth and `exec` up to this time.
+    heard_ns: u64,
     interval_ns: u64,
     off_cpu: bool,
 }
@@ -71,7 +73,7 @@ impl Log<'_> {
             let new = current
                 .difference(reported)
                 .map(|mapping| Body::Map(Box::new(mapping.clone().into())));
-            self.records.extend(new.map(|body| Record { time_ns, pid, tid, body }));
+            self.records.extend(new.map(|body| Record { time_ns: self.heard_ns, pid, tid, body }));
             (*reported, *read_ns) = (current, time_ns);
         }
     }
@@ -122,6 +124,7 @@ impl<'a> PtraceCapture<'a> {
             procfs: &setting.procfs,
             records: Vec::new(),
             mappings: HashMap::default(),
+            heard_ns: monotonic_ns(),
             interval_ns: SECOND / rate_hz,
             off_cpu: setting.options.off_cpu,
         };
@@ -150,30 +153,29 @@ impl<'a> PtraceCapture<'a> {
     }
 
     fn take_reports(&mut self, run: &mut Run) {
-        let log = &mut self.log;
+        let (log, now_ns) = (&mut self.log, monotonic_ns());
         while let Some(report) = self.ptrace.next_report() {
             match report {
                 Report::Sampled(sample) => {
+                    log.heard_ns = sample.time_ns;
                     self.threads
                         .entry(sample.tid)
                         .and_modify(|thread| thread.sampled(*sample, log));
                 }
-                Report::Born(Birth { parent, tid, pid, .. }) => {
+                Report::Born(Birth { parent, tid, pid, time_ns, .. }) => {
+                    log.heard_ns = time_ns;
                     let parent_pid = self.threads.get(&parent).map_or(parent, |parent| parent.pid);
                     let body = Body::Fork { parent_pid, parent_tid: parent };
-                    log.records.push(Record { time_ns: monotonic_ns(), pid, tid, body });
+                    log.records.push(Record { time_ns, pid, tid, body });
                     self.threads.insert(tid, Thread::new(pid, tid, false, log));
                 }
-                Report::Replaced { pid, former } => {
+                Report::Replaced { pid, former, time_ns } => {
+                    log.heard_ns = time_ns;
                     self.threads.remove(&former);
                     log.mappings.remove(&pid);
                     self.threads.insert(pid, Thread::new(pid, pid, true, log));
-                    let record = |command| Record {
-                        time_ns: monotonic_ns(),
-                        pid,
-                        tid: pid,
-                        body: Body::Command(command),
-                    };
+                    let record =
+                        |command| Record { time_ns, pid, tid: pid, body: Body::Command(command) };
                     log.records.extend(log.procfs.command_line(pid).map(record));
                 }
                 Report::Ended(tid, _) | Report::Left(tid) => {
@@ -200,10 +202,11 @@ impl<'a> PtraceCapture<'a> {
                 Report::Stopped(_) | Report::Entered(_) => {}
             }
         }
+        log.heard_ns = log.heard_ns.max(now_ns);
     }
 
     fn flush(&mut self) {
-        self.setting.pipeline.send(std::mem::take(&mut self.log.records), monotonic_ns());
+        self.setting.pipeline.send(std::mem::take(&mut self.log.records), self.log.heard_ns);
     }
 }
 

@@ -55,13 +55,14 @@ pub struct Thread {
 }
 
 impl Thread {
+    /// For the thread that the guardian has just told of.
     pub fn new(pid: u32, tid: u32, exec: bool, log: &mut Log) -> Self {
         let name = log.procfs.stat(tid).map(|stat| stat.name).unwrap_or_default();
         let accounted = (monotonic_ns(), log.procfs.scheduler_times(tid));
         let (blocks, stack_size, sampled_ns) = Default::default();
         let thread =
             Self { pid, tid, name, state: State::Awake, accounted, blocks, stack_size, sampled_ns };
-        thread.log(log, accounted.0, Body::Name { name: thread.name.clone(), exec });
+        thread.log(log, log.heard_ns, Body::Name { name: thread.name.clone(), exec });
         thread
     }
 

@@ -128,7 +128,7 @@ impl Engine {
         Some(id)
     }
 
-    pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows }: Birth) {
+    pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows, .. }: Birth) {
         let Some(&Thread { mut group, is_vetted, .. }) = self.threads.get(&parent) else { return };
         if tid == pid {
             let (parent_pid, now_ns) = (self.threads[&parent].pid, self.shared.output.now_ns());

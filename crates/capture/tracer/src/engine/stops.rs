@@ -29,7 +29,7 @@ impl Engine {
                 server.space().area(tid).calls_in_place();
             }
             Report::Born(birth) => self.born(birth),
-            Report::Replaced { pid, former } => self.replaced_program(pid, former),
+            Report::Replaced { pid, former, .. } => self.replaced_program(pid, former),
             Report::Ended(tid, status) => self.ended(tid, status),
             Report::Left(tid) => self.remove(tid),
             Report::Abandoned(why) => self.abandoned(why),

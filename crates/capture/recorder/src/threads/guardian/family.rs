@@ -141,7 +141,9 @@ impl Guardian {
         let space = if shares_memory { space } else { self.new_space() };
         self.add(tid, pid, space, duty);
         let borrows = shares_memory && has(libc::CLONE_VFORK);
-        self.report(Report::Born(Birth { parent, tid, pid, shares_memory, borrows }));
+        let time_ns = monotonic_ns();
+        self.report(Report::Born(Birth { parent, tid, pid, shares_memory, borrows, time_ns }));
+        self.flush();
         if let Some((stop, _)) = self.unclaimed.remove(&tid) {
             self.attempt(tid, |this| this.stopped(tid, stop));
         }
@@ -157,7 +159,8 @@ impl Guardian {
         self.remove(pid);
         let space = self.new_space();
         self.add(pid, pid, space, if duty == Duty::ReportAfterExec { Duty::Report } else { duty });
-        self.report(Report::Replaced { pid, former });
+        self.report(Report::Replaced { pid, former, time_ns: monotonic_ns() });
+        self.flush();
         // It is still inside the call, which would overwrite any change to its registers.
         let in_call = State::InCall(SystemCall::new(libc::SYS_execve, &[]));
         self.carry_on(pid, if RawRegisters::KEEP_CALLS { State::Running } else { in_call }, 0)
