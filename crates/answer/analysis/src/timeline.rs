@@ -20,6 +20,8 @@ use crate::waits::{OpenWaits, span_within};
 
 /// Perfetto silently drops slices that are nested deeper than 511.
 pub const MAX_DEPTH: usize = 500;
+/// The recorder holds samples back for less than this while it weighs them, but writes waits at once.
+const DISORDER_NS: u64 = 6 * SECOND;
 
 /// A thread's track, under its process's latest name.
 pub fn track(catalog: &Catalog, id: u32) -> Track<'_> {
@@ -46,7 +48,16 @@ pub struct Timeline<'s, 'a, S> {
     latest_ids: HashMap<(u32, u32), u32>,
     tracks: BTreeMap<u32, OpenSlices<'a>>,
     open_waits: OpenWaits,
+    /// What is yet to be put in order, each with its time, which for a wait is its end.
+    pending: Vec<(u64, Observation)>,
+    /// All that is before this time has been shown.
+    shown_ns: u64,
     frames: Vec<Frame<'a>>,
+}
+
+enum Observation {
+    Sample(SampleKey, u64),
+    Wait(Wait),
 }
 
 #[derive(Default)]
@@ -80,6 +91,8 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
                 .collect(),
             tracks: BTreeMap::new(),
             open_waits: OpenWaits::default(),
+            pending: Vec::new(),
+            shown_ns: 0,
             frames: Vec::new(),
         }
     }
@@ -92,13 +105,38 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
 
     /// Takes the next event.
     pub fn add(&mut self, event: &Event) -> io::Result<()> {
-        match event {
-            Event::Sample(sample) => self.sample(sample),
-            Event::Wait(wait) => {
-                self.open_waits.push(*wait).map_or(Ok(()), |closed| self.wait(&closed))
+        let (time_ns, observation) = match event {
+            Event::Sample(sample) if self.is_selected(sample) => {
+                (sample.time_ns, Observation::Sample(sample.into(), sample.weight))
             }
-            _ => Ok(()),
+            Event::Wait(wait) => match self.open_waits.push(*wait) {
+                Some(wait) => (span_within(&wait, &(0..u64::MAX)).end, Observation::Wait(wait)),
+                None => return Ok(()),
+            },
+            _ => return Ok(()),
+        };
+        self.pending.push((time_ns, observation));
+        match time_ns.saturating_sub(self.shown_ns) > 2 * DISORDER_NS {
+            true => self.show_until(time_ns - DISORDER_NS),
+            false => Ok(()),
         }
+    }
+
+    fn is_selected(&self, sample: &Sample) -> bool {
+        self.selection.reports_on(sample.source)
+            && self.selection.has_thread(sample.thread)
+            && self.selection.profile.filter.window_ns.contains(&sample.time_ns)
+    }
+
+    fn show_until(&mut self, end_ns: u64) -> io::Result<()> {
+        self.pending.sort_by_key(|&(time_ns, _)| time_ns);
+        let later = self.pending.partition_point(|&(time_ns, _)| time_ns <= end_ns);
+        let later = self.pending.split_off(later);
+        self.shown_ns = end_ns;
+        std::mem::replace(&mut self.pending, later).iter().try_for_each(|pending| match pending {
+            (time_ns, Observation::Sample(key, weight)) => self.sample(*time_ns, key, *weight),
+            (_, Observation::Wait(wait)) => self.wait(wait),
+        })
     }
 
     fn introduce(&mut self, thread: u32) -> io::Result<()> {
@@ -111,6 +149,7 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
 
     /// Closes every slice, and gives the sink back.
     pub fn finish(mut self) -> io::Result<S> {
+        self.show_until(u64::MAX)?;
         for wait in self.open_waits.close_all(self.selection.profile.end_ns) {
             self.wait(&wait)?;
         }
@@ -120,21 +159,15 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
         Ok(self.sink)
     }
 
-    fn sample(&mut self, sample: &Sample) -> io::Result<()> {
+    fn sample(&mut self, time_ns: u64, sample: &SampleKey, weight: u64) -> io::Result<()> {
         let selection = self.selection;
-        if !selection.reports_on(sample.source)
-            || !selection.has_thread(sample.thread)
-            || !selection.profile.filter.window_ns.contains(&sample.time_ns)
-        {
-            return Ok(());
-        }
-        selection.frames.of_sample(&SampleKey::from(sample), &mut self.frames);
+        selection.frames.of_sample(sample, &mut self.frames);
         if !selection.has_stack(&self.frames) {
             return Ok(());
         }
         let names: Vec<_> = self.frames.iter().rev().take(MAX_DEPTH).map(Named::from).collect();
-        let length_ns = (sample.weight.max(1) as f64 * self.weight_ns).round() as u64;
-        let span = sample.time_ns..sample.time_ns.saturating_add(length_ns.max(1));
+        let length_ns = (weight.max(1) as f64 * self.weight_ns).round() as u64;
+        let span = time_ns..time_ns.saturating_add(length_ns.max(1));
         self.show(self.track_of(sample.thread), span, |_| (names.len(), names))
     }
 

@@ -77,10 +77,11 @@ fn slices_have_exactly_the_expected_names_times_and_nesting() {
             // It overlaps the first thread's slices without nesting in them.
             sample(2, 2, 3),
             sample(2, 3, 3),
-            sample(1, 3, 2),
+            // The recorder writes waits at once, and samples when it has weighed them.
             wait(1, 4, Some(5), true, 0),
-            sample(1, 9, 2),
             wait(1, 10, Some(20), false, 2),
+            sample(1, 3, 2),
+            sample(1, 9, 2),
             wait(2, 4, None, false, 0),
             sample(1, 50, 1),
             Finish { time_ns: 60 * MS, ..Finish::default() }.into(),
