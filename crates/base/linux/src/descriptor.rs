@@ -88,6 +88,11 @@ pub fn identity(procfs: &Procfs, tid: u32, number: u32) -> Option<(u64, u64)> {
     procfs.path(tid, &format!("fd/{number}")).metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
+/// How many bytes a read from a socket or a terminal of process `pid` would find.
+pub fn bytes_waiting(pid: u32, number: u32) -> Option<u64> {
+    rustix::io::ioctl_fionread(copy(pid, number)?).ok()
+}
+
 /// The bytes that wait in a descriptor of process `pid`, if it is a pipe.
 pub fn bytes_in_pipe(pid: u32, number: u32) -> Option<u64> {
     let pipe = copy(pid, number)?;

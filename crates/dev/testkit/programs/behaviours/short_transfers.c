@@ -9,7 +9,7 @@
 #include <sys/socket.h>
 
 enum { SIZE = 1 << 20 };
-enum act { URGENT, DESCRIPTOR, STOP_READING, CLOSE_UNREAD, LATE_MESSAGE, READ_SOME, ACCEPT_LATE, ACTS };
+enum act { URGENT, DESCRIPTOR, STOP_READING, CLOSE_UNREAD, LATE_MESSAGE, READ_SOME, PAST_MARK, ACCEPT_LATE, ACTS };
 
 struct scene {
     enum act act;
@@ -54,6 +54,7 @@ static void *play_peer(void *argument) {
     case STOP_READING: CHECK(shutdown(scene->far, SHUT_RD) == 0); break;
     case CLOSE_UNREAD: CHECK(close(scene->far) == 0); break;
     case LATE_MESSAGE: CHECK(usleep(500000) == 0 && write(scene->far, "later", 5) == 5); break;
+    case PAST_MARK: CHECK(write(scene->far, memset(bytes, 0, 500), 500) == 500); break;
     case READ_SOME:
         for (int round = 0; round < 300; round++) CHECK(recv(scene->far, bytes, sizeof bytes, MSG_WAITALL) == sizeof bytes);
         break;
@@ -89,6 +90,10 @@ static void *play(void *argument) {
         CHECK(read(scene.near, bytes, 1) == 0);
         break;
     case LATE_MESSAGE: CHECK(recvmmsg(scene.near, batch, 4, 0, &(struct timespec){0, 400000000}) == 2); break;
+    case PAST_MARK:
+        CHECK(setsockopt(scene.near, SOL_SOCKET, SO_RCVLOWAT, &(int){100}, sizeof(int)) == 0);
+        CHECK(read(scene.near, bytes, 1000) == 505);
+        break;
     case READ_SOME:
         // The end of the file fits in the socket, which poll would still call full.
         CHECK(setsockopt(scene.near, SOL_SOCKET, SO_SNDBUF, &(int){100000}, sizeof(int)) == 0);

@@ -281,6 +281,9 @@ impl Caller<'_> {
             }
             Descriptor::Pipe | Descriptor::File => return None,
         };
+        if flags as i32 & (EARLY_FLAGS | libc::MSG_PEEK) == 0 && least > 1 {
+            units.most = units.least;
+        }
         units.least = units.least.min(least);
         Some(Shape { progress: Progress::Units(units), timeout })
     }

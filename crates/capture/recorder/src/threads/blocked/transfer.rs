@@ -143,6 +143,7 @@ impl Transfer {
             }
             Part::Units(asked) => {
                 self.done += moved;
+                self.claim_waiting_bytes();
                 moved >= asked && self.cut_messages().is_empty()
             }
             Part::Tail(asked) => match self.count_tail() {
@@ -155,6 +156,15 @@ impl Transfer {
             },
         };
         self.is_unfinished() && (is_whole || was_disturbed())
+    }
+
+    /// Once a read has all that it waits for, this adds what has come with the last of that.
+    fn claim_waiting_bytes(&mut self) {
+        let Units { least, most, descriptor, .. } = &mut self.units;
+        if (*least..*most).contains(&self.done) {
+            let waiting = descriptor.and_then(|number| descriptor::bytes_waiting(self.pid, number));
+            *least = std::mem::take(most).min(self.done + waiting.unwrap_or(0));
+        }
     }
 
     /// Whether the last part was meant to move anything.

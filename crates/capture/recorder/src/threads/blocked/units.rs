@@ -39,6 +39,8 @@ pub enum Quirk {
 pub struct Units {
     /// How many it waits for.
     pub least: u64,
+    /// How many it takes if they are there by then, as a read with a low-water mark does.
+    pub most: u64,
     pub call: SystemCall,
     /// The address and the number of units of each buffer.
     pub buffers: Vec<(u64, u64)>,
@@ -61,6 +63,7 @@ impl Units {
         let least = call.arguments[count].min(LARGEST_TRANSFER);
         Self {
             least,
+            most: 0,
             call,
             buffers: vec![(start, least)],
             packing: Packing::Arguments(pointer, count, None),
