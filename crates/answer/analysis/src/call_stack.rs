@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use coreglass_model::flow::{Exit, Gap, Moment};
+use serde::{Deserialize, Serialize};
 
 /// Deeper than any real stack. Frames pile up like this only if their ends are missed.
 const MAX_DEPTH: usize = 1 << 20;
@@ -16,7 +17,7 @@ const MAX_PARKED: usize = 512;
 const PARKED_SEARCHED: usize = 12;
 
 /// A block, as far as calls are concerned. Addresses may be in any numbering, but are never 0.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Place {
     /// Its first address.
     pub start: u64,
@@ -76,7 +77,7 @@ pub enum Plain {
 }
 
 /// Where in its function a block starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Position {
     /// At the first instruction.
     Start,
@@ -86,7 +87,7 @@ pub enum Position {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Kind {
     Call,
     /// A call to the inside of a function, which a retpoline makes in order to jump by returning.
@@ -98,7 +99,7 @@ enum Kind {
 }
 
 /// A function that is running, or waiting for one that it called.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Frame {
     /// The function.
     pub function: u32,
@@ -152,14 +153,23 @@ pub trait Observer {
     fn guessed(&mut self);
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Stack {
     frames: Vec<Frame>,
     born: u64,
 }
 
+/// What a number in a [`Place`] or a [`Frame`] is of.
+#[derive(Clone, Copy)]
+pub enum Numbered {
+    /// A function.
+    Function,
+    /// A site.
+    Site,
+}
+
 /// One thread's calls.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct CallStack {
     current: Stack,
     /// Each with when it was left, the oldest first.
@@ -175,6 +185,26 @@ impl CallStack {
     /// The frames, outermost first.
     pub fn frames(&self) -> &[Frame] {
         &self.current.frames
+    }
+
+    /// How many frames it has, with those of the stacks that were switched away from.
+    pub fn size(&self) -> u64 {
+        let parked = self.parked.iter().map(|(stack, _)| stack);
+        parked.chain([&self.current]).map(|stack| stack.frames.len() as u64).sum()
+    }
+
+    /// A copy in another numbering, which forgets tail callers.
+    pub fn renumbered(&self, new: &mut dyn FnMut(Numbered, u32) -> u32) -> Self {
+        let mut copy = Self { jumps_from: None, ..self.clone() };
+        let parked = copy.parked.iter_mut().map(|(stack, _)| stack);
+        for frame in parked.chain([&mut copy.current]).flat_map(|stack| &mut stack.frames) {
+            (frame.function, frame.tail_callers) = (new(Numbered::Function, frame.function), 0);
+            frame.site = frame.site.map(|site| new(Numbered::Site, site));
+        }
+        if let Some(Place { function, site, .. }) = &mut copy.last {
+            (*function, *site) = (new(Numbered::Function, *function), new(Numbered::Site, *site));
+        }
+        copy
     }
 
     /// The thread is about to run `place`.

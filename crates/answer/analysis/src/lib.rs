@@ -32,7 +32,7 @@ mod toolchain;
 mod waits;
 
 pub use flow::calls::COLUMNS as CALL_COLUMNS;
-pub use flow::{Clock, FlowError, SliceLimits, Sum, Traced};
+pub use flow::{Checkpoints, Clock, FlowError, SliceLimits, Sum, Traced};
 pub use heading::Basis;
 pub use memory::Extra;
 pub use profile::{Detail, Emulation, Filter, Profile};

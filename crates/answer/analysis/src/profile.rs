@@ -1,5 +1,6 @@
 //! Adds up a recording as its events stream past. Memory follows the number of distinct stacks.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use coreglass_model::table::Exactness;
 use coreglass_model::units::duration;
 use foldhash::HashMap;
 
+use crate::Checkpoints;
 use crate::catalog::{Address, Catalog};
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
@@ -119,8 +121,10 @@ pub struct Profile {
     /// How many records were lost, by cause.
     pub losses: BTreeMap<LossCause, u64>,
     tracing: Option<Tracing>,
-    /// By thread, the size of its packets.
-    pub(crate) packed_bytes: HashMap<u32, u64>,
+    /// By thread, the size of its packets and when the last of them ends.
+    pub(crate) packed: HashMap<u32, (u64, u64)>,
+    /// What replays of those packets have learnt, which may be handed on to another profile of them.
+    pub checkpoints: RefCell<Checkpoints>,
     pub(crate) endings: Vec<Ending>,
     /// The slowest first.
     pub(crate) slow_calls: Vec<SlowCall>,
@@ -214,8 +218,9 @@ impl Profile {
             Event::Tracing(tracing) => self.tracing = Some(tracing),
             Event::Packets(packets) => {
                 self.reach(packets.end_ns);
-                *self.packed_bytes.entry(packets.thread).or_default() +=
-                    packets.packed.len() as u64;
+                let (bytes, end_ns) = self.packed.entry(packets.thread).or_default();
+                *bytes += packets.packed.len() as u64;
+                *end_ns = packets.end_ns.max(packets.start_ns).max(*end_ns);
                 self.tracing.get_or_insert_default();
             }
             Event::Counts(counts) => {

@@ -6,9 +6,9 @@ use std::io;
 use coreglass_analysis::{
     Clock, Detail, Filter, FunctionKey, Profile, Selection, SliceLimits, Sum, Traced,
 };
-use coreglass_model::event::{Arch, Engine, Function, Module, Thread, Tracing};
+use coreglass_model::event::{Arch, Engine, Finish, Function, Module, Packets, Thread, Tracing};
 use coreglass_model::flow::{
-    Block, Digester, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+    Block, Digester, Exit, Flow, Gap, Moment, Sequences, Stretch, Tallies, Visitor, Wanted, Weigh,
 };
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::Cell;
@@ -24,26 +24,56 @@ type Step = Result<(u64, u64, Exit), Gap>;
 
 /// Each thread's steps, which take 10 ns each, and whether each path is a part of its own. A digest of
 /// such a part only lists it, so that the call-stack machine sees every span.
-struct Made(Vec<(u32, Vec<Step>)>, bool);
+#[derive(Default)]
+struct Made {
+    stretches: Vec<(u32, Vec<Step>)>,
+    lists_all: bool,
+    /// Each block counts as so many more instructions, which makes every stretch worth a checkpoint.
+    padding: u32,
+    narrowed_to: Option<Sequences>,
+}
 
 impl Made {
+    fn of(stretches: &[(u32, Vec<Step>)]) -> Self {
+        Self { stretches: stretches.into(), ..Self::default() }
+    }
+
+    /// Each with its steps.
+    fn packets(&self) -> Vec<(Packets, &[Step])> {
+        let (mut sequences, mut end_ns) = ([0; 3], 0);
+        Vec::from_iter(self.stretches.iter().map(|(thread, steps)| {
+            let (start_ns, sequence) = (end_ns, sequences[*thread as usize]);
+            sequences[*thread as usize] += 1;
+            end_ns += 10 * steps.iter().flatten().count() as u64;
+            (
+                Packets { thread: *thread, sequence, start_ns, end_ns, ..Packets::default() },
+                &steps[..],
+            )
+        }))
+    }
+
     fn play<V: Visitor>(
         &self,
         wanted: Wanted,
         visitor: &mut V,
         mut after_path: impl FnMut(&mut V),
     ) -> io::Result<()> {
-        let (mut ids, mut time_ns) = (std::collections::HashMap::new(), 0);
-        for (thread, steps) in self.0.iter().filter(|(thread, _)| wanted(*thread)) {
-            let instructions = steps.iter().flatten().count() as u64;
+        let mut ids = std::collections::HashMap::new();
+        for (Packets { thread, sequence, start_ns, end_ns, .. }, steps) in self.packets() {
+            let has_it = |all: &Sequences| {
+                all.get(&thread).into_iter().flatten().any(|range| range.contains(&sequence))
+            };
+            if !wanted(thread) || !self.narrowed_to.as_ref().is_none_or(has_it) {
+                continue;
+            }
+            let instructions = (end_ns - start_ns) / 10 * u64::from(1 + self.padding);
             let moments = [
-                Moment { instructions: 0, time_ns },
-                Moment { instructions, time_ns: time_ns + 10 * instructions },
+                Moment { instructions: 0, time_ns: start_ns },
+                Moment { instructions, time_ns: end_ns },
             ];
-            time_ns = moments[1].time_ns;
             let time_ns = moments.map(|moment| moment.time_ns);
             let moments = if visitor.wants_time(time_ns) { &moments[..] } else { &[] };
-            let stretch = Stretch { thread: *thread, sequence: 0, time_ns, moments, rounds: &[] };
+            let stretch = Stretch { thread, sequence, time_ns, moments, rounds: &[] };
             visitor.stretch(stretch);
             // Paths of a few blocks, cut by their content so that they repeat.
             for part in steps
@@ -61,7 +91,7 @@ impl Made {
                             address,
                             arch: Arch::Aarch64,
                             code: NOP.into(),
-                            instructions: 1,
+                            instructions: 1 + self.padding,
                             exit,
                         });
                         next
@@ -80,6 +110,10 @@ impl Made {
 impl Flow for Made {
     fn tally(&mut self, _: Wanted, _: Weigh) -> io::Result<Tallies> {
         Err(io::Error::other("these tests ask only what needs a replay"))
+    }
+
+    fn narrow(&mut self, stretches: Option<Sequences>) {
+        self.narrowed_to = stretches;
     }
 
     fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
@@ -105,7 +139,7 @@ impl Flow for Made {
     ) -> io::Result<Vec<R>> {
         let mut digester = make();
         self.play(wanted, &mut digester, |digester| {
-            if self.1 {
+            if self.lists_all {
                 join(0, digester.digest());
             }
         })?;
@@ -140,6 +174,8 @@ struct Nesting {
     text: String,
     tracks: std::collections::HashMap<u32, (u64, usize)>,
     slices: u64,
+    /// Each beginning and end, with its track and time.
+    ends: Vec<(u32, u64, String)>,
 }
 
 impl Nesting {
@@ -148,6 +184,7 @@ impl Nesting {
         assert!(time_ns >= *latest_ns);
         (*latest_ns, *depth) = (time_ns, depth.checked_add_signed(change).unwrap());
         self.text += text;
+        self.ends.push((track, time_ns, text.into()));
         Ok(())
     }
 }
@@ -190,7 +227,7 @@ fn calls(words: &str) -> String {
     let traced = Traced::new(
         &selection,
         Tracing::default(),
-        Made(vec![(1, words.split(' ').map(step).collect())], false),
+        Made::of(&[(1, words.split(' ').map(step).collect())]),
     );
     let limits = SliceLimits { clock: Clock::Instructions, floor: Moment::default(), most: 1000 };
     traced.timeline(limits, Nesting::default()).unwrap().0.text.replace("()", "")
@@ -279,7 +316,7 @@ proptest! {
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, tail_calls, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
         let [digested, plain] = [false, true].map(|lists_all| {
-            let mut traced = Traced::new(&selection, Tracing { engine: Engine::Emulator.into(), timed, ..Tracing::default() }, Made(steps.clone(), lists_all));
+            let mut traced = Traced::new(&selection, Tracing { engine: Engine::Emulator.into(), timed, ..Tracing::default() }, Made { lists_all, ..Made::of(&steps) });
             traced.foresee(&[Sum::Totals(FunctionKey::Function), Sum::Stacks, Sum::Calls]).unwrap();
             let rows = [FunctionKey::Function, FunctionKey::Thread].map(|key| traced.functions(key).unwrap().rows);
             (rows, stacks_of(&mut traced), traced.calls().unwrap().rows, traced.heading(true).totals, Vec::from_iter(traced.caveats().iter().map(|caveat| caveat.kind())))
@@ -288,11 +325,34 @@ proptest! {
     }
 
     #[test]
+    fn leaps_give_what_a_whole_replay_gives(steps in prop_oneof![1 => steps(), 3 => orderly_steps()], size in 2..12usize, filtered: bool, (start, length) in (0..2000u64, 1..300u64), wall: bool) {
+        let pieces = steps.iter().flat_map(|(thread, steps)| steps.chunks(size).map(|piece| (*thread, piece.to_vec())));
+        let pieces = Vec::from_iter(pieces);
+        let made = || Made { lists_all: true, padding: (1 << 20) - 1, ..Made::of(&pieces) };
+        let filter = Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns: start..start + length, ..Filter::default() };
+        // Only flow that is stored as packets gets checkpoints.
+        let [whole, mut leaping] = [filter.clone(), filter].map(profile);
+        made().packets().into_iter().for_each(|(packets, _)| leaping.add(packets.into()));
+        let [whole, leaping] = [whole, leaping].map(|mut profile| {
+            profile.add(Finish { time_ns: 10_000, ..Finish::default() }.into());
+            let selection = Selection::new(&profile, &[]).unwrap();
+            let traced = || Traced::new(&selection, Tracing::default(), made());
+            let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most: 10_000 };
+            let (Nesting { mut ends, .. }, caveats) = traced().timeline(limits, Nesting::default()).unwrap();
+            ends.sort_by_key(|&(track, ..)| track);
+            let mut traced = traced();
+            let rows = [traced.functions(FunctionKey::Function).unwrap().rows, traced.calls().unwrap().rows];
+            (ends, caveats, rows, stacks_of(&mut traced), traced.heading(true).totals, Vec::from_iter(traced.caveats().iter().map(|caveat| caveat.kind())))
+        });
+        prop_assert_eq!(leaping, whole);
+    }
+
+    #[test]
     fn any_flow_adds_up_and_nests(steps in steps(), filtered: bool, window in prop::option::of((0..500u64, 1..500u64)), most in 10..60u64, wall: bool) {
         let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
-        let traced = || Traced::new(&selection, Tracing::default(), Made(steps.clone(), false));
+        let traced = || Traced::new(&selection, Tracing::default(), Made::of(&steps));
         let stacks = stacks_of(&mut traced());
         let table = traced().functions(FunctionKey::Function).unwrap();
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();

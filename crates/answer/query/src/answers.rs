@@ -7,6 +7,7 @@ use coreglass_model::page::Page;
 use coreglass_model::table::Report;
 
 use crate::input::Input;
+use crate::input::cache::Slot;
 use crate::loaded::{Keeps, Loaded, Options};
 use crate::page::{PAGE_KEEPS, page};
 use crate::side::side;
@@ -23,7 +24,15 @@ impl Input {
         then: impl for<'a> FnOnce(&'a Loaded, &Selection<'a>, &mut Self) -> Result<T>,
     ) -> Result<T> {
         let loaded = Loaded::read(self, options, keeps)?;
-        then(&loaded, &loaded.select().with_context(|| self.cannot_read())?, self)
+        let checkpoints = &loaded.profile.checkpoints;
+        let slot = loaded.profile.tracing().and_then(|_| Slot::of(&self.recording));
+        checkpoints.replace(slot.as_ref().and_then(Slot::load).unwrap_or_default());
+        let known = checkpoints.borrow().count();
+        let answer = then(&loaded, &loaded.select().with_context(|| self.cannot_read())?, self)?;
+        if let Some(slot) = slot.filter(|_| checkpoints.borrow().count() > known) {
+            slot.save(&checkpoints.borrow());
+        }
+        Ok(answer)
     }
 
     pub(crate) fn study<T>(

@@ -3,7 +3,9 @@
 use std::io;
 
 use coreglass_firmware::GuestFlow;
-use coreglass_model::flow::{Digester, Flow, RoundsByPlace, Tallies, Visitor, Wanted, Weigh};
+use coreglass_model::flow::{
+    Digester, Flow, RoundsByPlace, Sequences, Tallies, Visitor, Wanted, Weigh,
+};
 use coreglass_model::recording::Events;
 use coreglass_pt::Trace;
 
@@ -39,6 +41,12 @@ impl Flow for AnyFlow<'_> {
         match self {
             Self::Packets(flow) => flow.rounds(wanted),
             Self::Guest(flow) => flow.rounds(wanted),
+        }
+    }
+
+    fn narrow(&mut self, stretches: Option<Sequences>) {
+        if let Self::Packets(flow) = self {
+            flow.narrow(stretches);
         }
     }
 

@@ -4,8 +4,10 @@
 //! counts in one batch.
 
 use std::io;
+use std::ops::Range;
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::event::Arch;
 
@@ -31,10 +33,15 @@ impl Block {
     pub fn end(&self) -> u64 {
         self.address.wrapping_add(self.code.len() as u64)
     }
+
+    /// An address inside its last instruction, or its own if it has none.
+    pub fn last_byte(&self) -> u64 {
+        self.address.wrapping_add(self.code.len().saturating_sub(1) as u64)
+    }
 }
 
 /// How control leaves a [`Block`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Exit {
     /// Straight on, or by a jump whose target is in the instruction.
     Direct,
@@ -59,8 +66,8 @@ pub enum Exit {
     Ord,
     Hash,
     prost::Enumeration,
-    serde::Serialize,
-    serde::Deserialize,
+    Serialize,
+    Deserialize,
 )]
 #[repr(i32)]
 pub enum Gap {
@@ -77,6 +84,10 @@ pub enum Gap {
 }
 
 impl Gap {
+    /// Each of them, in the order of their numbers.
+    pub const ALL: [Self; 5] =
+        [Self::Untraced, Self::Missing, Self::Damaged, Self::NoCode, Self::Overflow];
+
     /// The cause in a few words.
     pub fn cause(self) -> &'static str {
         match self {
@@ -90,7 +101,7 @@ impl Gap {
 }
 
 /// A reading of a thread's two clocks, or the difference between two readings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Moment {
     /// Instructions that it has run.
     pub instructions: u64,
@@ -217,6 +228,9 @@ pub type RoundsByPlace = HashMap<(u32, u64), u64>;
 /// Says whether a thread's flow is wanted.
 pub type Wanted<'a> = &'a dyn Fn(u32) -> bool;
 
+/// Some stretches of each thread, by their [`Stretch::sequence`].
+pub type Sequences = HashMap<u32, Vec<Range<u64>>>;
+
 /// A recording's flow, which can be gone through any number of times.
 pub trait Flow {
     /// Counts the blocks, which is far quicker than visiting them.
@@ -225,6 +239,9 @@ pub trait Flow {
     fn rounds(&mut self, _wanted: Wanted) -> io::Result<RoundsByPlace> {
         Ok(HashMap::default())
     }
+    /// From now on replays have only these stretches, or with `None` all again. It is asked only of
+    /// flow whose stretches are numbered.
+    fn narrow(&mut self, _stretches: Option<Sequences>) {}
     /// Shows the threads to one visitor.
     fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()>;
     /// Shares the threads out among visitors, which are made, run and finished in parallel.

@@ -2,7 +2,20 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::text::base_name;
+
+/// The address after a call. It may be in the next line or function, so names are looked up by [`Self::call`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ReturnAddress(pub u64);
+
+impl ReturnAddress {
+    /// An address inside the call.
+    pub fn call(self) -> u64 {
+        self.0.wrapping_sub(1)
+    }
+}
 
 /// A place in source code; the default is an unknown one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]

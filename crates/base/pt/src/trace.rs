@@ -5,7 +5,9 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::ScopedJoinHandle;
 
 use coreglass_model::event::{Event, Packets};
-use coreglass_model::flow::{Digester, Flow, Gap, RoundsByPlace, Tallies, Visitor, Wanted, Weigh};
+use coreglass_model::flow::{
+    Digester, Flow, Gap, RoundsByPlace, Sequences, Tallies, Visitor, Wanted, Weigh,
+};
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
@@ -31,13 +33,14 @@ pub struct Trace<'a> {
     image: &'a Image,
     timed: bool,
     workers: usize,
+    narrowed_to: Option<Sequences>,
 }
 
 impl<'a> Trace<'a> {
     /// `image` must have taken the same events. `timed` says that calls have time stamps.
     pub fn new(events: &'a mut dyn Events, image: &'a Image, timed: bool) -> Self {
         let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
-        Self { events, image, timed, workers }
+        Self { events, image, timed, workers, narrowed_to: None }
     }
 
     /// Visits each stretch, saying whether the one before it is missing.
@@ -46,11 +49,17 @@ impl<'a> Trace<'a> {
         wanted: Wanted,
         mut visit: impl FnMut(Packets, bool),
     ) -> io::Result<()> {
-        let mut sequences = Sequences::default();
+        let mut continuity = Continuity::default();
         self.events.read(&mut |event| match event {
             Event::Packets(stretch) if wanted(stretch.thread) => {
-                let after_loss = sequences.skips(&stretch);
-                visit(stretch, after_loss);
+                let after_loss = continuity.skips(&stretch);
+                let has_it = |all: &Sequences| {
+                    let mut ranges = all.get(&stretch.thread).into_iter().flatten();
+                    ranges.any(|range| range.contains(&stretch.sequence))
+                };
+                if self.narrowed_to.as_ref().is_none_or(has_it) {
+                    visit(stretch, after_loss);
+                }
             }
             _ => {}
         })
@@ -60,10 +69,11 @@ impl<'a> Trace<'a> {
 /// Stretches, each with whether the one before it is missing.
 type Part = Vec<(Packets, bool)>;
 
+/// Each thread's latest stretch.
 #[derive(Default)]
-struct Sequences(HashMap<u32, u64>);
+struct Continuity(HashMap<u32, u64>);
 
-impl Sequences {
+impl Continuity {
     fn skips(&mut self, stretch: &Packets) -> bool {
         let before = self.0.insert(stretch.thread, stretch.sequence);
         before.is_some_and(|before| before.wrapping_add(1) != stretch.sequence)
@@ -95,11 +105,11 @@ impl Flow for Trace<'_> {
         std::thread::scope(|scope| {
             let workers: Vec<_> =
                 std::iter::repeat_n(work, self.workers).map(|work| scope.spawn(work)).collect();
-            let (mut tallies, mut sequences) = (Tallies::default(), Sequences::default());
+            let (mut tallies, mut continuity) = (Tallies::default(), Continuity::default());
             let read = self.events.read(&mut |event| {
                 match &event {
                     Event::Packets(stretch) if wanted(stretch.thread) => {
-                        if sequences.skips(stretch) {
+                        if continuity.skips(stretch) {
                             *tallies.gaps.entry(Gap::Missing).or_default() += 1;
                         }
                     }
@@ -140,6 +150,10 @@ impl Flow for Trace<'_> {
             *sum = sum.saturating_add(rounds);
         }
         Ok(by_module)
+    }
+
+    fn narrow(&mut self, stretches: Option<Sequences>) {
+        self.narrowed_to = stretches;
     }
 
     fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {

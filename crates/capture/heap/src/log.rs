@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::Cursor;
+use coreglass_model::stacks::ReturnAddress;
 use coreglass_recorder::chunks::Pool;
 
 /// What the header's own words are.
@@ -40,7 +41,7 @@ pub struct Entry {
     /// Its bytes.
     pub size: u64,
     /// Where the call returns to.
-    pub caller: u64,
+    pub caller: ReturnAddress,
     /// The stack pointer there.
     pub stack_pointer: u64,
     /// The frame pointer there.
@@ -97,7 +98,7 @@ fn read_entry(fields: &mut Cursor, pid: u32, tid: u32) -> Option<Entry> {
         kind,
         address,
         size,
-        caller,
+        caller: ReturnAddress(caller),
         stack_pointer,
         frame_pointer,
         stack,

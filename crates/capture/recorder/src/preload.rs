@@ -8,9 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
-use coreglass_linux::files::{Missing, Place, may_execute_from};
+use coreglass_linux::files::{cache_folder, may_execute_from};
 use coreglass_linux::shared::memory_file;
-use coreglass_linux::system::user_id;
 
 /// Hooks and their logs, which programs can load for as long as this lives.
 #[derive(Default)]
@@ -70,21 +69,10 @@ fn in_front(name: &str, first: OsString) -> (OsString, OsString) {
 /// A file that outlasts us, because the loader complains if a daemon that the command leaves behind
 /// starts a program when the library is gone.
 pub fn cached_library(name: &str, library: &[u8]) -> Option<PathBuf> {
-    let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    // Root's home is closed to the programs that its command starts as other users.
-    let caches = caches
-        .filter(|path| path.is_absolute())
-        .or_else(|| (user_id() == 0).then(|| "/var/cache".into()))
-        .or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-    let is_ours =
-        |path: &std::path::Path| path.metadata().is_ok_and(|metadata| metadata.uid() == user_id());
-    // Under sudo the home may be another user's, who must not choose what we load.
-    caches.ancestors().find(|path| path.exists()).filter(|path| is_ours(path))?;
-    let folder = caches.join("coreglass");
+    let folder = cache_folder()?;
     let path = folder.join(format!("{name}-{:08x}.so", crc32fast::hash(library)));
-    Place::find(&path, Missing::Make(0o777)).ok()?;
     let has_separator = path.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
-    if has_separator || !is_ours(&folder) || !may_execute_from(&folder) {
+    if has_separator || !may_execute_from(&folder) {
         return None;
     }
     if !fs::read(&path).is_ok_and(|bytes| bytes == library) {

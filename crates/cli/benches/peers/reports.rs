@@ -22,8 +22,10 @@ const REPORTS: [(&str, &str); 3] =
 fn compare(bench: &Bench, name: &str, peer: &str) {
     let [peer_s, reports_s @ ..] = medians(3, || {
         let peer_s = bench.time(peer).wall_s;
-        let [summary, functions, page] =
-            REPORTS.map(|(_, options)| bench.time(&format!("./coreglass report {options}")).wall_s);
+        let [summary, functions, page] = REPORTS.map(|(_, options)| {
+            bench.run("rm -f .cache/coreglass/checkpoints-*");
+            bench.time(&format!("./coreglass report {options}")).wall_s
+        });
         [peer_s, summary, functions, page]
     });
     for ((report, _), wall_s) in REPORTS.into_iter().zip(reports_s) {
@@ -39,6 +41,14 @@ pub fn of_traces(bench: &Bench) {
     for (name, command) in [PROGRAMS[2], ("sqlite3", &sqlite), PROGRAMS[0]] {
         bench.run(&format!("./coreglass trace -q {command} > /dev/null"));
         compare(bench, name, command);
+        let [whole, window] = ["", "--from 1s --until 1.1s"].map(|window| {
+            bench.time(&format!("./coreglass report --view functions {window}")).wall_s
+        });
+        Bench::row(
+            &format!("{name}: seconds for 0.1 s of it, beside the whole"),
+            window,
+            Some(whole),
+        );
     }
 }
 

@@ -101,7 +101,9 @@ pub fn growth(bench: &Bench) {
     ] {
         views.split(", ").for_each(|view| compare(&format!("report --view {view} {file}")));
     }
-    compare("export --to sgx-perf -o out enclave#");
+    for format in ["sgx-perf", "dot", "plots", "edl --edl app.edl"] {
+        compare(&format!("export --to {format} -o out enclave#"));
+    }
     for format in ["perf", "lldb"] {
         compare(&format!("export --to {format} -o out trace#"));
     }

@@ -30,7 +30,7 @@ pub fn heap_log(bytes: &[u8]) {
                 kind => heap.allocate(
                     entry.address,
                     entry.size,
-                    entry.caller as u16,
+                    entry.caller.0 as u16,
                     kind == Kind::Sampled,
                 ),
             }

@@ -13,6 +13,7 @@ use coreglass_model::event::{Code, Event, Function, Module, Object, Source, Stac
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::text::base_name;
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use identity::{Functions, Known};
 use lines::Lines;
@@ -21,7 +22,9 @@ use lines::Lines;
 const MAX_DEPTH: usize = 2048;
 
 /// An address in a module.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct Address {
     /// The module.
     pub module: u32,

@@ -148,6 +148,7 @@ impl<F: Flow> Traced<'_, '_, F> {
         } else if by_stack {
             let (parts, _) = self.follow(
                 &|_| true,
+                None,
                 || Counting::new(is_counted),
                 |counting, _| counting.rounds,
             )?;

@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use coreglass_model::flow::{Block, Exit, Gap, Moment, Stretch, Visitor};
+use coreglass_model::stacks::ReturnAddress;
 use foldhash::{HashMap, HashSet};
+use serde::{Deserialize, Serialize};
 
 use super::calls::Lengths;
+use super::checkpoints::{Checkpointing, Checkpoints, END};
 use super::clock::Timetable;
 use super::places::{Overlap, Part, Places, Scope};
 use super::spans::Spans;
 use crate::call_stack::{CallStack, Caller, Frame, Observer};
-use crate::catalog::Address;
 
-/// By thread and by when a stack was born, the addresses that it returned to below its first frame.
-pub type Hints = HashMap<(u32, u64), Vec<Address>>;
+/// By thread and by when a stack was born, the modules and addresses that it returned to below its first frame.
+pub type Hints = HashMap<(u32, u64), Vec<(u32, ReturnAddress)>>;
 
 /// Something to be worked out from a replay. It sees one thread at a time.
 pub trait Measure<'a> {
@@ -64,6 +66,8 @@ pub struct Findings {
     pub gaps: BTreeMap<Gap, u64>,
     pub guesses: u64,
     pub hints: Hints,
+    /// Those that it has noted.
+    pub checkpoints: Checkpoints,
 }
 
 impl Findings {
@@ -73,6 +77,16 @@ impl Findings {
         self.guesses += other.guesses;
         other.gaps.into_iter().for_each(|(gap, count)| *self.gaps.entry(gap).or_default() += count);
         self.hints.extend(other.hints);
+    }
+
+    /// Adds those of a thread that has ended.
+    pub fn add_thread(&mut self, progress: &Progress) {
+        self.instructions += progress.instructions;
+        self.guesses += progress.guesses;
+        for (gap, count) in Gap::ALL.into_iter().zip(progress.gaps).filter(|&(_, count)| count > 0)
+        {
+            *self.gaps.entry(gap).or_default() += count;
+        }
     }
 
     /// Gives whether a replay has found hints for threads that had none, and so must be made again.
@@ -85,7 +99,7 @@ impl Findings {
 }
 
 /// Where a thread has got to.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub thread: u32,
     pub instructions: u64,
@@ -97,6 +111,11 @@ pub struct Progress {
     end_ns: u64,
     /// The stack that it is on, if it is a CPU.
     stack: u32,
+    /// How many frames it has, and the fewest that it has had since its last checkpoint.
+    pub depth: u32,
+    pub kept: u32,
+    gaps: [u64; Gap::ALL.len()],
+    guesses: u64,
 }
 
 /// How things stand, for a measure to look at.
@@ -121,6 +140,12 @@ impl Context<'_> {
     pub fn after(&self, instructions: u64) -> Moment {
         let instructions = self.at.instructions + instructions;
         Moment { instructions, time_ns: self.timetable.later_ns(instructions) }
+    }
+
+    /// The thread is at this time, which is outside the window, until its next stretch.
+    pub fn leave_window(&mut self, time_ns: u64) {
+        self.timetable.load(&[Moment { instructions: 0, time_ns }], self.at.instructions, 0);
+        (self.at.end_ns, self.window) = (time_ns, 0..0);
     }
 
     #[inline]
@@ -156,11 +181,30 @@ impl<'a, M: Measure<'a>> Relay<'a, '_, M> {
     #[inline]
     pub fn open_for(&mut self, frame: &Frame, calls: u64) {
         self.context.at.wanted_callers += self.is_from_wanted(frame);
+        self.context.at.depth += 1;
         self.measure.open(&mut self.context, frame, calls);
     }
 
     #[inline(always)]
     fn step(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
+        let Context { at, window, .. } = &self.context;
+        let reaches =
+            |edge: u64| edge.wrapping_sub(at.instructions + 1) < spans[id].instructions.into();
+        match reaches(window.start) || reaches(window.end) {
+            true => self.step_by_blocks(stack, spans, id),
+            false => self.step_whole(stack, spans, id),
+        }
+    }
+
+    /// At an edge of the window, so that what is inside does not depend on how blocks were joined.
+    #[cold]
+    fn step_by_blocks(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
+        let blocks = self.context.places.spans.all[id as usize].clone();
+        blocks.iter().for_each(|&block| self.step_whole(stack, spans, spans.of_block(block)));
+    }
+
+    #[inline(always)]
+    fn step_whole(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
         self.context.at.span = id;
         stack.step(&spans[id].place, self);
         self.run(id, spans[id].instructions, 1);
@@ -202,11 +246,14 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
     fn close(&mut self, frame: &Frame, took: Option<Moment>) {
         self.measure.close(&mut self.context, frame, took);
         self.context.at.wanted_callers -= self.is_from_wanted(frame);
+        let Progress { depth, kept, .. } = &mut self.context.at;
+        *depth = depth.saturating_sub(1);
+        *kept = (*kept).min(*depth);
     }
 
     fn callers(&mut self, born: u64) -> Vec<Caller> {
         let addresses = self.hints.get(&(self.context.at.thread, born)).into_iter().flatten();
-        addresses.map(|&address| self.context.places.caller(address)).collect()
+        addresses.map(|&(module, address)| self.context.places.caller(module, address)).collect()
     }
 
     fn found_caller(&mut self, born: u64) {
@@ -219,7 +266,7 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
             .hints
             .entry((thread, born))
             .or_default()
-            .push(Address { module, offset: address });
+            .push((module, ReturnAddress(address)));
     }
 
     fn tail_callers(&mut self, old: &Frame, site: Option<u32>) -> u32 {
@@ -231,7 +278,7 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
     }
 
     fn guessed(&mut self) {
-        self.findings.guesses += 1;
+        self.context.at.guesses += 1;
         self.measure.doubt(&mut self.context, None);
     }
 }
@@ -240,6 +287,7 @@ pub struct Follower<'a, 'h, M> {
     pub(super) relay: Relay<'a, 'h, M>,
     pub(super) spans: Spans,
     pub(super) stack: CallStack,
+    pub(super) checkpointing: Checkpointing<'h>,
     /// The threads other than the present one.
     waiting: BTreeMap<u32, (CallStack, Progress)>,
     /// Where threads are CPUs: the stacks that none of them is on.
@@ -257,7 +305,11 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
         };
         let relay = Relay { context, measure, hints, findings: Findings::default() };
         let (spans, stack, waiting, shelved) = Default::default();
-        Self { relay, spans, stack, waiting, shelved }
+        Self { relay, spans, stack, checkpointing: Checkpointing::Nothing, waiting, shelved }
+    }
+
+    pub fn with(self, checkpointing: Checkpointing<'h>) -> Self {
+        Self { checkpointing, ..self }
     }
 
     fn turn_to(&mut self, thread: u32) {
@@ -287,13 +339,17 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             .collect();
         for thread in threads {
             self.turn_to(thread);
+            self.reach_stretch(END, 0);
             let Relay { context, measure, findings, .. } = &mut self.relay;
             let last = Moment { instructions: 0, time_ns: context.at.end_ns };
             context.timetable.load(&[last], context.at.instructions, 0);
             context.window = context.timetable.within(&context.places.scope.window_ns);
-            findings.instructions += context.at.instructions;
+            findings.add_thread(&context.at);
             measure.ends(context, self.stack.frames());
             self.stack.finish(&mut self.relay);
+        }
+        if let Checkpointing::Notes(checkpoints) = self.checkpointing {
+            self.relay.findings.checkpoints = checkpoints;
         }
         (self.relay.measure, self.relay.context.places, self.relay.findings)
     }
@@ -325,6 +381,7 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
 
     fn stretch(&mut self, stretch: Stretch) {
         self.turn_to(stretch.thread);
+        self.reach_stretch(stretch.sequence, stretch.time_ns[0]);
         self.relay.measure.stretch(&mut self.relay.context, &stretch);
         let Context { places, at, window, timetable } = &mut self.relay.context;
         let ends = stretch.time_ns.map(|time_ns| Moment { instructions: 0, time_ns });
@@ -360,7 +417,7 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
     }
 
     fn gap(&mut self, gap: Gap) {
-        *self.relay.findings.gaps.entry(gap).or_default() += 1;
+        self.relay.context.at.gaps[gap as usize] += 1;
         self.stack.gap(gap, &mut self.relay);
         self.relay.measure.doubt(&mut self.relay.context, Some(gap));
     }

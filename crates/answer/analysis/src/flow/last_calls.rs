@@ -206,8 +206,8 @@ pub fn call_row(places: &Places, call: Call, now: u64, timed: bool) -> Row {
 /// `block` is the last that ran. A run of frames at one address is listed by its first.
 fn stack_rows(places: &Places, block: &Block, frames: &[Frame]) -> Vec<Row> {
     // The instruction that was about to run is the one that faulted, if any did.
-    let [last, next] = [block.end().wrapping_sub(1), block.end()]
-        .map(|offset| Address { module: block.module, offset });
+    let [last, next] =
+        [block.last_byte(), block.end()].map(|offset| Address { module: block.module, offset });
     let function = |at| places.frames.function_at(at).id;
     let leaf = if block.code.is_empty() || function(next) == function(last) { next } else { last };
     let sites = frames.iter().filter_map(|frame| Some(places.sites.all[frame.site? as usize]));

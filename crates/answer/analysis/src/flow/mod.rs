@@ -6,6 +6,7 @@
 
 pub(crate) mod calls;
 mod caveats;
+mod checkpoints;
 mod clock;
 pub(crate) mod costs;
 mod digest;
@@ -24,6 +25,7 @@ mod totals;
 mod traced;
 mod tree;
 
+pub use checkpoints::Checkpoints;
 pub use slices::{Clock, SliceLimits};
 pub use sums::Sum;
 pub use traced::{FlowError, Traced};

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use coreglass_model::flow::Block;
-use coreglass_model::stacks::FunctionId;
+use coreglass_model::stacks::{FunctionId, ReturnAddress};
 use foldhash::{HashMap, HashSet};
 
-use crate::call_stack::{Caller, Place, Position};
+use crate::call_stack::{Caller, Numbered, Place, Position};
 use crate::catalog::{Address, Catalog};
 use crate::frames::{Frame, Frames, Named};
 
@@ -94,6 +94,8 @@ pub struct Places<'a> {
     /// The blocks of each of the [spans](super::spans).
     pub spans: Numbering<Rc<[u32]>>,
     pub functions: Numbering<Named<'a>>,
+    /// An address in each of them.
+    function_addresses: Vec<Address>,
     /// Addresses within calls.
     pub sites: Numbering<Address>,
     /// Whether each site is in a wanted function.
@@ -114,6 +116,7 @@ impl<'a> Places<'a> {
             blocks,
             spans,
             functions,
+            function_addresses: Vec::new(),
             sites,
             wanted_sites,
         }
@@ -122,8 +125,7 @@ impl<'a> Places<'a> {
     pub fn define(&mut self, block: &Block) -> Place {
         self.blocks.push(block.clone());
         let start = Address { module: block.module, offset: block.address };
-        let last =
-            Address { offset: block.end().wrapping_sub((!block.code.is_empty()).into()), ..start };
+        let last = Address { offset: block.last_byte(), ..start };
         let function = self.function(start);
         let position = match self.scope.catalog.function(start) {
             Some(function) if function.start == block.address => Position::Start,
@@ -146,13 +148,33 @@ impl<'a> Places<'a> {
     }
 
     /// The caller that a return to this address shows.
-    pub fn caller(&mut self, returns_to: Address) -> Caller {
-        let site = self.site(Address { offset: returns_to.offset.wrapping_sub(1), ..returns_to });
+    pub fn caller(&mut self, module: u32, address: ReturnAddress) -> Caller {
+        let site = self.site(Address { module, offset: address.call() });
+        let returns_to = Address { module, offset: address.0 };
         Caller { function: self.function(returns_to), site, returns_to: key(returns_to) }
     }
 
     fn function(&mut self, at: Address) -> u32 {
-        self.functions.id(self.frames.function_at(at))
+        let function = self.functions.id(self.frames.function_at(at));
+        if function as usize == self.function_addresses.len() {
+            self.function_addresses.push(at);
+        }
+        function
+    }
+
+    /// An address for which [`Self::id_at`] gives the same function or site in any replay.
+    pub fn address_of(&self, kind: Numbered, id: u32) -> Address {
+        match kind {
+            Numbered::Function => self.function_addresses[id as usize],
+            Numbered::Site => self.sites.all[id as usize],
+        }
+    }
+
+    pub fn id_at(&mut self, kind: Numbered, at: Address) -> u32 {
+        match kind {
+            Numbered::Function => self.function(at),
+            Numbered::Site => self.site(at),
+        }
     }
 
     fn site(&mut self, at: Address) -> u32 {

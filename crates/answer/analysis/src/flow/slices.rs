@@ -62,7 +62,7 @@ pub struct Census {
     pub too_deep: u64,
     pub marks: u64,
     /// How many instructions each thread ran.
-    lengths_of_threads: BTreeMap<u32, u64>,
+    pub lengths_of_threads: BTreeMap<u32, u64>,
 }
 
 impl Census {

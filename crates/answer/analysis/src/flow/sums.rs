@@ -9,6 +9,7 @@ use coreglass_model::flow::{Block, Flow, Moment};
 use foldhash::HashMap;
 
 use super::calls::{Calls, Lengths};
+use super::checkpoints::{Checkpointing, Checkpoints};
 use super::digest::{Condenser, Detail, Renumbering};
 use super::executed::Executed;
 use super::follow::{Context, Follower, Measure};
@@ -115,7 +116,12 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
         !self.tracing.timed || self.tracing.engine() == Engine::Emulator
     }
 
-    fn add_up(&mut self, keys: &[Option<FunctionKey>], tree: bool, calls: bool) -> io::Result<()> {
+    pub(super) fn add_up(
+        &mut self,
+        keys: &[Option<FunctionKey>],
+        tree: bool,
+        calls: bool,
+    ) -> io::Result<()> {
         let (scope, mut hints) = (self.scope(), self.early_hints()?);
         let wanted = &|thread| self.selection.has_thread(thread);
         let detail = Detail {
@@ -123,14 +129,22 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
             lengths: calls,
             times: calls && self.tracing.timed,
         };
+        let profile = self.selection.profile;
+        let checkpoints = profile.checkpoints.borrow();
+        let route = self.narrow(&checkpoints, calls);
+        let is_first = !profile.packed.is_empty() && !self.has_checkpoints();
         let (together, places, lengths) = loop {
             let together = Together {
                 totals: keys.iter().copied().map(Totals::new).collect(),
                 tree: tree.then(Tree::new),
                 calls: calls.then(|| Calls::new(self.tracing.timed)),
             };
-            let (mut follower, mut ids) =
-                (Follower::new(scope.clone(), &hints, together), Renumbering::default());
+            let checkpointing = match is_first {
+                true => Checkpointing::Notes(Checkpoints::default()),
+                false => Checkpointing::by(route.as_ref()),
+            };
+            let mut follower = Follower::new(scope.clone(), &hints, together).with(checkpointing);
+            let mut ids = Renumbering::default();
             let expand = |worker, digest| follower.expand(digest, worker, &mut ids);
             let lengths = self.flow.replay_in_parts(
                 wanted,
@@ -144,6 +158,11 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
                 break (together, places, lengths);
             }
         };
+        route.into_iter().for_each(|_| self.widen(&checkpoints));
+        drop(checkpoints);
+        let end_ns = |thread| profile.packed.get(&thread).map_or(0, |&(_, end_ns)| end_ns);
+        let noted = std::mem::take(&mut self.findings.checkpoints);
+        profile.checkpoints.borrow_mut().add(noted, &hints, &end_ns);
         for (&key, totals) in keys.iter().zip(together.totals) {
             self.keep(key, totals.finish(&places));
         }
@@ -230,6 +249,7 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
             let timed = self.tracing.timed;
             let (parts, _) = self.follow(
                 &|_| true,
+                None,
                 || Calls::new(timed),
                 |calls, places| calls.finish(&places),
             )?;

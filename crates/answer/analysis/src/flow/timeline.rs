@@ -7,6 +7,7 @@ use coreglass_model::event::Engine;
 use coreglass_model::flow::{Flow, Moment};
 use coreglass_model::timeline::TimelineSink;
 
+use super::checkpoints::Checkpointing;
 use super::follow::Follower;
 use super::slices::{Census, Clock, NoSink, SliceLimits, Slices};
 use super::{FlowError, Traced};
@@ -20,13 +21,24 @@ impl<F: Flow> Traced<'_, '_, F> {
         sink: S,
     ) -> Result<(S, Vec<Caveat>), FlowError> {
         self.need_flow("a timeline")?;
+        // Finding checkpoints is far quicker than the two replays that they shorten.
+        if self.may_leap() && !self.has_checkpoints() {
+            self.add_up(&[], false, false)?;
+        }
+        let checkpoints = self.selection.profile.checkpoints.borrow();
+        let route = self.narrow(&checkpoints, false);
         let (mut census, asked) = (Census::default(), limits.floor);
         let (parts, hints) = self.follow(
             &|_| true,
+            route.as_ref(),
             || Slices::<NoSink>::new(limits, None),
             |slices, _| slices.census,
         )?;
         parts.into_iter().for_each(|part| census.merge(part));
+        if route.is_some() {
+            let ends = checkpoints.ends().filter(|end| self.selection.has_thread(end.thread));
+            census.lengths_of_threads.extend(ends.map(|end| (end.thread, end.instructions)));
+        }
         let (floor, marks) = census.fit(limits.most);
         match limits.clock {
             Clock::Wall => limits.floor.time_ns = floor.max(asked.time_ns),
@@ -37,9 +49,11 @@ impl<F: Flow> Traced<'_, '_, F> {
         if limits.clock == Clock::Instructions {
             slices.origins = census.origins(self.selection.catalog);
         }
-        let mut follower = Follower::new(self.scope(), &hints, slices);
+        let mut follower =
+            Follower::new(self.scope(), &hints, slices).with(Checkpointing::by(route.as_ref()));
         self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
         let (Slices { census, sink, error, .. }, ..) = follower.finish();
+        route.into_iter().for_each(|_| self.widen(&checkpoints));
         let sink = sink
             .filter(|_| error.is_none())
             .ok_or_else(|| error.unwrap_or(io::ErrorKind::Other.into()))?;

@@ -14,6 +14,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::calls::{self, Lengths};
 use super::caveats;
+use super::checkpoints::{Checkpointing, Checkpoints, Route};
 use super::follow::{Findings, Follower, Hints, Measure};
 use super::last_calls::LastCalls;
 use super::places::{Places, Scope};
@@ -172,11 +173,48 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         if self.tracing.kept() == Kept::Counts { Err(FlowError::NeedsFlow(what)) } else { Ok(()) }
     }
 
+    /// Whether each selected thread has been replayed whole before.
+    pub(super) fn has_checkpoints(&self) -> bool {
+        let profile = self.selection.profile;
+        let mut threads =
+            profile.packed.keys().filter(|&&thread| self.selection.has_thread(thread));
+        !profile.packed.is_empty()
+            && threads.all(|&thread| profile.checkpoints.borrow().has(thread))
+    }
+
+    /// Whether a replay would gain by checkpoints. Those do not say who has made tail calls.
+    pub(super) fn may_leap(&self) -> bool {
+        let Selection { profile, functions, .. } = self.selection;
+        let needs_tail_callers = profile.filter.tail_calls && functions.is_some();
+        self.has_window() && !profile.packed.is_empty() && !needs_tail_callers
+    }
+
+    /// Narrows the flow to the window of time if it can, and then gives the route through that.
+    pub(super) fn narrow<'c>(
+        &mut self,
+        checkpoints: &'c Checkpoints,
+        ends_calls: bool,
+    ) -> Option<Route<'c>> {
+        let route = (self.may_leap() && self.has_checkpoints())
+            .then(|| checkpoints.route(&self.scope(), ends_calls));
+        self.flow.narrow(route.as_ref().map(|route| route.stretches.clone()));
+        route
+    }
+
+    /// Ends what [`Self::narrow`] began, once the replay has left its findings.
+    pub(super) fn widen(&mut self, checkpoints: &Checkpoints) {
+        self.flow.narrow(None);
+        checkpoints.complete(&mut self.findings, &|thread| self.selection.has_thread(thread));
+    }
+
     /// The callers that brief threads turn out to have had before their first frames. A forked child
     /// nearly always has some, and finding them first spares the long threads a second replay.
     pub(super) fn early_hints(&mut self) -> io::Result<Hints> {
+        if self.has_checkpoints() {
+            return Ok(self.selection.profile.checkpoints.borrow().hints());
+        }
         let mut threads = Vec::from_iter(
-            self.selection.profile.packed_bytes.iter().map(|(&thread, &bytes)| (bytes, thread)),
+            self.selection.profile.packed.iter().map(|(&thread, &(bytes, _))| (bytes, thread)),
         );
         threads.sort_unstable();
         let mut room = threads.iter().map(|&(bytes, _)| bytes).sum::<u64>() / BRIEF_PART;
@@ -202,6 +240,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
     pub(super) fn follow<M: Measure<'a>, R: Send>(
         &mut self,
         wanted: &dyn Fn(u32) -> bool,
+        route: Option<&Route>,
         make: impl Fn() -> M + Sync,
         finish: impl Fn(M, Places<'a>) -> R + Sync,
     ) -> io::Result<(Vec<R>, Hints)> {
@@ -209,7 +248,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         loop {
             let parts = self.flow.replay_in_parallel(
                 &|thread| self.selection.has_thread(thread) && wanted(thread),
-                || Follower::new(scope.clone(), &hints, make()),
+                || Follower::new(scope.clone(), &hints, make()).with(Checkpointing::by(route)),
                 |follower| {
                     let (measure, places, findings) = follower.finish();
                     (finish(measure, places), findings)
@@ -337,7 +376,8 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         wanted: &dyn Fn(u32) -> bool,
     ) -> Result<Vec<Table>, FlowError> {
         let (profile, timed) = (self.selection.profile, self.tracing.timed);
-        let (parts, _) = self.follow(wanted, || LastCalls::new(timed), |last, _| last.ends)?;
+        let (parts, _) =
+            self.follow(wanted, None, || LastCalls::new(timed), |last, _| last.ends)?;
         let ends: BTreeMap<_, _> = parts.into_iter().flatten().collect();
         let mut slow = Vec::from_iter(profile.slow_calls.iter().map(|call| Wanted {
             thread: call.thread,
@@ -352,8 +392,12 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             slow.extend(bounds.map(|bounds| Wanted { thread: ending.thread, bounds, event: None }));
         }
         let has_call = |thread| slow.iter().any(|call| call.thread == thread);
-        let (parts, _) =
-            self.follow(&has_call, || SlowCalls::new(&slow), |calls, places| calls.rows(&places))?;
+        let (parts, _) = self.follow(
+            &has_call,
+            None,
+            || SlowCalls::new(&slow),
+            |calls, places| calls.rows(&places),
+        )?;
         let mut rows = BTreeMap::from_iter(parts.into_iter().flatten());
         for (index, call) in profile.slow_calls.iter().enumerate() {
             if call.first_stretch == call.end_stretch {

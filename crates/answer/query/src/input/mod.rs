@@ -1,5 +1,6 @@
 //! A recording that is open, and can be read again and again.
 
+pub mod cache;
 pub mod formats;
 mod progress;
 
@@ -20,7 +21,7 @@ use progress::Progress;
 /// A file of any format that coreglass reads.
 pub struct Input {
     pub(crate) path: PathBuf,
-    recording: File,
+    pub(crate) recording: File,
     caveats: Vec<Caveat>,
     /// The binaries that `--elf` gave.
     supplied: Vec<Arc<Binary>>,

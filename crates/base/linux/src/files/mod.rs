@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -17,6 +17,8 @@ pub use inputs::{identity, is_input, open_input};
 pub use owners::{Planted, is_own_user};
 pub use place::{Missing, Place};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use crate::system::user_id;
 
 /// Not blocking, because the path may name a FIFO.
 const READ: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
@@ -88,7 +90,7 @@ pub fn undeleted(path: &Path) -> (&Path, bool) {
 pub fn gains_privileges(program: &Path) -> bool {
     let Ok(metadata) = program.metadata() else { return false };
     let sets = |bit, owner, own| metadata.mode() & bit != 0 && owner != own;
-    sets(libc::S_ISUID, metadata.uid(), crate::system::user_id())
+    sets(libc::S_ISUID, metadata.uid(), user_id())
         || sets(libc::S_ISGID, metadata.gid(), rustix::process::getegid().as_raw())
         || rustix::fs::getxattr(program, "security.capability", &mut [0u8; 64]).is_ok()
 }
@@ -147,6 +149,22 @@ extern "C" fn replace_lost_page(signal: i32, info: *mut libc::siginfo_t, _: *mut
 pub fn may_execute_from(path: &Path) -> bool {
     use rustix::fs::{StatVfsMountFlags, statvfs};
     statvfs(path).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
+}
+
+/// Our folder in the user's cache, which is made if need be. There is none that another user owns.
+pub fn cache_folder() -> Option<PathBuf> {
+    let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    // Root's home is closed to the programs that its command starts as other users.
+    let caches = caches
+        .filter(|path| path.is_absolute())
+        .or_else(|| (user_id() == 0).then(|| "/var/cache".into()))
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
+    let is_ours = |path: &Path| path.metadata().is_ok_and(|metadata| metadata.uid() == user_id());
+    // Under sudo the home may be another user's, who must not choose what we load.
+    caches.ancestors().find(|path| path.exists()).filter(|path| is_ours(path))?;
+    let folder = caches.join("coreglass");
+    Place::find(&folder.join("file"), Missing::Make(0o777)).ok()?;
+    is_ours(&folder).then_some(folder)
 }
 
 #[cfg(test)]

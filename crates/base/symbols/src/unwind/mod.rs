@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 pub use coreglass_isa::Registers;
 use coreglass_model::event::{Arch, Cut};
+use coreglass_model::stacks::ReturnAddress;
 use foldhash::HashMap;
 pub use step::is_sigreturn;
 use step::{Caller, StackCopy};
@@ -110,7 +111,11 @@ impl Unwinder {
                 Ok(Caller::Called) => address = call_site(&registers, &code_at),
                 Ok(Caller::Interrupted) => address = registers.instruction,
                 Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage)) => {
-                    let rest = stack.rest_of_walk(&registers, kernel_walk);
+                    let rest = stack
+                        .rest_of_walk(&registers, kernel_walk)
+                        .iter()
+                        .copied()
+                        .map(ReturnAddress);
                     self.follow_frame_pointers(rest, address, registers.arch, &code_at, frames);
                     let whole = self.reaches_root(&frames[first..], &code_at);
                     let enough = whole || cut == Cut::UntouchedPage;
@@ -155,16 +160,16 @@ impl Unwinder {
     /// Takes return addresses for as long as the function being left keeps a frame pointer.
     fn follow_frame_pointers<'a>(
         &mut self,
-        return_addresses: &[u64],
+        return_addresses: impl Iterator<Item = ReturnAddress>,
         mut address: u64,
         arch: Arch,
         code_at: &impl Fn(u64) -> CodeAt<'a>,
         frames: &mut Vec<u64>,
     ) {
-        for &return_address in return_addresses {
+        for return_address in return_addresses {
             let trusted =
                 self.rule(code_at(address)).is_none_or(|rule| rule.keeps_frame_pointer(arch));
-            address = return_address.wrapping_sub(1);
+            address = return_address.call();
             if !trusted || matches!(code_at(address), CodeAt::Nothing) {
                 break;
             }
@@ -188,8 +193,10 @@ impl Unwinder {
 /// An address inside the call that `registers` return from.
 fn call_site<'a>(registers: &Registers, code_at: &impl Fn(u64) -> CodeAt<'a>) -> u64 {
     // A signal handler returns to the start of a trampoline that called nothing.
-    let to_trampoline = is_sigreturn(code_at(registers.instruction));
-    registers.instruction.wrapping_sub(u64::from(!to_trampoline))
+    match is_sigreturn(code_at(registers.instruction)) {
+        true => registers.instruction,
+        false => ReturnAddress(registers.instruction).call(),
+    }
 }
 
 /// The dynamic loader's first few instructions have no unwind rule to say that they are first.

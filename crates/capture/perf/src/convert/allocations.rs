@@ -12,6 +12,7 @@ use coreglass_heap::{Entry, Kind, Log};
 use coreglass_isa::{Registers, Roles};
 use coreglass_model::allocators::is_wrapper;
 use coreglass_model::caveat::Caveat;
+use coreglass_model::stacks::ReturnAddress;
 use coreglass_symbols::data::Site;
 use coreglass_symbols::unwind::{CodeAt, Snapshot};
 use foldhash::HashMap;
@@ -36,7 +37,7 @@ pub struct Allocations {
 #[derive(Default)]
 pub struct Calls {
     /// For each caller, a bit for each word of the stack that has held a return address.
-    telling_words: HashMap<u64, u8>,
+    telling_words: HashMap<ReturnAddress, u8>,
     /// By the hash of a caller and those words: the site, and whether they reach all of it.
     by_top: HashMap<u64, (Site, bool)>,
     /// For those that do not, by that hash and then the stack pointer and the size, as far as given.
@@ -156,7 +157,8 @@ impl Converter {
             *calls = Calls::default();
         }
         // AArch64 may have signed it.
-        let is_return = |word: u64| addresses[1..].contains(&(word << 16 >> 16).wrapping_sub(1));
+        let is_return =
+            |word: u64| addresses[1..].contains(&ReturnAddress(word << 16 >> 16).call());
         let telling = calls.telling_words.entry(entry.caller).or_default();
         top_words(entry)
             .filter(|&(_, word)| is_return(word))
@@ -171,7 +173,7 @@ impl Converter {
     /// The node and run-time addresses of the site, and whether `stack` reached past the wrappers.
     fn site_stack(&mut self, entry: &Entry, stack: &[u8]) -> (u32, Vec<u64>, bool) {
         let (task, arch) = (TaskId { pid: entry.pid, tid: entry.tid }, self.context.arch);
-        let call = entry.caller.wrapping_sub(1);
+        let call = entry.caller.call();
         self.ensure_mapped(entry.time_ns, task, Some(call));
         let mut registers = Registers::new(arch, call, entry.stack_pointer);
         registers.set(Roles::of(arch).frame_pointer, Some(entry.frame_pointer));

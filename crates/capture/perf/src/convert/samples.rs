@@ -1,6 +1,7 @@
 //! Turns a raw sample into a sample with its stack.
 
 use coreglass_model::event::{Cut, Sample};
+use coreglass_model::stacks::ReturnAddress;
 use coreglass_symbols::unwind::{CodeAt, Snapshot, Unwinder};
 
 use super::Converter;
@@ -132,7 +133,8 @@ impl Converter {
 
 /// The frames of the kernel's own chain, as far as they are in mapped code.
 pub(super) fn walk_chain(raw: &RawSample, process: &Process, unwinder: &mut Unwinder) -> Stack {
-    let calls = (0..).zip(&raw.user_chain).map(|(depth, at)| at.wrapping_sub(depth.min(1)));
+    let callers = raw.user_chain.iter().skip(1).map(|&address| ReturnAddress(address).call());
+    let calls = raw.user_chain.first().copied().into_iter().chain(callers);
     let frames = Vec::from_iter(calls.take_while(|&at| process.regions.get(at).is_some()));
     // In a file that cannot be read there is no telling.
     let named = frames.last().is_some_and(|&at| matches!(process.code_at(at), CodeAt::File { .. }));

@@ -83,3 +83,25 @@ fn ten_million_calls_keep_within_the_budget_and_say_what_was_left_out() {
     assert!(!said.contains("left out"), "{said}");
     assert!(first_ns >= (middle_us - 1) as f64 * 1e3 && last_ns <= (middle_us + 201) as f64 * 1e3);
 }
+
+#[test]
+fn a_window_has_the_same_figures_whatever_the_cache_holds() {
+    let lab = Lab::with_shapes();
+    let middle_us = lab.trace("./shapes recursion 38").report("").total("duration_ns") * 3 / 4000;
+    let window = format!("--from {middle_us}us --until {}us", middle_us + 2000);
+    let figures = |before: &str| {
+        ["functions", "calls"].map(|view| {
+            lab.run(&format!("{before}; ./coreglass report --view {view} {window} --format json"))
+        })
+    };
+    let cached = ".cache/coreglass/checkpoints-*";
+    let whole = figures(&format!("rm -f {cached}"));
+    assert!(whole.iter().all(|json| json.contains("fibonacci")));
+    assert_eq!(lab.run(&format!("stat -c %a {cached}")), "600\n");
+    assert_eq!(figures("true"), whole);
+    assert_eq!(figures(&format!("truncate -s -9 {cached}")), whole);
+
+    // Another recording under the same name must not take them for its own.
+    lab.run("./coreglass trace -q -o other ./shapes recursion 37; cat other > coreglass.rec");
+    assert_eq!(figures("true"), figures(&format!("rm -f {cached}")));
+}

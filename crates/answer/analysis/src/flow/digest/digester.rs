@@ -57,6 +57,7 @@ pub struct Condenser<'a> {
 
     /// The thread at hand, and how much of its stretch is wanted.
     stretch: Option<(u32, Overlap)>,
+    sequence: u64,
     state: u32,
     last_path: u32,
     /// The episode's instructions so far.
@@ -95,6 +96,7 @@ impl<'a> Condenser<'a> {
             states,
             transitions,
             stretch: None,
+            sequence: 0,
             state: NO_EPISODE,
             last_path: 0,
             clock: 0,
@@ -340,15 +342,22 @@ impl Visitor for Condenser<'_> {
         self.spans.define_path(&mut self.places, blocks)
     }
 
-    fn stretch(&mut self, Stretch { thread, time_ns, moments, .. }: Stretch) {
+    fn stretch(&mut self, Stretch { thread, sequence, time_ns, moments, .. }: Stretch) {
         let overlap = self.places.scope.overlap(time_ns);
-        if self.wants_time(time_ns) || self.stretch != Some((thread, overlap)) {
+        let follows_leap =
+            sequence.saturating_sub(std::mem::replace(&mut self.sequence, sequence)) > 1;
+        if self.wants_time(time_ns) || follows_leap || self.stretch != Some((thread, overlap)) {
             self.end_episode();
             let whole = moments.last().zip(moments.first()).map(|(end, start)| end.since(*start));
             self.books.pace_ns = whole.filter(|_| self.detail.times).map(pace_ns);
             self.books.are_closed = overlap == Overlap::None;
             self.stretch = Some((thread, overlap));
-            self.digest.steps.push(Step::Stretch { thread, time_ns, moments: moments.into() });
+            self.digest.steps.push(Step::Stretch {
+                thread,
+                sequence,
+                time_ns,
+                moments: moments.into(),
+            });
         }
     }
 

@@ -38,8 +38,8 @@ impl<'a, M: Measure<'a>> Follower<'a, '_, M> {
         let mut lengths = digest.lengths.iter();
         for step in digest.steps {
             match step {
-                Step::Stretch { thread, time_ns, ref moments } => {
-                    self.stretch(Stretch { thread, sequence: 0, time_ns, moments, rounds: &[] });
+                Step::Stretch { thread, sequence, time_ns, ref moments } => {
+                    self.stretch(Stretch { thread, sequence, time_ns, moments, rounds: &[] });
                 }
                 Step::Gap(gap) => self.gap(gap),
                 Step::Amend(exit) => self.amend(exit),

@@ -49,6 +49,7 @@ pub struct Digest {
 enum Step {
     Stretch {
         thread: u32,
+        sequence: u64,
         time_ns: [u64; 2],
         moments: Vec<Moment>,
     },
