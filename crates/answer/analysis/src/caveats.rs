@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use coreglass_model::caveat::{Caveat, Effect, Nameless, StackRemedy};
 use coreglass_model::event::{Cut, LossCause, ModuleKind, NameOrigin};
+use coreglass_model::order::Order;
 use coreglass_model::table::Totals;
 use foldhash::HashSet;
 
@@ -210,7 +211,7 @@ impl Selection<'_> {
                 weight / total;
         }
         let mut modules = Vec::from_iter(modules);
-        modules.sort_by(|(_, (_, one)), (_, (_, other))| other.total_cmp(one));
+        modules.order_by(|(_, (_, one)), (_, (_, other))| other.total_cmp(one));
         let is_notable = |(_, (_, share)): &&(_, (_, f64))| *share >= NOTABLE_SHARE;
         let (listed, rest) =
             modules.split_at(modules.iter().take(MODULES_LISTED).take_while(is_notable).count());

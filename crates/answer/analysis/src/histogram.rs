@@ -1,5 +1,6 @@
 //! Percentiles of any number of values, in bounded memory.
 
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 /// Values are told apart to one part in 128, and so exactly below 256.
@@ -47,7 +48,7 @@ impl Histogram {
     /// Smallest first.
     pub fn buckets(&self) -> Vec<Bucket> {
         let mut buckets: Vec<_> = self.0.values().copied().collect();
-        buckets.sort_unstable_by_key(|bucket| bucket.largest);
+        buckets.order_by_key(|bucket| bucket.largest);
         buckets
     }
 

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::Arch;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use crate::catalog::{Address, Catalog};
@@ -44,8 +45,8 @@ impl Listing {
                 listing.block_starts.push(index + 1);
             }
         }
-        listing.edges.sort_unstable();
-        listing.block_starts.sort_unstable();
+        listing.edges.order();
+        listing.block_starts.order();
         listing.block_starts.dedup();
         listing.block_starts.retain(|&start| start < listing.instructions.len());
         listing

@@ -2,6 +2,7 @@
 
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Counted, Mechanism, Sample, Source, Thread};
+use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, Stack};
 use foldhash::HashSet;
 
@@ -217,7 +218,7 @@ impl<'a> Selection<'a> {
                 seen.iter().filter(|(_, known)| takes(&known.label, known.is_called(wanted)));
             matched.extend(functions.map(|&(id, _)| id));
             self.other_names.extend(other_names.iter().filter(|&name| takes(name, name == wanted)));
-            near.sort_unstable();
+            near.order();
             near.dedup();
             let wanted = wanted.clone();
             self.filter_caveats.extend(match &near[..] {

@@ -8,6 +8,7 @@ use std::collections::btree_map::Entry;
 use std::io;
 
 use coreglass_model::event::{Event, Sample, Wait};
+use coreglass_model::order::Order;
 use coreglass_model::timeline::{TimelineSink, Track};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use foldhash::HashMap;
@@ -38,9 +39,9 @@ pub fn track(catalog: &Catalog, id: u32) -> Track<'_> {
 }
 
 /// Replays a recording's events, a second time, into a sink.
-pub struct Timeline<'s, 'a, S> {
+pub struct Timeline<'s, 'a> {
     selection: &'s Selection<'a>,
-    sink: S,
+    sink: &'s mut dyn TimelineSink,
     interval_ns: u64,
     /// The time that a unit of weight stands for.
     weight_ns: f64,
@@ -71,9 +72,9 @@ struct OpenSlices<'a> {
     running: usize,
 }
 
-impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
+impl<'s, 'a> Timeline<'s, 'a> {
     /// `selection` must come from the same events.
-    pub fn new(selection: &'s Selection<'a>, sink: S) -> Self {
+    pub fn new(selection: &'s Selection<'a>, sink: &'s mut dyn TimelineSink) -> Self {
         let rate_hz = selection.sources.first().map_or(0, |source| source.rate_hz);
         let interval_ns = SECOND.checked_div(rate_hz).unwrap_or(MILLISECOND).max(1);
         Self {
@@ -98,9 +99,10 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
     }
 
     /// A thread's track, and the sink, which knows that track by now: for one who adds tracks under it.
-    pub fn track_for(&mut self, thread: u32) -> io::Result<(u32, &mut S)> {
+    pub fn track_for(&mut self, thread: u32) -> io::Result<(u32, &mut dyn TimelineSink)> {
         let track = self.track_of(thread);
-        self.introduce(track).map(|()| (track, &mut self.sink))
+        self.introduce(track)?;
+        Ok((track, self.sink))
     }
 
     /// Takes the next event.
@@ -129,7 +131,7 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
     }
 
     fn show_until(&mut self, end_ns: u64) -> io::Result<()> {
-        self.pending.sort_by_key(|&(time_ns, _)| time_ns);
+        self.pending.order_by_key(|&(time_ns, _)| time_ns);
         let later = self.pending.partition_point(|&(time_ns, _)| time_ns <= end_ns);
         let later = self.pending.split_off(later);
         self.shown_ns = end_ns;
@@ -147,16 +149,16 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
         Ok(())
     }
 
-    /// Closes every slice, and gives the sink back.
-    pub fn finish(mut self) -> io::Result<S> {
+    /// Closes every slice.
+    pub fn finish(mut self) -> io::Result<()> {
         self.show_until(u64::MAX)?;
         for wait in self.open_waits.close_all(self.selection.profile.end_ns) {
             self.wait(&wait)?;
         }
         for (&thread, open) in &mut self.tracks {
-            open.close_to(0, open.until_ns, thread, &mut self.sink)?;
+            open.close_to(0, open.until_ns, thread, self.sink)?;
         }
-        Ok(self.sink)
+        Ok(())
     }
 
     fn sample(&mut self, time_ns: u64, sample: &SampleKey, weight: u64) -> io::Result<()> {
@@ -201,7 +203,7 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
         })?;
         // Its end is exact. A preempted thread goes on where it was; a woken one is anywhere.
         let open = self.tracks.entry(track).or_default();
-        open.close_to(open.running, end_ns, track, &mut self.sink)
+        open.close_to(open.running, end_ns, track, self.sink)
     }
 
     fn track_of(&self, thread: u32) -> u32 {
@@ -222,11 +224,11 @@ impl<'s, 'a, S: TimelineSink> Timeline<'s, 'a, S> {
         self.introduce(thread)?;
         let open = self.tracks.entry(thread).or_default();
         if span.start > open.until_ns.saturating_add(self.interval_ns) {
-            open.close_to(0, open.until_ns, thread, &mut self.sink)?;
+            open.close_to(0, open.until_ns, thread, self.sink)?;
         }
         let (running, names) = stack(&open.names);
         let shared = open.names.iter().zip(&names).take_while(|(a, b)| a == b).count();
-        open.close_to(shared, span.start, thread, &mut self.sink)?;
+        open.close_to(shared, span.start, thread, self.sink)?;
         for Named { name, .. } in &names[shared..] {
             self.sink.begin(thread, open.written_ns, name)?;
         }
@@ -241,7 +243,7 @@ impl OpenSlices<'_> {
         depth: usize,
         time_ns: u64,
         track: u32,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
     ) -> io::Result<()> {
         self.written_ns = self.written_ns.max(time_ns);
         self.names.drain(depth..).try_for_each(|_| sink.end(track, self.written_ns))

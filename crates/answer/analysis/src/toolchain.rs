@@ -1,8 +1,7 @@
 //! What made some code, so that advice can be for its language, and whether it is the user's own.
 
-use std::collections::BTreeSet;
-
 use coreglass_model::event::{ModuleKind, Toolchain};
+use coreglass_model::order::ordered_set;
 use coreglass_model::stacks::Frame;
 use coreglass_model::text::base_name;
 
@@ -28,7 +27,7 @@ impl Catalog {
             module.kind() == ModuleKind::Jit
                 || (module.path.starts_with('/') && !is_system(&module.path))
         });
-        let own = BTreeSet::from_iter(own.map(|module| base_name(&module.path)));
+        let own = ordered_set(own.map(|module| base_name(&module.path)));
         move |frame| {
             frame.module.is_some_and(|name| own.contains(name)) && !is_system(frame.line.file)
         }
@@ -54,7 +53,7 @@ impl Catalog {
         let names = self.modules.values().map(|module| format!("{}.", base_name(&module.path)));
         let found = names
             .filter_map(|name| RUNTIMES.into_iter().find(|(start, _)| name.starts_with(start)));
-        let found = BTreeSet::from_iter(found.map(|(_, runtime)| runtime));
+        let found = ordered_set(found.map(|(_, runtime)| runtime));
         found.first().copied().filter(|_| found.len() == 1).unwrap_or(Toolchain::Unknown)
     }
 }

@@ -6,9 +6,11 @@ use std::io;
 use coreglass_analysis::{
     Clock, Detail, Filter, FunctionKey, Profile, Selection, SliceLimits, Sum, Traced,
 };
+use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Arch, Engine, Finish, Function, Module, Packets, Thread, Tracing};
 use coreglass_model::flow::{
-    Block, Digester, Exit, Flow, Gap, Moment, Sequences, Stretch, Tallies, Visitor, Wanted, Weigh,
+    Block, Digest, Digesting, Exit, Flow, Gap, Moment, Sequences, Stretch, Tallies, Visitor,
+    Wanted, Weigh,
 };
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::Cell;
@@ -52,12 +54,12 @@ impl Made {
         }))
     }
 
-    fn play<V: Visitor>(
+    fn play<V: Visitor + ?Sized>(
         &self,
         wanted: Wanted,
         visitor: &mut V,
         mut after_path: impl FnMut(&mut V),
-    ) -> io::Result<()> {
+    ) {
         let mut ids = std::collections::HashMap::new();
         for (Packets { thread, sequence, start_ns, end_ns, .. }, steps) in self.packets() {
             let has_it = |all: &Sequences| {
@@ -103,7 +105,6 @@ impl Made {
                 after_path(visitor);
             }
         }
-        Ok(())
     }
 }
 
@@ -116,36 +117,34 @@ impl Flow for Made {
         self.narrowed_to = stretches;
     }
 
-    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
-        self.play(wanted, visitor, |_| {})
+    fn replay(&mut self, wanted: Wanted, visitor: &mut dyn Visitor) -> io::Result<()> {
+        self.play(wanted, visitor, |_| {});
+        Ok(())
     }
 
-    fn replay_in_parallel<V: Visitor, R: Send>(
+    fn replay_in_parts(
         &mut self,
         wanted: Wanted,
-        make: impl Fn() -> V + Sync,
-        finish: impl Fn(V) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let mut visitor = make();
-        self.replay(wanted, &mut visitor).map(|()| vec![finish(visitor)])
+        work: Digesting,
+        join: &mut dyn FnMut(usize, Digest),
+    ) -> io::Result<()> {
+        work(&mut |digester| {
+            self.play(wanted, digester, |digester| {
+                if self.lists_all {
+                    join(0, digester.digest());
+                }
+            });
+            join(0, digester.digest());
+        });
+        Ok(())
     }
+}
 
-    fn replay_in_parts<D: Digester, R: Send>(
-        &mut self,
-        wanted: Wanted,
-        make: impl Fn() -> D + Sync,
-        mut join: impl FnMut(usize, D::Digest),
-        finish: impl Fn(D) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let mut digester = make();
-        self.play(wanted, &mut digester, |digester| {
-            if self.lists_all {
-                join(0, digester.digest());
-            }
-        })?;
-        join(0, digester.digest());
-        Ok(vec![finish(digester)])
-    }
+/// The slices of a timeline, and its caveats.
+fn slices_of(traced: Traced, limits: SliceLimits) -> (Nesting, Vec<Caveat>) {
+    let mut nesting = Nesting::default();
+    let caveats = traced.timeline(limits, &mut nesting).unwrap();
+    (nesting, caveats)
 }
 
 fn profile(filter: Filter) -> Profile {
@@ -227,10 +226,10 @@ fn calls(words: &str) -> String {
     let traced = Traced::new(
         &selection,
         Tracing::default(),
-        Made::of(&[(1, words.split(' ').map(step).collect())]),
+        Box::new(Made::of(&[(1, words.split(' ').map(step).collect())])),
     );
     let limits = SliceLimits { clock: Clock::Instructions, floor: Moment::default(), most: 1000 };
-    traced.timeline(limits, Nesting::default()).unwrap().0.text.replace("()", "")
+    slices_of(traced, limits).0.text.replace("()", "")
 }
 
 #[test]
@@ -297,7 +296,7 @@ fn orderly_steps() -> impl Strategy<Value = Vec<(u32, Vec<Step>)>> {
 }
 
 /// Each with its instructions and its calls.
-fn stacks_of(traced: &mut Traced<Made>) -> Vec<(Vec<String>, u64, u64)> {
+fn stacks_of(traced: &mut Traced) -> Vec<(Vec<String>, u64, u64)> {
     let mut stacks = Vec::new();
     let mut add = |stack: Stack, calls| {
         stacks.push((stack.names().skip(1).map(String::from).collect(), stack.weight, calls));
@@ -316,7 +315,7 @@ proptest! {
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, tail_calls, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
         let [digested, plain] = [false, true].map(|lists_all| {
-            let mut traced = Traced::new(&selection, Tracing { engine: Engine::Emulator.into(), timed, ..Tracing::default() }, Made { lists_all, ..Made::of(&steps) });
+            let mut traced = Traced::new(&selection, Tracing { engine: Engine::Emulator.into(), timed, ..Tracing::default() }, Box::new(Made { lists_all, ..Made::of(&steps) }));
             traced.foresee(&[Sum::Totals(FunctionKey::Function), Sum::Stacks, Sum::Calls]).unwrap();
             let rows = [FunctionKey::Function, FunctionKey::Thread].map(|key| traced.functions(key).unwrap().rows);
             (rows, stacks_of(&mut traced), traced.calls().unwrap().rows, traced.heading(true).totals, Vec::from_iter(traced.caveats().iter().map(|caveat| caveat.kind())))
@@ -336,9 +335,9 @@ proptest! {
         let [whole, leaping] = [whole, leaping].map(|mut profile| {
             profile.add(Finish { time_ns: 10_000, ..Finish::default() }.into());
             let selection = Selection::new(&profile, &[]).unwrap();
-            let traced = || Traced::new(&selection, Tracing::default(), made());
+            let traced = || Traced::new(&selection, Tracing::default(), Box::new(made()));
             let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most: 10_000 };
-            let (Nesting { mut ends, .. }, caveats) = traced().timeline(limits, Nesting::default()).unwrap();
+            let (Nesting { mut ends, .. }, caveats) = slices_of(traced(), limits);
             ends.sort_by_key(|&(track, ..)| track);
             let mut traced = traced();
             let rows = [traced.functions(FunctionKey::Function).unwrap().rows, traced.calls().unwrap().rows];
@@ -352,7 +351,7 @@ proptest! {
         let window_ns = window.map_or(0..u64::MAX, |(start, length)| start..start + length);
         let profile = profile(Filter { functions: filtered.then(|| "b".into()).into_iter().collect(), window_ns, ..Filter::default() });
         let selection = Selection::new(&profile, &[]).unwrap();
-        let traced = || Traced::new(&selection, Tracing::default(), Made::of(&steps));
+        let traced = || Traced::new(&selection, Tracing::default(), Box::new(Made::of(&steps)));
         let stacks = stacks_of(&mut traced());
         let table = traced().functions(FunctionKey::Function).unwrap();
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();
@@ -366,7 +365,7 @@ proptest! {
             prop_assert!(table.rows.iter().all(|row| row.len() == table.columns.len()));
         }
         let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most };
-        let (nesting, _) = traced().timeline(limits, Nesting::default()).unwrap();
+        let (nesting, _) = slices_of(traced(), limits);
         prop_assert!(nesting.tracks.values().all(|&(_, depth)| depth == 0));
         prop_assert!(nesting.slices <= most, "{} slices: {}", nesting.slices, nesting.text);
     }

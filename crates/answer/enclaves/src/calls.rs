@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use coreglass_model::crossing::Call;
 use coreglass_model::event::{CallKind, Enclave, EnclaveMode};
+use coreglass_model::order::Order;
 use coreglass_model::table::Exactness::{Exact, Measured};
 use coreglass_model::table::{Cell, Column, Row, Table};
 
@@ -235,7 +236,7 @@ impl Crossed<'_, '_> {
         let mut rows = Vec::new();
         for (call, stats) in self.shown() {
             let mut callers = Vec::from_iter(&stats.callers);
-            callers.sort_by_key(|&(caller, nested)| (Reverse(nested.calls), caller));
+            callers.order_by_key(|&(caller, nested)| (Reverse(nested.calls), caller));
             rows.extend(callers.into_iter().map(|(caller, nested)| {
                 let near = |count: u64| {
                     Cell::from(caller.map(|_| Cell::share(count as f64, nested.calls as f64)))
@@ -283,7 +284,7 @@ impl Crossed<'_, '_> {
             let calls = thread.calls.iter().map(|(call, stats)| (*call, stats));
             (id, thread, self.sum(calls.filter(|&(call, _)| self.is_wanted(call))))
         }));
-        sums.sort_by_key(|(.., sum)| Reverse(sum.own_ns[0].saturating_add(sum.own_ns[1])));
+        sums.order_by_key(|(.., sum)| Reverse(sum.own_ns[0].saturating_add(sum.own_ns[1])));
         let rows = sums.into_iter().map(|(id, thread, sum)| {
             let (task, origin) = (catalog.threads.get(&id), self.all.definitions.origins.get(&id));
             let mut row = vec![

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use coreglass_model::event::Signal;
+use coreglass_model::order::Order;
 use coreglass_model::table::Exactness::{Exact, Measured};
 use coreglass_model::table::{Cell, Column, Row, Table};
 use foldhash::HashMap;
@@ -28,7 +29,7 @@ impl Crossed<'_, '_> {
         let mut all = Vec::from_iter(
             all.filter(|(_, (ecall, _), _)| ecall.is_none_or(|call| self.is_wanted(call))),
         );
-        all.sort_by_key(|&(id, key, waits)| (Reverse(waits.blocked_ns), id, key));
+        all.order_by_key(|&(id, key, waits)| (Reverse(waits.blocked_ns), id, key));
         let tid = |id: Option<u32>| {
             Cell::from(
                 id.and_then(|id| catalog.threads.get(&id)).map(|thread| Cell::Id(thread.tid)),

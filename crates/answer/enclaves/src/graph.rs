@@ -1,9 +1,8 @@
 //! The graph of which call is made inside which, and which after which.
 
-use std::collections::BTreeMap;
-
 use coreglass_model::event::CallKind;
 use coreglass_model::graph::{Edge, Graph, Node};
+use coreglass_model::order::{Order, ordered_map};
 use coreglass_model::units::{counted, duration};
 
 use super::Crossed;
@@ -12,8 +11,8 @@ impl Crossed<'_, '_> {
     /// A group for each enclave, and a node for each call that is shown.
     pub fn graph(&self) -> Graph {
         let mut shown = self.shown();
-        shown.sort_by_key(|&(call, _)| call);
-        let places = BTreeMap::from_iter(shown.iter().map(|&(call, _)| call).zip(0..));
+        shown.order_by_key(|&(call, _)| call);
+        let places = ordered_map(shown.iter().map(|&(call, _)| call).zip(0..));
         let mut graph = Graph::default();
         for calls in shown.chunk_by(|a, b| a.0.enclave == b.0.enclave) {
             let (group, enclave) = (graph.groups.len(), calls[0].0.enclave);
@@ -44,7 +43,7 @@ impl Crossed<'_, '_> {
                 ));
             }
         }
-        graph.edges.sort_unstable();
+        graph.edges.order();
         graph
     }
 }

@@ -6,6 +6,7 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::crossing::Call;
 use coreglass_model::event::{Bridge, CallKind};
 use coreglass_model::interface::{Declared, Interface};
+use coreglass_model::order::ordered_map;
 
 use super::Enclaves;
 
@@ -109,8 +110,7 @@ impl Enclaves {
     }
 
     fn adopt(&mut self, enclave: u32, interface: &Interface) {
-        let numbers =
-            BTreeMap::from_iter(interface.ecalls.iter().map(|ecall| &ecall.name).zip(0..));
+        let numbers = ordered_map(interface.ecalls.iter().map(|ecall| &ecall.name).zip(0..));
         for kind in KINDS {
             for (declared, index) in declared(interface, kind).iter().zip(0..) {
                 let call = Call { enclave, kind, index };

@@ -6,6 +6,7 @@ use coreglass_model::caveat::{self, Caveat, Effect, Kind, Unmeasured};
 use coreglass_model::crossing::Call;
 use coreglass_model::event::{Bridge, CallKind, Enclave, EnclaveMode, LossCause};
 use coreglass_model::interface::INTERNAL_ECALLS;
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column};
 use coreglass_model::text::base_name;
 use coreglass_model::units::counted;
@@ -95,7 +96,7 @@ impl<'a, 'p> Crossed<'a, 'p> {
     pub(super) fn shown(&self) -> Vec<(Call, &Stats)> {
         let mut shown = Vec::from_iter(self.calls.iter().map(|(&call, stats)| (call, stats)));
         shown.retain(|&(call, _)| self.is_shown(call));
-        shown.sort_by_key(|&(call, stats)| {
+        shown.order_by_key(|&(call, stats)| {
             (self.is_internal(call), std::cmp::Reverse(stats.lengths.total_ns))
         });
         shown

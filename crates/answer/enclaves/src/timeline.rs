@@ -58,7 +58,7 @@ impl<'a, 'p> CallTracks<'a, 'p> {
         &mut self,
         crossings: &Crossings,
         parent: u32,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
     ) -> io::Result<()> {
         let thread = crossings.thread;
         if !self.stacks.contains_key(&thread) {
@@ -76,7 +76,7 @@ impl<'a, 'p> CallTracks<'a, 'p> {
     }
 
     /// Ends the open calls with the recording, and says what was left out.
-    pub fn finish(mut self, sink: &mut impl TimelineSink) -> io::Result<Vec<Caveat>> {
+    pub fn finish(mut self, sink: &mut dyn TimelineSink) -> io::Result<Vec<Caveat>> {
         let end_ns = self.painter.crossed.selection.profile.end_ns;
         for (&thread, stack) in &mut self.stacks {
             self.painter.take(thread, stack, end_ns, Step::Break, sink)?;
@@ -104,7 +104,7 @@ impl Painter<'_, '_> {
         stack: &mut OpenCalls,
         time_ns: u64,
         step: Step,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
     ) -> io::Result<()> {
         match step {
             Step::Enter { call, .. } => stack.open.push((call, time_ns)),
@@ -141,7 +141,7 @@ impl Painter<'_, '_> {
         stack: &mut OpenCalls,
         time_ns: u64,
         floor_ns: u64,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
     ) -> io::Result<()> {
         let Some(innermost) = stack.open.last() else { return Ok(()) };
         if stack.begun < stack.open.len()
@@ -166,7 +166,7 @@ impl Painter<'_, '_> {
         &self,
         thread: u32,
         stack: &mut OpenCalls,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
     ) -> io::Result<()> {
         let walker = self.crossed.all.threads.get(&thread);
         for (depth, &(call, start_ns)) in stack.open.iter().enumerate().skip(stack.begun) {

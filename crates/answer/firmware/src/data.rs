@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use coreglass_model::event::{Caches, Object, ObjectKind, Served, Simulated, Variable};
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::blocks::Blocks;
@@ -103,7 +104,7 @@ impl Data {
         let variables: HashMap<_, _> =
             variables.iter().map(|variable| (variable.start, variable)).collect();
         let (mut objects, mut counts) = (HashMap::default(), Vec::from_iter(self.counts.drain()));
-        counts.sort_unstable();
+        counts.order();
         for ((thread, block, place, owner, writes), count) in counts {
             let id = objects.len() as u32 + 1;
             let object = *objects.entry(owner).or_insert_with(|| {

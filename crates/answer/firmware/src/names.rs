@@ -2,6 +2,7 @@
 
 use coreglass_model::event::GuestKind;
 use coreglass_model::flow::Exit;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::blocks::{Blocks, NONE};
@@ -76,7 +77,7 @@ pub fn of(
     };
     // CPUs race to start, which must not decide their first tasks' numbers.
     let mut order = Vec::from_iter(1..identities.len());
-    order.sort_by_key(|&at| if identities[at].is_first { identities[at].cpu } else { u32::MAX });
+    order.order_by_key(|&at| if identities[at].is_first { identities[at].cpu } else { u32::MAX });
     let mut names = vec![String::from("[idle]"); identities.len().max(1)];
     order.into_iter().for_each(|at| names[at] = name(&identities[at]));
     names

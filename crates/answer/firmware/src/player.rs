@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use coreglass_model::event::Arch;
 use coreglass_model::flow::{
-    Block, Digester, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted, Weigh,
+    Block, Digest, Digester, Digesting, Exit, Flow, Gap, Moment, Stretch, Tallies, Visitor, Wanted,
+    Weigh,
 };
 use coreglass_model::recording::Events;
 
@@ -36,7 +37,7 @@ impl<'a> GuestFlow<'a> {
         Self { catalog, schedule, events }
     }
 
-    fn play(&mut self, wanted: Wanted, audience: &mut dyn Audience) -> io::Result<()> {
+    fn play<'p>(&mut self, wanted: Wanted<'p>, mut audience: Audience<'p>) -> io::Result<()> {
         let (arch, exit) = (Arch::Other, Exit::Direct);
         audience.visitor().define(&Block {
             module: IDLE_MODULE,
@@ -68,33 +69,22 @@ impl Flow for GuestFlow<'_> {
         Ok(tallies)
     }
 
-    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
-        self.play(wanted, &mut Parts { visitor, stretches: 0, end: |_: &mut _| {} })
+    fn replay(&mut self, wanted: Wanted, visitor: &mut dyn Visitor) -> io::Result<()> {
+        self.play(wanted, Audience::Whole(visitor))
     }
 
-    fn replay_in_parallel<V: Visitor, R: Send>(
+    fn replay_in_parts(
         &mut self,
         wanted: Wanted,
-        make: impl Fn() -> V + Sync,
-        finish: impl Fn(V) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let mut visitor = make();
-        self.replay(wanted, &mut visitor)?;
-        Ok(vec![finish(visitor)])
-    }
-
-    fn replay_in_parts<D: Digester, R: Send>(
-        &mut self,
-        wanted: Wanted,
-        make: impl Fn() -> D + Sync,
-        mut join: impl FnMut(usize, D::Digest),
-        finish: impl Fn(D) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let mut digester = make();
-        let end = |digester: &mut D| join(0, digester.digest());
-        self.play(wanted, &mut Parts { visitor: &mut digester, stretches: 0, end })?;
-        join(0, digester.digest());
-        Ok(vec![finish(digester)])
+        work: Digesting,
+        join: &mut dyn FnMut(usize, Digest),
+    ) -> io::Result<()> {
+        let mut outcome = Ok(());
+        work(&mut |digester| {
+            outcome = self.play(wanted, Audience::InParts { digester, stretches: 0, join });
+            join(0, digester.digest());
+        });
+        outcome
     }
 }
 
@@ -106,35 +96,36 @@ enum Held {
     Gap(Gap),
 }
 
-/// A visitor behind `dyn`, so that the machine is compiled once and not for every measure.
-trait Audience {
-    fn visitor(&mut self) -> &mut dyn Visitor;
-    fn begin(&mut self, stretch: Stretch);
+enum Audience<'a> {
+    Whole(&'a mut dyn Visitor),
+    InParts {
+        digester: &'a mut dyn Digester,
+        stretches: usize,
+        join: &'a mut dyn FnMut(usize, Digest),
+    },
 }
 
-/// Calls `end` after each part.
-struct Parts<'v, V, E> {
-    visitor: &'v mut V,
-    stretches: usize,
-    end: E,
-}
-
-impl<V: Visitor, E: FnMut(&mut V)> Audience for Parts<'_, V, E> {
+impl Audience<'_> {
     fn visitor(&mut self) -> &mut dyn Visitor {
-        self.visitor
+        match self {
+            Self::Whole(visitor) => *visitor,
+            Self::InParts { digester, .. } => *digester,
+        }
     }
 
     fn begin(&mut self, stretch: Stretch) {
-        self.stretches = (self.stretches + 1) % LONGEST_PART;
-        if self.stretches == 0 {
-            (self.end)(self.visitor);
+        if let Self::InParts { digester, stretches, join } = self {
+            *stretches = (*stretches + 1) % LONGEST_PART;
+            if *stretches == 0 {
+                join(0, digester.digest());
+            }
         }
-        self.visitor.stretch(stretch);
+        self.visitor().stretch(stretch);
     }
 }
 
 struct Player<'a> {
-    audience: &'a mut dyn Audience,
+    audience: Audience<'a>,
     wanted: Wanted<'a>,
     one_track: bool,
     /// The visitor's id for each block. Its first is that of sleep.

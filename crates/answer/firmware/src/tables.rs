@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 
 use coreglass_model::units::counted;
@@ -138,7 +139,7 @@ impl Firmware<'_, '_> {
                 schedule.task_row("[interrupts]", Kind::Interrupts, &handlers, None),
             ));
         }
-        rows.sort_by_key(|&(time_ps, _)| std::cmp::Reverse(time_ps));
+        rows.order_by_key(|&(time_ps, _)| std::cmp::Reverse(time_ps));
         let clock = schedule.exactness();
         let has_deadlines = !self.schedule.options.deadlines.is_empty();
         let first = [
@@ -207,7 +208,7 @@ impl Firmware<'_, '_> {
             lengths.merge(&it.lengths);
         }
         let mut sums = Vec::from_iter(sums);
-        sums.sort_by_key(|(_, (own_ps, lengths, _))| {
+        sums.order_by_key(|(_, (own_ps, lengths, _))| {
             std::cmp::Reverse((*own_ps, lengths.longest_ps.as_ref().map(length)))
         });
         let row = |(name, (own_ps, lengths, requested)): (String, (Option<u64>, Lengths, u64))| {

@@ -17,9 +17,9 @@ use coreglass_analysis::{Clock, SliceLimits};
 /// The ids of the tracks of worst responses start here.
 const RESPONSE_TRACKS: u32 = 2 * CPU_THREADS;
 
-struct Turns<'a, S> {
+struct Turns<'a> {
     wanted: Wanted<'a>,
-    sink: &'a mut S,
+    sink: &'a mut dyn TimelineSink,
     names: Vec<String>,
     window_ps: Range<u64>,
     floor_ps: u64,
@@ -28,7 +28,7 @@ struct Turns<'a, S> {
     result: io::Result<()>,
 }
 
-impl<S: TimelineSink> Watcher for Turns<'_, S> {
+impl Watcher for Turns<'_> {
     fn occupied(&mut self, cpu: u32, context: u32, time_ps: Range<u64>) {
         let (start, end) =
             (time_ps.start.max(self.window_ps.start), time_ps.end.min(self.window_ps.end));
@@ -44,7 +44,7 @@ impl<S: TimelineSink> Watcher for Turns<'_, S> {
 }
 
 fn slice(
-    sink: &mut impl TimelineSink,
+    sink: &mut dyn TimelineSink,
     track: u32,
     name: &str,
     time_ps: Range<u64>,
@@ -70,7 +70,7 @@ impl Firmware<'_, '_> {
     pub fn write_turns(
         &self,
         limits: &mut SliceLimits,
-        sink: &mut impl TimelineSink,
+        sink: &mut dyn TimelineSink,
         events: &mut dyn Events,
     ) -> io::Result<Option<Caveat>> {
         let schedule = self.schedule;

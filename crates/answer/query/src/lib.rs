@@ -5,7 +5,6 @@
 
 mod answers;
 pub mod export;
-mod flow;
 mod input;
 mod loaded;
 mod page;

@@ -5,10 +5,11 @@ use std::io;
 use anyhow::{Result, bail};
 use coreglass_analysis::{Detail, Extra, Filter, Profile, Selection};
 use coreglass_enclave_analysis::{EnclaveOptions, Enclaves};
-use coreglass_firmware::{Decoder, GuestOptions, Schedule};
+use coreglass_firmware::{Decoder, GuestFlow, GuestOptions, Schedule};
 use coreglass_model::caveat::Caveat;
+use coreglass_model::flow::Flow;
 use coreglass_model::recording::Events;
-use coreglass_pt::Image;
+use coreglass_pt::{Image, Trace};
 
 /// All that the user says of what to look at.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,6 +69,15 @@ impl Loaded {
         profile.close();
         let schedule = guest.decode(options.guest.clone(), &mut profile, events)?;
         Ok(Self { options, profile, image, enclaves, schedule })
+    }
+
+    /// Its flow, whichever way that is stored. `events` must be those that it was read from.
+    pub(crate) fn flow<'a>(&'a self, events: &'a mut dyn Events) -> Box<dyn Flow + 'a> {
+        let timed = self.profile.tracing().is_some_and(|tracing| tracing.timed);
+        match &self.schedule {
+            Some(schedule) => Box::new(GuestFlow::new(&self.profile.catalog, schedule, events)),
+            None => Box::new(Trace::new(events, &self.image, timed)),
+        }
     }
 
     /// Applies the filters. An option that can have no effect is an error, or a script would take

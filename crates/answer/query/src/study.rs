@@ -12,7 +12,6 @@ use coreglass_model::recording::Events;
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::{FoldedStack, Report, Table};
 
-use crate::flow::AnyFlow;
 use crate::loaded::Loaded;
 use crate::sources::{Finder, SourceSearch};
 
@@ -55,7 +54,7 @@ impl Footing {
 pub struct Study<'s, 'a> {
     pub(crate) selection: &'s Selection<'a>,
     /// Set if it is a trace.
-    pub(crate) traced: Option<Traced<'s, 'a, AnyFlow<'s>>>,
+    pub(crate) traced: Option<Traced<'s, 'a>>,
     pub(crate) loaded: &'a Loaded,
     pub(crate) sources: Finder<'s>,
 }
@@ -68,13 +67,13 @@ impl<'s, 'a> Study<'s, 'a> {
         events: &'s mut dyn Events,
         search: &'s SourceSearch,
     ) -> Self {
-        let flow = AnyFlow::new(loaded, events);
+        let flow = loaded.flow(events);
         let trace = |tracing| Traced::new(selection, tracing, flow);
         let sources = search.for_run(&loaded.profile.session);
         Self { selection, traced: loaded.profile.tracing().map(trace), loaded, sources }
     }
 
-    pub(crate) fn trace(&mut self) -> Result<&mut Traced<'s, 'a, AnyFlow<'s>>> {
+    pub(crate) fn trace(&mut self) -> Result<&mut Traced<'s, 'a>> {
         self.traced
             .as_mut()
             .context("it has samples, which do not show single calls; use coreglass trace")

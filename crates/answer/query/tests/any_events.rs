@@ -273,7 +273,8 @@ fn assert_slices_nest(events: &mut Vec<Event>, options: &Options, most: u64) {
     let loaded = Loaded::read(events, options.clone(), Keeps::LEAST).unwrap();
     let Ok(selection) = loaded.select() else { return };
     let limits = SliceLimits { clock: Clock::Wall, floor: Default::default(), most };
-    let (sink, _) = write_slices(&loaded, &selection, events, limits, Strict::default()).unwrap();
+    let mut sink = Strict::default();
+    write_slices(&loaded, &selection, events, limits, &mut sink).unwrap();
     assert!(sink.0.values().all(|&(_, depth)| depth == 0));
 }
 

@@ -1,5 +1,6 @@
 //! The part of a table that people are shown, in the order in which they read it.
 
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, POSITION, Row, StackName, TREE, Table};
 
 /// Deeper rows of a tree are indented no further, and only their depth tells them apart.
@@ -15,7 +16,7 @@ pub fn rows(table: &Table, most: usize) -> Vec<Row> {
         Cell::Id(position) => Some(position),
         _ => None,
     };
-    rows.sort_by_key(|row| position(row));
+    rows.order_by_key(|row| position(row));
     let (mut shown, mut expected) = (Vec::new(), None);
     for row in rows {
         let next = position(row).map(|position| position + 1);
@@ -33,9 +34,9 @@ fn largest_branches(table: &Table, most: usize) -> Vec<Row> {
     let number = |index: usize, key| table.cell(&table.rows[index], key).number().unwrap_or(0.0);
     let mut kept = Vec::from_iter(0..table.rows.len());
     // Stable, so that a row is never kept without the one above it, which is at least as large.
-    kept.sort_by(|&a, &b| number(b, "total_share").total_cmp(&number(a, "total_share")));
+    kept.order_by(|&a, &b| number(b, "total_share").total_cmp(&number(a, "total_share")));
     kept.truncate(most);
-    kept.sort_unstable();
+    kept.order();
     let indented = |index: usize| {
         let mut row = table.rows[index].clone();
         let indent = (number(index, "depth") as usize).min(MOST_INDENT);

@@ -1,6 +1,7 @@
 //! One Parquet table. Every column may hold nulls.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
 
 use coreglass_model::table::{Cell, Column, Type};
@@ -16,15 +17,15 @@ use parquet::schema::parser::parse_message_type;
 const GROUP_BYTES: usize = 32 << 20;
 
 /// Writes one file.
-pub struct Writer<W: Write + Send> {
-    file: SerializedFileWriter<W>,
+pub struct Writer {
+    file: SerializedFileWriter<File>,
     columns: Vec<(Type, Vec<Cell>)>,
     held_bytes: usize,
 }
 
-impl<W: Write + Send> Writer<W> {
+impl Writer {
     /// The keys must be plain words.
-    pub fn new(out: W, columns: &[Column]) -> io::Result<Self> {
+    pub fn new(out: File, columns: &[Column]) -> io::Result<Self> {
         let field = |Column { key, unit, .. }: &Column| match unit.stored_as() {
             Type::Text => format!("optional binary {key} (STRING);"),
             Type::Boolean => format!("optional boolean {key};"),

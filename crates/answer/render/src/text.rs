@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use coreglass_model::caveat::Caveat;
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, FINDING, Report, TOTAL, Table, Unit};
 use coreglass_model::text::printable;
 use coreglass_model::units::counted;
@@ -138,7 +139,7 @@ fn write_rows(table: &Table, screen: Screen, out: &mut dyn Write) -> io::Result<
         })
         .collect();
     // Numbers come first, where long names cannot push them off the screen.
-    columns.sort_by_key(|column| !column.numeric);
+    columns.order_by_key(|column| !column.numeric);
     if let Some(width) = screen.width {
         squeeze(&mut columns, width);
     }

@@ -3,6 +3,7 @@
 //! Flow is far too large to pass as events, so a decoder drives a [`Visitor`], or hands over
 //! counts in one batch.
 
+use std::any::Any;
 use std::io;
 use std::ops::Range;
 
@@ -214,13 +215,20 @@ impl Tallies {
 /// Says what one run of a block adds to its thread's sum.
 pub type Weigh<'a> = &'a (dyn Fn(&Block) -> u32 + Sync);
 
+/// What a [`Digester`] makes of one part. Its type is known only to that and to whoever joins them.
+pub type Digest = Box<dyn Any + Send>;
+
 /// A visitor that is shown only some parts of the flow, and makes a digest of each.
 pub trait Digester: Visitor {
-    /// What it makes of one part.
-    type Digest: Send;
     /// The part is over.
-    fn digest(&mut self) -> Self::Digest;
+    fn digest(&mut self) -> Digest;
 }
+
+/// What each worker of a parallel replay does. It makes a visitor, passes that to the function that
+/// it is given, which shows it the worker's share of the flow, and then keeps what it has found.
+pub type Visit<'a> = &'a (dyn Fn(&mut dyn FnMut(&mut dyn Visitor)) + Sync);
+/// The same with a digester.
+pub type Digesting<'a> = &'a (dyn Fn(&mut dyn FnMut(&mut dyn Digester)) + Sync);
 
 /// The rounds of `rep` instructions, by module and address.
 pub type RoundsByPlace = HashMap<(u32, u64), u64>;
@@ -243,21 +251,19 @@ pub trait Flow {
     /// flow whose stretches are numbered.
     fn narrow(&mut self, _stretches: Option<Sequences>) {}
     /// Shows the threads to one visitor.
-    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()>;
-    /// Shares the threads out among visitors, which are made, run and finished in parallel.
-    fn replay_in_parallel<V: Visitor, R: Send>(
+    fn replay(&mut self, wanted: Wanted, visitor: &mut dyn Visitor) -> io::Result<()>;
+    /// Shares the threads out among workers.
+    fn replay_in_parallel(&mut self, wanted: Wanted, work: Visit) -> io::Result<()> {
+        let mut outcome = Ok(());
+        work(&mut |visitor| outcome = self.replay(wanted, visitor));
+        outcome
+    }
+    /// Cuts the flow into parts, and shares those out. `join` gets the digests in order, each with
+    /// the number of its worker.
+    fn replay_in_parts(
         &mut self,
         wanted: Wanted,
-        make: impl Fn() -> V + Sync,
-        finish: impl Fn(V) -> R + Sync,
-    ) -> io::Result<Vec<R>>;
-    /// Cuts the flow into parts, and shares those out among digesters in the same way. `join` gets
-    /// the digests in order, each with the number of its digester.
-    fn replay_in_parts<D: Digester, R: Send>(
-        &mut self,
-        wanted: Wanted,
-        make: impl Fn() -> D + Sync,
-        join: impl FnMut(usize, D::Digest),
-        finish: impl Fn(D) -> R + Sync,
-    ) -> io::Result<Vec<R>>;
+        work: Digesting,
+        join: &mut dyn FnMut(usize, Digest),
+    ) -> io::Result<()>;
 }

@@ -11,6 +11,7 @@ pub mod event;
 pub mod flow;
 pub mod graph;
 pub mod interface;
+pub mod order;
 pub mod page;
 pub mod phrases;
 pub mod recording;

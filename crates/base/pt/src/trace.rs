@@ -6,8 +6,9 @@ use std::thread::ScopedJoinHandle;
 
 use coreglass_model::event::{Event, Packets};
 use coreglass_model::flow::{
-    Digester, Flow, Gap, RoundsByPlace, Sequences, Tallies, Visitor, Wanted, Weigh,
+    Digest, Digesting, Flow, Gap, RoundsByPlace, Sequences, Tallies, Visit, Visitor, Wanted, Weigh,
 };
+use coreglass_model::order::Order;
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
@@ -47,7 +48,7 @@ impl<'a> Trace<'a> {
     fn stretches(
         &mut self,
         wanted: Wanted,
-        mut visit: impl FnMut(Packets, bool),
+        visit: &mut dyn FnMut(Packets, bool),
     ) -> io::Result<()> {
         let mut continuity = Continuity::default();
         self.events.read(&mut |event| match event {
@@ -156,63 +157,61 @@ impl Flow for Trace<'_> {
         self.narrowed_to = stretches;
     }
 
-    fn replay(&mut self, wanted: Wanted, visitor: &mut impl Visitor) -> io::Result<()> {
+    fn replay(&mut self, wanted: Wanted, visitor: &mut dyn Visitor) -> io::Result<()> {
         let mut player = Player::new(self.image, self.timed);
-        self.stretches(wanted, |stretch, after_loss| player.play(&stretch, after_loss, visitor))
+        self.stretches(wanted, &mut |stretch, after_loss| {
+            player.play(&stretch, after_loss, visitor)
+        })
     }
 
-    fn replay_in_parallel<V: Visitor, R: Send>(
-        &mut self,
-        wanted: Wanted,
-        make: impl Fn() -> V + Sync,
-        finish: impl Fn(V) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let (image, timed, make, finish) = (self.image, self.timed, &make, &finish);
+    fn replay_in_parallel(&mut self, wanted: Wanted, work: Visit) -> io::Result<()> {
+        let (image, timed) = (self.image, self.timed);
         std::thread::scope(|scope| {
             let start = || {
                 let (jobs, queue) = mpsc::sync_channel::<(Packets, bool)>(QUEUE);
                 let worker = scope.spawn(move || {
-                    let (mut player, mut visitor) = (Player::new(image, timed), make());
-                    for (stretch, after_loss) in queue {
-                        player.play(&stretch, after_loss, &mut visitor);
-                    }
-                    finish(visitor)
+                    let mut player = Player::new(image, timed);
+                    work(&mut |visitor| {
+                        for (stretch, after_loss) in &queue {
+                            player.play(&stretch, after_loss, visitor);
+                        }
+                    });
                 });
                 (jobs, worker)
             };
             let (queues, workers): (Vec<_>, Vec<_>) = (0..self.workers).map(|_| start()).unzip();
-            let read = self.stretches(wanted, |stretch, after_loss| {
+            let read = self.stretches(wanted, &mut |stretch, after_loss| {
                 // It fails only if the worker has panicked, which joining it reports.
                 let _ = queues[stretch.thread as usize % queues.len()].send((stretch, after_loss));
             });
             drop(queues);
-            let results = workers.into_iter().map(join).collect();
-            read.map(|()| results)
+            workers.into_iter().for_each(join);
+            read
         })
     }
 
-    fn replay_in_parts<D: Digester, R: Send>(
+    fn replay_in_parts(
         &mut self,
         wanted: Wanted,
-        make: impl Fn() -> D + Sync,
-        mut join_digest: impl FnMut(usize, D::Digest),
-        finish: impl Fn(D) -> R + Sync,
-    ) -> io::Result<Vec<R>> {
-        let (image, timed, make, finish) = (self.image, self.timed, &make, &finish);
+        work: Digesting,
+        join_digest: &mut dyn FnMut(usize, Digest),
+    ) -> io::Result<()> {
+        let (image, timed) = (self.image, self.timed);
         std::thread::scope(|scope| {
             let start = || {
                 let ((parts, queue), (out, digests)) = (mpsc::channel::<Part>(), mpsc::channel());
                 let worker = scope.spawn(move || {
-                    let (mut player, mut digester) = (Player::new(image, timed), make());
-                    for mut part in queue {
-                        // Stable, so that each thread's stretches stay in order.
-                        part.sort_by_key(|(stretch, _)| stretch.thread);
-                        for (stretch, after_loss) in part {
-                            player.play(&stretch, after_loss, &mut digester);
+                    let mut player = Player::new(image, timed);
+                    work(&mut |digester| {
+                        for mut part in &queue {
+                            // Stable, so that each thread's stretches stay in order.
+                            part.order_by_key(|(stretch, _)| stretch.thread);
+                            for (stretch, after_loss) in part {
+                                player.play(&stretch, after_loss, digester);
+                            }
+                            let _ = out.send(digester.digest());
                         }
-                        let _ = out.send(digester.digest());
-                    }
-                    finish(digester)
+                    });
                 });
                 ((parts, digests), worker)
             };
@@ -233,7 +232,7 @@ impl Flow for Trace<'_> {
                 }
             };
             let (mut part, mut bytes) = (Part::new(), 0);
-            let read = self.stretches(wanted, |stretch, after_loss| {
+            let read = self.stretches(wanted, &mut |stretch, after_loss| {
                 bytes += stretch.packed.len();
                 part.push((stretch, after_loss));
                 if part.len() >= LONGEST_PART.0 || bytes >= LONGEST_PART.1 {
@@ -243,8 +242,8 @@ impl Flow for Trace<'_> {
             });
             send(part, 0);
             drop(ends);
-            let results = workers.into_iter().map(join).collect();
-            read.map(|()| results)
+            workers.into_iter().for_each(join);
+            read
         })
     }
 }

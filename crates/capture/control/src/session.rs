@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use coreglass_linux::signals;
 use coreglass_linux::system::{monotonic_ns, wait_readable};
+use coreglass_model::order::Order;
 use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_recorder::threads::{Cause, Report};
 use coreglass_tracer::{Halt, HaltCause, Registers};
@@ -112,7 +113,7 @@ impl Session {
     /// In order of id, but for the first thread, which leads.
     pub fn threads(&self) -> Vec<u32> {
         let mut threads = self.debuggee.threads();
-        threads.sort_by_key(|&tid| (tid != self.pid, tid));
+        threads.order_by_key(|&tid| (tid != self.pid, tid));
         threads
     }
 

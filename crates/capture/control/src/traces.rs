@@ -6,6 +6,7 @@ use std::io;
 use coreglass_linux::error_text;
 use coreglass_linux::system::page_size;
 use coreglass_model::event::Processor;
+use coreglass_model::order::ordered_set;
 
 use crate::Owner;
 
@@ -230,7 +231,7 @@ impl Traces {
 
     /// Takes in new threads, and drops those that have ended.
     pub fn follow(&mut self, recorder: &mut dyn Recorder) {
-        let alive = BTreeSet::from_iter(recorder.threads());
+        let alive = ordered_set(recorder.threads());
         let before = std::mem::replace(&mut self.known, alive.clone());
         for &tid in before.difference(&alive) {
             self.warnings.remove(&tid);

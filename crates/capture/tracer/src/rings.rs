@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use coreglass_model::event::Packets;
+use coreglass_model::order::ordered_map;
 use coreglass_pt::stretch::Packer;
 
 /// The rings of all threads together hold at most this many times what one does.
@@ -110,7 +111,7 @@ impl Rings {
 
     /// All that the rings hold and the stretches that were `kept` beside them, each once and in order.
     pub fn finish(mut self, kept: Vec<Packets>) -> io::Result<impl Iterator<Item = Packets>> {
-        let mut all = BTreeMap::from_iter(
+        let mut all = ordered_map(
             kept.into_iter().map(|stretch| ((stretch.thread, stretch.sequence), stretch)),
         );
         for stretch in self.threads.into_values().flat_map(|ring| ring.stretches) {

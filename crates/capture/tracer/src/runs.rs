@@ -1,6 +1,7 @@
 //! How often one thread ran each piece of straight-line code.
 
 use coreglass_model::event::{Counts, Repeat};
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use crate::output::Output;
@@ -54,7 +55,7 @@ impl Runs {
     /// Writes what has been added since the last time.
     pub fn send(&mut self, output: &Output) {
         let mut runs: Vec<_> = self.unsent.drain().collect();
-        runs.sort_unstable();
+        runs.order();
         let (thread, space, time_ns) = (self.thread, self.space, output.now_ns());
         let repeats =
             self.rounds.drain().map(|((address, epoch), rounds)| Repeat { address, epoch, rounds });

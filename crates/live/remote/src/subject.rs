@@ -1,11 +1,11 @@
 //! What is served: a live process, or one from a recording.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use coreglass_control::{Config, Error, Owner, Part, Recorder, Session, Traces};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::event::{Packets, Thread};
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_perf::export::{Exported, Loaded, Process};
 use coreglass_pt::Code;
 use coreglass_pt::joined::end_of;
@@ -53,7 +53,7 @@ impl Replay {
     /// The files that a debugger can open, the program's own first.
     pub(crate) fn files(&self) -> Vec<&Loaded> {
         let mut files = Vec::from_iter(self.process().files.iter().filter(|file| file.is_original));
-        files.sort_by_key(|file| file.path.contains(".so"));
+        files.order_by_key(|file| file.path.contains(".so"));
         files
     }
 
@@ -84,9 +84,7 @@ impl Replay {
 
 impl Recorder for Replay {
     fn threads(&self) -> Vec<u32> {
-        BTreeSet::from_iter(self.process().threads.iter().map(|thread| thread.0.tid))
-            .into_iter()
-            .collect()
+        ordered_set(self.process().threads.iter().map(|thread| thread.0.tid)).into_iter().collect()
     }
 
     fn start(&mut self, _: Owner, _: &Config) -> Result<(), Error> {

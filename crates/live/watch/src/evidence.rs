@@ -7,6 +7,7 @@ use std::rc::Rc;
 use coreglass_analysis::mix::{Hit, Listing, Measure};
 use coreglass_isa::{Instruction, decode, decode_all};
 use coreglass_model::event::Arch;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use crate::code::{Code, CodeFile, Snapshot};
@@ -75,7 +76,7 @@ impl Evidence {
             Origin::Memory(snapshot) => snapshot,
         };
         let mut offsets = Vec::from_iter(self.tallies.keys().copied());
-        offsets.sort_unstable();
+        offsets.order();
         let mut undecoded = 0;
         for group in offsets.chunk_by(|a, b| b - a < NEIGHBOURHOOD && a / MAX_SPAN == b / MAX_SPAN)
         {

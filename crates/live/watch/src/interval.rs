@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use crate::evidence::{Evidence, Scale};
@@ -126,6 +127,6 @@ impl Interval {
 /// The groups, largest first.
 pub fn ranked(shares: Shares) -> Vec<(&'static str, f64)> {
     let mut groups = Vec::from_iter(shares);
-    groups.sort_by(|a, b| b.1.total_cmp(&a.1));
+    groups.order_by(|a, b| b.1.total_cmp(&a.1));
     groups
 }

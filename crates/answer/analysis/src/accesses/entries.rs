@@ -1,6 +1,7 @@
 //! The selected accesses in one form, whether they were sampled or simulated.
 
 use coreglass_model::event::{AddressOrigin, Caches, Level};
+use coreglass_model::order::Order;
 
 use crate::Selection;
 use crate::catalog::Address;
@@ -126,7 +127,7 @@ impl<'a> Selection<'a> {
         }
         let mut sampled = Vec::from_iter(&self.profile.memory.sampled);
         sampled.retain(|(key, _)| self.has_access(&key.sample));
-        sampled.sort_unstable_by_key(|&(key, _)| key);
+        sampled.order_by_key(|&(key, _)| key);
         let is_apart =
             self.profile.memory.has_stores_apart(|source| self.shows_accesses_of(source));
         sampled.into_iter().map(|(key, tally)| Entry::sampled(key, tally, is_apart)).collect()
@@ -154,7 +155,7 @@ impl<'a> Selection<'a> {
         rows.retain(|&(&(thread, place, ..), _)| {
             self.has_thread(thread) && (by_page || self.has_stack(&self.frames.at(place)))
         });
-        rows.sort_unstable();
+        rows.order();
         let mut entries = Vec::new();
         for (&(thread, instruction, object, reads, writes), counts) in rows {
             for (depth, &count) in

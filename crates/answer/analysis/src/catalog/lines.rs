@@ -1,8 +1,9 @@
 //! Source lines and inlined calls by address.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use coreglass_model::event::{SourceMap, Text};
+use coreglass_model::order::ordered_set;
 pub use coreglass_model::stacks::Line;
 use foldhash::HashMap;
 
@@ -55,9 +56,8 @@ impl Lines {
     /// Each module with each function that is inlined in it, in a fixed order.
     pub fn inlined(&self) -> Vec<(u32, &Text)> {
         let maps = self.ranges.values().chain(self.points.values()).map(|unpacked| &unpacked.map);
-        let ids = BTreeSet::from_iter(
-            maps.flat_map(|map| map.inline_names.iter().map(|&id| (map.module, id))),
-        );
+        let ids =
+            ordered_set(maps.flat_map(|map| map.inline_names.iter().map(|&id| (map.module, id))));
         ids.into_iter().filter_map(|(module, id)| Some((module, self.texts.get(&id)?))).collect()
     }
 

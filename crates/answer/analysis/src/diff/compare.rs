@@ -1,7 +1,8 @@
 //! Matches the rows of two tables by their keys, and tells change from noise.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::Weight;
 use coreglass_model::table::{
     Cell, Column, Exactness, Figure, Jitter, KeyPart, Pooling, Table, Unit,
@@ -111,7 +112,7 @@ impl Comparison {
                 Column { exactness: column.exactness.max(other.exactness), ..*column },
             ))
         }));
-        figures.sort_by_key(|(figure, _)| figure.rank);
+        figures.order_by_key(|(figure, _)| figure.rank);
         figures
             .into_iter()
             .filter_map(|(figure, column)| Self::of(tables, figure, &column, pairing, noise))
@@ -138,7 +139,7 @@ impl Comparison {
         if (0..2).any(|side| values[side].is_empty() && !tables[side].rows.is_empty()) {
             return None;
         }
-        let keys = BTreeSet::from_iter(values.iter().flat_map(BTreeMap::keys));
+        let keys = ordered_set(values.iter().flat_map(BTreeMap::keys));
         // A bound on the normal distribution's tail, shared out among the rows.
         let deviations = (2.0 * (keys.len() as f64 / FALSE_ALARMS).ln()).sqrt();
         let change = |key: &Vec<KeyPart>| {
@@ -167,7 +168,7 @@ impl Comparison {
             })
         };
         let mut changes = Vec::from_iter(keys.iter().copied().filter_map(change));
-        changes.sort_by(|a, b| {
+        changes.order_by(|a, b| {
             b.is_real()
                 .cmp(&a.is_real())
                 .then(b.size().total_cmp(&a.size()))
@@ -227,9 +228,8 @@ impl Comparison {
             .into()
         };
         let amount = |key| Column::of(key, self.unit).known(self.exactness);
-        let has_namesakes = BTreeSet::from_iter(self.changes.iter().map(|change| &change.name))
-            .len()
-            < self.changes.len();
+        let has_namesakes =
+            ordered_set(self.changes.iter().map(|change| &change.name)).len() < self.changes.len();
         Table {
             view: self.view,
             title: self.title.clone(),

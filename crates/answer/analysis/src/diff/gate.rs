@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::caveat::{Caveat, Kind};
 use coreglass_model::event::Identity;
+use coreglass_model::order::ordered_set;
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::table::Cell;
 use coreglass_model::units::{grouped, percent};
@@ -196,9 +197,8 @@ impl Gate {
                 return Err(Mismatch::HiddenInlining(name.clone()));
             }
             // Namesakes are held to it each by itself too, as a rise in a small one would be lost in the sum.
-            let places = [0, 1].map(|side| {
-                BTreeSet::from_iter(all[side].iter().map(|&id| runs.pairing.place(side, id)))
-            });
+            let places = [0, 1]
+                .map(|side| ordered_set(all[side].iter().map(|&id| runs.pairing.place(side, id))));
             let common = places[0]
                 .intersection(&places[1])
                 .filter(|_| all.iter().any(|side| side.len() > 1));
@@ -305,7 +305,7 @@ impl Runs<'_> {
                 .or_default()
                 .insert(self.pairing.place(1, id));
         }
-        let places = BTreeSet::from_iter(by_name.values().flatten().copied());
+        let places = ordered_set(by_name.values().flatten().copied());
         let together = by_name.iter().filter(|(_, places)| places.len() > 1).map(|(&name, _)| {
             let of = |side: usize| {
                 (0..)

@@ -6,10 +6,9 @@ mod gate;
 mod pairing;
 mod side;
 
-use std::collections::BTreeSet;
-
 use compare::{Comparison, Noise};
 use coreglass_model::caveat::{self, Caveat};
+use coreglass_model::order::ordered_set;
 use coreglass_model::table::{Cell, DIFF, Report, Table};
 pub use gate::{Gate, Gated};
 use pairing::Pairing;
@@ -155,7 +154,7 @@ fn different_endings(sides: [&Side; 2]) -> Option<Caveat> {
 }
 
 fn caveats(sides @ [before, after]: [&Side; 2], is_by_line: bool) -> Vec<Caveat> {
-    let features = sides.map(|side| BTreeSet::from_iter(&side.features));
+    let features = sides.map(|side| ordered_set(&side.features));
     let only = |own: usize| {
         let names = Vec::from_iter(features[own].difference(&features[1 - own]).copied().cloned());
         (!names.is_empty()).then(|| (sides[own].name.clone(), names))

@@ -4,9 +4,10 @@
 //! only give the order of functions that nothing else tells apart. Namesakes that cannot be paired one
 //! to one are pooled, which is less to say but is never wrong.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use coreglass_model::event::Identity;
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::table::KeyPart;
 use coreglass_model::text::base_name;
@@ -163,7 +164,7 @@ impl Pairing {
         for mut group in
             groups.into_values().filter(|group| group.iter().all(|side| !side.is_empty()))
         {
-            group.iter_mut().for_each(|side| side.sort_unstable());
+            group.iter_mut().for_each(|side| side.order());
             let [before, after] =
                 group.each_ref().map(|side| Vec::from_iter(side.iter().map(|&(.., id)| id)));
             let has_order = matches!(several, Several::InOrder | Several::InOrderOrPooled)
@@ -201,7 +202,7 @@ impl Pairing {
         for mut family in
             families.into_values().filter(|sides| sides.iter().all(|side| !side.is_empty()))
         {
-            family.iter_mut().for_each(|side| side.sort_unstable());
+            family.iter_mut().for_each(|side| side.order());
             let [before, after] = family.each_ref().map(|side| side.iter().map(|&(_, id)| id));
             if before.len() != after.len() {
                 let label =
@@ -220,7 +221,7 @@ impl Pairing {
         let folded =
             |side: usize| sides[side].functions.iter().filter(|known| !known.owners.is_empty());
         for side in 0..2 {
-            let alike = BTreeSet::from_iter(folded(1 - side).map(|known| &known.owners));
+            let alike = ordered_set(folded(1 - side).map(|known| &known.owners));
             for Known { owners, label, .. } in
                 folded(side).filter(|known| !alike.contains(&known.owners))
             {

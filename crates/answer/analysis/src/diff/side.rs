@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::caveat::{Caveat, Effect, Ended};
 use coreglass_model::event::{Finish, Kept, ProcessEnd};
-use coreglass_model::flow::Flow;
+use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, Weight};
 use coreglass_model::table::{
     Cell, Column, Exactness, Figure, Jitter, KeyPart, Pooling, Report, Row, TOTAL, Table,
@@ -102,7 +102,7 @@ pub struct TraceCosts(Costs);
 
 impl TraceCosts {
     /// Only a gate needs them `in_full`.
-    pub fn of(traced: &mut Traced<impl Flow>, in_full: bool) -> Result<Self, FlowError> {
+    pub fn of(traced: &mut Traced, in_full: bool) -> Result<Self, FlowError> {
         traced.costs(in_full).map(Self)
     }
 
@@ -181,7 +181,7 @@ fn endings(profile: &Profile) -> Vec<Ended> {
     let failed =
         |ended: &Ended| ended.signal.is_some() || ended.exit_code.is_some_and(|code| code != 0);
     let mut endings = Vec::from_iter(own.into_iter().chain(children).filter(failed));
-    endings.sort();
+    endings.order();
     endings
 }
 

@@ -2,6 +2,7 @@
 
 use coreglass_model::event::Engine;
 use coreglass_model::flow::Moment;
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 use foldhash::HashMap;
 
@@ -144,7 +145,7 @@ pub fn table(
         lengths.total.map(|total| if timed { total.time_ns } else { total.instructions })
     };
     functions.retain(|(_, lengths)| lengths.calls > 0);
-    functions.sort_by(|(a_name, a), (b_name, b)| {
+    functions.order_by(|(a_name, a), (b_name, b)| {
         (total(b), b.calls, a_name).cmp(&(total(a), a.calls, b_name))
     });
     let measured = functions.iter().any(|(_, lengths)| lengths.total.is_some());

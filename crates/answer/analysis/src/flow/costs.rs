@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use coreglass_isa::{Class, Flow as Way};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Engine, Kept};
-use coreglass_model::flow::Flow;
+use coreglass_model::order::ordered_map;
 use coreglass_model::stacks::FunctionId;
 
 use super::executed::Executed;
@@ -56,7 +56,7 @@ pub struct Costs {
     pub caveats: Vec<Caveat>,
 }
 
-impl<F: Flow> Traced<'_, '_, F> {
+impl Traced<'_, '_> {
     /// Only a gate needs the costs `in_full`, with totals and rounds.
     pub(crate) fn costs(&mut self, in_full: bool) -> Result<Costs, FlowError> {
         let (selection, mut costs) = (self.selection, Costs::default());
@@ -110,10 +110,9 @@ impl<F: Flow> Traced<'_, '_, F> {
 
     /// Tells whether a function returned less often than it was called. A computed jump in it is then
     /// a tail call, and otherwise only a `switch`.
-    fn unbalanced(&self, executed: &Executed) -> impl Fn(FunctionId) -> bool + use<F> {
+    fn unbalanced(&self, executed: &Executed) -> impl Fn(FunctionId) -> bool + use<> {
         let calls = executed.calls(self.selection).into_iter();
-        let mut open =
-            BTreeMap::from_iter(calls.map(|(function, calls)| (function.id, i128::from(calls))));
+        let mut open = ordered_map(calls.map(|(function, calls)| (function.id, i128::from(calls))));
         executed.for_each(self.selection, |at, instruction, runs| {
             if instruction.flow == Way::Return {
                 *open.entry(self.selection.catalog.function_id(at)).or_default() -=

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::flow::{Block, Exit, Runs};
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::places::Part;
@@ -76,7 +77,7 @@ impl Executed {
         }
         let whole: f64 = sums.values().sum();
         let mut hottest = Vec::from_iter(sums);
-        hottest.sort_by(|a, b| b.1.total_cmp(&a.1));
+        hottest.order_by(|a, b| b.1.total_cmp(&a.1));
         hottest.truncate(reach.routines());
         let ranks =
             HashMap::from_iter(hottest.iter().enumerate().map(|(rank, &(start, _))| (start, rank)));

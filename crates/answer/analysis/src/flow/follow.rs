@@ -50,12 +50,6 @@ pub trait Measure<'a> {
     fn ends(&mut self, _context: &mut Context<'a>, _frames: &[Frame]) {}
 }
 
-/// Measures nothing.
-impl<'a> Measure<'a> for () {
-    fn open(&mut self, _: &mut Context<'a>, _: &Frame, _: u64) {}
-    fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {}
-}
-
 /// What a replay found besides its measure.
 #[derive(Default)]
 pub struct Findings {

@@ -3,7 +3,6 @@
 use crate::catalog::Catalog;
 use crate::hot_code::Reach;
 use coreglass_model::event::{Ending, Kept, SlowCall};
-use coreglass_model::flow::Flow;
 use coreglass_model::table::Table;
 use coreglass_model::units::duration;
 
@@ -14,7 +13,7 @@ use crate::rules::code;
 
 const TOP_SLOW_CALLS: usize = 3;
 
-impl<F: Flow> Traced<'_, '_, F> {
+impl Traced<'_, '_> {
     /// Findings on crashes and triggers, and the tables that show what led to the last of them.
     pub fn endings(&mut self) -> Result<(Vec<Finding>, Vec<Table>), FlowError> {
         let selection @ Selection { profile, catalog, .. } = self.selection;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use coreglass_model::flow::Block;
+use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, ReturnAddress};
 use foldhash::{HashMap, HashSet};
 
@@ -203,7 +204,7 @@ impl<'a> Places<'a> {
                 .filter(|&&frame| self.is_wanted(&[frame]))
                 .map(|frame| frame.function),
         );
-        all.sort_unstable();
+        all.order();
         all.dedup();
         self.tail_callers.id(all)
     }

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 
 use coreglass_isa::Instruction;
 use coreglass_model::flow::{Block, Moment, Stretch};
+use coreglass_model::order::Order;
 use coreglass_model::stacks::FunctionId;
 use foldhash::HashMap;
 
@@ -113,7 +114,7 @@ impl<'a> Measure<'a> for Counting {
                     functions.extend(places.at_site(site).iter().map(|frame| frame.function));
                 }
             }
-            functions.sort_unstable();
+            functions.order();
             functions.dedup();
             let rounds = self.rounds.add(at, rounds);
             functions.into_iter().for_each(|function| self.rounds.add_total(function, rounds));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use coreglass_model::flow::{Gap, Moment};
-use coreglass_model::timeline::{TimelineSink, Track};
+use coreglass_model::timeline::TimelineSink;
 use foldhash::HashMap;
 
 use super::follow::{Context, Measure};
@@ -92,23 +92,6 @@ impl Census {
     }
 }
 
-/// The sink of a replay that only takes a census.
-pub enum NoSink {}
-
-impl TimelineSink for NoSink {
-    fn track(&mut self, _: Track) -> io::Result<()> {
-        match *self {}
-    }
-
-    fn begin(&mut self, _: u32, _: u64, _: &str) -> io::Result<()> {
-        match *self {}
-    }
-
-    fn end(&mut self, _: u32, _: u64) -> io::Result<()> {
-        match *self {}
-    }
-}
-
 struct Open {
     function: u32,
     since: Moment,
@@ -129,21 +112,21 @@ struct ThreadSlices {
 }
 
 /// Takes a census, and with a sink also writes the slices.
-pub struct Slices<S> {
+pub struct Slices<'s> {
     limits: SliceLimits,
     track: ThreadSlices,
     thread: u32,
     tracks: HashMap<u32, ThreadSlices>,
     pub census: Census,
-    pub sink: Option<S>,
+    sink: Option<&'s mut dyn TimelineSink>,
     pub most_marks: u64,
     /// What to add to each thread's readings of the axis.
     pub origins: HashMap<u32, u64>,
     pub error: Option<io::Error>,
 }
 
-impl<S: TimelineSink> Slices<S> {
-    pub fn new(limits: SliceLimits, sink: Option<S>) -> Self {
+impl<'s> Slices<'s> {
+    pub fn new(limits: SliceLimits, sink: Option<&'s mut dyn TimelineSink>) -> Self {
         let (track, tracks, census, origins) = Default::default();
         Self { limits, track, thread: 0, tracks, census, sink, most_marks: 0, origins, error: None }
     }
@@ -191,7 +174,7 @@ impl<S: TimelineSink> Slices<S> {
     }
 }
 
-impl<'a, S: TimelineSink> Measure<'a> for Slices<S> {
+impl<'a> Measure<'a> for Slices<'_> {
     fn wants_time(&self) -> bool {
         self.limits.clock == Clock::Wall || self.limits.floor.time_ns > 0
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use coreglass_model::event::SlowCall;
 use coreglass_model::flow::{Gap, Moment, Stretch};
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 use foldhash::HashMap;
 
@@ -149,7 +150,7 @@ impl<'a> Measure<'a> for SlowCalls<'_> {
             let mut coming = Vec::from_iter(
                 (0..self.wanted.len()).filter(|&call| self.wanted[call].thread == id),
             );
-            coming.sort_by_key(|&call| std::cmp::Reverse(self.range(call, 0).0.start));
+            coming.order_by_key(|&call| std::cmp::Reverse(self.range(call, 0).0.start));
             Thread { coming, ..Thread::default() }
         };
         let fresh = (!self.others.contains_key(&id)).then(fresh);
@@ -238,7 +239,7 @@ fn tree_rows(places: &Places, tree: &Tree, event: Option<&SlowCall>, end: u64) -
     }
     let is_long = |&index: &usize| totals[index].time_ns * LEAST_PART >= totals[0].time_ns.max(1);
     let mut listed = Vec::from_iter((1..totals.len()).filter(is_long));
-    listed.sort_by_key(|&index| totals[index].time_ns);
+    listed.order_by_key(|&index| totals[index].time_ns);
     let whole_ns = event.map_or(totals[0].time_ns, |event| event.duration_ns);
     let (mut rows, mut coming) = (Vec::new(), vec![0]);
     while let Some(index) = coming.pop() {

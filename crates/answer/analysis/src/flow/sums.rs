@@ -2,10 +2,11 @@
 
 use std::io;
 use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
 
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Engine, Kept};
-use coreglass_model::flow::{Block, Flow, Moment};
+use coreglass_model::flow::{Block, Moment};
 use foldhash::HashMap;
 
 use super::calls::{Calls, Lengths};
@@ -42,7 +43,9 @@ pub(super) struct Sums<'a> {
     calls: Option<HashMap<Named<'a>, Lengths>>,
 }
 
-struct Together<'a> {
+/// Any of the measures that only add up, or none.
+#[derive(Default)]
+pub(super) struct Together<'a> {
     totals: Vec<Totals<'a>>,
     tree: Option<Tree<'a>>,
     calls: Option<Calls>,
@@ -96,7 +99,7 @@ fn merged<'a>(all: impl Iterator<Item = (Named<'a>, Lengths)>) -> HashMap<Named<
     functions
 }
 
-impl<'a, F: Flow> Traced<'_, 'a, F> {
+impl<'a> Traced<'_, 'a> {
     /// Works all of that out in one replay, so that the questions which follow need none.
     pub fn foresee(&mut self, sums: &[Sum]) -> io::Result<()> {
         if self.tracing.kept() == Kept::Counts {
@@ -145,13 +148,20 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
             };
             let mut follower = Follower::new(scope.clone(), &hints, together).with(checkpointing);
             let mut ids = Renumbering::default();
-            let expand = |worker, digest| follower.expand(digest, worker, &mut ids);
-            let lengths = self.flow.replay_in_parts(
+            let lengths = Mutex::new(Vec::new());
+            self.flow.replay_in_parts(
                 wanted,
-                || Condenser::new(scope.clone(), detail),
-                expand,
-                Condenser::finish,
+                &|play| {
+                    let mut condenser = Condenser::new(scope.clone(), detail);
+                    play(&mut condenser);
+                    lengths.lock().unwrap_or_else(PoisonError::into_inner).push(condenser.finish());
+                },
+                &mut |worker, digest| {
+                    let digest = digest.downcast().expect("a condenser has made it");
+                    follower.expand(*digest, worker, &mut ids);
+                },
             )?;
+            let lengths = lengths.into_inner().unwrap_or_else(PoisonError::into_inner);
             let (together, places);
             (together, places, self.findings) = follower.finish();
             if !self.findings.adds_hints(&mut hints) {
@@ -250,10 +260,10 @@ impl<'a, F: Flow> Traced<'_, 'a, F> {
             let (parts, _) = self.follow(
                 &|_| true,
                 None,
-                || Calls::new(timed),
-                |calls, places| calls.finish(&places),
+                || Together { calls: Some(Calls::new(timed)), ..Together::default() },
+                |together, places| together.calls.map(|calls| calls.finish(&places)),
             )?;
-            return Ok(merged(parts.into_iter().flatten()));
+            return Ok(merged(parts.into_iter().flatten().flatten()));
         } else if self.sums.calls.is_none() {
             self.add_up(&[], false, true)?;
         }

@@ -1,25 +1,23 @@
 //! Makes a trace's timeline in two replays: one finds the floor that fits the budget, and one writes.
 
-use std::io;
-
 use coreglass_model::caveat::{Axis, Caveat};
 use coreglass_model::event::Engine;
-use coreglass_model::flow::{Flow, Moment};
+use coreglass_model::flow::Moment;
 use coreglass_model::timeline::TimelineSink;
 
 use super::checkpoints::Checkpointing;
 use super::follow::Follower;
-use super::slices::{Census, Clock, NoSink, SliceLimits, Slices};
+use super::slices::{Census, Clock, SliceLimits, Slices};
 use super::{FlowError, Traced};
 use crate::timeline::MAX_DEPTH;
 
-impl<F: Flow> Traced<'_, '_, F> {
-    /// Writes a slice for each call. Gives the sink back, with the caveats.
-    pub fn timeline<S: TimelineSink>(
+impl Traced<'_, '_> {
+    /// Writes a slice for each call. Gives the caveats.
+    pub fn timeline(
         mut self,
         mut limits: SliceLimits,
-        sink: S,
-    ) -> Result<(S, Vec<Caveat>), FlowError> {
+        sink: &mut dyn TimelineSink,
+    ) -> Result<Vec<Caveat>, FlowError> {
         self.need_flow("a timeline")?;
         // Finding checkpoints is far quicker than the two replays that they shorten.
         if self.may_leap() && !self.has_checkpoints() {
@@ -31,7 +29,7 @@ impl<F: Flow> Traced<'_, '_, F> {
         let (parts, hints) = self.follow(
             &|_| true,
             route.as_ref(),
-            || Slices::<NoSink>::new(limits, None),
+            || Slices::new(limits, None),
             |slices, _| slices.census,
         )?;
         parts.into_iter().for_each(|part| census.merge(part));
@@ -52,13 +50,11 @@ impl<F: Flow> Traced<'_, '_, F> {
         let mut follower =
             Follower::new(self.scope(), &hints, slices).with(Checkpointing::by(route.as_ref()));
         self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
-        let (Slices { census, sink, error, .. }, ..) = follower.finish();
+        let (Slices { census, error, .. }, ..) = follower.finish();
         route.into_iter().for_each(|_| self.widen(&checkpoints));
-        let sink = sink
-            .filter(|_| error.is_none())
-            .ok_or_else(|| error.unwrap_or(io::ErrorKind::Other.into()))?;
+        error.map_or(Ok(()), Err)?;
         self.explain_timeline(&limits, asked, &census);
-        Ok((sink, self.caveats()))
+        Ok(self.caveats())
     }
 
     fn explain_timeline(&mut self, limits: &SliceLimits, asked: Moment, census: &Census) {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
 
 use coreglass_model::caveat::{self, Caveat};
 use coreglass_model::event::{Kept, Tracing};
 use coreglass_model::flow::{Flow, Gap};
+use coreglass_model::order::{Order, ordered_map};
 use coreglass_model::stacks::{Frame, Stack};
 use coreglass_model::table::{Exactness, Report, Table, Totals};
 use coreglass_model::units::{counted, grouped};
@@ -19,7 +21,7 @@ use super::follow::{Findings, Follower, Hints, Measure};
 use super::last_calls::LastCalls;
 use super::places::{Places, Scope};
 use super::slow_calls::{self, Bounds, SlowCalls, Wanted};
-use super::sums::Sums;
+use super::sums::{Sums, Together};
 use super::totals::Counted;
 use crate::catalog::Address;
 use crate::frames::Named;
@@ -46,10 +48,10 @@ pub enum FlowError {
 }
 
 /// A selection of a recording that is a trace, with its flow.
-pub struct Traced<'s, 'a, F> {
+pub struct Traced<'s, 'a> {
     pub(super) selection: &'s Selection<'a>,
     pub(super) tracing: Tracing,
-    pub(super) flow: F,
+    pub(super) flow: Box<dyn Flow + 's>,
     pub(super) findings: Findings,
     /// Selected instructions, by where they are. It is empty if they were not counted.
     pub(super) places: Vec<(Address, u64)>,
@@ -57,9 +59,9 @@ pub struct Traced<'s, 'a, F> {
     pub(super) sums: Sums<'a>,
 }
 
-impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
+impl<'s, 'a> Traced<'s, 'a> {
     /// `flow` must come from the same events as the selection.
-    pub fn new(selection: &'s Selection<'a>, tracing: Tracing, flow: F) -> Self {
+    pub fn new(selection: &'s Selection<'a>, tracing: Tracing, flow: Box<dyn Flow + 's>) -> Self {
         Self {
             selection,
             tracing,
@@ -216,7 +218,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let mut threads = Vec::from_iter(
             self.selection.profile.packed.iter().map(|(&thread, &(bytes, _))| (bytes, thread)),
         );
-        threads.sort_unstable();
+        threads.order();
         let mut room = threads.iter().map(|&(bytes, _)| bytes).sum::<u64>() / BRIEF_PART;
         let fits = |&(bytes, _): &(u64, u32)| {
             room.checked_sub(bytes).inspect(|&left| room = left).is_some()
@@ -226,13 +228,33 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         if brief.is_empty() {
             return Ok(Hints::default());
         }
-        let (scope, none) = (self.scope(), Hints::default());
-        let parts = self.flow.replay_in_parallel(
-            &|thread| brief.contains(&thread) && self.selection.has_thread(thread),
-            || Follower::new(scope.clone(), &none, ()),
-            |follower| follower.finish().2.hints,
-        )?;
-        Ok(parts.into_iter().flatten().collect())
+        let is_brief = |thread| brief.contains(&thread);
+        let (_, findings) =
+            self.follow_once(&is_brief, &Hints::default(), None, &Together::default, &|_, _| ())?;
+        Ok(findings.hints)
+    }
+
+    fn follow_once<M: Measure<'a>, R: Send>(
+        &mut self,
+        wanted: &dyn Fn(u32) -> bool,
+        hints: &Hints,
+        route: Option<&Route>,
+        make: &(dyn Fn() -> M + Sync),
+        finish: &(dyn Fn(M, Places<'a>) -> R + Sync),
+    ) -> io::Result<(Vec<R>, Findings)> {
+        let (scope, all) = (self.scope(), Mutex::<(Vec<R>, Findings)>::default());
+        let wanted = &|thread| self.selection.has_thread(thread) && wanted(thread);
+        self.flow.replay_in_parallel(wanted, &|play| {
+            let mut follower =
+                Follower::new(scope.clone(), hints, make()).with(Checkpointing::by(route));
+            play(&mut follower);
+            let (measure, places, findings) = follower.finish();
+            let result = finish(measure, places);
+            let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
+            all.0.push(result);
+            all.1.merge(findings);
+        })?;
+        Ok(all.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Replays the selected threads that are also `wanted`. If stacks turn out to have had callers
@@ -244,19 +266,10 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         make: impl Fn() -> M + Sync,
         finish: impl Fn(M, Places<'a>) -> R + Sync,
     ) -> io::Result<(Vec<R>, Hints)> {
-        let (scope, mut hints) = (self.scope(), self.early_hints()?);
+        let mut hints = self.early_hints()?;
         loop {
-            let parts = self.flow.replay_in_parallel(
-                &|thread| self.selection.has_thread(thread) && wanted(thread),
-                || Follower::new(scope.clone(), &hints, make()).with(Checkpointing::by(route)),
-                |follower| {
-                    let (measure, places, findings) = follower.finish();
-                    (finish(measure, places), findings)
-                },
-            )?;
-            let (results, parts): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-            self.findings = Findings::default();
-            parts.into_iter().for_each(|part| self.findings.merge(part));
+            let results;
+            (results, self.findings) = self.follow_once(wanted, &hints, route, &make, &finish)?;
             if !self.findings.adds_hints(&mut hints) {
                 return Ok((results, hints));
             }
@@ -378,7 +391,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
         let (profile, timed) = (self.selection.profile, self.tracing.timed);
         let (parts, _) =
             self.follow(wanted, None, || LastCalls::new(timed), |last, _| last.ends)?;
-        let ends: BTreeMap<_, _> = parts.into_iter().flatten().collect();
+        let ends = ordered_map(parts.into_iter().flatten());
         let mut slow = Vec::from_iter(profile.slow_calls.iter().map(|call| Wanted {
             thread: call.thread,
             bounds: Bounds::Stretches(call.first_stretch..call.end_stretch),
@@ -398,7 +411,7 @@ impl<'s, 'a, F: Flow> Traced<'s, 'a, F> {
             || SlowCalls::new(&slow),
             |calls, places| calls.rows(&places),
         )?;
-        let mut rows = BTreeMap::from_iter(parts.into_iter().flatten());
+        let mut rows = ordered_map(parts.into_iter().flatten());
         for (index, call) in profile.slow_calls.iter().enumerate() {
             if call.first_stretch == call.end_stretch {
                 let tid = profile.catalog.threads.get(&call.thread).map_or(0, |thread| thread.tid);

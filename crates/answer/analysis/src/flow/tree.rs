@@ -5,6 +5,7 @@
 //! function that a filter names.
 
 use coreglass_model::flow::Moment;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::follow::{Context, Measure};
@@ -139,7 +140,7 @@ impl<'a> Tree<'a> {
     ) -> Result<(), E> {
         let name = |node: u32| self.names.all[self.nodes.all[node as usize].name as usize];
         let mut order: Vec<u32> = (1..self.nodes.all.len() as u32).collect();
-        order.sort_unstable_by_key(|&node| (self.nodes.all[node as usize].parent, name(node)));
+        order.order_by_key(|&node| (self.nodes.all[node as usize].parent, name(node)));
         let children = |parent: u32| {
             let before =
                 |limit| order.partition_point(|&node| self.nodes.all[node as usize].parent < limit);
@@ -221,7 +222,7 @@ impl<'a> Measure<'a> for Tree<'a> {
                 .instructions(span, part)
                 .map(|frames| chain(&frames, &mut self.names))
                 .collect();
-            chains.sort_unstable();
+            chains.order();
             let leaf = |same: &[Chain]| Leaf {
                 chain: same[0].clone(),
                 instructions: same.len() as u32,

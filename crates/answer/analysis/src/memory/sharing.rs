@@ -6,6 +6,7 @@
 //! Threads that take turns, only read, or share a CPU make none.
 
 use coreglass_model::event::{Access, AddressOrigin, Sample};
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::{accessing, weight};
@@ -198,7 +199,7 @@ impl Line {
     /// In order.
     pub fn threads(&self) -> Vec<u32> {
         let mut threads: Vec<_> = self.parts.iter().map(|part| part.place.thread).collect();
-        threads.sort_unstable();
+        threads.order();
         threads.dedup();
         threads
     }

@@ -9,6 +9,7 @@ use std::rc::Rc;
 pub use crate::listing::Listing;
 use coreglass_isa::Instruction;
 use coreglass_model::event::{Counted, ModuleKind, Source};
+use coreglass_model::order::Order;
 use coreglass_model::units::{counted, percent};
 pub use estimate::{Hit, Measure};
 
@@ -156,7 +157,7 @@ impl Selection<'_> {
         };
         let mut listings = Vec::from_iter(listings.into_iter().filter(is_covered));
         let samples = |hits: &[Hit]| hits.iter().map(|hit| hit.samples).sum::<f64>();
-        listings.sort_by(|(_, (_, a)), (_, (_, b))| samples(b).total_cmp(&samples(a)));
+        listings.order_by(|(_, (_, a)), (_, (_, b))| samples(b).total_cmp(&samples(a)));
         let routine = |(start, (listing, hits)): (Address, (Rc<Listing>, Vec<Hit>))| {
             let code = self.catalog.code(start)?;
             let spot = |(&instruction, time): (&Instruction, f64)| Spot {

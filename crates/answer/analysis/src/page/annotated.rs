@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::page::{Code, Part};
 use coreglass_model::stacks::{Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
@@ -35,7 +36,7 @@ fn share_column(selection: &Selection) -> Column {
 
 fn costliest<K: Copy>(costs: impl Iterator<Item = (K, f64)>) -> impl Iterator<Item = K> {
     let mut costs = Vec::from_iter(costs.filter(|&(_, share)| share > 0.0));
-    costs.sort_by(|a, b| b.1.total_cmp(&a.1));
+    costs.order_by(|a, b| b.1.total_cmp(&a.1));
     costs.into_iter().take(COSTLIEST).map(|(key, _)| key)
 }
 
@@ -55,9 +56,8 @@ fn with_gaps(rows: impl Iterator<Item = (u64, Vec<Cell>)>) -> Vec<Row> {
 fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -> Table {
     let mut costs: BTreeMap<Line, f64> = BTreeMap::new();
     for spot in &routine.spots {
-        let lines = BTreeSet::from_iter(
-            selection.frames.at(routine.address(spot)).iter().map(|frame| frame.line),
-        );
+        let lines =
+            ordered_set(selection.frames.at(routine.address(spot)).iter().map(|frame| frame.line));
         for line in lines.into_iter().filter(|line| !line.file.is_empty() && line.number > 0) {
             *costs.entry(line).or_default() += spot.share;
         }
@@ -99,9 +99,8 @@ fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -
 fn assembly(selection: &Selection, routine: &Routine) -> Table {
     let (spots, around) = (&routine.spots, AROUND as usize);
     let hot = costliest(spots.iter().map(|spot| spot.share).enumerate());
-    let mut shown = BTreeSet::from_iter(
-        hot.flat_map(|at| at.saturating_sub(around)..spots.len().min(at + around + 1)),
-    );
+    let mut shown =
+        ordered_set(hot.flat_map(|at| at.saturating_sub(around)..spots.len().min(at + around + 1)));
     shown.extend((0..spots.len()).filter(|_| spots.len() <= WHOLE));
     let row = |index: usize| {
         let spot @ Spot { instruction, share, runs, .. } = &spots[index];

@@ -1,5 +1,6 @@
 //! Gathers stacks into a tree that is small enough to draw.
 
+use coreglass_model::order::Order;
 use coreglass_model::page::Flame;
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::stacks::{Stack, Weight};
@@ -49,7 +50,7 @@ impl<'a> Tree<'a> {
         let whole = self.nodes.first()?.weight;
         let mut drawn = Vec::from_iter(1..self.nodes.len());
         // Stable, so that a caller stays ahead of a callee of the same weight.
-        drawn.sort_by_key(|&id| std::cmp::Reverse(self.nodes[id].weight));
+        drawn.order_by_key(|&id| std::cmp::Reverse(self.nodes[id].weight));
         let mut method = format!(
             "a box is as wide as its {}, callees included, and callees are below, in alphabetical order",
             weight.name()
@@ -64,7 +65,7 @@ impl<'a> Tree<'a> {
             );
         }
         drawn.truncate(MOST_DRAWN);
-        drawn.sort_unstable_by_key(|&id| (self.nodes[id].parent, self.nodes[id].name));
+        drawn.order_by_key(|&id| (self.nodes[id].parent, self.nodes[id].name));
         let counts = (*weight != Weight::Nanoseconds).then(|| weight.name().into());
         let mut flame = Flame { method, counts, ..Flame::default() };
         let (mut pending, mut numbers) = (vec![(0, 0)], HashMap::default());

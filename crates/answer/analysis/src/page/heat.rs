@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_model::event::AddressOrigin;
+use coreglass_model::order::Order;
 use coreglass_model::page::{Axis, Chart, Marks, Part};
 use foldhash::HashMap;
 
@@ -45,7 +46,7 @@ pub fn maps(selection: &Selection) -> Vec<Part> {
 }
 
 fn map(title: String, mut touches: Vec<&Touch>, start_ns: u64, length_ns: u64) -> Chart {
-    touches.sort_unstable_by_key(|touch| touch.address);
+    touches.order_by_key(|touch| touch.address);
     let (lowest, is_simulated) = (touches[0].address, touches[0].sample.is_none());
     let offsets = Vec::from_iter(touches.iter().scan((lowest, 0), |(last, offset), touch| {
         let gap = touch.address - std::mem::replace(last, touch.address);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_model::event::Cut;
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 
 use crate::Selection;
@@ -57,7 +58,7 @@ fn finish(
     [share, count]: [Column; 2],
 ) -> Table {
     let whole = callers.iter().map(|(_, tally)| tally.weight).sum();
-    callers.sort_by(|(_, a), (_, b)| b.weight.total_cmp(&a.weight));
+    callers.order_by(|(_, a), (_, b)| b.weight.total_cmp(&a.weight));
     let row = |(caller, tally): (Named, Tally)| {
         let cells = vec![
             caller.name.into(),

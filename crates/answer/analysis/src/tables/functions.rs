@@ -1,5 +1,6 @@
 //! Where the time went: by function, line, module or thread.
 
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, KeyPart, Row, Sampling, Table};
 use foldhash::HashMap;
 
@@ -177,7 +178,7 @@ fn lay_out(
     counts: impl Fn(&RowKey, &Cost) -> Vec<Cell>,
 ) -> Table {
     let mut costs: Vec<_> = costs.into_iter().collect();
-    costs.sort_by(|(a_key, a), (b_key, b)| {
+    costs.order_by(|(a_key, a), (b_key, b)| {
         let larger = b.own.weight.total_cmp(&a.own.weight);
         larger.then(b.total.weight.total_cmp(&a.total.weight)).then(a_key.cmp(b_key))
     });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 
 use crate::Selection;
@@ -20,7 +21,7 @@ pub fn table(selection: &Selection, grouping: Grouping) -> Table {
     let Mix { groups, method } = selection.mix(grouping);
     let mut groups: Vec<_> = groups.into_iter().collect();
     let order = |shares: &Shares| shares.instructions.unwrap_or(-1.0);
-    groups.sort_by(|(_, a), (_, b)| order(b).total_cmp(&order(a)).then(b.time.total_cmp(&a.time)));
+    groups.order_by(|(_, a), (_, b)| order(b).total_cmp(&order(a)).then(b.time.total_cmp(&a.time)));
     // Samples of an event such as cache misses say nothing of time, nor of what ran.
     let timed = selection.measures_time();
     let counted = timed || selection.catalog.sources.values().any(crate::mix::counts_instructions);
@@ -63,7 +64,7 @@ pub fn table(selection: &Selection, grouping: Grouping) -> Table {
 pub(crate) fn exact_table(grouping: Grouping, groups: BTreeMap<&str, u64>) -> Table {
     let whole = groups.values().map(|&count| count as f64).sum();
     let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    groups.order_by_key(|&(_, count)| std::cmp::Reverse(count));
     let row = |(name, count): (&str, u64)| {
         Row::keyed(
             [name.into()],

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_model::event::WaitMethod;
+use coreglass_model::order::Order;
 use coreglass_model::table::{
     Cell, Column, Exactness, Jitter, KeyPart, Row, StackName, Table, Unit,
 };
@@ -72,7 +73,7 @@ fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
         .iter()
         .filter(|(key, _)| selection.has_thread(key.thread))
         .collect();
-    waits.sort_by_key(|&(key, _)| key);
+    waits.order_by_key(|&(key, _)| key);
     let mut parts = Vec::new();
     for of_thread in waits.chunk_by(|(a, _), (b, _)| a.thread == b.thread) {
         let thread = of_thread[0].0.thread;
@@ -141,7 +142,7 @@ pub(crate) fn total(selection: &Selection) -> Time {
 
 fn largest_first<K>(times: BTreeMap<K, Time>) -> impl Iterator<Item = (K, Time)> {
     let mut times: Vec<_> = times.into_iter().filter(|(_, time)| time.total_ns() > 0).collect();
-    times.sort_by_key(|(_, time)| std::cmp::Reverse(time.total_ns()));
+    times.order_by_key(|(_, time)| std::cmp::Reverse(time.total_ns()));
     times.into_iter()
 }
 

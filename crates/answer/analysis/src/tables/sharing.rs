@@ -1,9 +1,8 @@
 //! Cache lines that threads fight over, and who does what in each.
 
-use std::collections::BTreeSet;
-
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::AddressOrigin;
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::table::Exactness::Sampled;
 use coreglass_model::table::{Cell, Column, DETAIL, KeyPart, Row, Table};
 use coreglass_model::units::{counted, percent};
@@ -72,18 +71,17 @@ impl<'s, 'a> Sharing<'s, 'a> {
             line.parts.iter().find(|part| selection.has_access(&part.place))?;
             let mut parts = line.parts.clone();
             let weight = |part: &Part| part.weight(only_loads);
-            parts.sort_by(|a, b| weight(b).total_cmp(&weight(a)).then(a.offset.cmp(&b.offset)));
+            parts.order_by(|a, b| weight(b).total_cmp(&weight(a)).then(a.offset.cmp(&b.offset)));
             let mut by_offset: Vec<_> =
                 parts.iter().map(|part| (part.offset, part.object)).collect();
-            by_offset.sort_unstable();
+            by_offset.order();
             let objects = Vec::from_iter(
                 by_offset
                     .into_iter()
                     .map(|(_, object)| selection.object_name(object, AddressOrigin::Computed)),
             );
             let name = distinct(objects.iter().map(|object| object.text.clone()));
-            let key =
-                Vec::from_iter(BTreeSet::from_iter(objects.into_iter().map(|object| object.key)));
+            let key = Vec::from_iter(ordered_set(objects.into_iter().map(|object| object.key)));
             Some(Contended {
                 pid,
                 address,
@@ -98,7 +96,7 @@ impl<'s, 'a> Sharing<'s, 'a> {
         };
         let mut lines: Vec<_> =
             selection.profile.memory.lines.all.iter().filter_map(contended).collect();
-        lines.sort_by(|a, b| {
+        lines.order_by(|a, b| {
             b.weight.total_cmp(&a.weight).then((a.pid, a.address).cmp(&(b.pid, b.address)))
         });
         let all =
@@ -109,7 +107,7 @@ impl<'s, 'a> Sharing<'s, 'a> {
         let weights = all.map(|(_, tally)| tally.weight);
         // Filters choose lines, and a line is always shown with all of its threads.
         let mut weights = Vec::from_iter(weights);
-        weights.sort_by(f64::total_cmp);
+        weights.order_by(f64::total_cmp);
         Self { selection, lines, whole: weights.iter().sum(), samples, only_loads }
     }
 
@@ -150,7 +148,7 @@ impl<'s, 'a> Sharing<'s, 'a> {
     fn by_line(&self) -> Table {
         let row = |found: &Contended| {
             let mut offsets: Vec<_> = found.parts.iter().map(|part| part.offset).collect();
-            offsets.sort_unstable();
+            offsets.order();
             let threads = found.line.threads();
             let is_measured = self.selection.evidence() == Evidence::Hardware;
             Row::keyed(

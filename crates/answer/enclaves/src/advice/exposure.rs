@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::crossing::Call;
 use coreglass_model::event::{Bridge, CallKind, LossCause};
+use coreglass_model::order::ordered_set;
 use coreglass_model::units::{counted, grouped};
 
 use super::{Advice, Adviser};
@@ -77,7 +78,7 @@ impl Adviser<'_, '_> {
                 action,
             });
         };
-        for &enclave in BTreeSet::from_iter(self.crossed.all.originals.values()) {
+        for &enclave in ordered_set(self.crossed.all.originals.values()) {
             let Some(total) = self.enough_ecalls(enclave) else { continue };
             for (&ecall, _) in self.crossed.all.bridges(enclave, CallKind::Ecall) {
                 if self.is_unused(ecall) {

@@ -12,6 +12,7 @@ use coreglass_model::caveat::{Caveat, Unmeasured};
 use coreglass_model::crossing::Call;
 use coreglass_model::event::{CallKind, EnclaveMode};
 use coreglass_model::interface::{Declared, LIBRARY_OCALLS};
+use coreglass_model::order::Order;
 use coreglass_model::table::Exactness::{Estimated, Exact};
 use coreglass_model::table::{Cell, Column, DETAIL, Row, Table, Unit};
 use coreglass_model::units::{duration, grouped};
@@ -115,7 +116,7 @@ impl<'a, 'p> Adviser<'a, 'p> {
         self.advise_on_timing(&mut all);
         self.advise_on_memory(&mut all);
         self.advise_on_exposure(&mut all);
-        all.sort_by_key(|advice| Reverse(advice.saving_ns));
+        all.order_by_key(|advice| Reverse(advice.saving_ns));
         all
     }
 

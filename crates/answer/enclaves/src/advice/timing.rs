@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use coreglass_model::crossing::Call;
 use coreglass_model::event::CallKind;
+use coreglass_model::order::ordered_map;
 use coreglass_model::units::{SECOND, duration, grouped, percent};
 
 use super::{Advice, Adviser};
@@ -72,7 +73,7 @@ impl Adviser<'_, '_> {
     }
 
     fn reorder(&self, call: Call, stats: &Stats) -> Vec<Advice> {
-        let callers = BTreeMap::from_iter(
+        let callers = ordered_map(
             stats.callers.iter().filter_map(|(caller, calls)| Some(((*caller)?, calls))),
         );
         let advise = |(caller, nested): (Call, &Nested)| {
@@ -103,7 +104,7 @@ impl Adviser<'_, '_> {
 
     fn batch_or_merge(&self, call: Call, stats: &Stats) -> Vec<Advice> {
         let mut all = Vec::new();
-        for (&other, sequel) in BTreeMap::from_iter(&stats.forerunners) {
+        for (&other, sequel) in ordered_map(&stats.forerunners) {
             let converse = self.calls.get(&other).and_then(|stats| stats.forerunners.get(&call));
             // Calls that take turns are one pair, in the order that is more common.
             let is_mirrored = converse

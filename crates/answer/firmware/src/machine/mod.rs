@@ -17,6 +17,7 @@ use clock::Beats;
 use coreglass_isa::system::Role;
 use coreglass_model::event::{Event, Guest, GuestKind};
 use coreglass_model::flow::Gap;
+use coreglass_model::order::Order;
 use coreglass_model::phrases::Phrases;
 use coreglass_model::recording::Events;
 use coreglass_model::steps::{Decoder, Step, Unpacker};
@@ -349,7 +350,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             machine.outcome.end_ps = machine.outcome.end_ps.max(machine.now().time_ps);
             machine.outcome.cpus.extend((machine.cpu.instructions > 0).then_some(machine.number));
         });
-        self.outcome.cpus.sort_unstable();
+        self.outcome.cpus.order();
         self.learn_tick();
         self.outcome.doubts += self.ties.finish(&mut self.contexts);
         self.outcome.identities =

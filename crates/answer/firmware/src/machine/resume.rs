@@ -3,6 +3,7 @@
 use coreglass_isa::system::Role;
 use coreglass_model::event::GuestKind;
 use coreglass_model::flow::Exit;
+use coreglass_model::order::Order;
 
 use super::transfer::{LOADED_STACK, mark};
 use super::{Limit, Machine};
@@ -221,7 +222,7 @@ impl<W: Watcher> Machine<'_, W> {
             let distance =
                 |context: &u32| self.contexts[*context as usize].identity.distance_to(address);
             let mut ranked = found.clone();
-            ranked.sort_by_key(|context| distance(context).unwrap_or(u64::MAX - 1));
+            ranked.order_by_key(|context| distance(context).unwrap_or(u64::MAX - 1));
             let (first, second) = (distance(&ranked[0]), distance(&ranked[1]));
             let is_plain = first == Some(0)
                 || second.is_some() && ranked.iter().all(|context| distance(context).is_some());

@@ -66,7 +66,7 @@ struct Tables<'p> {
 }
 
 impl Tables<'_> {
-    fn create(&self, name: &str, columns: &[Column]) -> io::Result<Writer<File>> {
+    fn create(&self, name: &str, columns: &[Column]) -> io::Result<Writer> {
         let file = File::create_new(self.folder.join(name).with_extension("parquet"))?;
         Writer::new(file, &[&COMMON, columns].concat())
     }

@@ -13,7 +13,6 @@ use coreglass_model::timeline::TimelineSink;
 use coreglass_render::perfetto;
 
 use super::{Destination, plain, refuse_counts};
-use crate::flow::AnyFlow;
 use crate::{Input, Keeps, Loaded, Options};
 
 /// Perfetto's viewer needs about 175 bytes a slice, and a browser tab has about 2 GB.
@@ -39,9 +38,8 @@ pub fn timeline(
         refuse_counts(&input.path, &loaded.profile)?;
         let mut caveats = Vec::new();
         destination.stream(&mut |out| {
-            let writer;
-            (writer, caveats) =
-                write_slices(loaded, selection, input, limits, perfetto::Writer::new(out))?;
+            let mut writer = perfetto::Writer::new(out);
+            caveats = write_slices(loaded, selection, input, limits, &mut writer)?;
             let slices = writer.finish()?;
             caveats.extend(
                 (is_sampled && slices > COMFORTABLE_SLICES)
@@ -53,33 +51,32 @@ pub fn timeline(
     })
 }
 
-/// Writes the slices of a recording of any kind. Gives the sink back, with the caveats.
-pub fn write_slices<'a, S: TimelineSink>(
+/// Writes the slices of a recording of any kind. Gives the caveats.
+pub fn write_slices<'a>(
     loaded: &'a Loaded,
     selection: &Selection<'a>,
     events: &mut dyn Events,
     mut limits: SliceLimits,
-    mut sink: S,
-) -> Result<(S, Vec<Caveat>)> {
+    sink: &mut dyn TimelineSink,
+) -> Result<Vec<Caveat>> {
     let Some(tracing) = loaded.profile.tracing() else {
         return Ok(write_samples(loaded, selection, events, limits, sink)?);
     };
     let firmware = loaded.schedule.as_ref().map(|schedule| schedule.select(selection));
-    let turns = firmware
-        .map(|firmware| firmware.write_turns(&mut limits, &mut sink, events))
-        .transpose()?;
-    let traced = Traced::new(selection, tracing, AnyFlow::new(loaded, events));
-    let (sink, caveats) = traced.timeline(limits, sink).map_err(plain)?;
-    Ok((sink, caveats.into_iter().chain(turns.flatten()).collect()))
+    let turns =
+        firmware.map(|firmware| firmware.write_turns(&mut limits, sink, events)).transpose()?;
+    let traced = Traced::new(selection, tracing, loaded.flow(events));
+    let caveats = traced.timeline(limits, sink).map_err(plain)?;
+    Ok(caveats.into_iter().chain(turns.flatten()).collect())
 }
 
-fn write_samples<'a, S: TimelineSink>(
+fn write_samples<'a>(
     loaded: &'a Loaded,
     selection: &Selection<'a>,
     events: &mut dyn Events,
     limits: SliceLimits,
-    sink: S,
-) -> io::Result<(S, Vec<Caveat>)> {
+    sink: &mut dyn TimelineSink,
+) -> io::Result<Vec<Caveat>> {
     let (mut timeline, mut outcome) = (Timeline::new(selection, sink), Ok(()));
     let crossed = loaded.enclaves.select(selection).ok();
     let mut lanes =
@@ -96,8 +93,8 @@ fn write_samples<'a, S: TimelineSink>(
             outcome = add(event);
         }
     })?;
-    let (mut sink, mut caveats) =
-        (outcome.and(timeline.finish())?, selection.caveats(lanes.is_none()));
-    caveats.extend(lanes.map(|lanes| lanes.finish(&mut sink)).transpose()?.into_iter().flatten());
-    Ok((sink, caveats))
+    outcome.and(timeline.finish())?;
+    let mut caveats = selection.caveats(lanes.is_none());
+    caveats.extend(lanes.map(|lanes| lanes.finish(sink)).transpose()?.into_iter().flatten());
+    Ok(caveats)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use coreglass_analysis::hot_code::{OwnInstruction, Reach, own_instructions};
 use coreglass_analysis::page::annotated::Sources;
+use coreglass_model::order::Order;
 use coreglass_model::stacks::{Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, POSITION, Report, Row, Table};
 
@@ -133,7 +134,7 @@ fn rows(kind: &str, entries: Vec<Entry>) -> Vec<Row> {
         nearest.map(|other| other.abs_diff(index)).min()
     };
     let mut entries = Vec::from_iter(entries.into_iter().enumerate());
-    entries.sort_by(|(a, first), (b, second)| {
+    entries.order_by(|(a, first), (b, second)| {
         second.share.total_cmp(&first.share).then_with(|| distance(*a).cmp(&distance(*b)))
     });
     let row = |(position, entry): (usize, Entry)| {

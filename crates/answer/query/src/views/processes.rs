@@ -1,11 +1,12 @@
 //! The tree of a build or a script: what each process ran, and what that took.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use coreglass_analysis::{Basis, Filter, Selection};
 use coreglass_model::event::Process;
+use coreglass_model::order::{Order, ordered_map, ordered_set};
 use coreglass_model::table::{Cell, Column, Exactness, Report, Row, Table};
 
 use super::descriptor::{Key, Matching, View};
@@ -39,7 +40,7 @@ impl Family {
         let (profile, threads) = (selection.profile, selection.catalog.threads.values());
         let mut processes = profile.processes.clone();
         // A recording that is cut or old has only threads to show for some.
-        let described = BTreeSet::from_iter(processes.values().map(|process| process.pid));
+        let described = ordered_set(processes.values().map(|process| process.pid));
         let mut others = BTreeMap::new();
         for thread in
             threads.clone().filter(|thread| thread.pid != 0 && !described.contains(&thread.pid))
@@ -64,8 +65,8 @@ impl Family {
             cpu = if process.cpu_ns.is_some() { Exactness::Sampled } else { cpu };
         }
         // Between `fork` and `exec` a thread has its parent's name, so only its last entry counts.
-        let last = BTreeMap::from_iter(threads.map(|thread| (thread.tid, thread)));
-        let chosen = BTreeSet::from_iter(
+        let last = ordered_map(threads.map(|thread| (thread.tid, thread)));
+        let chosen = ordered_set(
             last.values().filter(|thread| selection.has_thread(thread.id)).map(|thread| thread.pid),
         );
         let Filter { window_ns, threads, .. } = &profile.filter;
@@ -132,7 +133,7 @@ fn tree(family: &Family) -> Table {
     }
     let mut children_of = |parent: u32, depth: usize| {
         let mut all = children.remove(&parent).unwrap_or_default();
-        all.sort_by_key(|process| (branch_ns[&process.id], Reverse(process.id)));
+        all.order_by_key(|process| (branch_ns[&process.id], Reverse(process.id)));
         all.into_iter().map(move |process| (process, depth))
     };
     let (mut pending, mut rows) = (Vec::from_iter(children_of(0, 0)), Vec::new());
@@ -191,7 +192,7 @@ fn totals(family: &Family) -> Table {
         *count += 1;
     }
     let mut sums = Vec::from_iter(sums);
-    sums.sort_by_key(|&(_, sums)| Reverse(sums));
+    sums.order_by_key(|&(_, sums)| Reverse(sums));
     let row = |(name, (cpu_ns, duration_ns, count)): (&str, _)| {
         Row::keyed(
             [name.into()],

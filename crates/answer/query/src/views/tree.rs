@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use coreglass_analysis::Sum;
+use coreglass_model::order::Order;
 use coreglass_model::stacks::{Frame, FunctionId, Stack, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Report, Row, TREE, Table};
 use foldhash::HashMap;
@@ -75,7 +76,7 @@ impl<'a> Tree<'a> {
     fn rows(&self, has_calls: bool) -> Vec<Row> {
         let children = |parent: usize, depth: u64| {
             let mut children = self.nodes[parent].children.clone();
-            children.sort_by_key(|&child| {
+            children.order_by_key(|&child| {
                 (self.nodes[child].total, std::cmp::Reverse(self.nodes[child].frame.name))
             });
             children.into_iter().map(move |child| (child, depth))

@@ -1,6 +1,7 @@
 //! A graph as SVG. layout-rs places it, and what it asks to have drawn is escaped here.
 
 use coreglass_model::graph::{Edge, Graph};
+use coreglass_model::order::Order;
 use coreglass_model::units::grouped;
 use layout::core::base::Orientation;
 use layout::core::format::{ClipHandle, RenderBackend};
@@ -98,7 +99,7 @@ impl RenderBackend for Drawing {
 pub fn draw(graph: &Graph) -> Markup {
     let (repeats, mut edges): (Vec<&Edge>, Vec<_>) =
         graph.edges.iter().partition(|edge| edge.from == edge.to);
-    edges.sort_by_key(|edge| std::cmp::Reverse(edge.count));
+    edges.order_by_key(|edge| std::cmp::Reverse(edge.count));
     let (mut visual, mut handles) =
         (VisualGraph::new(Orientation::TopToBottom), vec![None; graph.nodes.len()]);
     let busiest = edges.iter().flat_map(|edge| [edge.from, edge.to]).chain(0..graph.nodes.len());

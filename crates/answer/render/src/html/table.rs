@@ -1,5 +1,6 @@
 //! Tables: of findings, of figures, and of code.
 
+use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Table, Unit};
 use coreglass_model::text::printable;
 use coreglass_model::units::counted;
@@ -37,7 +38,7 @@ fn shown(table: &Table) -> Vec<Shown<'_>> {
         Some(Shown { index, is_sentence, heading, is_number: column.is_numeric() })
     });
     let mut columns = Vec::from_iter(columns);
-    columns.sort_by_key(|column| !column.is_number);
+    columns.order_by_key(|column| !column.is_number);
     columns
 }
 

@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use coreglass_model::order::Order;
+
 use crate::demangle::{cpp_signature, is_rust, readable_name};
 
 /// The names of the functions that share some code, in order; none if it is a single one's.
@@ -31,7 +33,7 @@ pub fn owners<'a>(symbols: impl Iterator<Item = (Cow<'a, str>, bool)>) -> Vec<St
     let each = |(name, mut overloads): (String, Vec<String>)| match overloads.len() {
         0 | 1 => vec![name],
         _ => {
-            overloads.sort();
+            overloads.order();
             overloads.iter().map(|parameters| format!("{name}{parameters}")).collect()
         }
     };

@@ -1,5 +1,6 @@
 //! Names for the stubs through which a binary calls other libraries.
 
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 
@@ -48,7 +49,7 @@ pub fn stubs(binary: &Binary, name_at: impl Fn(u64) -> Option<String>) -> Vec<Sy
     {
         stubs.push(Symbol { start, size: 16, name: "[resolver]@plt".into() });
     }
-    stubs.sort_by_key(|stub| stub.start);
+    stubs.order_by_key(|stub| stub.start);
     for index in 1..stubs.len() {
         let room = stubs[index].start - stubs[index - 1].start;
         stubs[index - 1].size = stubs[index - 1].size.min(room);

@@ -1,6 +1,7 @@
 //! What is peculiar to 32-bit Arm: two encodings in one file, and a Cortex-M's vector table.
 
 use coreglass_model::event::Arch;
+use coreglass_model::order::Order;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 
 use super::Binary;
@@ -33,7 +34,7 @@ impl Binary {
             Some((symbol.address() & !1, if is_thumb { Arch::Thumb } else { Arch::Arm }))
         };
         let mut starts = Vec::from_iter(file.symbols().filter_map(start));
-        starts.sort_unstable_by_key(|&(start, _)| start);
+        starts.order_by_key(|&(start, _)| start);
         Some(starts)
     }
 

@@ -1,6 +1,7 @@
 //! perf's jitdump files, which carry each function's name, code, lines and time of creation.
 
 use coreglass_model::bytes::Cursor;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::JitFunction;
@@ -131,7 +132,7 @@ fn read_lines(mut body: Cursor, offset: u64) -> Option<Vec<(u64, SourceLine)>> {
 
 fn rows(mut lines: Vec<(u64, SourceLine)>, function: std::ops::Range<u64>) -> Vec<SourceRow> {
     lines.retain(|(address, _)| function.contains(address));
-    lines.sort_by_key(|&(address, _)| address);
+    lines.order_by_key(|&(address, _)| address);
     let ends = lines.iter().skip(1).map(|&(address, _)| address).chain([function.end]);
     let rows = lines.iter().zip(ends).map(|((start, source), end)| SourceRow {
         range: *start..end,

@@ -6,6 +6,7 @@ use std::path::Path;
 use coreglass_model::crossing::{Call, Step, StepReader};
 use coreglass_model::event::{CallKind, Crossings, ENCLAVE_PAGE, Event, Thread, ThreadOrigin};
 use coreglass_model::interface::Definitions;
+use coreglass_model::order::Order;
 use foldhash::{HashMap, HashSet};
 use rusqlite::{Connection, params};
 
@@ -71,7 +72,7 @@ impl<'a> Exporter<'a> {
         connection.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN;")?;
         connection.execute_batch(include_str!("schema.sql"))?;
         let mut threads = threads.to_vec();
-        threads.sort_by_key(|thread| (thread.tid != thread.pid, thread.id));
+        threads.order_by_key(|thread| (thread.tid != thread.pid, thread.id));
         let mut exporter = Self {
             connection,
             definitions,

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use coreglass_linux::files::Root;
 use coreglass_linux::memory;
 use coreglass_model::event::{Code, Module};
+use coreglass_model::order::ordered_set;
 use coreglass_model::units::MILLISECOND;
 use coreglass_recorder::modules::generated_module;
 use coreglass_symbols::AddressSpace;
@@ -147,7 +148,7 @@ impl Jit {
     fn name_late(&mut self, function: &JitFunction, output: &mut Output) {
         let range = bounds(function);
         let waiting = self.unnamed.extract_if((range.start, 0)..(range.end, 0), |_| true);
-        let modules: BTreeSet<u32> = waiting.map(|(_, module)| module).collect();
+        let modules = ordered_set(waiting.map(|(_, module)| module));
         for module in modules {
             name(module, function, output);
             if let Some(current) = self.generation.as_mut().filter(|g| g.module.id == module) {

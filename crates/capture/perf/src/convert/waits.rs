@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use coreglass_linux::memory;
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::{Cut, Wait};
+use coreglass_model::order::Order;
 use coreglass_model::units::MILLISECOND;
 use coreglass_symbols::unwind::{Registers, Snapshot};
 
@@ -151,7 +152,7 @@ impl Converter {
         let waiting = self.tasks.threads.values().filter(|thread| thread.wait.open.is_some());
         let mut tasks: Vec<_> =
             waiting.map(|t| TaskId { pid: t.description.pid, tid: t.description.tid }).collect();
-        tasks.sort_by_key(|task| task.tid);
+        tasks.order_by_key(|task| task.tid);
         for task in tasks {
             self.switch_in(end_ns, task);
         }

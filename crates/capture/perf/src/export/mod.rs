@@ -13,6 +13,7 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{
     Event, Function, Mapped, Module, NameOrigin, Packets, Processor, Thread,
 };
+use coreglass_model::order::Order;
 use coreglass_model::text::base_name;
 use coreglass_pt::Image;
 use coreglass_pt::joined::{Joiner, tail};
@@ -164,7 +165,7 @@ impl Gatherer {
         {
             return vec![Loaded { path, binary: Arc::new(binary), is_original: true, bias }];
         }
-        pages.sort_by_key(|(mapped, _)| (mapped.address / 4096, mapped.epoch));
+        pages.order_by_key(|(mapped, _)| (mapped.address / 4096, mapped.epoch));
         let functions = self.functions.get(&module).map_or(&[][..], Vec::as_slice);
         let made = |run: &[(&Mapped, &[u8])]| {
             let pieces = Vec::from_iter(run.iter().map(|&(mapped, bytes)| (mapped.address, bytes)));

@@ -1,11 +1,11 @@
 //! Writes a trace as the perf.data file that `perf record --per-thread -e intel_pt//u` would.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use coreglass_linux::perf::abi::{Attr, flag, misc, record, sample};
 use coreglass_model::event::Thread;
+use coreglass_model::order::{Order, ordered_map};
 
 use super::elf::put;
 use super::{Exported, Loaded, stream};
@@ -79,8 +79,7 @@ pub fn write(
             bytes.splice(at..at, own);
         }
         // The child of a `vfork` has its parent's code under an id of its own.
-        let owners =
-            BTreeMap::from_iter(process.threads.iter().map(|thread| (thread.0.pid, &thread.0)));
+        let owners = ordered_map(process.threads.iter().map(|thread| (thread.0.pid, &thread.0)));
         for file in &process.files {
             let path = place(file)?.into_os_string().into_encoded_bytes();
             owners
@@ -89,7 +88,7 @@ pub fn write(
         }
         records.push((time_ns, bytes));
     }
-    records.sort_by_key(|record| record.0);
+    records.order_by_key(|record| record.0);
     let records = Vec::from_iter(records.into_iter().flat_map(|record| record.1));
     // The header has the size of the data, and the output may be a pipe.
     let mut counter = Counter(0);

@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use coreglass_linux::procfs::Mapping;
 use coreglass_memory::caches::Geometry;
+use coreglass_model::order::Order;
 use foldhash::HashSet;
 
 use super::simulator::Simulator;
@@ -144,7 +145,7 @@ impl Feed {
             self.tell_of_mappings(tid, look());
         }
         // A thread that has done little may have allocated what the busy ones then used.
-        taken.sort_by_key(|(_, bytes)| bytes.len());
+        taken.order_by_key(|(_, bytes)| bytes.len());
         self.send(taken.into_iter().map(|(thread, bytes)| Job::Records { thread, bytes }));
     }
 

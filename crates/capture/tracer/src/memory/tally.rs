@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use coreglass_memory::caches::MAX_LEVELS;
 use coreglass_model::event::{Served, Simulated};
+use coreglass_model::order::Order;
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
@@ -128,7 +129,7 @@ fn in_batches(rows: impl Iterator<Item = (Key, Counts)>, mut write: impl FnMut(u
         }
     }
     for (thread, mut rows) in by_thread {
-        rows.sort_unstable_by_key(|row| (row.module, row.address, row.object));
+        rows.order_by_key(|row| (row.module, row.address, row.object));
         rows.chunks(ROWS_PER_EVENT).for_each(|rows| write(thread, rows.into()));
     }
 }

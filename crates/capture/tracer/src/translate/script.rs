@@ -4,6 +4,7 @@
 //! that needs it. A register that has only moved by a constant since is not taken again.
 
 use coreglass_isa::reads_and_writes;
+use coreglass_model::order::Order;
 use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, UsedMemory};
 
 use super::gather::{self, Lanes};
@@ -180,7 +181,7 @@ impl Script {
         }
         // RSP and R12 need a longer encoding as a base.
         let mut spare = Vec::from_iter((0..16).filter(|number| number & 7 != 4).map(Register));
-        spare.sort_by_key(|register| uses[usize::from(register.0)]);
+        spare.order_by_key(|register| uses[usize::from(register.0)]);
         Self { lines, spare }
     }
 

@@ -12,6 +12,7 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::Cursor;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Arch, Event, Finish, Processor, Session};
+use coreglass_model::order::Order;
 use coreglass_model::text::{base_name, decode};
 use coreglass_perf::Occupancy;
 use coreglass_perf::convert::{Buffers, Converter, FileOrigin, Owner};
@@ -146,7 +147,7 @@ pub fn import(
     converter.expect_flow();
     let start_ns =
         reader.first_ticks.map(|ticks| processor.time_ns(ticks)).or(earliest).unwrap_or(0);
-    reader.records.sort_by_key(|record| record.time_ns);
+    reader.records.order_by_key(|record| record.time_ns);
     for record in reader.records {
         converter.convert(Record { time_ns: record.time_ns.max(start_ns), ..record });
     }

@@ -5,6 +5,7 @@ pub mod process_watch;
 use coreglass_analysis::mix::Grouping;
 use coreglass_isa::{Category, Class, Instruction, Width, vocabulary};
 use coreglass_model::event::Arch;
+use coreglass_model::order::Order;
 use foldhash::HashMap;
 use process_watch::Field;
 
@@ -110,7 +111,7 @@ impl Scheme {
             let scored =
                 names.iter().map(|&name| (likeness(name).into_iter().fold(0.0, f64::max), name));
             let mut near = Vec::from_iter(scored.filter(|&(score, _)| score > 0.75));
-            near.sort_by(|a, b| b.0.total_cmp(&a.0));
+            near.order_by(|a, b| b.0.total_cmp(&a.0));
             let near = Vec::from_iter(near.iter().take(4).map(|&(_, name)| name)).join(", ");
             let advice =
                 if near.is_empty() { String::new() } else { format!("near it are {near}; ") };

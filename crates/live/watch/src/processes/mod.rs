@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 
 use coreglass_analysis::mix::Measure;
 use coreglass_linux::procfs::Procfs;
+use coreglass_model::order::Order;
 use coreglass_model::units::SECOND;
 use coreglass_perf::record::{Body, RawSample, Record};
 use coreglass_sampler::stream::{Setup, TIMER};
@@ -210,7 +211,7 @@ impl Processes {
             row.mix = mix.finish();
             row.evidence.retain(|_| keeps_evidence);
         }
-        rows.sort_by_key(|row| (std::cmp::Reverse((row.samples, row.cpu_ns())), row.serial));
+        rows.order_by_key(|row| (std::cmp::Reverse((row.samples, row.cpu_ns())), row.serial));
         self.by_pid.retain(|_, process| process.active_ns + IDLE_NS > now_ns);
         self.files.sweep();
         (rows, scale)

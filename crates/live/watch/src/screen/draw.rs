@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use coreglass_model::order::Order;
 use coreglass_model::text::printable;
 use coreglass_model::units::{counted, percent};
 use ratatui::Frame;
@@ -282,7 +283,7 @@ fn history(frame: &mut Frame, area: Rect, state: &State, sheet: &Sheet) {
         Field::Share(Column::Group(name)) => Some((field, *shares.get(name)?)),
         _ => None,
     }));
-    groups.sort_by(|a, b| b.1.total_cmp(&a.1));
+    groups.order_by(|a, b| b.1.total_cmp(&a.1));
     let line = |field: Field| {
         let value = |index: usize| {
             rows[index].as_ref().and_then(|(owner, row, shares)| field.value(owner, row, shares))

@@ -1,5 +1,7 @@
 //! The figures of the screen's table, before they are laid out.
 
+use coreglass_model::order::Order;
+
 use crate::functions::Function;
 use crate::interval::{Interval, Mix, Row, Shares};
 use crate::names::{Column, Scheme, heading};
@@ -118,7 +120,7 @@ impl Sheet {
     pub fn sort(&mut self, field: Field, is_reversed: bool) {
         let column = self.fields.iter().position(|&other| other == field).unwrap_or(2);
         let value = |line: &Line, column: usize| line.values[column].unwrap_or(-1.0);
-        self.lines[1..].sort_by(|a, b| {
+        self.lines[1..].order_by(|a, b| {
             let order = match field {
                 Field::Pid => {
                     (a.owner.parse::<u32>().ok(), &a.owner).cmp(&(b.owner.parse().ok(), &b.owner))

@@ -10,6 +10,7 @@ mod labels;
 use std::collections::BTreeMap;
 
 use coreglass_model::event::{Cut, Function, Identity, ModuleKind, NameOrigin};
+use coreglass_model::order::{Order, ordered_map};
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::text::base_name;
 use foldhash::HashMap;
@@ -86,7 +87,7 @@ impl Functions {
         let none = Identity::default();
         for ((module, name), mut mentions) in by_name(catalog, &none) {
             // Those with most facts come first, so that the others have something to join.
-            mentions.sort_by_key(|mention| {
+            mentions.order_by_key(|mention| {
                 (mention.identity.line == 0, mention.identity.instance == 0)
             });
             let mut namesakes = Namesakes::default();
@@ -118,7 +119,7 @@ impl Functions {
             })
         };
         add(UNKNOWN, Some(UNKNOWN));
-        for (&id, module) in BTreeMap::from_iter(&catalog.modules) {
+        for (&id, module) in ordered_map(&catalog.modules) {
             let name = if module.kind() == ModuleKind::File { UNKNOWN } else { &module.path };
             self.outside.insert(id, add(name, Some(catalog.module_name(id))));
         }

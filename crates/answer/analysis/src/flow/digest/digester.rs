@@ -1,6 +1,6 @@
 //! One worker's end: it follows plain transfers, and lists all others.
 
-use coreglass_model::flow::{Block, Digester, Exit, Gap, Stretch, Visitor};
+use coreglass_model::flow::{self, Block, Digester, Exit, Gap, Stretch, Visitor};
 use coreglass_model::stacks::{FunctionId, Line};
 use foldhash::HashMap;
 
@@ -401,17 +401,15 @@ impl Visitor for Condenser<'_> {
 }
 
 impl Digester for Condenser<'_> {
-    type Digest = Digest;
-
-    fn digest(&mut self) -> Digest {
+    fn digest(&mut self) -> flow::Digest {
         self.end_episode();
         self.stretch = None;
         let (blocks, spans) = (&self.places.blocks, &self.places.spans.all);
         let told = std::mem::replace(&mut self.told, (blocks.len(), spans.len()));
-        Digest {
+        Box::new(Digest {
             blocks: blocks[told.0..].into(),
             spans: spans[told.1..].iter().map(|blocks| blocks[..].into()).collect(),
             ..std::mem::take(&mut self.digest)
-        }
+        })
     }
 }

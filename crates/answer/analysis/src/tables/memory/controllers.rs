@@ -1,5 +1,6 @@
 //! What each memory controller read and wrote.
 
+use coreglass_model::order::Order;
 use coreglass_model::table::Exactness::Measured;
 use coreglass_model::table::{Cell, Column, Row, Table};
 
@@ -10,7 +11,7 @@ const LINE_BYTES: u64 = 64;
 pub(super) fn table(selection: &Selection) -> Table {
     let lines = |[reads, writes]: &[u64; 2]| *reads as f64 + *writes as f64;
     let mut traffic = Vec::from_iter(&selection.profile.memory.traffic);
-    traffic.sort_by(|(_, a), (_, b)| lines(b).total_cmp(&lines(a)));
+    traffic.order_by(|(_, a), (_, b)| lines(b).total_cmp(&lines(a)));
     let whole = traffic.iter().map(|(_, counts)| lines(counts)).sum();
     let row = |((name, cpu), counts @ &[reads, writes]): (&(String, u32), &[u64; 2])| {
         Row::keyed(

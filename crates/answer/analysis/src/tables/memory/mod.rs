@@ -5,6 +5,7 @@ mod listing;
 mod notes;
 
 use coreglass_model::event::AddressOrigin;
+use coreglass_model::order::Order;
 use coreglass_model::table::{
     self, Cell, Column, Exactness, Jitter, KeyPart, Sampling, Table, Unit,
 };
@@ -248,7 +249,7 @@ fn sums(selection: &Selection, key: MemoryKey) -> Table {
         *threads.entry(thread).or_default() += cost;
     }
     let mut sums = Vec::from_iter(sums);
-    sums.sort_by(|(a_row, a), (b_row, b)| {
+    sums.order_by(|(a_row, a), (b_row, b)| {
         let together = (key == MemoryKey::ThreadLevel).then(|| {
             threads[&b_row.thread]
                 .accesses

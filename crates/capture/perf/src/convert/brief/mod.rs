@@ -13,6 +13,7 @@ mod ledger;
 mod tests;
 
 use coreglass_model::event::{Function, Module, Sample};
+use coreglass_model::order::Order;
 use kin::Member;
 pub(super) use ledger::Ledger;
 
@@ -124,7 +125,7 @@ impl Converter {
                 .samples
                 .extend(settled.unsampled.into_iter().map(|sample| Sample { module, ..sample }));
         }
-        settled.samples.sort_by_key(|sample| sample.time_ns);
+        settled.samples.order_by_key(|sample| sample.time_ns);
         settled.samples.into_iter().for_each(|sample| self.output.push(sample));
     }
 }

@@ -12,6 +12,7 @@ use buffers::Spool;
 pub use buffers::{Buffers, Filter, Owner};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Ending, Engine, Event, Packets, Thread, Tracing};
+use coreglass_model::order::Order;
 use coreglass_pt::hardware::{Context, Keeper, Totals, follow};
 use coreglass_pt::stretch::Packer;
 pub(super) use history::History;
@@ -174,7 +175,7 @@ impl Converter {
         let is_shared = buffers.owners().any(|owner| matches!(owner, Owner::Cpu(_)));
         for mut stretches in shelf.stretches.into_values() {
             if is_shared {
-                stretches.sort_by_key(|stretch| (stretch.0, stretch.1));
+                stretches.order_by_key(|stretch| (stretch.0, stretch.1));
             }
             for (sequence, (_, end_ns, place)) in (0..).zip(stretches) {
                 let mut bytes = Vec::new();

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use coreglass_isa::Flow;
 use coreglass_model::event::Arch;
+use coreglass_model::order::Order;
 use foldhash::HashSet;
 
 /// A function's instructions, at their run-time addresses.
@@ -40,7 +41,7 @@ impl Function {
                 _ => {}
             }
         }
-        function.jumps.sort_unstable();
+        function.jumps.order();
         function
     }
 

@@ -10,6 +10,7 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{RawRegisters, SystemCall, Tracee};
 use coreglass_linux::sleep::Sleep;
 use coreglass_linux::system::monotonic_ns;
+use coreglass_model::order::ordered_set;
 use coreglass_model::units::SECOND;
 
 use super::{Duty, Guardian, Space, State, Thread, Want, breakpoints, gone};
@@ -65,7 +66,7 @@ impl Guardian {
             return Err(gone());
         }
         let known = self.threads.iter().filter(|(_, thread)| thread.pid == pid);
-        let known = BTreeSet::from_iter(known.map(|(&tid, _)| tid));
+        let known = ordered_set(known.map(|(&tid, _)| tid));
         let space = known.first().map(|tid| self.threads[tid].space);
         let mut seized = seize_all(&self.procfs, pid, known)?;
         let space = space.unwrap_or_else(|| self.new_space());

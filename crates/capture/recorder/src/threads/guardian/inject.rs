@@ -8,6 +8,7 @@ use coreglass_linux::memory;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{RawRegisters, Stop, SystemCall, Tracee};
 use coreglass_linux::shared::SharedMemory;
+use coreglass_model::order::Order;
 
 use super::{Guardian, State, gone};
 use crate::threads::Layout;
@@ -109,7 +110,7 @@ fn find_instruction(tid: u32, procfs: &Procfs) -> io::Result<(u64, u64)> {
         mapping.executable && !mapping.changeable && mapping.inode > 0
             || mapping.path.as_os_str() == "[vdso]"
     });
-    mappings.sort_by_key(|mapping| mapping.inode > 0);
+    mappings.order_by_key(|mapping| mapping.inode > 0);
     let found = mappings.iter().find_map(|mapping| {
         let bytes =
             memory::read(tid, mapping.start, (mapping.end - mapping.start).min(1 << 20) as usize);

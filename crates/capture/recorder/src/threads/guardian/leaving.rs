@@ -1,10 +1,10 @@
 //! Takes all of ours out of an address space, and lets its threads go.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use coreglass_linux::ptrace::{Stop, Tracee};
 use coreglass_linux::system::monotonic_ns;
+use coreglass_model::order::ordered_set;
 use coreglass_model::units::SECOND;
 
 use super::{Duty, Guardian, State, Thread, Want, breakpoints};
@@ -117,7 +117,7 @@ impl Guardian {
             State::Dying | State::Calling { .. } => false,
             _ => is_patient && thread.duty == Duty::Release && !is_held(thread),
         };
-        let waiting = BTreeSet::from_iter(
+        let waiting = ordered_set(
             threads().filter(|(_, thread)| is_coming(thread)).map(|(_, thread)| thread.pid),
         );
         let ready =
