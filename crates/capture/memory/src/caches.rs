@@ -6,7 +6,6 @@ use std::str::FromStr;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::event::{CacheLevel, Caches};
 use coreglass_model::units::parse_size;
-use wide::{i32x4, u32x4};
 
 /// No machine has more.
 pub const MAX_LEVELS: usize = 4;
@@ -135,34 +134,39 @@ impl Cache {
         // Lines that are terabytes apart may get the same tag, if all their other bits agree.
         let tag = ((rest ^ rest >> 32 << 20) as u32).wrapping_add(1);
         let ways = &mut self.tags[set as usize * self.ways..][..self.ways];
-        let usual = match ways.len() {
-            8 => ways.first_chunk_mut::<8>().map(|ways| move_to_front(ways, tag)),
-            12 => ways.first_chunk_mut::<12>().map(|ways| move_to_front(ways, tag)),
-            16 => ways.first_chunk_mut::<16>().map(|ways| move_to_front(ways, tag)),
-            _ => None,
-        };
-        usual.unwrap_or_else(|| {
-            let mut carried = tag;
-            ways.iter_mut().any(|way| {
-                carried = std::mem::replace(way, carried);
-                carried == tag
-            })
+        // Each length has an arm of its own, so that its loops are unrolled.
+        #[cfg(target_arch = "x86_64")]
+        match ways.as_chunks_mut() {
+            (vectors @ [_, _], []) => return move_to_front(vectors, tag),
+            (vectors @ [_, _, _], []) => return move_to_front(vectors, tag),
+            (vectors @ [_, _, _, _], []) => return move_to_front(vectors, tag),
+            _ => {}
+        }
+        let mut carried = tag;
+        ways.iter_mut().any(|way| {
+            carried = std::mem::replace(way, carried);
+            carried == tag
         })
     }
 }
 
 /// In vectors and without branches, because no predictor can tell where the tag is.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn move_to_front<const WAYS: usize>(ways: &mut [u32; WAYS], tag: u32) -> bool {
-    let (ways, tags) = (bytemuck::cast_slice_mut::<u32, [u32; 4]>(ways), u32x4::splat(tag));
-    let bits = |vector: &[u32; 4]| u32x4::from(*vector).simd_eq(tags).to_bitmask();
+fn move_to_front(ways: &mut [[u32; 4]], tag: u32) -> bool {
+    use safe_arch::{
+        bitandnot_m128i, cast_to_m128_from_m128i, cmp_eq_mask_i32_m128i, cmp_gt_mask_i32_m128i,
+        m128i, move_mask_m128,
+    };
+    let matches = |vector: &[u32; 4]| cmp_eq_mask_i32_m128i((*vector).into(), [tag; 4].into());
+    let bits = |vector| move_mask_m128(cast_to_m128_from_m128i(matches(vector)));
     let found = ways.iter().rev().fold(0, |found, vector| found << 4 | bits(vector));
-    let (end, mut carried) = (i32x4::splat(found.trailing_zeros() as i32), tag);
-    for (first, vector) in (0..).step_by(4).zip(ways) {
+    let (end, mut carried) = (m128i::from([found.trailing_zeros(); 4]), tag);
+    for (first, vector) in (0u32..).step_by(4).zip(ways) {
         let [a, b, c, d] = *vector;
-        let stays = i32x4::from([first, first + 1, first + 2, first + 3]).simd_gt(end);
-        let moved = u32x4::from([std::mem::replace(&mut carried, d), a, b, c]);
-        *vector = bytemuck::cast::<_, u32x4>(stays).select(u32x4::from(*vector), moved).to_array();
+        let stays = cmp_gt_mask_i32_m128i([first, first + 1, first + 2, first + 3].into(), end);
+        let moved = m128i::from([std::mem::replace(&mut carried, d), a, b, c]);
+        *vector = (stays & m128i::from(*vector) | bitandnot_m128i(stays, moved)).into();
     }
     found != 0
 }

@@ -13,6 +13,7 @@ use coreglass_model::stacks::{Frame, Stack};
 use coreglass_model::table::{Cell, Column, Exactness, Report, Unit};
 use coreglass_render::caveat::all_words;
 use coreglass_render::parquet::Writer;
+use foldhash::HashMap;
 
 use super::Destination;
 use crate::study::if_any;
@@ -123,28 +124,27 @@ impl Tables<'_> {
         writer.finish()
     }
 
-    /// One row a stack, so that `samples` can be joined with it.
+    /// One row a stack, so that `samples` can be joined with it. The sums take a pass of their own, as
+    /// a compiler's stacks are too many to hold.
     fn write_stacks(&self, study: &mut Study) -> io::Result<()> {
-        let mut stacks = std::collections::BTreeMap::<u64, ([Cell; 4], Option<u64>, u64)>::new();
+        let mut sums = HashMap::<u64, (Option<u64>, u64)>::default();
         if_any(study.stacks(&mut |stack| {
-            let (_, samples, weight) = stacks.entry(stack_id(&stack)).or_insert_with(|| {
-                let leaf = stack.frames.first().copied().unwrap_or_default();
-                let folded = coreglass_render::folded::join(&Vec::from_iter(stack.names().skip(1)));
-                (
-                    [stack.thread.into(), leaf.name.into(), leaf.module.into(), Cell::Text(folded)],
-                    None,
-                    0,
-                )
-            });
+            let (samples, weight) = sums.entry(stack_id(&stack)).or_default();
             *samples = stack.samples.map(|more| more + samples.unwrap_or(0));
             *weight = weight.saturating_add(stack.weight);
             Ok(())
         }))?;
         let mut writer = self.create("stacks", &STACKS)?;
-        for (id, (texts, samples, weight)) in stacks {
+        if_any(study.stacks(&mut |stack| {
+            let id = stack_id(&stack);
+            let Some((samples, weight)) = sums.remove(&id) else { return Ok(()) };
+            let leaf = stack.frames.first().copied().unwrap_or_default();
+            let folded = coreglass_render::folded::join(&Vec::from_iter(stack.names().skip(1)));
+            let texts =
+                [stack.thread.into(), leaf.name.into(), leaf.module.into(), Cell::Text(folded)];
             let numbers = [samples.map(Cell::Count).into(), Cell::Count(weight)];
-            writer.push(self.row(0, [Cell::Count(id)].into_iter().chain(texts).chain(numbers)))?;
-        }
+            writer.push(self.row(0, [Cell::Count(id)].into_iter().chain(texts).chain(numbers)))
+        }))?;
         writer.finish()
     }
 }
