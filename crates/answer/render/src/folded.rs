@@ -12,9 +12,13 @@ pub fn write(stacks: &[FoldedStack], out: &mut dyn Write) -> io::Result<()> {
 
 /// The format cannot escape a semicolon, as in Rust's `[u8; 4]`, so that becomes a colon.
 pub fn join(names: &[impl AsRef<str>]) -> String {
-    names
-        .iter()
-        .map(|name| printable(name.as_ref()).replace(';', ":"))
-        .collect::<Vec<_>>()
-        .join(";")
+    let mut joined = String::new();
+    for (index, name) in names.iter().enumerate() {
+        joined.extend((index > 0).then_some(';'));
+        match printable(name.as_ref()) {
+            name if name.contains(';') => joined += &name.replace(';', ":"),
+            name => joined += &name,
+        }
+    }
+    joined
 }
