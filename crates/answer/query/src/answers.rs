@@ -27,9 +27,9 @@ impl Input {
         let checkpoints = &loaded.profile.checkpoints;
         let slot = loaded.profile.tracing().and_then(|_| Slot::of(&self.recording));
         checkpoints.replace(slot.as_ref().and_then(Slot::load).unwrap_or_default());
-        let known = checkpoints.borrow().count();
+        let known = checkpoints.borrow().threads();
         let answer = then(&loaded, &loaded.select().with_context(|| self.cannot_read())?, self)?;
-        if let Some(slot) = slot.filter(|_| checkpoints.borrow().count() > known) {
+        if let Some(slot) = slot.filter(|_| checkpoints.borrow().threads() > known) {
             slot.save(&checkpoints.borrow());
         }
         Ok(answer)

@@ -78,6 +78,11 @@ impl Checkpoints {
         self.0.values().map(|thread| thread.all.len().saturating_sub(2)).sum()
     }
 
+    /// How many threads they are of.
+    pub fn threads(&self) -> usize {
+        self.0.len()
+    }
+
     pub(super) fn has(&self, thread: u32) -> bool {
         self.0.contains_key(&thread)
     }

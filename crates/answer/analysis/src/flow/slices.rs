@@ -134,9 +134,18 @@ impl<'s> Slices<'s> {
     /// The present moment, or the nearer end of the window.
     #[inline]
     fn now(&mut self, context: &mut Context) -> Option<Moment> {
+        let (mut now, window_ns) = (context.now(), &context.places.scope.window_ns);
         if context.in_window() {
-            let now = context.now();
+            // A thread that blocks passes the window's start between two instructions.
+            now.time_ns = now.time_ns.max(window_ns.start);
             self.track.seen = Some((self.track.seen.map_or(now, |(first, _)| first), now));
+        } else if self.limits.clock == Clock::Wall && now.time_ns >= window_ns.end {
+            // So it may its end, or both.
+            let began_before = |open: &Open| open.since.time_ns < window_ns.start;
+            let start = Moment { time_ns: window_ns.start, ..now };
+            let whole = self.track.open.first().is_some_and(began_before).then_some((start, now));
+            self.track.seen = self.track.seen.or(whole);
+            self.track.seen.iter_mut().for_each(|(_, latest)| latest.time_ns = window_ns.end);
         }
         self.track.seen.map(|(_, latest)| latest)
     }

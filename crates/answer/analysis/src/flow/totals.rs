@@ -72,6 +72,9 @@ impl<'a> Totals<'a> {
         let totals = self.rows.all.into_iter().zip(self.charges.iter().map(|charge| charge.total));
         let calls =
             (0..).zip(&places.functions.all).map(|(id, &name)| (name, *self.calls.get(id, || 0)));
+        // Which functions a replay has met outside its window depends on its route, so all count as met.
+        let symbols = places.scope.catalog.symbols().keys().filter(|_| places.scope.has_window());
+        let calls = symbols.map(|&start| (places.frames.function_at(start), 0)).chain(calls);
         let mut times: HashMap<_, u64> = HashMap::default();
         for (span, part, selected) in self.spans.by_span() {
             for &block in &*places.spans.all[span as usize] {

@@ -105,3 +105,17 @@ fn a_window_has_the_same_figures_whatever_the_cache_holds() {
     lab.run("./coreglass trace -q -o other ./shapes recursion 37; cat other > coreglass.rec");
     assert_eq!(figures("true"), figures(&format!("rm -f {cached}")));
 }
+
+#[test]
+fn a_call_that_blocks_across_an_edge_of_the_window_is_cut_there() {
+    let (processor, lab) = (need!(TraceProcessor::find()), Lab::with(&[]));
+    lab.trace("sleep 1");
+    let longest = "from slice where name like '%nanosleep%' order by dur desc limit 1";
+    let (start, end) = (format!("select ts {longest}"), format!("select ts + dur {longest}"));
+    let edges = |window: &str| export(&lab, &processor, window, [&start, &end]).1;
+    let [start_ns, end_ns] = edges("");
+    let [from_ns, until_ns] = [start_ns + 3e8, start_ns + 6e8];
+    assert_eq!(edges(&format!("--until {until_ns}ns")), [start_ns, until_ns]);
+    assert_eq!(edges(&format!("--from {from_ns}ns")), [from_ns, end_ns]);
+    assert_eq!(edges(&format!("--from {from_ns}ns --until {until_ns}ns")), [from_ns, until_ns]);
+}
