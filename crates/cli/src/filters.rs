@@ -147,7 +147,7 @@ impl Filters {
             functions: self.function.clone(),
             event: self.event.clone(),
             inlined: !self.no_inline,
-            tail_calls: false,
+            ..Filter::default()
         };
         Ok(Options { filter, enclaves: self.enclaves.options()?, guest: self.guests.options() })
     }

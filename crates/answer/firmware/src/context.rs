@@ -38,6 +38,8 @@ pub struct Identity {
     pub saved_at: Option<RangeInclusive<u64>>,
     /// The top of that range is where it started, and so the top of its stack.
     pub top_is_known: bool,
+    /// Its kernel's id for it.
+    pub task: Option<u32>,
 }
 
 /// Where a context has got to.

@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use coreglass_isa::system::Role;
 use coreglass_model::flow::{Gap, Runs};
+use coreglass_model::steps::TaskChange;
 use foldhash::HashMap;
 
 use super::blocks::Blocks;
 use super::context::NOBODY;
 use super::data::Data;
+use super::jobs::{Job, Spell};
 use super::lengths::{Lengths, length};
 use super::masks::Masks;
 use super::watcher::{Access, Episode, Handled, Now, Sequence, Watcher};
@@ -24,6 +26,11 @@ pub struct Usage {
     pub misses: u64,
     /// Its longest job was not over when the trace ended.
     pub is_unfinished: bool,
+    /// Its kernel's id for it. Only with one are the three times that follow known.
+    pub task: Option<u32>,
+    pub waiting_ps: u64,
+    pub preempted_ps: u64,
+    pub on_mutex_ps: u64,
     released_ps: Option<u64>,
     blocked_ps: u64,
     left_ps: u64,
@@ -54,6 +61,9 @@ pub struct Figures {
     pub gaps: HashMap<(u32, Gap), u64>,
     /// By task and handler, the time for which the handler kept the task from its job.
     pub stolen_ps: HashMap<(u32, u32), u64>,
+    /// By the kernel's id of each task.
+    jobs: HashMap<u32, Job>,
+    has_scheduler_started: bool,
     /// By CPU, the task that it ran last.
     tasks: HashMap<u32, u32>,
     /// By block, since the last pause.
@@ -101,6 +111,27 @@ impl Figures {
         Some(start_ps)
     }
 
+    /// The same for a task that is taken to block, unless its kernel says when it does.
+    fn end_estimated_job(&mut self, task: u32, end_ps: u64) -> Option<u64> {
+        self.usage(task).task.is_none().then(|| self.end_job(task, end_ps))?
+    }
+
+    fn add_spell(&mut self, context: u32, spell: Spell) {
+        let Range { start, end } = self.window_ps;
+        let usage = self.usage(context);
+        let (sum_ps, time_ps) = match spell {
+            Spell::Waiting(time_ps) => (&mut usage.waiting_ps, time_ps),
+            Spell::Preempted(time_ps) => (&mut usage.preempted_ps, time_ps),
+            Spell::OnMutex(time_ps) => (&mut usage.on_mutex_ps, time_ps),
+            Spell::Job(time_ps) => {
+                usage.released_ps = Some(time_ps.start);
+                self.end_job(context, time_ps.end);
+                return;
+            }
+        };
+        *sum_ps = sum_ps.saturating_add(length(&(time_ps.start.max(start)..time_ps.end.min(end))));
+    }
+
     #[inline(always)]
     fn count(&mut self, blocks: &Blocks, block: u32, more: u64) {
         if self.times.len() <= block as usize {
@@ -121,7 +152,10 @@ impl Figures {
         }
         self.masks.run(now, last.ending, block, facts);
         if facts.ending == Role::Sleep {
-            self.end_job(now.context, self.masks.time_after(now, facts.block.instructions));
+            self.end_estimated_job(
+                now.context,
+                self.masks.time_after(now, facts.block.instructions),
+            );
         }
     }
 
@@ -129,8 +163,13 @@ impl Figures {
     pub fn finish(&mut self, contexts: usize) {
         self.usage(contexts as u32 - 1);
         self.masks.finish();
+        let last_ps = self.usages.iter().map(|usage| usage.left_ps).max().unwrap_or(0);
         for task in 1..contexts as u32 {
-            let end_ps = self.usage(task).left_ps;
+            let mut end_ps = self.usage(task).left_ps;
+            // The kernel knows that it is still not done.
+            if let Some(job) = self.usage(task).task.and_then(|id| self.jobs.get(&id)) {
+                (self.usage(task).released_ps, end_ps) = (job.open_since(), last_ps);
+            }
             let start_ps = self.end_job(task, end_ps);
             let usage = self.usage(task);
             usage.is_unfinished = start_ps.is_some()
@@ -209,12 +248,36 @@ impl Watcher for Figures {
             self.masks.switch(now, before);
             // A task that gets the CPU as another blocks has waited since that one was woken.
             if episode.is_none_or(|episode| episode.is_requested) {
-                let woken_ps = self.end_job(before, cause_ps);
+                let woken_ps = self.end_estimated_job(before, cause_ps);
                 cause_ps = woken_ps.filter(|_| !self.usage(before).is_first).unwrap_or(cause_ps);
             }
         }
         let usage = self.usage(now.context);
-        usage.released_ps.get_or_insert(cause_ps.max(usage.blocked_ps));
+        let (Some(task), left_ps) = (usage.task, usage.left_ps) else {
+            usage.released_ps.get_or_insert(cause_ps.max(usage.blocked_ps));
+            return;
+        };
+        let job = self.jobs.entry(task).or_default();
+        let (released_ps, spell) = (job.open_since(), job.resume(left_ps, now.time_ps));
+        self.usage(now.context).released_ps = released_ps;
+        spell.into_iter().for_each(|spell| self.add_spell(now.context, spell));
+    }
+
+    fn bound(&mut self, now: Now, task: u32) {
+        if !std::mem::replace(&mut self.has_scheduler_started, true) {
+            self.jobs.values_mut().for_each(|job| job.hold_until(now.time_ps));
+        }
+        self.usage(now.context).task = Some(task);
+        self.jobs.entry(task).or_default().context = Some(now.context);
+    }
+
+    fn task_changed(&mut self, now: Now, task: u32, change: TaskChange, cause_ps: u64) {
+        let job = self.jobs.entry(task).or_default();
+        if let (Some(spell), Some(context)) =
+            (job.change(change, cause_ps, now.time_ps), job.context)
+        {
+            self.add_spell(context, spell);
+        }
     }
 
     fn handled(&mut self, now: Now, Handled { entered_ps, is_requested, callee }: Handled) {

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use coreglass_model::caveat::{Caveat, Effect, Kind};
 use coreglass_model::units::{counted, duration, grouped, percent};
 
-use super::is_named;
 use super::lengths::length;
 use super::names::function_name;
 use crate::Firmware;
@@ -80,9 +79,8 @@ impl Firmware<'_, '_> {
                     .into(),
             })
         };
-        let is_unknown = |task: &&String| {
-            !schedule.tasks().any(|context| is_named(&schedule.names[context as usize], task))
-        };
+        let is_unknown =
+            |task: &&String| !schedule.tasks().any(|context| schedule.answers_to(context, task));
         let unknown =
             self.schedule.options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
         let unknown = unknown.map(|task| Finding {
@@ -109,13 +107,12 @@ impl Firmware<'_, '_> {
                 stolen.entry((task, &schedule.names[handler as usize])).or_insert((0.0, entry));
             *sum = (sum.0 + ps as f64, sum.1.min(entry));
         }
-        // Kernels mark their idle task only by what they call its function.
+        // A kernel that is not known marks its idle task only by what it calls its function.
         let is_idle = |task: u32| {
             let start = schedule.blocks.get(schedule.outcome.identities[task as usize].namesake);
-            self.selection
-                .catalog
-                .function(start.place())
-                .is_some_and(|symbol| symbol.name.to_lowercase().contains("idle"))
+            let symbol = self.selection.catalog.function(start.place());
+            schedule.is_idle(task)
+                || symbol.is_some_and(|symbol| symbol.name.to_lowercase().contains("idle"))
         };
         let starves = |&(&(task, _), &(ps, _)): &(&(u32, &str), &(f64, u32))| {
             let own_ps = schedule.figures.usages[task as usize].time_ps as f64;

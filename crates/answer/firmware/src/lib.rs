@@ -12,6 +12,7 @@ mod data;
 mod figures;
 mod findings;
 mod inferences;
+mod jobs;
 mod lengths;
 mod machine;
 mod masks;
@@ -27,14 +28,18 @@ use std::io;
 use std::ops::Range;
 
 use blocks::Blocks;
+use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{
-    Engine, Event, Guest, GuestBlock, GuestKind, Module, ModuleKind, Thread, Tracing, Variable,
+    Engine, Event, Guest, GuestBlock, GuestKind, KernelTask, Module, ModuleKind, Thread, Tracing,
+    Variable,
 };
 use coreglass_model::recording::Events;
 use coreglass_model::table::Exactness;
+use coreglass_model::units::counted;
 use data::Data;
 use figures::Figures;
 pub use findings::Unchecked;
+use foldhash::HashMap;
 use inferences::{Inferences, Tick};
 use machine::{Machine, Outcome, Setting};
 pub use player::GuestFlow;
@@ -89,6 +94,7 @@ pub struct Decoder {
     guest: Option<Guest>,
     blocks: Vec<GuestBlock>,
     variables: Vec<Variable>,
+    tasks: HashMap<u32, KernelTask>,
 }
 
 /// The tasks and interrupts that a selection lets through.
@@ -109,6 +115,10 @@ pub struct Schedule {
     outcome: Outcome,
     figures: Figures,
     names: Vec<String>,
+    /// By context, the names that they would have with no kernel.
+    functions: Vec<String>,
+    /// By the kernel's id, unless the kernel is not trusted.
+    kernel_tasks: Option<HashMap<u32, KernelTask>>,
 }
 
 impl Schedule {
@@ -124,8 +134,13 @@ impl Schedule {
         events: &mut dyn Events,
     ) -> io::Result<()> {
         let Self { guest, instruction_ps, max_nesting, .. } = self;
-        let setting =
-            Setting { catalog, guest, instruction_ps: *instruction_ps, max_nesting: *max_nesting };
+        let setting = Setting {
+            catalog,
+            guest,
+            instruction_ps: *instruction_ps,
+            max_nesting: *max_nesting,
+            trusts_kernel: self.kernel_tasks.is_some(),
+        };
         Machine::pass(
             setting,
             &mut self.blocks.clone(),
@@ -150,6 +165,7 @@ impl Schedule {
             census: self.census(),
             clock: self.exactness(),
             is_told: self.is_told(),
+            idle_threads: self.tasks().filter(|&task| self.is_idle(task)).collect(),
             unexplained_end: last_block.map(|block| self.blocks.get(block).place()),
         }
     }
@@ -164,6 +180,19 @@ impl Schedule {
 
     fn tasks(&self) -> impl Iterator<Item = u32> {
         (1..self.names.len() as u32).filter(|&context| !self.is_handler(context))
+    }
+
+    /// Whether a context is a task that runs only when there is nothing to do.
+    fn is_idle(&self, context: u32) -> bool {
+        let is_own = |function: &String| is_named(&self.functions[context as usize], function);
+        !self.is_handler(context) && self.guest.idle_functions.iter().any(is_own)
+    }
+
+    /// Whether a context has this name, or would have with no kernel.
+    fn answers_to(&self, context: u32, wanted: &str) -> bool {
+        [&self.names, &self.functions]
+            .iter()
+            .any(|names| is_named(&names[context as usize], wanted))
     }
 
     fn thread_name(&self, context: u32) -> String {
@@ -192,6 +221,7 @@ impl Decoder {
             }
             Event::GuestBlock(block) => self.blocks.push(block),
             Event::Variable(variable) => self.variables.push(variable),
+            Event::KernelTask(task) => _ = self.tasks.insert(task.id, task),
             other => return Some(other),
         }
         None
@@ -204,9 +234,25 @@ impl Decoder {
         profile: &mut Profile,
         events: &mut dyn Events,
     ) -> io::Result<Option<Schedule>> {
-        let Self { guest: Some(guest), blocks, variables } = self else { return Ok(None) };
+        let Self { guest: Some(guest), blocks, variables, tasks } = self else { return Ok(None) };
         let blocks = Blocks::new(&profile.catalog, blocks);
-        let mut schedule = Self::plan(profile, options, guest, blocks, &variables, events)?;
+        let mut plan = |tasks| {
+            Self::plan(
+                profile,
+                options.clone(),
+                (guest.clone(), tasks),
+                blocks.clone(),
+                &variables,
+                events,
+            )
+        };
+        let mut schedule = plan(Some(tasks).filter(|_| !guest.kernel.is_empty()))?;
+        if let count @ 1.. = schedule.outcome.contradictions {
+            schedule = plan(None)?;
+            let cause =
+                format!("they contradict {} that the code made", counted(count, "task change"));
+            profile.note(Caveat::KernelUnread { kernel: guest.kernel, cause });
+        }
         let contexts = (1..schedule.names.len() as u32).map(|id| (id, schedule.thread_name(id)));
         let cpus = schedule.outcome.cpus.iter().filter(|_| schedule.options.one_track);
         for (id, name) in contexts.chain(cpus.map(|cpu| (CPU_THREADS + cpu, format!("CPU {cpu}"))))
@@ -226,7 +272,7 @@ impl Decoder {
     fn plan(
         profile: &Profile,
         options: GuestOptions,
-        guest: Guest,
+        (guest, kernel_tasks): (Guest, Option<HashMap<u32, KernelTask>>),
         mut blocks: Blocks,
         variables: &[Variable],
         events: &mut dyn Events,
@@ -234,8 +280,13 @@ impl Decoder {
         let told_ps = Some(guest.instruction_ps).filter(|&ps| ps > 0);
         let instruction_ps = options.instruction_ps.or(told_ps).unwrap_or(USUAL_INSTRUCTION_PS);
         let max_nesting = options.max_nesting.or(guest.max_nesting);
-        let setting =
-            Setting { catalog: &profile.catalog, guest: &guest, instruction_ps, max_nesting };
+        let setting = Setting {
+            catalog: &profile.catalog,
+            guest: &guest,
+            instruction_ps,
+            max_nesting,
+            trusts_kernel: kernel_tasks.is_some(),
+        };
         let (mut inferred, mut deadlines_ps, mut stacks) =
             (Inferences::default(), Vec::new(), Vec::new());
         guest
@@ -259,7 +310,11 @@ impl Decoder {
                 false => Machine::pass(setting, &mut blocks, &mut inferred, &mut figures, events)?,
             };
             figures.finish(outcome.identities.len());
-            let names = names::of(&profile.catalog, &blocks, &outcome.identities, guest.kind());
+            let named = |tasks| {
+                names::of(&profile.catalog, &blocks, &outcome.identities, guest.kind(), tasks)
+            };
+            let none = HashMap::default();
+            let (names, functions) = (named(kernel_tasks.as_ref().unwrap_or(&none)), named(&none));
             if let Some((wanted, ns)) = &options.tick
                 && let Some((handler, _)) = outcome
                     .identities
@@ -273,12 +328,18 @@ impl Decoder {
                 });
                 inferred.is_revised |= std::mem::replace(&mut inferred.tick, tick) != tick;
             }
-            let deadline = |name: &String| {
-                let given = options.deadlines.iter().rfind(|(task, _)| is_named(name, task));
+            let deadline = |(name, function): (&String, &String)| {
+                let mut given = options.deadlines.iter();
+                let given =
+                    given.rfind(|(task, _)| is_named(name, task) || is_named(function, task));
                 given.map(|(_, ns)| ns.saturating_mul(1000))
             };
             let found_deadlines = Vec::from_iter(
-                names.iter().map(deadline).filter(|_| !options.deadlines.is_empty()),
+                names
+                    .iter()
+                    .zip(&functions)
+                    .map(deadline)
+                    .filter(|_| !options.deadlines.is_empty()),
             );
             let stack = |(context, _): (u32, _)| {
                 Some((context, figures.data.stacks.get(&context)?.deepest.clone()))
@@ -305,6 +366,8 @@ impl Decoder {
                     outcome,
                     figures,
                     names,
+                    functions,
+                    kernel_tasks,
                 });
             }
             (deadlines_ps, stacks) = (found_deadlines, found_stacks);

@@ -1,6 +1,6 @@
-//! Names tasks and handlers after the functions that they start in.
+//! Names tasks as their kernel does, and otherwise, like handlers, after the functions that they start in.
 
-use coreglass_model::event::GuestKind;
+use coreglass_model::event::{GuestKind, KernelTask};
 use coreglass_model::flow::Exit;
 use coreglass_model::order::Order;
 use foldhash::HashMap;
@@ -49,6 +49,7 @@ pub fn of(
     blocks: &Blocks,
     identities: &[Identity],
     kind: GuestKind,
+    tasks: &HashMap<u32, KernelTask>,
 ) -> Vec<String> {
     let function = |block| blocks.get(block).function;
     // Some kernels start every task in one function, which calls the task's own.
@@ -64,7 +65,9 @@ pub fn of(
             return handler_name(catalog, blocks, identity.entry);
         }
         let differ = |all: &Vec<u32>| all.iter().any(|&one| one != all[0]);
+        let given = identity.task.and_then(|task| tasks.get(&task)).map_or("", |task| &task.name);
         let name = match delegates.get(&function(identity.namesake)) {
+            _ if !given.is_empty() => given.into(),
             _ if kind == GuestKind::User && identity.is_first => "thread".into(),
             Some(all) if identity.delegate != NONE && differ(all) => {
                 function_name(catalog, blocks, identity.delegate)

@@ -77,8 +77,17 @@ impl Schedule {
         self.figures.data.stacks.get(&context).map(|stack| length(&stack.deepest))
     }
 
-    fn task_row(&self, name: &str, kind: Kind, usage: &Usage, stack_bytes: Option<u64>) -> Row {
-        let is_timed = kind != Kind::Idle || self.times_sleep();
+    /// `context` is that of a task, idle or not.
+    fn task_row(&self, name: &str, kind: Kind, usage: &Usage, context: Option<u32>) -> Row {
+        let is_timed = kind != Kind::Idle
+            || context.is_some()
+            || self.times_sleep()
+            || self.outcome.idles_awake && self.outcome.sleeps == 0;
+        let stack_bytes = context.and_then(|context| self.stack_bytes(context));
+        let by_kernel = usage.task.and_then(|task| self.kernel_tasks.as_ref()?.get(&task));
+        let spell = |ps: u64| (usage.task.is_some() && kind == Kind::Task).then(|| time(ps)).into();
+        let no_responses = Lengths::default();
+        let responses = if kind == Kind::Task { &usage.responses } else { &no_responses };
         let if_timed = |cell| if is_timed { cell } else { Cell::Missing };
         let is_task = kind == Kind::Task;
         let first = [
@@ -99,10 +108,16 @@ impl Schedule {
                 Kind::Interrupts => "interrupts",
             }
             .into(),
+            by_kernel.and_then(|task| task.priority).map(Cell::Count).into(),
+            spell(usage.waiting_ps.saturating_add(usage.preempted_ps)),
+            spell(usage.preempted_ps),
+            spell(usage.on_mutex_ps),
+            context.map(|context| self.functions[context as usize].as_str()).into(),
+            context.map(|_| if usage.task.is_some() { "kernel" } else { "estimated" }).into(),
         ];
         Row::keyed(
             [name.into()],
-            first.into_iter().chain(length_cells(&usage.responses)).chain(last).collect(),
+            first.into_iter().chain(length_cells(responses)).chain(last).collect(),
         )
     }
 }
@@ -124,10 +139,8 @@ impl Firmware<'_, '_> {
             } else if schedule.is_handler(context) {
                 handlers.time_ps += usage.time_ps;
             } else if usage.time_ps > 0 {
-                rows.push((
-                    usage.time_ps,
-                    schedule.task_row(name, Kind::Task, usage, schedule.stack_bytes(context)),
-                ));
+                let kind = if schedule.is_idle(context) { Kind::Idle } else { Kind::Task };
+                rows.push((usage.time_ps, schedule.task_row(name, kind, usage, Some(context))));
             }
         }
         let activations =
@@ -142,6 +155,7 @@ impl Firmware<'_, '_> {
         rows.order_by_key(|&(time_ps, _)| std::cmp::Reverse(time_ps));
         let clock = schedule.exactness();
         let has_deadlines = !self.schedule.options.deadlines.is_empty();
+        let has_kernel = schedule.kernel_tasks.is_some();
         let first = [
             NAME.shown("task"),
             RUNS,
@@ -155,16 +169,25 @@ impl Firmware<'_, '_> {
             STACK.shown_if(!figures.data.stacks.is_empty(), "stack"),
             Column::flag("unfinished"),
             KIND,
+            Column::count("priority", Exactness::Exact).shown_if(has_kernel, "priority"),
+            Column::time("ready_ns", clock).shown_if(has_kernel, "ready"),
+            Column::time("preempted_ns", clock),
+            Column::time("blocked_ns", clock).shown_if(has_kernel, "on mutex"),
+            Column::text("function"),
+            Column::text("basis").shown_if(has_kernel, "basis"),
         ];
         let stacks = (!figures.data.stacks.is_empty() && !figures.data.has_pointer).then(|| {
             "a stack is at least so deep, as only accesses through its pointer are seen".into()
         });
-        let responses = "a response lasts from the interrupt that is taken to have woken the task until it blocks";
+        let responses = match has_kernel {
+            true => format!("a response lasts from when {} makes the task ready until that waits, but not for a mutex", schedule.guest.kernel),
+            false => "a response lasts from the interrupt that is taken to have woken the task until it blocks".into(),
+        };
         Table {
             view: "tasks",
             title: "Tasks".into(),
             method: Vec::from_iter(
-                [responses.into()].into_iter().chain(schedule.sleep_method()).chain(stacks),
+                [responses].into_iter().chain(schedule.sleep_method()).chain(stacks),
             )
             .join("; "),
             unit: "share of virtual time, and response times".into(),

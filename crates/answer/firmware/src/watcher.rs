@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use coreglass_model::flow::{Exit, Gap};
+use coreglass_model::steps::TaskChange;
 
 use super::blocks::Blocks;
 
@@ -67,6 +68,10 @@ pub trait Watcher {
     fn occupied(&mut self, _cpu: u32, _context: u32, _time_ps: Range<u64>) {}
     /// It is a task, and gets the CPU after the task `before`, which may be itself.
     fn scheduled(&mut self, _now: Now, _before: u32, _episode: Option<Episode>) {}
+    /// It is the task that has this id in the kernel. This comes before [`Self::scheduled`].
+    fn bound(&mut self, _now: Now, _task: u32) {}
+    /// It has the kernel change a task. If it is a handler, `cause_ps` is when it began.
+    fn task_changed(&mut self, _now: Now, _task: u32, _change: TaskChange, _cause_ps: u64) {}
     /// It is a handler, and has returned.
     fn handled(&mut self, _now: Now, _handled: Handled) {}
     /// An instruction of `block` loads or stores. `owns_stack` is false in the midst of a switch.

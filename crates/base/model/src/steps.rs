@@ -2,7 +2,7 @@
 //!
 //! A word without its top bit is a block that ran: the id in 22 bits, and above them how many of its
 //! instructions ran, or 0 for all. Any other has a kind in the next four bits and a number in the
-//! rest, and some kinds are followed by a 64-bit value.
+//! rest, and some kinds are followed by one or two 64-bit values.
 
 use std::io;
 
@@ -12,12 +12,15 @@ use crate::event::Steps;
 pub const MAX_BLOCKS: u32 = 1 << ID_BITS;
 /// Ids of CPUs are below this.
 pub const MAX_CPUS: u32 = 4096;
+/// A kernel's ids of tasks are below this.
+pub const MAX_TASKS: u32 = 1 << TASK_BITS;
 /// No block has more instructions.
 pub const LONGEST_BLOCK: usize = 512;
 /// No event holds more bytes of steps.
 pub const MAX_UNPACKED: usize = 4 << 20;
 
 const ID_BITS: u32 = 22;
+const TASK_BITS: u32 = 20;
 const KIND_SHIFT: u32 = 27;
 const STORE_BIT: u32 = 1 << 9;
 const EVENT_TARGET: usize = 1 << 20;
@@ -56,6 +59,34 @@ pub enum Step {
     Interrupt(u32),
     /// The innermost interrupt is over.
     Resume,
+    /// The last block has stored so many bytes. The recorder takes these out again.
+    Stored {
+        /// From 1 to 8.
+        size: u32,
+        /// Where.
+        address: u64,
+        /// What.
+        value: u64,
+    },
+    /// The guest's kernel has made this change to the task that has this id.
+    Kernel(TaskChange, u32),
+}
+
+/// What a kernel does with a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskChange {
+    /// It is the one to run from now on. With an id of 0, none is.
+    Runs,
+    /// It may run.
+    Ready,
+    /// It waits, and not for a mutex.
+    Waits,
+    /// It waits for a mutex that another holds.
+    WaitsForMutex,
+}
+
+impl TaskChange {
+    const ALL: [Self; 4] = [Self::Runs, Self::Ready, Self::Waits, Self::WaitsForMutex];
 }
 
 impl Step {
@@ -76,9 +107,14 @@ impl Step {
             Self::Task(block) => (tagged(6, block), None),
             Self::Interrupt(block) => (tagged(7, block), None),
             Self::Resume => (tagged(8, 0), None),
+            Self::Stored { size, address, .. } => (tagged(9, size), Some(address)),
+            Self::Kernel(change, task) => (tagged(10, (change as u32) << TASK_BITS | task), None),
         };
         out.extend(word.to_le_bytes());
         out.extend(value.into_iter().flat_map(u64::to_le_bytes));
+        if let Self::Stored { value, .. } = self {
+            out.extend(value.to_le_bytes());
+        }
     }
 }
 
@@ -108,6 +144,12 @@ impl<'a> Decoder<'a> {
         self.0 = self.0.as_slice()[count..].iter();
     }
 
+    /// Passes over the blocks that come next, whole or cut.
+    #[inline]
+    pub fn skip_blocks(&mut self) {
+        self.skip_runs(self.0.clone().take_while(|[.., top]| top & 0x80 == 0).count());
+    }
+
     fn rare(&mut self, word: u32) -> Option<Step> {
         let number = word & ((1 << KIND_SHIFT) - 1);
         let mut half = || Some(u64::from(u32::from_le_bytes(*self.0.next()?)));
@@ -126,6 +168,13 @@ impl<'a> Decoder<'a> {
             Some(6) => Step::Task(number),
             Some(7) => Step::Interrupt(number),
             Some(8) => Step::Resume,
+            Some(9) => {
+                Step::Stored { size: number.clamp(1, 8), address: value()?, value: value()? }
+            }
+            Some(10) => Step::Kernel(
+                *TaskChange::ALL.get((number >> TASK_BITS) as usize)?,
+                number % MAX_TASKS,
+            ),
             _ => return None,
         })
     }

@@ -22,6 +22,14 @@ bool restores_task(const char *target, const uint8_t *bytes, size_t size) {
            || word == 0xe1b0f00e;               /* movs pc, lr */
 }
 
+bool stores_to_stack(const char *target, const uint8_t *bytes, size_t size) {
+    uint32_t word = first_word(bytes, size);
+    if (!strncmp(target, "riscv", 5))
+        return size == 2 ? (word & 0xc003) == 0xc002 /* c.swsp, c.sdsp */ : (word & 0xf807f) == 0x10023 /* a store by sp */;
+    /* Thumb's push, and str by sp */
+    return !strcmp(target, "arm") && size == 2 && ((word & 0xfe00) == 0xb400 || (word & 0xf800) == 0x9000);
+}
+
 /* Only RISC-V's integer arithmetic is told apart: on Arm, counting every instruction costs nothing
  * measurable. An encoding that the CPU lacks traps, but QEMU has then ended the block at it. */
 bool may_cut_block(const char *target, const uint8_t *bytes, size_t size) {

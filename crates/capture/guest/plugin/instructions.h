@@ -7,5 +7,7 @@
 
 /* An instruction that ends a switch of tasks. Where its block loads from tells tasks apart. */
 bool restores_task(const char *target, const uint8_t *bytes, size_t size);
+/* A common form of store by the stack pointer, which is to no kernel's data. */
+bool stores_to_stack(const char *target, const uint8_t *bytes, size_t size);
 /* Whether the CPU can leave a block at this instruction, by a fault or to redo an access to a device. */
 bool may_cut_block(const char *target, const uint8_t *bytes, size_t size);

@@ -10,8 +10,8 @@
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-enum { MOST_CPUS = 4096, STAGE_WORDS = 1023, RING_SIZE = 4 << 20, ID_BITS = 22 };
-enum step { CPU, ACCESS, STACK, SLEPT, GAP, END };
+enum { MOST_CPUS = 4096, STAGE_WORDS = 1023, RING_SIZE = 4 << 20, ID_BITS = 22, MOST_RANGES = 1 << 16 };
+enum step { CPU, ACCESS, STACK, SLEPT, GAP, END, STORED = 9 };
 enum note { BLOCK, MAPPING };
 enum option { ONE_THREAD = 1, ACCESSES = 2, STACK_POINTER = 4, HOST_SLEEP = 8, AT_ONCE = 16 };
 /* Why the plugin has stopped by itself. */
@@ -30,9 +30,13 @@ struct ring {
 struct log {
     struct ring steps, notes;
     _Alignas(64) uint32_t options;
-    uint32_t recorder, is_over, limit, forks, cpus_seen, is_loaded;
+    uint32_t recorder, is_over, limit, forks, cpus_seen, is_loaded, kernel_ranges;
     _Alignas(4096) struct stage stages[MOST_CPUS];
     uint8_t step_bytes[RING_SIZE], note_bytes[RING_SIZE];
+    /* The code whose stores are logged, in order. */
+    struct {
+        uint64_t start, end;
+    } kernel_code[MOST_RANGES];
 };
 
 extern struct log *shared;

@@ -5,6 +5,7 @@
 #include "instructions.h"
 #include "log.h"
 #include "qemu.h"
+#include "stores.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -126,6 +127,18 @@ static void on_access(unsigned cpu, uint32_t details, uint64_t address, void *in
     put(cpu % MOST_CPUS, ACCESS, (uint32_t)(uintptr_t)index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
 }
 
+static void on_kernel_store(unsigned cpu, uint32_t details, uint64_t address, void *unused) {
+    (void)unused;
+    struct stage *stage = &shared->stages[cpu % MOST_CPUS];
+    uint32_t size = 1u << qemu_plugin_mem_size_shift(details);
+    uint64_t value;
+    if (!qemu_plugin_mem_is_store(details) || size > sizeof value || !stored_value(details, address, size, &value)) return;
+    if (stage->used + 5 > STAGE_WORDS) flush(cpu % MOST_CPUS);
+    uint32_t words[] = {tagged(STORED, size), (uint32_t)address, (uint32_t)(address >> 32), (uint32_t)value, (uint32_t)(value >> 32)};
+    memcpy(stage->words + stage->used, words, sizeof words);
+    STORE(stage->used, stage->used + 5);
+}
+
 /* QEMU translates the same code many times over. Gives 0 if there are no ids left. */
 static uint32_t id_of(uint64_t address, uintptr_t in_host, const uint8_t *bytes, uint32_t size, size_t count) {
     static uint32_t last_id;
@@ -179,6 +192,8 @@ static void on_translation(uintptr_t first, uintptr_t second) {
         if (qemu_plugin_version < 3) memcpy(bytes + size, data, length);
         if (is_system && restores_task(target, bytes + size, length)) restored_until = index + 1;
         may_cut[index] = may_cut_block(target, bytes + size, length);
+        if (is_kernel_code(qemu_plugin_insn_vaddr(instruction)) && !stores_to_stack(target, bytes + size, length))
+            qemu_plugin_register_vcpu_mem_cb(instruction, on_kernel_store, NO_REGISTERS, STORES, NULL);
         size += length;
     }
     uintptr_t in_host = is_system ? 0 : (uintptr_t)qemu_plugin_insn_haddr(head);

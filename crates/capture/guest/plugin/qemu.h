@@ -26,8 +26,19 @@ struct score {
     size_t offset;
 };
 
+/* Where an access went, as QEMU 6.0 to 8.1 have it. The API keeps it opaque, but has no other way to a value. */
+struct place {
+    bool is_device, is_store;
+    const void *in_host;
+};
+
+struct value {
+    int type;
+    _Alignas(8) uint8_t bytes[16];
+};
+
 enum { NO_REGISTERS, READS_REGISTERS };
-enum { LOADS_AND_STORES = 3 };
+enum { STORES = 2, LOADS_AND_STORES };
 enum { INLINE_ADD };
 
 typedef void run_fn(unsigned cpu, void *data);
@@ -49,6 +60,8 @@ size_t qemu_plugin_insn_size(const void *instruction);
 /* Up to API 2 it gives a pointer to the bytes. From 3 it copies them. */
 const void *qemu_plugin_insn_data(const void *instruction, void *out, size_t room);
 bool qemu_plugin_mem_is_store(uint32_t details);
+unsigned qemu_plugin_mem_size_shift(uint32_t details);
+const struct place *qemu_plugin_get_hwaddr(uint32_t details, uint64_t address);
 
 /* API 1 alone. */
 OPTIONAL void qemu_plugin_register_vcpu_insn_exec_inline(void *instruction, int operation, void *counter, uint64_t amount);
@@ -62,5 +75,8 @@ OPTIONAL void qemu_plugin_read_register(void *handle, struct array *out);
 OPTIONAL struct array *g_byte_array_new(void);
 OPTIONAL void g_byte_array_set_size(struct array *, unsigned length);
 OPTIONAL unsigned g_array_get_element_size(struct array *);
+
+/* From API 4. */
+OPTIONAL struct value qemu_plugin_mem_get_value(uint32_t details);
 
 #pragma GCC visibility pop

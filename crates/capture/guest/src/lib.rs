@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod instruction_set;
+mod kernel;
 // These two are public for the fuzzer alone.
 #[doc(hidden)]
 pub mod program;

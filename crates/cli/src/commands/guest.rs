@@ -34,6 +34,9 @@ pub struct Arguments {
     /// The guest's program, if the command does not name it as an ELF file; repeat it for several
     #[arg(long, value_name = "FILE")]
     elf: Vec<PathBuf>,
+    /// A description of where the guest's kernel keeps its tasks [default: FreeRTOS, ThreadX or uC/OS-III]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
     /// End the run when the guest reaches this function
     #[arg(long, value_name = "FUNCTION", value_parser = NonEmptyStringValueParser::new())]
     stop_at: Option<String>,
@@ -67,6 +70,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     let options = coreglass_guest::Options {
         command: arguments.command.clone(),
         elf_files: arguments.elf.clone(),
+        kernel: arguments.kernel.clone(),
         stop_at: arguments.stop_at.clone(),
         delay_ns: arguments.delay.unwrap_or(0),
         duration_ns: arguments.duration,

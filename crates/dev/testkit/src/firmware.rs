@@ -53,6 +53,16 @@ impl Board {
 
     /// Builds `tasks.c` with FreeRTOS.
     pub fn build_tasks(self, flags: &str, output: &Path) -> Result<(), String> {
+        self.build_with_freertos("tasks.c", flags, output)
+    }
+
+    /// Builds a program with FreeRTOS.
+    pub fn build_with_freertos(
+        self,
+        source: &str,
+        flags: &str,
+        output: &Path,
+    ) -> Result<(), String> {
         let kernel = checker("freertos/kernel")?;
         let (board, port, more): (_, _, &[_]) = match self {
             Self::CortexM3 => ("cortex_m.c", kernel.join("portable/GCC/ARM_CM3"), &["port.c"]),
@@ -63,11 +73,13 @@ impl Board {
         for folder in [&kernel.join("include"), &port, &chip] {
             command.arg("-I").arg(folder);
         }
-        command
-            .args(["tasks.c", "list.c", "portable/MemMang/heap_1.c"].map(|file| kernel.join(file)));
+        command.args(
+            ["tasks.c", "list.c", "queue.c", "portable/MemMang/heap_1.c"]
+                .map(|file| kernel.join(file)),
+        );
         // The RISC-V port makes a pointer of a 64-bit number.
         command.arg("-Wno-int-to-pointer-cast");
-        command.args(more.iter().map(|file| port.join(file))).args(["tasks.c", board]);
+        command.args(more.iter().map(|file| port.join(file))).args([source, board]);
         stdout_of(command.args(flags.split(' ')).arg("-o").arg(output));
         Ok(())
     }
@@ -86,10 +98,13 @@ impl Board {
         Ok(())
     }
 
-    /// Builds `loop.c`, for a Cortex-M.
-    pub fn build_loop(self, flags: &str, output: &Path) -> Result<(), String> {
+    /// Builds a program of one file, for a Cortex-M.
+    pub fn build_alone(self, source: &str, flags: &str, output: &Path) -> Result<(), String> {
         stdout_of(
-            self.compiler()?.args(flags.split(' ')).args(["loop.c", "-lgcc", "-o"]).arg(output),
+            self.compiler()?
+                .args(flags.split_whitespace())
+                .args([source, "-lgcc", "-o"])
+                .arg(output),
         );
         Ok(())
     }

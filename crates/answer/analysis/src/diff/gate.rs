@@ -63,7 +63,8 @@ impl Gate {
         {
             return Err(Mismatch::ThreadId(id.clone()));
         }
-        filter.tail_calls = true;
+        // A task that spins while idle runs that much less for all that the others run more.
+        (filter.tail_calls, filter.without_idle) = (true, true);
         Ok(Self { most, gated, filter: filter.clone() })
     }
 

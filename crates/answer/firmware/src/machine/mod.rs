@@ -6,6 +6,7 @@
 //! routing: calls are the business of the call-stack machine, which gets each context as a thread.
 
 mod clock;
+mod kernel;
 mod resume;
 mod runs;
 mod told;
@@ -22,6 +23,7 @@ use coreglass_model::phrases::Phrases;
 use coreglass_model::recording::Events;
 use coreglass_model::steps::{Decoder, Step, Unpacker};
 use foldhash::HashMap;
+use kernel::KernelState;
 use runs::Run;
 
 use super::blocks::{Blocks, NONE};
@@ -82,6 +84,10 @@ pub struct Outcome {
     /// Instructions that ran before the first of an ELF file.
     pub before_start: u64,
     pub sleeps: u64,
+    /// The kernel has run with no task, which is idle time too.
+    pub idles_awake: bool,
+    /// Switches to a task that the kernel had not chosen, or did not have ready.
+    pub contradictions: u64,
     /// The emulator has said how long they were.
     pub sleeps_are_told: bool,
 }
@@ -93,6 +99,8 @@ pub struct Setting<'a> {
     pub guest: &'a Guest,
     pub instruction_ps: u64,
     pub max_nesting: Option<u32>,
+    /// What the steps say of the guest's kernel is used.
+    pub trusts_kernel: bool,
 }
 
 pub struct Machine<'a, W> {
@@ -113,6 +121,7 @@ pub struct Machine<'a, W> {
     ties: Ties,
     choices_made: usize,
     beats: Beats,
+    kernel: KernelState,
     outcome: Outcome,
 }
 
@@ -141,6 +150,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             ties,
             choices_made: 0,
             beats,
+            kernel: KernelState::default(),
             outcome,
         };
         let (mut unpacker, mut phrases) = (Unpacker::new()?, Phrases::default());
@@ -201,6 +211,8 @@ impl<'a, W: Watcher> Machine<'a, W> {
             Step::Task(id) => self.told_task(self.blocks.index(id)),
             Step::Interrupt(id) => self.told_interrupt(self.blocks.index(id)),
             Step::Resume => self.told_resume(),
+            Step::Kernel(change, task) => self.kernel_says(change, task),
+            Step::Stored { .. } => {}
         }
     }
 
@@ -267,6 +279,9 @@ impl<'a, W: Watcher> Machine<'a, W> {
         if context != NOBODY && !self.identity().is_handler {
             let before = std::mem::replace(&mut self.cpu.task, context);
             self.catch_up_with(before, context);
+            if before != context && before != NOBODY {
+                self.bind_to_task();
+            }
             self.watcher.scheduled(self.now(), before, self.cpu.episode.take());
         }
     }
@@ -277,7 +292,9 @@ impl<'a, W: Watcher> Machine<'a, W> {
         self.watcher.pause(self.blocks, now);
         let since_ps = std::mem::replace(&mut self.cpu.since_ps, now.time_ps);
         if now.context != NOBODY && since_ps < now.time_ps {
-            self.watcher.occupied(now.cpu, now.context, since_ps..now.time_ps);
+            let occupant =
+                if self.kernel.idler == Some(now.context) { NOBODY } else { now.context };
+            self.watcher.occupied(now.cpu, occupant, since_ps..now.time_ps);
         }
     }
 

@@ -241,6 +241,9 @@ impl<W: Watcher> Machine<'_, W> {
 
     /// Takes what an earlier pass has found, or else `guess`.
     fn choose(&mut self, guess: u32, mut found: Vec<u32>, is_open: bool) -> u32 {
+        if let Some(chosen) = self.kernels_choice(&found) {
+            return chosen;
+        }
         let index = self.choices_made;
         self.choices_made += 1;
         self.inferred.choices.resize(self.inferred.choices.len().max(self.choices_made), NOBODY);

@@ -137,6 +137,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::ElfUnused { path, why } => format!("{path} was not used: {}", phrases::unused(why)),
         C::InterfaceUnused { path, cause } => format!("{path} is not used, as it fits no enclave: {cause}"),
         C::InterfaceAmbiguous { first, second, enclave } => format!("both {first} and {second} fit enclave {enclave}, and the first was taken"),
+        C::KernelUnread { kernel, cause } => format!("tasks are found from addresses alone, and not from the data of {kernel}: {cause}"),
         C::NoSuchHandler { wanted } => format!("no handler is named {wanted}, so --tick is not used; --view interrupts lists them"),
         C::TriggerUnknown { function } => format!("no module has a function named {function}, so the trigger cannot fire; check the name, and that it is not inlined or stripped"),
         C::TriggerPartlySet { cause } => format!("the trigger could not be set everywhere ({cause})"),

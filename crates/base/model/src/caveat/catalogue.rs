@@ -251,6 +251,8 @@ caveats! {
         EnclavePagesAtLeast,
     ]
     Fallback: [
+        /// A guest's kernel could not be followed.
+        KernelUnread { kernel: String, cause: String },
         /// Hardware counters cannot be used.
         Timer { cause: String },
         /// Hardware cannot sample loads and stores.

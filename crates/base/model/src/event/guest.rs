@@ -1,6 +1,6 @@
 //! Events that say what the CPUs of an emulated machine ran.
 //!
-//! Tasks and interrupts are not among them. Analysis finds those, from the blocks alone.
+//! Analysis finds tasks and interrupts from the blocks. A kernel that is known adds what it says of them.
 
 use prost::{Enumeration, Message};
 
@@ -33,6 +33,26 @@ pub struct Guest {
     /// It is from an emulator's own trace, which does not say why it ends.
     #[prost(bool, tag = 8)]
     pub is_imported: bool,
+    /// The name of the kernel whose tasks the steps tell of; empty if there is none.
+    #[prost(string, tag = 9)]
+    pub kernel: String,
+    /// The functions that its idle tasks start in.
+    #[prost(string, repeated, tag = 10)]
+    pub idle_functions: Vec<String>,
+}
+
+/// A task as its kernel has it. A later one with the same id replaces it.
+#[derive(Clone, PartialEq, Message)]
+pub struct KernelTask {
+    /// What steps refer to it by, from 1.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// It is empty if unknown.
+    #[prost(string, tag = 2)]
+    pub name: String,
+    /// In the kernel's own numbering, and without any that it has inherited.
+    #[prost(uint64, optional, tag = 3)]
+    pub priority: Option<u64>,
 }
 
 /// The sorts of [`Guest`].

@@ -26,7 +26,7 @@ pub use flow::{
     Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Repeat, SlowCall, Tracing,
     Undecoded,
 };
-pub use guest::{Guest, GuestBlock, GuestKind, Steps, Variable};
+pub use guest::{Guest, GuestBlock, GuestKind, KernelTask, Steps, Variable};
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
     Topology, Touched, TouchedRegion, Traffic,
@@ -156,4 +156,5 @@ events! {
     43 => SlowCall,
     44 => Undecoded,
     45 => Process,
+    46 => KernelTask,
 }

@@ -33,7 +33,7 @@ struct Unit<'a> {
 type Found<'a> = (Arc<Unit<'a>>, Entry<'a>);
 
 pub struct Declarations<'a> {
-    dwarf: Arc<gimli::Dwarf<Slice<'a>>>,
+    pub dwarf: Arc<gimli::Dwarf<Slice<'a>>>,
     /// Where each unit starts, in the file itself and in the supplement.
     starts: [Vec<usize>; 2],
     units: HashMap<Place, Option<Arc<Unit<'a>>>>,

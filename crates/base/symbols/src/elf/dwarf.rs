@@ -9,7 +9,7 @@ use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 
 use super::debug_file::{self, DebugFile};
 use super::declarations::{Declarations, Place, Slice};
-use super::{Binary, Bytes, section};
+use super::{Binary, Bytes, Types, section};
 use crate::demangle::{bounded_name, readable_name};
 use crate::{Callee, InlinedCall, SourceLine, SourceRow};
 
@@ -69,6 +69,11 @@ impl LineReader {
                 .map(|context| (context, Declarations::new(dwarf)))
         });
         Some(Self { parsed: parsed.ok()?, names: Names::default() })
+    }
+
+    /// Reads all of the file's types. This is slow.
+    pub fn types(&self) -> Types {
+        self.parsed.with_dependent(|_, (_, declarations)| Types::read(&declarations.dwarf))
     }
 
     /// The rows that cover `range`, in order and cut to it. Code with no line has no row.

@@ -8,6 +8,7 @@ mod labels;
 mod plt;
 mod symbol_table;
 mod thumb;
+mod types;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ use coreglass_model::event::{Arch, Function, Toolchain};
 pub use dwarf::LineReader;
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use symbol_table::SymbolTable;
+pub use types::{Type, Types};
 
 use crate::Symbol;
 use crate::unwind::UnwindTables;

@@ -135,6 +135,10 @@ impl Command {
         shift.parse().ok().filter(|&shift| shift <= 20).map_or(Counting::Adaptive, Counting::Shift)
     }
 
+    pub fn has_one_cpu(&self) -> bool {
+        self.values(true, "smp").iter().all(|list| ["1", "cpus=1"].contains(&list.as_str()))
+    }
+
     pub fn has_one_thread(&self) -> bool {
         let is_single =
             |list: &String| setting(list, "thread").is_some_and(|mode| mode == "single");

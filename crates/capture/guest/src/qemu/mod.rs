@@ -2,6 +2,7 @@
 
 pub mod command;
 mod feed;
+mod kernel;
 mod output;
 mod probe;
 mod run;
@@ -31,6 +32,8 @@ pub struct Options {
     pub command: Vec<OsString>,
     /// The guest's files, besides those that the command names.
     pub elf_files: Vec<PathBuf>,
+    /// A description of its kernel, in place of those that are built in.
+    pub kernel: Option<PathBuf>,
     /// End the run once the guest reaches this function.
     pub stop_at: Option<String>,
     /// Keep nothing for this long, by the host's clock.
@@ -151,6 +154,13 @@ pub fn record(
         Counting::Shift(shift) => 1000 << shift,
         _ => 0,
     };
+    let kernel = kernel::find(options.kernel.as_deref(), &command, &qemu, &binaries)
+        .map_err(|cause| blocked(&command, cause, "check --kernel"))?;
+    let (kernel, unread) = match kernel.transpose() {
+        Ok(kernel) => (kernel, None),
+        Err(caveat) => (None, Some(caveat)),
+    };
+    let described = |key| kernel.iter().flat_map(move |kernel| kernel.description.words(key));
     let guest = Guest {
         source: format!(
             "{}, by {}",
@@ -164,6 +174,8 @@ pub fn record(
         is_imported: false,
         vectors: program.vectors(),
         max_nesting: options.max_nesting,
+        kernel: kernel.iter().map(|kernel| kernel.description.name()).collect(),
+        idle_functions: described("idle").map(Into::into).collect(),
     };
     let feed = match &qemu.api {
         Ok(api) => Feed::plugin(program, *api, plugin_options(options, &command, &qemu)),
@@ -180,6 +192,10 @@ pub fn record(
         }
     };
     let feed = feed.map_err(Error::while_trying("make room for the guest's steps"))?;
+    feed.shared()
+        .zip(kernel.as_ref())
+        .into_iter()
+        .for_each(|(shared, kernel)| shared.watch(kernel.code()));
     let arguments = feed.arguments(qemu.is_system);
     let target =
         Target::Command(command.with(&Vec::from_iter(arguments.iter().map(String::as_str)), true));
@@ -190,7 +206,8 @@ pub fn record(
     run.recording
         .write(Target::Command(options.command.clone()).session(&run.procfs, plan.delay_ns));
     run.recording.write(guest.clone());
-    let output = Output::new(run.recording.clone(), options.max_size, goal)
+    unread.into_iter().for_each(|caveat| run.recording.write(caveat));
+    let output = Output::new(run.recording.clone(), options.max_size, goal, kernel)
         .map_err(Error::while_trying("write the recording"))?;
     let asked_ns = Cell::new(None);
     let outcome =

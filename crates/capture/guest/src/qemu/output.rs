@@ -7,6 +7,7 @@ use coreglass_model::steps::{Decoder, Packer, Step};
 use coreglass_recorder::Recording;
 use foldhash::HashSet;
 
+use crate::kernel::Kernel;
 use crate::program::Program;
 
 /// Room for the last events.
@@ -32,16 +33,26 @@ pub struct Output {
     max_size: u64,
     goal: Option<Goal>,
     goal_blocks: HashSet<u32>,
+    kernel: Option<Kernel>,
+    /// Steps have been passed over since the last that were stored.
+    has_skipped: bool,
 }
 
 impl Output {
-    pub fn new(recording: Recording, max_size: u64, goal: Option<Goal>) -> io::Result<Self> {
+    pub fn new(
+        recording: Recording,
+        max_size: u64,
+        goal: Option<Goal>,
+        kernel: Option<Kernel>,
+    ) -> io::Result<Self> {
         Ok(Self {
             recording,
             packer: Packer::new()?,
             max_size,
             goal,
             goal_blocks: HashSet::default(),
+            kernel,
+            has_skipped: false,
         })
     }
 
@@ -69,7 +80,26 @@ impl Output {
         }
     }
 
-    pub fn store(&mut self, mut steps: &[u8]) -> io::Result<Option<End>> {
+    /// Takes steps that are not to be stored.
+    pub fn skip(&mut self, steps: &[u8]) {
+        self.kernel.iter_mut().for_each(|kernel| kernel.interpret(steps, &mut Vec::new()));
+        self.has_skipped |= !steps.is_empty();
+    }
+
+    pub fn store(&mut self, steps: &[u8]) -> io::Result<Option<End>> {
+        let Some(kernel) = &mut self.kernel else { return self.write(steps) };
+        let mut meant = Vec::with_capacity(steps.len());
+        if std::mem::take(&mut self.has_skipped) {
+            kernel.restate(&mut meant);
+            self.write(&std::mem::take(&mut meant))?;
+            return self.store(steps);
+        }
+        kernel.interpret(steps, &mut meant);
+        self.recording.write_all(kernel.events.drain(..));
+        self.write(&meant)
+    }
+
+    fn write(&mut self, mut steps: &[u8]) -> io::Result<Option<End>> {
         let is_goal = |step| matches!(step, Step::Run(id) | Step::Cut(id, _) if self.goal_blocks.contains(&id));
         let (mut decoder, mut end) = (Decoder::new(steps), None);
         if !self.goal_blocks.is_empty() && decoder.any(is_goal) {

@@ -24,6 +24,15 @@ pub struct Qemu {
     pub is_system: bool,
     /// The version of the plugin API, or why the plugin cannot be used.
     pub api: Result<u32, String>,
+    /// Its major and minor version.
+    version: [u32; 2],
+}
+
+impl Qemu {
+    /// Whether the plugin can tell what a store stores; see `plugin/stores.c`.
+    pub fn gives_values(&self) -> bool {
+        self.api.as_ref().is_ok_and(|&api| api >= 4 || ([6, 0]..[8, 2]).contains(&self.version))
+    }
 }
 
 /// A path by which our child can open one of our descriptors.
@@ -83,5 +92,13 @@ pub fn ask(command: &Command) -> Result<Qemu, Error> {
         None => Err("has no plugin support".into()),
     };
     let title = format!("QEMU {}", rest.split(' ').next().unwrap_or(""));
-    Ok(Qemu { title, name: if is_system { command.name() } else { name.into() }, is_system, api })
+    let version =
+        [number_after(&title, " "), number_after(&title, ".")].map(Option::unwrap_or_default);
+    Ok(Qemu {
+        title,
+        version,
+        name: if is_system { command.name() } else { name.into() },
+        is_system,
+        api,
+    })
 }

@@ -97,6 +97,8 @@ impl<'a> Follower<'a> {
         self.output.describe(self.feed.program());
         if run.is_past_delay() {
             self.end = self.output.store(&self.steps)?;
+        } else {
+            self.output.skip(&self.steps);
         }
         if self.options.flushes {
             run.recording.flush();

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -25,6 +26,7 @@ const LIMIT: usize = 268;
 const FORKS: usize = 272;
 const CPUS_SEEN: usize = 276;
 const IS_LOADED: usize = 280;
+const KERNEL_RANGES: usize = 284;
 const STAGE_SIZE: usize = 4096;
 const STAGES: usize = 4096;
 const RING_SIZE: usize = MAX_UNPACKED;
@@ -41,6 +43,9 @@ struct Ring {
 const STEPS: Ring = Ring { written: 0, read: 64, bytes: STAGES + MAX_CPUS as usize * STAGE_SIZE };
 const NOTES: Ring = Ring { written: 128, read: 192, bytes: STEPS.bytes + RING_SIZE };
 
+const KERNEL_CODE: usize = NOTES.bytes + RING_SIZE;
+const MOST_RANGES: usize = 1 << 16;
+
 pub struct Shared {
     pub file: File,
     memory: SharedMemory,
@@ -49,11 +54,24 @@ pub struct Shared {
 impl Shared {
     pub fn new(options: u32) -> io::Result<Self> {
         let file = memory_file("coreglass-guest")?;
-        file.set_len((NOTES.bytes + RING_SIZE) as u64)?;
+        file.set_len((KERNEL_CODE + 16 * MOST_RANGES) as u64)?;
         let memory = SharedMemory::map(&file)?;
         memory.half(OPTIONS).store(options, Release);
         memory.half(RECORDER).store(std::process::id(), Release);
         Ok(Self { file, memory })
+    }
+
+    /// Has the plugin log the stores of this code, which is in order.
+    pub fn watch(&self, code: &[Range<u64>]) {
+        for (index, range) in code.iter().enumerate() {
+            // Where there are too many, the last takes in all that follow.
+            let at = KERNEL_CODE + 16 * index.min(MOST_RANGES - 1);
+            if index < MOST_RANGES {
+                self.memory.word(at).store(range.start, Release);
+            }
+            self.memory.word(at + 8).store(range.end, Release);
+        }
+        self.memory.half(KERNEL_RANGES).store(code.len().min(MOST_RANGES) as u32, Release);
     }
 
     fn drain(&self, ring: &Ring, out: &mut Vec<u8>) {

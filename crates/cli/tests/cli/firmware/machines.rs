@@ -64,7 +64,8 @@ fn without_plugins(lab: &Lab, qemu: &str) -> String {
 
 #[test]
 fn without_plugins_the_log_gives_the_same_and_says_so() {
-    let bench = need!(Bench::with_tasks(Board::CortexM3, "-DSCENE=1"));
+    // With no debug information, the plugin too has only addresses to go by.
+    let bench = need!(Bench::with_tasks(Board::CortexM3, "-DSCENE=1 -g0"));
     let by_plugin = bench.guest("").folded("").0;
     let (code, error) =
         bench.outcome(&format!("./coreglass guest -- {}", without_plugins(&bench, &bench.qemu)));
@@ -119,7 +120,7 @@ fn a_foreign_process_is_named_and_stopped_at_a_function() {
 
 fn main_loop(flags: &str) -> Result<Bench, String> {
     let (lab, board) = (Lab::with(&[]), Board::CortexM3);
-    board.build_loop(flags, &lab.path("app.elf"))?;
+    board.build_alone("loop.c", flags, &lab.path("app.elf"))?;
     let bench = Bench { lab, qemu: format!("{} {ICOUNT} -kernel app.elf", board.qemu()?) };
     bench.guest("--stop-at finish");
     Ok(bench)

@@ -3,6 +3,7 @@
 mod embedded;
 mod faults;
 mod imports;
+mod kernels;
 mod machines;
 mod rtos;
 mod timeline;

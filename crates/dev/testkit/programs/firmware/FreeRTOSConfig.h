@@ -1,4 +1,5 @@
 #define configUSE_PREEMPTION 1
+#define configUSE_MUTEXES 1
 #define configUSE_IDLE_HOOK 1
 #define configUSE_TICK_HOOK 1
 #define configTICK_RATE_HZ 1000

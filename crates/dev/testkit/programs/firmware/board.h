@@ -5,6 +5,9 @@ extern volatile unsigned sink;
 
 int main(void);
 void power_off(void);
+void print(char);
+/* By a timer of the board's. It wraps. */
+unsigned now_ns(void);
 /* Raises an interrupt in whose handler another is raised. */
 void nest_interrupts(void);
 void outer_work(void);

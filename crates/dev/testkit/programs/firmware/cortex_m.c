@@ -15,6 +15,17 @@ void power_off(void) {
     __asm volatile("bkpt 0xab" ::"r"(call), "r"(reason));
 }
 
+void print(char letter) {
+    WORD(0x40004010) = 16, WORD(0x40004008) = 1;
+    WORD(0x40004000) = (unsigned)letter;
+}
+
+/* The timer starts at its first use, and counts down at 25 MHz. */
+unsigned now_ns(void) {
+    if (!WORD(0x40001000)) WORD(0x40001008) = ~0u, WORD(0x40001000) = 1;
+    return ~WORD(0x40001004) * 40;
+}
+
 static void pend(unsigned interrupt) {
     PEND = 1u << interrupt;
     __asm volatile("dsb; isb" ::: "memory");

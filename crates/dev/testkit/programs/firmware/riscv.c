@@ -6,6 +6,10 @@
 
 void power_off(void) { *(volatile unsigned *)0x100000 = 0x5555; }
 
+void print(char letter) { *(volatile char *)0x10000000 = letter; }
+
+unsigned now_ns(void) { return *(volatile unsigned *)0x200bff8 * 100; }
+
 __attribute__((interrupt, aligned(4))) void inner_handler(void) {
     SOFTWARE_INTERRUPT = 0;
     inner_work();
