@@ -51,6 +51,9 @@ pub struct Guests {
     /// How long a task may take to respond, such as control=2ms; repeat it for several
     #[arg(long, value_name = "TASK=TIME", value_parser = parse_named_time)]
     pub deadline: Vec<(String, u64)>,
+    /// How many bytes of stack a task may take, such as control=512; repeat it for several
+    #[arg(long, value_name = "TASK=BYTES", value_parser = parse_named_size)]
+    stack_limit: Vec<(String, u64)>,
     /// The handler that ends each sleep, and its period, such as SysTick_Handler=1ms [default: estimated]
     #[arg(long, value_name = "HANDLER=PERIOD", value_parser = parse_named_time)]
     tick: Option<(String, u64)>,
@@ -71,6 +74,12 @@ fn parse_named_time(text: &str) -> Result<(String, u64), String> {
     Ok((task.trim().into(), parse_duration(time)?))
 }
 
+fn parse_named_size(text: &str) -> Result<(String, u64), String> {
+    let parts = text.rsplit_once('=').filter(|(task, _)| !task.trim().is_empty());
+    let (task, size) = parts.ok_or("write a name and a size, such as control=512")?;
+    Ok((task.trim().into(), parse_size(size)?))
+}
+
 impl Guests {
     pub fn options(&self) -> GuestOptions {
         let deadlines = self.deadline.clone();
@@ -78,6 +87,7 @@ impl Guests {
             instruction_ps: self.mips,
             max_nesting: self.max_nesting,
             deadlines,
+            stack_limits: self.stack_limit.clone(),
             tick: self.tick.clone(),
             one_track: false,
         }

@@ -1,6 +1,6 @@
 //! What each of a guest's blocks says about where control goes next, and about the system.
 
-use coreglass_isa::system::{self, Masking, Role};
+use coreglass_isa::system::{self, Masking, Role, StackUse};
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, GuestBlock, ModuleKind};
 use coreglass_model::flow::{Block, Exit};
@@ -47,6 +47,10 @@ pub struct Facts {
     pub masking: Box<[(u32, usize, Masking)]>,
     /// Each instruction's offset in the block, and whether it works on the stack.
     pub instructions: Box<[(u16, bool)]>,
+    /// That of all its instructions together.
+    pub stack_use: StackUse,
+    /// Each push or pop by its index, and where the pointer is after the block, from that one's first access.
+    pub stack_anchors: Box<[(u32, i32)]>,
     /// It may jump to the start of its own function, or of a part that was split from that.
     pub loops_to_start: bool,
     pub is_in_file: bool,
@@ -156,7 +160,10 @@ impl Blocks {
                 .function(Address { module, offset: target })
                 .is_some_and(|other| other.start == target)
             && id_at(target) == id_at(address);
+        let (stack_use, stack_anchors) = stack_uses(arch, &defined.code, &decoded);
         let facts = Facts {
+            stack_use,
+            stack_anchors,
             start,
             end,
             targets,
@@ -226,6 +233,19 @@ fn decode(arch: Arch, code: &[u8], start: u64) -> (Vec<Instruction>, Vec<Role>) 
         }
     }
     (decoded, roles)
+}
+
+fn stack_uses(arch: Arch, code: &[u8], decoded: &[Instruction]) -> (StackUse, Box<[(u32, i32)]>) {
+    let (mut later, mut anchors, mut end) = (StackUse::default(), Vec::new(), code.len());
+    for (index, instruction) in decoded.iter().enumerate().rev() {
+        let start = end - usize::from(instruction.length);
+        let own = system::stack_use(arch, &code[start..std::mem::replace(&mut end, start)]);
+        anchors
+            .extend(own.leaves_at.map(|offset| (index as u32, offset.wrapping_add(later.moves))));
+        later.moves = later.moves.wrapping_add(own.moves);
+        later.uses_float |= own.uses_float;
+    }
+    (later, anchors.into())
 }
 
 fn way_out(last: Option<&Instruction>, is_conditional: bool, end: u64) -> (Exit, [u64; 2]) {

@@ -1,4 +1,4 @@
-//! A guest's stacks, and which object each of its loads and stores was of.
+//! Which object each of a guest's loads and stores was of.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,28 +8,16 @@ use coreglass_model::order::Order;
 use foldhash::HashMap;
 
 use super::blocks::Blocks;
-use super::lengths::length;
 use super::watcher::Access;
 use coreglass_analysis::Profile;
 
 const PAGE: u64 = 4096;
-/// A context whose stack pointer moves further than this at once has gone to another stack.
-const LARGEST_FRAME: u64 = 1 << 16;
-/// An access is taken to be of a word, the least that a stack holds.
-const WORD: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Owner {
     Stack(u32),
     Variable(u64),
     Page(u64),
-}
-
-/// The addresses that a context has used as its stack.
-#[derive(Clone, Default)]
-pub struct Stack {
-    present: Range<u64>,
-    pub deepest: Range<u64>,
 }
 
 #[derive(Default)]
@@ -39,9 +27,6 @@ pub struct Data {
     /// By start, their ends.
     variables: BTreeMap<u64, u64>,
     by_page: bool,
-    pub stacks: HashMap<u32, Stack>,
-    /// The stack pointer's own values are known.
-    pub has_pointer: bool,
     /// By context, block, instruction or page, owner and whether they store.
     counts: HashMap<(u32, u32, u64, Owner, bool), u64>,
 }
@@ -60,22 +45,6 @@ impl Data {
                 .collect(),
             by_page,
             ..Self::default()
-        }
-    }
-
-    /// A context's stack reaches an address, by its pointer or by an access.
-    pub fn reach(&mut self, context: u32, address: u64, is_accessed: bool) {
-        self.has_pointer |= !is_accessed;
-        let Stack { present, deepest } = self.stacks.entry(context).or_default();
-        let end = address.saturating_add(if is_accessed { WORD } else { 0 });
-        let is_near = address.saturating_add(LARGEST_FRAME) >= present.start
-            && address <= present.end.saturating_add(LARGEST_FRAME);
-        *present = match is_near && present.end > 0 {
-            true => present.start.min(address)..present.end.max(end),
-            false => address..end,
-        };
-        if length(present) >= length(deepest) {
-            *deepest = present.clone();
         }
     }
 

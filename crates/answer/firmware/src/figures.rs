@@ -13,7 +13,8 @@ use super::data::Data;
 use super::jobs::{Job, Spell};
 use super::lengths::{Lengths, length};
 use super::masks::Masks;
-use super::watcher::{Access, Episode, Handled, Now, Sequence, Watcher};
+use super::stacks::Stacks;
+use super::watcher::{Access, Episode, Handled, Now, Pointer, Sequence, Watcher};
 use coreglass_analysis::histogram::Histogram;
 
 /// One context's figures. A task's *job* lasts from what wakes it until it blocks.
@@ -56,6 +57,8 @@ pub struct Figures {
     pub turns_ps: Histogram,
     pub masks: Masks,
     pub data: Data,
+    /// They are measured only if the recording has accesses.
+    pub stacks: Option<Stacks>,
     /// By context and block.
     pub runs: HashMap<(u32, u32), Runs>,
     pub gaps: HashMap<(u32, Gap), u64>,
@@ -182,6 +185,9 @@ impl Watcher for Figures {
     #[inline(always)]
     fn run(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
         self.count(blocks, block, 1);
+        if let Some(stacks) = &mut self.stacks {
+            stacks.run(now.context, blocks.get(block));
+        }
         if blocks.is_notable_step(before, block) {
             self.note(blocks, now, before, block);
         }
@@ -197,6 +203,9 @@ impl Watcher for Figures {
             *own = sequence.blocks[..].into();
         }
         *times += 1;
+        if let Some(stacks) = &mut self.stacks {
+            sequence.blocks.iter().for_each(|&block| stacks.run(now.context, blocks.get(block)));
+        }
         for &(offset, [before, block]) in &sequence.notable {
             let (instructions, time_ps) =
                 (now.instructions + u64::from(offset), self.masks.time_after(now, offset));
@@ -292,11 +301,22 @@ impl Watcher for Figures {
         }
     }
 
-    fn access(&mut self, blocks: &Blocks, now: Now, access: Access, owns_stack: bool) {
-        let instruction = blocks.get(access.block).instructions.get(access.instruction as usize);
-        let is_on_stack = owns_stack && instruction.is_some_and(|&(_, is_on_stack)| is_on_stack);
+    fn interrupted(&mut self, now: Now, is_cortex_m: bool) {
+        self.stacks
+            .iter_mut()
+            .for_each(|stacks| stacks.interrupt(now.cpu, now.context, is_cortex_m));
+    }
+
+    fn access(&mut self, blocks: &Blocks, now: Now, access: Access, pointer: Pointer) {
+        let (facts, Some(stacks)) = (blocks.get(access.block), &mut self.stacks) else { return };
+        let instruction = facts.instructions.get(access.instruction as usize);
+        let is_by_pointer = instruction.is_some_and(|&(_, is_by_pointer)| is_by_pointer);
+        let is_on_stack = pointer.is_own && is_by_pointer;
         if is_on_stack {
-            self.data.reach(now.context, access.address, true);
+            stacks.access(now.context, facts, access);
+        }
+        if let Some(is_as_entered) = pointer.is_as_entered.filter(|_| access.stores) {
+            stacks.store_in_handler(now.cpu, access.address, is_by_pointer && is_as_entered);
         }
         if self.window_ps.contains(&now.time_ps) {
             self.data.count(now.context, access, is_on_stack);
@@ -304,6 +324,6 @@ impl Watcher for Figures {
     }
 
     fn stack(&mut self, now: Now, address: u64) {
-        self.data.reach(now.context, address, false);
+        self.stacks.iter_mut().for_each(|stacks| stacks.reach(now.context, address..address));
     }
 }

@@ -15,12 +15,14 @@ const NOTABLY_MASKED: u64 = 1000;
 /// What a task loses must be this much of the whole run, as one that hardly runs may lose much.
 const NOTABLY_STOLEN: f64 = 0.05;
 
-/// Why a deadline is not known to be met.
+/// Why a deadline or a limit is not known to be met.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)] // The messages say what each is.
 pub enum Unchecked {
-    #[error("--deadline needs a whole recording, as the rest may hold a miss")]
-    NotWhole(#[source] Caveat),
+    #[error("{0} needs a whole recording, as the rest may hold a miss")]
+    NotWhole(&'static str, #[source] Caveat),
+    #[error("--stack-limit needs a recording with stacks; use coreglass guest --stack")]
+    NoStacks,
     #[error("--deadline cannot be checked for {0}, which --thread leaves out")]
     TaskLeftOut(String),
 }
@@ -31,12 +33,16 @@ impl Firmware<'_, '_> {
     }
 
     /// A deadline is met only if all of its task's responses were seen. `caveats` are the report's.
-    pub fn check_deadlines(&self, caveats: &[Caveat]) -> Result<(), Unchecked> {
+    pub fn check_gates(&self, caveats: &[Caveat]) -> Result<(), Unchecked> {
         let schedule = self.schedule;
         let deadlines = &self.schedule.options.deadlines;
-        if deadlines.is_empty() || !self.missed_deadlines().is_empty() {
+        let has_limits = !schedule.options.stack_limits.is_empty();
+        if has_limits && schedule.figures.stacks.is_none() {
+            return Err(Unchecked::NoStacks);
+        } else if deadlines.is_empty() && !has_limits || !self.failures().is_empty() {
             return Ok(());
         }
+        let option = if deadlines.is_empty() { "--stack-limit" } else { "--deadline" };
         let has_deadline =
             |task: &u32| schedule.figures.usages[*task as usize].deadline_ps.is_some();
         if let Some(task) =
@@ -53,11 +59,49 @@ impl Firmware<'_, '_> {
         caveats
             .iter()
             .find(loses_responses)
-            .map_or(Ok(()), |caveat| Err(Unchecked::NotWhole(caveat.clone())))
+            .map_or(Ok(()), |caveat| Err(Unchecked::NotWhole(option, caveat.clone())))
     }
 
-    /// One finding for each deadline that was missed, or that names no task.
-    pub fn missed_deadlines(&self) -> Vec<Finding> {
+    /// One finding for each deadline or limit that was not kept, or that names no task.
+    pub fn failures(&self) -> Vec<Finding> {
+        self.missed_deadlines().into_iter().chain(self.exceeded_stacks()).collect()
+    }
+
+    /// It takes no notice of filters, as a stack that is too small is so for the whole run.
+    fn exceeded_stacks(&self) -> Vec<Finding> {
+        let (schedule, mut findings) = (self.schedule, Vec::new());
+        for (wanted, most) in &schedule.options.stack_limits {
+            let tasks = schedule.tasks().filter(|&task| schedule.answers_to(task, wanted));
+            let depths =
+                Vec::from_iter(tasks.filter_map(|task| Some((task, schedule.stack_bytes(task)?))));
+            if depths.is_empty() {
+                findings.push(Finding {
+                    rule: Rule::StackLimit,
+                    claim: format!(
+                        "no task named {wanted} used a stack, so its limit cannot be checked"
+                    ),
+                    source: None,
+                    action: "--view tasks lists the names of all tasks.".into(),
+                });
+            }
+            findings.extend(depths.into_iter().filter(|(_, bytes)| bytes > most).map(
+                |(task, bytes)| Finding {
+                    rule: Rule::StackLimit,
+                    claim: format!(
+                        "{} took {} bytes of stack, and its limit is {}",
+                        schedule.names[task as usize],
+                        grouped(bytes),
+                        grouped(*most)
+                    ),
+                    source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+                    action: "Give it a larger stack; --view tree shows its deepest calls.".into(),
+                },
+            ));
+        }
+        findings
+    }
+
+    fn missed_deadlines(&self) -> Vec<Finding> {
         let schedule = self.schedule;
         let missed = |task: u32| {
             let usage =
@@ -170,6 +214,6 @@ impl Firmware<'_, '_> {
     /// All that stands out.
     pub fn findings(&self) -> Vec<Finding> {
         let others = [self.starved_task(), self.longest_mask()];
-        self.missed_deadlines().into_iter().chain(others.into_iter().flatten()).collect()
+        self.failures().into_iter().chain(others.into_iter().flatten()).collect()
     }
 }

@@ -19,6 +19,7 @@ mod masks;
 mod names;
 mod notes;
 mod player;
+mod stacks;
 mod tables;
 mod ties;
 mod timeline;
@@ -68,6 +69,8 @@ pub struct GuestOptions {
     pub max_nesting: Option<u32>,
     /// Tasks by name, each with the nanoseconds that a response may take.
     pub deadlines: Vec<(String, u64)>,
+    /// Tasks by name, each with the bytes that its stack may take.
+    pub stack_limits: Vec<(String, u64)>,
     /// A handler by name, and the nanoseconds from one of its runs to the next.
     pub tick: Option<(String, u64)>,
     /// A timeline has one track for each CPU, and none for contexts.
@@ -79,6 +82,7 @@ impl GuestOptions {
     pub fn any_given(&self) -> Option<&'static str> {
         let options = [
             (!self.deadlines.is_empty(), "--deadline"),
+            (!self.stack_limits.is_empty(), "--stack-limit"),
             (self.instruction_ps.is_some(), "--mips"),
             (self.tick.is_some(), "--tick"),
             (self.max_nesting.is_some(), "--max-nesting"),
@@ -304,6 +308,7 @@ impl Decoder {
             );
             let mut figures =
                 Figures::new(in_ps(&profile.filter.window_ns), instruction_ps, &deadlines_ps, data);
+            figures.stacks = guest.has_accesses.then(Default::default);
             let before = inferred.clone();
             let outcome = match only_learns {
                 true => Machine::pass(setting, &mut blocks, &mut inferred, &mut (), events)?,
@@ -342,7 +347,7 @@ impl Decoder {
                     .filter(|_| !options.deadlines.is_empty()),
             );
             let stack = |(context, _): (u32, _)| {
-                Some((context, figures.data.stacks.get(&context)?.deepest.clone()))
+                Some((context, figures.stacks.as_ref()?.all.get(&context)?.deepest.clone()))
             };
             let tasks = (0..)
                 .zip(&outcome.identities)

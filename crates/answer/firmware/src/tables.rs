@@ -73,8 +73,18 @@ impl Schedule {
         self.figures.usages.iter().map(|usage| usage.time_ps as f64).sum()
     }
 
-    fn stack_bytes(&self, context: u32) -> Option<u64> {
-        self.figures.data.stacks.get(&context).map(|stack| length(&stack.deepest))
+    /// A kernel aligns the top of each stack that it is given, which may waste as much as that alignment.
+    pub(crate) fn stack_bytes(&self, context: u32) -> Option<u64> {
+        let stack = self
+            .figures
+            .stacks
+            .as_ref()?
+            .all
+            .get(&context)
+            .filter(|stack| stack.deepest.end > 0)?;
+        let identity = &self.outcome.identities[context as usize];
+        let alignment = if self.blocks.get(identity.entry).is_arm() { 8 } else { 16 };
+        Some(length(&stack.deepest).saturating_add(if identity.is_first { 0 } else { alignment }))
     }
 
     /// `context` is that of a task, idle or not.
@@ -166,7 +176,7 @@ impl Firmware<'_, '_> {
         let last = [
             Column::time("deadline_ns", Exactness::Exact).shown_if(has_deadlines, "deadline"),
             Column::count("missed", clock).shown_if(has_deadlines, "missed"),
-            STACK.shown_if(!figures.data.stacks.is_empty(), "stack"),
+            STACK.shown_if(figures.stacks.is_some(), "stack"),
             Column::flag("unfinished"),
             KIND,
             Column::count("priority", Exactness::Exact).shown_if(has_kernel, "priority"),
@@ -176,9 +186,8 @@ impl Firmware<'_, '_> {
             Column::text("function"),
             Column::text("basis").shown_if(has_kernel, "basis"),
         ];
-        let stacks = (!figures.data.stacks.is_empty() && !figures.data.has_pointer).then(|| {
-            "a stack is at least so deep, as only accesses through its pointer are seen".into()
-        });
+        let stacks =
+            figures.stacks.as_ref().map(|_| "a stack includes what interrupts saved on it".into());
         let responses = match has_kernel {
             true => format!("a response lasts from when {} makes the task ready until that waits, but not for a mutex", schedule.guest.kernel),
             false => "a response lasts from the interrupt that is taken to have woken the task until it blocks".into(),

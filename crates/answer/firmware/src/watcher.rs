@@ -74,14 +74,25 @@ pub trait Watcher {
     fn task_changed(&mut self, _now: Now, _task: u32, _change: TaskChange, _cause_ps: u64) {}
     /// It is a handler, and has returned.
     fn handled(&mut self, _now: Now, _handled: Handled) {}
-    /// An instruction of `block` loads or stores. `owns_stack` is false in the midst of a switch.
-    fn access(&mut self, _blocks: &Blocks, _now: Now, _access: Access, _owns_stack: bool) {}
+    /// It is a task, and a handler is about to start.
+    fn interrupted(&mut self, _now: Now, _is_cortex_m: bool) {}
+    /// An instruction of `block` loads or stores.
+    fn access(&mut self, _blocks: &Blocks, _now: Now, _access: Access, _pointer: Pointer) {}
     /// Its stack pointer has this value.
     fn stack(&mut self, _now: Now, _address: u64) {}
 }
 
 /// For a pass that only learns.
 impl Watcher for () {}
+
+/// What is known of the stack pointer at an access.
+#[derive(Clone, Copy)]
+pub struct Pointer {
+    /// It is false in the midst of a switch.
+    pub is_own: bool,
+    /// For a handler, whether it is still the pointer that the CPU had on leaving the task.
+    pub is_as_entered: Option<bool>,
+}
 
 #[derive(Clone, Copy)]
 pub struct Access {

@@ -112,9 +112,8 @@ impl<'s, 'a> Study<'s, 'a> {
         let mut report =
             Report { tables, caveats: [footing.caveats, heading.caveats].concat(), ..heading };
         if let Ok(firmware) = self.firmware() {
-            firmware.check_deadlines(&report.caveats)?;
-            report.failures =
-                firmware.missed_deadlines().into_iter().map(|miss| miss.claim).collect();
+            firmware.check_gates(&report.caveats)?;
+            report.failures = firmware.failures().into_iter().map(|miss| miss.claim).collect();
         }
         self.selection.keep_bearing(footing.doubts, &mut report.caveats);
         Ok(report)

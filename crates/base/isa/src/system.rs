@@ -65,6 +65,22 @@ pub fn role(arch: Arch, bytes: &[u8]) -> Role {
     role.unwrap_or_default()
 }
 
+/// What decides where an exception's frame goes, and how large that is, on a CPU that saves one by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StackUse {
+    /// What is added to the stack pointer.
+    pub moves: i32,
+    /// For a push or a pop: where the pointer is afterwards, from the first address that was accessed.
+    pub leaves_at: Option<i32>,
+    /// It is a floating-point instruction.
+    pub uses_float: bool,
+}
+
+/// That of the instruction that is all of `bytes`. It is known only for Thumb.
+pub fn stack_use(arch: Arch, bytes: &[u8]) -> StackUse {
+    (arch == Arch::Thumb).then(|| arm::thumb_stack_use(bytes)).flatten().unwrap_or_default()
+}
+
 /// Whether a call, a return or a computed jump has a condition of its own.
 pub fn is_conditional(arch: Arch, bytes: &[u8]) -> bool {
     arch == Arch::Arm && bytes.get(3).is_some_and(|&top| top < 0xe0)

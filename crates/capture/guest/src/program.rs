@@ -17,6 +17,12 @@ use crate::instruction_set::Translated;
 /// The module of code that no file has. Files come after it.
 const OUTSIDE: u32 = 1;
 
+/// Code that moves itself does so by whole pages.
+const PAGE: u64 = 4096;
+/// Moved code is known by so many bytes, and by one more for each doubling of the places that it could be.
+const FEWEST_TELLING_BYTES: u32 = 8;
+const MOST_MOVES: usize = 64;
+
 /// A file, and what loading has added to its addresses.
 #[derive(Clone, Copy)]
 struct Placed {
@@ -54,11 +60,15 @@ pub struct Program {
     /// How many of them the user has given. Those are at their own addresses, unless mapped.
     given: usize,
     mapped: AddressSpace<Option<Placed>>,
+    /// Copies of given files that the guest has made.
+    moved: Vec<Placed>,
     opened: HashMap<PathBuf, Option<usize>>,
     describer: Describer,
     /// Blocks in all, in a file, and in one that has other bytes there.
     counts: [u64; 3],
     pub wants_variables: bool,
+    /// The guest is a machine, whose code may copy itself elsewhere.
+    pub follows_moves: bool,
     /// What has yet to be written.
     pub events: Vec<Event>,
 }
@@ -79,10 +89,12 @@ impl Program {
             files: binaries.iter().cloned().map(File::new).collect(),
             given: binaries.len(),
             mapped: AddressSpace::default(),
+            moved: Vec::new(),
             opened: HashMap::default(),
             describer: Describer::default(),
             counts: [0; 3],
             wants_variables: false,
+            follows_moves: false,
             events: vec![outside.into()],
         }
     }
@@ -143,6 +155,39 @@ impl Program {
         })
     }
 
+    /// Where the guest has put a copy of a file that has exactly this code at `start`. Such a copy may
+    /// be partial, or be replaced later, so every block is compared.
+    fn find_moved(&mut self, start: u64, code: &[u8]) -> Option<Placed> {
+        let files = &self.files[..self.given];
+        let has_it = |&Placed { file, bias }: &Placed| {
+            let address = start.wrapping_sub(bias);
+            !code.is_empty()
+                && files[file].binary.code(address..address.saturating_add(code.len() as u64))
+                    == code
+        };
+        if let Some(known) = self.moved.iter().copied().rfind(has_it) {
+            return Some(known);
+        }
+        let places = files.iter().enumerate().flat_map(|(file, File { binary, .. })| {
+            let segments = binary
+                .code_segments()
+                .map(|(own, _)| own.start..own.start + binary.code(own).len() as u64);
+            let addresses = segments.flat_map(|own| {
+                own.clone()
+                    .skip((start.wrapping_sub(own.start) % PAGE) as usize)
+                    .step_by(PAGE as usize)
+            });
+            addresses.map(move |address| Placed { file, bias: start.wrapping_sub(address) })
+        });
+        let (mut count, mut fits) = (0u64, Vec::new());
+        fits.extend(places.inspect(|_| count += 1).filter(has_it));
+        let is_telling = code.len() >= (FEWEST_TELLING_BYTES + count.checked_ilog2()?) as usize;
+        let [found] = fits[..] else { return None };
+        (is_telling && self.moved.len() < MOST_MOVES)
+            .then(|| self.moved.push(found))
+            .map(|()| found)
+    }
+
     /// The code at `start` and its instruction set, if a file has any.
     pub fn code_at(&self, start: u64, length: u64) -> Option<(Arch, &[u8])> {
         let (placed, bytes) = self.holders(start, length).next()?;
@@ -184,6 +229,9 @@ impl Program {
         }
         let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
         self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
+        let moved =
+            (!is_exact && self.follows_moves).then(|| self.find_moved(start, code)).flatten();
+        let (is_exact, placed) = (is_exact || moved.is_some(), moved.or(placed));
         let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
         let by_file =
             placed.and_then(|placement| self.files[placement.file].binary.arch_at(address));

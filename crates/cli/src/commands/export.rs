@@ -150,6 +150,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "--tracks and --deadline go with --to perfetto; report checks deadlines",
         ));
     }
+    if !options.guest.stack_limits.is_empty() {
+        return Err(wrong_call("export does not check --stack-limit; give that to report"));
+    }
     options.guest.one_track = arguments.slices.tracks == Tracks::One;
     arguments.check_needs(&options)?;
     let input = &mut Input::open(&arguments.file, &arguments.filters.elf)?;

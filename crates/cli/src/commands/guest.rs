@@ -77,7 +77,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         max_size: arguments.max_size,
         flushes: arguments.flush,
         memory: arguments.memory,
-        stack: arguments.stack,
+        stack: arguments.stack || !guest.stack_limits.is_empty(),
         instruction_ps: guest.instruction_ps,
         max_nesting: guest.max_nesting,
     };

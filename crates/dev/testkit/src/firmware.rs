@@ -10,6 +10,7 @@ use crate::{checker, installed, stdout_of};
 #[allow(missing_docs)] // The names say what each is.
 pub enum Board {
     CortexM3,
+    CortexM4f,
     Riscv32,
     Riscv64,
     CortexA15,
@@ -23,6 +24,10 @@ impl Board {
             Self::CortexM3 => (
                 checker("bin/arm-none-eabi-gcc"),
                 "-mcpu=cortex-m3 -Wl,--defsym=CODE=0,--defsym=DATA=0x20000000",
+            ),
+            Self::CortexM4f => (
+                checker("bin/arm-none-eabi-gcc"),
+                "-mcpu=cortex-m4 -mfpu=fpv4-sp-d16 -mfloat-abi=hard -Wl,--defsym=CODE=0,--defsym=DATA=0x20000000",
             ),
             Self::CortexA15 => (
                 checker("bin/arm-none-eabi-gcc"),
@@ -66,6 +71,7 @@ impl Board {
         let kernel = checker("freertos/kernel")?;
         let (board, port, more): (_, _, &[_]) = match self {
             Self::CortexM3 => ("cortex_m.c", kernel.join("portable/GCC/ARM_CM3"), &["port.c"]),
+            Self::CortexM4f => ("cortex_m.c", kernel.join("portable/GCC/ARM_CM4F"), &["port.c"]),
             _ => ("riscv.c", kernel.join("portable/GCC/RISC-V"), &["port.c", "portASM.S"]),
         };
         let chip = port.join("chip_specific_extensions/RISCV_MTIME_CLINT_no_extensions");
@@ -98,7 +104,7 @@ impl Board {
         Ok(())
     }
 
-    /// Builds a program of one file, for a Cortex-M.
+    /// Builds a program of one file.
     pub fn build_alone(self, source: &str, flags: &str, output: &Path) -> Result<(), String> {
         stdout_of(
             self.compiler()?
@@ -113,6 +119,7 @@ impl Board {
     pub fn qemu(self) -> Result<String, String> {
         let (machine, flags) = match self {
             Self::CortexM3 => ("arm", "-M mps2-an385 -semihosting"),
+            Self::CortexM4f => ("arm", "-M mps2-an386 -semihosting"),
             Self::CortexA15 => ("arm", "-M virt -cpu cortex-a15 -nic none"),
             Self::Riscv32 => ("riscv32", "-M virt -bios none"),
             Self::Riscv64 => ("riscv64", "-M virt -bios none"),

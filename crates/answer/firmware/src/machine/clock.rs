@@ -1,6 +1,7 @@
 //! Virtual time while a CPU sleeps, which no count of instructions gives.
 
 use coreglass_isa::system::Role;
+use coreglass_model::event::GuestKind;
 use foldhash::HashMap;
 
 use super::Machine;
@@ -68,6 +69,12 @@ impl<W: Watcher> Machine<'_, W> {
 
     pub(super) fn sleep_as_told(&mut self, ns: u64) {
         self.outcome.sleeps_are_told = true;
+        // QEMU's CPUs also wait while it starts, and for work of its own.
+        let last = self.state().last;
+        let has_asked = matches!(self.blocks.get(last).ending, Role::Sleep | Role::SystemCall);
+        if !has_asked && self.kind() != GuestKind::Told {
+            return;
+        }
         self.sleep_until(self.now().time_ps.saturating_add(ns.saturating_mul(1000)));
     }
 

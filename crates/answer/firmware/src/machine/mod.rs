@@ -30,7 +30,7 @@ use super::blocks::{Blocks, NONE};
 use super::context::{CallState, Context, Identity, NOBODY};
 use super::inferences::Inferences;
 use super::ties::Ties;
-use super::watcher::{Access, Episode, Now, Watcher};
+use super::watcher::{Access, Episode, Now, Pointer, Watcher};
 use coreglass_analysis::catalog::Catalog;
 
 /// More than these are mistakes, or a flood of processes.
@@ -258,8 +258,11 @@ impl<'a, W: Watcher> Machine<'a, W> {
             self.cpu.restored_from = Some(access.address);
         }
         if self.setting.guest.has_accesses {
-            let (now, owns_stack) = (self.now(), self.owns_stack());
-            self.watcher.access(self.blocks, now, access, owns_stack);
+            let is_as_entered = self.cpu.path & transfer::LOADED_STACK == 0
+                && facts.loads_stack.is_none_or(|index| access.instruction < index);
+            let is_as_entered = self.identity().is_handler.then_some(is_as_entered);
+            let pointer = Pointer { is_own: self.owns_stack(), is_as_entered };
+            self.watcher.access(self.blocks, self.now(), access, pointer);
         }
     }
 

@@ -32,6 +32,9 @@ impl<W: Watcher> Machine<'_, W> {
         self.inferred.handlers.learn(start);
         let last = self.state().last;
         let is_requested = self.blocks.get(last).ending == Role::SystemCall;
+        if !self.identity().is_handler {
+            self.watcher.interrupted(self.now(), !self.setting.guest.vectors.is_empty());
+        }
         self.suspend();
         self.enter(block, self.cpu.context, is_requested);
     }

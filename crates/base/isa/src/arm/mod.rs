@@ -1,12 +1,13 @@
 //! 32-bit Arm, in both of its encodings. Capstone gives the names.
 
 mod a32;
+mod stack;
 mod thumb;
 
 use coreglass_model::event::Arch;
 
 use crate::kinds::CategoryRules;
-use crate::system::Role;
+use crate::system::{Role, StackUse};
 use crate::{Category, Class, Flow, Instruction, Width, names};
 
 const STACK: u32 = 13;
@@ -42,6 +43,11 @@ fn word(arch: Arch, bytes: &[u8]) -> Option<(u32, usize)> {
         first @ 0xe800.. => (first << 16 | half(2)?, 4),
         only => (only, 2),
     })
+}
+
+pub(crate) fn thumb_stack_use(bytes: &[u8]) -> Option<StackUse> {
+    let (word, length) = word(Arch::Thumb, bytes)?;
+    Some(if length == 2 { stack::narrow(word) } else { stack::wide(word) })
 }
 
 pub(crate) fn decode(arch: Arch, bytes: &[u8], address: u64) -> Option<Instruction> {

@@ -149,6 +149,7 @@ pub fn record(
         .as_ref()
         .map(|name| find_goal(name.trim(), &command, &qemu, &binaries))
         .transpose()?;
+    program.follows_moves = qemu.is_system;
     program.wants_variables = options.memory || options.stack;
     let by_icount = match command.counting(qemu.is_system) {
         Counting::Shift(shift) => 1000 << shift,

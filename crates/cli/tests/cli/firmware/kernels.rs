@@ -16,8 +16,8 @@ impl Bench {
         Ok(Self { lab, qemu: format!("{qemu} {ICOUNT} -kernel app.elf") })
     }
 
-    /// For each task: its priority, deadline, responses, misses, near misses and worst response.
-    fn truth(&self) -> [[f64; 6]; 4] {
+    /// For each task: its priority, deadline, responses, misses, near misses, worst response and painted stack.
+    fn truth(&self) -> [[f64; 7]; 4] {
         let text = String::from_utf8(self.read("console")).unwrap();
         let numbers = Vec::from_iter(text.split_whitespace().map(|word| word.parse().unwrap()));
         numbers.as_chunks().0.try_into().unwrap()
@@ -25,11 +25,13 @@ impl Bench {
 }
 
 #[test]
-fn misses_and_worst_responses_are_those_that_the_firmware_measures() {
+fn misses_worst_responses_and_stacks_are_those_that_the_firmware_measures() {
     let (mut misses, mut blocked_ns) = (0.0, 0.0);
-    for (board, seed) in [Board::CortexM3, Board::Riscv32].into_iter().cycle().zip(1..=6) {
+    for (board, seed) in
+        [Board::CortexM3, Board::CortexM4f, Board::Riscv32].into_iter().cycle().zip(1..=6)
+    {
         let bench = need!(Bench::periodic(board, &format!("-DSEED={seed}")));
-        let truth = bench.guest("").truth();
+        let truth = bench.guest("--stack").truth();
         let deadlines =
             NAMES.iter().zip(truth).map(|(name, own)| format!("--deadline {name}={}ns ", own[1]));
         let command = format!(
@@ -37,13 +39,14 @@ fn misses_and_worst_responses_are_those_that_the_firmware_measures() {
             String::from_iter(deadlines)
         );
         let tasks = Report::parse(&bench.run(&format!("{command} || test $? = 3")));
-        for (name, [priority, _, responses, missed, nearly_missed, worst_ns]) in
+        for (name, [priority, _, responses, missed, nearly_missed, worst_ns, painted]) in
             NAMES.into_iter().zip(truth)
         {
             let found = ["priority", "responses"].map(|key| tasks.value(name, key));
             // The firmware does not count the job in which a task starts.
             assert_eq!(found, [priority, responses + 1.0], "{board:?} {seed} {name}");
             tasks.assert_within(name, "missed", missed..=missed + nearly_missed);
+            tasks.assert_within(name, "stack_bytes", painted..=painted + 32.0);
             tasks.assert_within(name, "max_ns", worst_ns..=worst_ns * 1.02);
             (misses, blocked_ns) = (misses + missed, blocked_ns + tasks.value(name, "blocked_ns"));
         }

@@ -150,3 +150,12 @@ fn a_named_tick_times_sleep_and_a_threshold_outlasts_the_mask() {
         1.2e5..=2.5e5,
     );
 }
+
+#[test]
+fn code_that_copies_itself_keeps_its_names_and_qemus_start_is_no_sleep() {
+    let (lab, qemu) = (Lab::with(&[]), need!(Board::Riscv64.qemu()));
+    need!(Board::Riscv64.build_alone("moves.c", "", &lab.path("app.elf")));
+    lab.run(&format!("./coreglass guest -q -- {qemu} -kernel app.elf"));
+    assert_calls(&lab.report("--view functions"), &[("step", 301), ("in_the_copy", 1)]);
+    assert_eq!(lab.report("--view tasks").names(), ["reset"]);
+}

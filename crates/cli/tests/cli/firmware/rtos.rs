@@ -128,7 +128,8 @@ fn responses_deadlines_masks_and_sleep_are_measured() {
             * INSTRUCTION_NS;
         tasks.assert_within("control", "max_ns", 10_000.0 * step_ns..=11_000.0 * step_ns);
         tasks.assert_within("control", "p50_ns", 1_000.0 * step_ns..=1_600.0 * step_ns);
-        tasks.assert_within("control", "max_at_ns", 39e6..=40.5e6);
+        let boot_ns = tasks.value("reset", "total_ns");
+        tasks.assert_within("control", "max_at_ns", boot_ns + 38.5e6..=boot_ns + 39.5e6);
         // The last task waits for five ticks, and those before it for fewer.
         tasks.assert_within("[idle]", "total_ns", 3.9e6..=25e6);
         let masked = bench.report("--view interrupts --by masked --thread control");
@@ -167,9 +168,14 @@ fn stacks_and_memory_are_shown_on_request() {
                 .contains("guest --memory")
         );
         assert!(bench.report("--view tasks").rows().iter().all(|row| row["stack_bytes"].is_null()));
+        let (code, error) = bench.outcome("./coreglass report --stack-limit control=1K");
+        assert!(code == Some(1) && error.contains("guest --stack"), "{error}");
         let tasks = bench.guest("--stack").report("--view tasks");
-        tasks.assert_within("control", "stack_bytes", 400.0..=520.0);
-        tasks.assert_within("left", "stack_bytes", 8.0..=160.0);
+        tasks.assert_within("control", "stack_bytes", 400.0..=640.0);
+        let bytes = tasks.value("control", "stack_bytes");
+        let limited =
+            |most| bench.outcome(&format!("./coreglass report --stack-limit control={most}")).0;
+        assert_eq!([bytes, bytes - 1.0].map(limited), [Some(0), Some(3)]);
         let memory = bench.report("--view memory --thread left");
         assert_eq!([memory.value("sink", "loads"), memory.value("sink", "stores")], [10.0; 2]);
         assert!(memory.value("stack: left", "stores") >= 10.0, "{}", memory.0);

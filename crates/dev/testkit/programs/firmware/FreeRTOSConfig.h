@@ -7,6 +7,7 @@
 #define configMINIMAL_STACK_SIZE 256
 #define configTOTAL_HEAP_SIZE 32768
 #define configTICK_TYPE_WIDTH_IN_BITS TICK_TYPE_WIDTH_32_BITS
+#define INCLUDE_uxTaskGetStackHighWaterMark 1
 #define INCLUDE_vTaskDelay 1
 #define INCLUDE_xTaskDelayUntil 1
 #ifdef __riscv

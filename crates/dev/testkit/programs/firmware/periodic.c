@@ -1,5 +1,6 @@
 /* FreeRTOS tasks whose periods, priorities, work and use of one mutex follow from SEED. Each measures its
- * own responses by a hardware timer, from the tick that released it, and at the end they are printed. */
+ * own responses by a hardware timer, from the tick that released it. At the end those are printed, and how
+ * much of each stack has lost the kernel's paint. */
 #include "FreeRTOS.h"
 #include "board.h"
 #include "semphr.h"
@@ -10,10 +11,11 @@
 #endif
 
 /* The kernel's own time before the first reading of the timer and after the last is less than MARGIN_NS. */
-enum { TASKS = 4, TICKS = 400, TICK_NS = 1000000, MARGIN_NS = 10000 };
+enum { TASKS = 4, STACK_WORDS = 512, TICKS = 400, TICK_NS = 1000000, MARGIN_NS = 10000 };
 
 struct task {
     unsigned period, steps, locked_steps, priority, deadline_ns, worst_ns, missed, nearly_missed, responses;
+    TaskHandle_t handle;
 };
 
 volatile unsigned sink;
@@ -63,16 +65,29 @@ void vApplicationIdleHook(void) {
     if (ticks < TICKS + 30) return;
     for (const struct task *task = tasks; task < tasks + TASKS; task++) {
         say(task->priority, ' '), say(task->deadline_ns, ' '), say(task->responses, ' ');
-        say(task->missed, ' '), say(task->nearly_missed, ' '), say(task->worst_ns, '\n');
+        say(task->missed, ' '), say(task->nearly_missed, ' '), say(task->worst_ns, ' ');
+        say((STACK_WORDS - uxTaskGetStackHighWaterMark(task->handle)) * sizeof(StackType_t), '\n');
     }
     power_off();
+}
+
+/* The task is interrupted at the bottom of a frame that it hardly touches. */
+KEPT void in_large_frame(unsigned steps) {
+    volatile char bytes[700];
+    bytes[699] = 1;
+    crunch(steps);
+#ifdef __ARM_FP
+    static volatile float level = 1;
+    level = level * level;
+#endif
+    sink += bytes[699];
 }
 
 KEPT void periodic(void *own) {
     struct task *task = own;
     for (TickType_t released = 0; released + task->period < TICKS;) {
         xTaskDelayUntil(&released, task->period);
-        crunch(task->steps);
+        task == &tasks[1] ? in_large_frame(task->steps) : crunch(task->steps);
         if (task->locked_steps) {
             xSemaphoreTake(mutex, portMAX_DELAY);
             crunch(task->locked_steps);
@@ -97,7 +112,7 @@ KEPT int main(void) {
         *task = (struct task){.period = 11 + draw(12), .steps = 3000 + draw(3000), .priority = 1 + draw(3)};
         task->locked_steps = index == 3 ? 0 : 3000 + draw(4000);
         task->deadline_ns = 1000 * (1500 + draw(1500));
-        xTaskCreate(periodic, names[index], 256, task, task->priority, NULL);
+        xTaskCreate(periodic, names[index], STACK_WORDS, task, task->priority, &task->handle);
     }
     vTaskStartScheduler();
     return 0;
