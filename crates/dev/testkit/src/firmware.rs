@@ -56,9 +56,9 @@ impl Board {
         Ok(command)
     }
 
-    /// Builds `tasks.c` with FreeRTOS.
+    /// Builds `scenes.c` with FreeRTOS.
     pub fn build_tasks(self, flags: &str, output: &Path) -> Result<(), String> {
-        self.build_with_freertos("tasks.c", flags, output)
+        self.build_with_freertos("scenes.c", flags, output)
     }
 
     /// Builds a program with FreeRTOS.
