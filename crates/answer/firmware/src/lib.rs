@@ -347,7 +347,7 @@ impl Decoder {
                     .filter(|_| !options.deadlines.is_empty()),
             );
             let stack = |(context, _): (u32, _)| {
-                Some((context, figures.stacks.as_ref()?.all.get(&context)?.deepest.clone()))
+                Some((context, figures.stacks.as_ref()?.all.get(&context)?.own.deepest.clone()))
             };
             let tasks = (0..)
                 .zip(&outcome.identities)

@@ -21,11 +21,34 @@ const LARGEST_CONTEXT: u64 = 1024;
 /// A Cortex-M's frames, without and with floating-point registers. They start at a multiple of 8.
 const EXCEPTION_FRAMES: [u64; 2] = [32, 104];
 
-/// The addresses that a context has used as its stack.
+/// Addresses of the stack that is in use, and of the largest that has been.
 #[derive(Clone, Default)]
-pub struct Stack {
+pub struct Extent {
     present: Range<u64>,
     pub deepest: Range<u64>,
+}
+
+impl Extent {
+    fn reach(&mut self, Range { start, end }: Range<u64>) {
+        let Self { present, deepest } = self;
+        let is_near = start.saturating_add(LARGEST_FRAME) >= present.start
+            && start <= present.end.saturating_add(LARGEST_FRAME);
+        *present = match is_near && present.end > 0 {
+            true => present.start.min(start)..present.end.max(end),
+            false => start..end,
+        };
+        if length(present) >= length(deepest) {
+            *deepest = present.clone();
+        }
+    }
+}
+
+/// A context's stack.
+#[derive(Clone, Default)]
+pub struct Stack {
+    /// What it has used itself, and that with what handlers have.
+    pub own: Extent,
+    pub whole: Extent,
     /// On a Cortex-M, its pointer once the block at hand is over.
     pointer: Option<u64>,
     uses_float: bool,
@@ -51,18 +74,11 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// A context's stack takes in these addresses.
-    pub fn reach(&mut self, context: u32, Range { start, end }: Range<u64>) {
-        let Stack { present, deepest, .. } = self.all.entry(context).or_default();
-        let is_near = start.saturating_add(LARGEST_FRAME) >= present.start
-            && start <= present.end.saturating_add(LARGEST_FRAME);
-        *present = match is_near && present.end > 0 {
-            true => present.start.min(start)..present.end.max(end),
-            false => start..end,
-        };
-        if length(present) >= length(deepest) {
-            *deepest = present.clone();
-        }
+    /// A context uses these addresses as its stack.
+    pub fn reach(&mut self, context: u32, addresses: Range<u64>) {
+        let Stack { own, whole, .. } = self.all.entry(context).or_default();
+        own.reach(addresses.clone());
+        whole.reach(addresses);
     }
 
     /// A context starts a block.
@@ -100,7 +116,9 @@ impl Stacks {
                 stack.pointer?.saturating_sub(EXCEPTION_FRAMES[usize::from(stack.uses_float)]) & !7,
             )
         });
-        frame.into_iter().for_each(|start| self.reach(task, word_at(start)));
+        frame
+            .into_iter()
+            .for_each(|start| self.all.entry(task).or_default().whole.reach(word_at(start)));
         let saved = frame.map(|start| (start, 0..0));
         self.interruptions.insert(cpu, Interruption { task, saved, shares_stack: false });
     }
@@ -111,7 +129,8 @@ impl Stacks {
         else {
             return;
         };
-        let Some(Stack { present, .. }) = self.all.get(task) else { return };
+        let Some(Stack { whole, .. }) = self.all.get_mut(task) else { return };
+        let present = &whole.present;
         let start = match saved {
             _ if *shares_stack && is_pushed => address,
             Some((lowest, run)) => {
@@ -131,8 +150,7 @@ impl Stacks {
             None => return,
         };
         *shares_stack |= is_pushed;
-        let task = *task;
-        self.reach(task, word_at(start));
+        whole.reach(word_at(start));
     }
 }
 

@@ -81,10 +81,14 @@ impl Schedule {
             .as_ref()?
             .all
             .get(&context)
-            .filter(|stack| stack.deepest.end > 0)?;
+            .filter(|stack| stack.whole.deepest.end > 0)?;
         let identity = &self.outcome.identities[context as usize];
         let alignment = if self.blocks.get(identity.entry).is_arm() { 8 } else { 16 };
-        Some(length(&stack.deepest).saturating_add(if identity.is_first { 0 } else { alignment }))
+        Some(length(&stack.whole.deepest).saturating_add(if identity.is_first {
+            0
+        } else {
+            alignment
+        }))
     }
 
     /// `context` is that of a task, idle or not.
