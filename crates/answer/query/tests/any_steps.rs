@@ -4,7 +4,7 @@
 mod support;
 
 use coreglass_model::event::{Arch, Event, Function, Guest, GuestBlock, Module};
-use coreglass_model::steps::{Packer, Step};
+use coreglass_model::steps::{Packer, Step, TaskChange};
 use coreglass_query::{GuestOptions, Options};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -56,6 +56,8 @@ fn step() -> impl Strategy<Value = Step> {
         1 => extreme().prop_map(Step::Slept),
         2 => (0..=BLOCKS).prop_map(Step::Task),
         2 => (0..=BLOCKS).prop_map(Step::Interrupt),
+        6 => (select(vec![TaskChange::Runs, TaskChange::Ready, TaskChange::Waits, TaskChange::WaitsForMutex]), 0..3u32)
+            .prop_map(|(change, task)| Step::Kernel(change, task)),
         3 => select(vec![Step::Gap, Step::End, Step::Resume]),
     ]
 }
@@ -86,13 +88,14 @@ proptest! {
     #[test]
     fn any_steps_give_whole_tables_and_stacks_that_add_up(
         (kind, thumb, marks_cuts, has_accesses) in (0..3, any::<bool>(), any::<bool>(), any::<bool>()),
+        kernel in select(vec!["", "any"]),
         has_deadline in prop::bool::weighted(0.3),
         instruction_ps in select(vec![0, 1, 32_000, u64::MAX]),
         max_nesting in prop::option::weighted(0.2, 0..3u32),
         picks in vec((0..143usize, 0..143usize), BLOCKS as usize),
         steps in vec(step(), 0..200),
     ) {
-        let guest = Guest { kind, marks_cuts, has_accesses, instruction_ps, max_nesting, ..Guest::default() };
+        let guest = Guest { kind, marks_cuts, has_accesses, instruction_ps, max_nesting, kernel: kernel.into(), ..Guest::default() };
         let mut events = events(guest, thumb, &picks, &steps);
         let guest = GuestOptions { deadlines: Vec::from_iter(has_deadline.then(|| ("f2".into(), 50))), ..GuestOptions::default() };
         let (options, mut totals) = (Options { guest, ..Options::default() }, Vec::new());

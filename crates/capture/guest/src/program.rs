@@ -171,7 +171,7 @@ impl Program {
         let places = files.iter().enumerate().flat_map(|(file, File { binary, .. })| {
             let segments = binary
                 .code_segments()
-                .map(|(own, _)| own.start..own.start + binary.code(own).len() as u64);
+                .map(|(own, _)| own.start..own.start.saturating_add(binary.code(own).len() as u64));
             let addresses = segments.flat_map(|own| {
                 own.clone()
                     .skip((start.wrapping_sub(own.start) % PAGE) as usize)
@@ -227,11 +227,11 @@ impl Program {
             self.files[file].blocks += 1;
             self.files[file].different += u64::from(differs);
         }
-        let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
-        self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
         let moved =
             (!is_exact && self.follows_moves).then(|| self.find_moved(start, code)).flatten();
         let (is_exact, placed) = (is_exact || moved.is_some(), moved.or(placed));
+        let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
+        self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
         let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
         let by_file =
             placed.and_then(|placement| self.files[placement.file].binary.arch_at(address));

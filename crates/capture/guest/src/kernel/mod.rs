@@ -120,6 +120,7 @@ impl Kernel {
         // A task that is named afresh is a new one, in the memory of one that was deleted.
         for task in name.into_iter().flat_map(holder_of) {
             if self.tasks.get(&task).is_some_and(|task| task.described.is_some()) {
+                self.set_state(task, TaskChange::Waits);
                 self.tasks.remove(&task);
             }
         }
