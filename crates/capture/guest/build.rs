@@ -11,7 +11,7 @@ fn main() {
     let mut command = std::process::Command::new(compiler.path());
     command.args(flags).args(["-O2", "-g0", "-fPIC", "-shared", "-fvisibility=hidden", "-pthread"]);
     command.args(
-        ["instructions.c", "log.c", "mappings.c", "plugin.c", "stores.c"]
+        ["blocks.c", "instructions.c", "log.c", "mappings.c", "plugin.c", "stores.c"]
             .map(|name| format!("plugin/{name}")),
     );
     let status = command.arg("-o").arg(folder.join("plugin.so")).status();

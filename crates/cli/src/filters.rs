@@ -54,6 +54,12 @@ pub struct Guests {
     /// How many bytes of stack a task may take, such as control=512; repeat it for several
     #[arg(long, value_name = "TASK=BYTES", value_parser = parse_named_size)]
     stack_limit: Vec<(String, u64)>,
+    /// The function or handler whose every run releases a task, such as control=timer_handler; repeat it for several
+    #[arg(long, value_name = "TASK=FUNCTION", value_parser = parse_release)]
+    release: Vec<(String, String)>,
+    /// A function that spins while there is nothing to do; repeat it for several
+    #[arg(long, value_name = "FUNCTION")]
+    idle: Vec<String>,
     /// The handler that ends each sleep, and its period, such as SysTick_Handler=1ms [default: estimated]
     #[arg(long, value_name = "HANDLER=PERIOD", value_parser = parse_named_time)]
     tick: Option<(String, u64)>,
@@ -68,16 +74,29 @@ fn parse_mips(text: &str) -> Result<u64, &'static str> {
     mips.map(|mips: f64| (1e6 / mips).round() as u64).ok_or("write a number from 0.001 to 100000")
 }
 
+/// Reads `NAME=VALUE`. `wanted` says what that should be.
+fn parse_named<T>(
+    text: &str,
+    wanted: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<(String, T), String> {
+    let parts = text
+        .rsplit_once('=')
+        .filter(|(name, value)| !name.trim().is_empty() && !value.trim().is_empty());
+    let (name, value) = parts.ok_or(format!("write a name and {wanted}"))?;
+    Ok((name.trim().into(), parse(value.trim())?))
+}
+
 fn parse_named_time(text: &str) -> Result<(String, u64), String> {
-    let parts = text.rsplit_once('=').filter(|(task, _)| !task.trim().is_empty());
-    let (task, time) = parts.ok_or("write a name and a time, such as control=2ms")?;
-    Ok((task.trim().into(), parse_duration(time)?))
+    parse_named(text, "a time, such as control=2ms", parse_duration)
 }
 
 fn parse_named_size(text: &str) -> Result<(String, u64), String> {
-    let parts = text.rsplit_once('=').filter(|(task, _)| !task.trim().is_empty());
-    let (task, size) = parts.ok_or("write a name and a size, such as control=512")?;
-    Ok((task.trim().into(), parse_size(size)?))
+    parse_named(text, "a size, such as control=512", parse_size)
+}
+
+fn parse_release(text: &str) -> Result<(String, String), String> {
+    parse_named(text, "a function, such as control=timer_handler", |name| Ok(name.into()))
 }
 
 impl Guests {
@@ -88,6 +107,8 @@ impl Guests {
             max_nesting: self.max_nesting,
             deadlines,
             stack_limits: self.stack_limit.clone(),
+            releases: self.release.clone(),
+            idle_functions: self.idle.iter().map(|name| name.trim().into()).collect(),
             tick: self.tick.clone(),
             one_track: false,
         }

@@ -37,7 +37,7 @@ pub struct Filter {
     pub inlined: bool,
     /// Whether a stack still passes through a function after that has made a tail call.
     pub tail_calls: bool,
-    /// Whether a guest's idle tasks are left out, unless `threads` names any.
+    /// Whether what a guest runs while idle counts for nothing, unless `threads` names any.
     pub without_idle: bool,
 }
 
@@ -96,8 +96,6 @@ pub struct Emulation {
     pub clock: Exactness,
     /// The emulator has told of calls by name, so that no instruction marks a function's start.
     pub is_told: bool,
-    /// The threads that run only when there is nothing to do.
-    pub idle_threads: Vec<u32>,
     /// Where it ends, if nothing says whether that is where the program was meant to.
     pub unexplained_end: Option<Address>,
 }

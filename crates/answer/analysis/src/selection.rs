@@ -159,13 +159,6 @@ impl<'a> Selection<'a> {
     }
 
     fn match_threads(&mut self) {
-        let Profile { filter, emulation, .. } = self.profile;
-        let idle = emulation.as_ref().map_or(&[][..], |emulation| &emulation.idle_threads);
-        if filter.without_idle && filter.threads.is_empty() && !idle.is_empty() {
-            self.threads = Some(
-                self.catalog.threads.keys().copied().filter(|id| !idle.contains(id)).collect(),
-            );
-        }
         for wanted in &self.profile.filter.threads {
             let all = self.catalog.threads.values();
             let ids: Vec<_> = all

@@ -1,12 +1,14 @@
 //! What each of a guest's blocks says about where control goes next, and about the system.
 
-use coreglass_isa::system::{self, Masking, Role, StackUse};
+use coreglass_isa::system::{self, Role, StackUse};
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, GuestBlock, ModuleKind};
 use coreglass_model::flow::{Block, Exit};
 use coreglass_model::steps::{LONGEST_BLOCK, MAX_BLOCKS};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
+use super::constants::{Constants, MaskUse};
+use super::context::{ANYWHERE, Frame};
 use coreglass_analysis::call_stack::Position;
 use coreglass_analysis::catalog::{Address, Catalog};
 
@@ -15,6 +17,9 @@ pub const NOWHERE: u64 = u64::MAX;
 /// The block that stands for none.
 pub const NONE: u32 = 0;
 
+/// The bytes of `pause; lfence; jmp`, with some padding.
+const LONGEST_TRAP: u64 = 12;
+
 /// The little that every step needs.
 #[derive(Clone, Copy)]
 pub struct Brief {
@@ -22,6 +27,8 @@ pub struct Brief {
     /// If the next block starts at one of these, there is nothing more to do.
     pub runs_into: [u64; 2],
     pub instructions: u32,
+    /// It starts a function whose every entry matters.
+    pub is_marked: bool,
     /// It sleeps, or has to do with the mask.
     is_notable: bool,
     loops_to_start: bool,
@@ -43,8 +50,8 @@ pub struct Facts {
     pub ending: Role,
     /// The index of the last instruction that gives a stack pointer a new value.
     pub loads_stack: Option<u32>,
-    /// Each with its instruction's index, and 0 for the mask or 1 for the threshold. Constants are resolved.
-    pub masking: Box<[(u32, usize, Masking)]>,
+    pub masking: Box<[MaskUse]>,
+    pub leaves: Constants,
     /// Each instruction's offset in the block, and whether it works on the stack.
     pub instructions: Box<[(u16, bool)]>,
     /// That of all its instructions together.
@@ -54,6 +61,8 @@ pub struct Facts {
     /// It may jump to the start of its own function, or of a part that was split from that.
     pub loops_to_start: bool,
     pub is_in_file: bool,
+    /// It is the call of a retpoline, whose callee returns to an address of its own choice.
+    is_retpoline: bool,
 }
 
 impl Facts {
@@ -63,6 +72,15 @@ impl Facts {
 
     pub fn is_computed(&self) -> bool {
         matches!(self.block.exit, Exit::Computed | Exit::Call) && self.targets[0] == NOWHERE
+    }
+
+    /// That of the call that it ends with.
+    #[inline]
+    pub fn frame(&self) -> Frame {
+        Frame {
+            returns_to: if self.is_retpoline { ANYWHERE } else { self.end },
+            caller: self.function,
+        }
     }
 
     pub fn place(&self) -> Address {
@@ -93,7 +111,32 @@ impl Blocks {
             blocks.indices.resize(blocks.indices.len().max(id + 1), NONE);
             blocks.indices[id] = blocks.add(catalog, block);
         }
+        blocks.find_speculation_guards();
         blocks
+    }
+
+    /// Against speculation, x86 kernels call just past a trap and never return there. A retpoline goes on to
+    /// replace the return address, and any other such call only fills the CPU's predictor.
+    fn find_speculation_guards(&mut self) {
+        let is_x86 = |facts: &&Facts| facts.block.arch == Arch::X86_64;
+        let replaces = |facts: &&Facts| matches!(facts.block.code[..], [0x48 | 0x4c, 0x89, how, 0x24, ..] if how & 0xc7 == 4);
+        let replacers = HashSet::from_iter(
+            self.facts.iter().filter(is_x86).filter(replaces).map(|facts| facts.start),
+        );
+        for (facts, brief) in self.facts.iter_mut().zip(&mut self.briefs) {
+            let skipped = facts.targets[0].wrapping_sub(facts.end);
+            if is_x86(&&*facts)
+                && facts.block.exit == Exit::Call
+                && (1..=LONGEST_TRAP).contains(&skipped)
+            {
+                facts.is_retpoline = replacers.contains(&facts.targets[0]);
+                if !facts.is_retpoline && skipped == 1 {
+                    facts.block.exit = Exit::Direct;
+                    brief.runs_into =
+                        if facts.loads_stack.is_none() { facts.targets } else { brief.runs_into };
+                }
+            }
+        }
     }
 
     #[inline]
@@ -104,6 +147,18 @@ impl Blocks {
     #[inline]
     pub fn get(&self, index: u32) -> &Facts {
         &self.facts[index as usize]
+    }
+
+    /// Marks the blocks that start at some addresses, and no others.
+    pub fn mark(&mut self, is_wanted: impl Fn(u64) -> bool) {
+        self.briefs.iter_mut().for_each(|brief| brief.is_marked = is_wanted(brief.start));
+    }
+
+    /// Whether `block`, which starts a function, is run as that is entered, and not by a loop in it.
+    #[inline]
+    pub fn is_entry(&self, before: u32, block: u32) -> bool {
+        !self.briefs[before as usize].loops_to_start
+            || self.get(before).targets[0] != self.get(block).start
     }
 
     /// Whether going from one block to the next may end a job, change the mask or close a loop.
@@ -161,6 +216,13 @@ impl Blocks {
                 .is_some_and(|other| other.start == target)
             && id_at(target) == id_at(address);
         let (stack_use, stack_anchors) = stack_uses(arch, &defined.code, &decoded);
+        let changes = decoded.iter().map(|instruction| {
+            system::changed_registers(
+                arch,
+                &defined.code[offset(instruction.address)..offset(instruction.end())],
+            )
+        });
+        let (masking, leaves) = Constants::follow(roles.iter().copied().zip(changes));
         let facts = Facts {
             stack_use,
             stack_anchors,
@@ -174,6 +236,7 @@ impl Blocks {
                 None => Position::Unknown,
             },
             is_conditional,
+            is_retpoline: false,
             is_in_file: catalog
                 .modules
                 .get(&module)
@@ -183,7 +246,8 @@ impl Blocks {
                 .iter()
                 .rposition(|&index| index == Role::LoadsStack)
                 .map(|index| index as u32),
-            masking: masking(&roles),
+            masking,
+            leaves,
             instructions: (decoded.iter().zip(&roles))
                 .map(|(instruction, &role)| {
                     (offset(instruction.address) as u16, role == Role::UsesStack)
@@ -206,6 +270,7 @@ impl Blocks {
             start,
             runs_into: if is_plain { targets } else { [NOWHERE - 1; 2] },
             instructions: facts.block.instructions,
+            is_marked: false,
             is_notable: sleeps || !facts.masking.is_empty(),
             loops_to_start: facts.loops_to_start,
         });
@@ -259,33 +324,5 @@ fn way_out(last: Option<&Instruction>, is_conditional: bool, end: u64) -> (Exit,
         Flow::Jump(None) => (Exit::Computed, [NOWHERE; 2]),
         Flow::Call(target) => (Exit::Call, [target.unwrap_or(NOWHERE); 2]),
         Flow::Return => (Exit::Return, [NOWHERE; 2]),
-    }
-}
-
-fn masking(roles: &[Role]) -> Box<[(u32, usize, Masking)]> {
-    let resolved = |(index, role): (usize, &Role)| {
-        let (layer, masking) = match *role {
-            Role::Mask(masking) => (0, masking),
-            Role::Threshold(masking) => (1, masking),
-            _ => return None,
-        };
-        Some((index as u32, layer, resolve(masking, roles[..index].iter().rev().take(4))))
-    };
-    roles.iter().enumerate().filter_map(resolved).collect()
-}
-
-/// A write of a constant to the mask says what the mask becomes. `before` is latest first.
-pub fn resolve<'a>(masking: Masking, before: impl Iterator<Item = &'a Role>) -> Masking {
-    let (Masking::Write(wanted) | Masking::Clear(wanted, _)) = masking else { return masking };
-    // Any other instruction may have changed the register.
-    let mut constants = before.map_while(|role| match *role {
-        Role::Constant { register, value } => Some(Some((register, value))),
-        Role::Mask(Masking::Set(_)) => Some(None),
-        _ => None,
-    });
-    match (constants.find_map(|constant| constant.filter(|known| known.0 == wanted)), masking) {
-        (Some((_, value)), Masking::Write(_)) => Masking::Set(value != 0),
-        (Some((_, value)), Masking::Clear(_, bits)) if value & bits != 0 => Masking::Set(true),
-        _ => masking,
     }
 }

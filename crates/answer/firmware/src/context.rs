@@ -12,8 +12,13 @@ use coreglass_analysis::call_stack::Position;
 pub const NOBODY: u32 = 0;
 /// How far down a stack a jump is looked for.
 pub const SEARCHED: usize = 1024;
+/// So many callers tell one place where a task waits from another.
+const PLACE_DEPTH: usize = 12;
 /// A trace may leave out the whole block in which a trap was raised.
 const LONGEST_OMISSION: u64 = 256;
+
+/// Where a retpoline returns to, which it puts in place of its own return address.
+pub const ANYWHERE: u64 = NOWHERE - 2;
 
 /// A call that has yet to return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +45,12 @@ pub struct Identity {
     pub top_is_known: bool,
     /// Its kernel's id for it.
     pub task: Option<u32>,
+    /// It began by a jump from a task that had left its own stack.
+    pub was_jumped_to: bool,
+    /// For a process, the first block of the program that it ran last.
+    pub program: Option<u32>,
+    /// It is no task, but the loop that chooses one, and that tasks and handlers jump to when they are done.
+    pub is_scheduler: bool,
 }
 
 /// Where a context has got to.
@@ -51,11 +62,18 @@ pub struct CallState {
     pub last: u32,
     /// The function with this many callers has loaded a stack pointer, and may return as another task.
     pub switch_depth: Option<usize>,
+    /// The function with this many callers only waits for something to do.
+    pub idle_depth: Option<usize>,
+    /// It has jumped to the scheduler, which will return in its place.
+    pub is_parked: bool,
     /// For a handler: what it interrupted, when, whether that asked for it, and its first callee.
     pub below: u32,
     pub entered_ps: u64,
     pub is_requested: bool,
     pub callee: u32,
+    /// For a handler, the time for which it has left the kernel with no task or been switched out, and when it last was.
+    pub idle_ps: u64,
+    pub left_ps: u64,
     /// The path of the handlers that last took it off its CPU.
     pub left_by: u64,
 }
@@ -87,6 +105,14 @@ impl CallState {
         self.frames.truncate(depth);
         self.low = self.low.min(depth);
         self.switch_depth = self.switch_depth.filter(|&at| at <= depth);
+        self.idle_depth = self.idle_depth.filter(|&at| at <= depth);
+    }
+
+    /// A digest of where it is.
+    pub fn place(&self) -> u64 {
+        let callers = self.frames.iter().rev().take(PLACE_DEPTH);
+        callers
+            .fold(self.last.into(), |digest: u64, frame| digest.rotate_left(7) ^ frame.returns_to)
     }
 
     pub fn is_switching(&self) -> bool {
@@ -96,6 +122,7 @@ impl CallState {
     /// Where it goes next, as far as that is known.
     fn expects(&self, last: &Facts) -> [u64; 3] {
         let [first, second] = match last.block.exit {
+            _ if self.is_parked => [self.returns_to(); 2],
             Exit::Return => [self.returns_to(); 2],
             Exit::Computed if self.is_switching() => [self.returns_to(); 2],
             _ => last.targets,
@@ -130,6 +157,7 @@ impl CallState {
             Fit::Exact
         } else if (last.start..=last.end).contains(&next.start) && next.position != Position::Start
             || last.block.exit == Exit::Computed && is_within
+            || last.block.exit == Exit::Return && self.returns_to() == ANYWHERE
             || self.omission(blocks, next).is_some_and(|start| next.start - start <= 4)
         {
             Fit::Near

@@ -10,32 +10,19 @@ use foldhash::HashMap;
 use super::blocks::Blocks;
 use super::context::NOBODY;
 use super::data::Data;
-use super::jobs::{Job, Spell};
-use super::lengths::{Lengths, length};
+use super::lengths::{Lengths, length, overlap};
+use super::levels::Levels;
 use super::masks::Masks;
+use super::responses::Responses;
 use super::stacks::Stacks;
 use super::watcher::{Access, Episode, Handled, Now, Pointer, Sequence, Watcher};
 use coreglass_analysis::histogram::Histogram;
 
-/// One context's figures. A task's *job* lasts from what wakes it until it blocks.
+/// One context's use of the CPUs.
 #[derive(Clone, Default)]
 pub struct Usage {
     pub time_ps: u64,
     pub runs: u64,
-    pub responses: Lengths,
-    pub deadline_ps: Option<u64>,
-    pub misses: u64,
-    /// Its longest job was not over when the trace ended.
-    pub is_unfinished: bool,
-    /// Its kernel's id for it. Only with one are the three times that follow known.
-    pub task: Option<u32>,
-    pub waiting_ps: u64,
-    pub preempted_ps: u64,
-    pub on_mutex_ps: u64,
-    released_ps: Option<u64>,
-    blocked_ps: u64,
-    left_ps: u64,
-    is_first: bool,
     /// For a handler, its time before the present activation.
     earlier_ps: u64,
 }
@@ -49,7 +36,7 @@ pub struct Activations {
 
 #[derive(Default)]
 pub struct Figures {
-    window_ps: Range<u64>,
+    pub window_ps: Range<u64>,
     /// By context; that of nobody is the sleep.
     pub usages: Vec<Usage>,
     pub activations: HashMap<(u32, bool, u32), Activations>,
@@ -59,14 +46,14 @@ pub struct Figures {
     pub data: Data,
     /// They are measured only if the recording has accesses.
     pub stacks: Option<Stacks>,
-    /// By context and block.
-    pub runs: HashMap<(u32, u32), Runs>,
+    /// By context, block and whether it ran while idle.
+    pub runs: HashMap<(u32, u32, bool), Runs>,
     pub gaps: HashMap<(u32, Gap), u64>,
     /// By task and handler, the time for which the handler kept the task from its job.
     pub stolen_ps: HashMap<(u32, u32), u64>,
-    /// By the kernel's id of each task.
-    jobs: HashMap<u32, Job>,
-    has_scheduler_started: bool,
+    pub responses: Responses,
+    /// By the kernel's id of each object.
+    pub levels: HashMap<u32, Levels>,
     /// By CPU, the task that it ran last.
     tasks: HashMap<u32, u32>,
     /// By block, since the last pause.
@@ -81,58 +68,16 @@ impl Figures {
     pub fn new(
         window_ps: Range<u64>,
         instruction_ps: u64,
-        deadlines_ps: &[Option<u64>],
+        responses: Responses,
         data: Data,
     ) -> Self {
-        let usage = |&deadline_ps: &Option<u64>| Usage { deadline_ps, ..Usage::default() };
         let masks = Masks::new(window_ps.clone(), instruction_ps);
-        Self {
-            window_ps,
-            usages: deadlines_ps.iter().map(usage).collect(),
-            masks,
-            data,
-            ..Self::default()
-        }
+        Self { window_ps, responses, masks, data, ..Self::default() }
     }
 
     fn usage(&mut self, context: u32) -> &mut Usage {
         self.usages.resize_with(self.usages.len().max(context as usize + 1), Usage::default);
         &mut self.usages[context as usize]
-    }
-
-    /// Gives when the job began.
-    fn end_job(&mut self, task: u32, end_ps: u64) -> Option<u64> {
-        let window_ps = self.window_ps.clone();
-        let usage = self.usage(task);
-        let start_ps = usage.released_ps.take()?;
-        usage.blocked_ps = end_ps;
-        if window_ps.contains(&start_ps) {
-            usage.responses.add(start_ps..end_ps);
-            usage.misses +=
-                u64::from(usage.deadline_ps.is_some_and(|most| length(&(start_ps..end_ps)) > most));
-        }
-        Some(start_ps)
-    }
-
-    /// The same for a task that is taken to block, unless its kernel says when it does.
-    fn end_estimated_job(&mut self, task: u32, end_ps: u64) -> Option<u64> {
-        self.usage(task).task.is_none().then(|| self.end_job(task, end_ps))?
-    }
-
-    fn add_spell(&mut self, context: u32, spell: Spell) {
-        let Range { start, end } = self.window_ps;
-        let usage = self.usage(context);
-        let (sum_ps, time_ps) = match spell {
-            Spell::Waiting(time_ps) => (&mut usage.waiting_ps, time_ps),
-            Spell::Preempted(time_ps) => (&mut usage.preempted_ps, time_ps),
-            Spell::OnMutex(time_ps) => (&mut usage.on_mutex_ps, time_ps),
-            Spell::Job(time_ps) => {
-                usage.released_ps = Some(time_ps.start);
-                self.end_job(context, time_ps.end);
-                return;
-            }
-        };
-        *sum_ps = sum_ps.saturating_add(length(&(time_ps.start.max(start)..time_ps.end.min(end))));
     }
 
     #[inline(always)]
@@ -151,33 +96,22 @@ impl Figures {
     fn note(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
         let (last, facts) = (blocks.get(before), blocks.get(block));
         if last.loops_to_start && last.targets[0] == facts.start {
-            self.runs.entry((now.context, before)).or_default().taken += 1;
+            self.runs.entry((now.context, before, now.is_idle)).or_default().taken += 1;
         }
-        self.masks.run(now, last.ending, block, facts);
+        self.masks.run(blocks, now, before, block);
         if facts.ending == Role::Sleep {
-            self.end_estimated_job(
-                now.context,
-                self.masks.time_after(now, facts.block.instructions),
-            );
+            self.responses
+                .end_estimate(now.context, self.masks.time_after(now, facts.block.instructions));
         }
     }
 
-    /// Ends what is still going on. A job that has not ended has taken at least until it last ran.
-    pub fn finish(&mut self, contexts: usize) {
+    /// Ends what is still going on.
+    pub fn finish(&mut self, contexts: usize, end_ps: u64) {
         self.usage(contexts as u32 - 1);
         self.masks.finish();
-        let last_ps = self.usages.iter().map(|usage| usage.left_ps).max().unwrap_or(0);
-        for task in 1..contexts as u32 {
-            let mut end_ps = self.usage(task).left_ps;
-            // The kernel knows that it is still not done.
-            if let Some(job) = self.usage(task).task.and_then(|id| self.jobs.get(&id)) {
-                (self.usage(task).released_ps, end_ps) = (job.open_since(), last_ps);
-            }
-            let start_ps = self.end_job(task, end_ps);
-            let usage = self.usage(task);
-            usage.is_unfinished = start_ps.is_some()
-                && usage.responses.longest_ps == start_ps.map(|start| start..end_ps);
-        }
+        self.responses.finish(contexts, end_ps);
+        self.levels.values_mut().for_each(|levels| levels.set(&self.window_ps, end_ps, 0));
+        self.window_ps.end = self.window_ps.end.min(end_ps);
     }
 }
 
@@ -224,72 +158,78 @@ impl Watcher for Figures {
             self.sequences[number as usize].1 = own;
         }
         for block in self.touched.drain(..) {
-            self.runs.entry((now.context, block)).or_default().times +=
+            self.runs.entry((now.context, block, now.is_idle)).or_default().times +=
                 std::mem::take(&mut self.times[block as usize]);
         }
         self.masks.pause(now);
     }
 
     fn occupied(&mut self, cpu: u32, context: u32, time_ps: Range<u64>) {
-        let within =
-            length(&(time_ps.start.max(self.window_ps.start)..time_ps.end.min(self.window_ps.end)));
+        let within = length(&overlap(&time_ps, &self.window_ps));
         if within > 0 {
             self.turns_ps.add(within);
         }
         let task = self.tasks.get(&cpu).copied().unwrap_or(NOBODY);
-        if context != task && context != NOBODY && self.usage(task).released_ps.is_some() {
+        if context != task && context != NOBODY && self.responses.is_open(task) {
             let stolen_ps = self.stolen_ps.entry((task, context)).or_default();
             *stolen_ps = stolen_ps.saturating_add(within);
         }
+        self.responses.leave(context, time_ps.end);
         let usage = self.usage(context);
-        (usage.time_ps, usage.left_ps) = (usage.time_ps.saturating_add(within), time_ps.end);
+        usage.time_ps = usage.time_ps.saturating_add(within);
         usage.runs += u64::from(context == NOBODY && within > 0);
     }
 
     fn scheduled(&mut self, now: Now, before: u32, episode: Option<Episode>) {
-        let mut cause_ps = episode.map_or(now.time_ps, |episode| episode.start_ps);
         self.tasks.insert(now.cpu, now.context);
         if before != now.context {
-            let is_counted = self.window_ps.contains(&now.time_ps);
-            let usage = self.usage(now.context);
-            usage.runs += u64::from(is_counted);
-            usage.is_first |= before == NOBODY;
-            self.masks.switch(now, before);
-            // A task that gets the CPU as another blocks has waited since that one was woken.
-            if episode.is_none_or(|episode| episode.is_requested) {
-                let woken_ps = self.end_estimated_job(before, cause_ps);
-                cause_ps = woken_ps.filter(|_| !self.usage(before).is_first).unwrap_or(cause_ps);
-            }
+            self.usage(now.context).runs += u64::from(self.window_ps.contains(&now.time_ps));
+            self.masks.switch(now, before, episode.is_none());
         }
-        let usage = self.usage(now.context);
-        let (Some(task), left_ps) = (usage.task, usage.left_ps) else {
-            usage.released_ps.get_or_insert(cause_ps.max(usage.blocked_ps));
-            return;
-        };
-        let job = self.jobs.entry(task).or_default();
-        let (released_ps, spell) = (job.open_since(), job.resume(left_ps, now.time_ps));
-        self.usage(now.context).released_ps = released_ps;
-        spell.into_iter().for_each(|spell| self.add_spell(now.context, spell));
+        self.responses.scheduled(now, before, episode);
+        self.stacks.iter_mut().for_each(|stacks| stacks.resume(now.cpu, now.context));
     }
 
     fn bound(&mut self, now: Now, task: u32) {
-        if !std::mem::replace(&mut self.has_scheduler_started, true) {
-            self.jobs.values_mut().for_each(|job| job.hold_until(now.time_ps));
-        }
-        self.usage(now.context).task = Some(task);
-        self.jobs.entry(task).or_default().context = Some(now.context);
+        self.responses.bound(now, task);
     }
 
     fn task_changed(&mut self, now: Now, task: u32, change: TaskChange, cause_ps: u64) {
-        let job = self.jobs.entry(task).or_default();
-        if let (Some(spell), Some(context)) =
-            (job.change(change, cause_ps, now.time_ps), job.context)
-        {
-            self.add_spell(context, spell);
+        self.responses.task_changed(now, task, change, cause_ps);
+    }
+
+    fn level(&mut self, now: Now, object: u32, level: u64) {
+        self.levels.entry(object).or_default().set(&self.window_ps, now.time_ps, level);
+        self.responses.jobs.hand_over(object, level as u32, now.time_ps);
+    }
+
+    fn released(&mut self, _: Now, start: u64, cause_ps: u64) {
+        self.responses.released(start, cause_ps);
+    }
+
+    fn yielded(&mut self, now: Now, place: u64) {
+        self.responses.yielded(now, place);
+    }
+
+    fn switched_out(&mut self, now: Now) {
+        self.masks.close(now.context, now.instructions);
+    }
+
+    fn restarted(&mut self, _: &Blocks, now: Now) {
+        self.masks.end(now);
+    }
+
+    fn idled(&mut self, now: Now) {
+        if self.tasks.get(&now.cpu) == Some(&now.context) {
+            self.responses.idled(now);
         }
     }
 
-    fn handled(&mut self, now: Now, Handled { entered_ps, is_requested, callee }: Handled) {
+    fn handled(
+        &mut self,
+        now: Now,
+        Handled { entered_ps, idle_ps, is_requested, callee }: Handled,
+    ) {
         self.masks.end(now);
         let usage = self.usage(now.context);
         let own_ps = usage.time_ps - std::mem::replace(&mut usage.earlier_ps, usage.time_ps);
@@ -297,7 +237,7 @@ impl Watcher for Figures {
             let activations =
                 self.activations.entry((now.context, is_requested, callee)).or_default();
             activations.own_ps += own_ps;
-            activations.lengths.add(entered_ps..now.time_ps);
+            activations.lengths.add(entered_ps..now.time_ps.saturating_sub(idle_ps));
         }
     }
 
@@ -314,6 +254,9 @@ impl Watcher for Figures {
         let is_on_stack = pointer.is_own && is_by_pointer;
         if is_on_stack {
             stacks.access(now.context, facts, access);
+        } else if is_by_pointer && !access.stores && !facts.is_arm() {
+            // Arm's handlers pop from a stack of their own after they have set the task's pointer.
+            stacks.restore(now.cpu, access.address);
         }
         if let Some(is_as_entered) = pointer.is_as_entered.filter(|_| access.stores) {
             stacks.store_in_handler(now.cpu, access.address, is_by_pointer && is_as_entered);

@@ -1,10 +1,11 @@
-//! Missed deadlines, starved tasks, and long spans with interrupts masked.
+//! Starved tasks, priority inversions, and long spans with interrupts masked.
 
 use std::collections::BTreeMap;
 
-use coreglass_model::caveat::{Caveat, Effect, Kind};
-use coreglass_model::units::{counted, duration, grouped, percent};
+use coreglass_model::order::Order;
+use coreglass_model::units::{counted, duration, percent};
 
+use super::blocks::NONE;
 use super::lengths::length;
 use super::names::function_name;
 use crate::Firmware;
@@ -12,133 +13,14 @@ use coreglass_analysis::findings::{Finding, NOTABLE, Place, Rule};
 
 /// The longest span with interrupts masked is pointed out from this many instructions.
 const NOTABLY_MASKED: u64 = 1000;
+/// `--view tasks` counts those of further tasks.
+const MOST_INVERSIONS: usize = 3;
 /// What a task loses must be this much of the whole run, as one that hardly runs may lose much.
 const NOTABLY_STOLEN: f64 = 0.05;
 
-/// Why a deadline or a limit is not known to be met.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)] // The messages say what each is.
-pub enum Unchecked {
-    #[error("{0} needs a whole recording, as the rest may hold a miss")]
-    NotWhole(&'static str, #[source] Caveat),
-    #[error("--stack-limit needs a recording with stacks; use coreglass guest --stack")]
-    NoStacks,
-    #[error("--deadline cannot be checked for {0}, which --thread leaves out")]
-    TaskLeftOut(String),
-}
-
 impl Firmware<'_, '_> {
-    fn source_of(&self, block: u32) -> Option<Place> {
+    pub(crate) fn source_of(&self, block: u32) -> Option<Place> {
         Some(Place::from(&self.selection.frame_at(self.schedule.blocks.get(block).place())))
-    }
-
-    /// A deadline is met only if all of its task's responses were seen. `caveats` are the report's.
-    pub fn check_gates(&self, caveats: &[Caveat]) -> Result<(), Unchecked> {
-        let schedule = self.schedule;
-        let deadlines = &self.schedule.options.deadlines;
-        let has_limits = !schedule.options.stack_limits.is_empty();
-        if has_limits && schedule.figures.stacks.is_none() {
-            return Err(Unchecked::NoStacks);
-        } else if deadlines.is_empty() && !has_limits || !self.failures().is_empty() {
-            return Ok(());
-        }
-        let option = if deadlines.is_empty() { "--stack-limit" } else { "--deadline" };
-        let has_deadline =
-            |task: &u32| schedule.figures.usages[*task as usize].deadline_ps.is_some();
-        if let Some(task) =
-            schedule.tasks().filter(has_deadline).find(|&task| !self.selection.has_thread(task))
-        {
-            return Err(Unchecked::TaskLeftOut(schedule.names[task as usize].clone()));
-        }
-        // A few instructions more or less at a trap lose no response.
-        let loses_responses = |caveat: &&Caveat| {
-            caveat.effect() == Effect::CountsIncomplete
-                && !matches!(caveat.kind(), Kind::TrapsOmitted | Kind::BlockEndsUnknown)
-                || caveat.kind() == Kind::WindowEmpty
-        };
-        caveats
-            .iter()
-            .find(loses_responses)
-            .map_or(Ok(()), |caveat| Err(Unchecked::NotWhole(option, caveat.clone())))
-    }
-
-    /// One finding for each deadline or limit that was not kept, or that names no task.
-    pub fn failures(&self) -> Vec<Finding> {
-        self.missed_deadlines().into_iter().chain(self.exceeded_stacks()).collect()
-    }
-
-    /// It takes no notice of filters, as a stack that is too small is so for the whole run.
-    fn exceeded_stacks(&self) -> Vec<Finding> {
-        let (schedule, mut findings) = (self.schedule, Vec::new());
-        for (wanted, most) in &schedule.options.stack_limits {
-            let tasks = schedule.tasks().filter(|&task| schedule.answers_to(task, wanted));
-            let depths =
-                Vec::from_iter(tasks.filter_map(|task| Some((task, schedule.stack_bytes(task)?))));
-            if depths.is_empty() {
-                findings.push(Finding {
-                    rule: Rule::StackLimit,
-                    claim: format!(
-                        "no task named {wanted} used a stack, so its limit cannot be checked"
-                    ),
-                    source: None,
-                    action: "--view tasks lists the names of all tasks.".into(),
-                });
-            }
-            findings.extend(depths.into_iter().filter(|(_, bytes)| bytes > most).map(
-                |(task, bytes)| Finding {
-                    rule: Rule::StackLimit,
-                    claim: format!(
-                        "{} took {} bytes of stack, and its limit is {}",
-                        schedule.names[task as usize],
-                        grouped(bytes),
-                        grouped(*most)
-                    ),
-                    source: self.source_of(schedule.outcome.identities[task as usize].namesake),
-                    action: "Give it a larger stack; --view tree shows its deepest calls.".into(),
-                },
-            ));
-        }
-        findings
-    }
-
-    fn missed_deadlines(&self) -> Vec<Finding> {
-        let schedule = self.schedule;
-        let missed = |task: u32| {
-            let usage =
-                schedule.figures.usages.get(task as usize).filter(|usage| usage.misses > 0)?;
-            let worst = usage.responses.longest_ps.as_ref()?;
-            Some(Finding {
-                rule: Rule::MissedDeadline,
-                claim: format!(
-                    "{} missed its deadline of {} in {} of {}; the worst took {}, from {}",
-                    schedule.names[task as usize],
-                    duration(usage.deadline_ps? / 1000),
-                    grouped(usage.misses),
-                    counted(usage.responses.count, "response"),
-                    duration(length(worst) / 1000),
-                    duration(worst.start / 1000)
-                ),
-                source: self.source_of(schedule.outcome.identities[task as usize].namesake),
-                action: "export --to perfetto marks that response, and shows what ran during it."
-                    .into(),
-            })
-        };
-        let is_unknown =
-            |task: &&String| !schedule.tasks().any(|context| schedule.answers_to(context, task));
-        let unknown =
-            self.schedule.options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
-        let unknown = unknown.map(|task| Finding {
-            rule: Rule::MissedDeadline,
-            claim: format!("no task is named {task}, so its deadline cannot be checked"),
-            source: None,
-            action: "--view tasks lists the names of all tasks.".into(),
-        });
-        schedule
-            .tasks()
-            .filter(|&task| self.selection.has_thread(task))
-            .filter_map(missed)
-            .chain(unknown)
-            .collect()
     }
 
     fn starved_task(&self) -> Option<Finding> {
@@ -184,6 +66,33 @@ impl Firmware<'_, '_> {
         })
     }
 
+    /// A task's worst, with its rank among the others'.
+    fn inversion(&self, task: u32) -> Option<((bool, u64), Finding)> {
+        let (schedule, record) = (self.schedule, self.schedule.record(task));
+        let (time_ps, inversion) =
+            record.worst_inversion.as_ref().filter(|_| self.selection.has_thread(task))?;
+        let (holder, mutex) =
+            (schedule.task_name(inversion.holder)?, schedule.mutex_name(inversion.mutex));
+        let bystander = inversion.bystander.and_then(|id| schedule.task_name(id));
+        let finding = Finding {
+            rule: Rule::PriorityInversion,
+            claim: format!(
+                "{} had {}; in the worst it waited {}, from {}, for {mutex}, which {holder} held{}",
+                schedule.names[task as usize],
+                counted(record.inversions, "priority inversion"),
+                duration(length(time_ps) / 1000),
+                duration(time_ps.start / 1000),
+                bystander.map(|name| format!(" while {name} ran")).unwrap_or_default()
+            ),
+            source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+            action: match bystander {
+                Some(_) => "Nothing bounds such a wait, so give the mutex priority inheritance; export --to perfetto marks each.".into(),
+                None => format!("Have {holder} hold it for less time; export --to perfetto marks each."),
+            },
+        };
+        Some(((bystander.is_some(), length(time_ps)), finding))
+    }
+
     fn longest_mask(&self) -> Option<Finding> {
         let schedule = self.schedule;
         // Boot code runs masked as a matter of course.
@@ -191,17 +100,27 @@ impl Firmware<'_, '_> {
             schedule.outcome.identities[context as usize].is_first && schedule.tasks().count() > 1
         };
         let spans = schedule.figures.masks.spans.iter();
-        let (ps, start_ps, block) = spans
-            .filter(|((context, _), _)| self.selection.has_thread(*context) && !is_boot(*context))
+        let (ps, start_ps, [block, caller]) = spans
+            .filter(|((context, _), _)| {
+                self.selection.has_thread(*context)
+                    && !is_boot(*context)
+                    && !schedule.is_idle(*context)
+            })
             .filter_map(|(&(_, block), masked)| {
                 masked.longest_ps.as_ref().map(|span| (length(span), span.start, block))
             })
             .max()?;
-        (ps / schedule.instruction_ps >= NOTABLY_MASKED).then(|| Finding {
+        let name = |block| function_name(self.selection.catalog, &schedule.blocks, block);
+        (ps / schedule.setting.instruction_ps >= NOTABLY_MASKED).then(|| Finding {
             rule: Rule::Masked,
             claim: format!(
-                "{} kept interrupts masked for {}, from {}",
-                function_name(self.selection.catalog, &schedule.blocks, block),
+                "{}{} kept interrupts masked for {}, from {}",
+                name(block),
+                if caller == NONE {
+                    String::new()
+                } else {
+                    format!(", called by {},", name(caller))
+                },
                 duration(ps / 1000),
                 duration(start_ps / 1000)
             ),
@@ -214,6 +133,10 @@ impl Firmware<'_, '_> {
     /// All that stands out.
     pub fn findings(&self) -> Vec<Finding> {
         let others = [self.starved_task(), self.longest_mask()];
-        self.failures().into_iter().chain(others.into_iter().flatten()).collect()
+        let mut inverted =
+            Vec::from_iter(self.schedule.tasks().filter_map(|task| self.inversion(task)));
+        inverted.order_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+        let inversions = inverted.into_iter().take(MOST_INVERSIONS).map(|(_, finding)| finding);
+        self.failures().into_iter().chain(inversions).chain(others.into_iter().flatten()).collect()
     }
 }

@@ -39,6 +39,11 @@ impl<T: Copy + Eq + Hash> Known<T> {
         self.is_stale |= self.all.insert(thing) && self.denied.contains(&thing);
     }
 
+    /// For a thing that every pass must know from its start.
+    pub fn learn_too_late(&mut self, thing: T) {
+        self.is_stale |= self.all.insert(thing);
+    }
+
     fn take_staleness(&mut self) -> bool {
         self.denied.clear();
         std::mem::take(&mut self.is_stale)
@@ -64,16 +69,34 @@ pub struct Inferences {
     pub switches: Known<u64>,
     /// Paths of traps whose own instruction the trace leaves out.
     pub requested: Known<u64>,
+    /// Where the functions start that [are schedulers](crate::context::Identity::is_scheduler).
+    pub schedulers: Known<u64>,
+    /// The blocks in which boot code has moved to the stack of the kernel's first task, to go on as that.
+    pub adoptions: Known<u64>,
+    /// Handlers have been switched away from, as they are where each task has a stack in the kernel. They then
+    /// always return to what they interrupted.
+    pub has_kernel_stacks: bool,
     /// The context that was taken each time that several fitted.
     pub choices: Vec<u32>,
     pub tick: Option<Tick>,
     /// One of the last two has been corrected.
     pub is_revised: bool,
+    /// It has only now learnt of kernel stacks.
+    pub is_void: bool,
 }
 
 impl Inferences {
     /// Whether the pass that has just ended would go differently if it ran again.
     pub fn take_staleness(&mut self) -> bool {
+        // What else was learnt without knowing of these may be wrong.
+        if self.schedulers.take_staleness()
+            | self.adoptions.take_staleness()
+            | std::mem::take(&mut self.is_void)
+        {
+            let Self { schedulers, adoptions, has_kernel_stacks, tick, .. } = std::mem::take(self);
+            *self = Self { schedulers, adoptions, has_kernel_stacks, tick, ..Self::default() };
+            return true;
+        }
         let reshaped = self.handlers.take_staleness() | self.edges.take_staleness();
         let reweighed = self.stays.take_staleness() | self.switches.take_staleness();
         if reshaped || reweighed {

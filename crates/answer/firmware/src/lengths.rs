@@ -34,3 +34,12 @@ impl Lengths {
 pub fn length(range: &Range<u64>) -> u64 {
     range.end.saturating_sub(range.start)
 }
+
+/// What two stretches have in common, which may be nothing.
+pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
+    one.start.max(other.start)..one.end.min(other.end)
+}
+
+pub fn in_ps(time_ns: &Range<u64>) -> Range<u64> {
+    time_ns.start.saturating_mul(1000)..time_ns.end.saturating_mul(1000)
+}

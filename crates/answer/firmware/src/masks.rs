@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use coreglass_isa::system::{Masking, Role};
+use coreglass_isa::system::Masking;
+use coreglass_model::flow::Exit;
 use foldhash::HashMap;
 
-use super::blocks::{Facts, resolve};
+use super::blocks::{Blocks, NONE};
 use super::lengths::Lengths;
 use super::watcher::Now;
 
@@ -15,11 +16,13 @@ const MAX_SAVED: usize = 64;
 
 #[derive(Default)]
 struct State {
-    /// The block that masked them.
-    masked_by: Option<u32>,
+    /// The block that masked them, and the one that had just called its function, if any had.
+    masked_by: Option<[u32; 2]>,
     /// Since when, if the context has a CPU.
     since: Option<Now>,
     layers: [Layer; 2],
+    /// The last block that had to do with the mask, and those just before it, the latest first.
+    trail: [u32; 4],
 }
 
 /// The mask, or the threshold of priority.
@@ -35,6 +38,12 @@ impl Layer {
     /// Says whether the write may have set it unnoticed.
     fn apply(&mut self, masking: Masking, instructions: u64) -> bool {
         let is_doubtful = !self.is_set && self.saved.is_empty();
+        let was_just_read =
+            self.read_at.is_some_and(|read| instructions.wrapping_sub(read) <= SAVING_INSTRUCTIONS);
+        // Code that saves a clear mask and then writes it is entering a critical section.
+        let enters = matches!(masking, Masking::Write(_)) && was_just_read && !self.is_set;
+        let masking = if enters { Masking::SaveAndSet } else { masking };
+        self.read_at.take_if(|_| masking != Masking::Save);
         match masking {
             Masking::Save => self.read_at = Some(instructions),
             Masking::Set(false) => {
@@ -42,9 +51,7 @@ impl Layer {
                 self.saved.clear();
             }
             Masking::Set(true) | Masking::SaveAndSet => {
-                let is_near = |read: u64| instructions.wrapping_sub(read) <= SAVING_INSTRUCTIONS;
-                let saves =
-                    masking == Masking::SaveAndSet || self.read_at.take().is_some_and(is_near);
+                let saves = masking == Masking::SaveAndSet || was_just_read;
                 self.saved.extend((saves && self.saved.len() < MAX_SAVED).then_some(self.is_set));
                 self.is_set = true;
             }
@@ -63,8 +70,8 @@ pub struct Masks {
     states: Vec<State>,
     /// Where each CPU has got to.
     latest: HashMap<u32, Now>,
-    /// By context, and by the block that masked them.
-    pub spans: HashMap<(u32, u32), Lengths>,
+    /// By context, and by the block that masked them with its caller.
+    pub spans: HashMap<(u32, [u32; 2]), Lengths>,
     pub unknown_writes: u64,
 }
 
@@ -77,20 +84,31 @@ impl Masks {
         now.time_ps.saturating_add(self.instruction_ps.saturating_mul(instructions.into()))
     }
 
-    /// `before` is the role of the instruction that ran before the block.
-    pub fn run(&mut self, now: Now, before: Role, block: u32, facts: &Facts) {
-        for &(index, layer, masking) in &facts.masking {
-            let instructions = now.instructions + u64::from(index);
-            let at = Now { instructions, time_ps: self.time_after(now, index), ..now };
-            self.states
-                .resize_with(self.states.len().max(now.context as usize + 1), State::default);
+    /// A context runs `block` after `before`.
+    pub fn run(&mut self, blocks: &Blocks, now: Now, before: u32, block: u32) {
+        self.states.resize_with(self.states.len().max(now.context as usize + 1), State::default);
+        let trail = match self.states[now.context as usize].trail {
+            [latest, second, third, _] if latest == before => [block, before, second, third],
+            _ => [block, before, NONE, NONE],
+        };
+        for &mask_use in &blocks.get(block).masking {
+            let instructions = now.instructions + u64::from(mask_use.index);
+            let at = Now { instructions, time_ps: self.time_after(now, mask_use.index), ..now };
             let state = &mut self.states[now.context as usize];
             let was_masked = state.masked_by.is_some();
-            let masking = resolve(masking, [before].iter().filter(|_| index == 0));
-            self.unknown_writes += u64::from(state.layers[layer].apply(masking, instructions));
+            let masking =
+                mask_use.masking(trail[1..].iter().map(|&earlier| &blocks.get(earlier).leaves));
+            state.trail = trail;
+            self.unknown_writes +=
+                u64::from(state.layers[mask_use.layer].apply(masking, instructions));
             let is_masked = state.layers.iter().any(|layer| layer.is_set);
             if is_masked && !was_masked {
-                (state.masked_by, state.since) = (Some(block), Some(at));
+                let function = blocks.get(block).function;
+                let outside =
+                    trail.into_iter().find(|&earlier| blocks.get(earlier).function != function);
+                let caller =
+                    outside.filter(|&earlier| blocks.get(earlier).block.exit == Exit::Call);
+                (state.masked_by, state.since) = (Some([block, caller.unwrap_or(NONE)]), Some(at));
             } else if was_masked && !is_masked {
                 self.close(now.context, at.instructions);
                 self.states[now.context as usize].masked_by = None;
@@ -99,7 +117,7 @@ impl Masks {
     }
 
     /// Sleep does not count, as an interrupt ends it even when masked.
-    fn close(&mut self, context: u32, instructions: u64) {
+    pub fn close(&mut self, context: u32, instructions: u64) {
         if let Some(State { masked_by: Some(block), since, .. }) =
             self.states.get_mut(context as usize)
             && let Some(since) = since.take().filter(|mask| self.window_ps.contains(&mask.time_ps))
@@ -115,9 +133,13 @@ impl Masks {
         self.latest.insert(now.cpu, now);
     }
 
-    /// A task takes its mask with it.
-    pub fn switch(&mut self, now: Now, before: u32) {
+    /// A task takes its mask with it, unless the one `before` it has cleared that and `is_direct`ly followed by it.
+    pub fn switch(&mut self, now: Now, before: u32, is_direct: bool) {
         self.close(before, now.instructions);
+        let has_cleared = |state: &State| state.masked_by.is_none() && state.trail[0] != NONE;
+        if is_direct && self.states.get(before as usize).is_some_and(has_cleared) {
+            self.end(now);
+        }
         if let Some(state) = self.states.get_mut(now.context as usize) {
             state.since = state.masked_by.map(|_| now);
         }

@@ -66,8 +66,13 @@ pub fn of(
         }
         let differ = |all: &Vec<u32>| all.iter().any(|&one| one != all[0]);
         let given = identity.task.and_then(|task| tasks.get(&task)).map_or("", |task| &task.name);
+        let program = identity.program.map(|block| blocks.get(block));
+        let program = program.map(|start| {
+            if start.is_in_file { catalog.module_name(start.block.module) } else { "process" }
+        });
         let name = match delegates.get(&function(identity.namesake)) {
             _ if !given.is_empty() => given.into(),
+            _ if program.is_some() => program.unwrap_or_default().into(),
             _ if kind == GuestKind::User && identity.is_first => "thread".into(),
             Some(all) if identity.delegate != NONE && differ(all) => {
                 function_name(catalog, blocks, identity.delegate)

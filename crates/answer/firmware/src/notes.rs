@@ -4,18 +4,18 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::event::GuestKind;
 use coreglass_model::units::{counted, duration};
 
+use super::Schedule;
 use super::machine::{Limit, MAX_CONTEXTS};
-use super::{GuestOptions, Schedule};
 
 /// So few instructions before the guest's own are not worth a word.
 const RESET_STUB: u64 = 100;
 
 impl Schedule {
     pub(crate) fn method(&self) -> String {
-        let mips = 1e6 / self.instruction_ps as f64;
+        let mips = 1e6 / self.setting.instruction_ps as f64;
         format!(
             "exact, from {}: every instruction; virtual time at {} MIPS",
-            self.guest.source,
+            self.setting.guest.source,
             (mips * 1e3).round() / 1e3
         )
     }
@@ -24,7 +24,7 @@ impl Schedule {
     pub(crate) fn census(&self) -> String {
         let cpus = self.outcome.cpus.len() as u64;
         let tasks = self.tasks().count() as u64;
-        match self.guest.kind() {
+        match self.setting.guest.kind() {
             GuestKind::User => counted(tasks, "thread"),
             _ if cpus > 1 => format!("{} on {}", counted(tasks, "task"), counted(cpus, "CPU")),
             _ => counted(tasks, "task"),
@@ -53,17 +53,18 @@ impl Schedule {
         })
     }
 
-    pub(crate) fn caveats(&self, options: &GuestOptions) -> Vec<Caveat> {
+    pub(crate) fn caveats(&self) -> Vec<Caveat> {
         let outcome = &self.outcome;
         let (end_ns, some) =
             (outcome.end_ps / 1000, |count: u64| Some(count).filter(|&count| count > 0));
         let limit = outcome.limit.map(|limit| match limit {
             Limit::Nesting => {
-                Caveat::NestingLimit { end_ns, most: self.max_nesting.unwrap_or(0).into() }
+                Caveat::NestingLimit { end_ns, most: self.setting.max_nesting.unwrap_or(0).into() }
             }
             Limit::Contexts => Caveat::ContextLimit { end_ns, most: MAX_CONTEXTS as u64 },
         });
-        let tick = options
+        let tick = self
+            .options
             .tick
             .as_ref()
             .filter(|(name, _)| self.inferred.tick.is_none() || !self.names.contains(name));

@@ -37,7 +37,10 @@ impl<'a> GuestFlow<'a> {
         Self { catalog, schedule, events }
     }
 
-    fn play<'p>(&mut self, wanted: Wanted<'p>, mut audience: Audience<'p>) -> io::Result<()> {
+    fn play<'p>(&mut self, wanted: Wanted<'p>, mut audience: Audience<'p>) -> io::Result<()>
+    where
+        'a: 'p,
+    {
         let (arch, exit) = (Arch::Other, Exit::Direct);
         audience.visitor().define(&Block {
             module: IDLE_MODULE,
@@ -48,9 +51,9 @@ impl<'a> GuestFlow<'a> {
             exit,
         });
         let (ids, paths, held, start) = Default::default();
-        let one_track = self.schedule.options.one_track;
+        let (schedule, one_track) = (self.schedule, self.schedule.options.one_track);
         let mut player =
-            Player { audience, wanted, one_track, ids, paths, defined: 1, held, start };
+            Player { audience, wanted, schedule, one_track, ids, paths, defined: 1, held, start };
         self.schedule.replay(self.catalog, &mut player, self.events)
     }
 }
@@ -58,7 +61,10 @@ impl<'a> GuestFlow<'a> {
 impl Flow for GuestFlow<'_> {
     fn tally(&mut self, wanted: Wanted, weigh: Weigh) -> io::Result<Tallies> {
         let (Schedule { blocks, figures, .. }, mut tallies) = (self.schedule, Tallies::default());
-        for (&(context, block), &runs) in figures.runs.iter().filter(|(key, _)| wanted(key.0)) {
+        let counts = |&(context, _, is_idle): &_| {
+            wanted(context) && !self.schedule.is_weightless(context, is_idle)
+        };
+        for (&(context, block, _), &runs) in figures.runs.iter().filter(|(key, _)| counts(key)) {
             let block = &blocks.get(block).block;
             tallies.add_weight(context, runs.times.saturating_mul(weigh(block).into()));
             *tallies.runs.entry(block.clone()).or_default() += runs;
@@ -127,12 +133,13 @@ impl Audience<'_> {
 struct Player<'a> {
     audience: Audience<'a>,
     wanted: Wanted<'a>,
+    schedule: &'a Schedule,
     one_track: bool,
-    /// The visitor's id for each block. Its first is that of sleep.
-    ids: Vec<u32>,
+    /// The visitor's id for each block, and for its twin that counts for nothing. The first id is that of sleep.
+    ids: [Vec<u32>; 2],
     defined: u32,
-    /// The visitor's path for each sequence.
-    paths: Vec<u32>,
+    /// The visitor's path for each sequence, likewise.
+    paths: [Vec<u32>; 2],
     held: Vec<Held>,
     start: Now,
 }
@@ -149,7 +156,11 @@ impl Player<'_> {
     /// Says whether the stretch is wanted.
     fn begin_stretch(&mut self, start: Now, end: Now) -> bool {
         let is_wanted = start.context == NOBODY || (self.wanted)(start.context);
-        let instructions = if is_wanted { end.instructions - start.instructions } else { 0 };
+        let instructions = if is_wanted && !self.is_weightless(start) {
+            end.instructions - start.instructions
+        } else {
+            0
+        };
         let moments = &[
             Moment { instructions: 0, time_ns: start.time_ps / 1000 },
             Moment { instructions, time_ns: end.time_ps / 1000 },
@@ -177,17 +188,34 @@ impl Player<'_> {
         is_wanted
     }
 
-    #[inline(always)]
-    fn id(&mut self, blocks: &Blocks, block: u32) -> u32 {
-        let id = self.ids.get(block as usize).copied().filter(|&id| id != UNDEFINED);
-        id.unwrap_or_else(|| self.define(blocks, block))
+    fn return_all(&mut self, now: Now) {
+        if self.begin_stretch(now, now) {
+            self.audience.visitor().return_all();
+        }
     }
 
+    #[inline(always)]
+    fn is_weightless(&self, now: Now) -> bool {
+        self.schedule.is_weightless(now.context, now.is_idle)
+    }
+
+    #[inline(always)]
+    fn id(&mut self, blocks: &Blocks, block: u32, is_weightless: bool) -> u32 {
+        let id = self.ids[usize::from(is_weightless)]
+            .get(block as usize)
+            .copied()
+            .filter(|&id| id != UNDEFINED);
+        id.unwrap_or_else(|| self.define(blocks, block, is_weightless))
+    }
+
+    /// Idle code keeps its calls and returns, or the stacks around it would be wrong.
     #[inline(never)]
-    fn define(&mut self, blocks: &Blocks, block: u32) -> u32 {
-        self.ids.resize(blocks.facts.len(), UNDEFINED);
-        self.audience.visitor().define(&blocks.get(block).block);
-        self.ids[block as usize] = self.defined;
+    fn define(&mut self, blocks: &Blocks, block: u32, is_weightless: bool) -> u32 {
+        let (own, ids) = (&blocks.get(block).block, &mut self.ids[usize::from(is_weightless)]);
+        let instructions = if is_weightless { 0 } else { own.instructions };
+        self.audience.visitor().define(&Block { instructions, ..own.clone() });
+        ids.resize(blocks.facts.len(), UNDEFINED);
+        ids[block as usize] = self.defined;
         self.defined += 1;
         self.defined - 1
     }
@@ -199,7 +227,7 @@ impl Watcher for Player<'_> {
         if self.held.len() >= LONGEST_STRETCH {
             self.pause(blocks, now);
         }
-        let id = self.id(blocks, block);
+        let id = self.id(blocks, block, self.is_weightless(now));
         self.hold(now, Held::Run(id));
     }
 
@@ -207,12 +235,16 @@ impl Watcher for Player<'_> {
         if self.held.len() >= LONGEST_STRETCH {
             self.pause(blocks, now);
         }
-        self.paths.resize(self.paths.len().max(number as usize + 1), UNDEFINED);
-        if self.paths[number as usize] == UNDEFINED {
-            let ids = Vec::from_iter(sequence.blocks.iter().map(|&block| self.id(blocks, block)));
-            self.paths[number as usize] = self.audience.visitor().define_path(&ids);
+        let is_weightless = self.is_weightless(now);
+        let (table, number) = (usize::from(is_weightless), number as usize);
+        self.paths[table].resize(self.paths[table].len().max(number + 1), UNDEFINED);
+        if self.paths[table][number] == UNDEFINED {
+            let ids = Vec::from_iter(
+                sequence.blocks.iter().map(|&block| self.id(blocks, block, is_weightless)),
+            );
+            self.paths[table][number] = self.audience.visitor().define_path(&ids);
         }
-        self.hold(now, Held::Path(self.paths[number as usize]));
+        self.hold(now, Held::Path(self.paths[table][number]));
     }
 
     fn amend(&mut self, now: Now, exit: Exit) {
@@ -249,9 +281,12 @@ impl Watcher for Player<'_> {
         }
     }
 
+    fn restarted(&mut self, blocks: &Blocks, now: Now) {
+        self.pause(blocks, now);
+        self.return_all(now);
+    }
+
     fn handled(&mut self, now: Now, _: Handled) {
-        if self.begin_stretch(now, now) {
-            self.audience.visitor().return_all();
-        }
+        self.return_all(now);
     }
 }

@@ -18,6 +18,8 @@ const LARGEST_FRAME: u64 = 1 << 16;
 const WORD: u64 = 4;
 /// A handler's first access is on the task's stack if it is no further than this below the rest.
 const LARGEST_CONTEXT: u64 = 1024;
+/// A frame that is restored may end in so many bytes that are not loaded.
+const LARGEST_GAP: u64 = 512;
 /// A Cortex-M's frames, without and with floating-point registers. They start at a multiple of 8.
 const EXCEPTION_FRAMES: [u64; 2] = [32, 104];
 
@@ -52,6 +54,8 @@ pub struct Stack {
     /// On a Cortex-M, its pointer once the block at hand is over.
     pointer: Option<u64>,
     uses_float: bool,
+    /// Where its first registers were loaded from, until its own accesses show that to be its stack.
+    initial: Option<Range<u64>>,
 }
 
 /// The handlers that have taken a CPU from a task.
@@ -71,12 +75,19 @@ pub struct Stacks {
     interruptions: HashMap<u32, Interruption>,
     /// The last access through the pointer. Only an instruction's first says where that is.
     last: Option<(u32, u32)>,
+    /// By CPU, what has been loaded through a stack pointer that is no context's yet.
+    restored: HashMap<u32, Range<u64>>,
 }
 
 impl Stacks {
     /// A context uses these addresses as its stack.
     pub fn reach(&mut self, context: u32, addresses: Range<u64>) {
-        let Stack { own, whole, .. } = self.all.entry(context).or_default();
+        let Stack { own, whole, initial, .. } = self.all.entry(context).or_default();
+        initial
+            .take()
+            .filter(|frame| touch(frame, &addresses))
+            .into_iter()
+            .for_each(|frame| whole.reach(frame));
         own.reach(addresses.clone());
         whole.reach(addresses);
     }
@@ -105,6 +116,26 @@ impl Stacks {
         {
             self.all.entry(context).or_default().pointer =
                 Some(address.wrapping_add_signed(offset.into()));
+        }
+    }
+
+    /// A switch loads through the stack pointer that it has set.
+    pub fn restore(&mut self, cpu: u32, address: u64) {
+        let known = self.restored.remove(&cpu).filter(|known| touch(known, &word_at(address)));
+        let known = known.unwrap_or(word_at(address));
+        self.restored.insert(cpu, known.start.min(address)..known.end.max(word_at(address).end));
+    }
+
+    /// A task gets a CPU. The frame that it was restored from may have been made through any register.
+    pub fn resume(&mut self, cpu: u32, task: u32) {
+        let (Some(frame), stack) = (self.restored.remove(&cpu), self.all.entry(task).or_default())
+        else {
+            return;
+        };
+        match stack.whole.present.is_empty() {
+            true => stack.initial = Some(frame),
+            false if touch(&frame, &stack.whole.present) => stack.whole.reach(frame),
+            false => {}
         }
     }
 
@@ -152,6 +183,12 @@ impl Stacks {
         *shares_stack |= is_pushed;
         whole.reach(word_at(start));
     }
+}
+
+/// Whether two ranges are so near that they are parts of one stack.
+fn touch(one: &Range<u64>, other: &Range<u64>) -> bool {
+    one.start <= other.end.saturating_add(LARGEST_CONTEXT)
+        && other.start <= one.end.saturating_add(LARGEST_GAP)
 }
 
 fn word_at(address: u64) -> Range<u64> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coreglass_model::event::Arch;
 use coreglass_model::order::Order;
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 
@@ -11,8 +12,10 @@ use super::Schedule;
 use super::blocks::NONE;
 use super::context::NOBODY;
 use super::figures::Usage;
+use super::jobs::Delays;
 use super::lengths::{Lengths, length};
 use super::names::function_name;
+use super::responses::{Basis, Record};
 use crate::Firmware;
 
 /// What a row of the interrupts view is.
@@ -36,6 +39,10 @@ const MAX: Column = Column::time("max_ns", Exactness::Exact).compared_by_largest
 const STACK: Column =
     Column::bytes("stack_bytes", Exactness::Exact).compared_by_largest(3, "stack bytes");
 
+/// What the worst response is made of.
+const WORST_PARTS: [&str; 4] =
+    ["max_running_ns", "max_waiting_ns", "max_preempted_ns", "max_blocked_ns"];
+
 /// The columns of tasks that are exported for SQL.
 pub const EXPORTED_TASKS: [Column; 8] = [NAME, KIND, RUNS, SHARE, TOTAL, P99, MAX, STACK];
 /// Those of interrupts.
@@ -49,7 +56,7 @@ enum Kind {
     Interrupts,
 }
 
-fn time(ps: u64) -> Cell {
+pub fn time(ps: u64) -> Cell {
     Cell::Nanoseconds(ps / 1000)
 }
 
@@ -83,12 +90,21 @@ impl Schedule {
             .get(&context)
             .filter(|stack| stack.whole.deepest.end > 0)?;
         let identity = &self.outcome.identities[context as usize];
-        let alignment = if self.blocks.get(identity.entry).is_arm() { 8 } else { 16 };
-        Some(length(&stack.whole.deepest).saturating_add(if identity.is_first {
+        let start = self.blocks.get(identity.entry);
+        let alignment = if identity.is_first {
             0
+        } else if start.is_arm() {
+            8
         } else {
-            alignment
-        }))
+            16
+        };
+        // The access at the top was taken to be of 4 bytes.
+        let rest = if matches!(start.block.arch, Arch::Riscv64 | Arch::Aarch64 | Arch::X86_64) {
+            4
+        } else {
+            0
+        };
+        Some(length(&stack.whole.deepest).saturating_add(alignment + rest))
     }
 
     /// `context` is that of a task, idle or not.
@@ -97,43 +113,73 @@ impl Schedule {
             || context.is_some()
             || self.times_sleep()
             || self.outcome.idles_awake && self.outcome.sleeps == 0;
-        let stack_bytes = context.and_then(|context| self.stack_bytes(context));
-        let by_kernel = usage.task.and_then(|task| self.kernel_tasks.as_ref()?.get(&task));
-        let spell = |ps: u64| (usage.task.is_some() && kind == Kind::Task).then(|| time(ps)).into();
-        let no_responses = Lengths::default();
-        let responses = if kind == Kind::Task { &usage.responses } else { &no_responses };
         let if_timed = |cell| if is_timed { cell } else { Cell::Missing };
-        let is_task = kind == Kind::Task;
+        let (any_record, no_responses) =
+            (context.map(|context| self.record(context)), Lengths::default());
+        let record = any_record.filter(|_| kind == Kind::Task);
+        let by_kernel = record.filter(|record| record.task.is_some());
+        let deadline_ps = record.and_then(|record| record.terms.deadline_ps);
+        let priority = any_record.and_then(|record| self.kernel.tasks.get(&record.task?)?.priority);
         let first = [
             name.into(),
             Cell::Count(usage.runs),
             if_timed(Cell::share(usage.time_ps as f64, self.whole_ps())),
             if_timed(time(usage.time_ps)),
-            is_task.then_some(Cell::Count(usage.responses.count)).into(),
+            record.map(|record| Cell::Count(record.lengths.count)).into(),
         ];
+        let delay =
+            |part: fn(Delays) -> u64| by_kernel.map(|record| time(part(record.delays))).into();
         let last = [
-            usage.deadline_ps.map(time).into(),
-            usage.deadline_ps.map(|_| Cell::Count(usage.misses)).into(),
-            stack_bytes.map(Cell::Bytes).into(),
-            is_task.then_some(Cell::Flag(usage.is_unfinished)).into(),
+            deadline_ps.map(time).into(),
+            deadline_ps.and(record).map(|record| Cell::Count(record.misses)).into(),
+            context.and_then(|context| self.stack_bytes(context)).map(Cell::Bytes).into(),
+            record.map(|record| Cell::Flag(record.is_unfinished)).into(),
             match kind {
                 Kind::Task => "task",
                 Kind::Idle => "idle",
                 Kind::Interrupts => "interrupts",
             }
             .into(),
-            by_kernel.and_then(|task| task.priority).map(Cell::Count).into(),
-            spell(usage.waiting_ps.saturating_add(usage.preempted_ps)),
-            spell(usage.preempted_ps),
-            spell(usage.on_mutex_ps),
+            priority.map(signed).into(),
+            delay(|delays| delays.waiting_ps.saturating_add(delays.preempted_ps)),
+            delay(|delays| delays.preempted_ps),
+            delay(|delays| delays.blocked_ps),
+            by_kernel.map(|record| Cell::Count(record.inversions)).into(),
             context.map(|context| self.functions[context as usize].as_str()).into(),
-            context.map(|_| if usage.task.is_some() { "kernel" } else { "estimated" }).into(),
+            any_record
+                .map(|record| match record.basis() {
+                    Basis::Declared => "declared",
+                    Basis::Kernel => "kernel",
+                    Basis::Estimated => "estimated",
+                })
+                .into(),
         ];
+        let lengths = length_cells(record.map_or(&no_responses, |record| &record.lengths));
         Row::keyed(
             [name.into()],
-            first.into_iter().chain(length_cells(responses)).chain(last).collect(),
+            first.into_iter().chain(lengths).chain(last).chain(worst_cells(record)).collect(),
         )
     }
+}
+
+fn signed(number: i64) -> Cell {
+    let size = Cell::Count(number.unsigned_abs());
+    if number < 0 { Cell::Change(true, size.into()) } else { size }
+}
+
+/// Those of [`WORST_PARTS`].
+fn worst_cells(record: Option<&Record>) -> [Cell; 4] {
+    let worst =
+        record.and_then(|record| record.lengths.longest_ps.as_ref().zip(record.worst_delays));
+    let parts = worst.map(|(time_ps, delays)| {
+        [
+            length(time_ps).saturating_sub(delays.total_ps()),
+            delays.waiting_ps,
+            delays.preempted_ps,
+            delays.blocked_ps,
+        ]
+    });
+    std::array::from_fn(|index| parts.map(|parts| time(parts[index])).into())
 }
 
 impl Firmware<'_, '_> {
@@ -169,7 +215,8 @@ impl Firmware<'_, '_> {
         rows.order_by_key(|&(time_ps, _)| std::cmp::Reverse(time_ps));
         let clock = schedule.exactness();
         let has_deadlines = !self.schedule.options.deadlines.is_empty();
-        let has_kernel = schedule.kernel_tasks.is_some();
+        let has_kernel = schedule.setting.trusts_kernel;
+        let has_releases = schedule.setting.marks.has_releases();
         let first = [
             NAME.shown("task"),
             RUNS,
@@ -187,24 +234,36 @@ impl Firmware<'_, '_> {
             Column::time("ready_ns", clock).shown_if(has_kernel, "ready"),
             Column::time("preempted_ns", clock),
             Column::time("blocked_ns", clock).shown_if(has_kernel, "on mutex"),
+            Column::count("inversions", Exactness::Exact),
             Column::text("function"),
-            Column::text("basis").shown_if(has_kernel, "basis"),
+            Column::text("basis").shown_if(has_kernel || has_releases, "basis"),
         ];
         let stacks =
             figures.stacks.as_ref().map(|_| "a stack includes what interrupts saved on it".into());
         let responses = match has_kernel {
-            true => format!("a response lasts from when {} makes the task ready until that waits, but not for a mutex", schedule.guest.kernel),
-            false => "a response lasts from the interrupt that is taken to have woken the task until it blocks".into(),
+            true => format!("a response lasts from when {} makes the task ready until that waits, but not for a mutex", schedule.setting.guest.kernel),
+            false => "responses are estimated, from the interrupt that is taken to have woken the task until it blocks".into(),
         };
+        let declared = has_releases
+            .then(|| "one that is declared lasts from its release until the task rests".into());
         Table {
             view: "tasks",
             title: "Tasks".into(),
             method: Vec::from_iter(
-                [responses].into_iter().chain(schedule.sleep_method()).chain(stacks),
+                [responses]
+                    .into_iter()
+                    .chain(declared)
+                    .chain(schedule.sleep_method())
+                    .chain(stacks),
             )
             .join("; "),
             unit: "share of virtual time, and response times".into(),
-            columns: first.into_iter().chain(length_columns("worst", clock)).chain(last).collect(),
+            columns: first
+                .into_iter()
+                .chain(length_columns("worst", clock))
+                .chain(last)
+                .chain(WORST_PARTS.map(|key| Column::time(key, clock)))
+                .collect(),
             rows: rows.into_iter().map(|(_, row)| row).collect(),
             sampling: None,
         }
@@ -216,15 +275,21 @@ impl Firmware<'_, '_> {
         let function = |block| function_name(self.selection.catalog, &schedule.blocks, block);
         // By name: the time, the lengths, and how many were requested.
         let mut sums: BTreeMap<String, (Option<u64>, Lengths, u64)> = BTreeMap::new();
+        // By name, who had called the function that began the longest span.
+        let mut callers = BTreeMap::new();
         if key == InterruptKey::Masked {
-            for (&(_, block), spans) in schedule
+            for (&(_, [block, caller]), spans) in schedule
                 .figures
                 .masks
                 .spans
                 .iter()
                 .filter(|(key, _)| self.selection.has_thread(key.0))
             {
-                sums.entry(function(block)).or_default().1.merge(spans);
+                let lengths = &mut sums.entry(function(block)).or_default().1;
+                lengths.merge(spans);
+                if lengths.longest_ps == spans.longest_ps {
+                    callers.insert(function(block), (caller != NONE).then(|| function(caller)));
+                }
             }
         }
         let activations =
@@ -255,10 +320,13 @@ impl Firmware<'_, '_> {
                 share.into(),
                 own_ps.map(time).into(),
             ];
-            let last = own_ps.map(|_| Cell::Count(requested)).into();
+            let last = [
+                own_ps.map(|_| Cell::Count(requested)).into(),
+                callers.get(&name).cloned().flatten().map(Cell::Text).into(),
+            ];
             Row::keyed(
                 [name.as_str().into()],
-                first.into_iter().chain(length_cells(&lengths)).chain([last]).collect(),
+                first.into_iter().chain(length_cells(&lengths)).chain(last).collect(),
             )
         };
         let (title, heading, unit, method) = match key {
@@ -298,7 +366,10 @@ impl Firmware<'_, '_> {
             columns: first
                 .into_iter()
                 .chain(length_columns("max", clock))
-                .chain([Column::count("system_calls", Exactness::Exact)])
+                .chain([
+                    Column::count("system_calls", Exactness::Exact),
+                    Column::text("max_caller").shown_if(key == InterruptKey::Masked, "called by"),
+                ])
                 .collect(),
             rows: sums.into_iter().map(row).collect(),
             sampling: None,

@@ -15,6 +15,8 @@ pub struct Now {
     pub time_ps: u64,
     /// Those that the CPU has run.
     pub instructions: u64,
+    /// The context only waits for something to do.
+    pub is_idle: bool,
 }
 
 /// The handlers that run between two runs of tasks.
@@ -28,6 +30,8 @@ pub struct Episode {
 /// One activation of a handler, which is over.
 pub struct Handled {
     pub entered_ps: u64,
+    /// How much of the time since then it has been idle.
+    pub idle_ps: u64,
     pub is_requested: bool,
     /// A block of the function that it called by a pointer, or else of the first that it called.
     pub callee: u32,
@@ -60,6 +64,8 @@ pub trait Watcher {
     fn run_sequence(&mut self, _blocks: &Blocks, _now: Now, _sequence: &Sequence, _number: u32) {}
     /// See [`coreglass_model::flow::Visitor::amend`].
     fn amend(&mut self, _now: Now, _exit: Exit) {}
+    /// All its calls are over, and it starts afresh.
+    fn restarted(&mut self, _blocks: &Blocks, _now: Now) {}
     /// Its stack is lost.
     fn gap(&mut self, _now: Now, _gap: Gap) {}
     /// What comes next is of another context or CPU, or after a sleep.
@@ -72,6 +78,16 @@ pub trait Watcher {
     fn bound(&mut self, _now: Now, _task: u32) {}
     /// It has the kernel change a task. If it is a handler, `cause_ps` is when it began.
     fn task_changed(&mut self, _now: Now, _task: u32, _change: TaskChange, _cause_ps: u64) {}
+    /// It has the kernel bring an object to a level.
+    fn level(&mut self, _now: Now, _object: u32, _level: u64) {}
+    /// It enters the function at `start`, which releases some task. `cause_ps` is as above.
+    fn released(&mut self, _now: Now, _start: u64, _cause_ps: u64) {}
+    /// It is a task, and gives up its CPU by its own code. `place` is a digest of its stack.
+    fn yielded(&mut self, _now: Now, _place: u64) {}
+    /// It leaves its CPU by a switch of stacks, though it may be a handler.
+    fn switched_out(&mut self, _now: Now) {}
+    /// It has begun or ceased to be idle.
+    fn idled(&mut self, _now: Now) {}
     /// It is a handler, and has returned.
     fn handled(&mut self, _now: Now, _handled: Handled) {}
     /// It is a task, and a handler is about to start.

@@ -89,6 +89,7 @@ impl Loaded {
         } else if let Some(option) = enclaves.any_given().filter(|_| !self.enclaves.is_recorded()) {
             bail!("{option} is for enclaves, and it has none; use coreglass record --enclave");
         }
+        self.schedule.iter().try_for_each(Schedule::check_names)?;
         Ok(Selection::new(&self.profile, &self.enclaves.call_names())?)
     }
 }

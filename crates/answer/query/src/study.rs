@@ -89,7 +89,7 @@ impl<'s, 'a> Study<'s, 'a> {
     pub(crate) fn refuse_guest(&self) -> Result<()> {
         anyhow::ensure!(
             self.loaded.schedule.is_none(),
-            "it is of an emulated machine, whose views are summary, tasks, interrupts, functions, callers, tree, annotate, calls, last-calls, mix and memory"
+            "it is of an emulated machine, whose views are summary, tasks, interrupts, locks, objects, functions, callers, tree, annotate, calls, last-calls, mix and memory"
         );
         Ok(())
     }

@@ -154,6 +154,16 @@ pub(crate) fn role(arch: Arch, bytes: &[u8]) -> Option<Role> {
     })
 }
 
+pub(crate) fn changes(bytes: &[u8]) -> Option<u32> {
+    let (word, length) = word(bytes)?;
+    match (length, word & 0x7f, word & 0xe003) {
+        // Stores and branches have an offset where others have their target.
+        (4, 0x23 | 0x63, _) | (2, _, 0xa001 | 0xc001 | 0xe001 | 0xc002 | 0xe002) => Some(0),
+        (4, ..) | (2, _, 0x0001 | 0x6001) => Some(1 << field(word, 7, 5)),
+        _ => None,
+    }
+}
+
 fn status_role(word: u32) -> Role {
     let (is_read, source) = (field(word, 7, 5) != 0, field(word, 15, 5));
     let is_immediate = field(word, 14, 1) == 1;

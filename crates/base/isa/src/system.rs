@@ -65,6 +65,18 @@ pub fn role(arch: Arch, bytes: &[u8]) -> Role {
     role.unwrap_or_default()
 }
 
+/// A bit for each register that the instruction may change. It knows only what comes between a constant
+/// and its use as a mask, and for anything else has every bit.
+pub fn changed_registers(arch: Arch, bytes: &[u8]) -> u32 {
+    let changed = match (arch, role(arch, bytes)) {
+        (_, Role::Constant { register, .. }) => Some(1 << register),
+        (Arch::Thumb, _) => arm::thumb_changes(bytes),
+        (Arch::Riscv32 | Arch::Riscv64, _) => riscv::changes(bytes),
+        _ => None,
+    };
+    changed.unwrap_or(u32::MAX)
+}
+
 /// What decides where an exception's frame goes, and how large that is, on a CPU that saves one by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StackUse {

@@ -12,7 +12,7 @@ use crate::event::Steps;
 pub const MAX_BLOCKS: u32 = 1 << ID_BITS;
 /// Ids of CPUs are below this.
 pub const MAX_CPUS: u32 = 4096;
-/// A kernel's ids of tasks are below this.
+/// A kernel's ids of tasks and of objects are below this.
 pub const MAX_TASKS: u32 = 1 << TASK_BITS;
 /// No block has more instructions.
 pub const LONGEST_BLOCK: usize = 512;
@@ -70,6 +70,8 @@ pub enum Step {
     },
     /// The guest's kernel has made this change to the task that has this id.
     Kernel(TaskChange, u32),
+    /// The kernel's object that has this id is now at this [level](crate::event::KernelObjectKind).
+    Level(u32, u64),
 }
 
 /// What a kernel does with a task.
@@ -81,12 +83,9 @@ pub enum TaskChange {
     Ready,
     /// It waits, and not for a mutex.
     Waits,
-    /// It waits for a mutex that another holds.
-    WaitsForMutex,
-}
-
-impl TaskChange {
-    const ALL: [Self; 4] = [Self::Runs, Self::Ready, Self::Waits, Self::WaitsForMutex];
+    /// It waits for the mutex that has this id, or 0 if that is unknown. After [`Self::Waits`], it is
+    /// what that wait has turned out to be.
+    WaitsForMutex(u32),
 }
 
 impl Step {
@@ -108,7 +107,16 @@ impl Step {
             Self::Interrupt(block) => (tagged(7, block), None),
             Self::Resume => (tagged(8, 0), None),
             Self::Stored { size, address, .. } => (tagged(9, size), Some(address)),
-            Self::Kernel(change, task) => (tagged(10, (change as u32) << TASK_BITS | task), None),
+            Self::Kernel(change, task) => {
+                let (code, mutex) = match change {
+                    TaskChange::Runs => (0, None),
+                    TaskChange::Ready => (1, None),
+                    TaskChange::Waits => (2, None),
+                    TaskChange::WaitsForMutex(mutex) => (3, Some(mutex.into())),
+                };
+                (tagged(10, code << TASK_BITS | task), mutex)
+            }
+            Self::Level(object, level) => (tagged(11, object), Some(level)),
         };
         out.extend(word.to_le_bytes());
         out.extend(value.into_iter().flat_map(u64::to_le_bytes));
@@ -171,10 +179,17 @@ impl<'a> Decoder<'a> {
             Some(9) => {
                 Step::Stored { size: number.clamp(1, 8), address: value()?, value: value()? }
             }
-            Some(10) => Step::Kernel(
-                *TaskChange::ALL.get((number >> TASK_BITS) as usize)?,
-                number % MAX_TASKS,
-            ),
+            Some(10) => {
+                let change = match number >> TASK_BITS {
+                    0 => TaskChange::Runs,
+                    1 => TaskChange::Ready,
+                    2 => TaskChange::Waits,
+                    3 => TaskChange::WaitsForMutex(value()? as u32),
+                    _ => return None,
+                };
+                Step::Kernel(change, number % MAX_TASKS)
+            }
+            Some(11) => Step::Level(number, value()?),
             _ => return None,
         })
     }

@@ -27,4 +27,14 @@ pub trait TimelineSink {
     fn begin(&mut self, track: u32, time_ns: u64, name: &str) -> io::Result<()>;
     /// Closes the innermost open slice.
     fn end(&mut self, track: u32, time_ns: u64) -> io::Result<()>;
+    /// Has the next slice that is opened start an arrow, or end the one that has this id.
+    fn arrow(&mut self, _id: u64, _ends: bool) {}
+    /// Introduces a track of values, under a `parent`.
+    fn counter(&mut self, _track: Track) -> io::Result<()> {
+        Ok(())
+    }
+    /// Gives such a track a value from now on.
+    fn value(&mut self, _track: u32, _time_ns: u64, _value: u64) -> io::Result<()> {
+        Ok(())
+    }
 }

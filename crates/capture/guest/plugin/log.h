@@ -12,7 +12,8 @@
 
 enum { MOST_CPUS = 4096, STAGE_WORDS = 1023, RING_SIZE = 4 << 20, ID_BITS = 22, MOST_RANGES = 1 << 16 };
 enum step { CPU, ACCESS, STACK, SLEPT, GAP, END, STORED = 9 };
-enum note { BLOCK, MAPPING };
+/* IN_PAGE says which CODE_PAGE the next block is in. */
+enum note { BLOCK, MAPPING, CODE_PAGE, IN_PAGE };
 enum option { ONE_THREAD = 1, ACCESSES = 2, STACK_POINTER = 4, HOST_SLEEP = 8, AT_ONCE = 16 };
 /* Why the plugin has stopped by itself. */
 enum limit { TOO_MANY_BLOCKS = 1, TOO_MANY_CPUS };

@@ -2,18 +2,20 @@
  *
  * A QEMU plugin that logs every block that a guest runs. One build serves every version of the API. */
 #define _GNU_SOURCE
+#include "blocks.h"
 #include "instructions.h"
 #include "log.h"
 #include "qemu.h"
 #include "stores.h"
 
-#include <stdlib.h>
+#include <dlfcn.h>
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { LONGEST_BLOCK = 512, LONGEST_INSTRUCTION = 16, BUCKETS = 1 << 16, STORE_BIT = 1 << 9 };
+enum { LONGEST_BLOCK = 512, LONGEST_INSTRUCTION = 16, STORE_BIT = 1 << 9 };
 /* How many words a CPU holds back. CPUs that run side by side hold few, so that a task leaves one in
  * the log before it arrives on another. */
 enum { USUAL_BATCH = 512, PARALLEL_BATCH = 16 };
@@ -23,27 +25,21 @@ EXPORTED int qemu_plugin_version = 0x7c0e61a5;
 
 /* Counts the instructions that follow the first one able to cut a block short, which shows if one did. */
 struct meter {
-    uint64_t count, expected;
-    uint32_t *word, length;
-};
-
-struct block {
-    struct block *next;
-    uint64_t address;
-    uint32_t id, size;
-    uint8_t bytes[];
+    uint64_t count, expected, data;
+    uint32_t *word;
 };
 
 static struct cpu {
-    struct meter *meter;
+    /* The one that it goes by, and its place on the board. */
+    struct meter *meter, *own;
     void *stack_register;
     struct array *value;
     uint64_t stack, asleep_ns;
     bool has_looked;
 } cpus[MOST_CPUS];
-static struct block *blocks[BUCKETS];
 static struct meter only_meter;
 static void *board;
+static run_fn *run;
 static unsigned batch, present;
 static uint32_t options;
 static bool is_system, has_meters;
@@ -53,9 +49,12 @@ static uintptr_t subject(uintptr_t first, uintptr_t second) { return second == (
 
 static unsigned cpu_of(uintptr_t first, uintptr_t second) { return (unsigned)subject(first, second) % MOST_CPUS; }
 
+/* How many instructions of the last block have run. */
+static uint32_t ran(const struct meter *meter) { return (uint16_t)(meter->data >> 32) - (uint32_t)(meter->expected - meter->count); }
+
 static inline void settle(struct meter *meter) {
     if (RARELY(meter->count != meter->expected)) {
-        if (meter->word) *meter->word |= (meter->length - (uint32_t)(meter->expected - meter->count)) << ID_BITS;
+        if (meter->word) *meter->word |= ran(meter) << ID_BITS;
         meter->expected = meter->count;
     }
 }
@@ -65,40 +64,81 @@ static void flush(unsigned cpu) {
     publish(cpu);
 }
 
-static void put(unsigned cpu, enum step kind, uint32_t number, uint64_t value) {
+static void put_words(unsigned cpu, const uint32_t *words, uint32_t count) {
     struct stage *stage = &shared->stages[cpu];
-    if (stage->used + 3 > STAGE_WORDS) flush(cpu);
-    uint32_t words[] = {tagged(kind, number), (uint32_t)value, (uint32_t)(value >> 32)};
-    memcpy(stage->words + stage->used, words, sizeof words);
-    STORE(stage->used, stage->used + (kind == END ? 1 : 3));
+    if (stage->used + count > STAGE_WORDS) flush(cpu);
+    memcpy(stage->words + stage->used, words, count * sizeof *words);
+    STORE(stage->used, stage->used + count);
+}
+
+static void put(unsigned cpu, enum step kind, uint32_t number, uint64_t value) {
+    put_words(cpu, (uint32_t[]){tagged(kind, number), (uint32_t)value, (uint32_t)(value >> 32)}, kind == END ? 1 : 3);
 }
 
 /* `data` is the block's id, then 16 bits each for its instructions and for those that are metered. */
-static inline void put_block(unsigned cpu, struct meter *meter, uintptr_t data) {
-    struct stage *stage = &shared->stages[cpu];
-    if (RARELY(stage->used >= batch)) publish(cpu);
+static inline void stage_block(struct stage *stage, struct meter *meter, uintptr_t data) {
     uint32_t used = stage->used;
     stage->words[used] = (uint32_t)data;
     STORE(stage->used, used + 1);
     if (meter) {
         meter->word = &stage->words[used];
-        meter->length = (uint16_t)(data >> 32);
+        meter->data = data;
         meter->expected += data >> 48;
     }
 }
 
+static inline void put_block(unsigned cpu, struct meter *meter, uintptr_t data) {
+    if (RARELY(shared->stages[cpu].used >= batch)) publish(cpu);
+    stage_block(&shared->stages[cpu], meter, data);
+}
+
 static void run_unmetered(unsigned cpu, void *data) { put_block(cpu % MOST_CPUS, NULL, (uintptr_t)data); }
 
-static void run_metered(unsigned cpu, void *data) {
+static __attribute__((noinline)) void run_metered(unsigned cpu, void *data) {
     cpu %= MOST_CPUS;
-    if (RARELY(cpu != present) && options & ONE_THREAD) {
-        settle(cpus[present].meter);
-        flush(present);
-        present = cpu;
-    }
     settle(cpus[cpu].meter);
     put_block(cpu, cpus[cpu].meter, (uintptr_t)data);
 }
+
+/* The usual case, of one CPU. It calls nothing that returns, and so saves no registers. */
+static void run_alone(unsigned cpu, void *data) {
+    struct meter *meter = cpus[0].meter;
+    struct stage *stage = shared->stages;
+    if (RARELY(meter->count != meter->expected || stage->used >= batch))
+        run_metered(cpu, data);
+    else
+        stage_block(stage, meter, (uintptr_t)data);
+}
+
+/* From QEMU 10, code that CPUs share in one thread has the number of the CPU that it was translated for. */
+static unsigned cpu_in_turn(unsigned told) {
+    static void *const *running, *known;
+    if (!board) return told % MOST_CPUS;
+    running = running ?: dlsym(RTLD_DEFAULT, "current_cpu");
+    if (*running == known) return present;
+    known = *running;
+    unsigned cpu = 0;
+    while (cpu + 1 < shared->cpus_seen && qemu_get_cpu((int)cpu) != known) cpu++;
+    return cpu;
+}
+
+/* Several CPUs that take turns have one meter. */
+static void read_board(void) {
+    if (!board) return;
+    only_meter.count = 0;
+    for (unsigned index = 0; index < shared->cpus_seen; index++) only_meter.count += cpus[index].own->count;
+}
+
+static void run_in_turn(unsigned told, void *data) {
+    unsigned cpu = cpu_in_turn(told);
+    read_board();
+    settle(&only_meter);
+    if (RARELY(cpu != present)) flush(present);
+    put_block(present = cpu, &only_meter, (uintptr_t)data);
+}
+
+/* The CPU that has just run a block. */
+static unsigned actual(unsigned told) { return run == run_in_turn ? present : told % MOST_CPUS; }
 
 static void find_stack_register(struct cpu *cpu) {
     struct array *all = qemu_plugin_get_registers();
@@ -112,50 +152,37 @@ static void find_stack_register(struct cpu *cpu) {
 }
 
 static void run_with_stack(unsigned number, void *data) {
-    struct cpu *cpu = &cpus[number % MOST_CPUS];
-    (has_meters ? run_metered : run_unmetered)(number, data);
+    run(number, data);
+    struct cpu *cpu = &cpus[actual(number)];
     if (RARELY(!cpu->has_looked)) find_stack_register(cpu);
     if (!cpu->stack_register) return;
     uint64_t stack = 0;
     g_byte_array_set_size(cpu->value, 0);
     qemu_plugin_read_register(cpu->stack_register, cpu->value);
     memcpy(&stack, cpu->value->items, cpu->value->length < sizeof stack ? cpu->value->length : sizeof stack);
-    if (stack != cpu->stack) put(number % MOST_CPUS, STACK, 0, cpu->stack = stack);
+    if (stack != cpu->stack) put(actual(number), STACK, 0, cpu->stack = stack);
 }
 
-static void on_access(unsigned cpu, uint32_t details, uint64_t address, void *index) {
-    put(cpu % MOST_CPUS, ACCESS, (uint32_t)(uintptr_t)index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
+/* `data` is the block's id, and above that the instruction's index. */
+static void on_access(unsigned told, uint32_t details, uint64_t address, void *data) {
+    unsigned cpu = actual(told);
+    const struct meter *meter = cpus[cpu].meter;
+    uint32_t index = (uint32_t)((uintptr_t)data >> 32);
+    /* QEMU redoes an access to a device as a block of its own, with no call as that starts. */
+    if (RARELY(meter && (uint32_t)meter->data != (uint32_t)(uintptr_t)data)) {
+        if (run == run_in_turn) read_board();
+        index = (ran(meter) - 1) % LONGEST_BLOCK;
+    }
+    put(cpu, ACCESS, index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
 }
 
 static void on_kernel_store(unsigned cpu, uint32_t details, uint64_t address, void *unused) {
     (void)unused;
-    struct stage *stage = &shared->stages[cpu % MOST_CPUS];
     uint32_t size = 1u << qemu_plugin_mem_size_shift(details);
     uint64_t value;
     if (!qemu_plugin_mem_is_store(details) || size > sizeof value || !stored_value(details, address, size, &value)) return;
-    if (stage->used + 5 > STAGE_WORDS) flush(cpu % MOST_CPUS);
     uint32_t words[] = {tagged(STORED, size), (uint32_t)address, (uint32_t)(address >> 32), (uint32_t)value, (uint32_t)(value >> 32)};
-    memcpy(stage->words + stage->used, words, sizeof words);
-    STORE(stage->used, stage->used + 5);
-}
-
-/* QEMU translates the same code many times over. Gives 0 if there are no ids left. */
-static uint32_t id_of(uint64_t address, uintptr_t in_host, const uint8_t *bytes, uint32_t size, size_t count) {
-    static uint32_t last_id;
-    struct block **bucket = &blocks[(address / 2 + size * 0x9e37u) % BUCKETS], *block;
-    lock();
-    for (block = *bucket; block; block = block->next)
-        if (block->address == address && block->size == size && !memcmp(block->bytes, bytes, size)) break;
-    if (!block && last_id + 1 < 1u << ID_BITS && (block = malloc(sizeof *block + size))) {
-        *block = (struct block){*bucket, address, ++last_id, size};
-        memcpy(block->bytes, bytes, size);
-        *bucket = block;
-        if (!is_system) note_mapping(address, in_host ?: address);
-        note(BLOCK, block->id, address, count, bytes, size);
-    }
-    unlock();
-    if (!block) stop(TOO_MANY_BLOCKS);
-    return block ? block->id : 0;
+    put_words(actual(cpu), words, sizeof words / sizeof *words);
 }
 
 /* Adds to the meter once for each stretch that runs whole. Gives how many instructions are metered. */
@@ -180,6 +207,10 @@ static void on_translation(uintptr_t first, uintptr_t second) {
     uint8_t bytes[LONGEST_BLOCK * LONGEST_INSTRUCTION];
     bool may_cut[LONGEST_BLOCK];
     void *head = qemu_plugin_tb_get_insn(block, 0);
+    unsigned moves = 0;
+    bool is_thumb = false;
+    for (size_t index = 0; index < count && !strcmp(target, "arm"); index++)
+        is_thumb |= qemu_plugin_insn_size(qemu_plugin_tb_get_insn(block, index)) == 2;
     for (size_t index = 0; index < count; index++) {
         void *instruction = qemu_plugin_tb_get_insn(block, index);
         size_t length = qemu_plugin_insn_size(instruction);
@@ -191,19 +222,19 @@ static void on_translation(uintptr_t first, uintptr_t second) {
         const void *data = qemu_plugin_insn_data(instruction, bytes + size, length);
         if (qemu_plugin_version < 3) memcpy(bytes + size, data, length);
         if (is_system && restores_task(target, bytes + size, length)) restored_until = index + 1;
-        may_cut[index] = may_cut_block(target, bytes + size, length);
+        moves |= moves_stack_pointer(target, bytes + size, length);
+        may_cut[index] = may_cut_block(target, is_thumb, bytes + size, length);
         if (is_kernel_code(qemu_plugin_insn_vaddr(instruction)) && !stores_to_stack(target, bytes + size, length))
             qemu_plugin_register_vcpu_mem_cb(instruction, on_kernel_store, NO_REGISTERS, STORES, NULL);
         size += length;
     }
-    uintptr_t in_host = is_system ? 0 : (uintptr_t)qemu_plugin_insn_haddr(head);
-    uint64_t id = id_of(qemu_plugin_insn_vaddr(head), in_host, bytes, (uint32_t)size, count);
+    uint64_t id = block_id(is_system, qemu_plugin_insn_vaddr(head), (uintptr_t)qemu_plugin_insn_haddr(head), bytes, (uint32_t)size, count);
+    size_t accessing = options & ACCESSES || (is_system && moves == (SAVES | LOADS)) ? count : restored_until;
     size_t metered = has_meters ? add_meter(block, may_cut, count) : 0;
     bool reads_stack = options & STACK_POINTER && qemu_plugin_get_registers && g_array_get_element_size;
-    qemu_plugin_register_vcpu_tb_exec_cb(block, reads_stack ? run_with_stack : has_meters ? run_metered : run_unmetered,
-                                         reads_stack ? READS_REGISTERS : NO_REGISTERS, (void *)(metered << 48 | count << 32 | id));
-    for (size_t index = 0; index < (options & ACCESSES ? count : restored_until); index++)
-        qemu_plugin_register_vcpu_mem_cb(qemu_plugin_tb_get_insn(block, index), on_access, NO_REGISTERS, LOADS_AND_STORES, (void *)index);
+    qemu_plugin_register_vcpu_tb_exec_cb(block, reads_stack ? run_with_stack : run, reads_stack ? READS_REGISTERS : NO_REGISTERS, (void *)(metered << 48 | count << 32 | id));
+    for (size_t index = 0; index < accessing; index++)
+        qemu_plugin_register_vcpu_mem_cb(qemu_plugin_tb_get_insn(block, index), on_access, NO_REGISTERS, LOADS_AND_STORES, (void *)(index << 32 | id));
 }
 
 static void on_new_cpu(uintptr_t first, uintptr_t second) {
@@ -212,8 +243,10 @@ static void on_new_cpu(uintptr_t first, uintptr_t second) {
     lock();
     if (cpu < MOST_CPUS && cpu >= shared->cpus_seen) STORE(shared->cpus_seen, cpu + 1);
     /* The board moves when it grows. */
-    for (unsigned index = 0; has_meters && index < shared->cpus_seen; index++)
-        cpus[index].meter = board ? qemu_plugin_scoreboard_find(board, index) : &only_meter;
+    for (unsigned index = 0; has_meters && index < shared->cpus_seen; index++) {
+        cpus[index].own = board ? qemu_plugin_scoreboard_find(board, index) : &only_meter;
+        cpus[index].meter = run == run_in_turn ? &only_meter : cpus[index].own;
+    }
     unlock();
 }
 
@@ -231,6 +264,7 @@ static uint64_t now_ns(void) {
 
 static void on_sleep(uintptr_t first, uintptr_t second) {
     unsigned cpu = cpu_of(first, second);
+    if (run == run_in_turn) read_board();
     if (cpus[cpu].meter) settle(cpus[cpu].meter);
     flush(cpu);
     cpus[cpu].asleep_ns = now_ns();
@@ -255,6 +289,11 @@ EXPORTED int qemu_plugin_install(uint64_t plugin, const struct qemu_info *info, 
     /* API 1 has one counter for all CPUs, which is of no use if they run side by side. */
     board = is_system && qemu_plugin_scoreboard_new ? qemu_plugin_scoreboard_new(sizeof(struct meter)) : NULL;
     has_meters = board || (is_system && options & ONE_THREAD);
+    run = !has_meters ? run_unmetered : info->most_cpus == 1 ? run_alone : options & ONE_THREAD ? run_in_turn : run_metered;
+    if (run == run_in_turn && board && !(qemu_get_cpu && dlsym(RTLD_DEFAULT, "current_cpu"))) {
+        fputs("coreglass: this QEMU does not say which CPU runs when they take turns; use -smp 1, or leave out -icount\n", stderr);
+        return 1;
+    }
     qemu_plugin_register_vcpu_tb_trans_cb(plugin, on_translation, &marker);
     qemu_plugin_register_vcpu_init_cb(plugin, on_new_cpu, &marker);
     if (!is_system) {

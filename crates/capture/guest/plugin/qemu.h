@@ -76,6 +76,9 @@ OPTIONAL struct array *g_byte_array_new(void);
 OPTIONAL void g_byte_array_set_size(struct array *, unsigned length);
 OPTIONAL unsigned g_array_get_element_size(struct array *);
 
+/* No part of the API. A QEMU that has modules exports it, and `current_cpu`. */
+OPTIONAL void *qemu_get_cpu(int index);
+
 /* From API 4. */
 OPTIONAL struct value qemu_plugin_mem_get_value(uint32_t details);
 

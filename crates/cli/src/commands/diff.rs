@@ -79,10 +79,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     output.is_page()?;
     if before == Path::new("-") && after == before {
         return Err(wrong_call("only one of the two can be standard input"));
-    } else if !options.guest.stack_limits.is_empty() {
-        return Err(wrong_call("diff does not check --stack-limit; give that to report"));
-    } else if !options.guest.deadlines.is_empty() {
-        return Err(wrong_call("diff does not check --deadline; give that to report"));
+    } else if let Some(gate) = options.guest.any_gate() {
+        return Err(wrong_call(&format!("diff does not check {gate}; give that to report")));
     }
     let gated = arguments.gate.iter().map(|name| match name {
         GateName::Instructions => Gated::Instructions,

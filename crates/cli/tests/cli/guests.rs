@@ -158,3 +158,33 @@ fn aarch64_samples_with_a_real_pmu() {
     assert_eq!(shown["calls"], "");
     stacks("ptrace").assert_most(0.8, &["_start", ";main;", ";leaf;inlined_work"]);
 }
+
+#[test]
+fn a_linux_boot_is_profiled_by_the_symbols_of_another_boot() {
+    let (lab, guest) = (Lab::with(&[]), need!(Guest::x86_64()));
+    lab.write("System.map", &guest.run("show map grep ' [tT] ' /proc/kallsyms")["map"]);
+    let [coreglass, map, recording] =
+        ["coreglass", "System.map", "coreglass.rec"].map(|name| lab.path(name));
+    let wrapper = [
+        coreglass.as_ref(),
+        "guest".as_ref(),
+        "--elf".as_ref(),
+        map.as_ref(),
+        "-o".as_ref(),
+        recording.as_ref(),
+        "--".as_ref(),
+    ];
+    guest.run_under(&wrapper, "for name in a b c d e; do hostname $name & wait; done");
+    let (tree, threads) = (
+        lab.report("--view tree --by callers --function __x64_sys_sethostname"),
+        lab.report("--view tasks"),
+    );
+    assert_eq!(tree.value("__x64_sys_sethostname", "calls"), 5.0);
+    assert_eq!(tree.value("do_syscall_64", "total_share"), 1.0, "{}", tree.0);
+    let names = threads.names();
+    assert!(
+        ["kthreadd", "worker_thread", "process #6"].iter().all(|name| names.contains(name))
+            && names.len() < 150,
+        "{names:?}"
+    );
+}

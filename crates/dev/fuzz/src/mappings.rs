@@ -45,9 +45,10 @@ pub fn heap_log(bytes: &[u8]) {
 pub fn plugin_log(bytes: &[u8], guest: Arc<Binary>) {
     const HEADER: usize = 288;
     const FIRST_STAGE: u64 = 4096;
+    const KERNEL_CODE: u64 = 1 << 20;
     let Some((header, rest)) = bytes.split_at_checked(HEADER) else { return };
     let shared = Shared::new(0).unwrap();
-    let notes = shared.file.metadata().unwrap().len() - MAX_UNPACKED as u64;
+    let notes = shared.file.metadata().unwrap().len() - KERNEL_CODE - MAX_UNPACKED as u64;
     for (part, offset) in [(header, 0), (rest, FIRST_STAGE), (rest, notes)] {
         shared.file.write_all_at(part, offset).unwrap();
     }

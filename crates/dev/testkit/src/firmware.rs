@@ -80,13 +80,13 @@ impl Board {
             command.arg("-I").arg(folder);
         }
         command.args(
-            ["tasks.c", "list.c", "queue.c", "portable/MemMang/heap_1.c"]
+            ["tasks.c", "list.c", "queue.c", "portable/MemMang/heap_4.c"]
                 .map(|file| kernel.join(file)),
         );
         // The RISC-V port makes a pointer of a 64-bit number.
         command.arg("-Wno-int-to-pointer-cast");
-        command.args(more.iter().map(|file| port.join(file))).args([source, board]);
-        stdout_of(command.args(flags.split(' ')).arg("-o").arg(output));
+        command.args(more.iter().map(|file| port.join(file))).args([source, board, "string.c"]);
+        stdout_of(command.args(flags.split_whitespace()).arg("-o").arg(output));
         Ok(())
     }
 
@@ -115,7 +115,7 @@ impl Board {
         Ok(())
     }
 
-    /// A shell command that lacks only `-kernel`.
+    /// A shell command that lacks only `-kernel`. `COREGLASS_QEMU` may name the checkers' folder of a newer QEMU.
     pub fn qemu(self) -> Result<String, String> {
         let (machine, flags) = match self {
             Self::CortexM3 => ("arm", "-M mps2-an385 -semihosting"),
@@ -126,7 +126,8 @@ impl Board {
             Self::Aarch64 => ("aarch64", "-M virt -cpu cortex-a53 -nic none"),
             Self::X86_64 => ("x86_64", "-nic none -vga none"),
         };
-        let qemu = checker(&format!("bin/qemu-system-{machine}"))?;
+        let folder = std::env::var("COREGLASS_QEMU").unwrap_or("bin".into());
+        let qemu = checker(&format!("{folder}/qemu-system-{machine}"))?;
         Ok(format!("{} {flags} -display none -monitor none -serial none", qemu.display()))
     }
 }

@@ -1,6 +1,7 @@
 //! Runs a shell script as root in a QEMU guest, where sysctls and the whole machine are fair game.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -93,6 +94,11 @@ impl Guest {
 
     /// Boots, runs the script and powers off. Gives what it passed to `show`, by name.
     pub fn run(&self, script: &str) -> BTreeMap<String, String> {
+        self.run_under(&[], script)
+    }
+
+    /// The same, with QEMU's command following that of a `wrapper`.
+    pub fn run_under(&self, wrapper: &[&OsStr], script: &str) -> BTreeMap<String, String> {
         let init = self.scratch.path("root/init");
         fs::write(&init, format!("{PROLOGUE}{script}\necho finished; poweroff -f\n")).unwrap();
         fs::set_permissions(&init, fs::Permissions::from_mode(0o755)).unwrap();
@@ -101,13 +107,15 @@ impl Guest {
         );
 
         let mut qemu = self.scratch.command("timeout");
-        qemu.arg("240").arg(&self.qemu).args(self.machine.split(' '));
+        qemu.arg("240").args(wrapper).arg(&self.qemu).args(self.machine.split(' '));
         qemu.args(
             "-m 1024 -nodefaults -display none -serial stdio -no-reboot -initrd initrd".split(' '),
         );
         qemu.arg("-kernel").arg(&self.kernel).arg("-append");
-        let output =
-            qemu.arg(format!("console={} loglevel=1 panic=-1", self.console)).output().unwrap();
+        let output = qemu
+            .arg(format!("console={} loglevel=1 panic=-1 cryptomgr.notests", self.console))
+            .output()
+            .unwrap();
         let console =
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).replace('\r', "");
         println!("{console}");

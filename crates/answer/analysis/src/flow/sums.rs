@@ -168,7 +168,9 @@ impl<'a> Traced<'_, 'a> {
                 break (together, places, lengths);
             }
         };
-        route.into_iter().for_each(|_| self.widen(&checkpoints));
+        if route.is_some() {
+            self.widen(&checkpoints);
+        }
         drop(checkpoints);
         let end_ns = |thread| profile.packed.get(&thread).map_or(0, |&(_, end_ns)| end_ns);
         let noted = std::mem::take(&mut self.findings.checkpoints);

@@ -51,7 +51,9 @@ impl Traced<'_, '_> {
             Follower::new(self.scope(), &hints, slices).with(Checkpointing::by(route.as_ref()));
         self.flow.replay(&|thread| self.selection.has_thread(thread), &mut follower)?;
         let (Slices { census, error, .. }, ..) = follower.finish();
-        route.into_iter().for_each(|_| self.widen(&checkpoints));
+        if route.is_some() {
+            self.widen(&checkpoints);
+        }
         error.map_or(Ok(()), Err)?;
         self.explain_timeline(&limits, asked, &census);
         Ok(self.caveats())

@@ -80,6 +80,7 @@ impl<W: Watcher> Machine<'_, W> {
 
     /// The last block has ended by waiting for an interrupt, and the CPU runs again.
     pub(super) fn doze(&mut self) {
+        self.give_way();
         self.outcome.sleeps += 1;
         self.cpu.asleep_at = Some(self.cpu.instructions);
         if !self.outcome.sleeps_are_told && self.inferred.tick.is_none() {
@@ -103,7 +104,8 @@ impl<W: Watcher> Machine<'_, W> {
         let from_ps = now.time_ps.saturating_sub(self.setting.instruction_ps);
         if from_ps >= self.cpu.since_ps {
             if from_ps > self.cpu.since_ps {
-                self.watcher.occupied(now.cpu, now.context, self.cpu.since_ps..from_ps);
+                let occupant = if now.is_idle { NOBODY } else { now.context };
+                self.watcher.occupied(now.cpu, occupant, self.cpu.since_ps..from_ps);
             }
             self.watcher.occupied(now.cpu, NOBODY, from_ps..now.time_ps);
             self.cpu.since_ps = now.time_ps;

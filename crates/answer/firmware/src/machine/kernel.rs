@@ -4,19 +4,21 @@ use coreglass_model::steps::TaskChange;
 use foldhash::HashSet;
 
 use super::Machine;
-use crate::context::NOBODY;
 use crate::watcher::Watcher;
 
 /// What the kernel has said so far.
 #[derive(Default)]
 pub struct KernelState {
-    /// Its id for the task that runs, or 0.
+    /// Its id for the task that runs, or 0, and since when.
     running: u32,
+    since_ps: u64,
     ready: HashSet<u32>,
     /// The context that has left no task running, and so waits for one to become ready.
     pub idler: Option<u32>,
     /// The tasks that have a context.
     bound: HashSet<u32>,
+    /// The last block in which boot code loaded a stack pointer while a task was to run, and that task.
+    adoption: Option<(u64, u32)>,
 }
 
 impl<W: Watcher> Machine<'_, W> {
@@ -26,21 +28,25 @@ impl<W: Watcher> Machine<'_, W> {
         }
         match change {
             TaskChange::Runs => {
-                let idler =
-                    (task == 0 && !self.kernel.bound.is_empty()).then_some(self.cpu.context);
-                if idler != self.kernel.idler {
-                    self.vacate();
+                let (now_ps, context) = (self.now().time_ps, self.cpu.context);
+                let idler = (task == 0 && !self.kernel.bound.is_empty()).then_some(context);
+                if let Some(old) = std::mem::replace(&mut self.kernel.idler, idler) {
+                    self.contexts[old as usize].state.idle_ps +=
+                        now_ps.saturating_sub(self.kernel.since_ps);
                 }
-                self.outcome.idles_awake |= idler.is_some();
-                (self.kernel.running, self.kernel.idler) = (task, idler);
+                (self.kernel.running, self.kernel.since_ps) = (task, now_ps);
+                self.settle_idleness();
             }
             TaskChange::Ready => _ = self.kernel.ready.insert(task),
-            TaskChange::Waits | TaskChange::WaitsForMutex => _ = self.kernel.ready.remove(&task),
+            TaskChange::Waits | TaskChange::WaitsForMutex(_) => _ = self.kernel.ready.remove(&task),
         }
-        let now = self.now();
-        let is_in_handler = self.cpu.context != NOBODY && self.identity().is_handler;
-        let cause_ps = if is_in_handler { self.state().entered_ps } else { now.time_ps };
-        self.watcher.task_changed(now, task, change, cause_ps);
+        let cause_ps = self.cause_ps();
+        self.watcher.task_changed(self.now(), task, change, cause_ps);
+    }
+
+    /// When what the present context does was called for: as it began if it is a handler, or else now.
+    pub(super) fn cause_ps(&mut self) -> u64 {
+        if self.identity().is_handler { self.state().entered_ps } else { self.now().time_ps }
     }
 
     /// Which of these contexts is that of the task that the kernel runs.
@@ -49,12 +55,28 @@ impl<W: Watcher> Machine<'_, W> {
         contexts.iter().copied().find(|&context| task(context) == Some(self.kernel.running))
     }
 
-    /// The present context has just taken the CPU from another task.
-    pub(super) fn bind_to_task(&mut self) {
+    /// Whether boot code, which has just loaded a stack pointer in the block at `start`, goes on as a task.
+    pub(super) fn is_adopted(&mut self, start: u64) -> bool {
+        let task = self.kernel.running;
+        let may_be = self.identity().is_first
+            && self.kernel.bound.is_empty()
+            && self.kernel.ready.contains(&task);
+        self.kernel.adoption = may_be.then_some((start, task)).or(self.kernel.adoption);
+        may_be && self.inferred.adoptions.is_learnt(start)
+    }
+
+    /// The present context has just taken the CPU from the task `before`.
+    pub(super) fn bind_to_task(&mut self, before: u32) {
         if !self.setting.trusts_kernel {
             return;
         }
         let task = self.kernel.running;
+        // The task that was to run first has run with no switch to it.
+        if let Some((start, _)) = self.kernel.adoption.take().filter(|&(_, first)| first != task)
+            && self.contexts[before as usize].identity.is_first
+        {
+            self.inferred.adoptions.learn_too_late(start);
+        }
         let fits = match self.identity().task {
             Some(own) => own == task,
             None => task != 0 && self.kernel.bound.insert(task),

@@ -6,9 +6,11 @@
 //! routing: calls are the business of the call-stack machine, which gets each context as a thread.
 
 mod clock;
+mod idle;
 mod kernel;
 mod resume;
 mod runs;
+mod stacks;
 mod told;
 mod transfer;
 
@@ -25,10 +27,12 @@ use coreglass_model::steps::{Decoder, Step, Unpacker};
 use foldhash::HashMap;
 use kernel::KernelState;
 use runs::Run;
+use stacks::{Slots, Switch};
 
 use super::blocks::{Blocks, NONE};
 use super::context::{CallState, Context, Identity, NOBODY};
 use super::inferences::Inferences;
+use super::marks::Marks;
 use super::ties::Ties;
 use super::watcher::{Access, Episode, Now, Pointer, Watcher};
 use coreglass_analysis::catalog::Catalog;
@@ -57,6 +61,12 @@ struct Cpu {
     /// Its count of instructions when it last went to sleep, until a handler starts.
     asleep_at: Option<u64>,
     tick_ps: Option<u64>,
+    /// The accesses of the block at hand, and of the last that loaded the stack pointer.
+    switch: Switch,
+    last_switch: Option<Switch>,
+    is_idle: bool,
+    /// The context of its scheduler, if the kernel has one.
+    scheduler: u32,
 }
 
 /// Why a pass ended before the steps did.
@@ -84,7 +94,7 @@ pub struct Outcome {
     /// Instructions that ran before the first of an ELF file.
     pub before_start: u64,
     pub sleeps: u64,
-    /// The kernel has run with no task, which is idle time too.
+    /// A CPU has been idle without sleeping.
     pub idles_awake: bool,
     /// Switches to a task that the kernel had not chosen, or did not have ready.
     pub contradictions: u64,
@@ -93,18 +103,18 @@ pub struct Outcome {
 }
 
 /// What every pass over one recording has in common.
-#[derive(Clone, Copy)]
-pub struct Setting<'a> {
-    pub catalog: &'a Catalog,
-    pub guest: &'a Guest,
+pub struct Setting {
+    pub guest: Guest,
     pub instruction_ps: u64,
     pub max_nesting: Option<u32>,
     /// What the steps say of the guest's kernel is used.
     pub trusts_kernel: bool,
+    pub marks: Marks,
 }
 
 pub struct Machine<'a, W> {
-    setting: Setting<'a>,
+    catalog: &'a Catalog,
+    setting: &'a Setting,
     blocks: &'a mut Blocks,
     inferred: &'a mut Inferences,
     watcher: &'a mut W,
@@ -122,20 +132,24 @@ pub struct Machine<'a, W> {
     choices_made: usize,
     beats: Beats,
     kernel: KernelState,
+    slots: Slots,
     outcome: Outcome,
 }
 
 impl<'a, W: Watcher> Machine<'a, W> {
     /// Goes through all steps. With the same inferences it always goes the same way.
     pub fn pass(
-        setting: Setting<'a>,
+        catalog: &'a Catalog,
+        setting: &'a Setting,
         blocks: &'a mut Blocks,
         inferred: &'a mut Inferences,
         watcher: &'a mut W,
         events: &mut dyn Events,
     ) -> io::Result<Outcome> {
+        blocks.mark(|start| setting.marks.has(start) || inferred.schedulers.is_learnt(start));
         let (waiting, spare, told, cpu, others, ties, beats, outcome) = Default::default();
         let mut machine = Self {
+            catalog,
             setting,
             blocks,
             inferred,
@@ -151,6 +165,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             choices_made: 0,
             beats,
             kernel: KernelState::default(),
+            slots: Slots::default(),
             outcome,
         };
         let (mut unpacker, mut phrases) = (Unpacker::new()?, Phrases::default());
@@ -195,7 +210,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
         match step {
             Step::Run(id) => self.run(self.blocks.index(id)),
             Step::Cut(id, ran) => {
-                let cut = self.blocks.cut(self.setting.catalog, self.blocks.index(id), ran);
+                let cut = self.blocks.cut(self.catalog, self.blocks.index(id), ran);
                 self.run(cut);
             }
             Step::Cpu(number) => self.turn_to(number),
@@ -212,7 +227,10 @@ impl<'a, W: Watcher> Machine<'a, W> {
             Step::Interrupt(id) => self.told_interrupt(self.blocks.index(id)),
             Step::Resume => self.told_resume(),
             Step::Kernel(change, task) => self.kernel_says(change, task),
-            Step::Stored { .. } => {}
+            Step::Level(object, level) if self.setting.trusts_kernel => {
+                self.watcher.level(self.now(), object, level)
+            }
+            Step::Level(..) | Step::Stored { .. } => {}
         }
     }
 
@@ -221,8 +239,16 @@ impl<'a, W: Watcher> Machine<'a, W> {
         let next = self.blocks.briefs[block as usize];
         let last = self.state().last;
         let [one, other] = self.blocks.briefs[last as usize].runs_into;
-        if next.start != one && next.start != other && !self.transfer(block) {
-            return;
+        let follows = next.start == one || next.start == other;
+        if next.is_marked {
+            if !self.go_to_marked(block, follows) {
+                return;
+            }
+        } else if !follows {
+            if !self.transfer(block) {
+                return;
+            }
+            self.settle_idleness();
         }
         let before = std::mem::replace(&mut self.state().last, block);
         let now = self.now();
@@ -257,11 +283,15 @@ impl<'a, W: Watcher> Machine<'a, W> {
         if restores && !access.stores {
             self.cpu.restored_from = Some(access.address);
         }
+        if facts.loads_stack.is_some() {
+            self.cpu.switch.add(access);
+        }
         if self.setting.guest.has_accesses {
-            let is_as_entered = self.cpu.path & transfer::LOADED_STACK == 0
-                && facts.loads_stack.is_none_or(|index| access.instruction < index);
+            let is_new = facts.loads_stack.is_some_and(|index| access.instruction >= index);
+            let is_as_entered = self.cpu.path & transfer::LOADED_STACK == 0 && !is_new;
             let is_as_entered = self.identity().is_handler.then_some(is_as_entered);
-            let pointer = Pointer { is_own: self.owns_stack(), is_as_entered };
+            let pointer =
+                Pointer { is_own: !is_new && !self.state().is_switching(), is_as_entered };
             self.watcher.access(self.blocks, self.now(), access, pointer);
         }
     }
@@ -279,11 +309,12 @@ impl<'a, W: Watcher> Machine<'a, W> {
     fn run_as(&mut self, context: u32) {
         self.vacate();
         self.cpu.context = context;
+        self.cpu.is_idle = self.is_idle();
         if context != NOBODY && !self.identity().is_handler {
             let before = std::mem::replace(&mut self.cpu.task, context);
             self.catch_up_with(before, context);
-            if before != context && before != NOBODY {
-                self.bind_to_task();
+            if before != context && before != NOBODY && !self.identity().is_scheduler {
+                self.bind_to_task(before);
             }
             self.watcher.scheduled(self.now(), before, self.cpu.episode.take());
         }
@@ -295,8 +326,8 @@ impl<'a, W: Watcher> Machine<'a, W> {
         self.watcher.pause(self.blocks, now);
         let since_ps = std::mem::replace(&mut self.cpu.since_ps, now.time_ps);
         if now.context != NOBODY && since_ps < now.time_ps {
-            let occupant =
-                if self.kernel.idler == Some(now.context) { NOBODY } else { now.context };
+            self.outcome.idles_awake |= now.is_idle;
+            let occupant = if now.is_idle { NOBODY } else { now.context };
             self.watcher.occupied(now.cpu, occupant, since_ps..now.time_ps);
         }
     }
@@ -380,9 +411,9 @@ impl<'a, W: Watcher> Machine<'a, W> {
 
     #[inline]
     fn now(&self) -> Now {
-        let Cpu { context, instructions, slept_ps, .. } = self.cpu;
+        let Cpu { context, instructions, slept_ps, is_idle, .. } = self.cpu;
         let time_ps =
             instructions.saturating_mul(self.setting.instruction_ps).saturating_add(slept_ps);
-        Now { cpu: self.number, context, time_ps, instructions }
+        Now { cpu: self.number, context, time_ps, instructions, is_idle }
     }
 }

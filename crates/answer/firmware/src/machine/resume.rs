@@ -10,7 +10,7 @@ use super::{Limit, Machine};
 use crate::blocks::NONE;
 use crate::context::{CallState, Fit, NOBODY};
 use crate::ties::MAX_RIVALS;
-use crate::watcher::{Episode, Handled, Watcher};
+use crate::watcher::{Episode, Handled, Now, Watcher};
 use coreglass_analysis::call_stack::Position;
 
 /// A Cortex-M's task raises this exception in order to be switched.
@@ -32,6 +32,9 @@ impl<W: Watcher> Machine<'_, W> {
         self.inferred.handlers.learn(start);
         let last = self.state().last;
         let is_requested = self.blocks.get(last).ending == Role::SystemCall;
+        if is_requested || self.setting.guest.vectors.get(PEND_SV) == Some(&start) {
+            self.give_way();
+        }
         if !self.identity().is_handler {
             self.watcher.interrupted(self.now(), !self.setting.guest.vectors.is_empty());
         }
@@ -67,17 +70,23 @@ impl<W: Watcher> Machine<'_, W> {
         }
         let spare = self.spare.get_mut(&start).and_then(Vec::pop);
         let context = spare.unwrap_or_else(|| self.new_context(block, true));
+        self.contexts[context as usize].state =
+            CallState { below, entered_ps, is_requested, ..CallState::default() };
         self.run_as(context);
-        *self.state() = CallState { below, entered_ps, is_requested, ..CallState::default() };
         self.identity().delegate = NONE;
     }
 
     /// Ends the present handler, and gives what it interrupted.
     pub(super) fn end_handler(&mut self) -> u32 {
-        let &mut CallState { below, entered_ps, is_requested, callee, .. } = self.state();
+        let &mut CallState { below, entered_ps, idle_ps, is_requested, callee, .. } = self.state();
         let (entry, delegate) = (self.identity().entry, self.identity().delegate);
         let start = self.blocks.get(entry).start;
-        let is_requested = is_requested || self.inferred.requested.has(self.cpu.path);
+        let is_omitted = !is_requested && self.inferred.requested.has(self.cpu.path);
+        if is_omitted {
+            let place = self.contexts[below as usize].state.place();
+            self.watcher.yielded(Now { context: below, time_ps: entered_ps, ..self.now() }, place);
+        }
+        let is_requested = is_requested || is_omitted;
         if !is_requested {
             self.beat(start, entered_ps);
         } else if let Some(episode) = &mut self.cpu.episode {
@@ -89,18 +98,23 @@ impl<W: Watcher> Machine<'_, W> {
         self.contexts[below as usize].state.left_by = self.cpu.path;
         self.vacate();
         let callee = if delegate == NONE { callee } else { delegate };
-        self.watcher.handled(now, Handled { entered_ps, is_requested, callee });
+        self.watcher.handled(now, Handled { entered_ps, idle_ps, is_requested, callee });
         below
     }
 
     pub(super) fn return_from_exception(&mut self, block: u32) {
+        self.learn_scheduler(None);
         if !self.identity().is_handler {
             return self.resume_outside_handler(block);
         }
         let below = self.end_handler();
-        let fit = if self.waiting.contains(&below) { self.fit(below, block) } else { Fit::None };
+        let is_there =
+            self.inferred.has_kernel_stacks && below != NOBODY || self.waiting.contains(&below);
+        let fit = if is_there { self.fit(below, block) } else { Fit::None };
         if fit != Fit::Exact && self.inferred.handlers.has(self.blocks.get(block).start) {
             self.enter(block, below, false);
+        } else if is_there && self.inferred.has_kernel_stacks {
+            self.return_to_own(below, fit, block);
         } else if fit > Fit::None && self.contexts[below as usize].identity.is_handler {
             self.resume(below, block);
         } else {
@@ -114,6 +128,10 @@ impl<W: Watcher> Machine<'_, W> {
         let (start, position) = (to.start, to.position);
         if self.inferred.handlers.has(start) {
             self.interrupt(block);
+        } else if self.identity().is_scheduler {
+            self.switch(block);
+        } else if self.inferred.has_kernel_stacks {
+            self.return_as_new(block);
         } else if self.is_awaited(block) {
             self.learn_own_entry();
             self.switch(block);
@@ -265,8 +283,24 @@ impl<W: Watcher> Machine<'_, W> {
     pub(super) fn switch(&mut self, block: u32) {
         let (own, start) = (self.cpu.context, self.blocks.get(block).start);
         let returns = self.state().returns_to() == start;
-        let (mut found, _) = self.fitting(block, Fit::Exact);
-        if returns {
+        let last = self.state().last;
+        let is_jump = self.blocks.get(last).block.exit == Exit::Computed;
+        if !is_jump {
+            self.learn_scheduler(None);
+        }
+        let least = if self.identity().is_scheduler { Fit::Near } else { Fit::Exact };
+        let loaded =
+            self.loaded_context().filter(|&context| self.fit(context, block) == Fit::Exact);
+        let (mut found, _) =
+            if loaded.is_some() { (Vec::new(), least) } else { self.fitting(block, least) };
+        if let Some(context) = loaded {
+            if self.contexts[context as usize].identity.is_handler {
+                self.learn_kernel_stacks();
+            }
+            found.push(context);
+        } else if self.inferred.has_kernel_stacks {
+            found = Vec::from_iter((returns || self.is_own(block)).then_some(own));
+        } else if returns {
             found.retain(|&context| self.contexts[context as usize].state.is_switching());
             found.push(own);
         } else if found.is_empty() && (self.mend(start) || self.is_own(block)) {
@@ -281,8 +315,22 @@ impl<W: Watcher> Machine<'_, W> {
         if context == own {
             return self.follow(block);
         }
-        self.suspend();
-        if context == NOBODY { self.start_task(block) } else { self.resume(context, block) }
+        self.give_way();
+        self.note_saved();
+        self.watcher.switched_out(self.now());
+        if !self.identity().is_scheduler {
+            self.suspend();
+        }
+        if context != NOBODY {
+            self.resume(context, block);
+            if self.inferred.has_kernel_stacks && self.identity().is_handler {
+                self.take_over();
+            }
+            return;
+        }
+        self.start_task(block);
+        self.identity().was_jumped_to = is_jump;
+        self.blocks.briefs[block as usize].is_marked |= is_jump;
     }
 
     fn follow_far(&mut self, block: u32) {
@@ -292,7 +340,7 @@ impl<W: Watcher> Machine<'_, W> {
         }
     }
 
-    fn start_task(&mut self, block: u32) {
+    pub(super) fn start_task(&mut self, block: u32) {
         let context = self.new_context(block, false);
         let restored_from = self.cpu.restored_from.take();
         if self.cpu.episode.is_some() && self.blocks.get(block).position == Position::Start {
@@ -306,9 +354,13 @@ impl<W: Watcher> Machine<'_, W> {
             (restored_from.map(|at| at..=at), top_is_known);
     }
 
-    fn resume(&mut self, context: u32, block: u32) {
+    pub(super) fn resume(&mut self, context: u32, block: u32) {
         let fit = self.fit(context, block);
         self.wake(context);
+        if std::mem::take(&mut self.state().is_parked) {
+            self.amend(Exit::Return);
+            return self.pop();
+        }
         let state = &self.contexts[context as usize].state;
         let (last, to) = (self.blocks.get(state.last), self.blocks.get(block));
         let is_far_jump = last.block.exit == Exit::Computed
@@ -320,7 +372,7 @@ impl<W: Watcher> Machine<'_, W> {
         {
             self.inferred.requested.learn(state.left_by);
             self.outcome.omissions += u64::from(!self.setting.guest.marks_cuts);
-            let omitted = self.blocks.empty(self.setting.catalog, block, start);
+            let omitted = self.blocks.empty(self.catalog, block, start);
             self.follow(omitted);
             let (before, now) = (std::mem::replace(&mut self.state().last, omitted), self.now());
             self.watcher.run(self.blocks, now, before, omitted);

@@ -56,7 +56,9 @@ impl<W: Watcher> Machine<'_, W> {
     /// Adds the transfer from `last` to `block`, if [`Self::transfer`] would find it ordinary.
     fn extend(&mut self, run: &mut Run, last: u32, block: u32) -> bool {
         let (from, to) = (self.blocks.get(last), self.blocks.get(block));
-        if self.blocks.briefs[last as usize].runs_into.contains(&to.start) {
+        if self.blocks.briefs[block as usize].is_marked && self.blocks.is_entry(last, block) {
+            return false;
+        } else if self.blocks.briefs[last as usize].runs_into.contains(&to.start) {
             return true;
         } else if from.loads_stack.is_some() || matches!(from.ending, Role::Resume | Role::Sleep) {
             return false;
@@ -76,7 +78,7 @@ impl<W: Watcher> Machine<'_, W> {
                     return false;
                 }
                 run.may_delegate |= is_by_known_pointer && to.position == Position::Start;
-                run.frames.push(Frame { returns_to: from.end, caller: from.function });
+                run.frames.push(from.frame());
                 run.path |= mark(to.start);
                 run.callee = if run.callee == NONE { block } else { run.callee };
             }
@@ -92,9 +94,13 @@ impl<W: Watcher> Machine<'_, W> {
         let Some(kept) = state.frames.len().checked_sub(run.returns.len()) else { return false };
         let returned_to = state.frames[kept..].iter().rev().map(|frame| &frame.returns_to);
         if !returned_to.eq(&run.returns)
-            || state.switch_depth.is_some_and(|depth| depth > kept)
+            || state.switch_depth.max(state.idle_depth).is_some_and(|depth| depth > kept)
             || state.frames.len() + run.sequence.blocks.len() >= MAX_DEPTH
             || run.may_delegate && identity.delegate == NONE && (identity.is_handler || kept == 0)
+            || run.may_delegate
+                && self.inferred.has_kernel_stacks
+                && !identity.is_handler
+                && kept <= 1
         {
             return false;
         }

@@ -19,7 +19,10 @@ impl<W: Watcher> Machine<'_, W> {
         let handlers = std::iter::successors(Some(self.cpu.context), under);
         match handlers.take_while(|&context| is_handler(context)).take(self.contexts.len()).last() {
             Some(outermost) => self.contexts[outermost as usize].state.below = task,
-            None if task != self.cpu.context => self.run_as(task),
+            None if task != self.cpu.context => {
+                self.give_way();
+                self.run_as(task);
+            }
             None => {}
         }
     }
@@ -27,6 +30,7 @@ impl<W: Watcher> Machine<'_, W> {
     pub(super) fn told_interrupt(&mut self, label: u32) {
         if label != NONE {
             self.enter(label, self.cpu.context, false);
+            self.entered(self.blocks.get(label).start);
         }
     }
 

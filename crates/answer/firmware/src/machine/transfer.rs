@@ -6,7 +6,7 @@ use coreglass_model::flow::{Exit, Gap};
 
 use super::Machine;
 use crate::blocks::{NONE, NOWHERE};
-use crate::context::{Frame, NOBODY, SEARCHED};
+use crate::context::{ANYWHERE, NOBODY, SEARCHED};
 use crate::watcher::Watcher;
 use coreglass_analysis::call_stack::Position;
 
@@ -60,6 +60,11 @@ impl<W: Watcher> Machine<'_, W> {
                 let state = self.state();
                 state.switch_depth = Some(state.frames.len());
                 self.cpu.path |= LOADED_STACK;
+                self.cpu.last_switch = self.cpu.switch.close();
+                if self.is_adopted(self.blocks.get(last).start) {
+                    self.start_task(block);
+                    return self.outcome.limit.is_none();
+                }
             }
             if self.blocks.get(last).ending == Role::Sleep {
                 self.doze();
@@ -130,6 +135,7 @@ impl<W: Watcher> Machine<'_, W> {
         let is_within = (from.start..=from.end).contains(&start);
         match from.block.exit {
             Exit::Return | Exit::Computed if start == returns_to => self.pop(),
+            Exit::Return if returns_to == ANYWHERE => self.pop(),
             Exit::Call if start != from.end && from.targets[0] == start => self.call(block),
             Exit::Call if !is_within && from.is_computed() => self.call(block),
             Exit::Return if !is_within => self.unwind(block),
@@ -142,7 +148,7 @@ impl<W: Watcher> Machine<'_, W> {
         self.watcher.amend(self.now(), exit);
     }
 
-    fn pop(&mut self) {
+    pub(super) fn pop(&mut self) {
         let state = self.state();
         state.unwind_to(state.frames.len().saturating_sub(1));
     }
@@ -154,7 +160,7 @@ impl<W: Watcher> Machine<'_, W> {
         if context.state.frames.len() == MAX_DEPTH {
             context.state.unwind_to(0);
         }
-        context.state.frames.push(Frame { returns_to: last.end, caller: last.function });
+        context.state.frames.push(last.frame());
         if context.identity.is_handler {
             self.cpu.path |= mark(self.blocks.briefs[block as usize].start);
             if context.state.callee == NONE {
@@ -166,6 +172,7 @@ impl<W: Watcher> Machine<'_, W> {
     /// A Cortex-M's handler ends by returning from its outermost function.
     fn may_return_from_exception(&mut self) -> bool {
         self.kind() == GuestKind::System
+            && !self.inferred.has_kernel_stacks
             && self.identity().is_handler
             && self.state().frames.is_empty()
     }
@@ -183,23 +190,49 @@ impl<W: Watcher> Machine<'_, W> {
                 && (is_inside || self.state().is_switching())
             {
                 return self.return_from_exception(block);
-            } else if self.state().is_switching() && (is_inside || self.kind() == GuestKind::System)
+            } else if self.state().is_switching()
+                && !self.inferred.has_kernel_stacks
+                && (is_inside || self.kind() == GuestKind::System)
             {
                 return self.switch(block);
             } else if position == Position::Inside && self.unwinds_to(block) {
                 return;
             }
         }
-        let is_outermost = self.state().frames.is_empty();
-        let identity = self.identity();
-        if position == Position::Start
-            && identity.delegate == NONE
-            && (is_outermost || identity.is_handler)
-        {
-            identity.delegate = block;
-        }
+        let depth = self.state().frames.len();
+        self.note_delegate(block, depth);
         self.inferred.edges.learn(edge);
         self.follow(block);
+    }
+
+    /// The present context goes to `block` by a pointer, from a function that has `depth` callers.
+    fn note_delegate(&mut self, block: u32, depth: usize) {
+        let (position, has_kernel_stacks) =
+            (self.blocks.get(block).position, self.inferred.has_kernel_stacks);
+        let identity = self.identity();
+        let is_wanted = match identity.delegate {
+            NONE => depth == 0 || identity.is_handler,
+            // Linux starts its threads through two pointers.
+            _ => depth == 1 && has_kernel_stacks && !identity.is_handler,
+        };
+        if position == Position::Start && is_wanted {
+            identity.delegate = block;
+        }
+    }
+
+    /// With kernel stacks, no return but that of a switch leads to another context.
+    fn returned_on_own_stack(&mut self, block: u32) {
+        let start = self.blocks.get(block).start;
+        let is_expected = self.state().returns_to() == start;
+        if !is_expected && self.inferred.handlers.has(start) {
+            self.interrupt(block);
+        } else if self.state().is_switching() && self.cpu.last_switch.is_some() {
+            self.switch(block);
+        } else if is_expected {
+            self.pop();
+        } else {
+            self.unwind(block);
+        }
     }
 
     /// The return is not simply to the caller.
@@ -208,7 +241,13 @@ impl<W: Watcher> Machine<'_, W> {
         let to = self.blocks.get(block);
         let (start, position) = (to.start, to.position);
         let is_expected = self.state().returns_to() == start;
-        if !is_expected && self.stays_near(last, block) && !self.is_awaited(block) {
+        if self.state().returns_to() == ANYWHERE && !self.inferred.handlers.has(start) {
+            self.pop();
+            let depth = self.state().frames.len().saturating_sub(1);
+            self.note_delegate(block, depth);
+        } else if self.inferred.has_kernel_stacks {
+            self.returned_on_own_stack(block);
+        } else if !is_expected && self.stays_near(last, block) && !self.is_awaited(block) {
             self.amend(Exit::Direct);
         } else if self.may_return_from_exception() {
             self.return_from_exception(block);
@@ -270,12 +309,14 @@ impl<W: Watcher> Machine<'_, W> {
     /// The present context returns to `block`, which no call of its own has foretold.
     pub(super) fn unwind(&mut self, block: u32) {
         if self.state().frames.is_empty() && self.blocks.get(block).position != Position::Start {
-            if !self.identity().is_handler {
+            // A process that has been forked returns from its parent's calls.
+            if !self.identity().is_handler && self.identity().program.is_none() {
                 self.outcome.bare_returns += 1;
                 self.identity().namesake = block;
             }
         } else if !self.unwinds_to(block) {
-            self.outcome.doubts += u64::from(!self.state().frames.is_empty());
+            self.outcome.doubts +=
+                u64::from(!self.state().frames.is_empty() && !self.inferred.has_kernel_stacks);
             self.state().unwind_to(0);
         }
     }

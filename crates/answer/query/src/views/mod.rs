@@ -31,6 +31,8 @@ views! {
     advice,
     tasks,
     interrupts,
+    locks,
+    objects,
 }
 
 /// Every view with each of its keys.

@@ -26,6 +26,8 @@ pub struct Writer<W> {
     sequence_of_track: HashMap<u32, usize>,
     processes: HashSet<u32>,
     slices: u64,
+    /// The arrows that the next slice starts, and those that it ends.
+    arrows: [Vec<u64>; 2],
 }
 
 #[derive(Default)]
@@ -44,6 +46,7 @@ impl<W: Write> Writer<W> {
             sequence_of_track: HashMap::default(),
             processes: HashSet::default(),
             slices: 0,
+            arrows: Default::default(),
         }
     }
 
@@ -83,15 +86,45 @@ impl<W: Write> Writer<W> {
         self.push(sequence, packet)
     }
 
-    fn event(&mut self, track: u32, time_ns: u64, name: Option<&str>) -> io::Result<()> {
+    /// Gives the track's sequence.
+    fn add_track(&mut self, id: u32) -> io::Result<usize> {
+        let sequence = self.sequences.len();
+        self.sequence_of_track.insert(id, sequence);
+        self.sequences.push(Sequence::default());
+        self.start_sequence(sequence).map(|()| sequence)
+    }
+
+    fn describe_child(
+        &mut self,
+        sequence: usize,
+        track: Track,
+        counter: Option<()>,
+    ) -> io::Result<()> {
+        let parent = track.parent.and_then(|id| self.sequence_of_track.get(&id));
+        let (uuid, parent) = (sequence as u64 + 1, parent.map_or(0, |&parent| parent as u64 + 1));
+        let track = proto::TrackDescriptor {
+            uuid,
+            parent,
+            name: track.thread_name.into(),
+            counter,
+            ..Default::default()
+        };
+        self.push(sequence, Packet { track: Some(track), ..Packet::default() })
+    }
+
+    fn event(
+        &mut self,
+        track: u32,
+        time_ns: u64,
+        mut event: proto::TrackEvent,
+        name: Option<&str>,
+    ) -> io::Result<()> {
         let index = *self.sequence_of_track.get(&track).ok_or(io::ErrorKind::InvalidInput)?;
         let sequence = &mut self.sequences[index];
         let step_ns = time_ns.saturating_sub(sequence.time_ns);
         sequence.time_ns += step_ns;
-        let mut event = proto::TrackEvent { kind: proto::SLICE_END, ..Default::default() };
         let mut interned = None;
         if let Some(name) = name {
-            event.kind = proto::SLICE_BEGIN;
             event.name_id = sequence.names.get(name).copied().unwrap_or_else(|| {
                 let id = sequence.names.len() as u64 + 1;
                 sequence.names.insert(name.to_owned(), id);
@@ -115,15 +148,9 @@ impl<W: Write> Writer<W> {
 
 impl<W: Write> TimelineSink for Writer<W> {
     fn track(&mut self, track: Track) -> io::Result<()> {
-        let sequence = self.sequences.len();
-        self.sequence_of_track.insert(track.id, sequence);
-        self.sequences.push(Sequence::default());
-        self.start_sequence(sequence)?;
-        if let Some(parent) = track.parent.and_then(|id| self.sequence_of_track.get(&id)) {
-            let (uuid, parent, name) =
-                (sequence as u64 + 1, *parent as u64 + 1, track.thread_name.into());
-            let track = proto::TrackDescriptor { uuid, parent, name, ..Default::default() };
-            return self.push(sequence, Packet { track: Some(track), ..Packet::default() });
+        let sequence = self.add_track(track.id)?;
+        if track.parent.is_some_and(|id| self.sequence_of_track.contains_key(&id)) {
+            return self.describe_child(sequence, track, None);
         }
         let (pid, tid) = (Some(track.pid as i32), Some(track.tid as i32));
         let thread = proto::ThreadDescriptor { pid, tid, name: track.thread_name.into() };
@@ -143,11 +170,41 @@ impl<W: Write> TimelineSink for Writer<W> {
     }
 
     fn begin(&mut self, track: u32, time_ns: u64, name: &str) -> io::Result<()> {
-        self.event(track, time_ns, Some(name))
+        let [flows, ending_flows] = std::mem::take(&mut self.arrows);
+        let event = proto::TrackEvent {
+            kind: proto::SLICE_BEGIN,
+            flows,
+            ending_flows,
+            ..Default::default()
+        };
+        self.event(track, time_ns, event, Some(name))
     }
 
     fn end(&mut self, track: u32, time_ns: u64) -> io::Result<()> {
-        self.event(track, time_ns, None)
+        self.event(
+            track,
+            time_ns,
+            proto::TrackEvent { kind: proto::SLICE_END, ..Default::default() },
+            None,
+        )
+    }
+
+    fn arrow(&mut self, id: u64, ends: bool) {
+        self.arrows[usize::from(ends)].push(id);
+    }
+
+    fn counter(&mut self, track: Track) -> io::Result<()> {
+        let sequence = self.add_track(track.id)?;
+        self.describe_child(sequence, track, Some(()))
+    }
+
+    fn value(&mut self, track: u32, time_ns: u64, value: u64) -> io::Result<()> {
+        let event = proto::TrackEvent {
+            kind: proto::COUNTER,
+            value: Some(value as i64),
+            ..Default::default()
+        };
+        self.event(track, time_ns, event, None)
     }
 }
 

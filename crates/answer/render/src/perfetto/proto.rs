@@ -1,9 +1,10 @@
-//! The few messages of Perfetto's trace format that slices on threads need.
+//! The few messages of Perfetto's trace format that slices, arrows and counters need.
 
 use prost::Message;
 
 pub const SLICE_BEGIN: u32 = 1;
 pub const SLICE_END: u32 = 2;
+pub const COUNTER: u32 = 4;
 pub const STATE_CLEARED: u32 = 1;
 pub const NEEDS_STATE: u32 = 2;
 pub const BOOT_CLOCK: u32 = 6;
@@ -48,7 +49,7 @@ pub struct Clock {
     pub incremental: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct TrackEvent {
     #[prost(uint32, tag = 9)]
     pub kind: u32,
@@ -56,6 +57,12 @@ pub struct TrackEvent {
     pub name_id: u64,
     #[prost(uint64, tag = 11)]
     pub track: u64,
+    #[prost(int64, optional, tag = 30)]
+    pub value: Option<i64>,
+    #[prost(fixed64, repeated, packed = "false", tag = 47)]
+    pub flows: Vec<u64>,
+    #[prost(fixed64, repeated, packed = "false", tag = 48)]
+    pub ending_flows: Vec<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -72,7 +79,7 @@ pub struct EventName {
     pub name: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Defaults {
     /// Only its track is read.
     #[prost(message, optional, tag = 11)]
@@ -93,6 +100,8 @@ pub struct TrackDescriptor {
     pub process: Option<ProcessDescriptor>,
     #[prost(message, optional, tag = 4)]
     pub thread: Option<ThreadDescriptor>,
+    #[prost(message, optional, tag = 8)]
+    pub counter: Option<()>,
 }
 
 #[derive(Clone, PartialEq, Message)]

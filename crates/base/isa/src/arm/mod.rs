@@ -50,6 +50,11 @@ pub(crate) fn thumb_stack_use(bytes: &[u8]) -> Option<StackUse> {
     Some(if length == 2 { stack::narrow(word) } else { stack::wide(word) })
 }
 
+pub(crate) fn thumb_changes(bytes: &[u8]) -> Option<u32> {
+    let (word, length) = word(Arch::Thumb, bytes)?;
+    if length == 2 { thumb::narrow_changes(word) } else { thumb::wide_changes(word) }
+}
+
 pub(crate) fn decode(arch: Arch, bytes: &[u8], address: u64) -> Option<Instruction> {
     let (word, length) = word(arch, bytes)?;
     let flow = match (arch, length) {

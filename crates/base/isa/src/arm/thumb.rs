@@ -112,3 +112,24 @@ pub(super) fn wide_role(word: u32) -> Role {
         _ => Role::None,
     }
 }
+
+pub(super) fn narrow_changes(half: u32) -> Option<u32> {
+    match half >> 8 {
+        // Comparisons, stores, branches and `cps`.
+        0x28..=0x2f | 0x60..=0x67 | 0x70..=0x77 | 0x80..=0x87 | 0x90..=0x97 => Some(0),
+        0xb1 | 0xb3 | 0xb9 | 0xbb | 0xd0..=0xdd | 0xe0..=0xe7 | 0xb6 => Some(0),
+        0xb0 | 0xb4 | 0xb5 => Some(1 << STACK),
+        0x46 => Some(1 << high_target(half)),
+        _ => None,
+    }
+}
+
+pub(super) fn wide_changes(word: u32) -> Option<u32> {
+    match word {
+        _ if word & 0xffff_f000 == 0xf3ef_8000 => Some(1 << field(word, 8, 4)),
+        // Branches, barriers and `msr`.
+        _ if word & 0xf800_8000 == 0xf000_8000 => Some(1 << LINK),
+        _ if word >> 16 == 0xe92d => Some(1 << STACK),
+        _ => None,
+    }
+}

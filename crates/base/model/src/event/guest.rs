@@ -39,6 +39,9 @@ pub struct Guest {
     /// The functions that its idle tasks start in.
     #[prost(string, repeated, tag = 10)]
     pub idle_functions: Vec<String>,
+    /// Of two of its priorities, the lower number is the more urgent.
+    #[prost(bool, tag = 11)]
+    pub low_is_urgent: bool,
 }
 
 /// A task as its kernel has it. A later one with the same id replaces it.
@@ -51,8 +54,39 @@ pub struct KernelTask {
     #[prost(string, tag = 2)]
     pub name: String,
     /// In the kernel's own numbering, and without any that it has inherited.
-    #[prost(uint64, optional, tag = 3)]
-    pub priority: Option<u64>,
+    #[prost(int64, optional, tag = 3)]
+    pub priority: Option<i64>,
+}
+
+/// Something that a kernel's tasks share. A later one with the same id replaces it.
+#[derive(Clone, PartialEq, Message)]
+pub struct KernelObject {
+    /// What steps refer to it by, from 1.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// What it is.
+    #[prost(enumeration = "KernelObjectKind", tag = 2)]
+    pub kind: i32,
+    /// The kernel's name for it, or else a variable's, or else its address.
+    #[prost(string, tag = 3)]
+    pub name: String,
+    /// The most that it can hold; 0 for a mutex.
+    #[prost(uint64, tag = 4)]
+    pub capacity: u64,
+}
+
+/// The sorts of [`KernelObject`], each with what its *level* is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum KernelObjectKind {
+    /// The id of the task that holds it, or 0.
+    Mutex = 0,
+    /// Its messages.
+    Queue = 1,
+    /// The bytes that are in use.
+    Heap = 2,
+    /// The blocks that are in use, which are all of one size.
+    Pool = 3,
 }
 
 /// The sorts of [`Guest`].

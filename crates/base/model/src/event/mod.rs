@@ -26,7 +26,9 @@ pub use flow::{
     Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Repeat, SlowCall, Tracing,
     Undecoded,
 };
-pub use guest::{Guest, GuestBlock, GuestKind, KernelTask, Steps, Variable};
+pub use guest::{
+    Guest, GuestBlock, GuestKind, KernelObject, KernelObjectKind, KernelTask, Steps, Variable,
+};
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
     Topology, Touched, TouchedRegion, Traffic,
@@ -157,4 +159,5 @@ events! {
     44 => Undecoded,
     45 => Process,
     46 => KernelTask,
+    47 => KernelObject,
 }

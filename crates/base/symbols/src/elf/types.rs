@@ -18,6 +18,7 @@ struct Entry {
     /// What it points to, is an array of, or is another name for.
     target: Option<Type>,
     size: Option<u64>,
+    is_signed: bool,
     /// Each with its name, unless it is an anonymous structure or union, and its offset.
     members: Vec<(Option<String>, u64, Type)>,
 }
@@ -82,7 +83,14 @@ impl Types {
                         self.structures.extend(name().map(|name| (name, id)));
                     }
                     let members = Vec::new();
-                    self.entries.insert(id, Entry { tag, name: name(), target, size, members });
+                    let is_signed = matches!(
+                        entry.attr_value(gimli::DW_AT_encoding),
+                        Some(AttributeValue::Encoding(
+                            gimli::DW_ATE_signed | gimli::DW_ATE_signed_char
+                        ))
+                    );
+                    self.entries
+                        .insert(id, Entry { tag, name: name(), target, size, is_signed, members });
                 }
                 _ => {}
             }
@@ -114,6 +122,23 @@ impl Types {
         self.structures.get(name).copied()
     }
 
+    /// The tag of a structure, or of an array's elements.
+    pub fn tag(&self, id: Type) -> Option<&str> {
+        let entry = self.entry(id, true).filter(|entry| entry.tag == gimli::DW_TAG_structure_type);
+        entry?.name.as_deref()
+    }
+
+    /// Whether it is an integer that may be negative.
+    pub fn is_signed(&self, id: Type) -> bool {
+        self.entry(id, true).is_some_and(|entry| entry.is_signed)
+    }
+
+    /// The name, offset and type of each member of a structure, or of an array's first element.
+    pub fn members(&self, whole: Type) -> impl Iterator<Item = (Option<&str>, u64, Type)> {
+        let members = self.entry(whole, true).into_iter().flat_map(|entry| &entry.members);
+        members.map(|(name, offset, member)| (name.as_deref(), *offset, *member))
+    }
+
     /// What a pointer points to.
     pub fn pointee(&self, pointer: Type) -> Option<Type> {
         self.entry(pointer, true).filter(|entry| entry.tag == gimli::DW_TAG_pointer_type)?.target
@@ -134,8 +159,8 @@ impl Types {
         let mut pending = vec![(0u64, whole)];
         for _ in 0..MOST_STEPS {
             let (start, whole) = pending.pop()?;
-            for (own, offset, member) in self.entry(whole, true).iter().flat_map(|of| &of.members) {
-                let found = (start.wrapping_add(*offset), *member);
+            for (own, offset, member) in self.members(whole) {
+                let found = (start.wrapping_add(offset), member);
                 match own {
                     Some(own) if own == name => return Some(found),
                     Some(_) => {}

@@ -2,25 +2,34 @@
 
 use std::ops::Range;
 
-use coreglass_model::order::Order;
-use coreglass_symbols::elf::{Binary, LineReader, Type, Types};
+use coreglass_model::event::KernelObjectKind;
+use coreglass_symbols::elf::{Binary, Type, Types};
 
-use super::description::{Description, Test, condition};
+use super::description::{self, Description, Test, alternatives, condition};
 
-/// A field of a task, or of the mutex that it waits on.
+/// How deep in a variable's members, and how far into an array, objects are looked for.
+const DEEPEST_MEMBER: usize = 4;
+const MOST_ELEMENTS: u64 = 256;
+
+/// A member of a structure, or with an `offset` from 0 a variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field {
     pub offset: u64,
     pub size: u64,
     pub is_array: bool,
+    pub is_signed: bool,
+    /// The structure is the mutex that a task waits on.
     pub is_of_mutex: bool,
 }
 
-pub struct Condition(pub Field, pub Test<Range<u64>>);
+/// Another field is given by its offset.
+pub struct Condition(pub Field, pub Test<Range<u64>, u64>);
 
+/// Where a kernel keeps its tasks.
 pub struct Layout {
-    /// The address and the size of the pointer to the task that runs.
-    pub running: (u64, u64),
+    /// The pointer to the task that runs.
+    pub running: Field,
+    pub created: Option<Field>,
     pub name: Option<Field>,
     pub priority: Option<Field>,
     pub state: Field,
@@ -30,16 +39,48 @@ pub struct Layout {
     /// How far into a mutex a waiter's `waits_on` points.
     pub in_mutex: u64,
     pub holder: Option<Field>,
+    pub mutex_name: Option<Field>,
     pub locking: Option<Condition>,
-    /// The code that may store to any of that, in order.
-    pub code: Vec<Range<u64>>,
+    pub gauges: Vec<Gauge>,
+    /// The global variables, and their members, that are objects of the kernel's.
+    pub objects: Vec<Place>,
+    /// Those that point to one.
+    pub handles: Vec<Place>,
+}
+
+/// Where one sort of queue, heap or pool says how full it is.
+pub struct Gauge {
+    pub kind: KernelObjectKind,
+    pub level: Field,
+    pub counts_free: bool,
+    pub size: Size,
+    pub name: Option<Field>,
+    pub marks: Vec<Condition>,
+    /// The addresses of those that are there from the start.
+    pub fixed: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Size {
+    Field(Field),
+    /// That of a variable.
+    Bytes(u64),
+    /// The most that has been free.
+    Unknown,
+}
+
+pub struct Place {
+    pub address: u64,
+    /// As C would write it.
+    pub name: String,
+    /// The structure's.
+    tag: String,
 }
 
 struct Resolver<'a> {
     description: &'a Description,
     binary: &'a Binary,
     types: &'a Types,
-    task: Type,
     mutex: Option<Type>,
 }
 
@@ -67,106 +108,172 @@ impl Layout {
     }
 
     /// An error says what the file lacks.
-    pub fn resolve(description: &Description, binary: &Binary) -> Result<Self, String> {
-        let mut reader =
-            LineReader::open(binary).ok_or("it has no debug information; build it with -g")?;
-        let types = &reader.types();
+    pub fn resolve(
+        description: &Description,
+        binary: &Binary,
+        types: &Types,
+    ) -> Result<Self, String> {
         let lacks = |key| {
             let value = description.value(key).unwrap_or(key);
             format!("its debug information does not fit \"{key} = {value}\"")
         };
-        let running = description.words("running").find_map(|path| {
-            let (name, rest) = head_and_rest(path);
-            let (offset, pointer) = follow(types, types.of_variable(name)?, rest)?;
-            let address = variable(binary, name)?.start.wrapping_add(offset);
-            Some(((address, types.size(pointer)?), types.pointee(pointer)?))
-        });
-        let (running, task) = running.ok_or_else(|| lacks("running"))?;
         let mutex = description.words("mutex").find_map(|path| {
             let (name, rest) = head_and_rest(path);
             let mutex = types.structure(name)?;
             Some((mutex, follow(types, mutex, rest)?.0))
         });
-        let resolver =
-            Resolver { description, binary, types, task, mutex: mutex.map(|found| found.0) };
+        let resolver = Resolver { description, binary, types, mutex: mutex.map(|found| found.0) };
+        let running = description.words("running").find_map(|path| {
+            let (field, pointer) = resolver.variable(path)?;
+            Some((field, types.pointee(pointer)?))
+        });
+        let (running, task) = running.ok_or_else(|| lacks("running"))?;
+        let field = |key| resolver.field(task, description.value(key)?);
         let conditions = |key| {
-            let all = description.values(key).map(|text| resolver.condition(text));
+            let all = description.values(key).map(|text| resolver.condition(task, text));
             all.collect::<Option<Vec<_>>>().ok_or_else(|| lacks(key))
         };
-        let holder = resolver.field_for("holder");
         // A kernel that was built without mutexes lacks their fields.
-        let has_mutexes = holder.is_some() || description.value("holder").is_none();
+        let has_mutexes = field("holder").is_some() || description.value("holder").is_none();
+        let [objects, handles] = resolver.places();
+        let gauge = |(kind, gauge)| resolver.gauge(kind, &gauge, &objects);
         Ok(Self {
             running,
-            name: resolver.field_for("name"),
-            priority: resolver.field_for("priority"),
-            state: resolver.field_for("state").ok_or_else(|| lacks("state"))?,
-            waits_on: resolver.field_for("waits-on"),
+            created: field("created"),
+            name: field("name"),
+            priority: field("priority"),
+            state: field("state").ok_or_else(|| lacks("state"))?,
+            waits_on: field("waits-on"),
             ready: conditions("ready")?,
             passing: conditions("passing")?.pop(),
             in_mutex: mutex.map_or(0, |found| found.1),
-            holder,
+            holder: field("holder"),
+            mutex_name: field("mutex-name"),
             locking: conditions("locking").unwrap_or_default().pop().filter(|_| has_mutexes),
-            code: code(description, binary, &mut reader),
+            gauges: description.gauges().filter_map(gauge).collect(),
+            objects,
+            handles,
         })
     }
 }
 
 impl Resolver<'_> {
-    fn field_for(&self, key: &str) -> Option<Field> {
-        self.description.words(key).find_map(|path| self.field(path))
-    }
-
-    fn field(&self, path: &str) -> Option<Field> {
-        let (is_of_mutex, whole, path) = match path.strip_prefix("mutex.") {
-            Some(rest) => (true, self.mutex?, rest),
-            None => (false, self.task, path),
-        };
-        let (offset, own) = follow(self.types, whole, path)?;
+    fn typed(&self, offset: u64, own: Type, is_of_mutex: bool) -> Option<Field> {
         let size = self.types.size(own).filter(|size| (1..=8).contains(size))?;
-        Some(Field { offset, size, is_array: self.types.is_array(own), is_of_mutex })
+        let (is_array, is_signed) = (self.types.is_array(own), self.types.is_signed(own));
+        Some(Field { offset, size, is_array, is_signed, is_of_mutex })
     }
 
-    fn condition(&self, text: &str) -> Option<Condition> {
+    fn variable(&self, path: &str) -> Option<(Field, Type)> {
+        let (name, rest) = head_and_rest(path);
+        let (offset, own) = follow(self.types, self.types.of_variable(name)?, rest)?;
+        Some((
+            self.typed(variable(self.binary, name)?.start.wrapping_add(offset), own, false)?,
+            own,
+        ))
+    }
+
+    /// The first of the alternatives in `text` that exists.
+    fn field(&self, whole: Type, text: &str) -> Option<Field> {
+        alternatives(text).find_map(|path| {
+            let (is_of_mutex, whole, path) = match path.strip_prefix("mutex.") {
+                Some(rest) => (true, self.mutex?, rest),
+                None => (false, whole, path),
+            };
+            let (offset, own) = follow(self.types, whole, path)?;
+            self.typed(offset, own, is_of_mutex)
+        })
+    }
+
+    fn condition(&self, whole: Type, text: &str) -> Option<Condition> {
         let (field, test) = condition(text)?;
         let field = match field {
-            "state" | "waits-on" => self.field_for(field),
-            path => self.field(path),
+            "state" | "waits-on" => self.description.value(field)?,
+            path => path,
         };
         let test = match test {
             Test::Is(value) => Test::Is(value),
             Test::Has(bits) => Test::Has(bits),
             Test::In(name) => Test::In(variable(self.binary, name)?),
+            Test::Equals(path) => Test::Equals(follow(self.types, whole, path)?.0),
+            Test::At(path) => Test::At(follow(self.types, whole, path)?.0),
         };
-        Some(Condition(field?, test))
+        Some(Condition(self.field(whole, field)?, test))
     }
-}
 
-/// All code but that which is known not to be the kernel's. Assembly may have no lines, and the
-/// kernel's functions may be inlined anywhere.
-fn code(description: &Description, binary: &Binary, reader: &mut LineReader) -> Vec<Range<u64>> {
-    let sources = Vec::from_iter(description.words("sources").map(|start| format!("/{start}")));
-    let is_kernels = |file: &str| {
-        let path = format!("/{file}");
-        file.is_empty() || sources.iter().any(|start| path.contains(start))
-    };
-    // These often have no lines either, and may make most of a program's stores.
-    let is_bulk = |name: &str| name.trim_start_matches("__aeabi_").starts_with("mem").then_some(());
-    let bulk = binary.functions_where(is_bulk);
-    let mut code = Vec::new();
-    for (segment, _) in binary.code_segments() {
-        let rows = reader.rows(segment.clone()).into_iter();
-        let others = rows.filter(|row| !is_kernels(&row.source.file)).map(|row| row.range);
-        let bulk = bulk.iter().map(|(_, range)| range.clone());
-        let mut others =
-            Vec::from_iter(others.chain(bulk.filter(|range| segment.contains(&range.start))));
-        others.order_by_key(|range| range.start);
-        let mut start = segment.start;
-        for other in others.into_iter().chain(Some(segment.end..segment.end)) {
-            code.extend((start < other.start).then_some(start..other.start));
-            start = start.max(other.end);
-        }
+    /// There is none if the kernel was built without such objects.
+    fn gauge(
+        &self,
+        kind: KernelObjectKind,
+        gauge: &description::Gauge,
+        objects: &[Place],
+    ) -> Option<Gauge> {
+        let &description::Gauge { structure, level, counts_free, size, name, ref marks } = gauge;
+        let Some(tag) = structure else {
+            let level = alternatives(level).find_map(|path| self.variable(path))?.0;
+            let size = alternatives(size).find_map(|name| variable(self.binary, name));
+            let size = size.map_or(Size::Unknown, |range| Size::Bytes(range.end - range.start));
+            return Some(Gauge {
+                kind,
+                level,
+                counts_free,
+                size,
+                name: None,
+                marks: Vec::new(),
+                fixed: vec![0],
+            });
+        };
+        let whole = self.types.structure(tag)?;
+        let fixed = objects.iter().filter(|place| place.tag == tag && marks.is_empty());
+        Some(Gauge {
+            kind,
+            level: self.field(whole, level)?,
+            counts_free,
+            size: Size::Field(self.field(whole, size)?),
+            name: self.field(whole, name),
+            marks: marks.iter().map(|text| self.condition(whole, text)).collect::<Option<_>>()?,
+            fixed: fixed.map(|place| place.address).collect(),
+        })
     }
-    code.order_by_key(|range| range.start);
-    code
+
+    /// [`Layout::objects`] and [`Layout::handles`].
+    fn places(&self) -> [Vec<Place>; 2] {
+        let Self { description, types, .. } = self;
+        let mutexes = description.words("mutex").map(|path| head_and_rest(path).0);
+        let tags = Vec::from_iter(
+            description.gauges().filter_map(|(_, gauge)| gauge.structure).chain(mutexes),
+        );
+        let (mut pending, mut found) = (Vec::new(), [Vec::new(), Vec::new()]);
+        for variable in self.binary.variables() {
+            let Some(own) = types.of_variable(&variable.name) else { continue };
+            let step = types.size(own).unwrap_or(u64::MAX).max(1);
+            let has_parts = types.members(own).next().is_some() || types.pointee(own).is_some();
+            for index in (0..(variable.size / step).min(MOST_ELEMENTS)).filter(|_| has_parts) {
+                let suffix = if types.is_array(own) { format!("[{index}]") } else { String::new() };
+                pending.push((
+                    variable.start.wrapping_add(index * step),
+                    own,
+                    variable.name.clone() + &suffix,
+                    0,
+                ));
+            }
+        }
+        while let Some((address, own, name, depth)) = pending.pop() {
+            let pointee = types.pointee(own);
+            if let Some(tag) = types.tag(pointee.unwrap_or(own)).filter(|tag| tags.contains(tag)) {
+                found[usize::from(pointee.is_some())].push(Place {
+                    address,
+                    name,
+                    tag: tag.into(),
+                });
+            } else if depth < DEEPEST_MEMBER {
+                pending.extend(types.members(own).map(|(member, offset, of_member)| {
+                    let name =
+                        member.map_or_else(|| name.clone(), |member| format!("{name}.{member}"));
+                    (address.wrapping_add(offset), of_member, name, depth + 1)
+                }));
+            }
+        }
+        found
+    }
 }

@@ -8,27 +8,29 @@ use coreglass_symbols::elf::Binary;
 
 use super::command::Command;
 use super::probe::Qemu;
-use crate::kernel::{Description, Kernel};
+use crate::kernel::{self, Description, Kernel};
 
-/// The guest's kernel if it is a known one, or a caveat on why that cannot be followed. An error is
-/// about the user's `own` description.
-pub fn find(
+/// The guest's kernel, if it is a known one. An error is about the user's `own` description.
+pub fn find<'a>(
     own: Option<&Path>,
+    qemu: &Qemu,
+    binaries: &'a [Arc<Binary>],
+) -> Result<Option<(Description, &'a Arc<Binary>)>, String> {
+    let binaries = if qemu.is_system { binaries } else { &[] };
+    let Some(path) = own else { return Ok(kernel::find(Description::built_in(), binaries)) };
+    let found = kernel::find([Description::open(path)?], binaries);
+    found
+        .map(Some)
+        .ok_or_else(|| "no ELF file of a machine has the variable that running names".into())
+}
+
+/// An error says why it cannot be followed.
+pub fn follow(
+    description: &Description,
+    binary: &Arc<Binary>,
     command: &Command,
     qemu: &Qemu,
-    binaries: &[Arc<Binary>],
-) -> Result<Option<Result<Kernel, Caveat>>, String> {
-    let descriptions = match own {
-        Some(path) => vec![Description::open(path)?],
-        None => Description::built_in().collect(),
-    };
-    let (description, binary) = match Kernel::find(&descriptions, binaries)
-        .filter(|_| qemu.is_system)
-    {
-        Some(found) => found,
-        None if own.is_none() => return Ok(None),
-        None => return Err("no ELF file of a machine has the variable that running names".into()),
-    };
+) -> Result<Kernel, Caveat> {
     let kernel = if !qemu.gives_values() {
         Err(format!(
             "{} does not say what is stored; QEMU 6.0 to 8.1, and from 9.2, do",
@@ -39,7 +41,5 @@ pub fn find(
     } else {
         Kernel::new(description, binary)
     };
-    Ok(Some(
-        kernel.map_err(|cause| Caveat::KernelUnread { kernel: description.name().into(), cause }),
-    ))
+    kernel.map_err(|cause| Caveat::KernelUnread { kernel: description.name().into(), cause })
 }

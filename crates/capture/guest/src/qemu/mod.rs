@@ -24,7 +24,7 @@ use output::{Goal, Output};
 use probe::Qemu;
 
 use crate::instruction_set::are_kin;
-use crate::program::Program;
+use crate::program::{Program, SymbolMap};
 
 /// What to record, and until when.
 pub struct Options {
@@ -61,20 +61,33 @@ fn blocked(command: &Command, cause: impl Into<String>, fix: &str) -> Error {
     }
 }
 
-/// Those that the user has named, and then those of the command that are not the same program.
-fn find_binaries(
+/// The ELF files that the user has named and those of the command, and a machine's list of symbols.
+fn find_files(
     options: &Options,
     command: &Command,
     qemu: &Qemu,
-) -> Result<Vec<Arc<Binary>>, Error> {
-    let open = |path: &PathBuf| {
-        let cause = |error| format!("cannot read {}: {}", path.display(), error_text(&error));
-        Binary::open(path).map_err(|error| blocked(command, cause(error), "check --elf"))
-    };
-    let given = options.elf_files.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-    let named =
-        command.images(qemu.is_system).into_iter().filter_map(|path| Binary::open(&path).ok());
-    Ok(given.into_iter().chain(named).map(Arc::new).collect())
+) -> Result<(Vec<Arc<Binary>>, Option<SymbolMap>), Error> {
+    let (mut binaries, mut symbol_map) = (Vec::new(), None);
+    for path in &options.elf_files {
+        let refusal = |error| {
+            blocked(
+                command,
+                format!("cannot read {}: {}", path.display(), error_text(&error)),
+                "check --elf",
+            )
+        };
+        match Binary::open(path) {
+            Ok(binary) => binaries.push(binary),
+            Err(error) if !qemu.is_system || symbol_map.is_some() => return Err(refusal(error)),
+            Err(error) => {
+                symbol_map =
+                    Some(SymbolMap::open(path).map_err(refusal)?.ok_or_else(|| refusal(error))?)
+            }
+        }
+    }
+    binaries
+        .extend(command.images(qemu.is_system).iter().filter_map(|path| Binary::open(path).ok()));
+    Ok((binaries.into_iter().map(Arc::new).collect(), symbol_map))
 }
 
 fn find_arch(command: &Command, qemu: &Qemu, binaries: &[Arc<Binary>]) -> Result<Arch, Error> {
@@ -142,26 +155,29 @@ pub fn record(
     if let Some(obstacle) = command.obstacle(qemu.is_system, qemu.api.is_err()) {
         return Err(Error::Blocked { action: format!("profile {}", command.name()), obstacle });
     }
-    let binaries = find_binaries(options, &command, &qemu)?;
+    let (binaries, symbol_map) = find_files(options, &command, &qemu)?;
     let mut program = Program::new(find_arch(&command, &qemu, &binaries)?, &binaries);
     let goal = options
         .stop_at
         .as_ref()
         .map(|name| find_goal(name.trim(), &command, &qemu, &binaries))
         .transpose()?;
-    program.follows_moves = qemu.is_system;
+    (program.follows_moves, program.symbol_map) = (qemu.is_system, symbol_map);
     program.wants_variables = options.memory || options.stack;
     let by_icount = match command.counting(qemu.is_system) {
         Counting::Shift(shift) => 1000 << shift,
         _ => 0,
     };
-    let kernel = kernel::find(options.kernel.as_deref(), &command, &qemu, &binaries)
+    let found = kernel::find(options.kernel.as_deref(), &qemu, &binaries)
         .map_err(|cause| blocked(&command, cause, "check --kernel"))?;
-    let (kernel, unread) = match kernel.transpose() {
+    let followed = found
+        .as_ref()
+        .map(|(description, binary)| kernel::follow(description, binary, &command, &qemu));
+    let (kernel, unread) = match followed.transpose() {
         Ok(kernel) => (kernel, None),
         Err(caveat) => (None, Some(caveat)),
     };
-    let described = |key| kernel.iter().flat_map(move |kernel| kernel.description.words(key));
+    let description = found.map(|(description, _)| description).unwrap_or_default();
     let guest = Guest {
         source: format!(
             "{}, by {}",
@@ -175,8 +191,9 @@ pub fn record(
         is_imported: false,
         vectors: program.vectors(),
         max_nesting: options.max_nesting,
-        kernel: kernel.iter().map(|kernel| kernel.description.name()).collect(),
-        idle_functions: described("idle").map(Into::into).collect(),
+        kernel: kernel.iter().map(|_| description.name()).collect(),
+        idle_functions: description.idle_functions(),
+        low_is_urgent: description.value("urgent") == Some("low"),
     };
     let feed = match &qemu.api {
         Ok(api) => Feed::plugin(program, *api, plugin_options(options, &command, &qemu)),
@@ -193,10 +210,9 @@ pub fn record(
         }
     };
     let feed = feed.map_err(Error::while_trying("make room for the guest's steps"))?;
-    feed.shared()
-        .zip(kernel.as_ref())
-        .into_iter()
-        .for_each(|(shared, kernel)| shared.watch(kernel.code()));
+    if let (Some(shared), Some(kernel)) = (feed.shared(), &kernel) {
+        shared.watch(&kernel.code);
+    }
     let arguments = feed.arguments(qemu.is_system);
     let target =
         Target::Command(command.with(&Vec::from_iter(arguments.iter().map(String::as_str)), true));

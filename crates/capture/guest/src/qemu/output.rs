@@ -88,14 +88,12 @@ impl Output {
 
     pub fn store(&mut self, steps: &[u8]) -> io::Result<Option<End>> {
         let Some(kernel) = &mut self.kernel else { return self.write(steps) };
+        let restated =
+            if std::mem::take(&mut self.has_skipped) { kernel.restate() } else { Vec::new() };
         let mut meant = Vec::with_capacity(steps.len());
-        if std::mem::take(&mut self.has_skipped) {
-            kernel.restate(&mut meant);
-            self.write(&std::mem::take(&mut meant))?;
-            return self.store(steps);
-        }
         kernel.interpret(steps, &mut meant);
-        self.recording.write_all(kernel.events.drain(..));
+        self.recording.write_all(kernel.news.events.drain(..));
+        self.write(&restated)?;
         self.write(&meant)
     }
 

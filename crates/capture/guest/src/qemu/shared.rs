@@ -105,6 +105,8 @@ impl Shared {
                 [0, id, start, count] => {
                     program.define(id as u32, start, bytes, None, Some(count as usize))
                 }
+                [2, digest, start, _] => program.add_page(digest, start, bytes),
+                [3, digest, ..] => program.enter_page(digest),
                 [_, start, size, offset] => {
                     program.map(
                         start..start.saturating_add(size),

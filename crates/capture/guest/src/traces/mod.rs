@@ -17,6 +17,7 @@ use coreglass_symbols::elf::Binary;
 use lines::Lines;
 
 use crate::instruction_set::are_kin;
+use crate::kernel::{self, Description};
 use crate::program::Program;
 
 /// How much of a file's start is searched for a line of a trace.
@@ -120,12 +121,16 @@ pub fn import(
         return Err(refusal(format!("{misfit}; give the right file with --elf")));
     }
     let kind = if summary.is_user_mode { GuestKind::User } else { GuestKind::System };
+    let kernel = kernel::find(Description::built_in(), binaries);
     let guest = Guest {
         source: format.name().into(),
         kind: kind.into(),
         has_accesses: assembler.has_accesses,
         vectors: assembler.program.vectors(),
         is_imported: true,
+        idle_functions: kernel
+            .map(|(description, _)| description.idle_functions())
+            .unwrap_or_default(),
         ..Guest::default()
     };
     let names = assembler.program.names();

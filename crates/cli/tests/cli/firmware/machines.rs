@@ -64,9 +64,11 @@ fn without_plugins(lab: &Lab, qemu: &str) -> String {
 
 #[test]
 fn without_plugins_the_log_gives_the_same_and_says_so() {
-    // With no debug information, the plugin too has only addresses to go by.
-    let bench = need!(Bench::with_tasks(Board::CortexM3, "-DSCENE=1 -g0"));
-    let by_plugin = bench.guest("").folded("").0;
+    let bench = need!(Bench::with_tasks(Board::CortexM3, "-DSCENE=1"));
+    // The log cannot give the kernel's name for its idle task.
+    let as_logged = |(stack, count): (String, u64)| (stack.replace("IDLE;", "prvIdleTask;"), count);
+    let mut by_plugin = Vec::from_iter(bench.guest("").folded("").0.into_iter().map(as_logged));
+    by_plugin.sort_unstable();
     let (code, error) =
         bench.outcome(&format!("./coreglass guest -- {}", without_plugins(&bench, &bench.qemu)));
     assert!(
@@ -119,9 +121,7 @@ fn a_foreign_process_is_named_and_stopped_at_a_function() {
 }
 
 fn main_loop(flags: &str) -> Result<Bench, String> {
-    let (lab, board) = (Lab::with(&[]), Board::CortexM3);
-    board.build_alone("loop.c", flags, &lab.path("app.elf"))?;
-    let bench = Bench { lab, qemu: format!("{} {ICOUNT} -kernel app.elf", board.qemu()?) };
+    let bench = Bench::alone(Board::CortexM3, "loop.c", flags)?;
     bench.guest("--stop-at finish");
     Ok(bench)
 }
@@ -148,6 +148,25 @@ fn a_named_tick_times_sleep_and_a_threshold_outlasts_the_mask() {
         "sections",
         "max_ns",
         1.2e5..=2.5e5,
+    );
+}
+
+#[test]
+fn a_threshold_from_a_register_masks_until_the_outer_section_ends() {
+    let masked = need!(main_loop("-DSLEEPY")).report("--view interrupts --by masked");
+    let step_ns = masked.value("sections", "max_ns") / 1000.0;
+    masked.assert_within("raise", "max_ns", 1990.0 * step_ns..=2020.0 * step_ns);
+    assert_eq!(masked.rows()[0]["max_caller"], "nested");
+    assert!(!masked.0.to_string().contains("unknown value"), "{}", masked.0);
+}
+
+#[test]
+fn a_store_to_a_device_is_of_its_own_instruction_and_of_no_stack() {
+    let bench = need!(main_loop("-DSLEEPY"));
+    let memory = bench.guest("--stop-at finish --stack").report("--view memory --function poke");
+    assert_eq!(
+        [memory.value("page 0xe000e000", "stores"), memory.value("stack: reset", "stores")],
+        [1.0, 2.0]
     );
 }
 

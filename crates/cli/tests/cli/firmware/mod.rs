@@ -5,6 +5,9 @@ mod faults;
 mod imports;
 mod kernels;
 mod machines;
+mod objects;
+mod processes;
+mod releases;
 mod rtos;
 mod timeline;
 
@@ -33,6 +36,37 @@ impl Bench {
         let lab = Lab::with(&[]);
         board.build_tasks(flags, &lab.path("app.elf"))?;
         Ok(Self { lab, qemu: format!("{} {ICOUNT} -kernel app.elf", board.qemu()?) })
+    }
+
+    /// Its console is the file `console`.
+    fn with_freertos(board: Board, source: &str, flags: &str) -> Result<Self, String> {
+        let lab = Lab::with(&[]);
+        board.build_with_freertos(source, flags, &lab.path("app.elf"))?;
+        let qemu = board.qemu()?.replace("-serial none", "-serial file:console");
+        Ok(Self { lab, qemu: format!("{qemu} {ICOUNT} -kernel app.elf") })
+    }
+
+    fn alone(board: Board, source: &str, flags: &str) -> Result<Self, String> {
+        let lab = Lab::with(&[]);
+        board.build_alone(source, flags, &lab.path("app.elf"))?;
+        Ok(Self { lab, qemu: format!("{} {ICOUNT} -kernel app.elf", board.qemu()?) })
+    }
+
+    /// `own_scheduler.c`, in which `middle` does this part of its usual work. `ours.txt` describes it.
+    fn own_scheduler(percent: u32) -> Result<Self, String> {
+        let bench =
+            Self::alone(Board::Riscv64, "own_scheduler.c", &format!("-DPERCENT={percent}"))?;
+        let description = "kernel = Ours\nsources = own_\nrunning = current\nname = label\npriority = rank\nurgent = low\n\
+            state = flags\nready = state has 0x80\npassing = state is 0\n\
+            waits-on = awaited\nmutex = lock.waiters\nholder = mutex.owner\nlocking = mutex.count has 0xff\n";
+        bench.write("ours.txt", description);
+        Ok(bench)
+    }
+
+    /// The numbers that the firmware has printed.
+    fn printed(&self) -> Vec<f64> {
+        let text = String::from_utf8(self.read("console")).unwrap();
+        text.split_whitespace().map(|word| word.parse().unwrap()).collect()
     }
 
     #[track_caller]

@@ -171,7 +171,10 @@ fn stacks_and_memory_are_shown_on_request() {
         let (code, error) = bench.outcome("./coreglass report --stack-limit control=1K");
         assert!(code == Some(1) && error.contains("guest --stack"), "{error}");
         let tasks = bench.guest("--stack").report("--view tasks");
-        tasks.assert_within("control", "stack_bytes", 400.0..=640.0);
+        tasks.assert_within("control", "stack_bytes", 400.0..=520.0);
+        // `left` is preempted two small frames deep, and all its registers are saved under those.
+        let saved = if board == Board::CortexM3 { 64.0 } else { 124.0 };
+        tasks.assert_within("left", "stack_bytes", saved + 8.0..=saved + 48.0);
         let bytes = tasks.value("control", "stack_bytes");
         let limited =
             |most| bench.outcome(&format!("./coreglass report --stack-limit control={most}")).0;

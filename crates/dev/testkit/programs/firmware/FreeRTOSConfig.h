@@ -9,6 +9,7 @@
 #define configTICK_TYPE_WIDTH_IN_BITS TICK_TYPE_WIDTH_32_BITS
 #define INCLUDE_uxTaskGetStackHighWaterMark 1
 #define INCLUDE_vTaskDelay 1
+#define INCLUDE_vTaskDelete 1
 #define INCLUDE_xTaskDelayUntil 1
 #ifdef __riscv
 #define configCPU_CLOCK_HZ 10000000

@@ -6,6 +6,7 @@ extern volatile unsigned sink;
 int main(void);
 void power_off(void);
 void print(char);
+void say(unsigned number, char end);
 /* By a timer of the board's. It wraps. */
 unsigned now_ns(void);
 /* Raises an interrupt in whose handler another is raised. */

@@ -25,8 +25,31 @@ KEPT void sections(void) {
     __asm volatile("msr basepri, %0" ::"r"(0));
 }
 
+/* As in uC/OS-III, the threshold comes from a register, and sections nest. */
+__attribute__((naked, noipa)) unsigned raise(__attribute__((unused)) unsigned level) {
+    __asm("cpsid i; push {r1}; mrs r1, basepri; msr basepri, r0; dsb; isb; mov r0, r1; pop {r1}; cpsie i; bx lr");
+}
+
+KEPT void restore(unsigned level) { __asm volatile("msr basepri, %0" ::"r"(level)); }
+
+KEPT void nested(void) {
+    unsigned outer = raise(0x40);
+    restore(raise(0x40));
+    work(2000);
+    restore(outer);
+    work(4000);
+    sink++;
+}
+
+/* QEMU redoes the store to the device alone, after the push has run. */
+__attribute__((naked, noipa)) void poke(__attribute__((unused)) volatile unsigned *device) {
+    __asm("push {r4, lr}; movs r4, #0; str r4, [r0]; pop {r4, pc}");
+}
+
 KEPT void reset(void) {
     sections();
+    nested();
+    poke(&SYSTICK[2]);
     SYSTICK[1] = 25000 - 1;
     SYSTICK[0] = 7;
     while (ticks < 50) __asm volatile("wfi");

@@ -69,6 +69,12 @@ KEPT void reset(void) {
     __asm volatile("msr psp, %0" ::"r"((unsigned)stack_top - 4096));
     WORD(0xe000ed20) = 0x80ff0000;
     WORD(0xe000e014) = 24999, WORD(0xe000e018) = 0, WORD(0xe000e010) = 7;
+#ifdef ADOPTED
+    /* As in Zephyr, the boot code moves to a task's stack and goes on as that task. */
+    current = &tasks[1];
+    __asm volatile("msr psp, %0; msr control, %1; isb" ::"r"(&stacks[1][64]), "r"(2));
+    work(1560);
+#endif
     reschedule();
 }
 

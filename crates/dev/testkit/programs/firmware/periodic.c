@@ -23,16 +23,6 @@ static struct task tasks[TASKS];
 static SemaphoreHandle_t mutex;
 static unsigned start_ns, ticks;
 
-KEPT void *memset(void *to, int value, size_t size) {
-    for (volatile char *at = to; size--;) *at++ = (char)value;
-    return to;
-}
-
-KEPT void *memcpy(void *to, const void *from, size_t size) {
-    for (size_t at = 0; at < size; at++) ((volatile char *)to)[at] = ((const char *)from)[at];
-    return to;
-}
-
 void inner_work(void) {}
 
 void outer_work(void) {}
@@ -41,15 +31,6 @@ static unsigned draw(unsigned below) {
     static unsigned state = SEED;
     state = state * 1664525 + 1013904223;
     return (state >> 12) % below;
-}
-
-static void say(unsigned number, char end) {
-    char digits[10];
-    int count = 0;
-    do digits[count++] = (char)('0' + number % 10);
-    while (number /= 10);
-    while (count) print(digits[--count]);
-    print(end);
 }
 
 KEPT void crunch(unsigned steps) {

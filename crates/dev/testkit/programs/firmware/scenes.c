@@ -15,16 +15,6 @@
 volatile unsigned sink;
 static unsigned running;
 
-KEPT void *memset(void *to, int value, size_t size) {
-    for (volatile char *at = to; size--;) *at++ = (char)value;
-    return to;
-}
-
-KEPT void *memcpy(void *to, const void *from, size_t size) {
-    for (size_t at = 0; at < size; at++) ((volatile char *)to)[at] = ((const char *)from)[at];
-    return to;
-}
-
 KEPT void finish(void) {
 #ifndef ENDLESS
     power_off();

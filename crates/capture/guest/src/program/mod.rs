@@ -1,30 +1,34 @@
 //! The guest's ELF files: gives each block its module, its instruction set and its names.
 
+mod misfit;
+mod pages;
+mod placing;
+mod symbol_map;
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use coreglass_isa::Flow;
 use coreglass_model::event::{Arch, Event, GuestBlock, Module, ModuleKind, Variable};
-use coreglass_model::text::base_name;
-use coreglass_model::units::grouped;
 use coreglass_symbols::AddressSpace;
 use coreglass_symbols::describe::{Describer, Request};
 use coreglass_symbols::elf::Binary;
 use foldhash::HashMap;
+use misfit::Tally;
+use pages::Page;
+pub use symbol_map::SymbolMap;
 
 use crate::instruction_set::Translated;
 
 /// The module of code that no file has. Files come after it.
 const OUTSIDE: u32 = 1;
 
-/// Code that moves itself does so by whole pages.
-const PAGE: u64 = 4096;
-/// Moved code is known by so many bytes, and by one more for each doubling of the places that it could be.
-const FEWEST_TELLING_BYTES: u32 = 8;
-const MOST_MOVES: usize = 64;
+/// That of a list of symbols.
+const LISTED: u32 = 1 << 24;
 
 /// A file, and what loading has added to its addresses.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Placed {
     file: usize,
     bias: u64,
@@ -33,25 +37,16 @@ struct Placed {
 struct File {
     binary: Arc<Binary>,
     is_introduced: bool,
-    /// Those that ran at its addresses, and those of them that it has other bytes for.
-    blocks: u64,
-    different: u64,
+    /// It is Linux.
+    patches_itself: bool,
 }
 
 impl File {
     fn new(binary: Arc<Binary>) -> Self {
-        Self { binary, is_introduced: false, blocks: 0, different: 0 }
+        let patches_itself =
+            binary.has_section(".altinstructions") || binary.has_section("__ex_table");
+        Self { binary, patches_itself, is_introduced: false }
     }
-
-    fn name(&self) -> String {
-        base_name(&self.binary.path().to_string_lossy()).into()
-    }
-}
-
-/// Some kernels patch themselves, so a few blocks may differ.
-fn difference(blocks: u64, different: u64) -> Option<String> {
-    (different * 3 > blocks)
-        .then(|| format!("{} of {} blocks have other code", grouped(different), grouped(blocks)))
 }
 
 pub struct Program {
@@ -62,10 +57,13 @@ pub struct Program {
     mapped: AddressSpace<Option<Placed>>,
     /// Copies of given files that the guest has made.
     moved: Vec<Placed>,
+    /// By their digests, and that of the one that the next block is in.
+    pages: HashMap<u64, Page>,
+    next_page: Option<u64>,
+    pub symbol_map: Option<SymbolMap>,
     opened: HashMap<PathBuf, Option<usize>>,
     describer: Describer,
-    /// Blocks in all, in a file, and in one that has other bytes there.
-    counts: [u64; 3],
+    tally: Tally,
     pub wants_variables: bool,
     /// The guest is a machine, whose code may copy itself elsewhere.
     pub follows_moves: bool,
@@ -90,9 +88,12 @@ impl Program {
             given: binaries.len(),
             mapped: AddressSpace::default(),
             moved: Vec::new(),
+            pages: HashMap::default(),
+            next_page: None,
+            symbol_map: None,
             opened: HashMap::default(),
             describer: Describer::default(),
-            counts: [0; 3],
+            tally: Tally::default(),
             wants_variables: false,
             follows_moves: false,
             events: vec![outside.into()],
@@ -155,39 +156,6 @@ impl Program {
         })
     }
 
-    /// Where the guest has put a copy of a file that has exactly this code at `start`. Such a copy may
-    /// be partial, or be replaced later, so every block is compared.
-    fn find_moved(&mut self, start: u64, code: &[u8]) -> Option<Placed> {
-        let files = &self.files[..self.given];
-        let has_it = |&Placed { file, bias }: &Placed| {
-            let address = start.wrapping_sub(bias);
-            !code.is_empty()
-                && files[file].binary.code(address..address.saturating_add(code.len() as u64))
-                    == code
-        };
-        if let Some(known) = self.moved.iter().copied().rfind(has_it) {
-            return Some(known);
-        }
-        let places = files.iter().enumerate().flat_map(|(file, File { binary, .. })| {
-            let segments = binary
-                .code_segments()
-                .map(|(own, _)| own.start..own.start.saturating_add(binary.code(own).len() as u64));
-            let addresses = segments.flat_map(|own| {
-                own.clone()
-                    .skip((start.wrapping_sub(own.start) % PAGE) as usize)
-                    .step_by(PAGE as usize)
-            });
-            addresses.map(move |address| Placed { file, bias: start.wrapping_sub(address) })
-        });
-        let (mut count, mut fits) = (0u64, Vec::new());
-        fits.extend(places.inspect(|_| count += 1).filter(has_it));
-        let is_telling = code.len() >= (FEWEST_TELLING_BYTES + count.checked_ilog2()?) as usize;
-        let [found] = fits[..] else { return None };
-        (is_telling && self.moved.len() < MOST_MOVES)
-            .then(|| self.moved.push(found))
-            .map(|()| found)
-    }
-
     /// The code at `start` and its instruction set, if a file has any.
     pub fn code_at(&self, start: u64, length: u64) -> Option<(Arch, &[u8])> {
         let (placed, bytes) = self.holders(start, length).next()?;
@@ -217,21 +185,8 @@ impl Program {
         let by_file = self.code_at(start, 1).map(|found| found.0);
         let block = Translated { start, code, count }.without_lookahead(by_file, self.arch);
         let code = block.code;
-        let holders = Vec::from_iter(self.holders(start, code.len().max(1) as u64));
-        let exact = holders.iter().find(|(_, bytes)| *bytes == code);
-        let (is_exact, placed) =
-            (exact.is_some(), exact.or(holders.first()).map(|holder| holder.0));
-        let verdicts =
-            Vec::from_iter(holders.iter().map(|(holder, bytes)| (holder.file, *bytes != code)));
-        for (file, differs) in verdicts {
-            self.files[file].blocks += 1;
-            self.files[file].different += u64::from(differs);
-        }
-        let moved =
-            (!is_exact && self.follows_moves).then(|| self.find_moved(start, code)).flatten();
-        let (is_exact, placed) = (is_exact || moved.is_some(), moved.or(placed));
-        let counts = [true, placed.is_some(), placed.is_some() && !is_exact];
-        self.counts.iter_mut().zip(counts).for_each(|(total, one)| *total += u64::from(one));
+        let found = self.place(start, code);
+        let (placed, is_exact) = (found.map(|found| found.0), found.is_some_and(|found| found.1));
         let address = start.wrapping_sub(placed.map_or(0, |placed| placed.bias));
         let by_file =
             placed.and_then(|placement| self.files[placement.file].binary.arch_at(address));
@@ -240,8 +195,21 @@ impl Program {
         let module = placed.map_or(OUTSIDE, |placed| {
             self.describe(placed, address..address.saturating_add(code.len() as u64))
         });
-        let (arch, code) = (arch.into(), code.to_vec());
-        self.events.push(GuestBlock { id, start, module, address, arch, code, calls: None }.into());
+        let block = GuestBlock {
+            id,
+            start,
+            module,
+            address,
+            arch: arch.into(),
+            code: code.to_vec(),
+            calls: None,
+        };
+        self.events.push(block.clone().into());
+        if let Some(map) = self.symbol_map.as_mut().filter(|_| placed.is_none()) {
+            let flow = coreglass_isa::decode_all(arch, code, start).last().map(|last| last.flow);
+            let target = if let Some(Flow::Call(target)) = flow { target } else { None };
+            map.claim(LISTED, &block, target, &mut self.events);
+        }
     }
 
     fn describe(&mut self, Placed { file, bias }: Placed, range: Range<u64>) -> u32 {
@@ -281,28 +249,5 @@ impl Program {
             self.describer.work(&mut self.events);
         }
         module
-    }
-
-    pub fn names(&self) -> String {
-        Vec::from_iter(self.files[..self.given].iter().map(File::name)).join(" and ")
-    }
-
-    /// Why the files that were given cannot be the guest's, if they cannot.
-    pub fn misfit(&self) -> Option<String> {
-        let [all, inside, different] = self.counts;
-        let cause = match () {
-            _ if self.given == 0 || all == 0 => return None,
-            _ if inside == 0 => "the guest ran no address of it".into(),
-            _ => difference(inside, different)?,
-        };
-        Some(format!("{} is not the program that ran: {cause}", self.names()))
-    }
-
-    /// The same of any one of them.
-    pub fn odd_one_out(&self) -> Option<String> {
-        self.files[..self.given].iter().find_map(|file| {
-            let cause = difference(file.blocks, file.different)?;
-            Some(format!("{} is not the program that ran: {cause}", file.name()))
-        })
     }
 }
