@@ -30,8 +30,7 @@ struct meter {
 };
 
 static struct cpu {
-    /* The one that it goes by, and its place on the board. */
-    struct meter *meter, *own;
+    struct meter *meter;
     void *stack_register;
     struct array *value;
     uint64_t stack, asleep_ns;
@@ -113,7 +112,7 @@ static void run_alone(unsigned cpu, void *data) {
 /* From QEMU 10, code that CPUs share in one thread has the number of the CPU that it was translated for. */
 static unsigned cpu_in_turn(unsigned told) {
     static void *const *running, *known;
-    if (!board) return told % MOST_CPUS;
+    if (!qemu_plugin_scoreboard_new) return told % MOST_CPUS;
     running = running ?: dlsym(RTLD_DEFAULT, "current_cpu");
     if (*running == known) return present;
     known = *running;
@@ -122,16 +121,14 @@ static unsigned cpu_in_turn(unsigned told) {
     return cpu;
 }
 
-/* Several CPUs that take turns have one meter. */
-static void read_board(void) {
-    if (!board) return;
-    only_meter.count = 0;
-    for (unsigned index = 0; index < shared->cpus_seen; index++) only_meter.count += cpus[index].own->count;
+/* There its inline additions also go to a wild address, so the one meter is counted by a call. */
+static void add_in_turn(unsigned cpu, void *amount) {
+    (void)cpu;
+    only_meter.count += (uintptr_t)amount;
 }
 
 static void run_in_turn(unsigned told, void *data) {
     unsigned cpu = cpu_in_turn(told);
-    read_board();
     settle(&only_meter);
     if (RARELY(cpu != present)) flush(present);
     put_block(present = cpu, &only_meter, (uintptr_t)data);
@@ -169,10 +166,7 @@ static void on_access(unsigned told, uint32_t details, uint64_t address, void *d
     const struct meter *meter = cpus[cpu].meter;
     uint32_t index = (uint32_t)((uintptr_t)data >> 32);
     /* QEMU redoes an access to a device as a block of its own, with no call as that starts. */
-    if (RARELY(meter && (uint32_t)meter->data != (uint32_t)(uintptr_t)data)) {
-        if (run == run_in_turn) read_board();
-        index = (ran(meter) - 1) % LONGEST_BLOCK;
-    }
+    if (RARELY(meter && (uint32_t)meter->data != (uint32_t)(uintptr_t)data)) index = (ran(meter) - 1) % LONGEST_BLOCK;
     put(cpu, ACCESS, index | (qemu_plugin_mem_is_store(details) ? STORE_BIT : 0), address);
 }
 
@@ -193,6 +187,8 @@ static size_t add_meter(void *block, const bool *may_cut, size_t count) {
         void *instruction = qemu_plugin_tb_get_insn(block, start);
         if (board)
             qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(instruction, INLINE_ADD, (struct score){board, 0}, end - start);
+        else if (qemu_plugin_scoreboard_new)
+            qemu_plugin_register_vcpu_insn_exec_cb(instruction, add_in_turn, NO_REGISTERS, (void *)(end - start));
         else
             qemu_plugin_register_vcpu_insn_exec_inline(instruction, INLINE_ADD, &only_meter.count, end - start);
         end = start;
@@ -243,10 +239,8 @@ static void on_new_cpu(uintptr_t first, uintptr_t second) {
     lock();
     if (cpu < MOST_CPUS && cpu >= shared->cpus_seen) STORE(shared->cpus_seen, cpu + 1);
     /* The board moves when it grows. */
-    for (unsigned index = 0; has_meters && index < shared->cpus_seen; index++) {
-        cpus[index].own = board ? qemu_plugin_scoreboard_find(board, index) : &only_meter;
-        cpus[index].meter = run == run_in_turn ? &only_meter : cpus[index].own;
-    }
+    for (unsigned index = 0; has_meters && index < shared->cpus_seen; index++)
+        cpus[index].meter = board ? qemu_plugin_scoreboard_find(board, index) : &only_meter;
     unlock();
 }
 
@@ -264,7 +258,6 @@ static uint64_t now_ns(void) {
 
 static void on_sleep(uintptr_t first, uintptr_t second) {
     unsigned cpu = cpu_of(first, second);
-    if (run == run_in_turn) read_board();
     if (cpus[cpu].meter) settle(cpus[cpu].meter);
     flush(cpu);
     cpus[cpu].asleep_ns = now_ns();
@@ -286,11 +279,12 @@ EXPORTED int qemu_plugin_install(uint64_t plugin, const struct qemu_info *info, 
     is_system = info->is_system;
     options = shared->options | (is_system && info->most_cpus == 1 ? ONE_THREAD : 0);
     batch = options & AT_ONCE ? 1 : is_system && !(options & ONE_THREAD) ? PARALLEL_BATCH : USUAL_BATCH;
+    bool take_turns = is_system && options & ONE_THREAD && info->most_cpus > 1;
     /* API 1 has one counter for all CPUs, which is of no use if they run side by side. */
-    board = is_system && qemu_plugin_scoreboard_new ? qemu_plugin_scoreboard_new(sizeof(struct meter)) : NULL;
+    board = is_system && !take_turns && qemu_plugin_scoreboard_new ? qemu_plugin_scoreboard_new(sizeof(struct meter)) : NULL;
     has_meters = board || (is_system && options & ONE_THREAD);
-    run = !has_meters ? run_unmetered : info->most_cpus == 1 ? run_alone : options & ONE_THREAD ? run_in_turn : run_metered;
-    if (run == run_in_turn && board && !(qemu_get_cpu && dlsym(RTLD_DEFAULT, "current_cpu"))) {
+    run = !has_meters ? run_unmetered : info->most_cpus == 1 ? run_alone : take_turns ? run_in_turn : run_metered;
+    if (take_turns && qemu_plugin_scoreboard_new && !(qemu_get_cpu && dlsym(RTLD_DEFAULT, "current_cpu"))) {
         fputs("coreglass: this QEMU does not say which CPU runs when they take turns; use -smp 1, or leave out -icount\n", stderr);
         return 1;
     }

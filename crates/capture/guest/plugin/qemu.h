@@ -51,6 +51,7 @@ typedef void register_fn(uint64_t plugin, event_fn *, void *data);
 register_fn qemu_plugin_register_vcpu_tb_trans_cb, qemu_plugin_register_vcpu_init_cb, qemu_plugin_register_vcpu_exit_cb,
     qemu_plugin_register_vcpu_idle_cb, qemu_plugin_register_vcpu_resume_cb, qemu_plugin_register_vcpu_syscall_ret_cb;
 void qemu_plugin_register_vcpu_tb_exec_cb(void *block, run_fn *, int registers, void *data);
+void qemu_plugin_register_vcpu_insn_exec_cb(void *instruction, run_fn *, int registers, void *data);
 void qemu_plugin_register_vcpu_mem_cb(void *instruction, access_fn *, int registers, int kinds, void *data);
 size_t qemu_plugin_tb_n_insns(const void *block);
 void *qemu_plugin_tb_get_insn(const void *block, size_t index);

@@ -92,7 +92,6 @@ impl<W: Watcher> Machine<'_, W> {
     pub(super) fn doze_to_the_end(&mut self) {
         let last = self.state().last;
         if self.blocks.get(last).ending == Role::Sleep {
-            self.outcome.sleeps += 1;
             self.sleep_until(self.latest_ps());
             self.mark_sleep();
         }

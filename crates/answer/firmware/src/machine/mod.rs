@@ -93,6 +93,7 @@ pub struct Outcome {
     pub omissions: u64,
     /// Instructions that ran before the first of an ELF file.
     pub before_start: u64,
+    /// Those that it has woken from.
     pub sleeps: u64,
     /// A CPU has been idle without sleeping.
     pub idles_awake: bool,

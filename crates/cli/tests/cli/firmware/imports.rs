@@ -182,11 +182,14 @@ fn a_yield_that_the_trace_leaves_out_still_ends_a_response() {
     let objdump =
         need!(coreglass_testkit::checker("debian/root/usr/bin/riscv64-unknown-elf-objdump"));
     let listing = bench.run(&format!("{} -d app.elf | grep ecall", objdump.display()));
-    let log = bench
-        .run(&format!("{} -singlestep -d exec,nochain -D /dev/stdout | cut -d / -f 2", bench.qemu));
+    let log = bench.run(&format!("{} | cut -d / -f 2", bench.single_steps("/dev/stdout")));
     let mut addresses = Vec::new();
     for line in log.lines() {
-        if line.contains(' ') { _ = addresses.pop() } else { addresses.push(line) }
+        if line.contains(' ') {
+            _ = addresses.pop()
+        } else {
+            addresses.push(line.trim_start_matches('0'))
+        }
     }
     addresses.retain(|address| address.starts_with('8') && !listing.contains(address));
     bench.write(

@@ -63,6 +63,17 @@ impl Bench {
         Ok(bench)
     }
 
+    /// QEMU 7 gives no stack pointer, and has another name for one option.
+    fn is_qemu_7(&self) -> bool {
+        self.run(&format!("{} --version", self.qemu)).contains("version 7.")
+    }
+
+    /// A command that logs each instruction to `file`.
+    fn single_steps(&self, file: &str) -> String {
+        let option = if self.is_qemu_7() { "-singlestep" } else { "-accel tcg,one-insn-per-tb=on" };
+        format!("{} {option} -d exec,nochain -D {file}", self.qemu)
+    }
+
     /// The numbers that the firmware has printed.
     fn printed(&self) -> Vec<f64> {
         let text = String::from_utf8(self.read("console")).unwrap();

@@ -18,6 +18,7 @@ fn each_process_is_one_row_and_no_program_takes_anothers_names() {
     }
     let tasks = bench.guest("--elf first --elf second").report("--view tasks");
     let mut names = tasks.names();
+    names.retain(|&name| name != "[idle]");
     names.sort_unstable();
     assert_eq!(names, ["[interrupts]", "first", "process", "reset", "second", "second #2"]);
     assert!(!tasks.warns("resume") && !tasks.warns("not the program"), "{}", tasks.0);

@@ -27,14 +27,14 @@ fn two_tasks_keep_their_own_stacks_and_two_runs_report_the_same() {
 fn every_instruction_that_qemu_logs_is_counted_once() {
     for board in BOARDS {
         let bench = need!(Bench::with_tasks(board, "-DSCENE=1 -DROUNDS=300"));
-        bench.run(&format!("{} -singlestep -d exec,nochain -D single.log", bench.qemu));
+        bench.run(&bench.single_steps("single.log"));
         let log = String::from_utf8(bench.read("single.log")).unwrap();
         let count = |text| log.lines().filter(|line| line.contains(text)).count() as u64;
         let ran = count("Trace") - count("Stopped execution") - count("rewound");
-        // QEMU exits at the store that turns the power off, one short of the block's end.
+        // The block that turns the power off may end with an instruction that never ran.
         let (reset_rom, unrun) = if board == Board::CortexM3 { (0, 0) } else { (6, 1) };
-        let counted = bench.guest("").report("").total("instructions");
-        assert_eq!(counted, ran - reset_rom + unrun, "{board:?}");
+        let counted = bench.guest("").report("").total("instructions") + reset_rom;
+        assert!((ran..=ran + unrun).contains(&counted), "{board:?}: {counted} of {ran}");
     }
 }
 

@@ -1,4 +1,6 @@
 /* A RISC-V program that copies itself 16 MiB up, as a boot loader does, and goes on in the copy. */
+#include "virt.h"
+
 #define KEPT __attribute__((noipa))
 
 void reset(void);
@@ -9,7 +11,7 @@ KEPT void step(void) {
 
 KEPT void in_the_copy(void) {
     for (int round = 0; round < 300; round++) step();
-    *(volatile unsigned *)0x100000 = 0x5555;
+    turn_off();
 }
 
 KEPT void start(void) {

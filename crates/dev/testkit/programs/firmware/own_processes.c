@@ -3,6 +3,8 @@
  * that of the process that runs. With PROGRAM this is such a program, whose file the emulator loads as it is.
  *
  * Four processes start with programs 0, 1, 0 and 2, and the third then changes to program 1. */
+#include "virt.h"
+
 #define KEPT __attribute__((noipa))
 
 enum call { YIELD, EXEC, EXIT };
@@ -71,7 +73,7 @@ KEPT void start(void) {
         swtch(scheduler, current->context);
         left -= (unsigned)current->is_over;
     }
-    *(volatile unsigned *)0x100000 = 0x5555;
+    turn_off();
 }
 
 #define FUNCTION(name) ".text\n.balign 4\n.global " name "\n.type " name ", %function\n" name ":\n"

@@ -4,6 +4,8 @@
  *
  * Its mutex lends no priority. Every 4 ticks of 1 ms, `low` takes that for 1.5 ms. A tick later `high` wants it,
  * and `middle` works for 1 ms. `high` then works for 0.1 ms. */
+#include "virt.h"
+
 #define KEPT __attribute__((noipa))
 #define TIME (*(volatile unsigned long *)0x200bff8)
 #define ALARM (*(volatile unsigned long *)0x2004000)
@@ -31,7 +33,7 @@ static unsigned long stacks[3][STACK_WORDS] __attribute__((aligned(16)));
 static unsigned ticks;
 void leave(void), schedule(void), trap(void);
 
-KEPT void finish(void) { *(volatile unsigned *)0x100000 = 0x5555; }
+KEPT void finish(void) { turn_off(); }
 
 static void choose(void) {
     next = 0;

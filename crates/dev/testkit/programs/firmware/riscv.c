@@ -1,10 +1,11 @@
 /* A RISC-V hart in machine mode, as on QEMU's virt. */
 #include "board.h"
+#include "virt.h"
 
 #define SOFTWARE_INTERRUPT (*(volatile unsigned *)0x2000000)
 #define SWAP(name, value) __asm volatile("csrrw %0, " name ", %0" : "+r"(value))
 
-void power_off(void) { *(volatile unsigned *)0x100000 = 0x5555; }
+void power_off(void) { turn_off(); }
 
 void print(char letter) { *(volatile char *)0x10000000 = letter; }
 
