@@ -211,6 +211,10 @@ impl Watcher for Figures {
         self.responses.yielded(now, place);
     }
 
+    fn lost_time(&mut self) {
+        self.responses.lost_time();
+    }
+
     fn switched_out(&mut self, now: Now) {
         self.masks.close(now.context, now.instructions);
     }

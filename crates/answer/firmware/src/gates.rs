@@ -22,6 +22,10 @@ pub enum Unchecked {
         "--deadline cannot be checked for {0}, whose responses are only estimated; say what releases it with --release '{0}=FUNCTION'"
     )]
     Estimated(String, #[source] Option<Caveat>),
+    #[error(
+        "--deadline cannot be checked for {0}, as the CPU slept during a response for a time that nothing tells; name the tick with --tick, or have it spin"
+    )]
+    Understated(String),
     #[error("--deadline cannot be checked for {0}, which was never released")]
     NoResponse(String),
     #[error(
@@ -65,6 +69,8 @@ impl Firmware<'_, '_> {
             return Ok(());
         } else if let Some(task) = first_where(&|task| !self.selection.has_thread(task)) {
             return Err(Unchecked::TaskLeftOut(task));
+        } else if let Some(task) = first_where(&|task| schedule.record(task).is_understated) {
+            return Err(Unchecked::Understated(task));
         }
         // A few instructions more or less at a trap lose no response.
         let loses_responses = |caveat: &&Caveat| {

@@ -38,6 +38,8 @@ pub struct Record {
     pub misses: u64,
     /// Its longest job was not over when the trace ended.
     pub is_unfinished: bool,
+    /// A job has spanned a sleep of unknown length, and so took longer than it seems.
+    pub is_understated: bool,
     /// Its kernel's id for it. Only with one are its delays and inversions known.
     pub task: Option<u32>,
     pub delays: Delays,
@@ -72,6 +74,7 @@ pub struct Responses {
     /// By mutex, the waiter's context and the kernel's id of the holder.
     pub waits: HashMap<(u32, u32, u32), Waits>,
     pub jobs: Jobs,
+    has_deadlines: bool,
 }
 
 impl Record {
@@ -88,7 +91,8 @@ impl Responses {
     pub fn new(window_ps: Range<u64>, terms: &[Terms], jobs: Jobs) -> Self {
         let records =
             terms.iter().map(|terms| Record { terms: terms.clone(), ..Record::default() });
-        Self { window_ps, records: records.collect(), jobs, ..Self::default() }
+        let has_deadlines = terms.iter().any(|terms| terms.deadline_ps.is_some());
+        Self { window_ps, records: records.collect(), jobs, has_deadlines, ..Self::default() }
     }
 
     fn record(&mut self, context: u32) -> &mut Record {
@@ -165,6 +169,13 @@ impl Responses {
             self.add_job(context, start_ps..end_ps, None, false);
         }
         Some(start_ps)
+    }
+
+    pub fn lost_time(&mut self) {
+        for context in 0..if self.has_deadlines { self.records.len() as u32 } else { 0 } {
+            let is_open = self.is_open(context);
+            self.record(context).is_understated |= is_open;
+        }
     }
 
     pub fn leave(&mut self, context: u32, now_ps: u64) {

@@ -86,6 +86,8 @@ pub trait Watcher {
     fn yielded(&mut self, _now: Now, _place: u64) {}
     /// It leaves its CPU by a switch of stacks, though it may be a handler.
     fn switched_out(&mut self, _now: Now) {}
+    /// Its CPU has slept for a time that nothing tells.
+    fn lost_time(&mut self) {}
     /// It has begun or ceased to be idle.
     fn idled(&mut self, _now: Now) {}
     /// It is a handler, and has returned.

@@ -84,6 +84,7 @@ impl<W: Watcher> Machine<'_, W> {
         self.outcome.sleeps += 1;
         self.cpu.asleep_at = Some(self.cpu.instructions);
         if !self.outcome.sleeps_are_told && self.inferred.tick.is_none() {
+            self.watcher.lost_time();
             self.sleep_until(self.latest_ps());
             self.mark_sleep();
         }
@@ -120,7 +121,11 @@ impl<W: Watcher> Machine<'_, W> {
                 Some((tick, last_ps)) if tick.entry == entry => {
                     self.sleep_until(last_ps.saturating_add(tick.period_ps));
                 }
-                _ => self.sleep_until(self.latest_ps()),
+                Some(_) => {
+                    self.watcher.lost_time();
+                    self.sleep_until(self.latest_ps());
+                }
+                None => self.sleep_until(self.latest_ps()),
             }
         }
     }

@@ -53,3 +53,17 @@ fn a_handler_may_release_a_task_and_may_be_the_idle_function() {
     tasks.assert_within("[idle]", "share", 0.81..=0.83);
     bench.report("--view tasks").assert_within("[interrupts]", "share", 0.81..=0.84);
 }
+
+#[test]
+fn a_response_that_spans_a_sleep_is_judged_only_if_that_has_a_length() {
+    let bench = need!(Bench::alone(Board::CortexM3, "loop.c", "-DSLEEPY -DNAPS"));
+    bench.guest("--stop-at finish");
+    let outcome =
+        |options| bench.outcome(&format!("./coreglass report --release reset=release {options}"));
+    let (code, error) = outcome("--deadline reset=1s");
+    assert!(code == Some(1) && error.contains("the CPU slept during a response"), "{error}");
+    let codes =
+        ["--tick tick=1ms --deadline reset=0.9ms", "--tick tick=1ms --deadline reset=1.1ms"]
+            .map(|options| outcome(options).0);
+    assert_eq!(codes, [Some(3), Some(0)]);
+}

@@ -46,13 +46,23 @@ __attribute__((naked, noipa)) void poke(__attribute__((unused)) volatile unsigne
     __asm("push {r4, lr}; movs r4, #0; str r4, [r0]; pop {r4, pc}");
 }
 
+KEPT void release(void) { sink++; }
+
+KEPT void nap(void) { __asm volatile("wfi"); }
+
 KEPT void reset(void) {
     sections();
     nested();
     poke(&SYSTICK[2]);
     SYSTICK[1] = 25000 - 1;
     SYSTICK[0] = 7;
-    while (ticks < 50) __asm volatile("wfi");
+    while (ticks < 50) {
+        __asm volatile("wfi");
+#ifdef NAPS
+        /* Now and then it starts a job, and sleeps in the middle of that. */
+        if (ticks % 10 == 0) release(), nap();
+#endif
+    }
     (void)place;
     finish();
 }
