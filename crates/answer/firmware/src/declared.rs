@@ -23,13 +23,15 @@ pub struct Declared {
     was_busy: bool,
     /// Where it waits, and whether that is a rest.
     place: Option<(u64, bool)>,
+    /// Where it last did.
+    last_place: Option<u64>,
     /// How many releases have found it at each place.
     found: HashMap<u64, u64>,
 }
 
 impl Declared {
-    /// Gives the jobs that are now known to be over.
-    pub fn release(&mut self, cause_ps: u64) -> Vec<Range<u64>> {
+    /// Gives the jobs that are now known to be over. A release `is_own` if the task makes it, having woken.
+    pub fn release(&mut self, cause_ps: u64, is_own: bool) -> Vec<Range<u64>> {
         // One run of a handler is one release, however many of the named functions it enters.
         if self.pending.back() == Some(&cause_ps) {
             return Vec::new();
@@ -38,14 +40,16 @@ impl Declared {
         if self.pending.len() == MOST_PENDING {
             over.extend(self.pending.pop_front().map(|start_ps| start_ps..cause_ps));
         }
-        self.place.iter().for_each(|&(place, _)| *self.found.entry(place).or_default() += 1);
-        self.was_busy = self.place.is_none_or(|(_, rests)| !rests);
+        if let Some(place) = self.last_place.filter(|_| is_own || self.place.is_some()) {
+            *self.found.entry(place).or_default() += 1;
+        }
+        self.was_busy = !is_own && self.place.is_none_or(|(_, rests)| !rests);
         self.pending.push_back(cause_ps);
         over
     }
 
     pub fn wait(&mut self, now_ps: u64, place: u64, rests: bool) {
-        self.place = Some((place, rests));
+        (self.place, self.last_place) = (Some((place, rests)), Some(place));
         if rests && !self.pending.is_empty() {
             self.ended_ps.get_or_insert(now_ps);
         }

@@ -203,8 +203,8 @@ impl Watcher for Figures {
         self.responses.jobs.hand_over(object, level as u32, now.time_ps);
     }
 
-    fn released(&mut self, _: Now, start: u64, cause_ps: u64) {
-        self.responses.released(start, cause_ps);
+    fn released(&mut self, now: Now, start: u64, cause_ps: u64) {
+        self.responses.released(now, start, cause_ps);
     }
 
     fn yielded(&mut self, now: Now, place: u64) {

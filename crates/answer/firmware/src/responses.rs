@@ -233,11 +233,14 @@ impl Responses {
         }
     }
 
-    pub fn released(&mut self, start: u64, cause_ps: u64) {
+    pub fn released(&mut self, now: Now, start: u64, cause_ps: u64) {
         for context in 0..self.records.len() as u32 {
             let record = self.record(context);
-            let over =
-                record.terms.releases.contains(&start).then(|| record.declared.release(cause_ps));
+            let over = record
+                .terms
+                .releases
+                .contains(&start)
+                .then(|| record.declared.release(cause_ps, context == now.context));
             over.into_iter()
                 .flatten()
                 .for_each(|time_ps| self.add_job(context, time_ps, None, false));
