@@ -7,7 +7,7 @@ const COUNT: usize = 32;
 /// The instruction pointer, and those general registers whose values are known.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Registers {
-    /// Whose registers they are: x86-64 or AArch64.
+    /// Whose registers they are: x86-64, 32-bit x86 or AArch64.
     pub arch: Arch,
     /// The next instruction to run.
     pub instruction: u64,
@@ -21,16 +21,21 @@ pub struct Roles {
     pub stack_pointer: u16,
     /// The frame pointer.
     pub frame_pointer: u16,
-    /// On x86-64 this is no real register, and stands for the instruction pointer.
+    /// On x86 this is no real register, and stands for the instruction pointer.
     pub return_address: u16,
+    /// The bytes of an address.
+    pub word: u64,
 }
 
 impl Roles {
     /// Those of an architecture.
     pub const fn of(arch: Arch) -> Self {
         match arch {
-            Arch::Aarch64 => Self { stack_pointer: 31, frame_pointer: 29, return_address: 30 },
-            _ => Self { stack_pointer: 7, frame_pointer: 6, return_address: 16 },
+            Arch::Aarch64 => {
+                Self { stack_pointer: 31, frame_pointer: 29, return_address: 30, word: 8 }
+            }
+            Arch::X86 => Self { stack_pointer: 4, frame_pointer: 5, return_address: 8, word: 4 },
+            _ => Self { stack_pointer: 7, frame_pointer: 6, return_address: 16, word: 8 },
         }
     }
 }
@@ -56,12 +61,18 @@ impl Registers {
     pub fn from_perf(arch: Arch, mask: u64, values: impl Iterator<Item = u64>) -> Option<Self> {
         // In perf's order: ax bx cx dx si di bp sp.
         const X86_FIRST_EIGHT: [u16; 8] = [0, 3, 2, 1, 4, 5, 6, 7];
+        const I386: [u16; 8] = [0, 3, 1, 2, 6, 7, 5, 4];
         let mut registers = Self { arch, instruction: 0, values: [0; COUNT], known: 0 };
         for (bit, value) in (0..64u16).filter(|bit| mask >> bit & 1 == 1).zip(values) {
             match (arch, bit) {
-                (Arch::X86_64, 8) | (Arch::Aarch64, 32) => registers.instruction = value,
+                (Arch::X86_64 | Arch::X86, 8) | (Arch::Aarch64, 32) => {
+                    registers.instruction = value
+                }
                 (Arch::X86_64, 0..8) => {
                     registers.set(X86_FIRST_EIGHT[usize::from(bit)], Some(value))
+                }
+                (Arch::X86, 0..8) => {
+                    registers.set(I386[usize::from(bit)], Some(value & 0xffff_ffff))
                 }
                 (Arch::X86_64, 16..24) => registers.set(bit - 8, Some(value)),
                 (Arch::Aarch64, 0..32) => registers.set(bit, Some(value)),
@@ -98,7 +109,7 @@ impl Registers {
 
     /// A register, if its value is known.
     pub fn get(&self, number: u16) -> Option<u64> {
-        if self.arch == Arch::X86_64 && number == Roles::of(self.arch).return_address {
+        if self.arch != Arch::Aarch64 && number == Roles::of(self.arch).return_address {
             return Some(self.instruction);
         }
         let value = self.values.get(usize::from(number))?;

@@ -2,6 +2,7 @@
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::monotonic_ns;
+use coreglass_recorder::moved_text::code_maps;
 
 use crate::record::{Body, Record};
 
@@ -31,9 +32,7 @@ pub fn describe_running(
             }
         }
         let (Some(tid), time_ns) = (living, monotonic_ns()) else { continue };
-        for mapping in
-            procfs.maps(tid).unwrap_or_default().into_iter().filter(|mapping| mapping.executable)
-        {
+        for mapping in code_maps(procfs, tid) {
             push(Record { time_ns, pid, tid, body: Body::Map(Box::new(mapping.into())) });
         }
     }

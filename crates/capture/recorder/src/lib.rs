@@ -7,6 +7,7 @@
 pub mod access;
 pub mod chunks;
 pub mod modules;
+pub mod moved_text;
 pub mod preload;
 mod processes;
 mod recording;

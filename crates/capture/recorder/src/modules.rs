@@ -9,11 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use coreglass_linux::error_text;
 use coreglass_linux::files::{Root, undeleted};
-use coreglass_linux::procfs::Procfs;
+use coreglass_linux::procfs::{Mapping, Procfs};
+use coreglass_linux::{error_text, memory};
 use coreglass_model::event::{Arch, Module, ModuleKind};
-use coreglass_symbols::elf::{Binary, Bytes};
+use coreglass_symbols::elf::{Binary, Bytes, loaded};
+
+const LARGEST_VDSO: u64 = 1 << 20;
 
 /// All that is known to tell a mapped file from another that later has its path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -109,7 +111,15 @@ impl Wanted<'_> {
     pub fn find(&self, procfs: &Procfs, tid: u32) -> Result<Found, String> {
         let (path, is_deleted) = undeleted(&self.identity.path);
         if path == "[vdso]" {
-            return self.own_vdso();
+            // A 32-bit process has another, which is whole in its memory.
+            let theirs = || {
+                memory::read(
+                    tid,
+                    self.range.start,
+                    (self.range.end - self.range.start).min(LARGEST_VDSO) as usize,
+                )
+            };
+            return self.own_vdso().or_else(|why| self.in_memory(Some(theirs())).ok_or(why));
         }
         let ours = |path: &Path| self.read(Root::default().open(path), |is_same| is_same);
         let at_path = || match is_deleted {
@@ -123,6 +133,40 @@ impl Wanted<'_> {
         ours(&procfs.path(tid, &format!("map_files/{:x}-{:x}", self.range.start, self.range.end)))
             .or_else(|_| at_path())
             .or_else(|why| ours(&procfs.path(tid, "exe")).or(Err(why)))
+            .or_else(|why| self.open_in(procfs, tid).find_map(|path| ours(&path).ok()).ok_or(why))
+            .or_else(|why| self.in_memory(self.loaded_in(procfs, tid)).ok_or(why))
+    }
+
+    /// The file may have been deleted since it was mapped.
+    fn has_path(&self, path: &Path) -> bool {
+        undeleted(path).0 == undeleted(&self.identity.path).0
+    }
+
+    /// The descriptors by which a process still has the file open, as it may a memfd.
+    fn open_in(&self, procfs: &Procfs, tid: u32) -> impl Iterator<Item = PathBuf> {
+        let descriptors = procfs.path(tid, "fd").read_dir().into_iter().flatten().flatten();
+        descriptors
+            .map(|entry| entry.path())
+            .filter(|path| path.read_link().is_ok_and(|target| self.has_path(&target)))
+    }
+
+    /// The file as far as a process still has it loaded.
+    fn loaded_in(&self, procfs: &Procfs, tid: u32) -> Option<Vec<u8>> {
+        let mappings = procfs.maps(tid).ok()?;
+        let wanted = mappings
+            .iter()
+            .find(|mapping| mapping.start == self.range.start && self.has_path(&mapping.path))?;
+        let is_head = |other: &&Mapping| {
+            (other.offset, other.inode, &other.path) == (0, wanted.inode, &wanted.path)
+                && other.start <= wanted.start
+        };
+        loaded::rebuild(mappings.iter().rfind(is_head)?.start, |address, length| {
+            memory::read(tid, address, length)
+        })
+    }
+
+    fn in_memory(&self, bytes: Option<Vec<u8>>) -> Option<Found> {
+        Some(Found { binary: self.parse(bytes?.into()).ok()?, file: None })
     }
 
     /// When the file at the path was last modified, if it has the wanted inode.
@@ -164,7 +208,7 @@ impl Wanted<'_> {
     /// Our own vDSO, if it is the wanted one.
     pub fn own_vdso(&self) -> Result<Found, String> {
         let is_64_bit = self.range.start > u32::MAX.into();
-        let bytes = coreglass_linux::memory::own_vdso().filter(|_| is_64_bit);
+        let bytes = memory::own_vdso().filter(|_| is_64_bit);
         Ok(Found {
             binary: self.parse(bytes.ok_or("no copy of it is at hand")?.into())?,
             file: None,

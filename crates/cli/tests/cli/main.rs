@@ -23,6 +23,7 @@ mod firmware;
 mod format_versions;
 #[cfg(target_arch = "x86_64")]
 mod gates;
+mod go;
 mod guests;
 mod jit;
 mod listings;

@@ -115,3 +115,76 @@ fn kernel_frames_sit_on_top_of_user_frames_where_allowed() {
         report.assert_warns("was in the kernel and is left out");
     }
 }
+
+#[test]
+fn a_library_with_no_file_is_named_for_an_ordinary_user() {
+    let lab = Lab::with(&[]);
+    lab.build("elsewhere", &["-DLIBRARY", "-shared", "-fPIC"]);
+    lab.run("mv elsewhere library.so");
+    lab.build("elsewhere", &[]);
+    let user = coreglass_testkit::Scratch::ordinary_user();
+    for how in ["memfd", "closed", "deleted"] {
+        coreglass_testkit::stdout_of(
+            &mut lab.shell_as(user, &format!("./coreglass record -q -- ./elsewhere {how} 1000")),
+        );
+        lab.folded("").assert_most(0.9, &["_start", ";main;entry;leaf"]);
+    }
+}
+
+#[test]
+fn text_that_has_been_moved_to_anonymous_memory_keeps_its_names() {
+    let lab = Lab::with(&["elsewhere"]);
+    let whole = ["_start", ";main;entry;leaf"];
+    for sampler in ["auto", "ptrace"] {
+        lab.record(&format!("--sampler {sampler} -- ./elsewhere moved 500"))
+            .folded("")
+            .assert_most(0.9, &whole);
+    }
+    lab.trace("-- ./elsewhere moved 5").folded("").assert_most(0.9, &whole);
+    lab.run("mkfifo ready; ./elsewhere moved 1000000 > ready & read line < ready; ./coreglass record -q -p $! --duration 0.3s; kill $!");
+    lab.folded("").assert_most(0.9, &whole);
+}
+
+#[test]
+fn split_dwarf_gives_inlined_frames_from_its_own_files_or_a_package() {
+    let lab = Lab::with(&[]);
+    let record = || lab.record("-- ./shares 150").folded("");
+    for (version, afterwards) in [("-gdwarf-5", "true"), ("-gdwarf-4", "dwp -e shares && rm *.dwo")]
+    {
+        lab.build("shares", &["-gsplit-dwarf", version]);
+        lab.run(afterwards);
+        record().assert_most(0.6, &[";main;heavy;leaf;inlined_work"]);
+    }
+    lab.run("rm shares.dwp");
+    record().assert_most(0.6, &[";main;heavy;leaf"]);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn code_with_no_rules_and_no_frame_pointers_unwinds_by_its_instructions() {
+    let lab = Lab::with(&[]);
+    lab.build("frames", &["-g0", "-fno-asynchronous-unwind-tables"]);
+    lab.record("-- ./frames callback 300")
+        .folded("")
+        .assert_most(0.9, &["_start", ";main;qsort", ";compare;leaf"]);
+    let recursion = format!(";main;{}leaf", "recurse;".repeat(200));
+    lab.record("-- ./frames recursion 300").folded("").assert_most(0.9, &["_start", &recursion]);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_32_bit_program_has_whole_stacks() {
+    let lab = Lab::with(&[]);
+    for flags in [&[][..], &["-g0", "-fno-asynchronous-unwind-tables", "-fno-omit-frame-pointer"]] {
+        lab.build(
+            "narrow",
+            &[&["-m32", "-nostdlib", "-static", "-fno-stack-protector"], flags].concat(),
+        );
+        lab.record("-- ./narrow").folded("").assert_most(0.9, &["narrow;_start;main;middle;leaf"]);
+        lab.run(&format!(
+            "{} record -q -N --call-graph dwarf -o perf.data ./narrow",
+            need!(checker("bin/perf")).display()
+        ));
+        lab.folded("perf.data").assert_most(0.9, &["narrow;_start;main;middle;leaf"]);
+    }
+}

@@ -34,6 +34,56 @@ pub fn frame_pointer_offset(code: &[u8]) -> Option<u64> {
     Some(offset)
 }
 
+/// What an x86-64 function has on its stack, under its return address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StackFrame {
+    /// In bytes.
+    pub size: u64,
+    /// The DWARF number of each register that it has pushed, with the size just after that.
+    pub pushed: Vec<(u16, u64)>,
+}
+
+/// The frame once `code`, which starts at the function, has run. There is none if the function keeps a frame
+/// pointer, or sets its stack pointer in any way but by a constant. Code after an exit is taken to have the frame
+/// of the last branch or call, so check what it leads to.
+pub fn stack_frame(code: &[u8]) -> Option<StackFrame> {
+    use iced_x86::FlowControl as Flow;
+    const DWARF_NUMBERS: [u16; 8] = [0, 2, 1, 3, 7, 6, 4, 5];
+    let (mut frame, mut body) = (StackFrame::default(), StackFrame::default());
+    let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
+    for raw in &mut decoder {
+        let sets_frame_pointer =
+            (raw.op0_register(), raw.op1_register()) == (Register::RBP, Register::RSP);
+        let growth = match (raw.code(), raw.flow_control()) {
+            // A caller's address is inside its call.
+            (Code::INVALID, _) if raw.next_ip() + 15 > code.len() as u64 => break,
+            (Code::INVALID | Code::Leaveq, _) => return None,
+            _ if sets_frame_pointer => return None,
+            (_, Flow::Return | Flow::UnconditionalBranch | Flow::IndirectBranch) => {
+                frame = if frame.size < body.size { body.clone() } else { frame };
+                0
+            }
+            (_, Flow::Call | Flow::IndirectCall | Flow::ConditionalBranch) => {
+                body = frame.clone();
+                0
+            }
+            _ if raw.op0_register() != Register::RSP => -i64::from(raw.stack_pointer_increment()),
+            (Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32, _) => raw.immediate(1) as i64,
+            (Code::Add_rm64_imm8 | Code::Add_rm64_imm32, _) => -(raw.immediate(1) as i64),
+            _ => return None,
+        };
+        frame.size = frame.size.checked_add_signed(growth)?;
+        let size = frame.size;
+        frame.pushed.retain(|&(_, at)| at <= size);
+        let number = raw.op0_register().number();
+        let number = DWARF_NUMBERS.get(number).copied().unwrap_or(number as u16);
+        let is_saved =
+            raw.code() == Code::Push_r64 && frame.pushed.iter().all(|pushed| pushed.0 != number);
+        frame.pushed.extend(is_saved.then_some((number, size)));
+    }
+    Some(frame)
+}
+
 /// See [`crate::fixed_rounds`].
 pub(crate) fn fixed_rounds(bitness: u32, bytes: &[u8], start: u64, address: u64) -> Option<u64> {
     use iced_x86::{Code, InstructionInfoFactory};

@@ -10,7 +10,7 @@ pub use effect::reads_and_writes;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Formatter, IntelFormatter, Mnemonic, OpKind, Register,
 };
-pub use idioms::frame_pointer_offset;
+pub use idioms::{StackFrame, frame_pointer_offset, stack_frame};
 pub(crate) use idioms::{fixed_rounds, plt_slot};
 
 use crate::{Category, Class, Flow, Instruction, Width};

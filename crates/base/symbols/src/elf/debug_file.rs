@@ -90,10 +90,10 @@ fn has_build_id(bytes: &[u8], id: &[u8]) -> bool {
 }
 
 /// Tries each path in the target's file system, and then in ours.
-fn first_match(
+pub fn first_match(
     root: &Root,
     candidates: Vec<PathBuf>,
-    matches: impl Fn(&[u8]) -> bool,
+    matches: impl Fn(&Bytes) -> bool,
 ) -> Option<DebugFile> {
     candidates.into_iter().find_map(|path| {
         let bytes = [root, &Root::default()].into_iter().find_map(|root| {

@@ -9,16 +9,22 @@ use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 
 use super::debug_file::{self, DebugFile};
 use super::declarations::{Declarations, Place, Slice};
+use super::split::SplitUnits;
 use super::{Binary, Bytes, Types, section};
-use crate::demangle::{bounded_name, readable_name};
+use crate::demangle::{bounded_name, identity, readable_name};
 use crate::{Callee, InlinedCall, SourceLine, SourceRow};
 
-type Context<'a> = addr2line::Context<Slice<'a>>;
+struct Context<'a> {
+    lookups: addr2line::Context<Slice<'a>>,
+    split: &'a SplitUnits,
+}
+
 type Readers<'a> = (Context<'a>, Declarations<'a>);
 
 struct Sections {
     own: DwarfSections<Bytes>,
     supplement: Option<DwarfSections<Bytes>>,
+    split: SplitUnits,
 }
 
 self_cell::self_cell!(
@@ -29,8 +35,8 @@ self_cell::self_cell!(
     }
 );
 
-/// A binary's debug information, ready to be asked about addresses.
-pub struct LineReader {
+/// [`LineReader`](super::LineReader) says what each of its methods does.
+pub struct DwarfReader {
     parsed: Parsed,
     names: Names,
 }
@@ -42,11 +48,10 @@ struct Names {
     callees: HashMap<CalleeKey, Arc<Callee>>,
 }
 
-/// A callee's abstract entry, and the file of its code where it has no declaration.
-type CalleeKey = (Option<Place>, Option<Arc<str>>);
+/// A callee's abstract entry or else its raw name, and the file of its code where it has no declaration.
+type CalleeKey = (Result<Place, Box<[u8]>>, Option<Arc<str>>);
 
-impl LineReader {
-    /// Unpacks and indexes the debug information, if the binary has any. This is slow.
+impl DwarfReader {
     pub fn open(binary: &Binary) -> Option<Self> {
         let own = DebugFile { bytes: binary.bytes.clone(), path: binary.path.clone() };
         let has_dwarf = |file: &&DebugFile| {
@@ -56,32 +61,32 @@ impl LineReader {
         let file =
             Some(&own).filter(has_dwarf).or_else(|| binary.debug_file().filter(has_dwarf))?;
         let supplement = debug_file::find_supplement(&binary.root, file);
-        let sections = Sections {
-            own: load(&file.bytes),
-            supplement: supplement.map(|file| load(&file.bytes)),
-        };
-        let parsed = Parsed::try_new(sections, |Sections { own, supplement }| {
+        let own = load(&file.bytes);
+        let mut headers = own.borrow(|bytes| EndianSlice::new(bytes, LittleEndian)).units();
+        let split = SplitUnits::new(binary, std::iter::from_fn(|| headers.next().ok()?).count());
+        let sections =
+            Sections { own, split, supplement: supplement.map(|file| load(&file.bytes)) };
+        let parsed = Parsed::try_new(sections, |Sections { own, supplement, split }| {
             let dwarf = own.borrow_with_sup(supplement.as_ref(), |bytes| {
                 EndianSlice::new(bytes, LittleEndian)
             });
             let dwarf = Arc::new(dwarf);
-            Context::from_arc_dwarf(dwarf.clone())
-                .map(|context| (context, Declarations::new(dwarf)))
+            addr2line::Context::from_arc_dwarf(dwarf.clone())
+                .map(|lookups| (Context { lookups, split }, Declarations::new(dwarf)))
         });
         Some(Self { parsed: parsed.ok()?, names: Names::default() })
     }
 
-    /// Reads all of the file's types. This is slow.
     pub fn types(&self) -> Types {
         self.parsed.with_dependent(|_, (_, declarations)| Types::read(&declarations.dwarf))
     }
 
-    /// The rows that cover `range`, in order and cut to it. Code with no line has no row.
     pub fn rows(&mut self, range: Range<u64>) -> Vec<SourceRow> {
         let names = &mut self.names;
         self.parsed.with_dependent_mut(|_, (context, declarations)| {
             let mut rows: Vec<SourceRow> = Vec::new();
-            let found = context.find_location_range(range.start, range.end).into_iter().flatten();
+            let found =
+                context.lookups.find_location_range(range.start, range.end).into_iter().flatten();
             for (address, length, location) in found {
                 let start = address.max(rows.last().map_or(range.start, |row| row.range.end));
                 let end = address.saturating_add(length).min(range.end);
@@ -104,7 +109,6 @@ impl LineReader {
         })
     }
 
-    /// A function that its symbols have identified, with what more is known here, if anything.
     pub fn complete(&mut self, mut function: Function) -> Option<Function> {
         let names = &mut self.names;
         self.parsed.with_dependent_mut(|_, (context, declarations)| {
@@ -162,9 +166,13 @@ impl Names {
         context: &Context<'a>,
         address: u64,
     ) -> Vec<(Option<Place>, &'a [u8], SourceLine)> {
-        let unit = context.find_dwarf_and_unit(address).skip_all_loads();
+        let Context { lookups, split } = context;
+        // The entries of a split unit are in another file, where declarations are not read.
+        let unit = split
+            .resolve(lookups.find_dwarf_and_unit(address))
+            .filter(|unit| unit.dwo_id.is_none());
         let unit_start = unit.map(|unit| unit.header.offset().0);
-        let (mut all, mut frames) = (Vec::new(), context.find_frames(address).skip_all_loads());
+        let (mut all, mut frames) = (Vec::new(), split.resolve(lookups.find_frames(address)));
         while let Ok(Ok(Some(frame))) = frames.as_mut().map(|frames| frames.next()) {
             let place = unit_start
                 .zip(frame.dw_die_offset)
@@ -185,8 +193,10 @@ impl Names {
         // Each frame's line is where it calls the one before.
         let call = |[(place, raw, own), (.., site)]: &[(Option<Place>, &[u8], SourceLine); 2]| {
             let place = place.map(|place| declarations.origin(place));
-            let declared = self.callees.entry((place, None)).or_insert_with(|| {
-                let identity = place.map(|place| declarations.identity(place)).unwrap_or_default();
+            let key = place.ok_or_else(|| Box::from(*raw));
+            let declared = self.callees.entry((key.clone(), None)).or_insert_with(|| {
+                let by_name = || identity(&String::from_utf8_lossy(raw), 0, false, None);
+                let identity = place.map_or_else(by_name, |place| declarations.identity(place));
                 Arc::new(Callee { name: readable_name(raw), identity })
             });
             let mut callee = declared.clone();
@@ -198,7 +208,7 @@ impl Names {
                 };
                 callee = self
                     .callees
-                    .entry((place, Some(own.file.clone())))
+                    .entry((key, Some(own.file.clone())))
                     .or_insert_with(with_file)
                     .clone();
             }

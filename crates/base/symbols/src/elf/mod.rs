@@ -4,8 +4,12 @@ mod debug_file;
 mod declarations;
 mod dwarf;
 mod folded;
+mod go;
 mod labels;
+mod lines;
+pub mod loaded;
 mod plt;
+mod split;
 mod symbol_table;
 mod thumb;
 mod types;
@@ -16,7 +20,9 @@ use std::sync::{Arc, OnceLock};
 
 use coreglass_linux::files::{MappedFile, Root};
 use coreglass_model::event::{Arch, Function, Toolchain};
-pub use dwarf::LineReader;
+pub(crate) use go::GoFrame;
+use go::GoTable;
+pub use lines::LineReader;
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use symbol_table::SymbolTable;
 pub use types::{Type, Types};
@@ -76,6 +82,7 @@ pub struct Binary {
     variables: OnceLock<SymbolTable>,
     unwind_tables: OnceLock<UnwindTables>,
     encodings: OnceLock<Vec<(u64, Arch)>>,
+    go_table: OnceLock<Option<Arc<GoTable>>>,
 }
 
 impl Binary {
@@ -115,6 +122,7 @@ impl Binary {
             variables: OnceLock::new(),
             unwind_tables: OnceLock::new(),
             encodings: OnceLock::new(),
+            go_table: OnceLock::new(),
         })
     }
 
@@ -271,6 +279,21 @@ impl Binary {
     /// The bounds of the function that holds `address`, which even a stripped file gives.
     pub fn function_bounds(&self, address: u64) -> Option<Range<u64>> {
         self.unwind_tables().function_bounds(address)
+    }
+
+    /// Where in the file the byte at `address` is.
+    fn offset_of(&self, address: u64) -> Option<usize> {
+        let byte = self.code(address..address.saturating_add(1)).first()?;
+        self.bytes.element_offset(byte)
+    }
+
+    fn go_table(&self) -> Option<&Arc<GoTable>> {
+        self.go_table.get_or_init(|| GoTable::find(self).map(Arc::new)).as_ref()
+    }
+
+    /// The frame at an address, if that is in a function of Go's.
+    pub(crate) fn go_frame(&self, address: u64) -> Option<GoFrame> {
+        self.go_table()?.frame(address)
     }
 
     pub(crate) fn unwind_tables(&self) -> &UnwindTables {

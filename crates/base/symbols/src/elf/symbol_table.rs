@@ -3,6 +3,7 @@
 use coreglass_model::event::Function;
 use std::ops::Range;
 
+use foldhash::HashSet;
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use super::{Binary, Bytes, debug_file, folded, labels, plt};
@@ -10,7 +11,7 @@ use crate::Symbol;
 use crate::demangle::{identity, readable_name};
 
 /// Names stay in the mapped file and are demangled on demand, so a symbol costs 32 bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Entry {
     start: u64,
     name_offset: u64,
@@ -73,6 +74,23 @@ impl SymbolTable {
                     entries.extend(entry(&symbol, bytes, index, unit));
                 }
             }
+        }
+        if let Some(table) = binary.go_table().filter(|_| kinds.contains(&SymbolKind::Text)) {
+            // Where Go's own symbols are left, they are the more exact in their sizes.
+            let known = HashSet::from_iter(entries.iter().map(|entry| entry.start));
+            let missing =
+                table.functions_from(0).filter(|function| !known.contains(&function.range.start));
+            entries.extend(missing.filter_map(|function| {
+                let name = table.name(&function)?;
+                Some(Entry {
+                    start: function.range.start,
+                    name_offset: binary.bytes.element_offset(name.first()?)? as u64,
+                    size: u32::try_from(function.range.end.checked_sub(function.range.start)?)
+                        .ok()?,
+                    name_length: u16::try_from(name.len()).ok()?,
+                    ..Entry::default()
+                })
+            }));
         }
         entries.sort_unstable_by_key(|e| (e.start, e.size == 0, e.rank, e.name_length));
         let mut aliases = Vec::new();
@@ -168,6 +186,12 @@ impl SymbolTable {
                 symbols.filter(|s| s.section_index().is_some() && s.kind() != SymbolKind::Data);
             starts.extend(defined.filter(|s| s.name().is_ok_and(is_it)).map(|s| s.address()));
         }
+        // A stripped Go program has its names elsewhere.
+        let unlisted = self
+            .entries
+            .iter()
+            .filter(|entry| starts.is_empty() && self.raw_name(entry) == wanted.as_bytes());
+        starts.extend(Vec::from_iter(unlisted.map(|entry| entry.start)));
         starts
     }
 }

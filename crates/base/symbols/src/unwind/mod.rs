@@ -1,7 +1,7 @@
 //! Recovers a call stack from a thread's registers and a copy of its stack. It does no I/O.
 //!
-//! Each frame is unwound by its DWARF rule, or by its frame pointer where it has none. Where the
-//! copy ends, the kernel's own walk of the frame pointers takes over for as long as it can be
+//! Each frame is unwound by its rule, from DWARF or Go's own table. Where it has none, its instructions
+//! may give one, or else its frame pointer is used. Where the copy or its stack ends, the kernel's own walk of the frame pointers takes over for as long as it can be
 //! trusted. A stack that still stops short says why; a frame is never guessed.
 
 mod step;
@@ -15,8 +15,8 @@ use coreglass_model::stacks::ReturnAddress;
 use foldhash::HashMap;
 pub use step::is_sigreturn;
 use step::{Caller, StackCopy};
-use tables::Rule;
 pub(crate) use tables::UnwindTables;
+use tables::{Formula, Origin, Rule};
 
 use crate::elf::Binary;
 
@@ -52,6 +52,18 @@ pub struct Snapshot {
     pub stack: Vec<u8>,
     /// The copy stopped before the size asked for, at a page that could not be read.
     pub stopped_early: bool,
+}
+
+impl Snapshot {
+    /// The word of the stack at `address`, if the copy has it.
+    pub fn word_at(&self, address: u64) -> Option<u64> {
+        let offset = usize::try_from(address.checked_sub(self.registers.stack_pointer()?)?).ok()?;
+        let rest = self.stack.get(offset..)?;
+        match self.registers.arch {
+            Arch::X86 => rest.first_chunk().map(|&word| u32::from_le_bytes(word).into()),
+            _ => rest.first_chunk().copied().map(u64::from_le_bytes),
+        }
+    }
 }
 
 /// The outcome of unwinding, apart from the frames.
@@ -95,30 +107,40 @@ impl Unwinder {
                 break Cut::TooDeep;
             }
             let innermost = frames.len() - first == 1;
-            let caller = match self.rule(code) {
-                Some(rule) => {
-                    step::recover_frame_pointer(&rule, code, &mut registers, &stack, &code_at);
-                    step::by_rule(&rule, &mut registers, &stack)
+            let rule = self.rule(code);
+            let origin = rule.as_ref().map(|rule| rule.origin);
+            let without_rule = |registers: &mut Registers| {
+                let stub =
+                    innermost.then(|| step::without_frame(code, registers, &stack, &code_at));
+                stub.flatten()
+                    .map_or_else(|| step::by_frame_pointer(registers, &stack, innermost), Ok)
+            };
+            let caller = match (&rule, origin) {
+                (_, Some(Origin::Go { switches_stacks: true, .. })) => Err(Cut::OtherStack),
+                (_, None | Some(Origin::Code)) if is_entry_point(code) => Ok(Caller::None),
+                (Some(rule), Some(Origin::Code)) => {
+                    step::by_likely_rule(rule, &mut registers, &stack, &code_at)
+                        .unwrap_or_else(|| without_rule(&mut registers))
                 }
-                None if is_entry_point(code) => Ok(Caller::None),
-                None => innermost
-                    .then(|| step::without_frame(code, &mut registers, &stack, &code_at))
-                    .flatten()
-                    .map_or_else(|| step::by_frame_pointer(&mut registers, &stack, innermost), Ok),
+                (Some(rule), _) => {
+                    step::recover_frame_pointer(rule, code, &mut registers, &stack, &code_at);
+                    step::by_rule(rule, &mut registers, &stack)
+                }
+                (None, _) => without_rule(&mut registers),
             };
             match caller {
                 Ok(Caller::None) => break Cut::Whole,
                 Ok(Caller::Called) => address = call_site(&registers, &code_at),
                 Ok(Caller::Interrupted) => address = registers.instruction,
-                Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage)) => {
-                    let rest = stack
-                        .rest_of_walk(&registers, kernel_walk)
-                        .iter()
-                        .copied()
-                        .map(ReturnAddress);
+                Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage | Cut::OtherStack)) => {
+                    let rest = match origin {
+                        Some(Origin::Go { .. }) => step::walk_after(&frames[first..], kernel_walk),
+                        _ => stack.rest_of_walk(&registers, kernel_walk),
+                    };
+                    let rest = rest.iter().copied().map(ReturnAddress);
                     self.follow_frame_pointers(rest, address, registers.arch, &code_at, frames);
                     let whole = self.reaches_root(&frames[first..], &code_at);
-                    let enough = whole || cut == Cut::UntouchedPage;
+                    let enough = whole || cut != Cut::CopyTooSmall;
                     let needed_bytes =
                         if enough { stack.used() } else { snapshot.stack.len() as u64 + 1 };
                     return Unwound { cut: if whole { Cut::Whole } else { cut }, needed_bytes };
@@ -151,10 +173,7 @@ impl Unwinder {
         let (CodeAt::File { binary, .. }, Some(rule)) = (code, self.rule(code)) else {
             return false;
         };
-        // Go keeps one whenever it has a frame, although its rules do not say so.
-        let is_empty = matches!(rule.cfa, tables::Formula::RegisterPlus(_, ..=8));
         !rule.keeps_frame_pointer(binary.arch())
-            && (is_empty || !binary.has_section(".go.buildinfo"))
     }
 
     /// Takes return addresses for as long as the function being left keeps a frame pointer.
@@ -167,8 +186,12 @@ impl Unwinder {
         frames: &mut Vec<u64>,
     ) {
         for return_address in return_addresses {
-            let trusted =
-                self.rule(code_at(address)).is_none_or(|rule| rule.keeps_frame_pointer(arch));
+            let trusted = self.rule(code_at(address)).is_none_or(|rule| match rule.origin {
+                Origin::Go { .. } if rule.return_address == Formula::Undefined => false,
+                // Before Go 1.21 such a function has no frame, and the chain goes on from its caller's.
+                Origin::Go { switches_stacks: true, .. } => true,
+                _ => rule.keeps_frame_pointer(arch),
+            });
             address = return_address.call();
             if !trusted || matches!(code_at(address), CodeAt::Nothing) {
                 break;
@@ -183,7 +206,10 @@ impl Unwinder {
             *self = Self::default();
         }
         let rule = self.rules.entry((key, address)).or_insert_with(|| {
-            let rule = step::sigreturn_rule(code).or_else(|| binary.unwind_tables().rule(address));
+            let rule = step::sigreturn_rule(code)
+                .or_else(|| Some(Rule::of_go(binary.arch(), binary.go_frame(address)?)))
+                .or_else(|| binary.unwind_tables().rule(address))
+                .or_else(|| Rule::of_code(binary, address));
             rule.map(Arc::new)
         });
         rule.clone()
@@ -201,19 +227,25 @@ fn call_site<'a>(registers: &Registers, code_at: &impl Fn(u64) -> CodeAt<'a>) ->
 
 /// The dynamic loader's first few instructions have no unwind rule to say that they are first.
 fn is_entry_point(code: CodeAt) -> bool {
-    matches!(code, CodeAt::File { binary, address, .. } if address.wrapping_sub(binary.entry()) < 64)
+    let CodeAt::File { binary, address, .. } = code else { return false };
+    let is_start_up =
+        |symbol: crate::Symbol| symbol.start <= binary.entry() || symbol.name.starts_with('_');
+    address.wrapping_sub(binary.entry()) < 64 && binary.symbol(address).is_none_or(is_start_up)
 }
 
 /// The C library's start-up code keeps no frame pointers, so a chain can get no further than this.
 /// Nor can one that has come to the start of a fiber.
 fn is_root(binary: &Binary, address: u64) -> bool {
-    const ROOTS: [&str; 9] = [
+    const ROOTS: [&str; 12] = [
         "main",
         "__libc_start_call_main",
         "_start",
         "start_thread",
         "thread_start",
         "runtime.goexit",
+        "runtime.mcall",
+        "runtime.morestack",
+        "runtime.mstart",
         "__clone",
         "__start_context",
         "make_fcontext",

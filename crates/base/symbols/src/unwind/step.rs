@@ -6,7 +6,7 @@ use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, Cut};
 use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
 
-use super::tables::{Formula, Rule};
+use super::tables::{Formula, Origin, Rule};
 use super::{CodeAt, Registers, Snapshot};
 use coreglass_isa::Roles;
 
@@ -44,10 +44,11 @@ impl<'a> StackCopy<'a> {
         if offset > LARGEST_STACK {
             return Err(Cut::OtherStack);
         }
-        match self.snapshot.stack.get(offset as usize..).and_then(<[u8]>::first_chunk) {
+        match self.snapshot.word_at(address) {
             Some(word) => {
-                self.used.set(self.used().max(offset + 8));
-                Ok(u64::from_le_bytes(*word))
+                self.used
+                    .set(self.used().max(offset + Roles::of(self.snapshot.registers.arch).word));
+                Ok(word)
             }
             None if self.snapshot.stopped_early => Err(Cut::UntouchedPage),
             None => Err(Cut::CopyTooSmall),
@@ -99,11 +100,45 @@ pub fn by_rule(rule: &Rule, registers: &mut Registers, stack: &StackCopy) -> Res
     }
     let before = registers.stack_pointer().unwrap_or(0);
     let advanced = cfa > before || (cfa == before && caller.instruction != registers.instruction);
-    if !advanced && !rule.signal_frame {
+    if !advanced && rule.origin != Origin::SignalFrame {
         return Err(Cut::NoUnwindInfo);
     }
     *registers = caller;
-    Ok(if rule.signal_frame { Caller::Interrupted } else { returned(registers) })
+    Ok(if rule.origin == Origin::SignalFrame { Caller::Interrupted } else { returned(registers) })
+}
+
+/// By a rule that is not sure to hold. It does if it leads to just after a call, or to a signal's frame.
+pub fn by_likely_rule<'a>(
+    rule: &Rule,
+    registers: &mut Registers,
+    stack: &StackCopy,
+    code_at: &impl Fn(u64) -> CodeAt<'a>,
+) -> Option<Result<Caller, Cut>> {
+    let mut caller = registers.clone();
+    match by_rule(rule, &mut caller, stack) {
+        Ok(Caller::Called) => {
+            let code = code_at(caller.instruction);
+            (call_before(code).is_some() || is_sigreturn(code))
+                .then(|| *registers = caller)
+                .map(|()| Ok(Caller::Called))
+        }
+        Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage)) => Some(Err(cut)),
+        _ => None,
+    }
+}
+
+/// The part of the kernel's walk that follows `frames`, if that has come the same way. Go's rules do not say
+/// where the frame pointer is, so the two are matched by their return addresses. The walk passes over the
+/// caller of each function that has no frame, and over the one that a signal has interrupted.
+pub fn walk_after<'w>(frames: &[u64], walk: &'w [u64]) -> &'w [u64] {
+    let (mut rest, mut unmatched) = (walk.get(1..).unwrap_or_default(), 0);
+    for &frame in frames.iter().skip(1) {
+        match rest.split_first() {
+            Some((&next, later)) if next.wrapping_sub(frame) <= 1 => (rest, unmatched) = (later, 0),
+            _ => unmatched += 1,
+        }
+    }
+    if unmatched <= 1 { rest } else { &[] }
 }
 
 pub fn by_frame_pointer(
@@ -117,12 +152,14 @@ pub fn by_frame_pointer(
         return Ok(Caller::None);
     }
     let lowest = registers.stack_pointer().unwrap_or(stack.start);
-    if record.wrapping_sub(lowest) > LARGEST_STACK || !record.is_multiple_of(8) {
+    let word = Roles::of(registers.arch).word;
+    if record.wrapping_sub(lowest) > LARGEST_STACK || !record.is_multiple_of(word) {
         return Err(Cut::NoUnwindInfo);
     }
-    let (outer_record, return_address) = (stack.read(record)?, stack.read(record.wrapping_add(8))?);
+    let (outer_record, return_address) =
+        (stack.read(record)?, stack.read(record.wrapping_add(word))?);
     // Nothing says where this function saved the other registers.
-    *registers = Registers::new(registers.arch, return_address, record.wrapping_add(16));
+    *registers = Registers::new(registers.arch, return_address, record.wrapping_add(2 * word));
     let roles = Roles::of(registers.arch);
     registers.set(roles.frame_pointer, Some(outer_record).filter(|&outer| outer != record));
     if registers.arch == Arch::Aarch64 {
@@ -146,7 +183,7 @@ pub fn without_frame<'a>(
     let stack_pointer = registers.stack_pointer()?;
     let (return_address, popped) = match registers.arch {
         Arch::Aarch64 => (registers.get(roles.return_address)? & USER_ADDRESS_BITS, 0),
-        _ => (stack.read(stack_pointer).ok()?, 8),
+        _ => (stack.read(stack_pointer).ok()?, roles.word),
     };
     let caller = code_at(return_address);
     let Flow::Call(Some(target)) = call_before(caller)?.flow else { return None };
@@ -184,6 +221,7 @@ pub fn recover_frame_pointer<'a>(
     let arch = registers.arch;
     if arch != Arch::X86_64
         || registers.frame_pointer().is_some()
+        || rule.origin != Origin::Dwarf
         || !rule.keeps_frame_pointer(arch)
     {
         return;
@@ -234,7 +272,7 @@ pub fn sigreturn_rule(code: CodeAt) -> Option<Rule> {
             .enumerate()
             .map(|(index, number)| (number, slot(index)))
             .collect(),
-        signal_frame: true,
+        origin: Origin::SignalFrame,
     })
 }
 
@@ -263,7 +301,9 @@ fn run(
     registers: &Registers,
     stack: &StackCopy,
 ) -> Result<u64, Cut> {
-    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+    let word = Roles::of(registers.arch).word as u8;
+    let encoding =
+        gimli::Encoding { address_size: word, format: gimli::Format::Dwarf32, version: 4 };
     let mut machine = gimli::Evaluation::new(EndianSlice::new(program, LittleEndian), encoding);
     machine.set_max_iterations(256);
     if let Some(cfa) = cfa {
@@ -273,7 +313,7 @@ fn run(
     loop {
         state = match state {
             Ok(EvaluationResult::Complete) => break,
-            Ok(EvaluationResult::RequiresMemory { address, size: 8, .. }) => {
+            Ok(EvaluationResult::RequiresMemory { address, size, .. }) if size == word => {
                 machine.resume_with_memory(Value::Generic(stack.read(address)?))
             }
             Ok(EvaluationResult::RequiresRegister { register, .. }) => {

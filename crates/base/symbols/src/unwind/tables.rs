@@ -9,8 +9,8 @@ use gimli::{
     FrameDescriptionEntry, LittleEndian, RegisterRule, UnwindContext, UnwindSection, Vendor,
 };
 
-use crate::elf::{Binary, Bytes};
-use coreglass_isa::Roles;
+use crate::elf::{Binary, Bytes, GoFrame};
+use coreglass_isa::{Roles, StackFrame};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -32,27 +32,87 @@ pub struct Rule {
     pub cfa: Formula,
     pub return_address: Formula,
     pub saved: Vec<(u16, Formula)>,
+    pub origin: Origin,
+}
+
+/// Where a rule is from, and what that says of its frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Dwarf,
     /// The caller did not call: a signal interrupted it.
-    pub signal_frame: bool,
+    SignalFrame,
+    /// It follows from the function's instructions, and holds only if it leads to a call.
+    Code,
+    Go {
+        has_frame: bool,
+        /// The function may be on another stack than its caller.
+        switches_stacks: bool,
+    },
 }
 
 impl Rule {
+    /// That of a function of Go's, which saves no registers.
+    pub fn of_go(
+        arch: Arch,
+        GoFrame { function_start, size, is_root, switches_stacks }: GoFrame,
+    ) -> Self {
+        let (roles, size) = (Roles::of(arch), size as i64);
+        let (pushed, return_address) = match arch {
+            Arch::Aarch64 if size == 0 => (0, Formula::RegisterPlus(roles.return_address, 0)),
+            Arch::Aarch64 => (0, Formula::StoredAtCfaPlus(-size)),
+            _ => (roles.word as i64, Formula::StoredAtCfaPlus(-(roles.word as i64))),
+        };
+        Self {
+            function_start,
+            cfa: Formula::RegisterPlus(roles.stack_pointer, size + pushed),
+            return_address: if is_root { Formula::Undefined } else { return_address },
+            saved: Vec::new(),
+            origin: Origin::Go {
+                has_frame: size > 0,
+                switches_stacks: switches_stacks && !is_root,
+            },
+        }
+    }
+
+    /// That of a function which has none written, as in musl or in assembly.
+    pub fn of_code(binary: &Binary, address: u64) -> Option<Self> {
+        const LONGEST_FUNCTION: u64 = 64 << 10;
+        let function_start =
+            binary.symbol(address).filter(|_| binary.arch() == Arch::X86_64)?.start;
+        let code = (address - function_start < LONGEST_FUNCTION)
+            .then(|| binary.code(function_start..address))?;
+        let StackFrame { size, pushed } = coreglass_isa::stack_frame(code)?;
+        let slot = |depth: u64| Formula::StoredAtCfaPlus(-8 - depth as i64);
+        Some(Self {
+            function_start,
+            cfa: Formula::RegisterPlus(Roles::of(Arch::X86_64).stack_pointer, size as i64 + 8),
+            return_address: slot(0),
+            saved: pushed.into_iter().map(|(register, depth)| (register, slot(depth))).collect(),
+            origin: Origin::Code,
+        })
+    }
+
     /// Where the caller's frame pointer is kept, relative to the CFA.
     pub fn frame_record_offset(&self, arch: Arch) -> Option<i64> {
-        let frame_pointer = Roles::of(arch).frame_pointer;
+        let Roles { frame_pointer, word, .. } = Roles::of(arch);
         let offset = self.saved.iter().find_map(|(register, formula)| match formula {
             Formula::StoredAtCfaPlus(offset) if *register == frame_pointer => Some(*offset),
             _ => None,
         })?;
-        (self.return_address == Formula::StoredAtCfaPlus(offset.wrapping_add(8))).then_some(offset)
+        (self.return_address == Formula::StoredAtCfaPlus(offset.wrapping_add(word as i64)))
+            .then_some(offset)
     }
 
     /// Whether the frame pointer points at this frame's own record.
     pub fn keeps_frame_pointer(&self, arch: Arch) -> bool {
+        let Roles { frame_pointer, word, .. } = Roles::of(arch);
+        if let Origin::Go { has_frame, .. } = self.origin {
+            return has_frame && arch != Arch::X86;
+        }
         // AArch64 code keeps one without using it for the CFA.
         self.frame_record_offset(arch).is_some()
             && (arch == Arch::Aarch64
-                || self.cfa == Formula::RegisterPlus(Roles::of(arch).frame_pointer, 16))
+                || self.cfa == Formula::RegisterPlus(frame_pointer, 2 * word as i64))
     }
 }
 
@@ -173,7 +233,7 @@ impl UnwindTables {
                 _ => Formula::Undefined,
             },
             saved: Vec::new(),
-            signal_frame: entry.is_signal_trampoline(),
+            origin: if entry.is_signal_trampoline() { Origin::SignalFrame } else { Origin::Dwarf },
         };
         for (register, how) in row.registers() {
             let formula = match how {

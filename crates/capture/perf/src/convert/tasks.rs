@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use coreglass_linux::files::Root;
 use coreglass_model::event;
 use coreglass_model::units::SECOND;
+use coreglass_recorder::moved_text::{code_maps, has_copy};
 use coreglass_symbols::AddressSpace;
 use coreglass_symbols::data::{DataSpace, is_anonymous};
 use coreglass_symbols::jit::Publisher;
@@ -75,6 +76,8 @@ pub struct Process {
     pub calls: Calls,
     pub root: Arc<Root>,
     pub jit: Option<Box<Jit>>,
+    /// The module that it mapped first, which is its program.
+    program: Option<u32>,
     born: Option<SystemTime>,
     known_threads: usize,
     /// When its mappings were last read from `/proc`.
@@ -95,6 +98,22 @@ impl Process {
                 }
             }
         }
+    }
+
+    /// Whether anonymous code is a copy of the file's code that was there. Unmappings are not reported, so
+    /// where the memory cannot be read that is taken to be so only of the program, which is never unloaded.
+    fn has_moved_text(&self, context: &Context, tid: u32, map: &Map) -> bool {
+        let Some(Region::File { module, to_offset }) = self.regions.get(map.start) else {
+            return false;
+        };
+        let file = module
+            .binary
+            .as_ref()
+            .and_then(|binary| binary.bytes().get(map.start.wrapping_add(*to_offset) as usize..));
+        let is_copy = file
+            .filter(|_| context.is_live())
+            .and_then(|file| has_copy(tid, map.start..map.end, file));
+        is_copy.unwrap_or(self.program == Some(module.description.id))
     }
 
     pub fn jit(&mut self, context: &Context, task: TaskId) -> &mut Jit {
@@ -169,13 +188,14 @@ impl Converter {
         let name = self.thread(parent).0.description.name.clone();
         if child.pid != parent.pid {
             self.ensure_mapped(time_ns, parent, None);
-            let Process { regions, data, root, .. } =
+            let Process { regions, data, root, program, .. } =
                 self.tasks.processes.entry(parent.pid).or_default();
             let born = self.context.wall_time(time_ns).filter(|_| self.context.is_live());
             let process = Process {
                 regions: regions.clone(),
                 data: data.clone(),
                 root: root.clone(),
+                program: *program,
                 born,
                 ..Process::default()
             };
@@ -256,6 +276,7 @@ impl Converter {
                 &mut process.root,
             );
             self.modules.touch(&module);
+            process.program.get_or_insert(module.description.id);
             if let Some(binary) = module.binary.as_ref().filter(|_| self.memory.is_some()) {
                 Arc::make_mut(&mut process.data).load(binary, map.start, map.offset);
             }
@@ -263,6 +284,8 @@ impl Converter {
             if module.is_readable() || !path.starts_with("/memfd:") {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };
             }
+        } else if process.has_moved_text(&self.context, task.tid, map) {
+            return;
         }
         self.history
             .iter_mut()
@@ -283,9 +306,9 @@ impl Converter {
         process.reread_ns = Some(time_ns);
         let now_ns = coreglass_linux::system::monotonic_ns();
         let known = process.regions.clone();
-        for mapping in self.context.procfs.maps(task.tid).unwrap_or_default() {
+        for mapping in code_maps(&self.context.procfs, task.tid) {
             // What the records said is right for this sample's time; `/proc` is a little later.
-            if mapping.executable && known.get(mapping.start).is_none() {
+            if known.get(mapping.start).is_none() {
                 self.map(now_ns, task, &mapping.into());
             }
         }

@@ -65,8 +65,12 @@ pub fn decode(
         && let abi @ 1.. = fields.u64()?
     {
         let values = fields.u64s(attr.sample_regs_user.count_ones().into())?;
-        registers = Registers::from_perf(arch, attr.sample_regs_user, values)
-            .filter(|_| abi == REGS_ABI_64);
+        let own = match arch {
+            _ if abi == REGS_ABI_64 => arch,
+            Arch::X86_64 | Arch::X86 => Arch::X86,
+            _ => Arch::Other,
+        };
+        registers = Registers::from_perf(own, attr.sample_regs_user, values);
     }
     if has(field::STACK_USER)
         && let size @ 1.. = fields.u64()?

@@ -14,6 +14,7 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{self, Counted, Finish, Mechanism, WaitMethod};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_perf::record::{Body, Record};
+use coreglass_recorder::moved_text::code_maps;
 use coreglass_recorder::threads::{Birth, Home, Interest, Report, Threads};
 use coreglass_recorder::{Run, Source, Stop};
 use foldhash::{HashMap, HashSet};
@@ -67,9 +68,9 @@ impl Log<'_> {
             reported.iter().any(|mapping| (mapping.start..mapping.end).contains(&address))
         };
         if address.map_or(is_stale, |address| !is_known(address))
-            && let Ok(all) = self.procfs.maps(tid)
+            && let all @ [_, ..] = &code_maps(self.procfs, tid)[..]
         {
-            let current = HashSet::from_iter(all.into_iter().filter(|mapping| mapping.executable));
+            let current = HashSet::from_iter(all.iter().cloned());
             let new = current
                 .difference(reported)
                 .map(|mapping| Body::Map(Box::new(mapping.clone().into())));

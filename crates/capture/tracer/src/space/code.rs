@@ -132,10 +132,13 @@ impl Code {
     pub fn mappings(&mut self) -> Vec<Mapping> {
         let mut text = Vec::new();
         // It reads as empty once the thread that it was opened through has ended.
-        match self.maps.rewind().and_then(|()| self.maps.read_to_end(&mut text)) {
+        let mut mappings = match self.maps.rewind().and_then(|()| self.maps.read_to_end(&mut text))
+        {
             Ok(1..) => parse_maps(&text),
             _ => self.shared.procfs.maps(self.tid).unwrap_or_default(),
-        }
+        };
+        coreglass_recorder::moved_text::restore_files(&self.shared.procfs, self.tid, &mut mappings);
+        mappings
     }
 
     /// See [`crate::translate::Source::fetch`]. Only regions that have been discovered are read.

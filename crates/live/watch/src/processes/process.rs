@@ -85,7 +85,7 @@ impl Process {
 
     fn read_maps(&mut self, procfs: &Procfs, tid: u32) {
         (self.read_maps_ns, self.is_stale) = (monotonic_ns(), false);
-        for mapping in procfs.maps(tid).into_iter().flatten().filter(|mapping| mapping.executable) {
+        for mapping in coreglass_recorder::moved_text::code_maps(procfs, tid) {
             self.map(mapping.into(), self.read_maps_ns);
         }
     }

@@ -149,23 +149,19 @@ impl Search<'_> {
     }
 }
 
-fn word_at(snapshot: &Snapshot, address: u64) -> Option<u64> {
-    let offset = usize::try_from(address.checked_sub(snapshot.registers.stack_pointer()?)?).ok()?;
-    snapshot.stack.get(offset..)?.first_chunk().copied().map(u64::from_le_bytes)
-}
-
 /// Whether the frame pointer can be the one that the kernel walked the chain from.
 fn fits_chain(snapshot: &Snapshot, chain: &[u64]) -> bool {
-    let first = snapshot.registers.frame_pointer();
-    let records = std::iter::successors(first, |&record| word_at(snapshot, record));
-    let returns = records.map_while(|record| word_at(snapshot, record.wrapping_add(8)));
+    let (first, word) =
+        (snapshot.registers.frame_pointer(), Roles::of(snapshot.registers.arch).word);
+    let records = std::iter::successors(first, |&record| snapshot.word_at(record));
+    let returns = records.map_while(|record| snapshot.word_at(record.wrapping_add(word)));
     returns.zip(chain.iter().skip(1)).all(|(ours, &theirs)| ours == theirs)
 }
 
 /// Undoes the push of a call.
 fn popped(snapshot: &Snapshot) -> Option<Snapshot> {
     let mut registers = snapshot.registers.clone();
-    let pointer = registers.stack_pointer()?.checked_add(8);
-    registers.set(Roles::of(registers.arch).stack_pointer, pointer);
-    Some(Snapshot { registers, stack: snapshot.stack.get(8..)?.to_vec(), ..*snapshot })
+    let Roles { stack_pointer, word, .. } = Roles::of(registers.arch);
+    registers.set(stack_pointer, registers.stack_pointer()?.checked_add(word));
+    Some(Snapshot { registers, stack: snapshot.stack.get(word as usize..)?.to_vec(), ..*snapshot })
 }
