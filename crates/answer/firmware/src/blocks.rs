@@ -56,8 +56,10 @@ pub struct Facts {
     pub instructions: Box<[(u16, bool)]>,
     /// That of all its instructions together.
     pub stack_use: StackUse,
-    /// Each push or pop by its index, and where the pointer is after the block, from that one's first access.
-    pub stack_anchors: Box<[(u32, i32)]>,
+    /// Each access that shows where the pointer is, by its index, with the use of it and all that follow.
+    pub stack_anchors: Box<[(u32, StackUse)]>,
+    /// How far the pointer gets below where the block leaves it.
+    pub stack_dip: u32,
     /// It may jump to the start of its own function, or of a part that was split from that.
     pub loops_to_start: bool,
     pub is_in_file: bool,
@@ -215,7 +217,7 @@ impl Blocks {
                 .function(Address { module, offset: target })
                 .is_some_and(|other| other.start == target)
             && id_at(target) == id_at(address);
-        let (stack_use, stack_anchors) = stack_uses(arch, &defined.code, &decoded);
+        let (stack_use, stack_anchors, stack_dip) = stack_uses(arch, &defined.code, &decoded);
         let changes = decoded.iter().map(|instruction| {
             system::changed_registers(
                 arch,
@@ -226,6 +228,7 @@ impl Blocks {
         let facts = Facts {
             stack_use,
             stack_anchors,
+            stack_dip,
             start,
             end,
             targets,
@@ -300,17 +303,23 @@ fn decode(arch: Arch, code: &[u8], start: u64) -> (Vec<Instruction>, Vec<Role>) 
     (decoded, roles)
 }
 
-fn stack_uses(arch: Arch, code: &[u8], decoded: &[Instruction]) -> (StackUse, Box<[(u32, i32)]>) {
+fn stack_uses(
+    arch: Arch,
+    code: &[u8],
+    decoded: &[Instruction],
+) -> (StackUse, Box<[(u32, StackUse)]>, u32) {
+    let mut dip = 0;
     let (mut later, mut anchors, mut end) = (StackUse::default(), Vec::new(), code.len());
     for (index, instruction) in decoded.iter().enumerate().rev() {
         let start = end - usize::from(instruction.length);
         let own = system::stack_use(arch, &code[start..std::mem::replace(&mut end, start)]);
-        anchors
-            .extend(own.leaves_at.map(|offset| (index as u32, offset.wrapping_add(later.moves))));
+        let leaves_at = own.leaves_at.map(|offset| offset.wrapping_add(later.moves));
+        anchors.extend(leaves_at.map(|_| (index as u32, StackUse { leaves_at, ..later })));
         later.moves = later.moves.wrapping_add(own.moves);
+        (later.drift, dip) = (later.drift.saturating_add(own.drift), dip.max(later.moves));
         later.uses_float |= own.uses_float;
     }
-    (later, anchors.into())
+    (later, anchors.into(), dip as u32)
 }
 
 fn way_out(last: Option<&Instruction>, is_conditional: bool, end: u64) -> (Exit, [u64; 2]) {

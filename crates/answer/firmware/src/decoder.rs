@@ -79,6 +79,7 @@ impl Decoder {
         let setting = Setting {
             instruction_ps: options.instruction_ps.or(told_ps).unwrap_or(USUAL_INSTRUCTION_PS),
             max_nesting: options.max_nesting.or(guest.max_nesting),
+            is_delayed: profile.session.delay_ns > 0,
             trusts_kernel: !guest.kernel.is_empty(),
             marks: Marks::new(&options, &profile.catalog, &blocks),
             guest,

@@ -261,6 +261,8 @@ impl Watcher for Figures {
         } else if is_by_pointer && !access.stores && !facts.is_arm() {
             // Arm's handlers pop from a stack of their own after they have set the task's pointer.
             stacks.restore(now.cpu, access.address);
+        } else if pointer.is_own {
+            stacks.access_otherwise(now.context, access.address);
         }
         if let Some(is_as_entered) = pointer.is_as_entered.filter(|_| access.stores) {
             stacks.store_in_handler(now.cpu, access.address, is_by_pointer && is_as_entered);
@@ -271,6 +273,6 @@ impl Watcher for Figures {
     }
 
     fn stack(&mut self, now: Now, address: u64) {
-        self.stacks.iter_mut().for_each(|stacks| stacks.reach(now.context, address..address));
+        self.stacks.iter_mut().for_each(|stacks| stacks.tell(now.context, address));
     }
 }

@@ -1,6 +1,7 @@
-//! Starved tasks, priority inversions, and long spans with interrupts masked.
+//! Starved tasks, deadlocks, priority inversions, and long spans with interrupts masked.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use coreglass_model::order::Order;
 use coreglass_model::units::{counted, duration, percent};
@@ -8,6 +9,7 @@ use coreglass_model::units::{counted, duration, percent};
 use super::blocks::NONE;
 use super::lengths::length;
 use super::names::function_name;
+use super::schedule::is_named;
 use crate::Firmware;
 use coreglass_analysis::findings::{Finding, NOTABLE, Place, Rule};
 
@@ -21,6 +23,54 @@ const NOTABLY_STOLEN: f64 = 0.05;
 impl Firmware<'_, '_> {
     pub(crate) fn source_of(&self, block: u32) -> Option<Place> {
         Some(Place::from(&self.selection.frame_at(self.schedule.blocks.get(block).place())))
+    }
+
+    /// That of its own function, which a kernel may call from one that all tasks start in.
+    pub(crate) fn source_of_task(&self, task: u32) -> Option<Place> {
+        let (schedule, identity) =
+            (self.schedule, &self.schedule.outcome.identities[task as usize]);
+        let delegate = function_name(self.selection.catalog, &schedule.blocks, identity.delegate);
+        let is_delegated = is_named(&schedule.functions[task as usize], &delegate);
+        self.source_of(if is_delegated { identity.delegate } else { identity.namesake })
+    }
+
+    fn deadlock(&self) -> Option<Finding> {
+        let (schedule, jobs) = (self.schedule, &self.schedule.figures.responses.jobs);
+        let &(last, .., since_ps) = jobs.deadlocked.iter().max_by_key(|stuck| stuck.3)?;
+        let waits = jobs.deadlocked.iter().filter_map(|&(id, mutex, holder, _)| {
+            let (waiter, holder) = (schedule.task_name(id)?, schedule.task_name(holder)?);
+            Some(format!("{waiter} waits for {}, which {holder} holds", schedule.mutex_name(mutex)))
+        });
+        Some(Finding {
+            rule: Rule::Deadlock,
+            claim: format!(
+                "There is a deadlock from {} to the end: {}",
+                duration(since_ps / 1000),
+                Vec::from_iter(waits).join("; ")
+            ),
+            source: self.source_of_task(jobs.context_of(last)?),
+            action: "Have all tasks take those mutexes in one order.".into(),
+        })
+    }
+
+    /// Such a task has no row, as only one that runs is a thread.
+    fn unrun_task(&self) -> Option<Finding> {
+        let is_notable = |(name, time_ps): &(&str, Range<u64>)| {
+            !name.to_lowercase().contains("idle")
+                && length(time_ps) as f64 > NOTABLY_STOLEN * self.schedule.whole_ps()
+        };
+        let all = Vec::from_iter(self.schedule.unrun().filter(is_notable));
+        let (name, time_ps) = all.iter().max_by_key(|(_, time_ps)| length(time_ps))?;
+        Some(Finding {
+            rule: Rule::StarvedTask,
+            claim: format!(
+                "{} never ran, though ready; {name} waited longest, for {}",
+                counted(all.len() as u64, "task"),
+                duration(length(time_ps) / 1000)
+            ),
+            source: None,
+            action: "More urgent tasks leave no time; --view tasks shows which take it.".into(),
+        })
     }
 
     fn starved_task(&self) -> Option<Finding> {
@@ -84,8 +134,9 @@ impl Firmware<'_, '_> {
                 duration(time_ps.start / 1000),
                 bystander.map(|name| format!(" while {name} ran")).unwrap_or_default()
             ),
-            source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+            source: self.source_of_task(task),
             action: match bystander {
+                Some(_) if inversion.is_chained => format!("Nothing bounds such a wait, as {holder} waited for another mutex, whose holder inherited no priority; do not nest them."),
                 Some(_) => "Nothing bounds such a wait, so give the mutex priority inheritance; export --to perfetto marks each.".into(),
                 None => format!("Have {holder} hold it for less time; export --to perfetto marks each."),
             },
@@ -132,11 +183,16 @@ impl Firmware<'_, '_> {
 
     /// All that stands out.
     pub fn findings(&self) -> Vec<Finding> {
-        let others = [self.starved_task(), self.longest_mask()];
+        let others = [self.unrun_task(), self.starved_task(), self.longest_mask()];
         let mut inverted =
             Vec::from_iter(self.schedule.tasks().filter_map(|task| self.inversion(task)));
         inverted.order_by_key(|(rank, _)| std::cmp::Reverse(*rank));
         let inversions = inverted.into_iter().take(MOST_INVERSIONS).map(|(_, finding)| finding);
-        self.failures().into_iter().chain(inversions).chain(others.into_iter().flatten()).collect()
+        self.failures()
+            .into_iter()
+            .chain(self.deadlock())
+            .chain(inversions)
+            .chain(others.into_iter().flatten())
+            .collect()
     }
 }

@@ -16,6 +16,14 @@ pub enum Unchecked {
     NotWhole(&'static str, #[source] Caveat),
     #[error("--stack-limit needs a recording with stacks; use coreglass guest --stack")]
     NoStacks,
+    #[error(
+        "--stack-limit needs a recording from the start, as --delay leaves out the frames that were made before"
+    )]
+    Delayed,
+    #[error(
+        "--stack-limit cannot be checked for {0}, as only QEMU 9 or later shows how far its stack pointer went"
+    )]
+    UnseenFrame(String),
     #[error("--deadline cannot be checked for {0}, which --thread leaves out")]
     TaskLeftOut(String),
     #[error(
@@ -58,8 +66,13 @@ impl Firmware<'_, '_> {
                 schedule.tasks().filter(|&task| schedule.record(task).terms.deadline_ps.is_some());
             tasks.find(|&task| is_so(task)).map(|task| schedule.names[task as usize].clone())
         };
+        let is_limited = |task| {
+            schedule.options.stack_limits.iter().any(|(name, _)| schedule.answers_to(task, name))
+        };
         if !schedule.options.stack_limits.is_empty() && schedule.figures.stacks.is_none() {
             return Err(Unchecked::NoStacks);
+        } else if !schedule.options.stack_limits.is_empty() && schedule.setting.is_delayed {
+            return Err(Unchecked::Delayed);
         } else if let Some(task) =
             first_where(&|task| schedule.record(task).basis() == Basis::Estimated)
         {
@@ -69,6 +82,10 @@ impl Firmware<'_, '_> {
             return Ok(());
         } else if let Some(task) = first_where(&|task| !self.selection.has_thread(task)) {
             return Err(Unchecked::TaskLeftOut(task));
+        } else if let Some(task) =
+            schedule.tasks().find(|&task| is_limited(task) && schedule.may_be_deeper(task))
+        {
+            return Err(Unchecked::UnseenFrame(schedule.names[task as usize].clone()));
         } else if let Some(task) = first_where(&|task| schedule.record(task).is_understated) {
             return Err(Unchecked::Understated(task));
         }
@@ -116,7 +133,7 @@ impl Firmware<'_, '_> {
                         grouped(bytes),
                         grouped(*most)
                     ),
-                    source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+                    source: self.source_of_task(task),
                     action: "Give it a larger stack; --view tree shows its deepest calls.".into(),
                 },
             ));
@@ -158,18 +175,28 @@ impl Firmware<'_, '_> {
                     duration(worst.start / 1000),
                     parts.unwrap_or_default()
                 ),
-                source: self.source_of(schedule.outcome.identities[task as usize].namesake),
+                source: self.source_of_task(task),
                 action: "export --to perfetto marks that response, and shows what ran during it."
                     .into(),
             })
         };
         let is_unknown =
             |task: &&String| !schedule.tasks().any(|context| schedule.answers_to(context, task));
+        let unrun = schedule.options.deadlines.iter().filter_map(|(wanted, most_ns)| {
+            let waits = schedule.unrun().filter(|(name, _)| name == wanted);
+            let waited_ns = waits.map(|(_, time_ps)| length(&time_ps) / 1000).max().filter(|ns| ns > most_ns)?;
+            Some(Finding {
+                rule: Rule::MissedDeadline,
+                claim: format!("{wanted} missed its deadline of {}: a task of that name was ready for {} and never ran", duration(*most_ns), duration(waited_ns)),
+                source: None,
+                action: "More urgent tasks leave no time; --view tasks shows which take it.".into(),
+            })
+        });
         let unknown =
             self.schedule.options.deadlines.iter().map(|(task, _)| task).filter(is_unknown);
         let unknown = unknown.map(|task| Finding {
             rule: Rule::MissedDeadline,
-            claim: format!("no task is named {task}, so its deadline cannot be checked"),
+            claim: format!("no task that ran is named {task}, so its deadline cannot be checked"),
             source: None,
             action: "--view tasks lists the names of all tasks.".into(),
         });
@@ -177,6 +204,7 @@ impl Firmware<'_, '_> {
             .tasks()
             .filter(|&task| self.selection.has_thread(task))
             .filter_map(missed)
+            .chain(unrun)
             .chain(unknown)
             .collect()
     }

@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 /// Things that turn out to be so. Learning one that was denied before makes the pass stale.
 #[derive(Clone)]
@@ -57,6 +57,13 @@ pub struct Tick {
     pub period_ps: u64,
 }
 
+/// How many ticks a kernel has counted for each sleep, by its number, and for one period of the [`Tick`].
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub by_sleep: HashMap<u64, u64>,
+    pub usual: u64,
+}
+
 /// A *path* is a digest of the functions that handlers called between two runs of tasks.
 #[derive(Clone, Default)]
 pub struct Inferences {
@@ -79,7 +86,8 @@ pub struct Inferences {
     /// The context that was taken each time that several fitted.
     pub choices: Vec<u32>,
     pub tick: Option<Tick>,
-    /// One of the last two has been corrected.
+    pub counts: Counts,
+    /// One of the last three has been corrected.
     pub is_revised: bool,
     /// It has only now learnt of kernel stacks.
     pub is_void: bool,

@@ -25,6 +25,8 @@ pub struct Inversion {
     pub holder: u32,
     /// A task less urgent than the waiter that kept the holder from running. Nothing bounds such a wait.
     pub bystander: Option<u32>,
+    /// The holder then waited for a mutex itself.
+    pub is_chained: bool,
 }
 
 /// What a stretch of a task's time was.
@@ -80,11 +82,16 @@ pub struct Jobs {
     tasks: HashMap<u32, Task>,
     urgencies: HashMap<u32, i64>,
     holders: HashMap<u32, u32>,
+    low_is_urgent: bool,
     /// The kernel's id of each context that has one.
     ids: HashMap<u32, u32>,
     blocked: Vec<u32>,
     /// Those that have ended, each with its context, for the owner to take.
     pub spells: Vec<(u32, Range<u64>, Spell)>,
+    /// At the end: the tasks that are ready and have never run, with how long they have waited.
+    pub unrun: Vec<(u32, Range<u64>)>,
+    /// And those that wait for one another, each with the mutex, its holder and since when.
+    pub deadlocked: Vec<(u32, u32, u32, u64)>,
 }
 
 impl Delays {
@@ -104,8 +111,8 @@ impl Delays {
 }
 
 impl Jobs {
-    pub fn new(urgencies: HashMap<u32, i64>) -> Self {
-        Self { urgencies, ..Self::default() }
+    pub fn new(low_is_urgent: bool) -> Self {
+        Self { low_is_urgent, ..Self::default() }
     }
 
     pub fn id_of(&self, context: u32) -> Option<u32> {
@@ -170,15 +177,28 @@ impl Jobs {
                 self.end_wait(id, wait, now_ps);
                 if change == TaskChange::Ready { State::Ready(now_ps) } else { State::Done(now_ps) }
             }
+            (old, TaskChange::Priority(priority)) => {
+                self.urgencies
+                    .insert(id, i64::from(priority) * if self.low_is_urgent { -1 } else { 1 });
+                old
+            }
             (old, _) => old,
         };
         self.task(id).state = new;
     }
 
+    fn inversion(&self, id: u32, mutex: u32, holder: u32) -> Option<Inversion> {
+        self.is_below(holder, id).then_some(Inversion {
+            mutex,
+            holder,
+            bystander: None,
+            is_chained: false,
+        })
+    }
+
     fn waiting_for(&self, id: u32, mutex: u32, since_ps: u64) -> State {
         let holder = self.holders.get(&mutex).copied().unwrap_or(0);
-        let inversion =
-            self.is_below(holder, id).then_some(Inversion { mutex, holder, bystander: None });
+        let inversion = self.inversion(id, mutex, holder);
         State::Blocked(Wait { mutex, since_ps, holder, held_ps: since_ps, inversion })
     }
 
@@ -222,12 +242,7 @@ impl Jobs {
                 && ![0, id, wait.holder].contains(&holder)
             {
                 self.end_part(id, wait, now_ps);
-                let new = self.is_below(holder, id).then_some(Inversion {
-                    mutex,
-                    holder,
-                    bystander: None,
-                });
-                let inversion = wait.inversion.or(new);
+                let inversion = wait.inversion.or(self.inversion(id, mutex, holder));
                 self.task(id).state =
                     State::Blocked(Wait { holder, held_ps: now_ps, inversion, ..wait });
             }
@@ -249,11 +264,12 @@ impl Jobs {
             let waiter = self.blocked[index];
             if let State::Blocked(Wait { holder, .. }) = self.task(waiter).state
                 && self.is_below(id, waiter)
-                && self.end_of_chain(holder).is_some_and(|last| last != id)
+                && let Some(last) = self.end_of_chain(holder).filter(|&last| last != id)
                 && let State::Blocked(Wait { inversion: Some(inversion), .. }) =
                     &mut self.task(waiter).state
+                && inversion.bystander.is_none()
             {
-                inversion.bystander.get_or_insert(id);
+                (inversion.bystander, inversion.is_chained) = (Some(id), last != holder);
             }
         }
     }
@@ -268,6 +284,16 @@ impl Jobs {
             }
         }
         None
+    }
+
+    /// The wait of a task that, by way of the holders, waits for itself.
+    fn circular_wait(&self, id: u32) -> Option<Wait> {
+        let wait_of = |id| match self.tasks.get(&id)?.state {
+            State::Blocked(wait) => Some(wait),
+            _ => None,
+        };
+        let chain = std::iter::successors(wait_of(id), |wait| wait_of(wait.holder));
+        wait_of(id).filter(|_| chain.take(self.blocked.len()).any(|wait| wait.holder == id))
     }
 
     fn end_readiness(&mut self, id: u32, now_ps: u64) {
@@ -287,8 +313,21 @@ impl Jobs {
     pub fn finish(&mut self, end_ps: u64) {
         let mut ids = Vec::from_iter(self.ids.values().copied());
         ids.sort_unstable();
+        let circular = |&id: &u32| {
+            self.circular_wait(id).map(|wait| (id, wait.mutex, wait.holder, wait.since_ps))
+        };
+        self.deadlocked = ids.iter().filter_map(circular).collect();
+        let is_unrun =
+            |task: &Task| task.context.is_none() && matches!(task.state, State::Ready(_));
+        let unrun = self.tasks.iter().filter(|(_, task)| is_unrun(task) && !ids.is_empty());
+        self.unrun = unrun.map(|(&id, task)| (id, task.released_ps..end_ps)).collect();
+        self.unrun.sort_unstable_by_key(|(id, _)| *id);
         for id in ids {
+            let is_deadlocked = self.deadlocked.iter().any(|stuck| stuck.0 == id);
             match self.task(id).state {
+                State::Blocked(wait) if is_deadlocked => {
+                    self.end_wait(id, Wait { inversion: None, ..wait }, end_ps)
+                }
                 State::Blocked(wait) => self.end_wait(id, wait, end_ps),
                 _ => self.end_readiness(id, end_ps),
             }

@@ -36,6 +36,30 @@ impl Schedule {
         self.outcome.sleeps_are_told || self.inferred.tick.is_some() || self.outcome.cpus.len() > 1
     }
 
+    /// Whether a task has had a frame that its figure for the stack leaves out.
+    pub(crate) fn may_be_deeper(&self, task: u32) -> bool {
+        let stack = self.figures.stacks.as_ref().and_then(|stacks| stacks.all.get(&task));
+        stack.is_some_and(|stack| self.setting.is_delayed || stack.may_be_deeper())
+    }
+
+    pub(crate) fn stack_method(&self) -> Option<String> {
+        let names = self.tasks().filter(|&task| {
+            self.may_be_deeper(task) && !self.outcome.identities[task as usize].is_first
+        });
+        match Vec::from_iter(names.map(|task| self.names[task as usize].as_str()))[..] {
+            [] => None,
+            _ if self.setting.is_delayed => {
+                Some("stacks leave out the frames from before the delay".into())
+            }
+            [name] => Some(format!(
+                "the stack of {name} has a frame of unknown size, which QEMU 9 would show"
+            )),
+            [name, ..] => Some(format!(
+                "the stacks of {name} and others have frames of unknown size, which QEMU 9 would show"
+            )),
+        }
+    }
+
     pub(crate) fn sleep_method(&self) -> Option<String> {
         Some(match self.inferred.tick {
             _ if self.outcome.sleeps_are_told && self.is_told() => {

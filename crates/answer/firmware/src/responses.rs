@@ -226,7 +226,7 @@ impl Responses {
         let Some(context) = self.jobs.context_of(task) else { return };
         let declared = &mut self.record(context).declared;
         match change {
-            TaskChange::Runs => {}
+            TaskChange::Runs | TaskChange::Priority(_) => {}
             TaskChange::Ready => declared.resume(),
             TaskChange::Waits => declared.wait(now.time_ps, 0, true),
             TaskChange::WaitsForMutex(_) => declared.take_back(),

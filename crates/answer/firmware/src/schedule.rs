@@ -1,6 +1,7 @@
 //! All that has been found of a guest, and what its contexts are called.
 
 use std::io;
+use std::ops::Range;
 
 use coreglass_analysis::catalog::Catalog;
 use coreglass_analysis::{Emulation, Selection};
@@ -13,6 +14,7 @@ use crate::blocks::Blocks;
 use crate::figures::Figures;
 use crate::inferences::Inferences;
 use crate::jobs::Jobs;
+use crate::lengths::overlap;
 use crate::machine::{Machine, Outcome, Setting};
 use crate::responses::Record;
 use crate::watcher::Watcher;
@@ -62,9 +64,7 @@ impl Schedule {
 
     /// For a pass that is to follow the kernel's tasks.
     pub(crate) fn jobs(&self) -> Jobs {
-        let sign = if self.setting.guest.low_is_urgent { -1 } else { 1 };
-        let urgency = |task: &KernelTask| Some((task.id, task.priority?.saturating_mul(sign)));
-        Jobs::new(self.kernel.tasks.values().filter_map(urgency).collect())
+        Jobs::new(self.setting.guest.low_is_urgent)
     }
 
     /// How well its times are known. They are exact if they owe nothing to the host's clock.
@@ -130,6 +130,15 @@ impl Schedule {
     /// That of the task that has this id in the kernel.
     pub(crate) fn task_name(&self, id: u32) -> Option<&str> {
         Some(&self.names[self.figures.responses.jobs.context_of(id)? as usize])
+    }
+
+    /// The tasks that were ready at the end and had never run, by name, with how long they had waited.
+    pub(crate) fn unrun(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
+        self.figures.responses.jobs.unrun.iter().filter_map(|(id, time_ps)| {
+            let name =
+                Some(self.kernel.tasks.get(id)?.name.as_str()).filter(|name| !name.is_empty())?;
+            Some((name, overlap(time_ps, &self.figures.window_ps)))
+        })
     }
 
     pub(crate) fn mutex_name(&self, id: u32) -> &str {

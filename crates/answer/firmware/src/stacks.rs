@@ -1,11 +1,13 @@
 //! How deep each task's stack gets, with what interrupts and switches put on it.
 //!
 //! A stack reaches as far as its task's accesses through the stack pointer do. A handler that saves the
-//! task's registers there makes such accesses too, until it loads another pointer. But a Cortex-M saves a
-//! frame by itself, unseen, so there the pointer is followed from instruction to instruction.
+//! task's registers there makes such accesses too, until it loads another pointer. But a frame may be
+//! used through any register, and a Cortex-M saves one by itself, unseen. So the pointer is followed from
+//! instruction to instruction.
 
 use std::ops::Range;
 
+use coreglass_isa::system::StackUse;
 use foldhash::HashMap;
 
 use super::blocks::Facts;
@@ -51,11 +53,31 @@ pub struct Stack {
     /// What it has used itself, and that with what handlers have.
     pub own: Extent,
     pub whole: Extent,
-    /// On a Cortex-M, its pointer once the block at hand is over.
+    /// Its pointer once the block at hand is over, and the lowest that this has been.
     pointer: Option<u64>,
+    floor: Option<u64>,
+    /// The [drift](coreglass_isa::system::StackUse::drift) since an access last showed where the pointer is.
+    drift: u8,
+    /// It has had a frame whose size nothing showed.
+    has_drifted: bool,
+    /// The emulator says where its pointer is.
+    is_told: bool,
     uses_float: bool,
     /// Where its first registers were loaded from, until its own accesses show that to be its stack.
     initial: Option<Range<u64>>,
+}
+
+impl Stack {
+    pub fn may_be_deeper(&self) -> bool {
+        !self.is_told && (self.has_drifted || self.drift >= 2 || self.floor.is_none())
+    }
+
+    fn move_to(&mut self, pointer: u64, facts: &Facts) {
+        let lowest = pointer.saturating_sub(facts.stack_dip.into());
+        let floor = self.floor.filter(|floor| floor.abs_diff(lowest) <= LARGEST_FRAME);
+        (self.pointer, self.floor) =
+            (Some(pointer), Some(floor.map_or(lowest, |floor| floor.min(lowest))));
+    }
 }
 
 /// The handlers that have taken a CPU from a task.
@@ -81,7 +103,7 @@ pub struct Stacks {
 
 impl Stacks {
     /// A context uses these addresses as its stack.
-    pub fn reach(&mut self, context: u32, addresses: Range<u64>) {
+    fn reach(&mut self, context: u32, addresses: Range<u64>) {
         let Stack { own, whole, initial, .. } = self.all.entry(context).or_default();
         initial
             .take()
@@ -92,13 +114,40 @@ impl Stacks {
         whole.reach(addresses);
     }
 
+    /// The emulator says where a context's pointer is.
+    pub fn tell(&mut self, context: u32, pointer: u64) {
+        self.reach(context, pointer..pointer);
+        self.all.entry(context).or_default().is_told = true;
+    }
+
     /// A context starts a block.
     pub fn run(&mut self, context: u32, facts: &Facts) {
         self.last = None;
-        if facts.stack_use.moves != 0 || facts.stack_use.uses_float {
-            let Stack { pointer, uses_float, .. } = self.all.entry(context).or_default();
-            *pointer = pointer.map(|old| old.wrapping_add_signed(facts.stack_use.moves.into()));
-            *uses_float |= facts.stack_use.uses_float;
+        if facts.stack_use != StackUse::default()
+            || facts.stack_dip > 0
+            || facts.loads_stack.is_some()
+        {
+            let stack = self.all.entry(context).or_default();
+            if facts.loads_stack.is_some() && !facts.is_arm() {
+                stack.pointer = None;
+            } else if let Some(old) = stack.pointer {
+                stack.move_to(old.wrapping_add_signed(facts.stack_use.moves.into()), facts);
+            }
+            stack.drift = stack.drift.saturating_add(facts.stack_use.drift);
+            stack.uses_float |= facts.stack_use.uses_float;
+        }
+    }
+
+    /// A context makes an access through another register, which may point into a frame.
+    pub fn access_otherwise(&mut self, context: u32, address: u64) {
+        let is_in_frame = |stack: &Stack| {
+            let top = stack.own.present.end;
+            stack.floor.is_some_and(|floor| {
+                (floor..top).contains(&address) && top - floor <= LARGEST_FRAME
+            })
+        };
+        if self.all.get(&context).is_some_and(is_in_frame) {
+            self.reach(context, word_at(address & !(WORD - 1)));
         }
     }
 
@@ -111,11 +160,17 @@ impl Stacks {
     ) {
         self.reach(context, word_at(address));
         if self.last.replace((block, instruction)) != Some((block, instruction))
-            && let Some(&(_, offset)) =
+            && let Some(&(_, StackUse { leaves_at: Some(offset), drift, .. })) =
                 facts.stack_anchors.iter().find(|&&(index, _)| index == instruction)
         {
-            self.all.entry(context).or_default().pointer =
-                Some(address.wrapping_add_signed(offset.into()));
+            let (stack, pointer) =
+                (self.all.entry(context).or_default(), address.wrapping_add_signed(offset.into()));
+            let earlier_drift = std::mem::replace(&mut stack.drift, drift).saturating_sub(drift);
+            stack.has_drifted |=
+                earlier_drift >= 2 && stack.pointer.is_some_and(|expected| pointer >= expected);
+            // A task may start on the stack of the code that started it.
+            stack.floor = stack.floor.filter(|_| facts.loads_stack.is_none());
+            stack.move_to(pointer, facts);
         }
     }
 
@@ -141,8 +196,9 @@ impl Stacks {
 
     /// A handler takes the CPU from a task.
     pub fn interrupt(&mut self, cpu: u32, task: u32, is_cortex_m: bool) {
-        let stack = self.all.get(&task).filter(|_| is_cortex_m);
+        let stack = self.all.get_mut(&task).filter(|_| is_cortex_m);
         let frame = stack.and_then(|stack| {
+            stack.has_drifted |= stack.drift >= 2;
             Some(
                 stack.pointer?.saturating_sub(EXCEPTION_FRAMES[usize::from(stack.uses_float)]) & !7,
             )

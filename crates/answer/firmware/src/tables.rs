@@ -254,6 +254,7 @@ impl Firmware<'_, '_> {
                     .into_iter()
                     .chain(declared)
                     .chain(schedule.sleep_method())
+                    .chain(schedule.stack_method())
                     .chain(stacks),
             )
             .join("; "),

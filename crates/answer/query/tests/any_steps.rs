@@ -56,9 +56,10 @@ fn step() -> impl Strategy<Value = Step> {
         1 => extreme().prop_map(Step::Slept),
         2 => (0..=BLOCKS).prop_map(Step::Task),
         2 => (0..=BLOCKS).prop_map(Step::Interrupt),
-        6 => (select(vec![TaskChange::Runs, TaskChange::Ready, TaskChange::Waits, TaskChange::WaitsForMutex(0), TaskChange::WaitsForMutex(1)]), 0..3u32)
+        6 => (select(vec![TaskChange::Runs, TaskChange::Ready, TaskChange::Waits, TaskChange::WaitsForMutex(0), TaskChange::WaitsForMutex(1), TaskChange::Priority(i32::MIN), TaskChange::Priority(1)]), 0..3u32)
             .prop_map(|(change, task)| Step::Kernel(change, task)),
         2 => (0..3u32, select(vec![0, 1, 2, u64::MAX])).prop_map(|(object, level)| Step::Level(object, level)),
+        2 => select(vec![0, 1, 2, u32::MAX]).prop_map(Step::Ticks),
         3 => select(vec![Step::Gap, Step::End, Step::Resume]),
     ]
 }

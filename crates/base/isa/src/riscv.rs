@@ -3,7 +3,7 @@
 use coreglass_model::event::Arch;
 
 use crate::kinds::CategoryRules;
-use crate::system::{Masking, Role};
+use crate::system::{Masking, Role, StackUse};
 use crate::{Category, Class, Flow, Instruction, Width, field, names, signed_field};
 
 const STACK: u32 = 2;
@@ -151,6 +151,34 @@ pub(crate) fn role(arch: Arch, bytes: &[u8]) -> Option<Role> {
         }
         _ if accesses_memory(word, length) && base == STACK => Role::UsesStack,
         _ => Role::None,
+    })
+}
+
+pub(crate) fn stack_use(arch: Arch, bytes: &[u8]) -> Option<StackUse> {
+    let ((word, length), is_wide) = (word(bytes)?, arch == Arch::Riscv64);
+    let bits = |low, width, to: u32| (field(word, low, width) << to) as i32;
+    let at = |offset: i32| StackUse { leaves_at: Some(-offset), ..StackUse::default() };
+    let moves = |moves| StackUse { moves, ..StackUse::default() };
+    let drifts = |drift| StackUse { drift, ..StackUse::default() };
+    let (is_target, is_base) = (field(word, 7, 5) == STACK, field(word, 15, 5) == STACK);
+    Some(match (length, if length == 2 { word & 0xe003 } else { word & 0x7f }) {
+        // c.addi, c.addi16sp and c.add.
+        (2, 0x0001) if is_target => moves(bits(2, 5, 0) - bits(12, 1, 5)),
+        (2, 0x6001) if is_target => {
+            moves(bits(6, 1, 4) + bits(2, 1, 5) + bits(5, 1, 6) + bits(3, 2, 7) - bits(12, 1, 9))
+        }
+        (2, 0x8002) if is_target && word & 0x1000 != 0 && field(word, 2, 5) != 0 => drifts(1),
+        // c.lwsp, c.ldsp, c.swsp and c.sdsp.
+        (2, 0x4002) if !is_target => at(bits(4, 3, 2) + bits(12, 1, 5) + bits(2, 2, 6)),
+        (2, 0x6002) if !is_target && is_wide => at(bits(5, 2, 3) + bits(12, 1, 5) + bits(2, 3, 6)),
+        (2, 0xc002) => at(bits(9, 4, 2) + bits(7, 2, 6)),
+        (2, 0xe002) if is_wide => at(bits(10, 3, 3) + bits(7, 3, 6)),
+        // addi, add or sub, loads and stores.
+        (4, 0x13) if is_target && is_base && field(word, 12, 3) == 0 => moves(word as i32 >> 20),
+        (4, 0x33) if is_target && is_base => drifts(1 + field(word, 30, 1) as u8),
+        (4, 0x03) if is_base && !is_target => at(word as i32 >> 20),
+        (4, 0x23) if is_base => at((word as i32 >> 25 << 5) + bits(7, 5, 0)),
+        _ => return None,
     })
 }
 

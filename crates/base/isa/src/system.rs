@@ -77,20 +77,27 @@ pub fn changed_registers(arch: Arch, bytes: &[u8]) -> u32 {
     changed.unwrap_or(u32::MAX)
 }
 
-/// What decides where an exception's frame goes, and how large that is, on a CPU that saves one by itself.
+/// What decides where the stack pointer is, and how large a frame the CPU saves under it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StackUse {
     /// What is added to the stack pointer.
     pub moves: i32,
-    /// For a push or a pop: where the pointer is afterwards, from the first address that was accessed.
+    /// 2 if a register is subtracted from the pointer. 1 if one is added, as a large frame is made or left.
+    pub drift: u8,
+    /// For an access through the pointer: where the pointer is afterwards, from the first address that was accessed.
     pub leaves_at: Option<i32>,
     /// It is a floating-point instruction.
     pub uses_float: bool,
 }
 
-/// That of the instruction that is all of `bytes`. It is known only for Thumb.
+/// That of the instruction that is all of `bytes`. It is known only for Thumb and RISC-V.
 pub fn stack_use(arch: Arch, bytes: &[u8]) -> StackUse {
-    (arch == Arch::Thumb).then(|| arm::thumb_stack_use(bytes)).flatten().unwrap_or_default()
+    let known = match arch {
+        Arch::Thumb => arm::thumb_stack_use(bytes),
+        Arch::Riscv32 | Arch::Riscv64 => riscv::stack_use(arch, bytes),
+        _ => None,
+    };
+    known.unwrap_or_default()
 }
 
 /// Whether a call, a return or a computed jump has a condition of its own.

@@ -72,6 +72,8 @@ pub enum Step {
     Kernel(TaskChange, u32),
     /// The kernel's object that has this id is now at this [level](crate::event::KernelObjectKind).
     Level(u32, u64),
+    /// The kernel has counted so many ticks. With none, it has put one off until later.
+    Ticks(u32),
 }
 
 /// What a kernel does with a task.
@@ -86,6 +88,8 @@ pub enum TaskChange {
     /// It waits for the mutex that has this id, or 0 if that is unknown. After [`Self::Waits`], it is
     /// what that wait has turned out to be.
     WaitsForMutex(u32),
+    /// This is its own priority from now on.
+    Priority(i32),
 }
 
 impl Step {
@@ -108,15 +112,17 @@ impl Step {
             Self::Resume => (tagged(8, 0), None),
             Self::Stored { size, address, .. } => (tagged(9, size), Some(address)),
             Self::Kernel(change, task) => {
-                let (code, mutex) = match change {
+                let (code, value) = match change {
                     TaskChange::Runs => (0, None),
                     TaskChange::Ready => (1, None),
                     TaskChange::Waits => (2, None),
                     TaskChange::WaitsForMutex(mutex) => (3, Some(mutex.into())),
+                    TaskChange::Priority(priority) => (4, Some(priority as u64)),
                 };
-                (tagged(10, code << TASK_BITS | task), mutex)
+                (tagged(10, code << TASK_BITS | task), value)
             }
             Self::Level(object, level) => (tagged(11, object), Some(level)),
+            Self::Ticks(count) => (tagged(12, count.min((1 << KIND_SHIFT) - 1)), None),
         };
         out.extend(word.to_le_bytes());
         out.extend(value.into_iter().flat_map(u64::to_le_bytes));
@@ -185,11 +191,13 @@ impl<'a> Decoder<'a> {
                     1 => TaskChange::Ready,
                     2 => TaskChange::Waits,
                     3 => TaskChange::WaitsForMutex(value()? as u32),
+                    4 => TaskChange::Priority(value()? as i32),
                     _ => return None,
                 };
                 Step::Kernel(change, number % MAX_TASKS)
             }
             Some(11) => Step::Level(number, value()?),
+            Some(12) => Step::Ticks(number),
             _ => return None,
         })
     }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Machine;
 use crate::context::NOBODY;
-use crate::inferences::Tick;
+use crate::inferences::{Counts, Tick};
 use crate::watcher::Watcher;
 
 /// Firmware may sleep with interrupts masked, and run this much before it takes the one that woke it.
@@ -112,21 +112,32 @@ impl<W: Watcher> Machine<'_, W> {
         }
     }
 
-    /// The handler at `entry` is about to start. If the tick ends a sleep, that lasted until it was due.
+    /// The handler at `entry` is about to start. If the tick ends a sleep, that lasted until it was due, and
+    /// for as many more as the kernel goes on to count.
     pub(super) fn wake_for(&mut self, entry: u64) {
         let slept = self.cpu.asleep_at.take();
-        if slept.is_some_and(|at| self.cpu.instructions - at <= WAKING_INSTRUCTIONS) {
-            self.beats.handlers.entry(entry).or_default().wakes += 1;
-            match self.inferred.tick.zip(self.cpu.tick_ps) {
-                Some((tick, last_ps)) if tick.entry == entry => {
-                    self.sleep_until(last_ps.saturating_add(tick.period_ps));
-                }
-                Some(_) => {
-                    self.watcher.lost_time();
-                    self.sleep_until(self.latest_ps());
-                }
-                None => self.sleep_until(self.latest_ps()),
-            }
+        let wakes = slept.is_some_and(|at| self.cpu.instructions - at <= WAKING_INSTRUCTIONS);
+        let is_tick = self.inferred.tick.is_some_and(|tick| tick.entry == entry);
+        if is_tick || wakes && self.inferred.tick.is_some() {
+            self.recount(wakes.then_some(self.outcome.sleeps));
+        }
+        if !wakes {
+            return;
+        }
+        self.beats.handlers.entry(entry).or_default().wakes += 1;
+        let Some((tick, last_ps)) = self.inferred.tick.zip(self.cpu.tick_ps) else {
+            return self.sleep_until(self.latest_ps());
+        };
+        let Counts { by_sleep, usual } = &self.inferred.counts;
+        let counted = by_sleep.get(&self.outcome.sleeps);
+        let counted_ps = counted.map(|counted| tick.period_ps.saturating_mul(*counted) / usual);
+        if is_tick {
+            self.sleep_until(last_ps.saturating_add(counted_ps.unwrap_or(tick.period_ps)));
+        } else {
+            let until_ps = last_ps.saturating_add(counted_ps.unwrap_or(0));
+            self.cpu.tick_ps = Some(until_ps);
+            self.watcher.lost_time();
+            self.sleep_until(until_ps.max(self.latest_ps()));
         }
     }
 
@@ -148,6 +159,7 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     pub(super) fn learn_tick(&mut self) {
+        self.learn_counts();
         if self.inferred.tick.is_some() || self.outcome.sleeps_are_told {
             return;
         }

@@ -39,20 +39,36 @@ impl<W: Watcher> Machine<'_, W> {
             }
             TaskChange::Ready => _ = self.kernel.ready.insert(task),
             TaskChange::Waits | TaskChange::WaitsForMutex(_) => _ = self.kernel.ready.remove(&task),
+            TaskChange::Priority(_) => {}
         }
         let cause_ps = self.cause_ps();
         self.watcher.task_changed(self.now(), task, change, cause_ps);
     }
 
-    /// When what the present context does was called for: as it began if it is a handler, or else now.
+    /// When what the present context does was called for: as it began if it is a handler, or else now, unless
+    /// it makes up for a tick.
     pub(super) fn cause_ps(&mut self) -> u64 {
-        if self.identity().is_handler { self.state().entered_ps } else { self.now().time_ps }
+        if self.identity().is_handler {
+            self.state().entered_ps
+        } else {
+            self.belated_ps().unwrap_or(self.now().time_ps)
+        }
     }
 
     /// Which of these contexts is that of the task that the kernel runs.
     pub(super) fn kernels_choice(&self, contexts: &[u32]) -> Option<u32> {
         let task = |context: u32| self.contexts[context as usize].identity.task;
         contexts.iter().copied().find(|&context| task(context) == Some(self.kernel.running))
+    }
+
+    /// Whether a context is another task's than the one that the kernel runs, which has none yet. After a delay,
+    /// that one resumes in the midst of its code, perhaps just where another waits.
+    pub(super) fn is_anothers(&self, context: u32) -> bool {
+        let running = self.kernel.running;
+        self.setting.is_delayed
+            && running != 0
+            && self.contexts[context as usize].identity.task.is_some()
+            && !self.kernel.bound.contains(&running)
     }
 
     /// Whether boot code, which has just loaded a stack pointer in the block at `start`, goes on as a task.

@@ -11,6 +11,7 @@ mod kernel;
 mod resume;
 mod runs;
 mod stacks;
+mod ticks;
 mod told;
 mod transfer;
 
@@ -110,6 +111,8 @@ pub struct Setting {
     pub max_nesting: Option<u32>,
     /// What the steps say of the guest's kernel is used.
     pub trusts_kernel: bool,
+    /// The recording began after the guest did.
+    pub is_delayed: bool,
     pub marks: Marks,
 }
 
@@ -132,6 +135,7 @@ pub struct Machine<'a, W> {
     ties: Ties,
     choices_made: usize,
     beats: Beats,
+    ticks: ticks::Ticks,
     kernel: KernelState,
     slots: Slots,
     outcome: Outcome,
@@ -165,6 +169,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             ties,
             choices_made: 0,
             beats,
+            ticks: Default::default(),
             kernel: KernelState::default(),
             slots: Slots::default(),
             outcome,
@@ -231,6 +236,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
             Step::Level(object, level) if self.setting.trusts_kernel => {
                 self.watcher.level(self.now(), object, level)
             }
+            Step::Ticks(count) => self.kernel_counts(count),
             Step::Level(..) | Step::Stored { .. } => {}
         }
     }

@@ -155,6 +155,9 @@ impl<W: Watcher> Machine<'_, W> {
     }
 
     fn fit(&mut self, context: u32, block: u32) -> Fit {
+        if self.is_anothers(context) {
+            return Fit::None;
+        }
         self.contexts[context as usize].state.fit(
             self.blocks,
             self.blocks.get(block),

@@ -5,11 +5,11 @@ use crate::system::StackUse;
 
 /// A push is to where the pointer then is, and a pop from where it was.
 fn push(bytes: u32) -> StackUse {
-    StackUse { moves: -(bytes as i32), leaves_at: Some(0), uses_float: false }
+    StackUse { moves: -(bytes as i32), leaves_at: Some(0), ..StackUse::default() }
 }
 
 fn pop(bytes: u32) -> StackUse {
-    StackUse { moves: bytes as i32, leaves_at: Some(bytes as i32), uses_float: false }
+    StackUse { moves: bytes as i32, leaves_at: Some(bytes as i32), ..StackUse::default() }
 }
 
 fn add(bytes: u32, is_negative: bool) -> StackUse {
@@ -19,6 +19,7 @@ fn add(bytes: u32, is_negative: bool) -> StackUse {
 
 pub(super) fn narrow(half: u32) -> StackUse {
     match half >> 8 {
+        0x44 if half & 0x87 == 0x85 => StackUse { drift: 1, ..StackUse::default() },
         0xb0 => add(4 * field(half, 0, 7), half & 0x80 != 0),
         0xb4 | 0xb5 => push(4 * field(half, 0, 9).count_ones()),
         0xbc | 0xbd => pop(4 * field(half, 0, 9).count_ones()),
@@ -39,6 +40,9 @@ pub(super) fn wide(word: u32) -> StackUse {
         // `strd` and `vpush`, then `ldrd` and `vpop`.
         0xe96d | 0xed2d | 0xed6d => push(4 * byte),
         0xe8fd | 0xecbd | 0xecfd => pop(4 * byte),
+        0xebad | 0xeb0d if field(word, 8, 4) == 0xd => {
+            StackUse { drift: 1 + u8::from(is_subtraction), ..StackUse::default() }
+        }
         0xf84d if field(word, 8, 4) == 0xd => push(byte),
         0xf85d if field(word, 8, 4) == 0xb => pop(byte),
         _ if is(0xfbef_8f00, 0xf10d_0d00) || is(0xfbef_8f00, 0xf1ad_0d00) => {

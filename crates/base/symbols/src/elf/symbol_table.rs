@@ -47,7 +47,8 @@ impl SymbolTable {
     }
 
     pub fn of_variables(binary: &Binary) -> Self {
-        let (mut table, _) = Self::load(binary, &[SymbolKind::Data]);
+        // GCC for Arm gives some static variables a size and no type.
+        let (mut table, _) = Self::load(binary, &[SymbolKind::Data, SymbolKind::Unknown]);
         table.entries.retain(|entry| entry.size > 0);
         table
     }
@@ -63,6 +64,10 @@ impl SymbolTable {
             let Ok(file) = object::File::parse(&**bytes) else { continue };
             let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
             code_ranges.extend(code.map(|s| s.address()..s.address().saturating_add(s.size())));
+            let is_untyped_code = |symbol: &object::Symbol| {
+                symbol.kind() == SymbolKind::Unknown
+                    && code_ranges.iter().any(|code| code.contains(&symbol.address()))
+            };
             // An object file's local symbols follow the one that names its source.
             let mut unit = 0;
             for symbol in file.symbols().chain(file.dynamic_symbols()) {
@@ -70,7 +75,9 @@ impl SymbolTable {
                     let name = symbol.name().ok().filter(|name| !name.starts_with('<'));
                     units.push(name.unwrap_or_default().to_owned());
                     unit = units.len() as u32;
-                } else if kinds.contains(&symbol.kind()) {
+                } else if kinds.contains(&symbol.kind())
+                    && (kinds.contains(&SymbolKind::Text) || !is_untyped_code(&symbol))
+                {
                     entries.extend(entry(&symbol, bytes, index, unit));
                 }
             }

@@ -13,7 +13,7 @@ const BUILT_IN: [&str; 4] = [
     include_str!("../../kernels/zephyr.txt"),
 ];
 const REQUIRED: [&str; 5] = ["kernel", "sources", "running", "state", "ready"];
-const OPTIONAL: [&str; 12] = [
+const OPTIONAL: [&str; 15] = [
     "created",
     "name",
     "priority",
@@ -26,8 +26,11 @@ const OPTIONAL: [&str; 12] = [
     "mutex-name",
     "locking",
     "makers",
+    "reset",
+    "ticks",
+    "owed-ticks",
 ];
-const CONDITIONS: [&str; 3] = ["ready", "passing", "locking"];
+const CONDITIONS: [&str; 4] = ["ready", "passing", "locking", "reset"];
 const GAUGES: [(&str, KernelObjectKind); 3] = [
     ("queue", KernelObjectKind::Queue),
     ("heap", KernelObjectKind::Heap),

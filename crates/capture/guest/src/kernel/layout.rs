@@ -36,6 +36,9 @@ pub struct Layout {
     pub waits_on: Option<Field>,
     pub ready: Vec<Condition>,
     pub passing: Option<Condition>,
+    pub reset: Option<Condition>,
+    /// The variables that count the ticks, and those that are put off.
+    pub ticks: [Option<Field>; 2],
     /// How far into a mutex a waiter's `waits_on` points.
     pub in_mutex: u64,
     pub holder: Option<Field>,
@@ -146,6 +149,10 @@ impl Layout {
             waits_on: field("waits-on"),
             ready: conditions("ready")?,
             passing: conditions("passing")?.pop(),
+            reset: conditions("reset")?.pop(),
+            ticks: ["ticks", "owed-ticks"].map(|key| {
+                description.words(key).find_map(|path| Some(resolver.variable(path)?.0))
+            }),
             in_mutex: mutex.map_or(0, |found| found.1),
             holder: field("holder"),
             mutex_name: field("mutex-name"),

@@ -13,6 +13,7 @@ mod memory;
 mod objects;
 mod shadow;
 mod tasks;
+mod ticks;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use memory::{Memory, Store};
 use objects::Objects;
 use shadow::Shadow;
 use tasks::{Follower, Tasks};
+use ticks::Ticks;
 
 /// What the stores so far call for.
 #[derive(Default)]
@@ -40,6 +42,7 @@ pub struct Kernel {
     memory: Memory,
     tasks: Tasks,
     objects: Objects,
+    ticks: Ticks,
     pub news: News,
 }
 
@@ -65,6 +68,7 @@ impl Kernel {
             objects: Objects::new(&layout),
             memory: Memory { binary: binary.clone(), layout, shadow: Shadow::default() },
             tasks: Tasks::default(),
+            ticks: Ticks::default(),
             news: News::default(),
         })
     }
@@ -98,8 +102,9 @@ impl Kernel {
     }
 
     fn store(&mut self, store: Store) {
-        let Self { memory, tasks, objects, news, .. } = self;
+        let Self { memory, tasks, objects, ticks, news, .. } = self;
         memory.shadow.write(store.address, store.size, store.value);
+        ticks.store(memory, store, &mut news.steps);
         objects.store(memory, store, &|task| tasks.id(task), news);
         Follower { memory, tasks, objects, news }.store(store);
     }

@@ -19,6 +19,8 @@ struct Object {
     level: u64,
     peak: u64,
     most_free: u64,
+    /// Another has been made in its memory, and has not been used yet.
+    is_remade: bool,
     described: KernelObject,
 }
 
@@ -87,7 +89,8 @@ impl Objects {
             }
             for address in store.owners(Some(*field)) {
                 if gauge.marks.iter().all(|mark| memory.holds(address, mark)) {
-                    self.add(Some(index), address, gauge.level);
+                    let key = self.add(Some(index), address, gauge.level);
+                    self.all.entry(key).and_modify(|object| object.is_remade = object.id != 0);
                 }
             }
         }
@@ -111,17 +114,23 @@ impl Objects {
                 )
             }
         };
-        let Some((level, capacity)) = reading.filter(|&(level, _)| level != object.level) else {
+        let Some((level, capacity)) =
+            reading.filter(|&(level, _)| level != object.level || level > 0 && object.is_remade)
+        else {
             return;
         };
-        if object.id == 0 && self.last_id + 1 < MAX_TASKS {
-            self.last_id += 1;
-            object.id = self.last_id;
-        }
+        let is_remade = level > 0 && std::mem::take(&mut object.is_remade);
         // Its name may come after its first use.
-        if level > object.peak || capacity != object.described.capacity {
+        if is_remade || level > object.peak || level > 0 && capacity != object.described.capacity {
             let name = name.and_then(|field| memory.text(object.address, field));
             let name = name.unwrap_or_else(|| variable_name(memory, object.address));
+            let is_other = is_remade
+                && (&name, capacity) != (&object.described.name, object.described.capacity);
+            if (object.id == 0 || is_other) && self.last_id + 1 < MAX_TASKS {
+                news.steps.extend(is_other.then_some(Step::Level(object.id, 0)));
+                self.last_id += 1;
+                (object.id, object.peak) = (self.last_id, 0);
+            }
             let described = KernelObject { id: object.id, kind: kind.into(), name, capacity };
             if described != object.described {
                 news.events.push(described.clone().into());

@@ -14,7 +14,8 @@ use super::objects::Objects;
 struct Task {
     id: u32,
     state: TaskChange,
-    /// What was last written of it, once it has run.
+    has_run: bool,
+    /// What was last written of it.
     described: Option<KernelTask>,
 }
 
@@ -24,7 +25,7 @@ pub struct Tasks {
     all: HashMap<u64, Task>,
     last_id: u32,
     running: u32,
-    /// Those whose name or priority has been stored since they were described.
+    /// Those that are new, or whose name or priority has been stored since they were described.
     stale: Vec<u64>,
     /// Those that have been between two states since the last switch.
     passing: Vec<u64>,
@@ -47,11 +48,13 @@ impl Tasks {
     /// The steps that say how things stand.
     pub fn restate(&self) -> impl Iterator<Item = Step> {
         let states = self.all.values().map(|task| Step::Kernel(task.state, task.id));
-        states.chain([Step::Kernel(TaskChange::Runs, self.running)])
+        let priorities =
+            self.all.values().filter_map(|task| priority_step(task.described.as_ref()?));
+        states.chain(priorities).chain([Step::Kernel(TaskChange::Runs, self.running)])
     }
 
     fn has_run(&self, address: u64) -> bool {
-        self.all.get(&address).is_some_and(|task| task.described.is_some())
+        self.all.get(&address).is_some_and(|task| task.has_run)
     }
 }
 
@@ -62,14 +65,18 @@ impl Follower<'_> {
             return self.switch_to(self.memory.read(0, running).unwrap_or(0));
         }
         // A new task may be in the memory of one that was deleted.
-        for task in store.owners(created) {
+        let (memory, reset) = (self.memory, self.memory.layout.reset.as_ref());
+        let is_reset = |&task: &u64| reset.is_some_and(|reset| memory.holds(task, reset));
+        for task in
+            store.owners(created).chain(store.owners(reset.map(|reset| reset.0)).filter(is_reset))
+        {
             if self.tasks.has_run(task) {
                 self.set_state(task, TaskChange::Waits);
                 self.tasks.all.remove(&task);
             }
         }
         for task in store.owners(name).chain(store.owners(priority)) {
-            if self.tasks.has_run(task) && !self.tasks.stale.contains(&task) {
+            if self.tasks.id(task) != 0 && !self.tasks.stale.contains(&task) {
                 self.tasks.stale.push(task);
             }
         }
@@ -101,10 +108,9 @@ impl Follower<'_> {
     }
 
     fn state_stored(&mut self, task: u64) {
-        let Layout { state, ready, .. } = &self.memory.layout;
-        let is_by_list = matches!(ready[..], [Condition(_, Test::In(_)), ..]);
+        let state = &self.memory.layout.state;
         let new = match self.tasks.all.contains_key(&task) {
-            false if is_by_list && self.seems_ready_task(task) => TaskChange::Ready,
+            false if self.is_by_list() && self.seems_ready_task(task) => TaskChange::Ready,
             false => return,
             true if self.is_ready(task, Some(*state)) => TaskChange::Ready,
             true if self.is_passing(task) => {
@@ -150,7 +156,11 @@ impl Follower<'_> {
     }
 
     fn set_state(&mut self, address: u64, state: TaskChange) {
-        let Tasks { all, last_id, .. } = self.tasks;
+        // Whether a wait is an inversion depends on the priority that the task has now.
+        if matches!(state, TaskChange::WaitsForMutex(_)) && self.tasks.stale.contains(&address) {
+            self.describe(address);
+        }
+        let Tasks { all, last_id, stale, .. } = self.tasks;
         let id = match all.get_mut(&address) {
             Some(task) if task.state == state => return,
             Some(task) => {
@@ -160,7 +170,8 @@ impl Follower<'_> {
             None if *last_id + 1 == MAX_TASKS => return,
             None => {
                 *last_id += 1;
-                all.insert(address, Task { id: *last_id, state, described: None });
+                all.insert(address, Task { id: *last_id, state, has_run: false, described: None });
+                stale.push(address);
                 *last_id
             }
         };
@@ -186,13 +197,38 @@ impl Follower<'_> {
         }
         self.news.steps.push(Step::Kernel(TaskChange::Runs, id));
         let newcomer = Some(address).filter(|&address| !self.tasks.has_run(address));
+        self.tasks.all.entry(address).and_modify(|task| task.has_run = true);
         for task in std::mem::take(&mut self.tasks.stale).into_iter().chain(newcomer) {
             self.describe(task);
         }
     }
 
+    /// For one that has not run. Other memory may look ready, but has no name, and no item of a list that
+    /// points back to it.
+    fn is_surely_task(&self, task: u64) -> bool {
+        let Layout { name, state, running, .. } = self.memory.layout;
+        let points_back =
+            |offset| self.memory.read(task, Field { offset, ..running }) == Some(task);
+        let is_constant =
+            |text: u64| !self.memory.binary.code(text..text.saturating_add(1)).is_empty();
+        let name = name.filter(|&field| {
+            field.is_array || self.memory.read(task, field).is_some_and(is_constant)
+        });
+        let name = name.and_then(|field| self.memory.text(task, field));
+        name.is_some_and(|name| name.bytes().all(|byte| (b' '..=b'~').contains(&byte)))
+            && (!self.is_by_list()
+                || (0..state.offset).step_by(running.size as usize).any(points_back))
+    }
+
+    fn is_by_list(&self) -> bool {
+        matches!(self.memory.layout.ready[..], [Condition(_, Test::In(_)), ..])
+    }
+
     fn describe(&mut self, address: u64) {
         let Layout { name, priority, holder, .. } = self.memory.layout;
+        if !self.tasks.has_run(address) && !self.is_surely_task(address) {
+            return;
+        }
         let lends = |(&waiter, task): (&u64, &Task)| {
             matches!(task.state, TaskChange::WaitsForMutex(_))
                 && holder.and_then(|field| self.memory.read(waiter, field)) == Some(address)
@@ -207,7 +243,12 @@ impl Follower<'_> {
             priority: own_priority.or_else(|| self.memory.read_number(address, priority?)),
         };
         if described.as_ref() != Some(&new) {
+            self.news.steps.extend(priority_step(&new));
             self.news.events.push(described.insert(new).clone().into());
         }
     }
+}
+
+fn priority_step(task: &KernelTask) -> Option<Step> {
+    Some(Step::Kernel(TaskChange::Priority(task.priority?.try_into().ok()?), task.id))
 }

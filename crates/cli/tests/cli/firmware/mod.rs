@@ -5,6 +5,7 @@ mod faults;
 mod imports;
 mod kernels;
 mod machines;
+mod mishaps;
 mod objects;
 mod processes;
 mod releases;

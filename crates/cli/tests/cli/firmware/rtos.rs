@@ -150,7 +150,7 @@ fn responses_deadlines_masks_and_sleep_are_measured() {
             "{error}"
         );
         let (code, error) = bench.outcome("./coreglass report --deadline nobody=1ms");
-        assert!(code == Some(3) && error.contains("no task is named nobody"), "{error}");
+        assert!(code == Some(3) && error.contains("no task that ran is named nobody"), "{error}");
         let slower = bench.report("--view tasks --mips 15.625");
         assert_eq!(slower.value("left", "total_ns"), 2.0 * tasks.value("left", "total_ns"));
     }

@@ -10,6 +10,8 @@
 #define INCLUDE_uxTaskGetStackHighWaterMark 1
 #define INCLUDE_vTaskDelay 1
 #define INCLUDE_vTaskDelete 1
+#define INCLUDE_vTaskPrioritySet 1
+#define INCLUDE_vTaskSuspend 1
 #define INCLUDE_xTaskDelayUntil 1
 #ifdef __riscv
 #define configCPU_CLOCK_HZ 10000000

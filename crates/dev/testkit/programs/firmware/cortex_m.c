@@ -40,12 +40,14 @@ KEPT void outer_handler(void) {
 
 void nest_interrupts(void) { pend(0); }
 
+#if !configUSE_TICKLESS_IDLE
 /* Renode's SysTick starts late unless the reload value comes before the counter is cleared. */
 void vPortSetupTimerInterrupt(void) {
     WORD(0xe000e014) = configCPU_CLOCK_HZ / configTICK_RATE_HZ - 1;
     WORD(0xe000e018) = 0;
     WORD(0xe000e010) = 7;
 }
+#endif
 
 KEPT void reset(void) {
     PRIORITIES = 0x2040;
