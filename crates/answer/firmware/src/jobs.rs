@@ -69,6 +69,8 @@ enum State {
 struct Task {
     /// It has one once it has run.
     context: Option<u32>,
+    /// Its kernel has called it the running one, as Zephyr does of a dummy while it boots.
+    was_chosen: bool,
     state: State,
     released_ps: u64,
     has_run: bool,
@@ -180,6 +182,10 @@ impl Jobs {
             (old, TaskChange::Priority(priority)) => {
                 self.urgencies
                     .insert(id, i64::from(priority) * if self.low_is_urgent { -1 } else { 1 });
+                old
+            }
+            (old, TaskChange::Runs) => {
+                self.task(id).was_chosen = true;
                 old
             }
             (old, _) => old,
@@ -317,8 +323,7 @@ impl Jobs {
             self.circular_wait(id).map(|wait| (id, wait.mutex, wait.holder, wait.since_ps))
         };
         self.deadlocked = ids.iter().filter_map(circular).collect();
-        let is_unrun =
-            |task: &Task| task.context.is_none() && matches!(task.state, State::Ready(_));
+        let is_unrun = |task: &Task| !task.was_chosen && matches!(task.state, State::Ready(_));
         let unrun = self.tasks.iter().filter(|(_, task)| is_unrun(task) && !ids.is_empty());
         self.unrun = unrun.map(|(&id, task)| (id, task.released_ps..end_ps)).collect();
         self.unrun.sort_unstable_by_key(|(id, _)| *id);
