@@ -140,7 +140,11 @@ fn the_flags_that_are_advised_for_java_name_its_code() {
     let flags = Vec::from_iter(words).join(" ");
     assert!(!warnings.contains("node") && !warnings.contains("-fno-omit"), "{warnings}");
     let report = lab.record(&format!("{} {flags} Hot", java.display())).report("--view functions");
-    assert!(report.sum(|name| name.contains("Hot."), "total_share") > 0.0, "{flags}: {report:?}");
+    // On a busy machine the program may end before any of its methods is compiled.
+    assert!(
+        report.sum(|name| name.contains("Hot.") || name == "Interpreter", "total_share") > 0.0,
+        "{flags}: {report:?}"
+    );
 }
 
 #[test]

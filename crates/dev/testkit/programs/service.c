@@ -72,7 +72,12 @@ int main(void) {
     CHECK(epoll_ctl(waiter, EPOLL_CTL_ADD, 0, &event) == 0 && write(1, "ready\n", 6) == 6);
     // epoll_wait is one of the calls that the kernel does not repeat by itself.
     for (;; request(1)) {
-        CHECK(epoll_wait(waiter, &event, 1, -1) == 1);
+        int ready = epoll_wait(waiter, &event, 1, -1);
+#ifdef GETS_STOPPED
+        // SIGSTOP and SIGCONT end it with no tracer at all.
+        while (ready < 0 && errno == EINTR) ready = epoll_wait(waiter, &event, 1, -1);
+#endif
+        CHECK(ready == 1);
         if (read(0, &byte, 1) != 1) break;
     }
     done = 1;

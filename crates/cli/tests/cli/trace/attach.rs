@@ -47,7 +47,8 @@ fn a_busy_process_is_traced_and_left_as_it_was() {
 
 #[test]
 fn a_stopped_process_stays_stopped() {
-    let lab = Lab::with(&["service"]);
+    let lab = Lab::with(&[]);
+    lab.build("service", &["-DGETS_STOPPED"]);
     let service = start_service(&lab);
     let is_stopped = || {
         lab.run(&format!("cat /proc/{}/task/*/stat", service.0.id()))
