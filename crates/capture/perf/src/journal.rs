@@ -120,7 +120,7 @@ impl Journal {
 /// perf.data file, the programs that it ran must still be at hand.
 pub fn recover(
     events: impl Iterator<Item = Event>,
-    ImportOptions { supplied, written, owner }: ImportOptions,
+    ImportOptions { supplied, written, owner, .. }: ImportOptions,
     write: &mut dyn FnMut(&Event) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut origin =

@@ -84,6 +84,10 @@ pub struct RawSample {
     pub skid: Skid,
     /// It stands for the code that called the function of its address.
     pub is_for_caller: bool,
+    /// Its thread is about to leave the CPU.
+    pub is_switch: bool,
+    /// The kernel's id of each event of its group, with all that this has counted so far.
+    pub counts: Vec<(u64, u64)>,
     /// How much the source counted since its last sample.
     pub weight: u64,
     /// The CPU.
@@ -168,6 +172,7 @@ impl Record {
             + match &self.body {
                 Body::Sample(sample) => {
                     size_of::<RawSample>()
+                        + 16 * sample.counts.len()
                         + 8 * (sample.kernel_chain.len() + sample.user_chain.len())
                         + sample.snapshot.as_ref().map_or(0, |snapshot| snapshot.stack.len())
                 }

@@ -10,6 +10,7 @@ mod bad_input;
 #[cfg(target_arch = "x86_64")]
 mod debuggers;
 #[cfg(target_arch = "x86_64")]
+mod debuginfod;
 mod diff;
 #[cfg(target_arch = "x86_64")]
 mod enclaves;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coreglass_testkit::{checker, need, shared};
+use coreglass_testkit::{checker, is_root, need, shared};
 
 use crate::support::Lab;
 
@@ -82,7 +82,7 @@ fn pipes_zstd_groups_and_switches_are_read() {
             "./perf record -q -o perf.data -F 997 {options} -- sh -c 'sleep 0.2; exec ./shares 200'"
         ));
         lab.folded("perf.data").assert_most(0.6, &[";main;heavy;leaf;inlined_work"]);
-        let written = lab.run("./perf report --stats -i perf.data 2>&1 | sed -n 's/^ *SAMPLE events: *\\([0-9]*\\).*/\\1/p' | head -1");
+        let written = lab.run("./perf script -i perf.data -F event | wc -l");
         assert_eq!(
             lab.report("perf.data").total("samples").to_string(),
             written.trim(),
@@ -130,4 +130,55 @@ fn a_cut_or_unclosed_file_gives_its_samples_with_a_warning() {
     let killed = lab.report("killed.data");
     killed.assert_warns("perf did not close this file");
     assert_eq!(killed.total("samples"), whole);
+}
+
+#[test]
+fn a_folder_of_several_threads_has_the_samples_that_perf_finds() {
+    let lab = need!(lab_with_perf());
+    for (folder, packing) in [("plain", ""), ("packed", "-z")] {
+        lab.run(&format!("./perf record -q --threads {packing} -o {folder} -e cpu-clock:u -F 997 --call-graph dwarf -- \
+                          sh -c './shares 200 & ./shares 200; wait'"));
+        let by_perf =
+            lab.run(&format!("./perf script -i {folder} -G -F tid")).lines().count() as u64;
+        let report = lab.report(&format!("{folder} --view functions"));
+        assert!(by_perf > 100 && report.value("main", "total_share") > 0.9, "{report:?}");
+        assert_eq!(
+            [report.total("samples"), lab.report(&format!("{folder}/data")).total("samples")],
+            [by_perf; 2]
+        );
+    }
+    let (code, error) = lab.outcome("cp plain/data alone && ./coreglass report alone");
+    assert!(code == Some(1) && error.contains("name the folder"), "{error}");
+}
+
+#[test]
+fn each_member_of_a_group_has_the_samples_that_perf_gives_it() {
+    let lab = need!(lab_with_perf());
+    lab.run(
+        "./perf record -q -o perf.data -e '{cpu-clock:u,page-faults:u}:S' -F 997 -- ./shares 200",
+    );
+    let script = lab.run("./perf script -i perf.data -F event");
+    for event in ["cpu-clock", "page-faults"] {
+        let by_perf = script.lines().filter(|line| line.contains(event)).count() as u64;
+        assert!(by_perf > 0);
+        assert_eq!(
+            lab.report(&format!("perf.data --event {event}")).total("selected_samples"),
+            by_perf,
+            "{event}"
+        );
+    }
+}
+
+#[test]
+fn a_sample_of_a_switch_gives_its_stack_to_the_wait() {
+    let lab = need!(lab_with_perf());
+    need!(is_root().then_some(()).ok_or("switches are the kernel's events, which need root"));
+    lab.build("threads", &[]);
+    lab.run("./perf record -q -o perf.data -e context-switches -c 1 --switch-events --call-graph dwarf -- ./threads lock 500");
+    let stacks = lab.report("perf.data --view off-cpu --by stack");
+    let blocked_in = |part| stacks.sum(|stack| stack.contains(part), "blocked_ns");
+    assert!(
+        blocked_in(";main;hold_lock;") > 0.45e9 && blocked_in(";wait_for_lock;") > 0.2e9,
+        "{stacks:?}"
+    );
 }

@@ -26,6 +26,8 @@ use tempfile::NamedTempFile;
 
 /// How a program starts.
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
+/// That of a folder from `perf record --threads` or `--kcore`.
+const PERF_MAIN_FILE: &str = "data";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 /// The most that is copied from a pipe or out of a gzip file.
 const MAX_SPOOLED: u64 = 32 << 30;
@@ -66,6 +68,8 @@ pub fn as_recording(
     };
     if metadata.is_dir() && path.join(bundle::DESCRIPTION).exists() {
         return import_bundle(&path.join(bundle::DESCRIPTION), supplied);
+    } else if metadata.is_dir() && path.join(PERF_MAIN_FILE).is_file() {
+        return as_recording(&path.join(PERF_MAIN_FILE), supplied, caveats);
     } else if metadata.is_dir() {
         bail!("it is a folder with no trace.json; name a recording or a perf.data file");
     }
@@ -93,7 +97,9 @@ pub fn as_recording(
     }
     let written =
         Some(if metadata.is_file() { metadata.modified()? } else { std::time::SystemTime::now() });
-    let options = |supplied| ImportOptions { supplied, written, owner: Some(metadata.uid()) };
+    let folder = path.parent().filter(|_| metadata.is_file() && path != "-").map(Into::into);
+    let options =
+        |supplied| ImportOptions { supplied, written, owner: Some(metadata.uid()), folder };
     if is_perf_data(start) {
         rewrite(|writer| Ok(import(file, options(supplied), &mut |event| writer.write(event))?))
     } else if start == log::MAGIC {
@@ -106,20 +112,31 @@ pub fn as_recording(
         rewrite(|writer| {
             Ok(journal::recover(events, options(supplied), &mut |event| writer.write(event))?)
         })
-    } else if supplied.is_empty() {
-        Ok(file)
     } else {
-        rewrite(|writer| {
-            let (mut renamer, mut events) = (Renamer::new(supplied), Vec::new());
-            file.rewind()?;
-            caveats.extend(read_events(&file, path, |event| {
-                renamer.pass(event, &mut events);
-                events.drain(..).try_for_each(|event| writer.write(&event))
-            })?);
-            renamer.finish(&mut events);
-            Ok(events.iter().try_for_each(|event| writer.write(event))?)
-        })
+        renamed(file, path, supplied, caveats)
     }
+}
+
+/// A recording with the names and lines of these binaries in place of its own.
+pub fn renamed(
+    mut file: File,
+    path: &Path,
+    supplied: Vec<Arc<Binary>>,
+    caveats: &mut Vec<Caveat>,
+) -> Result<File> {
+    if supplied.is_empty() {
+        return Ok(file);
+    }
+    rewrite(|writer| {
+        let (mut renamer, mut events) = (Renamer::new(supplied), Vec::new());
+        file.rewind()?;
+        caveats.extend(read_events(&file, path, |event| {
+            renamer.pass(event, &mut events);
+            events.drain(..).try_for_each(|event| writer.write(&event))
+        })?);
+        renamer.finish(&mut events);
+        Ok(events.iter().try_for_each(|event| writer.write(event))?)
+    })
 }
 
 /// SQLite reads only a file that has a name, which a stream's copy lacks.
@@ -137,7 +154,7 @@ fn import_database(mut file: File, path: &Path) -> Result<File> {
 }
 
 /// A recording's events up to any fault, which whoever reads it again will meet too.
-fn events_of(file: &mut File) -> io::Result<impl Iterator<Item = Event>> {
+pub fn events_of(file: &mut File) -> io::Result<impl Iterator<Item = Event>> {
     file.rewind()?;
     let mut reader = Reader::new(file).ok();
     Ok(std::iter::from_fn(move || reader.as_mut()?.next_event().ok()?))

@@ -1,6 +1,7 @@
 //! A recording that is open, and can be read again and again.
 
 pub mod cache;
+mod debuginfod;
 pub mod formats;
 mod progress;
 
@@ -15,7 +16,7 @@ use coreglass_model::event::Event;
 use coreglass_model::recording::Events;
 use coreglass_symbols::describe::Supplied;
 use coreglass_symbols::elf::Binary;
-use formats::{as_recording, cannot_read, read_events};
+use formats::{as_recording, cannot_read, read_events, renamed};
 use progress::Progress;
 
 /// A file of any format that coreglass reads.
@@ -38,9 +39,14 @@ impl Input {
         };
         let supplied: Vec<_> = elf_files.iter().map(load).collect::<Result<_>>()?;
         let mut caveats = Vec::new();
-        let _progress = Progress::start(&format!("importing {}", path.display()), None);
-        let recording = as_recording(path, supplied.clone(), &mut caveats)
+        let importing = || Progress::start(&format!("importing {}", path.display()), None);
+        let progress = importing();
+        let mut recording = as_recording(path, supplied.clone(), &mut caveats)
             .with_context(|| cannot_read(path))?;
+        drop(progress);
+        let fetched = debuginfod::fetch(&mut recording, &supplied, &mut caveats)?;
+        let _progress = importing();
+        let recording = renamed(recording, path, fetched, &mut caveats)?;
         Ok(Self { path: path.into(), recording, caveats, supplied, passes: 0 })
     }
 

@@ -87,6 +87,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::PerfDataHeaderCut => "the end of the perf.data file is cut or damaged, so names may be missing".into(),
         C::BundleLacksModule { cause } => format!("the bundle lacks a module: {cause}; give it with --elf"),
         C::WrongProgram { cause } => format!("{cause}, so names may be wrong or missing; see --elf"),
+        C::DebugFileUnfetched { module, cause } => format!("the debug file of {module} could not be fetched: {cause}; see DEBUGINFOD_URLS"),
         C::CallsUnnamed => "calls in brackets have no symbol; --edl FILE names them".into(),
 
         C::NoTimes => "the trace has no times that can be converted; export with --clock instructions".into(),

@@ -65,6 +65,7 @@ pub mod config {
     pub const HW_REF_CPU_CYCLES: u64 = 9;
     pub const SW_CPU_CLOCK: u64 = 0;
     pub const SW_TASK_CLOCK: u64 = 1;
+    pub const SW_CONTEXT_SWITCHES: u64 = 3;
     pub const SW_DUMMY: u64 = 9;
     /// On hybrid CPUs the upper half of a hardware event's config names its PMU.
     pub const PMU_TYPE_SHIFT: u32 = 32;
@@ -87,6 +88,7 @@ pub mod flag {
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
     pub const EXCLUDE_GUEST: u64 = 1 << 20;
     pub const EXCLUDE_CALLCHAIN_KERNEL: u64 = 1 << 21;
+    pub const EXCLUDE_CALLCHAIN_USER: u64 = 1 << 22;
     pub const MMAP2: u64 = 1 << 23;
     pub const COMM_EXEC: u64 = 1 << 24;
     pub const USE_CLOCKID: u64 = 1 << 25;

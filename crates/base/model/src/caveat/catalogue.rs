@@ -195,6 +195,8 @@ caveats! {
         WrongProgram { cause: String },
         /// Enclave calls have no symbols.
         CallsUnnamed,
+        /// A debuginfod server failed.
+        DebugFileUnfetched { module: String, cause: String },
     ]
     TimesEstimated: [
         /// Intel PT has no times that can be converted.

@@ -38,6 +38,8 @@ impl Renamer {
                 let same = self.files.iter().find(|file| file.build_id() == module.build_id);
                 self.modules.extend(same.map(|file| (module.id, file.clone())));
             }
+            // A debug file has no stubs to name.
+            Event::Function(function) if function.name.ends_with("@plt") => {}
             Event::Function(function) if self.modules.contains_key(&function.module) => return,
             Event::SourceMap(map) if self.modules.contains_key(&map.module) => return,
             Event::Sample(sample) => self.request(sample.module, sample.address, true, out),

@@ -1,4 +1,4 @@
-//! Finds debug information that is kept apart from a binary. Nothing is downloaded.
+//! Finds debug information that is kept apart from a binary.
 
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -72,17 +72,17 @@ pub fn embedded_symbols(binary: &Binary) -> Option<Bytes> {
 fn by_build_id(id: &[u8]) -> Vec<PathBuf> {
     let Some((first, rest)) = id.split_first() else { return Vec::new() };
     let installed = format!("{SYSTEM_FOLDER}/.build-id/{first:02x}/{}.debug", hex(rest));
-    let downloaded = debuginfod_cache().map(|cache| cache.join(hex(id)).join("debuginfo"));
-    [installed.into()].into_iter().chain(downloaded).collect()
+    [installed.into()].into_iter().chain(downloaded_path(id)).collect()
 }
 
-/// Where `debuginfod-find` and GDB leave what they download.
-fn debuginfod_cache() -> Option<PathBuf> {
+/// Where every client of debuginfod keeps the debug file that has this build id.
+pub fn downloaded_path(id: &[u8]) -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    variable("DEBUGINFOD_CACHE_PATH").or_else(|| {
+    let cache = variable("DEBUGINFOD_CACHE_PATH").or_else(|| {
         let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
         Some(caches?.join("debuginfod_client"))
-    })
+    });
+    Some(cache?.join(hex(id)).join("debuginfo"))
 }
 
 fn has_build_id(bytes: &[u8], id: &[u8]) -> bool {

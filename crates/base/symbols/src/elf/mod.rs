@@ -20,6 +20,7 @@ use std::sync::{Arc, OnceLock};
 
 use coreglass_linux::files::{MappedFile, Root};
 use coreglass_model::event::{Arch, Function, Toolchain};
+pub use debug_file::downloaded_path;
 pub(crate) use go::GoFrame;
 use go::GoTable;
 pub use lines::LineReader;
@@ -304,6 +305,11 @@ impl Binary {
     pub(crate) fn section(&self, name: &str, try_debug_file: bool) -> Option<(u64, Bytes)> {
         let debug_file = || self.debug_file().filter(|_| try_debug_file);
         section(&self.bytes, name).or_else(|| section(&debug_file()?.bytes, name))
+    }
+
+    /// The build id of the file into which `dwz` has moved a part of its debug information.
+    pub fn supplement_id(&self) -> Option<&[u8]> {
+        Some(object::File::parse(&*self.bytes).ok()?.gnu_debugaltlink().ok()??.1)
     }
 
     fn debug_file(&self) -> Option<&debug_file::DebugFile> {

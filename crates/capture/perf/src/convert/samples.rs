@@ -36,8 +36,13 @@ impl Converter {
         }
         if kernel_callers.is_some() {
             let user = self.user_stack(time_ns, task, &raw);
+            let in_kernel = frames.len();
             self.add_user_frames(time_ns, task, &user.frames, !raw.in_kernel, &mut frames);
             cut = user.cut;
+            if raw.is_switch && frames.len() > in_kernel {
+                self.thread(task).0.wait.leaving =
+                    Some((self.output.stack(&frames[in_kernel..]), cut));
+            }
         }
         let callers = self.output.stack(&frames[1..]);
         let access = self.access(task, thread, &raw);

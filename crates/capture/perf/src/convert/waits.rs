@@ -25,6 +25,8 @@ const LONG_WAIT_NS: u64 = 250 * MILLISECOND;
 #[derive(Default)]
 pub struct WaitState {
     open: Option<OpenWait>,
+    /// The stack of a file's sample of the switch whose record comes next.
+    pub leaving: Option<(u32, Cut)>,
     /// Looks that the records have not caught up with, oldest first.
     looks: VecDeque<Look>,
     last_blocked_ns: u64,
@@ -95,8 +97,8 @@ impl Converter {
         if thread.exited {
             return;
         }
-        thread.wait.open =
-            Some(OpenWait { since_ns: time_ns, preempted, stack: None, announced: false });
+        let stack = thread.wait.leaving.take().filter(|_| !preempted);
+        thread.wait.open = Some(OpenWait { since_ns: time_ns, preempted, stack, announced: false });
         if is_live && !preempted {
             self.watch(time_ns, task);
             self.list_as_unsettled(task);
@@ -106,7 +108,7 @@ impl Converter {
     pub(super) fn switch_in(&mut self, time_ns: u64, task: TaskId) {
         self.settle_looks(time_ns, task);
         let open = self.tasks.threads.get(&task.tid).and_then(|thread| thread.wait.open.as_ref());
-        if open.is_some_and(|open| open.stack.is_some()) {
+        if self.context.is_live() && open.is_some_and(|open| open.stack.is_some()) {
             self.watch(time_ns, task);
         }
         self.write_wait(task, Some(time_ns));

@@ -34,6 +34,8 @@ pub fn decode(
     let exact = flags & misc::EXACT_IP != 0;
     // Other architectures take the request for precision and ignore it.
     let is_early = exact || attr.precision() > 0 && matches!(arch, Arch::X86_64 | Arch::X86);
+    let has_user_stack = has(field::CALLCHAIN)
+        && (has(field::STACK_USER) || !attr.has(flag::EXCLUDE_CALLCHAIN_USER));
     let mut sample = Box::new(RawSample {
         source: layout.source,
         event_id,
@@ -43,11 +45,11 @@ pub fn decode(
         skid: if is_early { Skid::Interrupt } else { Skid::None },
         weight: word(field::PERIOD)?.unwrap_or(fixed_period),
         cpu,
-        without_snapshot: if has(field::CALLCHAIN) { Cut::Whole } else { Cut::NotRecorded },
+        without_snapshot: if has_user_stack { Cut::Whole } else { Cut::NotRecorded },
         ..RawSample::default()
     });
     if has(field::READ) {
-        skip_counts(attr, &mut fields)?;
+        sample.counts = read_counts(attr, &mut fields)?;
     }
     if has(field::CALLCHAIN) {
         let length = fields.u64()?;
@@ -111,12 +113,18 @@ fn read_access(attr: &Attr, arch: Arch, address: u64, fields: &mut Cursor) -> Op
     })
 }
 
-fn skip_counts(attr: &Attr, fields: &mut Cursor) -> Option<()> {
-    let count = |mask: u64| u64::from((attr.read_format & mask).count_ones());
-    let members = if attr.read_format & format::GROUP != 0 { fields.u64()? } else { 1 };
+/// Gives those of a group, if they say whose they are.
+fn read_counts(attr: &Attr, fields: &mut Cursor) -> Option<Vec<(u64, u64)>> {
+    let count = |mask: u64| (attr.read_format & mask).count_ones() as usize;
+    let members = if count(format::GROUP) == 1 { fields.u64()? } else { 1 };
     let per_member = 1 + count(format::ID | format::LOST);
     let times = count(format::TOTAL_TIME_ENABLED | format::TOTAL_TIME_RUNNING);
-    fields.u64s(members.checked_mul(per_member)?.checked_add(times)?).map(drop)
+    let words = fields.u64s(members.checked_mul(per_member as u64)?.checked_add(times as u64)?)?;
+    if count(format::GROUP | format::ID) < 2 {
+        return Some(Vec::new());
+    }
+    let words = Vec::from_iter(words.skip(times));
+    Some(words.chunks_exact(per_member).map(|member| (member[1], member[0])).collect())
 }
 
 fn split_chain(chain: impl Iterator<Item = u64>, sample: &mut RawSample) {

@@ -15,13 +15,15 @@ pub const OLD_MAGIC: &[u8; 8] = b"PERFFILE";
 const PIPE_HEADER_SIZE: u64 = 16;
 const FILE_HEADER_SIZE: u64 = 104;
 /// Of a section only so much is read.
-const MAX_SECTION_SIZE: u64 = 64 << 20;
+pub const MAX_SECTION_SIZE: u64 = 64 << 20;
 
 /// The records, at whose start the input is left.
 pub struct Data {
     pub size: u64,
     /// Something wrong that does not stop them being read.
     pub flaw: Option<Caveat>,
+    /// More are in the other files of its folder.
+    pub has_parts: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -56,15 +58,13 @@ pub fn read(input: &mut (impl Read + Seek), metadata: &mut Metadata) -> Result<D
     }
     if fields.u64().ok_or(CUT)? == PIPE_HEADER_SIZE {
         input.seek(SeekFrom::Start(PIPE_HEADER_SIZE))?;
-        return Ok(Data { size: u64::MAX, flaw: None });
+        return Ok(Data { size: u64::MAX, flaw: None, has_parts: false });
     }
     let entry_size = fields.u64().ok_or(CUT)?;
     let mut section = || Section::parse(&mut fields).ok_or(CUT);
     let (events, data, _event_types) = (section()?, section()?, section()?);
     let features: Vec<u64> = fields.u64s(4).ok_or(CUT)?.collect();
-    if features[0] >> feature::DIRECTORY & 1 == 1 {
-        return Err(ImportError::Directory);
-    }
+    let has_parts = features[0] >> feature::DIRECTORY & 1 == 1;
     read_events(input, file_size, events, entry_size, metadata)?;
 
     let data_end = data.offset.saturating_add(data.size);
@@ -78,7 +78,7 @@ pub fn read(input: &mut (impl Read + Seek), metadata: &mut Metadata) -> Result<D
         (!whole).then_some(Caveat::PerfDataHeaderCut)
     };
     input.seek(SeekFrom::Start(data.offset.min(file_size)))?;
-    Ok(Data { size: if data.size == 0 { u64::MAX } else { data.size }, flaw })
+    Ok(Data { size: if data.size == 0 { u64::MAX } else { data.size }, flaw, has_parts })
 }
 
 fn read_events(

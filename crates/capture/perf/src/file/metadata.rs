@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use coreglass_linux::perf::abi::{Attr, misc, sample};
+use coreglass_linux::perf::abi::{Attr, kind, misc, sample};
 use coreglass_memory::spe::Clock;
 use coreglass_model::bytes::Cursor;
 use coreglass_model::event::{Arch, Node, Session};
 use foldhash::HashMap;
 
-use super::numa;
+use super::{numa, tracepoints};
 use crate::convert::Placement;
 use crate::decode::SpeInfo;
 use crate::{Decoder, SpePackets};
@@ -21,6 +21,7 @@ const MAX_TEXT: usize = 4096;
 
 /// Numbers of the optional parts of the header.
 pub mod feature {
+    pub const TRACING_DATA: u64 = 1;
     pub const BUILD_IDS: u64 = 2;
     pub const HOST: u64 = 3;
     pub const KERNEL: u64 = 4;
@@ -33,7 +34,8 @@ pub mod feature {
     pub const NODES: u64 = 14;
     pub const MEMORY_BLOCKS: u64 = 22;
     pub const DIRECTORY: u64 = 24;
-    pub const USED: [u64; 11] = [
+    pub const USED: [u64; 12] = [
+        TRACING_DATA,
         BUILD_IDS,
         HOST,
         KERNEL,
@@ -158,6 +160,17 @@ impl Metadata {
         match number {
             // perf leaves a feature empty when it has nothing to say.
             _ if body.0.is_empty() => {}
+            // Names are all that it is read for, and most files give those elsewhere too.
+            feature::TRACING_DATA => {
+                let names = tracepoints::names(body).unwrap_or_default();
+                for (attr, name) in self
+                    .events
+                    .iter_mut()
+                    .filter(|(attr, name)| attr.kind == kind::TRACEPOINT && name.is_none())
+                {
+                    *name = names.get(&attr.config).cloned();
+                }
+            }
             feature::HOST => self.session.host = text(&mut body)?,
             feature::KERNEL => self.session.kernel = text(&mut body)?,
             feature::VERSION => {

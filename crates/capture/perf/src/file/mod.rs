@@ -1,28 +1,35 @@
 //! Reads perf.data, in file or pipe mode, compressed or not.
 
+mod groups;
 pub(crate) mod header;
 pub(crate) mod intel_pt;
 pub(crate) mod metadata;
 mod numa;
 pub(crate) mod stream;
+mod tracepoints;
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::io::{self, BufReader, Read, Seek};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use coreglass_linux::perf::abi::{flag, record::HEADER_SIZE};
+use coreglass_linux::files::open_input;
+use coreglass_linux::perf::abi::{self, flag, record::HEADER_SIZE};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::bytes::Cursor;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Event, Finish, Session, Topology, WaitMethod};
 use coreglass_symbols::elf::Binary;
 use foldhash::HashSet;
+use groups::Groups;
 use intel_pt::IntelPt;
-use metadata::Metadata;
-use stream::{Ending, kind};
+use metadata::{Metadata, feature};
+use stream::{Ending, Records, kind};
 
 use crate::convert::{Converter, FileOrigin, MemoryOptions, Placement};
-use crate::record::{Body, Record};
+use crate::record::{Body, RawSample, Record};
 use crate::{Decoded, Sorter, SpePackets, describe_event};
 
 const CLOCK_MONOTONIC: i32 = 1;
@@ -47,7 +54,7 @@ pub enum ImportError {
     TooOld,
     /// `perf record --threads` keeps its samples in other files.
     #[error(
-        "its samples are in other files of its folder; merge them with `perf inject -i FOLDER -o FILE`"
+        "its samples are in the files data.0, data.1 and so on, which are not beside it; name the folder that perf made"
     )]
     Directory,
     /// The header or the list of events is unusable.
@@ -67,6 +74,8 @@ pub struct ImportOptions {
     pub written: Option<SystemTime>,
     /// Whose the file is. That user's perf maps are trusted as much as it is.
     pub owner: Option<u32>,
+    /// The folder that it is in.
+    pub folder: Option<PathBuf>,
 }
 
 /// Converts a perf.data file, passing its events to `write`.
@@ -81,6 +90,9 @@ pub fn import(
         options,
         converter: None,
         sorter: Sorter::default(),
+        groups: Groups::default(),
+        has_parts: false,
+        latest_ns: 0,
         sources: HashSet::default(),
         unknown_records: 0,
         trace_bytes: 0,
@@ -90,11 +102,16 @@ pub fn import(
         write,
     };
     let data = header::read(&mut input, &mut importer.metadata)?;
-    let ending = stream::for_each_record(input.take(data.size), |record, attached| {
+    importer.has_parts = data.has_parts;
+    let mut ending = stream::for_each_record(input.take(data.size), |record, attached| {
         importer.take(record, attached)
     })?;
     if importer.metadata.events.is_empty() {
         return Err(ImportError::Damaged("it describes no events"));
+    }
+    if data.has_parts {
+        let folder = importer.options.folder.take().ok_or(ImportError::Directory)?;
+        ending = ending.max(importer.take_parts(&folder)?);
     }
     let flaw = match ending {
         Ending::Damaged => Some(Caveat::PerfDataDamaged),
@@ -110,6 +127,11 @@ struct Importer<'a> {
     /// Started by the first record, because in a pipe the metadata comes as records before it.
     converter: Option<Converter>,
     sorter: Sorter,
+    groups: Groups,
+    /// Its records are in several files, and rounds say nothing of the others'.
+    has_parts: bool,
+    /// The time of the last record that was read.
+    latest_ns: u64,
     sources: HashSet<u32>,
     unknown_records: u64,
     trace_bytes: u64,
@@ -121,12 +143,40 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
+    /// Reads the files of `perf record --threads`, always from the one that is furthest behind.
+    fn take_parts(&mut self, folder: &Path) -> Result<Ending, ImportError> {
+        let paths = (0..).map(|number| folder.join(format!("data.{number}")));
+        let open = |path: PathBuf| Records::new(BufReader::new(open_input(&path)?));
+        let mut parts =
+            paths.take_while(|path| path.is_file()).map(open).collect::<io::Result<Vec<_>>>()?;
+        if parts.is_empty() {
+            return Err(ImportError::Directory);
+        }
+        let (mut order, mut worst) = (
+            BinaryHeap::from_iter((0..parts.len()).map(|index| Reverse((0, index)))),
+            Ending::Clean,
+        );
+        while let Some(Reverse((time_ns, index))) = order.pop() {
+            self.latest_ns = time_ns;
+            match parts[index].step(&mut |record, attached| self.take(record, attached))? {
+                Some(ending) => worst = worst.max(ending),
+                None => order.push(Reverse((self.latest_ns, index))),
+            }
+        }
+        Ok(worst)
+    }
+
     fn take(&mut self, bytes: &[u8], attached: &mut dyn Read) -> io::Result<()> {
         let mut body = Cursor(&bytes[HEADER_SIZE..]);
         match Cursor(bytes).u32().unwrap_or(0) {
             kind::ATTR => drop(self.metadata.read_attr_record(body)),
             kind::FEATURE => {
                 body.u64().and_then(|feature| self.metadata.read_feature(feature, body));
+            }
+            kind::TRACING_DATA => {
+                let mut data = Vec::new();
+                attached.take(header::MAX_SECTION_SIZE).read_to_end(&mut data)?;
+                self.metadata.read_feature(feature::TRACING_DATA, Cursor(&data));
             }
             kind::EVENT_UPDATE => drop(self.metadata.read_event_update(body)),
             kind::BUILD_ID => {
@@ -138,7 +188,7 @@ impl Importer<'_> {
                 }
             }
             // SPE's packets come any number of rounds after the other records of their time.
-            kind::FINISHED_ROUND if self.metadata.spe.is_none() => {
+            kind::FINISHED_ROUND if self.metadata.spe.is_none() && !self.has_parts => {
                 let ready = self.sorter.end_round();
                 self.convert(ready)?;
             }
@@ -154,6 +204,7 @@ impl Importer<'_> {
             other if (kind::ATTR..=kind::LAST_KNOWN).contains(&other) => {}
             _ => match self.metadata.decoder.decode(bytes) {
                 Decoded::Record(record) => {
+                    self.latest_ns = record.time_ns;
                     self.sorter.push(record);
                     let overflow = self.sorter.relieve();
                     self.convert(overflow)?;
@@ -186,21 +237,34 @@ impl Importer<'_> {
             return Ok(());
         }
         let mut converter = self.take_converter()?;
-        for record in records {
-            // Only events that have samples are written; perf adds others for its own purposes.
-            if let Body::Sample(sample) = &record.body
-                && self.sources.insert(sample.source)
-                && let Some((attr, name)) = self.metadata.events.get(sample.source as usize - 1)
-            {
-                let source = describe_event(sample.source, attr, name.as_deref());
-                (self.write)(&source.into())?;
+        for mut record in records {
+            let members = self.groups.members(&self.metadata, &mut record);
+            for mut record in [record].into_iter().chain(members) {
+                if let Body::Sample(sample) = &mut record.body {
+                    self.note_sample(sample)?;
+                }
+                converter.convert(record);
             }
-            self.has_accesses |= matches!(&record.body, Body::Sample(sample)
-                if sample.access.is_some_and(|access| access.source.reads() || access.source.writes()));
-            converter.convert(record);
         }
         converter.take_events().iter().try_for_each(&mut self.write)?;
         self.converter = Some(converter);
+        Ok(())
+    }
+
+    /// Only events that have samples are written; perf adds others for its own purposes.
+    fn note_sample(&mut self, sample: &mut RawSample) -> io::Result<()> {
+        self.has_accesses |=
+            sample.access.is_some_and(|access| access.source.reads() || access.source.writes());
+        let Some((attr, name)) = self.metadata.events.get(sample.source as usize - 1) else {
+            return Ok(());
+        };
+        sample.is_switch = name
+            .as_deref()
+            .is_some_and(|name| name.starts_with("sched:sched_switch"))
+            || (attr.kind, attr.config) == (abi::kind::SOFTWARE, abi::config::SW_CONTEXT_SWITCHES);
+        if self.sources.insert(sample.source) {
+            (self.write)(&describe_event(sample.source, attr, name.as_deref()).into())?;
+        }
         Ok(())
     }
 

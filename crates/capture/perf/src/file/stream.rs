@@ -23,8 +23,8 @@ pub mod kind {
     pub const LAST_KNOWN: u32 = 84;
 }
 
-/// How the records ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How the records ended, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
     Clean,
     Cut,
@@ -34,22 +34,48 @@ pub enum Ending {
 
 /// Passes on each record, header included, with any data that is attached to it.
 pub fn for_each_record(
-    mut input: impl Read,
+    input: impl Read,
     mut visit: impl FnMut(&[u8], &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<Ending> {
-    let mut unpacker = Unpacker { decoder: Decoder::new()?, unpacked: Vec::new() };
-    let mut record = Vec::new();
+    let mut records = Records::new(input)?;
     loop {
-        record.clear();
-        match (&mut input).take(HEADER_SIZE as u64).read_to_end(&mut record)? {
-            0 if unpacker.unpacked.is_empty() => return Ok(Ending::Clean),
-            HEADER_SIZE => {}
-            _ => return Ok(Ending::Cut),
+        if let Some(ending) = records.step(&mut visit)? {
+            return Ok(ending);
         }
-        let Some((record_kind, size)) = parse_header(&record) else { return Ok(Ending::Damaged) };
-        (&mut input).take((size - HEADER_SIZE) as u64).read_to_end(&mut record)?;
+    }
+}
+
+/// The same, a little at a time.
+pub struct Records<R> {
+    input: R,
+    unpacker: Unpacker,
+    record: Vec<u8>,
+}
+
+impl<R: Read> Records<R> {
+    pub fn new(input: R) -> io::Result<Self> {
+        let unpacker = Unpacker { decoder: Decoder::new()?, unpacked: Vec::new() };
+        Ok(Self { input, unpacker, record: Vec::new() })
+    }
+
+    /// Passes on the next record, or all that this packs. Gives the ending if there is none.
+    pub fn step(
+        &mut self,
+        visit: &mut impl FnMut(&[u8], &mut dyn Read) -> io::Result<()>,
+    ) -> io::Result<Option<Ending>> {
+        let Self { input, unpacker, record } = self;
+        record.clear();
+        match input.by_ref().take(HEADER_SIZE as u64).read_to_end(record)? {
+            0 if unpacker.unpacked.is_empty() => return Ok(Some(Ending::Clean)),
+            HEADER_SIZE => {}
+            _ => return Ok(Some(Ending::Cut)),
+        }
+        let Some((record_kind, size)) = parse_header(record) else {
+            return Ok(Some(Ending::Damaged));
+        };
+        input.by_ref().take((size - HEADER_SIZE) as u64).read_to_end(record)?;
         if record.len() < size {
-            return Ok(Ending::Cut);
+            return Ok(Some(Ending::Cut));
         }
         let mut body = Cursor(&record[HEADER_SIZE..]);
         if let kind::COMPRESSED | kind::COMPRESSED2 = record_kind {
@@ -60,8 +86,8 @@ pub fn for_each_record(
                 body.u64()
             };
             match length.and_then(|length| body.take(length)) {
-                Some(packed) if unpacker.feed(packed, &mut visit)? => continue,
-                _ => return Ok(Ending::Damaged),
+                Some(packed) if unpacker.feed(packed, visit)? => return Ok(None),
+                _ => return Ok(Some(Ending::Damaged)),
             }
         }
         // These two are followed by data that their size does not count.
@@ -70,11 +96,12 @@ pub fn for_each_record(
             kind::TRACING_DATA => body.u32().unwrap_or(0).into(),
             _ => 0,
         };
-        let mut attached = (&mut input).take(attached);
-        visit(&record, &mut attached)?;
+        let mut attached = input.by_ref().take(attached);
+        visit(record, &mut attached)?;
         if attached.limit() > 0 && attached.limit() > io::copy(&mut attached, &mut io::sink())? {
-            return Ok(Ending::Cut);
+            return Ok(Some(Ending::Cut));
         }
+        Ok(None)
     }
 }
 
