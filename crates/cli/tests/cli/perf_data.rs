@@ -82,7 +82,7 @@ fn pipes_zstd_groups_and_switches_are_read() {
             "./perf record -q -o perf.data -F 997 {options} -- sh -c 'sleep 0.2; exec ./shares 200'"
         ));
         lab.folded("perf.data").assert_most(0.6, &[";main;heavy;leaf;inlined_work"]);
-        let written = lab.run("./perf script -i perf.data -F event | wc -l");
+        let written = lab.run("./perf script -i perf.data -G -F event | grep -c clock");
         assert_eq!(
             lab.report("perf.data").total("samples").to_string(),
             written.trim(),
