@@ -21,7 +21,7 @@ pub enum Unchecked {
     )]
     Delayed,
     #[error(
-        "--stack-limit cannot be checked for {0}, as only QEMU 9 or later shows how far its stack pointer went"
+        "--stack-limit cannot be checked for {0}, as nothing shows how far its stack pointer went; QEMU 9 or later shows more"
     )]
     UnseenFrame(String),
     #[error("--deadline cannot be checked for {0}, which --thread leaves out")]

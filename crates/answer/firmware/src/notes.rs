@@ -51,12 +51,10 @@ impl Schedule {
             _ if self.setting.is_delayed => {
                 Some("stacks leave out the frames from before the delay".into())
             }
-            [name] => Some(format!(
-                "the stack of {name} has a frame of unknown size, which QEMU 9 would show"
-            )),
-            [name, ..] => Some(format!(
-                "the stacks of {name} and others have frames of unknown size, which QEMU 9 would show"
-            )),
+            [name] => Some(format!("the stack of {name} has a frame of unknown size")),
+            [name, ..] => {
+                Some(format!("the stacks of {name} and others have frames of unknown size"))
+            }
         }
     }
 

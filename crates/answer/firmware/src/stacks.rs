@@ -69,7 +69,7 @@ pub struct Stack {
 
 impl Stack {
     pub fn may_be_deeper(&self) -> bool {
-        !self.is_told && (self.has_drifted || self.drift >= 2 || self.floor.is_none())
+        self.has_drifted || self.drift >= 2 || !self.is_told && self.floor.is_none()
     }
 
     fn move_to(&mut self, pointer: u64, facts: &Facts) {
@@ -117,7 +117,12 @@ impl Stacks {
     /// The emulator says where a context's pointer is.
     pub fn tell(&mut self, context: u32, pointer: u64) {
         self.reach(context, pointer..pointer);
-        self.all.entry(context).or_default().is_told = true;
+        let stack = self.all.entry(context).or_default();
+        stack.is_told = true;
+        // It says so only between blocks, and a frame may come and go within one.
+        if stack.pointer.is_none_or(|expected| pointer < expected) {
+            stack.drift = 0;
+        }
     }
 
     /// A context starts a block.

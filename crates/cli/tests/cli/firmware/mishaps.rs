@@ -93,7 +93,7 @@ fn a_frame_that_is_used_through_another_register_counts_or_the_gate_is_refused()
         bench.report("--view tasks").assert_within("high", "stack_bytes", painted..=painted + 32.0);
         assert_eq!(bench.gate("--stack-limit high=1000").0, Some(0), "{board:?} {flags}");
         let (code, error) = bench.gate("--stack-limit low=500");
-        let is_refused = bench.is_qemu_7() && code == Some(1) && error.contains("QEMU 9");
+        let is_refused = code == Some(1) && error.contains("how far its stack pointer went");
         assert!(code == Some(3) || is_refused, "{board:?} {flags} {error}");
     }
 }
