@@ -19,6 +19,7 @@ const NOTABLY_MASKED: u64 = 1000;
 const MOST_INVERSIONS: usize = 3;
 /// What a task loses must be this much of the whole run, as one that hardly runs may lose much.
 const NOTABLY_STOLEN: f64 = 0.05;
+pub const UNRUN_ADVICE: &str = "More urgent tasks leave no time; --view tasks shows which take it.";
 
 impl Firmware<'_, '_> {
     pub(crate) fn source_of(&self, block: u32) -> Option<Place> {
@@ -69,7 +70,7 @@ impl Firmware<'_, '_> {
                 duration(length(time_ps) / 1000)
             ),
             source: None,
-            action: "More urgent tasks leave no time; --view tasks shows which take it.".into(),
+            action: UNRUN_ADVICE.into(),
         })
     }
 

@@ -4,6 +4,7 @@ use coreglass_analysis::findings::{Finding, Rule};
 use coreglass_model::caveat::{Caveat, Effect, Kind};
 use coreglass_model::units::{counted, duration, grouped};
 
+use crate::findings::UNRUN_ADVICE;
 use crate::lengths::length;
 use crate::responses::Basis;
 use crate::{Firmware, Schedule};
@@ -147,14 +148,8 @@ impl Firmware<'_, '_> {
             let record = Some(schedule.record(task)).filter(|record| record.misses > 0)?;
             let worst = record.lengths.longest_ps.as_ref()?;
             let parts = record.worst_delays.map(|delays| {
-                let running_ps = length(worst).saturating_sub(delays.total_ps());
-                let parts = [
-                    (running_ps, "running"),
-                    (delays.waiting_ps, "waiting to run"),
-                    (delays.preempted_ps, "preempted"),
-                    (delays.blocked_ps, "blocked"),
-                ];
-                let parts = parts.into_iter().filter(|&(ps, _)| ps > 0);
+                let words = ["running", "waiting to run", "preempted", "blocked"];
+                let parts = delays.parts_of(worst).into_iter().zip(words).filter(|&(ps, _)| ps > 0);
                 format!(
                     ": {}",
                     Vec::from_iter(
@@ -189,7 +184,7 @@ impl Firmware<'_, '_> {
                 rule: Rule::MissedDeadline,
                 claim: format!("{wanted} missed its deadline of {}: a task of that name was ready for {} and never ran", duration(*most_ns), duration(waited_ns)),
                 source: None,
-                action: "More urgent tasks leave no time; --view tasks shows which take it.".into(),
+                action: UNRUN_ADVICE.into(),
             })
         });
         let unknown =

@@ -107,8 +107,11 @@ impl Delays {
         *sum_ps = sum_ps.saturating_add(ps);
     }
 
-    pub fn total_ps(self) -> u64 {
-        self.waiting_ps.saturating_add(self.preempted_ps).saturating_add(self.blocked_ps)
+    /// The time of a response in which its task ran, waited to run, was preempted and was blocked.
+    pub fn parts_of(self, response_ps: &Range<u64>) -> [u64; 4] {
+        let Self { waiting_ps, preempted_ps, blocked_ps } = self;
+        let away_ps = waiting_ps.saturating_add(preempted_ps).saturating_add(blocked_ps);
+        [length(response_ps).saturating_sub(away_ps), waiting_ps, preempted_ps, blocked_ps]
     }
 }
 

@@ -171,14 +171,7 @@ fn signed(number: i64) -> Cell {
 fn worst_cells(record: Option<&Record>) -> [Cell; 4] {
     let worst =
         record.and_then(|record| record.lengths.longest_ps.as_ref().zip(record.worst_delays));
-    let parts = worst.map(|(time_ps, delays)| {
-        [
-            length(time_ps).saturating_sub(delays.total_ps()),
-            delays.waiting_ps,
-            delays.preempted_ps,
-            delays.blocked_ps,
-        ]
-    });
+    let parts = worst.map(|(time_ps, delays)| delays.parts_of(time_ps));
     std::array::from_fn(|index| parts.map(|parts| time(parts[index])).into())
 }
 

@@ -108,7 +108,8 @@ impl Servers {
             file.len() == 0
                 && file.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age < MISS_LASTS))
         };
-        if open(&path, id).is_none() && !fs::metadata(&path).is_ok_and(is_recent_miss) {
+        let cached = open(&path, id);
+        if cached.is_none() && !fs::metadata(&path).is_ok_and(is_recent_miss) {
             for url in self.urls.clone() {
                 match self.download(&url, id, &path) {
                     Ok(true) => return open(&path, id),
@@ -123,7 +124,7 @@ impl Servers {
             // Failing to note the miss only costs another request.
             _ = (!self.has_failed).then(|| File::create(&path));
         }
-        open(&path, id)
+        cached
     }
 
     /// Whether the server has the file. It reaches `path` only whole and with the right id.
