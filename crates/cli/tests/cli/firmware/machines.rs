@@ -176,5 +176,7 @@ fn code_that_copies_itself_keeps_its_names_and_qemus_start_is_no_sleep() {
     need!(Board::Riscv64.build_alone("moves.c", "", &lab.path("app.elf")));
     lab.run(&format!("./coreglass guest -q -- {qemu} -kernel app.elf"));
     assert_calls(&lab.report("--view functions"), &[("step", 301), ("in_the_copy", 1)]);
-    lab.report("--view tasks").assert_within("reset", "share", 0.999..=1.0);
+    // The program does sleep at its end, for as long as QEMU takes to turn off.
+    let tasks = lab.report("--view tasks");
+    assert_eq!(["max_at_ns", "runs"].map(|key| tasks.value("reset", key)), [0.0, 1.0]);
 }
