@@ -33,6 +33,9 @@ pub struct Filters {
     /// Count an inlined function as part of the function that holds it
     #[arg(long)]
     no_inline: bool,
+    /// Keep the Python interpreter's own functions in stacks
+    #[arg(long)]
+    interpreter: bool,
     /// Take names from this binary or debug file, matched by build id, or from a guest's program; repeat it for several
     #[arg(long, value_name = "FILE")]
     pub elf: Vec<PathBuf>,
@@ -178,6 +181,7 @@ impl Filters {
             functions: self.function.clone(),
             event: self.event.clone(),
             inlined: !self.no_inline,
+            interpreter: self.interpreter,
             ..Filter::default()
         };
         Ok(Options { filter, enclaves: self.enclaves.options()?, guest: self.guests.options() })

@@ -34,7 +34,7 @@ impl Selection<'_> {
         let count = |has: &dyn Fn(Cut, Address) -> bool| {
             self.samples
                 .iter()
-                .filter(|(key, _)| has(key.cut, key.leaf))
+                .filter(|(key, _)| has(key.cut, self.frames.leaf(key)))
                 .map(|(_, tally)| tally.count)
                 .sum()
         };
@@ -79,8 +79,9 @@ impl Selection<'_> {
             caveats.extend(self.few_samples());
             caveats.extend(self.brief_threads());
             caveats.extend(self.cut_stacks());
-            let places =
-                Vec::from_iter(self.samples.iter().map(|(key, tally)| (key.leaf, tally.weight)));
+            let places = Vec::from_iter(
+                self.samples.iter().map(|(key, tally)| (self.frames.leaf(key), tally.weight)),
+            );
             caveats.extend(self.missing_names(&places));
         }
         caveats.extend(self.other_events());
@@ -91,7 +92,7 @@ impl Selection<'_> {
     pub(crate) fn wait_caveats(&self) -> Vec<Caveat> {
         let caught = self.profile.waits.iter().filter(|(key, _)| self.has_thread(key.thread));
         let places = caught.filter_map(|(key, tally)| {
-            Some((self.catalog.stack(key.stack).next()?, tally.blocked_ns as f64))
+            Some((self.frames.shown(key.stack).next()?, tally.blocked_ns as f64))
         });
         self.missing_names(&Vec::from_iter(places))
     }
@@ -193,7 +194,7 @@ impl Selection<'_> {
         match (&module.unreadable, module.kind()) {
             (Some(cause), _) => Nameless::Unreadable(cause.clone()),
             (_, ModuleKind::File) if module.path == "[vdso]" => Nameless::Vdso,
-            (_, ModuleKind::File) => Nameless::Stripped,
+            (_, ModuleKind::File | ModuleKind::Script) => Nameless::Stripped,
             (_, ModuleKind::Kernel) if place.offset == 0 => Nameless::BeyondPtrace,
             (_, ModuleKind::Kernel) => Nameless::Unlisted,
             (_, ModuleKind::Jit) => Nameless::Generated(self.catalog.toolchain(place)),

@@ -47,6 +47,8 @@ impl<'a> From<&Frame<'a>> for Named<'a> {
 pub struct Frames<'a> {
     catalog: &'a Catalog,
     with_inlined: bool,
+    /// The modules of interpreters whose frames give way to those of scripts.
+    folded: Vec<u32>,
     pub listings: Listings<'a>,
     /// The frames at each address, innermost first.
     resolved: RefCell<HashMap<Address, Rc<[Frame<'a>]>>>,
@@ -60,26 +62,56 @@ impl<'a> Frames<'a> {
         Self {
             catalog,
             with_inlined,
+            folded: Vec::new(),
             listings: Listings::new(catalog),
             resolved: RefCell::default(),
             latest: RefCell::default(),
         }
     }
 
+    /// The same, but with no frames of interpreters in stacks that have those of scripts.
+    pub fn folding(self, is_wanted: bool) -> Self {
+        let folded =
+            self.catalog.modules.values().filter(|module| is_wanted && module.is_interpreter);
+        Self { folded: folded.map(|module| module.id).collect(), ..self }
+    }
+
     /// Replaces `out` with a sample's stack, innermost first.
     pub fn of_sample(&self, key: &SampleKey, out: &mut Vec<Frame<'a>>) {
+        out.clear();
+        let is_shown = self.filter_for(key.callers);
+        if !is_shown(&key.leaf) {
+            return self.add_stack(key.callers, key.cut, out);
+        }
         // The line, and the inlined function, that held the CPU are those of the instruction before.
         let has_lines = || self.at(key.leaf)[0].line != Line::default();
         let before =
             (!key.exact && has_lines()).then(|| self.listings.straight_predecessor(key.leaf));
-        out.clear();
         out.extend_from_slice(&self.at(before.flatten().unwrap_or(key.leaf)));
         self.add_stack(key.callers, key.cut, out);
     }
 
+    /// A test of whether an address is shown in the stack of a node.
+    fn filter_for(&self, node: u32) -> impl Fn(&Address) -> bool {
+        let folds = !self.folded.is_empty()
+            && self.catalog.stack(node).any(|at| self.catalog.is_script(at));
+        move |at| !folds || !self.folded.contains(&at.module)
+    }
+
+    /// The addresses of a stack that are shown, innermost first.
+    pub fn shown(&self, node: u32) -> impl Iterator<Item = Address> {
+        self.catalog.stack(node).filter(self.filter_for(node))
+    }
+
+    /// The innermost address of a sample that is shown.
+    pub fn leaf(&self, key: &SampleKey) -> Address {
+        let all = [key.leaf].into_iter().chain(self.catalog.stack(key.callers));
+        { all }.find(self.filter_for(key.callers)).unwrap_or(key.leaf)
+    }
+
     /// Appends the frames of a stack node and its callers, innermost first.
     pub fn add_stack(&self, node: u32, cut: Cut, out: &mut Vec<Frame<'a>>) {
-        for address in self.catalog.stack(node) {
+        for address in self.shown(node) {
             out.extend_from_slice(&self.at(address));
         }
         out.extend(self.catalog.functions().marker(cut).map(|id| self.named(id).frame()));

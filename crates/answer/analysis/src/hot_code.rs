@@ -28,14 +28,14 @@ impl Reach {
     }
 }
 
-/// An instruction of a function that the filter names.
+/// An instruction of a function that the filter names, or a line if that is a script's.
 pub struct OwnInstruction<'a> {
     /// That function.
     pub function: &'a str,
     /// Its address in its module.
     pub address: u64,
-    /// Its assembly.
-    pub text: String,
+    /// Its assembly, unless it is a script's.
+    pub text: Option<String>,
     /// Its line, which may be one of a function that is inlined there.
     pub line: Line<'a>,
     /// Its line in the named function.
@@ -60,11 +60,25 @@ pub fn own_instructions<'a>(
         all.extend(own.filter(|_| spot.arch != Arch::Counted).map(|own| OwnInstruction {
             function: own.name,
             address: spot.instruction.address,
-            text: spot.assembly(),
+            text: Some(spot.assembly()),
             line: frames[0].line,
             own_line: own.line,
             share: spot.share,
             runs: spot.runs,
+        }));
+    }
+    for (key, tally) in &selection.samples {
+        let at = selection.frames.leaf(key);
+        let frame = selection.frame_at(at);
+        let is_own = selection.catalog.is_script(at) && selection.is_named_by_filter(&frame);
+        all.extend(is_own.then(|| OwnInstruction {
+            function: frame.name,
+            address: at.offset,
+            text: None,
+            line: frame.line,
+            own_line: frame.line,
+            share: tally.weight / selection.total.weight,
+            runs: None,
         }));
     }
     let whole = all.iter().map(|own| own.share).sum::<f64>().max(f64::MIN_POSITIVE);

@@ -35,6 +35,8 @@ pub struct Filter {
     pub event: Option<String>,
     /// Whether an inlined function counts as a function of its own.
     pub inlined: bool,
+    /// Whether an interpreter's own frames stay in stacks that have those of its scripts.
+    pub interpreter: bool,
     /// Whether a stack still passes through a function after that has made a tail call.
     pub tail_calls: bool,
     /// Whether what a guest runs while idle counts for nothing, unless `threads` names any.
@@ -49,6 +51,7 @@ impl Default for Filter {
             functions: Vec::new(),
             event: None,
             inlined: true,
+            interpreter: false,
             tail_calls: false,
             without_idle: false,
         }

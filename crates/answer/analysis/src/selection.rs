@@ -44,7 +44,8 @@ impl<'a> Selection<'a> {
         let mut selection = Self {
             profile,
             catalog: &profile.catalog,
-            frames: Frames::new(&profile.catalog, profile.filter.inlined),
+            frames: Frames::new(&profile.catalog, profile.filter.inlined)
+                .folding(!profile.filter.interpreter),
             sources: choose_sources(profile)?,
             samples: Vec::new(),
             total: Tally::default(),

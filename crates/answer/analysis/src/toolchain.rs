@@ -24,8 +24,21 @@ impl Catalog {
     pub fn own_code(&self) -> impl Fn(&Frame) -> bool {
         let is_system = |path: &str| SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder));
         let own = self.modules.values().filter(|module| {
-            module.kind() == ModuleKind::Jit
-                || (module.path.starts_with('/') && !is_system(&module.path))
+            match module.kind() {
+                ModuleKind::Jit => true,
+                // The standard library and installed packages, wherever the interpreter is.
+                _ if module.path.contains("/lib/python3")
+                    || module.path.starts_with("<frozen ") =>
+                {
+                    false
+                }
+                ModuleKind::Script => true,
+                _ => {
+                    module.path.starts_with('/')
+                        && !is_system(&module.path)
+                        && !module.is_interpreter
+                }
+            }
         });
         let own = ordered_set(own.map(|module| base_name(&module.path)));
         move |frame| {

@@ -5,14 +5,28 @@
 /// It stops at the first page that cannot be read, and gives nothing if the process is gone or
 /// may not be inspected.
 pub fn read(tid: u32, address: u64, length: usize) -> Vec<u8> {
+    read_ranges(tid, &[(address, length)])
+}
+
+/// The same for each address and length in turn, as far as one system call takes them.
+pub fn read_ranges(tid: u32, ranges: &[(u64, usize)]) -> Vec<u8> {
+    let range =
+        |&(address, iov_len): &(u64, usize)| libc::iovec { iov_base: address as *mut _, iov_len };
+    let remote = Vec::from_iter(ranges.iter().take(libc::UIO_MAXIOV as usize).map(range));
+    let length = remote.iter().map(|range| range.iov_len).sum();
     let mut bytes = Vec::<u8>::with_capacity(length);
     let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: length };
-    let remote = libc::iovec { iov_base: address as *mut _, iov_len: length };
     // SAFETY: the kernel writes at most `length` bytes, which is the vector's capacity, and says
-    // how many; the remote address is never dereferenced here.
+    // how many; the remote addresses are never dereferenced here.
     unsafe {
-        let copied =
-            libc::process_vm_readv(tid as i32, &raw const local, 1, &raw const remote, 1, 0);
+        let copied = libc::process_vm_readv(
+            tid as i32,
+            &raw const local,
+            1,
+            remote.as_ptr(),
+            remote.len() as _,
+            0,
+        );
         bytes.set_len(usize::try_from(copied).unwrap_or(0));
     }
     bytes.shrink_to_fit();

@@ -57,6 +57,19 @@ pub fn while_blocked<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
+/// A signal that wakes one of our threads. It does nothing to a thread that does not wait for it.
+pub const NUDGE: i32 = libc::SIGURG;
+
+/// Sleeps until [`NUDGE`] comes. The thread must have been started [`while_blocked`].
+pub fn wait_for_nudge() {
+    // SAFETY: a zeroed set is valid, and with no place for details the call only reads it.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::sigaddset(&raw mut set, NUDGE);
+        libc::sigwaitinfo(&raw const set, std::ptr::null_mut());
+    }
+}
+
 /// What a signal asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {

@@ -1,9 +1,12 @@
 //! What the kernel reports, in a form that no longer depends on how the event was opened.
 
+use std::ops::Range;
+
 use coreglass_linux::procfs::Mapping;
 use coreglass_memory::DataSource;
 use coreglass_model::event::{Cut, LossCause};
 pub use coreglass_recorder::modules::FileIdentity;
+use coreglass_runtimes::Calls;
 use coreglass_symbols::unwind::Snapshot;
 
 /// Something that happened to a thread.
@@ -51,12 +54,19 @@ pub enum Body {
         /// It could have run on.
         preempted: bool,
     },
+    /// It left the CPU for a moment, so that the recorder could take a [`Reading`].
+    Pause,
     /// It came back onto a CPU.
     SwitchIn,
     /// The recorder began or ended a burst of samples; no thread is meant.
     Burst {
         /// Which of the two.
         is_on: bool,
+    },
+    /// Samples of time were left out, and later ones weigh more for them; no thread is meant.
+    Thinned {
+        /// How many.
+        count: u64,
     },
     /// Records were lost; no thread is meant.
     Lost {
@@ -102,6 +112,19 @@ pub struct RawSample {
     pub without_snapshot: Cut,
     /// The fields that hardware fills in for a load or a store.
     pub access: Option<RawAccess>,
+    /// What its interpreter was running.
+    pub reading: Option<Box<Reading>>,
+}
+
+/// The calls that an interpreter keeps off the stack, as read just after a sample while its thread stood still.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reading {
+    /// The calls.
+    pub calls: Calls,
+    /// When they were read.
+    pub during_ns: Range<u64>,
+    /// From the lowest to the highest address of the sample's copy of the stack that had changed by then.
+    pub changed: Range<u64>,
 }
 
 /// When a sample's stacks were taken.

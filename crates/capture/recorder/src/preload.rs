@@ -69,15 +69,20 @@ fn in_front(name: &str, first: OsString) -> (OsString, OsString) {
 /// A file that outlasts us, because the loader complains if a daemon that the command leaves behind
 /// starts a program when the library is gone.
 pub fn cached_library(name: &str, library: &[u8]) -> Option<PathBuf> {
+    let has_separator =
+        |path: &PathBuf| path.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
+    may_execute_from(&cache_folder()?)
+        .then(|| cached_file(name, "so", library))?
+        .filter(|path| !has_separator(path))
+}
+
+/// A file with these bytes in our cache.
+pub fn cached_file(name: &str, extension: &str, bytes: &[u8]) -> Option<PathBuf> {
     let folder = cache_folder()?;
-    let path = folder.join(format!("{name}-{:08x}.so", crc32fast::hash(library)));
-    let has_separator = path.as_os_str().as_bytes().iter().any(|byte| b": $".contains(byte));
-    if has_separator || !may_execute_from(&folder) {
-        return None;
-    }
-    if !fs::read(&path).is_ok_and(|bytes| bytes == library) {
+    let path = folder.join(format!("{name}-{:08x}.{extension}", crc32fast::hash(bytes)));
+    if !fs::read(&path).is_ok_and(|known| known == bytes) {
         let mut file = tempfile::NamedTempFile::new_in(&folder).ok()?;
-        file.write_all(library).ok()?;
+        file.write_all(bytes).ok()?;
         file.as_file().set_permissions(fs::Permissions::from_mode(0o644)).ok()?;
         file.persist(&path).ok()?;
     }

@@ -153,7 +153,7 @@ fn precise_samples(planner: &Planner) -> Result<String, Obstacle> {
 }
 
 fn ring_buffers(planner: &Planner) -> Result<String, Obstacle> {
-    match rings::map(planner)?.first().map_or(0, perf::Ring::size) {
+    match rings::map(planner)?.samples.first().map_or(0, perf::Ring::size) {
         ring_size @ rings::USUAL.. => Ok(format!("{} a CPU", size(ring_size as u64))),
         _ => Err(rings::locked_memory_obstacle()),
     }

@@ -3,6 +3,7 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+mod asking;
 pub mod doctor;
 mod enclaves;
 pub mod event_list;
@@ -49,6 +50,8 @@ pub struct Options {
     pub duration_ns: Option<u64>,
     /// Whether to record time off the CPU.
     pub off_cpu: bool,
+    /// Whether a command's runtime may be given options that make it name its code.
+    pub asks_runtimes: bool,
     /// Whether and how to record which data is accessed.
     pub memory: Option<Memory>,
     /// How often to count the pages that were touched, if at all.

@@ -10,6 +10,7 @@ use coreglass_perf::convert::Timing;
 use coreglass_recorder::preload::Preload;
 use coreglass_recorder::{Listener, Outcome, Plan, Run, Source};
 
+use crate::asking::Asking;
 use crate::events::PerfCapture;
 use crate::memory::{self, Controllers, Heap};
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline, Unwinder};
@@ -51,8 +52,17 @@ pub fn record(
     let pool = options.enclaves.map(|enclaves| enclaves.prepare(&mut preload)).transpose();
     let pool = pool.map_err(Error::while_trying("set up the enclave hook"))?;
     let &Options { delay_ns, duration_ns, .. } = options;
-    let plan = Plan { target: options.target.clone(), delay_ns, duration_ns };
-    let mut run = Run::new(&plan, &preload.variables(), output, listener)?;
+    let (mut asking, words) = match &options.target {
+        Target::Command(words) if options.asks_runtimes => Asking::of(words).unzip(),
+        _ => (None, None),
+    };
+    let target = words.map_or_else(|| options.target.clone(), Target::Command);
+    let mut run =
+        Run::new(&Plan { target, delay_ns, duration_ns }, &preload.variables(), output, listener)?;
+    if let Some(asking) = &mut asking {
+        asking.pids.extend(run.supervisor.child_pid());
+        run.plan.target = options.target.clone();
+    }
     run.outlasts_signals = true;
     let (pipeline, mut outlet) = Pipeline::new(run.recording.clone());
     let setting = &Setting {
@@ -69,7 +79,8 @@ pub fn record(
     let mut opening = vec![Event::from(Session { wait_method, look_interval_ns, ..run.session() })];
     opening.extend(setup.sources.into_iter().map(Event::from));
     opening.extend(setup.caveats.into_iter().map(Event::from));
-    outlet.timing = setup.timing;
+    opening.extend(asking.as_ref().map(|asking| asking.caveat().into()));
+    (outlet.timing, outlet.asking) = (setup.timing, asking);
 
     let mut sources = vec![capture, Box::new(Usage::new(setting))];
     if options.memory.is_some() {

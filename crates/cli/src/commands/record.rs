@@ -49,7 +49,7 @@ pub struct Arguments {
     /// Where to write; an earlier recording is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING, value_parser = PathBufValueParser::new().try_map(not_a_dash))]
     output: PathBuf,
-    /// Samples a second for each running thread [default: 997, or 241 through ptrace]
+    /// Samples a second for each running thread [default: 997, 401 while Python runs, 241 through ptrace]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=100_000))]
     frequency: Option<u64>,
     /// Wait this long before recording, such as 2s
@@ -64,6 +64,9 @@ pub struct Arguments {
     /// Leave out time off the CPU, which saves space where threads switch very often
     #[arg(long)]
     no_off_cpu: bool,
+    /// Start Node as it is, without the options that make it name its code
+    #[arg(long)]
+    no_runtime_options: bool,
     /// Accepted from habit: stacks are always recorded
     #[arg(short = 'g', hide = true)]
     _stacks: bool,
@@ -161,6 +164,7 @@ impl Arguments {
             delay_ns: self.delay.unwrap_or(0),
             duration_ns: self.duration,
             off_cpu: !self.no_off_cpu,
+            asks_runtimes: !self.no_runtime_options,
             memory: self.memory.then_some(Memory { min_latency: self.min_latency, allocations }),
             working_set_interval_ns: (self.working_set && !self.enclave)
                 .then(|| self.interval.unwrap_or(DEFAULT_INTERVAL_NS)),

@@ -9,7 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::OnceLock;
 
-use coreglass_model::event::{Code, Event, Function, Module, Object, Source, Stack, Thread};
+use coreglass_model::event::{
+    Code, Event, Function, Module, ModuleKind, Object, Source, Stack, Thread,
+};
 use coreglass_model::stacks::FunctionId;
 use coreglass_model::text::base_name;
 use foldhash::HashMap;
@@ -147,6 +149,11 @@ impl Catalog {
     /// The stored code that holds an address.
     pub fn code(&self, at: Address) -> Option<&Code> {
         covering(&self.code, at, |code| code.bytes.len() as u64)
+    }
+
+    /// Whether an address stands for a line that an interpreter runs.
+    pub fn is_script(&self, at: Address) -> bool {
+        self.modules.get(&at.module).is_some_and(|module| module.kind() == ModuleKind::Script)
     }
 
     /// A module's file name.

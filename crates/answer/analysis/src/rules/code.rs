@@ -52,7 +52,7 @@ fn how_to_vectorise(toolchain: Toolchain) -> &'static str {
         Toolchain::Node => {
             "V8 does not vectorise loops, so move this one to WebAssembly with SIMD, or to a native module."
         }
-        Toolchain::Unknown => {
+        Toolchain::Unknown | Toolchain::Python => {
             "Have its compiler vectorise it for this CPU. What stops that is often pointers that may overlap, or a sum of floats."
         }
     }

@@ -41,14 +41,14 @@ fn answer(study: &mut Study) -> Result<Report> {
         causes.insert("there are no lines; build with -g".into());
     }
     let instruction = |OwnInstruction { text, function, line, address, share, runs, .. }| Entry {
-        text: Some(text),
+        text,
         function,
         line,
         address: Some(address),
         share,
         runs,
     };
-    let assembly = Vec::from_iter(code.into_iter().map(instruction));
+    let assembly = Vec::from_iter(code.into_iter().filter(|own| own.text.is_some()).map(instruction));
     let blame = match is_exact {
         true => "instructions that never ran are not listed",
         false => {

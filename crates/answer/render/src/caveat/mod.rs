@@ -72,6 +72,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::RoundsUncounted { function } => format!("the rounds of a rep instruction in {function} were not counted; trace it again with coreglass trace --engine software"),
 
         C::CutStacks { share, causes, remedy } => phrases::cut_stacks(*share, causes, remedy.as_ref()),
+        C::CallsUnmatched { language, share } => format!("{} of the samples in {} show none of its functions, as those could not be read at the moment of the sample; --sampler ptrace always can", percent(*share), phrases::language(*language)),
         C::NoStacks => "no stacks were recorded, so totals leave out the functions called".into(),
         C::Uninspectable { cause, fix } => format!("blocked stacks and JIT code may be missing, because {cause}; {fix}"),
         C::StackGuessed { jumps } => format!("the stack is uncertain after {}: a longjmp, exception or switch of stacks fitted several frames; counts are exact, but totals and callers may not be", counted(*jumps, "jump")),
@@ -83,6 +84,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::Unnamed { share, is_traced, module, cause } => format!("{} of {} have no function name in {module}: {}", percent(*share), things(is_traced), phrases::nameless(cause)),
         C::UnnamedElsewhere { share, is_traced, modules, example } => format!("{} of {} have no function name in {} such as {example}", percent(*share), things(is_traced), counted(*modules, "minor module")),
         C::NamesDistrusted { path, owner } => format!("generated code takes no names from {path}, which belongs to another user ({owner})"),
+        C::RuntimeUnread { language, fault } => phrases::runtime_unread(*language, *fault),
         C::SymbolsFailed => "some names and lines are missing: reading symbols failed unexpectedly".into(),
         C::PerfDataHeaderCut => "the end of the perf.data file is cut or damaged, so names may be missing".into(),
         C::BundleLacksModule { cause } => format!("the bundle lacks a module: {cause}; give it with --elf"),
@@ -125,6 +127,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::Ptrace { cause, fix } => format!("sampled through ptrace, which slows system calls, because {cause}; {fix}"),
         C::MixFromTimer { cause } => format!("the mix is estimated from the timer, because {cause}"),
         C::RateLowered { rate_hz } => format!("the rate was lowered to {rate_hz} Hz, which is kernel.perf_event_max_sample_rate"),
+        C::Thinned { share } => format!("{} of the samples were kept and stand for the rest, because the recorder had too little CPU time", percent(*share)),
         C::PeriodRaised { period_ns } => format!("the period was raised to {} ns, the shortest that the kernel allows", grouped(*period_ns)),
         C::BuffersShrunk { bytes, cause, fix } => format!("ring buffers were shrunk to {}, because {cause}; {fix}", size(*bytes)),
 
@@ -159,6 +162,7 @@ pub fn words(caveat: &Caveat) -> String {
         C::ShortTurns { turns, floor_ns } => format!("left out {} on a CPU shorter than {}", counted(*turns, "turn"), duration(*floor_ns)),
         C::CodeReplaced => "code was replaced while it ran, and other tools get only the last; they may lose their way before that".into(),
 
+        C::RuntimeAsked { language, options } => format!("{} was started with {options}, so that it names its code; record --no-runtime-options leaves it as it is", phrases::language(*language)),
         C::ManySlices { slices } => format!("{} may be more than the viewer opens; narrow it with --from, --until or --thread", counted(*slices, "slice")),
         C::OtherEvents { names } => format!("--event chooses among the other events: {}", names.join(", ")),
         C::AlsoSamples => "the file also holds samples, which --event shows".into(),

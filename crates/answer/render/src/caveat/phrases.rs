@@ -1,6 +1,6 @@
 //! The parts of caveats whose words depend on a cause or a language.
 
-use coreglass_model::caveat::{Axis, Ended, Nameless, StackRemedy, Unused};
+use coreglass_model::caveat::{Axis, Ended, Nameless, RuntimeFault, StackRemedy, Unused};
 use coreglass_model::event::{Cut, LossCause, Toolchain};
 use coreglass_model::units::{counted, duration, grouped, percent};
 
@@ -46,7 +46,7 @@ pub fn cut_stacks(share: f64, causes: &[(Cut, u64)], remedy: Option<&StackRemedy
                 Toolchain::Gcc | Toolchain::Clang => " (-fno-omit-frame-pointer)",
                 Toolchain::Rust => " (RUSTFLAGS='-C force-frame-pointers=yes')",
                 Toolchain::Java => " (java -XX:+PreserveFramePointer)",
-                Toolchain::Unknown | Toolchain::Go | Toolchain::Node => "",
+                Toolchain::Unknown | Toolchain::Go | Toolchain::Node | Toolchain::Python => "",
             };
             format!("; frame pointers would help{flag}")
         }
@@ -71,10 +71,31 @@ pub fn nameless(cause: &Nameless) -> &str {
             "no perf map or jitdump names it; try java -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit"
         }
         Nameless::Generated(Toolchain::Node) => {
-            "no perf map or jitdump names it; try node --perf-prof"
+            "no perf map or jitdump names it; start it as node --perf-basic-prof --interpreted-frames-native-stack"
         }
         Nameless::Generated(_) => "no perf map or jitdump names it",
     }
+}
+
+pub fn language(toolchain: Toolchain) -> &'static str {
+    match toolchain {
+        Toolchain::Python => "Python",
+        Toolchain::Java => "Java",
+        Toolchain::Node => "Node",
+        _ => "a runtime",
+    }
+}
+
+pub fn runtime_unread(toolchain: Toolchain, fault: RuntimeFault) -> String {
+    let cause = match (fault, toolchain) {
+        (RuntimeFault::UnknownVersion, Toolchain::Python) => {
+            "it is not a 64-bit CPython from 3.10 to 3.15"
+        }
+        (RuntimeFault::UnknownVersion, _) => "its version is not known",
+        (RuntimeFault::Unreadable, _) => "its memory may not be read; see coreglass doctor",
+        (RuntimeFault::Damaged, _) => "its structures make no sense",
+    };
+    format!("{} shows native frames in place of its own, because {cause}", language(toolchain))
 }
 
 pub fn unused(why: &Unused) -> &'static str {

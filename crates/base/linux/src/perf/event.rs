@@ -80,6 +80,21 @@ impl PerfEvent {
         self.command(IOC_SET_OUTPUT, owner as libc::c_ulong)
     }
 
+    /// Has each of its samples end the [`wait_for_nudge`](crate::signals::wait_for_nudge) of a thread of
+    /// ours, or with none stops that. Unlike a ring's watermark, this can be changed at any time.
+    pub fn nudge(&self, tid: Option<u32>) -> io::Result<()> {
+        const SET_SIGNAL: i32 = 10;
+        const SET_OWNER: i32 = 15;
+        const OWNER_IS_THREAD: i32 = 0;
+        let (fd, owner) = (self.0.as_raw_fd(), [OWNER_IS_THREAD, tid.unwrap_or(0) as i32]);
+        // SAFETY: `owner` has the layout of `f_owner_ex`, and the other two calls take numbers.
+        unsafe {
+            checked(libc::fcntl(fd, SET_SIGNAL, crate::signals::NUDGE))?;
+            checked(libc::fcntl(fd, SET_OWNER, owner.as_ptr()))?;
+            checked(libc::fcntl(fd, libc::F_SETFL, tid.map_or(0, |_| libc::O_ASYNC))).map(drop)
+        }
+    }
+
     /// Sets its address filters, in the kernel's syntax.
     pub fn set_filter(&self, filters: &str) -> io::Result<()> {
         let text = std::ffi::CString::new(filters)?;

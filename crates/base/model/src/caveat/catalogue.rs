@@ -6,8 +6,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Axis, Effect, Ended, Nameless, StackRemedy, Unmeasured, Unused};
-use crate::event::{Cut, LossCause};
+use super::{Axis, Effect, Ended, Nameless, RuntimeFault, StackRemedy, Unmeasured, Unused};
+use crate::event::{Cut, LossCause, Toolchain};
 use crate::flow::Gap;
 
 macro_rules! caveats {
@@ -165,6 +165,8 @@ caveats! {
     StacksDoubtful: [
         /// Stacks stop short, so many for each cause.
         CutStacks { share: f64, causes: Vec<(Cut, u64)>, remedy: Option<StackRemedy> },
+        /// This share of an interpreter's samples has no frames of its scripts.
+        CallsUnmatched { language: Toolchain, share: f64 },
         /// Samples have no stacks at all.
         NoStacks,
         /// The target's memory may not be read.
@@ -185,6 +187,8 @@ caveats! {
         Unnamed { share: f64, is_traced: bool, module: String, cause: Nameless },
         /// The same of several modules, none of which matters alone.
         UnnamedElsewhere { share: f64, is_traced: bool, modules: u64, example: String },
+        /// The functions that a runtime runs could not be read from it.
+        RuntimeUnread { language: Toolchain, fault: RuntimeFault },
         /// The thread that reads symbols died.
         SymbolsFailed,
         /// A perf map or a jitdump, or a link on the way to it, is another user's.
@@ -265,6 +269,8 @@ caveats! {
         MixFromTimer { cause: String },
         /// The kernel allows no higher rate.
         RateLowered { rate_hz: u64 },
+        /// The recorder was short of CPU time, and kept only this share of the samples.
+        Thinned { share: f64 },
         /// The kernel allows no shorter period.
         PeriodRaised { period_ns: u64 },
         /// The limit on locked memory made buffers small.
@@ -323,6 +329,8 @@ caveats! {
         CodeReplaced,
     ]
     Hint: [
+        /// A runtime was started with these options, so that it would name its code.
+        RuntimeAsked { language: Toolchain, options: String },
         /// A timeline may be too large for the viewer.
         ManySlices { slices: u64 },
         /// There are other events to report on.

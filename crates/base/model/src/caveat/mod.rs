@@ -55,6 +55,17 @@ pub enum Nameless {
     Generated(Toolchain),
 }
 
+/// Why a language's runtime cannot be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RuntimeFault {
+    /// Its version is not one that is known.
+    UnknownVersion,
+    /// Its memory may not be read.
+    Unreadable,
+    /// Its structures make no sense.
+    Damaged,
+}
+
 /// What would make cut stacks whole.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StackRemedy {

@@ -86,6 +86,9 @@ pub struct Module {
     /// The file that it was read from, if the user gave one for it; otherwise empty.
     #[prost(string, tag = 8)]
     pub read_from: String,
+    /// It runs scripts, whose frames can stand for its own.
+    #[prost(bool, tag = 9)]
+    pub is_interpreter: bool,
 }
 
 /// What made some code, as far as advice differs by that.
@@ -117,6 +120,8 @@ pub enum Toolchain {
     Java = 5,
     /// Node's V8, as it runs.
     Node = 6,
+    /// CPython, as it runs.
+    Python = 7,
 }
 
 /// The sorts of [`Module`].
@@ -129,6 +134,8 @@ pub enum ModuleKind {
     Kernel = 1,
     /// Executable memory with no file behind it.
     Jit = 2,
+    /// A source file that an interpreter runs. Each line of each of its functions has an address.
+    Script = 3,
 }
 
 /// A function that a sample or a stack passed through. A repeated start says more of it.

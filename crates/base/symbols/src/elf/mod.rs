@@ -272,6 +272,31 @@ impl Binary {
         defined.filter_map(|symbol| Some((wanted(symbol.name().ok()?)?, bounds(&symbol)))).collect()
     }
 
+    /// The bounds of what it defines under each of these names, for other files or else in any way.
+    pub fn globals<const COUNT: usize>(
+        &self,
+        names: [&str; COUNT],
+        with_hidden: bool,
+    ) -> [Option<Range<u64>>; COUNT] {
+        let mut found = [const { None }; COUNT];
+        let Ok(file) = object::File::parse(&*self.bytes) else { return found };
+        let symbols = file.dynamic_symbols().chain(file.symbols().take_while(|_| with_hidden));
+        for symbol in symbols.filter(|symbol| symbol.is_definition()) {
+            let name = symbol.name_bytes().unwrap_or_default();
+            if let Some(index) = names.iter().position(|wanted| wanted.as_bytes() == name) {
+                found[index] =
+                    Some(symbol.address()..symbol.address().saturating_add(symbol.size()));
+            }
+        }
+        found
+    }
+
+    /// Whether it exports or imports this name.
+    pub fn links(&self, name: &str) -> bool {
+        let file = object::File::parse(&*self.bytes);
+        file.is_ok_and(|file| file.dynamic_symbols().any(|symbol| symbol.name() == Ok(name)))
+    }
+
     /// Whether it has a section of this name that is not empty.
     pub fn has_section(&self, name: &str) -> bool {
         self.section(name, false).is_some()

@@ -19,6 +19,7 @@ const V8_LINE_OFFSET: u64 = 64;
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
 const DEBUG_INFO: u32 = 2;
+const UNWINDING_INFO: u32 = 4;
 
 #[derive(Default)]
 pub struct Parser {
@@ -27,6 +28,8 @@ pub struct Parser {
     line_offset: u64,
     /// Lines come before the function that they describe: its address, and where each line starts.
     lines: (u64, Vec<(u64, SourceLine)>),
+    /// So does its unwind table.
+    unwind_table: Vec<u8>,
     /// A move gives only the index that its function was loaded with.
     names: HashMap<u64, String>,
 }
@@ -92,6 +95,11 @@ impl Parser {
         if kind == DEBUG_INFO {
             self.lines = (body.u64()?, read_lines(body, self.line_offset)?);
             return None;
+        } else if kind == UNWINDING_INFO {
+            // The table's index follows it, and is of no use for one function.
+            let (size, index_size, _mapped_size) = (body.u64()?, body.u64()?, body.u64()?);
+            self.unwind_table = body.take(size.checked_sub(index_size)?)?.to_vec();
+            return None;
         }
         // The process, the thread, and an address that repeats the code's.
         body.take(16)?;
@@ -104,12 +112,14 @@ impl Parser {
                 let (described, lines) = std::mem::take(&mut self.lines);
                 let lines = if described == start { lines } else { Vec::new() };
                 let rows = rows(lines, start..start.saturating_add(size));
-                Some(JitFunction { symbol: Symbol { start, size, name }, time_ns, code, rows })
+                let (symbol, unwind_table) =
+                    (Symbol { start, size, name }, std::mem::take(&mut self.unwind_table));
+                Some(JitFunction { symbol, time_ns, code, rows, unwind_table })
             }
             CODE_MOVE => {
                 let (_old_start, start, size) = (body.u64()?, body.u64()?, body.u64()?);
                 let symbol = Symbol { start, size, name: self.names.get(&body.u64()?)?.clone() };
-                Some(JitFunction { symbol, time_ns, code: Vec::new(), rows: Vec::new() })
+                Some(JitFunction { time_ns, ..symbol.into() })
             }
             _ => None,
         }
@@ -123,11 +133,18 @@ fn read_lines(mut body: Cursor, offset: u64) -> Option<Vec<(u64, SourceLine)>> {
         let file = match (body.until_nul(), lines.last()) {
             // This byte stands for the file of the entry before.
             ([0xff], Some((_, previous))) => previous.file.clone(),
+            // V8 writes the bytes of a string's header where the string is not flat. What follows
+            // those cannot be trusted either.
+            (name, _) if !str::from_utf8(name).is_ok_and(is_file_name) => return Some(Vec::new()),
             (name, _) => bounded_name(name).into(),
         };
         lines.push((address.wrapping_sub(offset), SourceLine { file, line }));
     }
     Some(lines)
+}
+
+fn is_file_name(text: &str) -> bool {
+    !text.is_empty() && !text.contains(char::is_control)
 }
 
 fn rows(mut lines: Vec<(u64, SourceLine)>, function: std::ops::Range<u64>) -> Vec<SourceRow> {

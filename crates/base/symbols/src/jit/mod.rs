@@ -29,6 +29,14 @@ pub struct JitFunction {
     pub code: Vec<u8>,
     /// Its source lines.
     pub rows: Vec<SourceRow>,
+    /// Its `.eh_frame`, as it would lie after its code; empty if it has none.
+    pub unwind_table: Vec<u8>,
+}
+
+impl From<Symbol> for JitFunction {
+    fn from(symbol: Symbol) -> Self {
+        Self { symbol, time_ns: 0, code: Vec::new(), rows: Vec::new(), unwind_table: Vec::new() }
+    }
 }
 
 impl JitFunction {

@@ -39,5 +39,5 @@ fn parse(mut line: &str) -> Option<JitFunction> {
         u64::from_str_radix(digits, 16).ok()
     };
     let symbol = Symbol { start: number()?, size: number()?, name: bounded_name(line.as_bytes()) };
-    Some(JitFunction { symbol, time_ns: 0, code: Vec::new(), rows: Vec::new() })
+    Some(symbol.into())
 }

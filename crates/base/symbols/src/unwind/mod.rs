@@ -19,6 +19,7 @@ pub(crate) use tables::UnwindTables;
 use tables::{Formula, Origin, Rule};
 
 use crate::elf::Binary;
+use crate::jit::JitFunction;
 
 /// Deeper stacks are cut, at the root.
 pub const MAX_FRAMES: usize = 1024;
@@ -66,13 +67,57 @@ impl Snapshot {
     }
 }
 
+/// A frame that unwinding has reached in code that no file describes.
+pub struct Visit<'a> {
+    /// Its address, as in the frames.
+    pub address: u64,
+    /// It was running, and so may not have made its frame yet.
+    pub is_innermost: bool,
+    /// What is known of its registers.
+    pub registers: &'a Registers,
+    /// What is being unwound.
+    pub snapshot: &'a Snapshot,
+}
+
+/// Where the caller of generated code is.
+#[derive(Clone, Debug)]
+pub enum FrameLayout {
+    /// The frame ends with the return address.
+    Sized {
+        /// From the stack pointer to the caller's.
+        bytes: u64,
+        /// The caller's frame pointer comes just before that address.
+        saves_frame_pointer: bool,
+    },
+    /// The frame pointer leads to the caller's own and to the return address.
+    Linked {
+        /// Where the caller's stack pointer is kept, from there, if the frame does not end with those two.
+        stack_pointer_at: Option<i64>,
+    },
+    /// This function's unwind table says.
+    Described(Arc<JitFunction>),
+    /// It cannot be told, and the frame pointer would mislead.
+    Unknown,
+}
+
+/// What is known of a [`Visit`].
+#[derive(Default)]
+pub struct GeneratedFrame {
+    /// With none, the frame pointer is tried.
+    pub layout: Option<FrameLayout>,
+    /// The address that stands for the function which it is interpreting.
+    pub interpreted: Option<u64>,
+}
+
 /// The outcome of unwinding, apart from the frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unwound {
     /// Why the frames stop short.
     pub cut: Cut,
     /// How many bytes of the copy were needed, or one more than it had if that was too few.
     pub needed_bytes: u64,
+    /// Where each frame starts, as far as the copy has shown that.
+    pub stack_pointers: Vec<u64>,
 }
 
 /// Unwinds stacks, remembering the rule for each address that it meets.
@@ -93,6 +138,25 @@ impl Unwinder {
         code_at: impl Fn(u64) -> CodeAt<'a>,
         frames: &mut Vec<u64>,
     ) -> Unwound {
+        self.unwind_generated(
+            snapshot,
+            kernel_walk,
+            code_at,
+            &mut |_| GeneratedFrame::default(),
+            frames,
+        )
+    }
+
+    /// The same, with someone to ask about generated code.
+    pub fn unwind_generated<'a>(
+        &mut self,
+        snapshot: &Snapshot,
+        kernel_walk: &[u64],
+        code_at: impl Fn(u64) -> CodeAt<'a>,
+        ask: &mut dyn FnMut(&Visit) -> GeneratedFrame,
+        frames: &mut Vec<u64>,
+    ) -> Unwound {
+        let mut stack_pointers = Vec::new();
         let mut registers = snapshot.registers.clone();
         let stack = StackCopy::new(snapshot);
         let first = frames.len();
@@ -102,12 +166,30 @@ impl Unwinder {
             if matches!(code, CodeAt::Nothing) {
                 break Cut::UnknownCode;
             }
-            frames.push(address);
+            let innermost = frames.len() == first;
+            let GeneratedFrame { layout, interpreted } = match code {
+                CodeAt::Opaque => ask(&Visit {
+                    address,
+                    is_innermost: innermost,
+                    registers: &registers,
+                    snapshot,
+                }),
+                _ => GeneratedFrame::default(),
+            };
+            // An interpreter is a frame of its own only where it runs.
+            frames.extend((innermost || interpreted.is_none()).then_some(address));
+            frames.extend(interpreted);
+            // Where a step has lost the stack pointer, the frame counts as part of the one inside it.
+            let stack_pointer = registers.stack_pointer().or(stack_pointers.last().copied());
+            stack_pointers.resize(frames.len() - first, stack_pointer.unwrap_or(0));
             if frames.len() - first >= MAX_FRAMES {
                 break Cut::TooDeep;
             }
-            let innermost = frames.len() - first == 1;
-            let rule = self.rule(code);
+            let rule = match &layout {
+                Some(FrameLayout::Unknown) => break Cut::NoUnwindInfo,
+                Some(layout) => Rule::of_layout(registers.arch, layout, address).map(Arc::new),
+                None => self.rule(code),
+            };
             let origin = rule.as_ref().map(|rule| rule.origin);
             let without_rule = |registers: &mut Registers| {
                 let stub =
@@ -135,6 +217,7 @@ impl Unwinder {
                 Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage | Cut::OtherStack)) => {
                     let rest = match origin {
                         Some(Origin::Go { .. }) => step::walk_after(&frames[first..], kernel_walk),
+                        Some(Origin::Layout) => &[],
                         _ => stack.rest_of_walk(&registers, kernel_walk),
                     };
                     let rest = rest.iter().copied().map(ReturnAddress);
@@ -143,7 +226,8 @@ impl Unwinder {
                     let enough = whole || cut != Cut::CopyTooSmall;
                     let needed_bytes =
                         if enough { stack.used() } else { snapshot.stack.len() as u64 + 1 };
-                    return Unwound { cut: if whole { Cut::Whole } else { cut }, needed_bytes };
+                    let cut = if whole { Cut::Whole } else { cut };
+                    return Unwound { cut, needed_bytes, stack_pointers };
                 }
                 Err(cut) => break cut,
             }
@@ -151,7 +235,11 @@ impl Unwinder {
         // What calls `main` or starts a fiber often has no rules, and has nothing to add either.
         let is_whole = cut == Cut::Whole
             || cut != Cut::TooDeep && self.reaches_root(&frames[first..], &code_at);
-        Unwound { cut: if is_whole { Cut::Whole } else { cut }, needed_bytes: stack.used() }
+        Unwound {
+            cut: if is_whole { Cut::Whole } else { cut },
+            needed_bytes: stack.used(),
+            stack_pointers,
+        }
     }
 
     /// Whether a chain of frame pointers, innermost first, got as far as such a chain can.

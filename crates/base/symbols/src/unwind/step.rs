@@ -290,6 +290,9 @@ fn evaluate(
         Formula::RegisterPlus(register, offset) => plus(registers.get(*register), *offset),
         Formula::CfaPlus(offset) => plus(cfa, *offset),
         Formula::StoredAtCfaPlus(offset) => stack.read(plus(cfa, *offset)?),
+        Formula::StoredAtRegisterPlus(register, offset) => {
+            stack.read(plus(registers.get(*register), *offset)?)
+        }
         Formula::Expression(program) => run(program, cfa, registers, stack),
         Formula::StoredAtExpression(program) => stack.read(run(program, cfa, registers, stack)?),
     }

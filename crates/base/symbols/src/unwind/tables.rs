@@ -9,7 +9,9 @@ use gimli::{
     FrameDescriptionEntry, LittleEndian, RegisterRule, UnwindContext, UnwindSection, Vendor,
 };
 
+use super::FrameLayout;
 use crate::elf::{Binary, Bytes, GoFrame};
+use crate::jit::JitFunction;
 use coreglass_isa::{Roles, StackFrame};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
@@ -21,6 +23,7 @@ pub enum Formula {
     RegisterPlus(u16, i64),
     CfaPlus(i64),
     StoredAtCfaPlus(i64),
+    StoredAtRegisterPlus(u16, i64),
     Expression(Box<[u8]>),
     StoredAtExpression(Box<[u8]>),
 }
@@ -43,6 +46,8 @@ pub enum Origin {
     SignalFrame,
     /// It follows from the function's instructions, and holds only if it leads to a call.
     Code,
+    /// A runtime has told of its frame.
+    Layout,
     Go {
         has_frame: bool,
         /// The function may be on another stack than its caller.
@@ -90,6 +95,32 @@ impl Rule {
             saved: pushed.into_iter().map(|(register, depth)| (register, slot(depth))).collect(),
             origin: Origin::Code,
         })
+    }
+
+    /// That of generated code at `address`, if its layout is known.
+    pub fn of_layout(arch: Arch, layout: &FrameLayout, address: u64) -> Option<Self> {
+        let Roles { stack_pointer, frame_pointer, word, .. } = Roles::of(arch);
+        let word = word as i64;
+        let (cfa, return_address, saved) = match *layout {
+            FrameLayout::Sized { bytes, saves_frame_pointer } => (
+                Formula::RegisterPlus(stack_pointer, bytes as i64),
+                Formula::StoredAtCfaPlus(-word),
+                saves_frame_pointer.then_some(Formula::StoredAtCfaPlus(-2 * word)),
+            ),
+            FrameLayout::Linked { stack_pointer_at } => (
+                stack_pointer_at.map_or(Formula::RegisterPlus(frame_pointer, 2 * word), |offset| {
+                    Formula::StoredAtRegisterPlus(frame_pointer, offset)
+                }),
+                Formula::StoredAtRegisterPlus(frame_pointer, word),
+                Some(Formula::StoredAtRegisterPlus(frame_pointer, 0)),
+            ),
+            FrameLayout::Described(ref function) => {
+                return UnwindTables::rule_of(arch, function, address);
+            }
+            FrameLayout::Unknown => return None,
+        };
+        let saved = Vec::from_iter(saved.map(|formula| (frame_pointer, formula)));
+        Some(Self { function_start: address, cfa, return_address, saved, origin: Origin::Layout })
     }
 
     /// Where the caller's frame pointer is kept, relative to the CFA.
@@ -147,6 +178,25 @@ impl UnwindTables {
             eh_frame_index,
             debug_frame: debug_frame.map(table),
         }
+    }
+
+    /// From a generated function's own table. Compilers disagree on where that is taken to lie, so its
+    /// first entry is taken to start where the function does.
+    fn rule_of(arch: Arch, function: &JitFunction, address: u64) -> Option<Rule> {
+        let (eh_frame, eh_frame_index, debug_frame) = (None, None, None);
+        let bases = BaseAddresses::default().set_eh_frame(1 << 32);
+        let tables = Self { arch, bases, eh_frame, eh_frame_index, debug_frame };
+        let mut section = EhFrame::new(&function.unwind_table, LittleEndian);
+        section.set_address_size(tables.address_size());
+        section.set_vendor(tables.vendor());
+        let mut entries = section.entries(&tables.bases);
+        let entry = std::iter::from_fn(|| entries.next().ok()?).find_map(|entry| match entry {
+            CieOrFde::Fde(partial) => partial.parse(EhFrame::cie_from_offset).ok(),
+            CieOrFde::Cie(_) => None,
+        })?;
+        let address =
+            entry.initial_address().wrapping_add(address.checked_sub(function.symbol.start)?);
+        Some(Rule { origin: Origin::Layout, ..tables.read_rule(&section, &entry, address)? })
     }
 
     pub fn function_bounds(&self, address: u64) -> Option<Range<u64>> {

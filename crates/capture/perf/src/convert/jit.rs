@@ -9,9 +9,9 @@ use std::time::SystemTime;
 
 use coreglass_linux::files::Root;
 use coreglass_linux::memory;
+use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::{Code, Module};
 use coreglass_model::order::ordered_set;
-use coreglass_model::units::MILLISECOND;
 use coreglass_recorder::modules::generated_module;
 use coreglass_symbols::AddressSpace;
 use coreglass_symbols::describe::{self, CODE_WINDOW, MAX_STORED_FUNCTION};
@@ -21,8 +21,6 @@ use foldhash::HashSet;
 use super::output::{Frame, Output};
 use super::tasks::TaskId;
 use super::{Context, Origin};
-
-const REREAD_INTERVAL_NS: u64 = 20 * MILLISECOND;
 
 /// Where a process's files are.
 pub struct Surroundings<'a> {
@@ -68,17 +66,16 @@ impl Jit {
     /// Learns of the functions that exist at `time_ns`.
     pub fn catch_up(&mut self, surroundings: &Surroundings, output: &mut Output, time_ns: u64) {
         let context = surroundings.context;
-        let due =
-            |last: u64| context.is_live() && time_ns.saturating_sub(last) >= REREAD_INTERVAL_NS;
-        if self.last_read_ns.is_none_or(due) {
-            self.last_read_ns = Some(time_ns);
+        // Samples come in batches, so one read serves many.
+        if self.last_read_ns.is_none_or(|read_ns| context.is_live() && time_ns > read_ns) {
+            self.last_read_ns = Some(monotonic_ns());
             self.read_files(surroundings, output, !context.is_live());
         }
         let comparable = !matches!(&context.origin, Origin::File(file) if !file.monotonic);
         while let Some(function) =
             self.future.pop_front_if(|next| next.time_ns <= time_ns || !comparable)
         {
-            self.add(function, output);
+            self.add(Arc::new(function), output);
         }
     }
 
@@ -93,8 +90,8 @@ impl Jit {
         }
     }
 
-    pub fn function_start(&self, address: u64) -> Option<u64> {
-        self.functions.get(address).map(|function| bounds(function).start)
+    pub fn function(&self, address: u64) -> Option<&Arc<JitFunction>> {
+        self.functions.get(address)
     }
 
     pub fn frame(
@@ -132,16 +129,16 @@ impl Jit {
         frame
     }
 
-    fn add(&mut self, function: JitFunction, output: &mut Output) {
+    pub fn add(&mut self, function: Arc<JitFunction>, output: &mut Output) {
         let range = bounds(&function);
-        if self.functions.get(range.start).is_some_and(|known| **known == function) {
+        if self.functions.get(range.start).is_some_and(|known| *known == function) {
             return;
         }
         if self.generation.as_ref().is_some_and(|generation| generation.named.overlaps(&range)) {
             self.generation = None;
         }
         self.name_late(&function, output);
-        self.functions.insert(range, Arc::new(function));
+        self.functions.insert(range, function);
     }
 
     /// Names the addresses in `function` that were seen before it was.

@@ -78,7 +78,9 @@ impl Converter {
             (Body::SwitchIn, Some(clocks)) => {
                 _ = clocks.threads.entry(tid).and_modify(|since_ns| *since_ns = Some(now_ns))
             }
-            (Body::SwitchOut { .. }, Some(clocks)) if clocks.threads.contains_key(&tid) => {
+            (Body::SwitchOut { .. } | Body::Pause, Some(clocks))
+                if clocks.threads.contains_key(&tid) =>
+            {
                 clocks.stop(tid, now_ns)
             }
             (Body::Exit, Some(own)) if own.threads.contains_key(&tid) => {

@@ -9,10 +9,13 @@ mod jit;
 mod lineage;
 mod modules;
 mod output;
+mod runtimes;
 mod samples;
+mod scripts;
 mod skid;
 mod tasks;
 mod waits;
+mod weave;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -29,6 +32,7 @@ pub use flow::{Buffers, Filter, Owner};
 use foldhash::HashMap;
 use modules::Modules;
 use output::Output;
+pub use runtimes::Interpreters;
 use tasks::Tasks;
 
 use crate::record::{Body, FileIdentity, Record};
@@ -92,6 +96,7 @@ pub struct Converter {
     lineage: lineage::Lineage,
     modules: Modules,
     unwinder: Unwinder,
+    runtimes: runtimes::Runtimes,
     skid: skid::Caches,
     waits: waits::Watchlist,
     output: Output,
@@ -124,6 +129,7 @@ impl Converter {
             lineage: lineage::Lineage::default(),
             modules: Modules::default(),
             unwinder: Unwinder::default(),
+            runtimes: runtimes::Runtimes::default(),
             skid: skid::Caches::default(),
             waits: waits::Watchlist::default(),
             output,
@@ -175,7 +181,8 @@ impl Converter {
             Body::SwitchOut { preempted } if self.keeps_waits() => {
                 self.switch_out(time_ns, task, preempted)
             }
-            Body::SwitchOut { .. } | Body::Burst { .. } | Body::Command(_) | Body::Status(_) => {}
+            Body::SwitchOut { .. } | Body::Pause | Body::Burst { .. } | Body::Thinned { .. } => {}
+            Body::Command(_) | Body::Status(_) => {}
             Body::SwitchIn => self.switch_in(time_ns, task),
             Body::Lost { count, cause } => {
                 let time_ns = self.output.elapsed(time_ns);
@@ -225,6 +232,7 @@ impl Converter {
         for process in self.tasks.processes.values_mut() {
             process.finish(&self.context, &mut self.output);
         }
+        self.runtimes.finish(&mut self.output);
         if let Some(allocations) =
             self.memory.as_ref().and_then(|memory| memory.allocations.as_ref())
         {

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use coreglass_linux::files::Root;
-use coreglass_model::event::{Module, ModuleKind};
+use coreglass_model::caveat::RuntimeFault;
+use coreglass_model::event::{Module, ModuleKind, Toolchain};
 use coreglass_recorder::modules::{Roots, Wanted};
+use coreglass_runtimes::Runtime;
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::elf::Binary;
 use foldhash::{HashMap, HashSet};
@@ -19,6 +21,8 @@ const SWEEP_INTERVAL_NS: u64 = 15 * coreglass_model::units::SECOND;
 pub struct LoadedModule {
     pub description: Module,
     pub binary: Option<Arc<Binary>>,
+    /// The runtime that it is, if it is one and may be running now.
+    pub runtime: Option<Result<Runtime, (Toolchain, RuntimeFault)>>,
     modified: Option<SystemTime>,
 }
 
@@ -90,7 +94,9 @@ impl Modules {
         }
         let (binary, modified) =
             found.as_ref().ok().map(|found| (found.binary.clone(), found.modified())).unzip();
+        let runtime = binary.as_deref().filter(|_| context.is_live()).and_then(Runtime::find);
         let description = Module {
+            is_interpreter: matches!(runtime, Some(Ok(runtime)) if runtime.keeps_calls_apart()),
             read_from: binary
                 .as_ref()
                 .filter(|binary| context.is_supplied(binary))
@@ -98,7 +104,8 @@ impl Modules {
                 .unwrap_or_default(),
             ..identity.module(output.recording.new_module_id(), context.arch, &found)
         };
-        let module = Arc::new(LoadedModule { description, binary, modified: modified.flatten() });
+        let module =
+            Arc::new(LoadedModule { description, binary, runtime, modified: modified.flatten() });
         self.files.insert(identity, module.clone());
         module
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coreglass_model::event::{Event, Module};
+use coreglass_model::event::{Arch, Event, Function, Module};
 use coreglass_recorder::Recording;
 use coreglass_symbols::describe::Request;
 pub use coreglass_symbols::stacks::Frame;
@@ -77,6 +77,19 @@ impl Output {
         if self.announced.insert(module.id) {
             self.push(module.clone());
         }
+    }
+
+    /// A frame that stands for something which is no code, in a module of its own.
+    pub fn placeholder(&mut self, name: &str) -> Frame {
+        let module = self.recording.new_module_id();
+        self.push(Module {
+            id: module,
+            path: name.into(),
+            arch: Arch::host().into(),
+            ..Module::default()
+        });
+        self.push(Function { module, size: 1, name: name.into(), ..Function::default() });
+        Frame { module, address: 0 }
     }
 
     /// The frame for a byte of a mapped file.

@@ -2,11 +2,13 @@
 
 use coreglass_model::event::{Cut, Sample};
 use coreglass_model::stacks::ReturnAddress;
-use coreglass_symbols::unwind::{CodeAt, Snapshot, Unwinder};
+use coreglass_runtimes::Calls;
+use coreglass_symbols::unwind::{CodeAt, Snapshot, Unwinder, Unwound};
 
 use super::Converter;
 use super::jit::Surroundings;
 use super::output::Frame;
+use super::runtimes::Unwoven;
 use super::tasks::{Process, Region, TaskId};
 use crate::record::{RawSample, Skid};
 
@@ -18,7 +20,7 @@ pub(super) struct Stack {
 }
 
 impl Converter {
-    pub(super) fn sample(&mut self, time_ns: u64, task: TaskId, raw: RawSample) -> Sample {
+    pub(super) fn sample(&mut self, time_ns: u64, task: TaskId, mut raw: RawSample) -> Sample {
         let (thread, output) = self.thread(task);
         let thread = thread.id(output);
         self.seen_running(time_ns, task);
@@ -35,10 +37,18 @@ impl Converter {
             }
         }
         if kernel_callers.is_some() {
-            let user = self.user_stack(time_ns, task, &raw);
-            let in_kernel = frames.len();
-            self.add_user_frames(time_ns, task, &user.frames, !raw.in_kernel, &mut frames);
-            cut = user.cut;
+            let (user, stack_pointers) = self.user_stack(time_ns, task, &raw);
+            let mut native = Unwoven {
+                addresses: &user.frames,
+                stack_pointers: &stack_pointers,
+                frames: Vec::new(),
+                cut: user.cut,
+            };
+            self.add_user_frames(time_ns, task, &user.frames, !raw.in_kernel, &mut native.frames);
+            let calls = raw.reading.take().map(|reading| (reading.calls, reading.changed));
+            let (in_kernel, woven) = (frames.len(), self.weave(task.pid, native, calls));
+            frames.extend(woven.0);
+            cut = woven.1;
             if raw.is_switch && frames.len() > in_kernel {
                 self.thread(task).0.wait.leaving =
                     Some((self.output.stack(&frames[in_kernel..]), cut));
@@ -68,41 +78,48 @@ impl Converter {
         time_ns: u64,
         task: TaskId,
         snapshot: &Snapshot,
+        calls: Option<Calls>,
     ) -> (u32, Cut) {
         self.ensure_mapped(time_ns, task, Some(snapshot.registers.instruction));
-        let process = self.tasks.processes.entry(task.pid).or_default();
         let (mut addresses, mut frames) = (Vec::new(), Vec::new());
-        let unwound = self.unwinder.unwind(snapshot, &[], |at| process.code_at(at), &mut addresses);
+        let Unwound { cut, stack_pointers, .. } =
+            self.unwind((time_ns, task), snapshot, &[], &mut addresses);
         self.add_user_frames(time_ns, task, &addresses, false, &mut frames);
-        (self.output.stack(&frames), unwound.cut)
+        let native =
+            Unwoven { addresses: &addresses, stack_pointers: &stack_pointers, frames, cut };
+        let (frames, cut) = self.weave(task.pid, native, calls.map(|calls| (calls, 0..0)));
+        (self.output.stack(&frames), cut)
     }
 
-    /// For a sample in user mode it has at least that one frame.
-    fn user_stack(&mut self, time_ns: u64, task: TaskId, raw: &RawSample) -> Stack {
+    /// For a sample in user mode it has at least that one frame. With it comes where its frames start.
+    fn user_stack(&mut self, time_ns: u64, task: TaskId, raw: &RawSample) -> (Stack, Vec<u64>) {
         let has_stack = raw.snapshot.is_some() || !raw.user_chain.is_empty();
         if raw.skid != Skid::None && !raw.in_kernel && has_stack {
-            return self.precise_stack(time_ns, task, raw);
+            return (self.precise_stack(time_ns, task, raw), Vec::new());
         }
-        let process = self.tasks.processes.entry(task.pid).or_default();
-        let Stack { mut frames, mut cut } = match &raw.snapshot {
+        let (Stack { mut frames, mut cut }, mut stack_pointers) = match &raw.snapshot {
             Some(snapshot) => {
-                let (mut frames, code_at) = (Vec::new(), |at| process.code_at(at));
-                let unwound = self.unwinder.unwind(snapshot, &raw.user_chain, code_at, &mut frames);
+                let mut frames = Vec::new();
+                let unwound = self.unwind((time_ns, task), snapshot, &raw.user_chain, &mut frames);
                 if self.context.is_live() {
                     self.stack_needs.push(unwound.needed_bytes);
                 }
-                Stack { frames, cut: unwound.cut }
+                (Stack { frames, cut: unwound.cut }, unwound.stack_pointers)
             }
-            None => walk_chain(raw, process, &mut self.unwinder),
+            None => {
+                let process = self.tasks.processes.entry(task.pid).or_default();
+                (walk_chain(raw, process, &mut self.unwinder), Vec::new())
+            }
         };
         if raw.is_for_caller && frames.len() > 1 {
             frames.remove(0);
+            stack_pointers.drain(..stack_pointers.len().min(1));
         } else if !raw.in_kernel {
             frames.splice(..frames.len().min(1), [raw.address]);
         } else if frames.is_empty() && !matches!(cut, Cut::NotRecorded | Cut::Skid) {
             cut = Cut::NoUserStack;
         }
-        Stack { frames, cut }
+        (Stack { frames, cut }, stack_pointers)
     }
 
     pub(super) fn add_user_frames(
@@ -115,19 +132,19 @@ impl Converter {
     ) {
         let Self { context, output, .. } = self;
         let process = self.tasks.processes.entry(task.pid).or_default();
-        let mut caught_up = false;
         for &address in addresses {
+            // An interpreted method goes by the address of its runtime's record of it.
+            let is_method =
+                || process.jit.as_ref().is_some_and(|jit| jit.function(address).is_some());
             frames.push(match process.regions.get(address) {
-                None => Frame { module: 0, address },
+                None if !is_method() => Frame { module: 0, address },
                 Some(Region::File { module, to_offset }) => {
                     output.file_frame(module, address.wrapping_add(*to_offset), running)
                 }
-                Some(Region::Generated) => {
+                Some(Region::Generated) | None => {
                     let root = process.root.clone();
                     let jit = process.jit(context, task);
-                    if !std::mem::replace(&mut caught_up, true) {
-                        jit.catch_up(&Surroundings { context, root: &root }, output, time_ns);
-                    }
+                    jit.catch_up(&Surroundings { context, root: &root }, output, time_ns);
                     jit.frame(context, output, task.tid, address, running)
                 }
             });

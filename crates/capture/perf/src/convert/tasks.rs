@@ -18,6 +18,7 @@ use super::allocations::Calls;
 use super::jit::{Jit, Surroundings};
 use super::modules::LoadedModule;
 use super::output::Output;
+use super::runtimes::Followed;
 use super::waits::WaitState;
 use super::{Context, Converter};
 use crate::record::Map;
@@ -76,6 +77,7 @@ pub struct Process {
     pub calls: Calls,
     pub root: Arc<Root>,
     pub jit: Option<Box<Jit>>,
+    pub runtimes: Vec<Followed>,
     /// The module that it mapped first, which is its program.
     program: Option<u32>,
     born: Option<SystemTime>,
@@ -84,20 +86,22 @@ pub struct Process {
     reread_ns: Option<u64>,
 }
 
+pub fn code_at(regions: &AddressSpace<Region>, address: u64) -> CodeAt<'_> {
+    match regions.get(address) {
+        None => CodeAt::Nothing,
+        Some(Region::Generated) => CodeAt::Opaque,
+        Some(Region::File { module, to_offset }) => match module
+            .locate(address.wrapping_add(*to_offset))
+        {
+            Some((binary, address)) => CodeAt::File { key: module.description.id, binary, address },
+            None => CodeAt::Opaque,
+        },
+    }
+}
+
 impl Process {
     pub fn code_at(&self, address: u64) -> CodeAt<'_> {
-        match self.regions.get(address) {
-            None => CodeAt::Nothing,
-            Some(Region::Generated) => CodeAt::Opaque,
-            Some(Region::File { module, to_offset }) => {
-                match module.locate(address.wrapping_add(*to_offset)) {
-                    Some((binary, address)) => {
-                        CodeAt::File { key: module.description.id, binary, address }
-                    }
-                    None => CodeAt::Opaque,
-                }
-            }
-        }
+        code_at(&self.regions, address)
     }
 
     /// Whether anonymous code is a copy of the file's code that was there. Unmappings are not reported, so
@@ -124,6 +128,7 @@ impl Process {
         if let Some(jit) = &mut self.jit {
             jit.finish(&Surroundings { context, root: &self.root }, output);
         }
+        self.runtimes.iter().for_each(|followed| followed.finish(output));
     }
 }
 
@@ -163,6 +168,7 @@ impl Converter {
             if process.known_threads == 0 {
                 process.finish(&self.context, &mut self.output);
                 self.tasks.processes.remove(&pid);
+                self.announce_interpreter(pid);
             }
         }
     }
@@ -173,6 +179,7 @@ impl Converter {
         old.finish(&self.context, &mut self.output);
         new.known_threads = old.known_threads;
         *old = new;
+        self.announce_interpreter(pid);
     }
 
     pub(super) fn fork(&mut self, time_ns: u64, child: TaskId, parent: TaskId) {
@@ -188,13 +195,14 @@ impl Converter {
         let name = self.thread(parent).0.description.name.clone();
         if child.pid != parent.pid {
             self.ensure_mapped(time_ns, parent, None);
-            let Process { regions, data, root, program, .. } =
+            let Process { regions, data, root, runtimes, program, .. } =
                 self.tasks.processes.entry(parent.pid).or_default();
             let born = self.context.wall_time(time_ns).filter(|_| self.context.is_live());
             let process = Process {
                 regions: regions.clone(),
                 data: data.clone(),
                 root: root.clone(),
+                runtimes: runtimes.iter().map(Followed::forked).collect(),
                 program: *program,
                 born,
                 ..Process::default()
@@ -279,6 +287,14 @@ impl Converter {
             process.program.get_or_insert(module.description.id);
             if let Some(binary) = module.binary.as_ref().filter(|_| self.memory.is_some()) {
                 Arc::make_mut(&mut process.data).load(binary, map.start, map.offset);
+            }
+            let bias = module.binary.as_ref().and_then(|binary| binary.bias(map.start, map.offset));
+            if let Some((found, bias)) = module.runtime.zip(bias)
+                && !process.runtimes.iter().any(|followed| followed.is_of(module.description.id))
+            {
+                let found = found.map(|runtime| runtime.loaded(bias));
+                process.runtimes.push(Followed::new(module.description.id, found));
+                self.runtimes.interpreters.set(task.pid, process.interpreter());
             }
             // .NET and others generate code into a memfd, but a memfd may also hold a program.
             if module.is_readable() || !path.starts_with("/memfd:") {

@@ -11,6 +11,7 @@ use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::{Cut, Wait};
 use coreglass_model::order::Order;
 use coreglass_model::units::MILLISECOND;
+use coreglass_runtimes::Calls;
 use coreglass_symbols::unwind::{Registers, Snapshot};
 
 use super::Converter;
@@ -46,6 +47,7 @@ struct OpenWait {
 struct Look {
     during_ns: std::ops::Range<u64>,
     snapshot: Snapshot,
+    calls: Option<Calls>,
 }
 
 #[derive(Default)]
@@ -77,10 +79,13 @@ impl Converter {
                 let registers = Registers::new(self.context.arch, at.instruction, at.stack_pointer);
                 let snapshot =
                     Snapshot { registers, stopped_early: stack.len() < STACK_COPY, stack };
-                thread
-                    .wait
-                    .looks
-                    .push_back(Look { during_ns: before_ns..monotonic_ns(), snapshot });
+                let process = self.tasks.processes.get_mut(&task.pid);
+                let calls = process.and_then(|process| process.calls(task.tid, at.stack_pointer));
+                thread.wait.looks.push_back(Look {
+                    during_ns: before_ns..monotonic_ns(),
+                    snapshot,
+                    calls,
+                });
                 self.list_as_unsettled(task);
             }
         }
@@ -179,7 +184,7 @@ impl Converter {
                 .as_ref()
                 .is_some_and(|open| open.stack.is_none() && slept_through(open))
             {
-                let stack = self.blocked_stack(time_ns, task, &look.snapshot);
+                let stack = self.blocked_stack(time_ns, task, &look.snapshot, look.calls);
                 if let Some(open) = &mut self.thread(task).0.wait.open {
                     open.stack = Some(stack);
                 }

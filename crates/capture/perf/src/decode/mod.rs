@@ -7,6 +7,7 @@ mod spe_info;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 use coreglass_linux::perf::abi::{Attr, aux, flag, misc, record as kind, sample as field};
 use coreglass_model::bytes::Cursor;
@@ -31,6 +32,7 @@ pub enum Decoded {
     Unknown,
 }
 
+#[derive(Clone)]
 struct Layout {
     attr: Attr,
     source: u32,
@@ -41,7 +43,7 @@ pub struct Decoder {
     /// Whose registers the samples hold.
     pub arch: Arch,
     layouts: Vec<Layout>,
-    layout_of_id: HashMap<u64, usize>,
+    layout_of_id: Arc<HashMap<u64, usize>>,
     /// Stands in for the time of records that have none.
     latest_ns: u64,
     shift_ns: u64,
@@ -56,11 +58,20 @@ impl Decoder {
         Self {
             arch,
             layouts: Vec::new(),
-            layout_of_id: HashMap::default(),
+            layout_of_id: Arc::default(),
             latest_ns: 0,
             shift_ns: 0,
             occupancy: None,
             was_partial: false,
+        }
+    }
+
+    /// One for another ring, with the same events.
+    pub fn sibling(&self) -> Self {
+        Self {
+            layouts: self.layouts.clone(),
+            layout_of_id: self.layout_of_id.clone(),
+            ..Self::new(self.arch)
         }
     }
 
@@ -109,7 +120,7 @@ impl Decoder {
 
     /// Says that records with `id` come from the event with this index.
     pub fn add_id(&mut self, id: u64, event: usize) {
-        self.layout_of_id.insert(id, event);
+        Arc::make_mut(&mut self.layout_of_id).insert(id, event);
     }
 
     /// The index of the event that has `id`.

@@ -32,6 +32,7 @@ use coreglass_linux::ptrace::RawRegisters;
 use coreglass_linux::shared::SharedMemory;
 use coreglass_linux::signals;
 use coreglass_linux::system::wait_readable;
+use coreglass_runtimes::Runtime;
 pub use protocol::{
     Abandonment, Birth, Cause, Fault, Interest, Layout, Motion, Report, Sample, Stopped,
 };
@@ -177,9 +178,9 @@ impl Threads {
         }
     }
 
-    /// Asks for a [`Report::Sampled`], with so many bytes of stack.
-    pub fn sample(&self, tid: u32, stack_size: usize) {
-        self.remote.send(&Order::Sample(tid, stack_size));
+    /// Asks for a [`Report::Sampled`], with so many bytes of stack and the calls of an interpreter.
+    pub fn sample(&self, tid: u32, stack_size: usize, interpreter: Option<Runtime>) {
+        self.remote.send(&Order::Sample(tid, stack_size, interpreter.map(Box::new)));
     }
 
     /// Says that a thread has just fallen asleep, so that its call's timeout can be kept.

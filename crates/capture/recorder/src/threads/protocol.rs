@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use coreglass_linux::ptrace::RawRegisters;
+use coreglass_runtimes::{Calls, Runtime};
 use serde::{Deserialize, Serialize};
 
 /// What the owner wants of the threads of a process, and of all that they start.
@@ -94,6 +95,8 @@ pub struct Sample {
     /// Its stack, from the stack pointer up.
     #[serde(with = "serde_bytes")]
     pub stack: Vec<u8>,
+    /// What its interpreter was running, if that was asked for.
+    pub calls: Option<Calls>,
 }
 
 /// Why the guardian has let every thread go unasked.
@@ -174,8 +177,8 @@ pub struct Layout {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Interrupt(u32),
-    /// With so many bytes of stack.
-    Sample(u32, usize),
+    /// With so many bytes of stack, and the calls of this interpreter.
+    Sample(u32, usize, Option<Box<Runtime>>),
     NoteSleep(u32),
     /// The thread stays stopped if there is no motion.
     Resume {

@@ -26,9 +26,10 @@ pub fn period_ns(ordinary_ns: u64, most_hz: u64, ring_size: usize) -> Option<u64
     (2 * period_ns <= ordinary_ns && ring_size >= rings::USUAL).then_some(period_ns)
 }
 
-/// The event for bursts, from the `ordinary` one. A ring holds over a hundred of its samples.
+/// The event for bursts, from the `ordinary` one. A ring holds about a hundred of its samples.
 pub fn event(ordinary: Attr, counts_cycles: bool, period_ns: u64, ring_size: usize) -> Attr {
-    let fitting = SIZES[..3].iter().rfind(|&&size| size as usize <= ring_size / 128);
+    let fitting =
+        SIZES[..3].iter().rfind(|&&size| size as usize <= ring_size.max(2 * rings::USUAL) / 128);
     Attr {
         period: period_ns * if counts_cycles { CYCLES_PER_NS } else { 1 },
         flags: ordinary.flags & !flag::FREQ,
@@ -41,7 +42,6 @@ pub struct Bursts {
     /// The event's period, in its own unit and in time.
     period: u64,
     period_ns: u64,
-    ordinary_ns: u64,
     /// When the one that is on began.
     began_ns: Option<u64>,
     /// When to look at it again, or else the end of the rest.
@@ -54,12 +54,11 @@ pub struct Bursts {
 }
 
 impl Bursts {
-    pub fn new(period: u64, period_ns: u64, ordinary_ns: u64, rings: usize) -> Self {
+    pub fn new(period: u64, period_ns: u64, rings: usize) -> Self {
         let taken = vec![0; rings];
         Self {
             period,
             period_ns,
-            ordinary_ns,
             began_ns: None,
             next_ns: 0,
             taken,
@@ -78,7 +77,13 @@ impl Bursts {
     }
 
     /// Begins or ends one if that is due, and gives the record that says so.
-    pub fn steer(&mut self, descriptors: &mut Descriptors, is_wanted: bool) -> Option<Record> {
+    /// `ordinary_ns` is the period of the ordinary timer now.
+    pub fn steer(
+        &mut self,
+        descriptors: &mut Descriptors,
+        is_wanted: bool,
+        ordinary_ns: u64,
+    ) -> Option<Record> {
         let (now_ns, taken) = (monotonic_ns(), self.taken.iter().copied().max().unwrap_or(0));
         match self.began_ns {
             Some(began_ns)
@@ -100,7 +105,7 @@ impl Bursts {
                 // Samples that CPUs took side by side need no longer a rest.
                 let in_turn =
                     self.taken.iter().sum::<u64>().min((now_ns - began_ns) / self.period_ns);
-                self.next_ns = now_ns + in_turn * self.ordinary_ns;
+                self.next_ns = now_ns + in_turn * ordinary_ns;
                 (self.began_ns, self.stop_to_repeat) = (None, true);
             }
             None if is_wanted && now_ns >= self.next_ns => {

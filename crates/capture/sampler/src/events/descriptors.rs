@@ -11,6 +11,10 @@ use std::thread::JoinHandle;
 use coreglass_linux::perf::abi::Attr;
 use coreglass_linux::perf::{PerfEvent, Scope};
 use coreglass_linux::system;
+use foldhash::HashMap;
+
+/// The index of the samples of time that are taken while interpreters are read.
+pub const FOR_INTERPRETERS: usize = crate::stack_size::SIZES.len();
 
 /// What an event is for. Events are switched on and off by role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,12 +23,19 @@ pub enum Role {
     /// Those without stacks: of instructions, and of loads and stores.
     Precise,
     /// With the stack size of this index. The kernel cannot change the size of an open event, so
-    /// there is one for each size and only one of them runs.
+    /// there is one for each size and only one of them runs. The last index is [`FOR_INTERPRETERS`].
     Time(usize),
     /// Samples time more finely, for a moment now and then.
     Burst,
     /// Reports context switches where nothing else needs them, once threads are seen to be brief.
     Switches,
+}
+
+impl Role {
+    /// Whether it writes to the rings for samples of time.
+    pub fn samples_time(self) -> bool {
+        matches!(self, Self::Time(_) | Self::Burst)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +48,8 @@ pub struct Opening {
     pub ring: RawFd,
 }
 
-type Table = Vec<(Role, PerfEvent)>;
+/// Each event with its role and its CPU.
+type Table = Vec<(Role, u32, PerfEvent)>;
 type Job = Box<dyn FnOnce(&mut Table) + Send>;
 
 struct Helper {
@@ -66,7 +78,7 @@ impl Descriptors {
                 coreglass_memory::events::open(leader.as_ref(), &attr, scope, Some(cpu))?;
             event.redirect_to(ring)?;
             let id = event.id()?;
-            table.extend([event].into_iter().chain(leader).map(|event| (role, event)));
+            table.extend([event].into_iter().chain(leader).map(|event| (role, cpu, event)));
             Ok(id)
         };
         if self.own.len() < self.own_room {
@@ -89,16 +101,26 @@ impl Descriptors {
 
     pub fn set_enabled(&mut self, wanted: Role, enabled: bool) -> io::Result<()> {
         let switch = move |table: &mut Table| {
-            let mut events = table.iter().filter(|(role, _)| *role == wanted);
-            events.try_for_each(|(_, event)| event.set_enabled(enabled))
+            let mut events = table.iter().filter(|(role, ..)| *role == wanted);
+            events.try_for_each(|(.., event)| event.set_enabled(enabled))
         };
         self.in_each_table(switch).map(drop)
     }
 
     pub fn set_period(&mut self, wanted: Role, period: u64) -> io::Result<()> {
         let set = move |table: &mut Table| {
-            let mut events = table.iter().filter(|(role, _)| *role == wanted);
-            events.try_for_each(|(_, event)| event.set_period(period))
+            let mut events = table.iter().filter(|(role, ..)| *role == wanted);
+            events.try_for_each(|(.., event)| event.set_period(period))
+        };
+        self.in_each_table(set).map(drop)
+    }
+
+    /// Has each sample of these events nudge our thread for its CPU, if `threads` has one.
+    pub fn nudge(&mut self, wanted: Role, threads: &HashMap<u32, u32>) -> io::Result<()> {
+        let threads = threads.clone();
+        let set = move |table: &mut Table| {
+            let mut events = table.iter().filter(|(role, ..)| *role == wanted);
+            events.try_for_each(|(_, cpu, event)| event.nudge(threads.get(cpu).copied()))
         };
         self.in_each_table(set).map(drop)
     }
@@ -106,27 +128,31 @@ impl Descriptors {
     /// Closes the events whose threads, and all that inherited from them, have ended.
     pub fn close_finished(&mut self) {
         let close = |table: &mut Table| {
-            table.retain(|(_, event)| system::news_of(event.as_fd()) != system::News::Gone);
+            table.retain(|(.., event)| system::news_of(event.as_fd()) != system::News::Gone);
             Ok(())
         };
         let _ = self.in_each_table(close);
     }
 
-    /// How many records the kernel has dropped, where it says; otherwise 0.
-    pub fn lost(&mut self) -> u64 {
-        let count = |table: &mut Table| {
-            Ok(table.iter().map(|(_, event)| event.read().map_or(0, |[_, lost]| lost)).sum())
+    /// How many records of some roles the kernel has dropped, where it says; otherwise 0.
+    pub fn lost(&mut self, is_wanted: fn(Role) -> bool) -> u64 {
+        let count = move |table: &mut Table| {
+            Ok(table
+                .iter()
+                .filter(|(role, ..)| is_wanted(*role))
+                .map(|(.., event)| event.read().map_or(0, |[_, lost]| lost))
+                .sum())
         };
         self.in_each_table::<u64>(count).map_or(0, |counts| counts.iter().sum())
     }
 
     fn in_each_table<T: Send + 'static>(
         &mut self,
-        job: impl Fn(&mut Table) -> io::Result<T> + Copy + Send + 'static,
+        job: impl Fn(&mut Table) -> io::Result<T> + Clone + Send + 'static,
     ) -> io::Result<Vec<T>> {
         [job(&mut self.own)]
             .into_iter()
-            .chain(self.helpers.iter().map(|helper| helper.run(job)))
+            .chain(self.helpers.iter().map(|helper| helper.run(job.clone())))
             .collect()
     }
 }

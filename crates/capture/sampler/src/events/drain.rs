@@ -1,28 +1,35 @@
 //! Empties the rings while the target runs.
 //!
 //! This thread competes with the target for the CPU, and the rings fill while it waits. So it does
-//! the least that it can: copy each record out, and steer the size of the stack copy.
+//! the least that it can: copy each record out, and steer which events run.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use coreglass_linux::perf::Ring;
 use coreglass_linux::system::monotonic_ns;
-use coreglass_model::event::LossCause;
+use coreglass_model::event::{self, Event, LossCause};
+use coreglass_model::text::base_name;
 use coreglass_model::units::MILLISECOND;
 use coreglass_perf::convert::IN_BURST;
 use coreglass_perf::record::{Body, Record};
 use coreglass_perf::{Decoded, Decoder, Sorter, describe_running};
 use coreglass_recorder::{Error, Run, Source, Stop};
+use coreglass_runtimes::Runtime;
 
 use super::burst::Bursts;
-use super::descriptors::{Descriptors, Role};
+use super::descriptors::{Descriptors, FOR_INTERPRETERS, Role};
 use super::duplicates::Duplicates;
 use super::lookout::Lookout;
+use super::pauses::Pauses;
+use super::readers::{Demand, Readers};
+use super::rings::Rings;
+use super::sample_ring::SampleRing;
 use super::spe::Spe;
+use super::thinning::Thinning;
 use crate::pipeline::BATCH_INTERVAL_NS;
 use crate::session::Setting;
-use crate::stack_size::{SIZES, StackSizer};
+use crate::stack_size::StackSizer;
 
 /// A record is in its ring at most this long after the time that it bears.
 pub const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
@@ -31,89 +38,154 @@ pub const WRITE_MARGIN_NS: u64 = 2 * MILLISECOND;
 /// batches are this far apart.
 const QUIET_INTERVAL_NS: u64 = 100 * MILLISECOND;
 const QUIET_AFTER_NS: u64 = 250 * MILLISECOND;
+/// They are this close while an interpreter starts, so that it is recognised before its script runs.
+const HURRIED_INTERVAL_NS: u64 = 2 * MILLISECOND;
+const HURRIED_FOR_NS: u64 = 12 * MILLISECOND;
 const MANY_EXITS: u64 = 4;
 /// A ring that overflows while it is being emptied is found at least this full, then or the next time.
 const NEAR_OVERFLOW: f64 = 0.4;
 
+/// What opening the events has made.
+pub(super) struct Parts {
+    pub descriptors: Descriptors,
+    pub spe: Spe,
+    pub decoder: Decoder,
+    pub sizer: StackSizer,
+    pub duplicates: Duplicates,
+    pub bursts: Option<Bursts>,
+    pub lookout: Option<Lookout>,
+    /// The time between samples: as a rule, and while interpreters are read.
+    pub periods_ns: [u64; 2],
+    /// The sources of time at the second of those.
+    pub slower: Vec<event::Source>,
+}
+
 pub struct PerfCapture<'a> {
     setting: &'a Setting<'a>,
-    descriptors: Descriptors,
+    parts: Parts,
     rings: Vec<Ring>,
-    spe: Spe,
-    decoder: Decoder,
+    /// Each with its CPU.
+    sample_rings: Vec<(u32, SampleRing)>,
+    /// For each of those, what to wait on and how its samples are weighed.
+    sample_descriptors: Vec<OwnedFd>,
+    thinnings: Vec<Thinning>,
     sorter: Sorter,
-    sizer: StackSizer,
-    duplicates: Duplicates,
-    pub(super) bursts: Option<Bursts>,
-    pub(super) lookout: Option<Lookout>,
+    demand: Demand,
+    readers: Option<Readers>,
+    pauses: Pauses,
+    /// How many samples were taken at each of the two periods.
+    taken: [u64; 2],
     /// So many threads have ended.
     exits: u64,
-    /// The stack size whose events run; `None` before sampling starts.
-    running_size: Option<usize>,
-    /// A thread born during a change of size may miss it, so each change is made twice.
+    /// The index of the events of time that run; `None` before sampling starts.
+    running: Option<usize>,
+    /// A thread born during a change of those may miss it, so each change is made twice.
     change_to_repeat: bool,
     start_ns: u64,
     next_batch_ns: u64,
     /// When something last called for promptness.
     active_ns: u64,
-    lost: u64,
-    /// How full any ring has ever been found.
+    hurried_until_ns: u64,
+    /// The losses that the rings for samples have told of, and the others.
+    lost: [u64; 2],
+    /// How full any of the others has ever been found.
     fullest: f64,
 }
 
 impl<'a> PerfCapture<'a> {
     pub(super) fn new(
         setting: &'a Setting<'a>,
-        descriptors: Descriptors,
-        rings: Vec<Ring>,
-        spe: Spe,
-        decoder: Decoder,
-        sizer: StackSizer,
-        duplicates: Duplicates,
-    ) -> Self {
-        Self {
+        parts: Parts,
+        cpus: &[u32],
+        rings: Rings,
+    ) -> io::Result<Self> {
+        let descriptors = rings.samples.iter().map(|ring| ring.as_fd().try_clone_to_owned());
+        let sample_descriptors = descriptors.collect::<io::Result<_>>()?;
+        let shared =
+            rings.samples.into_iter().map(|ring| SampleRing::new(ring, parts.decoder.sibling()));
+        Ok(Self {
             setting,
-            descriptors,
-            rings,
-            spe,
-            decoder,
+            rings: rings.others,
+            sample_rings: cpus.iter().copied().zip(shared).collect(),
+            sample_descriptors,
+            thinnings: cpus.iter().map(|_| Thinning::default()).collect(),
+            parts,
             sorter: Sorter::default(),
-            sizer,
-            duplicates,
-            bursts: None,
-            lookout: None,
+            demand: Demand::default(),
+            readers: None,
+            pauses: Pauses::default(),
+            taken: [0; 2],
             exits: 0,
-            running_size: None,
+            running: None,
             change_to_repeat: false,
             start_ns: 0,
             next_batch_ns: 0,
             active_ns: monotonic_ns(),
-            lost: 0,
+            hurried_until_ns: 0,
+            lost: [0; 2],
             fullest: 0.0,
-        }
+        })
     }
 
-    /// Gives how full the fullest ring was.
-    fn drain(&mut self) -> f64 {
-        let (mut fullness, mut new_threads) = (0.0f64, false);
-        let exits = self.exits;
-        for (index, ring) in self.rings.iter_mut().enumerate() {
+    fn is_reading(&self) -> bool {
+        self.running == Some(FOR_INTERPRETERS)
+    }
+
+    fn threads_per_cpu(&self) -> usize {
+        self.setting.procfs.runnable_threads().unwrap_or(0) / self.rings.len()
+    }
+
+    fn drain_samples(&mut self, index: usize) {
+        let (interpreters, is_reading) = (&self.setting.pipeline.interpreters, self.is_reading());
+        let mut records = self.sample_rings[index].1.take(is_reading.then_some(interpreters));
+        let Parts { duplicates, decoder, bursts, periods_ns, .. } = &mut self.parts;
+        records.retain(|record| match &record.body {
+            Body::Sample(sample) if !duplicates.keeps(decoder, record, sample) => false,
+            Body::Sample(sample) => {
+                match bursts {
+                    Some(bursts) if sample.source & IN_BURST != 0 => bursts.note_sample(index),
+                    _ => self.taken[usize::from(is_reading)] += 1,
+                }
+                self.demand.note_sample(interpreters.get(record.pid).is_some());
+                true
+            }
+            &Body::Lost { count, cause: LossCause::RingFull } => {
+                self.lost[0] += count;
+                true
+            }
+            _ => true,
+        });
+        let (mut thinning, period_ns) =
+            (std::mem::take(&mut self.thinnings[index]), periods_ns[usize::from(is_reading)]);
+        thinning.weigh(&mut records, period_ns, || self.threads_per_cpu() as u64);
+        self.thinnings[index] = thinning;
+        records.into_iter().for_each(|record| self.sorter.push(record));
+    }
+
+    fn drain(&mut self) {
+        (0..self.sample_rings.len()).for_each(|index| self.drain_samples(index));
+        let (mut new_threads, exits) = (false, self.exits);
+        let Parts { duplicates, decoder, lookout, spe, .. } = &mut self.parts;
+        for ring in &mut self.rings {
             let waiting = ring.drain(|bytes| {
-                let Decoded::Record(record) = self.decoder.decode(bytes) else { return };
+                let Decoded::Record(record) = decoder.decode(bytes) else { return };
                 match &record.body {
-                    Body::Sample(sample)
-                        if !self.duplicates.keeps(&self.decoder, &record, sample) =>
+                    Body::Sample(sample) if !duplicates.keeps(decoder, &record, sample) => return,
+                    Body::Lost { count, cause: LossCause::RingFull } => self.lost[1] += count,
+                    &Body::Fork { parent_pid, .. } => {
+                        new_threads = true;
+                        self.setting.pipeline.inherit_interpreter(record.pid, parent_pid);
+                    }
+                    Body::Map(map)
+                        if Runtime::is_likely_interpreter(base_name(
+                            &map.file.path.to_string_lossy(),
+                        )) =>
                     {
-                        return;
+                        self.hurried_until_ns = record.time_ns + HURRIED_FOR_NS;
                     }
-                    Body::Sample(sample) if sample.source & IN_BURST != 0 => {
-                        self.bursts.iter_mut().for_each(|bursts| bursts.note_sample(index));
-                    }
-                    Body::Lost { count, cause: LossCause::RingFull } => self.lost += count,
-                    Body::Fork { .. } => new_threads = true,
                     Body::Exit => {
                         self.exits += 1;
-                        self.duplicates.forget(record.tid);
+                        duplicates.forget(record.tid);
                     }
                     _ => {}
                 }
@@ -123,51 +195,78 @@ impl<'a> PerfCapture<'a> {
                 ) {
                     self.active_ns = record.time_ns.max(self.active_ns);
                 }
-                self.lookout.iter_mut().for_each(|lookout| lookout.see(&record));
+                lookout.iter_mut().for_each(|lookout| lookout.see(&record));
                 self.sorter.push(record);
             });
-            fullness = fullness.max(waiting as f64 / ring.size() as f64);
+            self.fullest = self.fullest.max(waiting as f64 / ring.size() as f64);
         }
-        self.fullest = self.fullest.max(fullness);
-        if let Some(lookout) = &mut self.lookout {
+        if let Some(lookout) = lookout {
             lookout.attend(&self.setting.procfs, &mut self.sorter);
         }
-        if self.spe.drain(&mut self.decoder, &mut self.sorter) && self.running_size.is_some() {
+        if spe.drain(decoder, &mut self.sorter) && self.running.is_some() {
             // If it fails, the loss has been recorded all the same.
             let _ = self.start_precise_events();
         }
         if exits < MANY_EXITS && self.exits >= MANY_EXITS {
             // Without them, samples stay as they are.
-            let _ = self.descriptors.set_enabled(Role::Switches, true);
+            let _ = self.parts.descriptors.set_enabled(Role::Switches, true);
         }
-        if new_threads && let Some(runnable) = self.setting.procfs.runnable_threads() {
-            self.sizer.note_crowding((runnable / self.rings.len()) as u64, monotonic_ns());
+        if new_threads {
+            let crowd = self.threads_per_cpu();
+            self.parts.sizer.note_crowding(crowd);
         }
-        fullness
     }
 
     fn steer_bursts(&mut self, is_wanted: bool) {
+        let period_ns = self.parts.periods_ns[usize::from(self.is_reading())];
+        let Parts { bursts, descriptors, .. } = &mut self.parts;
         let change =
-            self.bursts.as_mut().and_then(|bursts| bursts.steer(&mut self.descriptors, is_wanted));
+            bursts.as_mut().and_then(|bursts| bursts.steer(descriptors, is_wanted, period_ns));
         change.into_iter().for_each(|record| self.sorter.push(record));
     }
 
     fn start_precise_events(&mut self) -> io::Result<()> {
-        self.spe.set_enabled(true)?;
-        self.descriptors.set_enabled(Role::Precise, true)
+        self.parts.spe.set_enabled(true)?;
+        self.parts.descriptors.set_enabled(Role::Precise, true)
     }
 
-    /// Starts the events of the chosen size before stopping the others, so that there is no gap.
-    fn apply_size(&mut self) -> io::Result<()> {
-        let size = self.sizer.choice();
-        self.descriptors.set_enabled(Role::Time(size), true)?;
-        match self.running_size.replace(size) {
+    /// The index of the events of time that should run.
+    fn choice(&mut self) -> usize {
+        match self.demand.is_there(self.setting.pipeline.interpreters.pids()) {
+            true => FOR_INTERPRETERS,
+            false => self.parts.sizer.choice(),
+        }
+    }
+
+    /// Has samples wake the readers, or no longer.
+    fn steer_readers(&mut self, is_wanted: bool) -> io::Result<()> {
+        let descriptors = &mut self.parts.descriptors;
+        if !is_wanted {
+            return descriptors.nudge(Role::Burst, &Default::default());
+        }
+        let interpreters = &self.setting.pipeline.interpreters;
+        let readers =
+            self.readers.get_or_insert_with(|| Readers::start(&self.sample_rings, interpreters));
+        descriptors.set_enabled(Role::Switches, true)?;
+        descriptors.nudge(Role::Time(FOR_INTERPRETERS), &readers.tids)?;
+        descriptors.nudge(Role::Burst, &readers.tids)
+    }
+
+    /// Starts the chosen events of time before stopping the others, so that there is no gap.
+    fn apply(&mut self, choice: usize) -> io::Result<()> {
+        if (choice == FOR_INTERPRETERS) != self.is_reading() {
+            self.steer_readers(choice == FOR_INTERPRETERS)?;
+        }
+        self.parts.descriptors.set_enabled(Role::Time(choice), true)?;
+        match self.running.replace(choice) {
             None => self.start_precise_events()?,
-            Some(old) if old != size => self.duplicates.replace_size(old, size, monotonic_ns()),
+            Some(old) if old != choice => {
+                self.parts.duplicates.replace_size(old, choice, monotonic_ns())
+            }
             Some(_) => {}
         }
-        let mut others = (0..SIZES.len()).filter(|&other| other != size);
-        others.try_for_each(|other| self.descriptors.set_enabled(Role::Time(other), false))
+        let mut others = (0..=FOR_INTERPRETERS).filter(|&other| other != choice);
+        others.try_for_each(|other| self.parts.descriptors.set_enabled(Role::Time(other), false))
     }
 
     fn start(&mut self, start_ns: u64) -> io::Result<()> {
@@ -176,17 +275,48 @@ impl<'a> PerfCapture<'a> {
         self.next_batch_ns = monotonic_ns() + BATCH_INTERVAL_NS;
         if child_pid.is_some() {
             // The command's `exec` switches its events on.
-            self.running_size = (options.delay_ns == 0).then(|| self.sizer.choice());
+            self.running = (options.delay_ns == 0).then(|| self.parts.sizer.choice());
             return Ok(());
         }
-        self.descriptors.set_enabled(Role::Context, true)?;
+        self.parts.descriptors.set_enabled(Role::Context, true)?;
         let members = target.members(procfs);
-        self.lookout
-            .iter_mut()
-            .for_each(|lookout| members.iter().for_each(|&pid| lookout.add(pid)));
+        if let Some(lookout) = &mut self.parts.lookout {
+            members.iter().for_each(|&pid| lookout.add(pid));
+        }
         describe_running(procfs, &members, options.off_cpu, |record| self.sorter.push(record));
+        self.hurried_until_ns = monotonic_ns() + HURRIED_FOR_NS;
         self.change_to_repeat = options.delay_ns == 0;
-        if options.delay_ns == 0 { self.apply_size() } else { Ok(()) }
+        if options.delay_ns == 0 { self.apply(self.parts.sizer.choice()) } else { Ok(()) }
+    }
+
+    /// The kernel reports a loss with the next record that fits, and there may have been none.
+    fn settle_losses(&mut self, records: &mut Vec<Record>, time_ns: u64) {
+        let descriptors = &mut self.parts.descriptors;
+        let others = descriptors.lost(|role| !role.samples_time()).saturating_sub(self.lost[1]);
+        let untold = descriptors.lost(Role::samples_time).saturating_sub(self.lost[0]);
+        let mut samples = untold + self.thinnings.iter().map(Thinning::owed).sum::<u64>();
+        let mut last =
+            Vec::from_iter(records.iter_mut().filter_map(|record| match &mut record.body {
+                Body::Sample(sample)
+                    if sample.snapshot.is_some() && sample.source & IN_BURST == 0 =>
+                {
+                    Some(sample)
+                }
+                _ => None,
+            }));
+        // No sample follows these, so the last ones stand for them.
+        if !last.is_empty() && self.thinnings.iter().any(|thinning| thinning.is_recent(time_ns)) {
+            let usual = last.iter().map(|sample| sample.weight).min().unwrap_or(0);
+            let each = usual * std::mem::take(&mut samples) / last.len() as u64;
+            last.iter_mut().for_each(|sample| sample.weight += each);
+        }
+        let fullest =
+            self.sample_rings.iter().map(|(_, ring)| ring.fullest()).fold(self.fullest, f64::max);
+        // Some kernels also count samples that they drop while the ring has room.
+        let cause = if fullest > NEAR_OVERFLOW { LossCause::RingFull } else { LossCause::Hardware };
+        if let count @ 1.. = samples + others {
+            records.push(Record { time_ns, pid: 0, tid: 0, body: Body::Lost { count, cause } });
+        }
     }
 }
 
@@ -196,23 +326,20 @@ impl Source for PerfCapture<'_> {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        // They stay readable while they are not emptied.
-        let doorbells = self.lookout.iter().flat_map(Lookout::descriptors);
-        self.rings
-            .iter()
-            .map(Ring::as_fd)
-            .chain(doorbells)
-            .filter(|_| !self.setting.pipeline.is_full())
-            .collect()
+        // They stay readable while they are not emptied. Readers empty their own, but each sample
+        // would wake us too.
+        let doorbells = self.parts.lookout.iter().flat_map(Lookout::descriptors);
+        let samples =
+            self.sample_descriptors.iter().map(OwnedFd::as_fd).filter(|_| !self.is_reading());
+        let all = self.rings.iter().map(Ring::as_fd).chain(samples).chain(doorbells);
+        all.filter(|_| !self.setting.pipeline.is_full()).collect()
     }
 
     fn due_ns(&self) -> u64 {
-        let retry_ns = self
-            .lookout
-            .as_ref()
-            .filter(|_| !self.setting.pipeline.is_full())
-            .map_or(u64::MAX, Lookout::due_ns);
-        self.bursts.as_ref().map_or(u64::MAX, Bursts::due_ns).min(self.next_batch_ns).min(retry_ns)
+        let Parts { lookout, bursts, .. } = &self.parts;
+        let lookout = lookout.as_ref().filter(|_| !self.setting.pipeline.is_full());
+        let retry_ns = lookout.map_or(u64::MAX, Lookout::due_ns);
+        bursts.as_ref().map_or(u64::MAX, Bursts::due_ns).min(self.next_batch_ns).min(retry_ns)
     }
 
     fn attend(&mut self, _: &mut Run) -> Result<(), Error> {
@@ -223,51 +350,55 @@ impl Source for PerfCapture<'_> {
             self.next_batch_ns = now_ns + BATCH_INTERVAL_NS;
             return Ok(());
         }
-        let is_sampling = batch_due && self.running_size.is_some();
-        let packets_ns = is_sampling.then(|| self.spe.hand_over(&mut self.descriptors)).flatten();
-        let fullness = self.drain();
-        self.sizer.note_pressure(fullness, now_ns);
-        self.steer_bursts(self.running_size.is_some() && pipeline.wants_bursts());
-        pipeline.stack_needs().for_each(|needs| self.sizer.note_needs(needs));
-        let changed = now_ns >= self.start_ns && self.running_size != Some(self.sizer.choice());
+        let Parts { spe, descriptors, .. } = &mut self.parts;
+        let packets_ns =
+            (batch_due && self.running.is_some()).then(|| spe.hand_over(descriptors)).flatten();
+        self.drain();
+        self.steer_bursts(self.running.is_some() && pipeline.wants_bursts());
+        pipeline.stack_needs().for_each(|needs| self.parts.sizer.note_needs(needs));
+        let choice = self.choice();
+        let changed = now_ns >= self.start_ns && self.running != Some(choice);
         if changed || (batch_due && self.change_to_repeat) {
-            self.change_to_repeat = self.apply_size().is_err() || changed;
+            self.change_to_repeat = self.apply(choice).is_err() || changed;
         }
         if changed {
             self.active_ns = now_ns;
         }
-        let quiet = now_ns.saturating_sub(self.active_ns) > QUIET_AFTER_NS;
-        let next_ns = now_ns + if quiet { QUIET_INTERVAL_NS } else { BATCH_INTERVAL_NS };
+        let next_ns = now_ns
+            + match now_ns.saturating_sub(self.active_ns) {
+                _ if now_ns < self.hurried_until_ns => HURRIED_INTERVAL_NS,
+                ..QUIET_AFTER_NS => BATCH_INTERVAL_NS,
+                _ => QUIET_INTERVAL_NS,
+            };
         self.next_batch_ns = if batch_due { next_ns } else { next_ns.min(self.next_batch_ns) };
         if batch_due {
             let complete_ns = packets_ns.unwrap_or(now_ns).saturating_sub(WRITE_MARGIN_NS);
-            pipeline.send(self.sorter.release_until(complete_ns), complete_ns);
+            let (records, complete_ns) =
+                self.pauses.check(self.sorter.release_until(complete_ns), complete_ns);
+            pipeline.send(records, complete_ns);
         }
         Ok(())
     }
 
-    fn stop(&mut self, _: &mut Run, _: Stop) {
-        (self.running_size, self.start_ns, self.change_to_repeat) = (None, u64::MAX, false);
+    fn stop(&mut self, run: &mut Run, _: Stop) {
         self.steer_bursts(false);
-        let _ = self.spe.set_enabled(false);
-        for role in
-            (0..SIZES.len()).map(Role::Time).chain([Role::Precise, Role::Switches, Role::Context])
-        {
-            // An event that will not stop is closed in a moment anyway.
-            let _ = self.descriptors.set_enabled(role, false);
-        }
+        let _ = self.parts.spe.set_enabled(false);
+        // An event that will not stop is closed in a moment anyway.
+        let mut switch_off = |role| drop(self.parts.descriptors.set_enabled(role, false));
+        (0..=FOR_INTERPRETERS).map(Role::Time).chain([Role::Precise]).for_each(&mut switch_off);
+        self.readers = None;
+        [Role::Switches, Role::Context].into_iter().for_each(switch_off);
+        (self.running, self.start_ns, self.change_to_repeat) = (None, u64::MAX, false);
         self.drain();
         let time_ns = monotonic_ns();
-        // The kernel reports a loss with the next record that fits, and there may have been none.
-        if let count @ 1.. = self.descriptors.lost().saturating_sub(self.lost) {
-            // Some kernels also count samples that they drop while the ring has room.
-            let cause = if self.fullest > NEAR_OVERFLOW {
-                LossCause::RingFull
-            } else {
-                LossCause::Hardware
-            };
-            self.sorter.push(Record { time_ns, pid: 0, tid: 0, body: Body::Lost { count, cause } });
+        let (mut records, _) = self.pauses.check(self.sorter.release_until(u64::MAX), u64::MAX);
+        self.settle_losses(&mut records, time_ns);
+        self.setting.pipeline.send(records, time_ns);
+        // A source has one rate, which is to be that of most of its time.
+        let [usual_ns, slower_ns] =
+            [0, 1].map(|index| self.taken[index] * self.parts.periods_ns[index]);
+        if slower_ns > usual_ns {
+            run.recording.write_all(self.parts.slower.drain(..).map(Event::from));
         }
-        self.setting.pipeline.send(self.sorter.release_until(u64::MAX), time_ns);
     }
 }

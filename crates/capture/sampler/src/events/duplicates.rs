@@ -6,8 +6,7 @@ use coreglass_perf::Decoder;
 use coreglass_perf::record::{RawSample, Record};
 use foldhash::HashMap;
 
-use super::descriptors::Role;
-use crate::stack_size::SIZES;
+use super::descriptors::{FOR_INTERPRETERS, Role};
 
 /// For each CPU and each of the decoder's events, the id of the first copy that was heard from.
 type FirstHeard = HashMap<(Option<u32>, usize), u64>;
@@ -16,7 +15,7 @@ pub struct Duplicates {
     /// The role of each of the decoder's events.
     roles: Vec<Role>,
     /// When the samples of each stack size count. Two sizes run at once during a change.
-    current_ns: [Range<u64>; SIZES.len()],
+    current_ns: [Range<u64>; FOR_INTERPRETERS + 1],
     /// By thread. One that is born while we attach may both inherit events and get its own.
     first_heard: Option<HashMap<u32, FirstHeard>>,
 }

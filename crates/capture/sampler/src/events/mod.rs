@@ -7,10 +7,14 @@ mod descriptors;
 mod drain;
 mod duplicates;
 mod lookout;
+mod pauses;
 pub mod plan;
+mod readers;
 pub mod rings;
+mod sample_ring;
 mod spe;
 pub mod stream;
+mod thinning;
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -21,11 +25,12 @@ use coreglass_linux::perf;
 use coreglass_linux::perf::abi::{Attr, flag};
 use coreglass_memory::events::{MemoryEvent, SHARED_PRECISION, Unit};
 use coreglass_model::caveat::Caveat;
-use coreglass_model::event::{Arch, Counted, WaitMethod};
+use coreglass_model::event::{Arch, Counted, Source, WaitMethod};
 use coreglass_model::units::SECOND;
 use coreglass_perf::convert::{IN_BURST, Timing};
 use coreglass_perf::{Decoder, describe_event};
-use descriptors::{Descriptors, Role};
+use descriptors::{Descriptors, FOR_INTERPRETERS, Role};
+use drain::Parts;
 pub use drain::PerfCapture;
 use duplicates::Duplicates;
 use lookout::Lookout;
@@ -66,23 +71,24 @@ impl<'a> PerfCapture<'a> {
         let mut events = Events::choose(&planner, kernel, setting, rate_hz, &mut caveats)?;
         let mut descriptors = Descriptors::new();
         let rings = rings::map(&planner).map_err(blocked)?;
-        let ring_size = rings.first().map_or(0, perf::Ring::size);
+        let ring_size = rings.samples.first().map_or(0, perf::Ring::size);
         if ring_size < rings::USUAL {
             let Obstacle { cause, fix } = rings::locked_memory_obstacle();
             caveats.push(Caveat::BuffersShrunk { bytes: ring_size as u64, cause, fix });
         }
-        let sizer = StackSizer::new(ring_size, rate_hz);
+        let sizer = StackSizer::new(ring_size);
 
         let mut spe = std::mem::take(&mut events.spe);
-        let plain_rings = |cpus: &[u32]| -> Vec<_> {
-            let all = planner.cpus().iter().zip(&rings).filter(|(cpu, _)| cpus.contains(cpu));
+        let plain_rings = |cpus: &[u32], role: Role| -> Vec<_> {
+            let rings = if role.samples_time() { &rings.samples } else { &rings.others };
+            let all = planner.cpus().iter().zip(rings).filter(|(cpu, _)| cpus.contains(cpu));
             all.map(|(&cpu, ring)| (cpu, ring.as_fd().as_raw_fd())).collect()
         };
         let plain = |event: &Planned, attr, role| Blueprint {
             attr,
             leader: None,
             role,
-            rings: plain_rings(&event.cpus),
+            rings: plain_rings(&event.cpus, role),
         };
         let context = events.context(&planner, options);
         let mut blueprints = vec![(0, plain(&context, context.attr, Role::Context))];
@@ -99,6 +105,8 @@ impl<'a> PerfCapture<'a> {
             blueprints.push((0, Blueprint { attr, leader: None, role: Role::Context, rings }));
         }
         let period_ns = SECOND / rate_hz;
+        let reading_hz =
+            if options.rate_hz.is_some() { rate_hz } else { rate_hz.min(readers::DEFAULT_RATE_HZ) };
         // Each interrupt throws a thread out of an enclave, which is what is being counted then.
         let burst_period_ns =
             burst::period_ns(period_ns, most_hz, ring_size).filter(|_| options.enclaves.is_none());
@@ -116,10 +124,13 @@ impl<'a> PerfCapture<'a> {
                 let attr = Attr { sample_stack_user, ..event.attr };
                 blueprints.push((id, plain(event, attr, Role::Time(index))));
             }
+            let period = if event.attr.has(flag::FREQ) { reading_hz } else { SECOND / reading_hz };
+            let attr = Attr { sample_stack_user: SIZES[sizer.largest()], period, ..event.attr };
+            blueprints.push((id, plain(event, attr, Role::Time(FOR_INTERPRETERS))));
             if let Some(burst_period_ns) = burst_period_ns {
                 let attr = burst::event(event.attr, counts_cycles, burst_period_ns, ring_size);
                 blueprints.push((id | IN_BURST, plain(event, attr, Role::Burst)));
-                bursts = Some(Bursts::new(attr.period, burst_period_ns, period_ns, rings.len()));
+                bursts = Some(Bursts::new(attr.period, burst_period_ns, planner.cpus().len()));
             }
         }
         for event in &events.instructions {
@@ -130,7 +141,7 @@ impl<'a> PerfCapture<'a> {
             let id = source(&attr, &event.name);
             let rings = match event.unit {
                 Unit::Spe => spe.assign(event, id),
-                _ => plain_rings(&event.cpus),
+                _ => plain_rings(&event.cpus, Role::Precise),
             };
             blueprints.push((id, Blueprint { attr, leader, role: Role::Precise, rings }));
         }
@@ -159,16 +170,27 @@ impl<'a> PerfCapture<'a> {
         }
         .attach()?;
         let roles = blueprints.iter().map(|blueprint| blueprint.role).collect();
-        let mut capture = Self::new(
-            setting,
+        let (duplicates, cpus) = (Duplicates::new(roles, by_thread), planner.cpus());
+        let slower = Vec::from_iter(
+            sources
+                .iter()
+                .take(events.time.len())
+                .map(|source| Source { rate_hz: reading_hz, ..source.clone() }),
+        );
+        let periods_ns = [period_ns, SECOND / reading_hz];
+        let parts = Parts {
             descriptors,
-            rings,
             spe,
             decoder,
             sizer,
-            Duplicates::new(roles, by_thread),
-        );
-        (capture.bursts, capture.lookout) = (bursts, lookout);
+            duplicates,
+            bursts,
+            lookout,
+            periods_ns,
+            slower,
+        };
+        let capture = Self::new(setting, parts, cpus, rings)
+            .map_err(Error::while_trying("open a perf event"))?;
         // An event for a whole CPU runs on from thread to thread, and so misses none.
         let timing = (by_thread || setting.child_pid.is_some()).then(|| Timing {
             sources: (1..=events.time.len() as u32).collect(),

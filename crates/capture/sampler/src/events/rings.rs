@@ -1,4 +1,4 @@
-//! Maps one ring for each CPU, as large as the limits on locked memory allow.
+//! Maps rings for each CPU, as large as the limits on locked memory allow.
 
 use std::io;
 
@@ -11,31 +11,51 @@ use super::plan::Planner;
 use crate::Obstacle;
 
 const LARGEST: usize = 4 << 20;
-/// What the kernel grants each user on each CPU by default, whatever `ulimit -l` says.
-pub const USUAL: usize = 512 << 10;
+/// The kernel grants each user twice this on each CPU by default, whatever `ulimit -l` says.
+pub const USUAL: usize = 256 << 10;
 const SMALLEST: usize = 16 << 10;
 const ALL_TOGETHER: usize = 32 << 20;
 
-/// Rings for samples with stacks, in the order of the planner's CPUs.
-pub fn map(planner: &Planner) -> Result<Vec<Ring>, Obstacle> {
-    map_up_to(planner, (ALL_TOGETHER / planner.cpus().len().max(1)).clamp(USUAL, LARGEST))
+/// The rings of a recording, in the order of the planner's CPUs.
+pub struct Rings {
+    /// For samples of time. They have their own, so that they can overflow at no cost to other records.
+    pub samples: Vec<Ring>,
+    pub others: Vec<Ring>,
 }
 
-/// The same, each of at most `size` bytes.
+pub fn map(planner: &Planner) -> Result<Rings, Obstacle> {
+    let size = (ALL_TOGETHER / planner.cpus().len().max(1)).clamp(2 * USUAL, LARGEST);
+    shrink_until_mapped(size, |size| {
+        let samples = map_each(planner, size)?;
+        let others = map_each(planner, size)
+            .or_else(|_| map_each(planner, (size / 2).max(system::page_size())))?;
+        Ok(Rings { samples, others })
+    })
+}
+
+/// One for each CPU, of at most `size` bytes.
 pub fn map_up_to(planner: &Planner, size: usize) -> Result<Vec<Ring>, Obstacle> {
+    shrink_until_mapped(size, |size| map_each(planner, size))
+}
+
+fn map_each(planner: &Planner, size: usize) -> io::Result<Vec<Ring>> {
+    // Each belongs to an idle event on our own thread, which cannot end before we do.
+    let idle = planner.idle_event();
+    let attr = Attr { flags: idle.flags | flag::WATERMARK, wakeup: watermark(size), ..idle };
+    let map_one = |&cpu: &u32| Ring::map(PerfEvent::open(&attr, Scope::Caller, Some(cpu))?, size);
+    planner.cpus().iter().map(map_one).collect()
+}
+
+fn shrink_until_mapped<T>(
+    size: usize,
+    map: impl Fn(usize) -> io::Result<T>,
+) -> Result<T, Obstacle> {
     system::raise_locked_memory_limit();
-    let mut ring_size = 1 << size.ilog2();
+    let mut size = 1 << size.ilog2();
     loop {
-        // Each belongs to an idle event on our own thread, which cannot end before we do.
-        let map_one = |&cpu: &u32| {
-            let idle = planner.idle_event();
-            let attr =
-                Attr { flags: idle.flags | flag::WATERMARK, wakeup: watermark(ring_size), ..idle };
-            Ring::map(PerfEvent::open(&attr, Scope::Caller, Some(cpu))?, ring_size)
-        };
-        match planner.cpus().iter().map(map_one).collect::<io::Result<_>>() {
+        match map(size) {
             Ok(rings) => return Ok(rings),
-            Err(_) if ring_size > SMALLEST.max(system::page_size()) => ring_size /= 2,
+            Err(_) if size > SMALLEST.max(system::page_size()) => size /= 2,
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 return Err(locked_memory_obstacle());
             }
@@ -49,7 +69,7 @@ pub fn map_up_to(planner: &Planner, size: usize) -> Result<Vec<Ring>, Obstacle> 
 
 /// How full a ring gets before it wakes the reader. A large one can afford fewer wake-ups.
 fn watermark(ring_size: usize) -> u32 {
-    (ring_size / 8 * if ring_size > USUAL { 3 } else { 2 }) as u32
+    (ring_size / 8 * if ring_size > 2 * USUAL { 3 } else { 2 }) as u32
 }
 
 pub fn locked_memory_obstacle() -> Obstacle {

@@ -134,7 +134,7 @@ impl<'a> PtraceCapture<'a> {
             ptrace,
             threads: HashMap::default(),
             log,
-            sizer: StackSizer::new(usize::MAX, rate_hz),
+            sizer: StackSizer::new(usize::MAX),
             next_sample_ns: 0,
             next_batch_ns: 0,
             is_abandoned: false,
@@ -166,6 +166,7 @@ impl<'a> PtraceCapture<'a> {
                 Report::Born(Birth { parent, tid, pid, time_ns, .. }) => {
                     log.heard_ns = time_ns;
                     let parent_pid = self.threads.get(&parent).map_or(parent, |parent| parent.pid);
+                    self.setting.pipeline.inherit_interpreter(pid, parent_pid);
                     let body = Body::Fork { parent_pid, parent_tid: parent };
                     log.records.push(Record { time_ns, pid, tid, body });
                     self.threads.insert(tid, Thread::new(pid, tid, false, log));
@@ -241,7 +242,8 @@ impl Source for PtraceCapture<'_> {
             for (&tid, thread) in &mut self.threads {
                 match (thread.look(&mut self.log), stack_size) {
                     (Look::Running, Some(size)) => {
-                        self.ptrace.sample(tid, thread.ask(size, &mut self.log))
+                        let interpreter = pipeline.interpreters.get(thread.pid);
+                        self.ptrace.sample(tid, thread.ask(size, &mut self.log), interpreter)
                     }
                     (Look::FastAsleep, _) => self.ptrace.note_sleep(tid),
                     _ => {}

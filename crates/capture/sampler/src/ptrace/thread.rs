@@ -7,7 +7,7 @@ use coreglass_linux::ptrace::was_woken;
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::Arch;
 use coreglass_model::units::MILLISECOND;
-use coreglass_perf::record::{Body, RawSample, Record};
+use coreglass_perf::record::{Body, RawSample, Reading, Record};
 use coreglass_recorder::threads::Sample;
 use coreglass_symbols::unwind::{Registers, Snapshot};
 
@@ -120,7 +120,7 @@ impl Thread {
 
     pub fn sampled(
         &mut self,
-        Sample { time_ns, registers, in_kernel, stops, stack, .. }: Sample,
+        Sample { time_ns, registers, in_kernel, stops, stack, calls, .. }: Sample,
         log: &mut Log,
     ) {
         let was_woken = was_woken(registers.result());
@@ -168,6 +168,9 @@ impl Thread {
                 registers,
                 stopped_early: stack.len() < self.stack_size,
                 stack,
+            }),
+            reading: calls.map(|calls| {
+                Box::new(Reading { calls, during_ns: time_ns..time_ns, changed: 0..0 })
             }),
             ..RawSample::default()
         };

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use coreglass_model::event::{Sample, Thread};
+use coreglass_model::event::{Cut, Sample, Thread};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use foldhash::{HashMap, HashSet};
 
@@ -55,6 +55,10 @@ pub struct Ledger {
     in_burst: bool,
     /// Records were lost since weights were last settled.
     has_lost: bool,
+    /// Samples were left out since then. A thread may have none, as others stand for its time.
+    is_thinned: bool,
+    /// The stays that the recorder has broken into, each with when.
+    paused: HashMap<u32, (Stay, u64)>,
     settled_ns: u64,
     /// How many have died young, and when the last did.
     deaths: (u64, u64),
@@ -78,6 +82,8 @@ impl Ledger {
             families,
             in_burst: false,
             has_lost: false,
+            is_thinned: false,
+            paused: HashMap::default(),
             settled_ns: 0,
             total: (0, 0.0),
             deaths,
@@ -93,7 +99,16 @@ impl Ledger {
     }
 
     pub fn run(&mut self, since_ns: u64, tid: u32) {
-        self.stays.insert(tid, Stay { since_ns, ..Stay::default() });
+        // The samples on either side of a pause still give a pace.
+        let sampled_ns = self.paused.remove(&tid).map_or([None; 2], |(stay, paused_ns)| {
+            stay.sampled_ns.map(|sampled_ns| Some(sampled_ns? + since_ns.saturating_sub(paused_ns)))
+        });
+        self.stays.insert(tid, Stay { since_ns, sampled_ns, hits: 0 });
+    }
+
+    pub fn pause(&mut self, time_ns: u64, tid: u32) {
+        self.paused.extend(self.stays.get(&tid).map(|&stay| (tid, (stay, time_ns))));
+        self.stop(time_ns, tid);
     }
 
     pub fn stop(&mut self, time_ns: u64, tid: u32) {
@@ -124,6 +139,14 @@ impl Ledger {
         self.stays.clear();
         self.accounts.values_mut().for_each(|account| account.born_ns = None);
         self.has_lost = true;
+    }
+
+    pub fn thin(&mut self) {
+        self.is_thinned = true;
+        // A burst that lacks samples would take that time to have been in the kernel.
+        if self.in_burst {
+            self.lose();
+        }
     }
 
     pub fn end(&mut self, died_ns: u64, member: Member) {
@@ -197,6 +220,8 @@ impl Ledger {
         }
         self.cut_stays(now_ns);
         let pace = self.pace().filter(|_| self.is_churning() && !self.has_lost);
+        let own_pace = pace.filter(|_| !self.is_thinned);
+        self.is_thinned = false;
         for tid in std::mem::take(&mut self.open) {
             let Some(mut account) = self.accounts.remove(&tid) else { continue };
             let is_new = account.born_ns.is_some_and(|born_ns| now_ns < born_ns + EPOCH_NS);
@@ -204,13 +229,13 @@ impl Ledger {
                 // It may yet turn out to be brief.
                 self.open.insert(tid);
             } else {
-                self.weigh_own(&mut account, pace, &mut settled);
+                self.weigh_own(&mut account, own_pace, &mut settled);
             }
             self.accounts.insert(tid, account);
         }
         for mut dead in std::mem::take(&mut self.dead) {
             let Some(pace) = pace.filter(|_| self.is_within(BRIEF_PERIODS, &dead.account)) else {
-                self.weigh_own(&mut dead.account, pace, &mut settled);
+                self.weigh_own(&mut dead.account, own_pace, &mut settled);
                 continue;
             };
             let can_be_placed = self.can_be_placed(&dead.account);
@@ -271,6 +296,12 @@ impl Ledger {
     fn weigh_own(&self, account: &mut Account, pace: Option<f64>, settled: &mut Settled) {
         if pace.is_some() && account.ordinary.is_empty() && account.from_bursts.is_empty() {
             return;
+        }
+        // A burst copies less of the stack. To drop only the samples that this cuts would favour the others.
+        if !account.ordinary.is_empty()
+            && account.from_bursts.iter().any(|sample| sample.cut() == Cut::CopyTooSmall)
+        {
+            account.from_bursts.clear();
         }
         let sampled = account.ordinary.iter().map(|sample| sample.weight as f64).sum::<f64>();
         let owed = pace.map(|pace| account.owed_ns as f64 * pace);

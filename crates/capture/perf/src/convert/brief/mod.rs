@@ -12,7 +12,7 @@ mod ledger;
 #[cfg(test)]
 mod tests;
 
-use coreglass_model::event::{Function, Module, Sample};
+use coreglass_model::event::Sample;
 use coreglass_model::order::Order;
 use kin::Member;
 pub(super) use ledger::Ledger;
@@ -72,6 +72,7 @@ impl Converter {
         match *body {
             Body::SwitchIn => ledger.run(time_ns, task.tid),
             Body::SwitchOut { .. } => ledger.stop(time_ns, task.tid),
+            Body::Pause => ledger.pause(time_ns, task.tid),
             Body::Fork { .. } => ledger.begin(time_ns, task.tid),
             Body::Exit | Body::Name { exec: true, .. } => {
                 if let Some(thread) = self.tasks.threads.get(&task.tid) {
@@ -86,6 +87,7 @@ impl Converter {
             }
             Body::Burst { is_on } => ledger.burst(time_ns, is_on),
             Body::Lost { .. } => ledger.lose(),
+            Body::Thinned { .. } => ledger.thin(),
             _ => {}
         }
     }
@@ -104,23 +106,9 @@ impl Converter {
         let mut settled = ledger.settle(now_ns, is_end);
         settled.threads.into_iter().for_each(|thread| self.output.push(thread));
         if !settled.unsampled.is_empty() {
-            let module = *self.unsampled_module.get_or_insert_with(|| {
-                let module = self.output.recording.new_module_id();
-                let arch = self.context.arch.into();
-                self.output.push(Module {
-                    id: module,
-                    path: UNSAMPLED.into(),
-                    arch,
-                    ..Module::default()
-                });
-                self.output.push(Function {
-                    module,
-                    size: 1,
-                    name: UNSAMPLED.into(),
-                    ..Function::default()
-                });
-                module
-            });
+            let module = *self
+                .unsampled_module
+                .get_or_insert_with(|| self.output.placeholder(UNSAMPLED).module);
             settled
                 .samples
                 .extend(settled.unsampled.into_iter().map(|sample| Sample { module, ..sample }));

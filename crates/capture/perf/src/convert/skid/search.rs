@@ -14,7 +14,7 @@ use crate::record::{RawSample, Skid};
 fn owner(process: &Process, address: u64) -> (Option<u32>, Option<u64>) {
     match process.regions.get(address) {
         Some(Region::File { module, .. }) => (Some(module.description.id), None),
-        _ => (None, process.jit.as_ref().and_then(|jit| jit.function_start(address))),
+        _ => (None, process.jit.as_ref().and_then(|jit| Some(jit.function(address)?.symbol.start))),
     }
 }
 

@@ -116,6 +116,7 @@ impl Guardian {
             faulted_at,
             stops,
             sampled_at,
+            interpreter: None,
             entered_ns,
         };
         self.threads.insert(tid, thread);

@@ -27,6 +27,7 @@ use coreglass_linux::sleep::{CpuClocks, Sleep};
 use coreglass_linux::system::{self, Ticks, monotonic_ns};
 use coreglass_linux::{error_text, offshoot};
 use coreglass_model::units::{MILLISECOND, SECOND};
+use coreglass_runtimes::{Readers, Runtime};
 use inject::Share;
 
 use super::blocked::Remainder;
@@ -123,6 +124,8 @@ struct Thread {
     sampled_at: Option<u64>,
     /// When it entered the call that it is in, if it stopped there.
     entered_ns: Option<u64>,
+    /// Its next sample is to have the calls of this.
+    interpreter: Option<Box<Runtime>>,
 }
 
 /// An address space.
@@ -149,6 +152,7 @@ struct Guardian {
     restore: Option<Restore>,
     ticks: Ticks,
     cpu_clocks: CpuClocks,
+    readers: Readers,
     threads: BTreeMap<u32, Thread>,
     spaces: BTreeMap<u32, Space>,
     /// New threads that have stopped before their parents have told of them, each with when.
@@ -181,6 +185,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
         restore,
         ticks: Ticks::start(),
         cpu_clocks: CpuClocks::default(),
+        readers: Readers::default(),
         threads,
         spaces,
         unclaimed,
@@ -262,7 +267,8 @@ impl Guardian {
             Order::Interrupt(tid) => self.attempt(tid, |this| this.interrupt(tid, Want::Stop)),
             // A sample could only add to what an owner that is behind has to read.
             Order::Sample(..) if !self.outbox.is_empty() => {}
-            Order::Sample(tid, size) => {
+            Order::Sample(tid, size, interpreter) => {
+                self.threads.entry(tid).and_modify(|thread| thread.interpreter = interpreter);
                 self.attempt(tid, |this| this.interrupt(tid, Want::Sample(size)));
             }
             Order::NoteSleep(tid) => {

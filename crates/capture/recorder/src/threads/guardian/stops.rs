@@ -99,14 +99,17 @@ impl Guardian {
         let thread = self.thread(tid)?;
         (thread.want, thread.sampled_at) = (Want::Nothing, Some(thread.stops));
         let Some(registers) = Tracee(tid).registers()? else { return Ok(()) };
+        let (pid, stops, interpreter) = (thread.pid, thread.stops, thread.interpreter.take());
         let sample = Sample {
             tid,
             time_ns: monotonic_ns(),
             registers,
             in_kernel: stop == Stop::SystemCall
                 || (RawRegisters::KEEP_CALLS && registers.call().is_some()),
-            stops: thread.stops,
+            stops,
             stack: memory::read(tid, registers.stack_pointer(), size),
+            calls: interpreter
+                .map(|runtime| self.readers.calls(*runtime, pid, tid, registers.stack_pointer())),
         };
         self.report(Report::Sampled(Box::new(sample)));
         Ok(())

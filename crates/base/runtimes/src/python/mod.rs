@@ -1,0 +1,164 @@
+//! CPython, from 3.10.
+//!
+//! A thread's state is found by where its native frames are, and not by its id: 3.10 does not keep the
+//! kernel's, and in a container or after a `fork` the one that is kept is not the one that we know.
+
+mod build;
+mod code;
+mod frames;
+mod lines;
+#[cfg(test)]
+mod tests;
+
+pub use build::Build;
+use code::Codes;
+use coreglass_linux::memory as target;
+use coreglass_linux::system::monotonic_ns;
+use coreglass_model::caveat::RuntimeFault;
+use coreglass_model::event::Arch;
+use coreglass_symbols::unwind::{FrameLayout, Visit};
+use foldhash::HashMap;
+use frames::{Group, chain};
+
+use crate::memory::{Memory, Read, check};
+use crate::{Calls, Evaluation, Generated, Reader};
+
+const MOST_INTERPRETERS: usize = 256;
+const MOST_THREADS: usize = 4096;
+/// How much native stack may lie inside the evaluator when a thread is first found.
+const DEEPEST_NATIVE: u64 = 1 << 20;
+/// A thread that runs no Python is searched for again after this many times the length of the search.
+const SEARCH_REST: u64 = 200;
+
+enum Thread {
+    Found {
+        state: u64,
+        /// Tells whether the state's memory has gone to another thread.
+        id: u64,
+        /// What its last reading used of memory.
+        blocks: Vec<u64>,
+    },
+    Missing {
+        until_ns: u64,
+    },
+}
+
+pub struct Interpreter {
+    build: Build,
+    /// The address of `_PyRuntime` in the process.
+    runtime: u64,
+    threads: HashMap<u32, Thread>,
+    codes: Codes,
+}
+
+impl Interpreter {
+    pub fn new(build: Build, bias: u64) -> Self {
+        let runtime = build.runtime.wrapping_add(bias);
+        Self { build, runtime, threads: HashMap::default(), codes: Codes::default() }
+    }
+
+    /// The state of the thread whose stack this is.
+    fn search(&self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Option<u64>> {
+        let Self { build, runtime, .. } = self;
+        let start = memory.field(*runtime, 0u32).map_err(|_| RuntimeFault::Unreadable)?;
+        check(build.minor < 13 || start == *build::COOKIE)?;
+        // A guard page, which cannot be read, lies between one thread's stack and the next.
+        let is_on_stack = |anchor: u64| {
+            let depth = anchor.wrapping_sub(stack_pointer);
+            depth < DEEPEST_NATIVE
+                && target::read(tid, stack_pointer, depth as usize).len() as u64 == depth
+        };
+        let first = memory.word(*runtime, build.runtime_interpreters)?;
+        for interpreter in chain(memory, first, build.interpreter_next, MOST_INTERPRETERS)? {
+            let mut state = memory.word(interpreter, build.interpreter_threads)?;
+            for _ in 0..MOST_THREADS {
+                if state == 0 {
+                    break;
+                }
+                let has_id =
+                    build.minor > 10 && memory.word(state, build.thread_id + 8)? == u64::from(tid);
+                // Other threads run on meanwhile, so theirs may well make no sense.
+                let groups = frames::groups(build, &mut Memory::of(tid), state);
+                match groups.as_deref() {
+                    Ok([first, ..]) if first.anchor.map_or(has_id, is_on_stack) => {
+                        return Ok(Some(state));
+                    }
+                    Err(&fault) if has_id => return Err(fault),
+                    _ => state = memory.word(state, build.thread_next)?,
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The groups of the state that the thread had before, if it still has that and it has any.
+    fn known_groups(&self, memory: &mut Memory, tid: u32) -> Read<Option<Vec<Group>>> {
+        let Some(&Thread::Found { state, id, .. }) = self.threads.get(&tid) else {
+            return Ok(None);
+        };
+        if memory.word(state, self.build.thread_id) != Ok(id) {
+            return Ok(None);
+        }
+        Ok(Some(frames::groups(&self.build, memory, state)?).filter(|groups| !groups.is_empty()))
+    }
+
+    fn groups(&mut self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Vec<Group>> {
+        let known = self.known_groups(memory, tid);
+        if let Ok(Some(groups)) = known {
+            return Ok(groups);
+        }
+        let began_ns = monotonic_ns();
+        if matches!(self.threads.get(&tid), Some(&Thread::Missing { until_ns }) if began_ns < until_ns)
+        {
+            return Ok(Vec::new());
+        } else if self.threads.len() >= MOST_THREADS {
+            self.threads.clear();
+        }
+        let Some(state) = self.search(&mut Memory::of(tid), tid, stack_pointer)? else {
+            known?;
+            let until_ns = began_ns + (monotonic_ns() - began_ns) * SEARCH_REST;
+            self.threads.insert(tid, Thread::Missing { until_ns });
+            return Ok(Vec::new());
+        };
+        let id = memory.word(state, self.build.thread_id)?;
+        self.threads.insert(tid, Thread::Found { state, id, blocks: Vec::new() });
+        frames::groups(&self.build, memory, state)
+    }
+}
+
+impl Reader for Interpreter {
+    fn calls(&mut self, tid: u32, stack_pointer: u64) -> Calls {
+        let memory = &mut match self.threads.get(&tid) {
+            Some(Thread::Found { blocks, .. }) => Memory::expecting(tid, blocks),
+            _ => Memory::of(tid),
+        };
+        let mut evaluations = Vec::new();
+        for Group { anchor, frames } in self.groups(memory, tid, stack_pointer)? {
+            let calls = frames.into_iter().map(|frame| self.codes.call(&self.build, memory, frame));
+            let calls = calls.filter_map(Result::transpose).collect::<Read<_>>()?;
+            evaluations.push(Evaluation { anchor, calls });
+        }
+        if let Some(Thread::Found { blocks, .. }) = self.threads.get_mut(&tid) {
+            *blocks = memory.used();
+        }
+        Ok(evaluations)
+    }
+
+    /// With `-X perf` or `-X perf_jit` each call goes through a trampoline of one word's frame. Its unwind
+    /// rule is in no file, or in one that the interpreter writes out only when it ends.
+    fn generated(&mut self, tid: u32, frame: &Visit) -> Result<Generated, RuntimeFault> {
+        let registers = frame.registers;
+        let next = target::read(tid, registers.instruction, 5);
+        let layout = match next[..] {
+            _ if registers.arch != Arch::X86_64 => None,
+            // add $8, %rsp; ret
+            [0x48, 0x83, 0xc4, 8, 0xc3] => {
+                Some(FrameLayout::Sized { bytes: 16, saves_frame_pointer: false })
+            }
+            // pop %rbp; ret
+            [0x5d, 0xc3, ..] => Some(FrameLayout::Sized { bytes: 16, saves_frame_pointer: true }),
+            _ => None,
+        };
+        Ok(Generated { layout, ..Generated::default() })
+    }
+}

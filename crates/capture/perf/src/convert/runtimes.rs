@@ -1,0 +1,266 @@
+//! Follows the runtimes that live processes load, and adds what they know to stacks.
+
+use std::ops::Range;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use coreglass_model::caveat::{Caveat, RuntimeFault};
+use coreglass_model::event::{Cut, Toolchain};
+use coreglass_model::units::MILLISECOND;
+use coreglass_runtimes::{Calls, Reader, Runtime};
+use coreglass_symbols::unwind::{FrameLayout, GeneratedFrame, Snapshot, Unwound, Visit};
+use foldhash::HashMap;
+
+use super::jit::Surroundings;
+use super::output::{Frame, Output};
+use super::tasks::{Process, Region, TaskId, code_at};
+use super::weave::{Native, place};
+use super::{Converter, scripts};
+
+const UNMATCHED: &str = "[Python frames not matched]";
+/// A runtime that has failed so often, and more often than not, is read no further.
+const MANY_FAULTS: u64 = 20;
+/// Now and then a thread is caught halfway through changing its frames.
+const NOTABLE_SHARE: f64 = 0.05;
+/// As much can go unmatched while a new interpreter is being recognised.
+const LEAST_UNMATCHED_NS: u64 = 30 * MILLISECOND;
+
+/// By pid, the runtimes whose calls must be read as each sample is taken.
+#[derive(Clone, Default)]
+pub struct Interpreters(Arc<RwLock<HashMap<u32, Runtime>>>);
+
+impl Interpreters {
+    /// That of a process.
+    pub fn get(&self, pid: u32) -> Option<Runtime> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).get(&pid).copied()
+    }
+
+    /// Gives a process one, or none.
+    pub fn set(&self, pid: u32, runtime: Option<Runtime>) {
+        let mut all = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        match runtime {
+            Some(runtime) => all.insert(pid, runtime),
+            None => all.remove(&pid),
+        };
+    }
+
+    /// The processes that have one.
+    pub fn pids(&self) -> Vec<u32> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).keys().copied().collect()
+    }
+}
+
+/// A runtime in one process.
+pub struct Followed {
+    /// The id of its module.
+    module: u32,
+    language: Toolchain,
+    /// It has none if it cannot be read.
+    source: Option<(Runtime, Box<dyn Reader>)>,
+    attempts: u64,
+    faults: u64,
+    last_fault: Option<RuntimeFault>,
+}
+
+impl Followed {
+    pub fn new(module: u32, found: Result<Runtime, (Toolchain, RuntimeFault)>) -> Self {
+        let (language, last_fault) = found.map_or_else(
+            |(language, fault)| (language, Some(fault)),
+            |runtime| (runtime.language(), None),
+        );
+        let source = found.ok().map(|runtime| (runtime, runtime.reader()));
+        Self { module, language, source, attempts: 0, faults: 0, last_fault }
+    }
+
+    pub fn is_of(&self, module: u32) -> bool {
+        self.module == module
+    }
+
+    /// The same in a child.
+    pub fn forked(&self) -> Self {
+        let source = self.source.as_ref().map(|&(runtime, _)| (runtime, runtime.reader()));
+        Self { source, attempts: 0, faults: 0, ..*self }
+    }
+
+    fn interpreter(&self) -> Option<Runtime> {
+        self.source.as_ref().map(|&(runtime, _)| runtime).filter(Runtime::keeps_calls_apart)
+    }
+
+    fn count(&mut self, fault: Option<RuntimeFault>) {
+        self.attempts += 1;
+        self.faults += u64::from(fault.is_some());
+        self.last_fault = fault.or(self.last_fault);
+        if self.faults >= MANY_FAULTS && 2 * self.faults > self.attempts {
+            self.source = None;
+        }
+    }
+
+    pub fn finish(&self, output: &mut Output) {
+        if let Some(fault) = self.last_fault
+            && self.faults > 2
+            && self.faults as f64 >= NOTABLE_SHARE * self.attempts as f64
+        {
+            output.push(Caveat::RuntimeUnread { language: self.language, fault });
+        }
+    }
+}
+
+impl Process {
+    pub fn interpreter(&self) -> Option<Runtime> {
+        self.runtimes.iter().find_map(Followed::interpreter)
+    }
+
+    /// [`Reader::calls`], if it has an interpreter.
+    pub fn calls(&mut self, tid: u32, stack_pointer: u64) -> Option<Calls> {
+        let followed =
+            self.runtimes.iter_mut().find(|followed| followed.interpreter().is_some())?;
+        Some(followed.source.as_mut()?.1.calls(tid, stack_pointer))
+    }
+}
+
+/// What a converter keeps for all runtimes.
+#[derive(Default)]
+pub struct Runtimes {
+    pub interpreters: Interpreters,
+    scripts: scripts::Scripts,
+    marker: Option<Frame>,
+    /// The samples that were in an evaluator, and those of them that got no calls.
+    evaluated: [u64; 2],
+}
+
+impl Runtimes {
+    pub fn finish(&self, output: &mut Output) {
+        let [all, unmatched] = self.evaluated;
+        let share = unmatched as f64 / all as f64;
+        // A sample is worth about a millisecond.
+        if share >= NOTABLE_SHARE && unmatched * MILLISECOND > LEAST_UNMATCHED_NS {
+            output.push(Caveat::CallsUnmatched { language: Toolchain::Python, share });
+        }
+    }
+}
+
+/// A native stack in user mode, innermost first.
+pub struct Unwoven<'a> {
+    pub addresses: &'a [u64],
+    pub stack_pointers: &'a [u64],
+    pub frames: Vec<Frame>,
+    pub cut: Cut,
+}
+
+impl Converter {
+    /// Has it keep `interpreters` up to date.
+    pub fn announce_interpreters(&mut self, interpreters: Interpreters) {
+        self.runtimes.interpreters = interpreters;
+    }
+
+    pub(super) fn announce_interpreter(&self, pid: u32) {
+        let runtime = self.tasks.processes.get(&pid).and_then(Process::interpreter);
+        if self.runtimes.interpreters.get(pid) != runtime {
+            self.runtimes.interpreters.set(pid, runtime);
+        }
+    }
+
+    /// Unwinds through generated code too, by what its runtime or its jitdump says of it.
+    pub(super) fn unwind(
+        &mut self,
+        (time_ns, task): (u64, TaskId),
+        snapshot: &Snapshot,
+        kernel_walk: &[u64],
+        addresses: &mut Vec<u64>,
+    ) -> Unwound {
+        let Self { context, output, unwinder, .. } = self;
+        let process = self.tasks.processes.entry(task.pid).or_default();
+        let (regions, root) = (process.regions.clone(), process.root.clone());
+        let ask = &mut |visit: &Visit| {
+            if !matches!(regions.get(visit.address), Some(Region::Generated)) {
+                return GeneratedFrame::default();
+            }
+            // The sampled thread may have ended by now.
+            let is_alive = || context.procfs.stat(task.pid).is_some_and(|stat| stat.state != 'Z');
+            let mut answers = process.runtimes.iter_mut().filter_map(|followed| {
+                let answer = followed.source.as_mut()?.1.generated(task.pid, visit);
+                if followed.interpreter().is_none() && (answer.is_ok() || is_alive()) {
+                    followed.count(answer.as_ref().err().copied());
+                }
+                answer.ok().filter(|answer| answer.layout.is_some())
+            });
+            let answer = answers.next().unwrap_or_default();
+            let jit = process.jit(context, task);
+            jit.catch_up(&Surroundings { context, root: &root }, output, time_ns);
+            let interpreted = answer.interpreted.as_ref().map(|function| function.symbol.start);
+            answer
+                .code
+                .into_iter()
+                .chain(answer.interpreted)
+                .for_each(|function| jit.add(function, output));
+            let described =
+                || jit.function(visit.address).filter(|function| !function.unwind_table.is_empty());
+            let layout = answer.layout.or_else(|| described().cloned().map(FrameLayout::Described));
+            GeneratedFrame { layout, interpreted }
+        };
+        unwinder.unwind_generated(snapshot, kernel_walk, |at| code_at(&regions, at), ask, addresses)
+    }
+
+    /// Adds an interpreter's calls to a stack, or else a root that says that they are missing. With the
+    /// calls come the addresses of the stack that had changed when they were read.
+    pub(super) fn weave(
+        &mut self,
+        pid: u32,
+        native: Unwoven,
+        calls: Option<(Calls, Range<u64>)>,
+    ) -> (Vec<Frame>, Cut) {
+        let Unwoven { addresses, stack_pointers, mut frames, cut } = native;
+        let Self { runtimes, output, .. } = self;
+        let process = self.tasks.processes.entry(pid).or_default();
+        for followed in process.runtimes.iter_mut().filter(|followed| followed.source.is_none()) {
+            if frames.iter().any(|frame| frame.module == followed.module) {
+                followed.count(followed.last_fault);
+            }
+        }
+        let found = process
+            .runtimes
+            .iter_mut()
+            .find_map(|followed| Some((followed.interpreter()?, followed)));
+        let Some((runtime, followed)) = found else { return (frames, cut) };
+        let is_evaluating = addresses.iter().any(|&address| runtime.evaluates(address));
+        if is_evaluating && let Some((calls, _)) = &calls {
+            followed.count(calls.as_ref().err().copied());
+        }
+        let (evaluations, changed) = match calls {
+            Some((Err(_), _)) => {
+                self.announce_interpreter(pid);
+                return (frames, cut);
+            }
+            Some((Ok(evaluations), changed)) => (evaluations, changed),
+            None => Default::default(),
+        };
+        let is_interpreter = &|index: usize| frames[index].module == followed.module;
+        let native = Native { stack_pointers, depth: frames.len(), cut, is_interpreter };
+        let anchors = Vec::from_iter(evaluations.iter().map(|evaluation| evaluation.anchor));
+        let places = place(&native, &anchors, &changed);
+        runtimes.evaluated[0] += u64::from(is_evaluating);
+        let Some(places) = places else {
+            if is_evaluating {
+                runtimes.evaluated[1] += 1;
+                frames.push(*runtimes.marker.get_or_insert_with(|| output.placeholder(UNMATCHED)));
+            }
+            return (frames, cut);
+        };
+        let mut evaluations = places.after.into_iter().zip(evaluations).peekable();
+        let mut woven = Vec::new();
+        for (index, &frame) in frames.iter().enumerate().take(places.depth) {
+            // What calls the evaluator from generated code is a trampoline, which names the call once more.
+            let is_trampoline = index > 0
+                && runtime.evaluates(addresses[index - 1])
+                && matches!(process.regions.get(addresses[index]), Some(Region::Generated));
+            woven.extend((!is_trampoline).then_some(frame));
+            while let Some((_, evaluation)) = evaluations.next_if(|&(after, _)| after == index + 1)
+            {
+                let calls = evaluation.calls.iter();
+                woven.extend(calls.map(|(function, line)| {
+                    runtimes.scripts.frame(output, runtime.language(), function, *line)
+                }));
+            }
+        }
+        (woven, places.cut)
+    }
+}

@@ -1,0 +1,95 @@
+//! One CPU's ring for samples of time, which the capture thread and that CPU's reader both empty.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use coreglass_linux::memory;
+use coreglass_linux::perf::Ring;
+use coreglass_linux::system::monotonic_ns;
+use coreglass_perf::convert::Interpreters;
+use coreglass_perf::record::{Body, Reading, Record};
+use coreglass_perf::{Decoded, Decoder};
+use coreglass_runtimes::Readers;
+use coreglass_symbols::unwind::Snapshot;
+
+#[derive(Clone)]
+pub struct SampleRing(Arc<Mutex<State>>);
+
+struct State {
+    ring: Ring,
+    decoder: Decoder,
+    /// Those that have left the ring, and that the capture thread has yet to take.
+    records: Vec<Record>,
+    /// How full the ring has ever been found.
+    fullest: f64,
+    readers: Readers,
+}
+
+impl SampleRing {
+    pub fn new(ring: Ring, decoder: Decoder) -> Self {
+        let (records, fullest, readers) = Default::default();
+        Self(Arc::new(Mutex::new(State { ring, decoder, records, fullest, readers })))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the newest sample the calls of its interpreter. Its thread is taken to stand still, which
+    /// [`Pauses`](super::pauses::Pauses) checks later.
+    pub fn read_calls(&self, interpreters: &Interpreters) {
+        self.state().empty(Some(interpreters));
+    }
+
+    /// The records so far. A sample that is taken before its reader comes to it is read here.
+    pub fn take(&self, interpreters: Option<&Interpreters>) -> Vec<Record> {
+        let mut state = self.state();
+        state.empty(interpreters);
+        std::mem::take(&mut state.records)
+    }
+
+    pub fn fullest(&self) -> f64 {
+        self.state().fullest
+    }
+}
+
+impl State {
+    fn empty(&mut self, interpreters: Option<&Interpreters>) {
+        let Self { ring, decoder, records, fullest, readers } = self;
+        let known = records.len();
+        let waiting = ring.drain(|bytes| {
+            if let Decoded::Record(record) = decoder.decode(bytes) {
+                records.push(record);
+            }
+        });
+        *fullest = fullest.max(waiting as f64 / ring.size() as f64);
+        // A thread has run on since any but its newest sample.
+        let mut seen = Vec::new();
+        for &mut Record { pid, tid, ref mut body, .. } in records[known..].iter_mut().rev() {
+            if let Body::Sample(sample) = body
+                && let Some(runtime) = interpreters.and_then(|all| all.get(pid))
+                && !seen.contains(&tid)
+                && let Some(snapshot) = &sample.snapshot
+                && let Some(top) = snapshot.registers.stack_pointer()
+            {
+                let began_ns = monotonic_ns();
+                let (calls, changed) =
+                    (readers.calls(runtime, pid, tid, top), changed(snapshot, tid, top));
+                sample.reading =
+                    Some(Box::new(Reading { calls, during_ns: began_ns..monotonic_ns(), changed }));
+                seen.push(tid);
+            }
+        }
+    }
+}
+
+/// From the first to the last address at which a stack differs from its copy.
+fn changed(Snapshot { stack: then, .. }: &Snapshot, tid: u32, top: u64) -> Range<u64> {
+    let now = memory::read(tid, top, then.len());
+    if now == *then {
+        return 0..0;
+    }
+    let differs = |&index: &usize| now.get(index) != then.get(index);
+    let [first, last] = [(0..then.len()).find(differs), (0..then.len()).rfind(differs)];
+    top + first.unwrap_or(0) as u64..top + last.unwrap_or(0) as u64 + 1
+}
