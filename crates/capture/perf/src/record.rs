@@ -123,8 +123,8 @@ pub struct Reading {
     pub calls: Calls,
     /// When they were read.
     pub during_ns: Range<u64>,
-    /// From the lowest to the highest address of the sample's copy of the stack that had changed by then.
-    pub changed: Range<u64>,
+    /// The addresses of the words in the sample's copy of the stack that had changed by then.
+    pub changed: Vec<u64>,
 }
 
 /// When a sample's stacks were taken.

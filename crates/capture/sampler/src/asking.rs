@@ -10,8 +10,8 @@ use coreglass_runtimes::node;
 use foldhash::HashSet;
 
 pub struct Asking {
-    /// The options, as they are in a command line.
-    added: String,
+    /// The last word of the options.
+    hook: String,
     /// The processes that have them. Their maps are removed when this is dropped.
     pub pids: HashSet<u32>,
 }
@@ -24,8 +24,7 @@ impl Asking {
             hook = cached_file("node", "cjs", node::HOOK.as_bytes())?.to_str()?.into();
             Some(hook.clone())
         })?;
-        let added = format!(" {}", node::options(&hook).join(" "));
-        Some((Self { added, pids: HashSet::default() }, words))
+        Some((Self { hook, pids: HashSet::default() }, words))
     }
 
     pub fn caveat(&self) -> Caveat {
@@ -36,9 +35,10 @@ impl Asking {
     pub fn see(&mut self, records: &mut [Record]) {
         for Record { pid, body, .. } in records {
             if let Body::Command(command) = body
-                && command.contains(&self.added)
+                && let Some((start, rest)) = command.split_once(&self.hook)
+                && let Some((start, _)) = start.rsplit_once(node::NAMING[0])
             {
-                *command = command.replace(&self.added, "");
+                *command = format!("{}{rest}", start.trim_end());
                 self.pids.insert(*pid);
             }
         }

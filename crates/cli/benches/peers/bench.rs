@@ -93,3 +93,10 @@ pub fn medians<const N: usize>(rounds: usize, mut measure: impl FnMut() -> [f64;
         values[values.len() / 2]
     })
 }
+
+/// Of the functions with such names, in a report of functions.
+pub fn total_share(report: &Value, is_wanted: impl Fn(&str) -> bool) -> f64 {
+    let rows = report["rows"].as_array().unwrap().iter();
+    let wanted = rows.filter(|row| is_wanted(row["name"].as_str().unwrap()));
+    wanted.map(|row| row["total_share"].as_f64().unwrap()).sum()
+}

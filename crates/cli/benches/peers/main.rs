@@ -10,6 +10,7 @@ mod memory;
 #[path = "../../tests/cli/trace/recording.rs"]
 mod recording;
 mod reports;
+mod runtimes;
 mod sampling;
 mod scale;
 mod tracing;
@@ -18,10 +19,12 @@ mod watching;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 22] = [
+    let benchmarks: [(_, fn(&Bench)); 24] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
-        ("loss", sampling::loss),
+        ("crowd", sampling::crowd),
+        ("python", runtimes::python),
+        ("named", runtimes::named),
         ("cost", sampling::cost),
         ("memory", sampling::memory),
         ("mix", sampling::mix),

@@ -2,7 +2,7 @@
 
 use coreglass_testkit::Scratch;
 
-use crate::bench::{Bench, medians};
+use crate::bench::{Bench, medians, total_share};
 
 const RECORD: &str = "./coreglass record -q --sampler timer";
 const PERF_RECORD: &str = "./perf record -q -e cpu-clock -F 997 --call-graph dwarf";
@@ -57,26 +57,27 @@ pub fn slowdown_of_xz(bench: &Bench) {
     slowdown_rows(bench, "xz on every core", &target);
 }
 
-/// Counts loss against what the bare timer, whose small samples all fit, gives for the same CPU
-/// time. So neither tool is taken at its word.
-pub fn loss(bench: &Bench) {
-    let user = Scratch::ordinary_user();
-    let samples_a_second = |profiler: &str, file: &str| {
-        let target = format!("./stopwatch inner ./threads work 200 {}", 100 * cpus());
-        bench.run_unprivileged(user, &format!("{profiler} -o {file} {target}"));
-        bench.report(file)["totals"]["samples"].as_f64().unwrap() / bench.usage("inner").cpu_s
+/// 200 busy threads whose shares are known, with little locked memory.
+pub fn crowd(bench: &Bench) {
+    bench.scratch.build("crowd", &[]);
+    let measure = |profiler: &str| {
+        bench.run_unprivileged(
+            Scratch::ordinary_user(),
+            &format!("{profiler} -o crowd.out ./crowd 200"),
+        );
+        let report = bench.report("crowd.out --view functions");
+        let [cut, all] =
+            ["cut_stacks", "samples"].map(|key| report["totals"][key].as_f64().unwrap());
+        let error = |(name, truth): (&str, f64)| {
+            (total_share(&report, |found| found == name) - truth).abs()
+        };
+        let errors = [("parse", 0.6), ("greet", 0.2), ("alone", 0.2)].map(error);
+        [100.0 * (1.0 - cut / all), 100.0 * errors.into_iter().fold(0.0, f64::max)]
     };
-    let [ours, peer, reported] = medians(3, || {
-        let user_only = |perf: &str| perf.replace("clock", "clock:u --user-callchains");
-        let expected = samples_a_second(&user_only(BARE_TIMER), "loss.data");
-        let missing = |rate: f64| 100.0 * (1.0 - rate / expected);
-        let ours = missing(samples_a_second(RECORD, "loss.rec"));
-        let peer = missing(samples_a_second(&user_only(PERF_RECORD), "loss.data"));
-        let totals = &bench.report("loss.rec")["totals"];
-        [ours, peer, 100.0 * totals["lost"].as_f64().unwrap() / totals["samples"].as_f64().unwrap()]
-    });
-    Bench::row("200 busy threads, unprivileged: % of expected samples missing", ours, Some(peer));
-    Bench::row("the same, as the kernel counts it: % lost", reported, None);
+    let perf = PERF_RECORD.replace("clock", "clock:u").replace("dwarf", "dwarf,32768");
+    let [ours, peer] = [RECORD, &perf].map(|profiler| medians(5, || measure(profiler)));
+    Bench::row("% of stacks that are whole", ours[0], Some(peer[0]));
+    Bench::row("the worst share's error, in points", ours[1], Some(peer[1]));
 }
 
 pub fn cost(bench: &Bench) {

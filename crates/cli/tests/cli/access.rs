@@ -96,7 +96,12 @@ fn many_busy_threads_are_all_sampled_unless_loss_is_told() {
     let report = lab.report("--view functions --by thread");
     // How much is lost depends on the machine's load, and is the `loss` benchmark's to measure.
     assert!(
-        report.rows().len() >= if report.has_caveat("lost") { 100 } else { 200 },
+        report.rows().len()
+            >= if report.has_caveat("lost") || lab.report("--view mix").has_caveat("thinned") {
+                100
+            } else {
+                200
+            },
         "{:?}",
         report.0["totals"]
     );

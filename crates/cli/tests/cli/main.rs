@@ -43,6 +43,7 @@ mod perf_data;
 mod processes;
 mod ptrace;
 mod reports;
+mod runtimes;
 mod stacks;
 mod support;
 #[cfg(target_arch = "x86_64")]

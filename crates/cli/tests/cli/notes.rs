@@ -128,18 +128,26 @@ fn a_file_that_supplies_no_names_is_named_and_frame_pointers_are_not_advised_for
 }
 
 #[test]
-fn the_flags_that_are_advised_for_java_name_its_code() {
+fn the_flags_that_are_advised_for_java_name_its_code_in_perf_data() {
+    let perf = need!(checker("bin/perf"));
     let (lab, java) = (Lab::with(&[]), need!(installed("java")));
     stdout_of(
         lab.command(need!(installed("javac"))).args(["-d", "."]).arg(Scratch::source("Hot.java")),
     );
-    let warnings =
-        lab.record(&format!("{} Hot", java.display())).report("--view functions").0["warnings"]
-            .to_string();
+    let record = |flags: &str| {
+        let java = format!("echo $$ > pid; exec {} {flags} Hot", java.display());
+        lab.run(&format!(
+            "{} record -q -N -o perf.data -e cpu-clock:u sh -c '{java}'",
+            perf.display()
+        ));
+        lab.report("perf.data --view functions")
+    };
+    let warnings = record("").0["warnings"].to_string();
     let words = warnings.split([' ', '"', ')']).filter(|word| word.starts_with("-XX:"));
     let flags = Vec::from_iter(words).join(" ");
     assert!(!warnings.contains("node") && !warnings.contains("-fno-omit"), "{warnings}");
-    let report = lab.record(&format!("{} {flags} Hot", java.display())).report("--view functions");
+    let report = record(&flags);
+    lab.run("rm /tmp/perf-$(cat pid).map");
     // On a busy machine the program may end before any of its methods is compiled.
     assert!(
         report.sum(|name| name.contains("Hot.") || name == "Interpreter", "total_share") > 0.0,

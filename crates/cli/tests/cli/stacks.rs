@@ -20,22 +20,18 @@ fn signal_frames_callbacks_recursion_and_odd_frames_unwind_without_frame_pointer
 }
 
 #[test]
-fn the_copy_grows_to_hold_a_large_frame() {
-    let lab = Lab::with(&["frames"]);
-    // Under these limits it starts at 16 KiB.
+fn a_crowd_of_threads_under_large_frames_has_whole_stacks_and_right_shares() {
+    let lab = Lab::with(&["crowd"]);
     let user = coreglass_testkit::Scratch::ordinary_user();
-    coreglass_testkit::stdout_of(
-        &mut lab.shell_as(user, "./coreglass record -q -- ./frames one-large 1500"),
-    );
+    coreglass_testkit::stdout_of(&mut lab.shell_as(user, "./coreglass record -q -- ./crowd 200"));
     let stacks = lab.folded("");
-    // On a loaded machine, pressure on the rings shrinks it again.
-    stacks.assert_most(0.01, &["_start", ";main;large;leaf"]);
-    assert_eq!(
-        stacks.count(|stack| stack.contains("leaf")
-            && !stack.contains(";main;")
-            && !stack.contains(";[cut: ")),
-        0
-    );
+    let count = |part: &str| stacks.count(|stack| stack.contains(part)) as f64;
+    assert!(count("[cut") <= 0.01 * count(""), "{stacks:#?}");
+    for (part, truth) in
+        [(";serve;parse;spin", 0.6), (";serve;greet;spin", 0.2), (";main;alone;spin", 0.2)]
+    {
+        assert!((count(part) / count("") - truth).abs() < 0.1, "{part}: {stacks:#?}");
+    }
 }
 
 #[test]

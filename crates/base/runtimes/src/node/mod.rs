@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use coreglass_linux::system::user_id;
 use coreglass_symbols::elf::Binary;
 
-/// The script that [`options`] loads first.
+/// The script that the options load first.
 pub const HOOK: &str = include_str!("hook.cjs");
 /// What has it name each function, interpreted ones too. It always keeps frame pointers.
 pub const NAMING: [&str; 2] = ["--perf-basic-prof", "--interpreted-frames-native-stack"];
@@ -36,16 +36,16 @@ const WRAPPERS: [&str; 11] = [
 const NEAR_IDS: u32 = 10_000;
 
 /// All that is added, if `hook` is where [`HOOK`] is. The log goes to a file with no name.
-pub fn options(hook: &str) -> Vec<&str> {
+fn options(hook: &str) -> Vec<&str> {
     [&NAMING[..], &["--no-logfile-per-isolate", "--logfile=+", "--require", hook]].concat()
 }
 
-/// Where a process that has those options writes its names.
+/// Where a process that has our options writes its names.
 pub fn map_path(pid: u32) -> PathBuf {
     format!("/tmp/perf-{pid}.map").into()
 }
 
-/// The command with [`options`], if it runs Node and they are safe to add. `hook` is called only then.
+/// The command with our options, if it runs Node and they are safe to add. `hook` is called only then.
 pub fn with_options(
     words: &[OsString],
     hook: impl FnOnce() -> Option<String>,

@@ -16,6 +16,7 @@ use coreglass_linux::memory as target;
 use coreglass_linux::system::monotonic_ns;
 use coreglass_model::caveat::RuntimeFault;
 use coreglass_model::event::Arch;
+use coreglass_model::units::MILLISECOND;
 use coreglass_symbols::unwind::{FrameLayout, Visit};
 use foldhash::HashMap;
 use frames::{Group, chain};
@@ -27,8 +28,8 @@ const MOST_INTERPRETERS: usize = 256;
 const MOST_THREADS: usize = 4096;
 /// How much native stack may lie inside the evaluator when a thread is first found.
 const DEEPEST_NATIVE: u64 = 1 << 20;
-/// A thread that runs no Python is searched for again after this many times the length of the search.
-const SEARCH_REST: u64 = 200;
+/// A thread that runs no Python is searched for again after this long for each state that was looked at.
+const REST_NS: u64 = MILLISECOND / 2;
 
 enum Thread {
     Found {
@@ -57,8 +58,9 @@ impl Interpreter {
         Self { build, runtime, threads: HashMap::default(), codes: Codes::default() }
     }
 
-    /// The state of the thread whose stack this is.
-    fn search(&self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Option<u64>> {
+    /// The state of the thread whose stack this is, or else how many others there are.
+    fn search(&self, tid: u32, stack_pointer: u64) -> Read<Result<u64, u64>> {
+        let (memory, mut others) = (&mut Memory::of(tid), 0);
         let Self { build, runtime, .. } = self;
         let start = memory.field(*runtime, 0u32).map_err(|_| RuntimeFault::Unreadable)?;
         check(build.minor < 13 || start == *build::COOKIE)?;
@@ -81,14 +83,14 @@ impl Interpreter {
                 let groups = frames::groups(build, &mut Memory::of(tid), state);
                 match groups.as_deref() {
                     Ok([first, ..]) if first.anchor.map_or(has_id, is_on_stack) => {
-                        return Ok(Some(state));
+                        return Ok(Ok(state));
                     }
                     Err(&fault) if has_id => return Err(fault),
-                    _ => state = memory.word(state, build.thread_next)?,
+                    _ => (state, others) = (memory.word(state, build.thread_next)?, others + 1),
                 }
             }
         }
-        Ok(None)
+        Ok(Err(others))
     }
 
     /// The groups of the state that the thread had before, if it still has that and it has any.
@@ -107,18 +109,20 @@ impl Interpreter {
         if let Ok(Some(groups)) = known {
             return Ok(groups);
         }
-        let began_ns = monotonic_ns();
-        if matches!(self.threads.get(&tid), Some(&Thread::Missing { until_ns }) if began_ns < until_ns)
+        let now_ns = monotonic_ns();
+        if matches!(self.threads.get(&tid), Some(&Thread::Missing { until_ns }) if now_ns < until_ns)
         {
             return Ok(Vec::new());
         } else if self.threads.len() >= MOST_THREADS {
             self.threads.clear();
         }
-        let Some(state) = self.search(&mut Memory::of(tid), tid, stack_pointer)? else {
-            known?;
-            let until_ns = began_ns + (monotonic_ns() - began_ns) * SEARCH_REST;
-            self.threads.insert(tid, Thread::Missing { until_ns });
-            return Ok(Vec::new());
+        let state = match self.search(tid, stack_pointer)? {
+            Ok(state) => state,
+            Err(others) => {
+                known?;
+                self.threads.insert(tid, Thread::Missing { until_ns: now_ns + others * REST_NS });
+                return Ok(Vec::new());
+            }
         };
         let id = memory.word(state, self.build.thread_id)?;
         self.threads.insert(tid, Thread::Found { state, id, blocks: Vec::new() });

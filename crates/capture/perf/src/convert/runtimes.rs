@@ -1,6 +1,5 @@
 //! Follows the runtimes that live processes load, and adds what they know to stacks.
 
-use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use coreglass_model::caveat::{Caveat, RuntimeFault};
@@ -206,7 +205,7 @@ impl Converter {
         &mut self,
         pid: u32,
         native: Unwoven,
-        calls: Option<(Calls, Range<u64>)>,
+        calls: Option<(Calls, Vec<u64>)>,
     ) -> (Vec<Frame>, Cut) {
         let Unwoven { addresses, stack_pointers, mut frames, cut } = native;
         let Self { runtimes, output, .. } = self;

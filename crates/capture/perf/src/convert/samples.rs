@@ -45,7 +45,15 @@ impl Converter {
                 cut: user.cut,
             };
             self.add_user_frames(time_ns, task, &user.frames, !raw.in_kernel, &mut native.frames);
-            let calls = raw.reading.take().map(|reading| (reading.calls, reading.changed));
+            let calls = raw.reading.take().map(|mut reading| {
+                // A system call stores its results on the stack, so only return addresses show that it has ended.
+                let word = |&address: &u64| raw.snapshot.as_ref()?.word_at(address);
+                let is_return = |word: u64| user.frames.contains(&ReturnAddress(word).call());
+                reading
+                    .changed
+                    .retain(|address| !raw.in_kernel || word(address).is_some_and(is_return));
+                (reading.calls, reading.changed)
+            });
             let (in_kernel, woven) = (frames.len(), self.weave(task.pid, native, calls));
             frames.extend(woven.0);
             cut = woven.1;
@@ -87,7 +95,7 @@ impl Converter {
         self.add_user_frames(time_ns, task, &addresses, false, &mut frames);
         let native =
             Unwoven { addresses: &addresses, stack_pointers: &stack_pointers, frames, cut };
-        let (frames, cut) = self.weave(task.pid, native, calls.map(|calls| (calls, 0..0)));
+        let (frames, cut) = self.weave(task.pid, native, calls.map(|calls| (calls, Vec::new())));
         (self.output.stack(&frames), cut)
     }
 

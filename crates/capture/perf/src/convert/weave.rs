@@ -5,8 +5,6 @@
 //! have run on between the copy and the reading. If it is then still in the same native calls, down to
 //! the innermost return address, the chain that results is one that it really had.
 
-use std::ops::Range;
-
 use coreglass_model::event::Cut;
 
 /// A native stack, innermost first.
@@ -30,7 +28,7 @@ pub struct Places {
 }
 
 /// `changed` has the addresses of the stack that had changed when the calls were read.
-pub fn place(native: &Native, anchors: &[Option<u64>], changed: &Range<u64>) -> Option<Places> {
+pub fn place(native: &Native, anchors: &[Option<u64>], changed: &[u64]) -> Option<Places> {
     let Native { stack_pointers, depth, cut, is_interpreter } = *native;
     let mut places = Places { after: Vec::new(), depth, cut };
     let located = stack_pointers.len();
@@ -63,7 +61,7 @@ pub fn place(native: &Native, anchors: &[Option<u64>], changed: &Range<u64>) -> 
         1 if located > 1 => start,
         after => stack_pointers.get(after).copied().unwrap_or(u64::MAX),
     };
-    (changed.start.max(start) >= changed.end.min(end)).then_some(places)
+    (!changed.iter().any(|address| (start..end).contains(address))).then_some(places)
 }
 
 #[cfg(test)]
@@ -84,25 +82,25 @@ mod tests {
         place(
             &Native { stack_pointers: &STACK_POINTERS[..located], depth, cut, is_interpreter },
             anchors,
-            &changed,
+            changed,
         )
     }
 
     #[test]
     fn calls_go_outside_the_frame_that_holds_their_anchor() {
         let whole = Some(Places { after: vec![2, 4], depth: 6, cut: Cut::Whole });
-        assert_eq!(placed(6, Cut::Whole, &[Some(250), Some(450)], 0..0), whole);
-        assert_eq!(placed(6, Cut::Whole, &[Some(250), Some(450)], 100..192), whole);
+        assert_eq!(placed(6, Cut::Whole, &[Some(250), Some(450)], &[]), whole);
+        assert_eq!(placed(6, Cut::Whole, &[Some(250), Some(450)], &[104, 184, 304]), whole);
     }
 
     #[test]
     fn calls_of_another_moment_or_another_thread_are_refused() {
         for (anchor, changed) in
-            [(50, 0..0), (150, 0..0), (350, 0..0), (9000, 0..0), (250, 192..193), (250, 299..300)]
+            [(50, &[][..]), (150, &[]), (350, &[]), (9000, &[]), (250, &[192]), (250, &[296])]
         {
             assert_eq!(placed(6, Cut::Whole, &[Some(anchor)], changed), None, "{anchor}");
         }
-        assert_eq!(placed(6, Cut::Whole, &[Some(450), Some(250)], 0..0), None);
+        assert_eq!(placed(6, Cut::Whole, &[Some(450), Some(250)], &[]), None);
     }
 
     #[test]
@@ -110,12 +108,12 @@ mod tests {
         let cut = |after: Vec<usize>, depth, cut| Some(Places { after, depth, cut });
         let anchors = [Some(250), Some(450)];
         assert_eq!(
-            placed(3, Cut::NoUnwindInfo, &anchors, 0..0),
+            placed(3, Cut::NoUnwindInfo, &anchors, &[]),
             cut(vec![2, 3], 3, Cut::NoUnwindInfo)
         );
-        assert_eq!(placed(3, Cut::Whole, &anchors, 0..0), cut(vec![2, 3], 3, Cut::CopyTooSmall));
+        assert_eq!(placed(3, Cut::Whole, &anchors, &[]), cut(vec![2, 3], 3, Cut::CopyTooSmall));
         assert_eq!(
-            placed(6, Cut::Whole, &[Some(250), None], 0..0),
+            placed(6, Cut::Whole, &[Some(250), None], &[]),
             cut(vec![2, 4], 4, Cut::TooDeep)
         );
     }

@@ -137,7 +137,9 @@ impl<'a> PerfCapture<'a> {
 
     fn drain_samples(&mut self, index: usize) {
         let (interpreters, is_reading) = (&self.setting.pipeline.interpreters, self.is_reading());
-        let mut records = self.sample_rings[index].1.take(is_reading.then_some(interpreters));
+        let now_ns = monotonic_ns();
+        let (mut records, was_full) =
+            self.sample_rings[index].1.take(is_reading.then_some(interpreters));
         let Parts { duplicates, decoder, bursts, periods_ns, .. } = &mut self.parts;
         records.retain(|record| match &record.body {
             Body::Sample(sample) if !duplicates.keeps(decoder, record, sample) => false,
@@ -157,7 +159,9 @@ impl<'a> PerfCapture<'a> {
         });
         let (mut thinning, period_ns) =
             (std::mem::take(&mut self.thinnings[index]), periods_ns[usize::from(is_reading)]);
-        thinning.weigh(&mut records, period_ns, || self.threads_per_cpu() as u64);
+        thinning.weigh(&mut records, was_full.then_some(now_ns), period_ns, || {
+            self.threads_per_cpu() as u64
+        });
         self.thinnings[index] = thinning;
         records.into_iter().for_each(|record| self.sorter.push(record));
     }
@@ -294,7 +298,8 @@ impl<'a> PerfCapture<'a> {
         let descriptors = &mut self.parts.descriptors;
         let others = descriptors.lost(|role| !role.samples_time()).saturating_sub(self.lost[1]);
         let untold = descriptors.lost(Role::samples_time).saturating_sub(self.lost[0]);
-        let mut samples = untold + self.thinnings.iter().map(Thinning::owed).sum::<u64>();
+        let mut samples =
+            untold.saturating_add_signed(self.thinnings.iter().map(Thinning::owed).sum());
         let mut last =
             Vec::from_iter(records.iter_mut().filter_map(|record| match &mut record.body {
                 Body::Sample(sample)

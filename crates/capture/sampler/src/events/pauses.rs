@@ -77,7 +77,8 @@ mod tests {
     /// Whether a reading from 20 to 30 us after a sample is kept, and whether the switch is taken as ours.
     fn verdict(later: &[(u64, Body)]) -> (bool, bool) {
         let during_ns = 20 * MICROSECOND..30 * MICROSECOND;
-        let taken = Some(Box::new(Reading { calls: Ok(Vec::new()), during_ns, changed: 0..0 }));
+        let taken =
+            Some(Box::new(Reading { calls: Ok(Vec::new()), during_ns, changed: Vec::new() }));
         let sample = Body::Sample(Box::new(RawSample { reading: taken, ..RawSample::default() }));
         let record =
             |(us, body): (u64, Body)| Record { time_ns: us * MICROSECOND, pid: 1, tid: 1, body };

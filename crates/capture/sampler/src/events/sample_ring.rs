@@ -1,6 +1,5 @@
 //! One CPU's ring for samples of time, which the capture thread and that CPU's reader both empty.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use coreglass_linux::memory;
@@ -41,11 +40,12 @@ impl SampleRing {
         self.state().empty(Some(interpreters));
     }
 
-    /// The records so far. A sample that is taken before its reader comes to it is read here.
-    pub fn take(&self, interpreters: Option<&Interpreters>) -> Vec<Record> {
+    /// The records so far, and whether the ring had no room for another. A sample that is taken before
+    /// its reader comes to it is read here.
+    pub fn take(&self, interpreters: Option<&Interpreters>) -> (Vec<Record>, bool) {
         let mut state = self.state();
-        state.empty(interpreters);
-        std::mem::take(&mut state.records)
+        let was_full = state.empty(interpreters);
+        (std::mem::take(&mut state.records), was_full)
     }
 
     pub fn fullest(&self) -> f64 {
@@ -54,10 +54,11 @@ impl SampleRing {
 }
 
 impl State {
-    fn empty(&mut self, interpreters: Option<&Interpreters>) {
+    fn empty(&mut self, interpreters: Option<&Interpreters>) -> bool {
         let Self { ring, decoder, records, fullest, readers } = self;
-        let known = records.len();
+        let (known, mut last_size) = (records.len(), 0);
         let waiting = ring.drain(|bytes| {
+            last_size = bytes.len();
             if let Decoded::Record(record) = decoder.decode(bytes) {
                 records.push(record);
             }
@@ -80,16 +81,17 @@ impl State {
                 seen.push(tid);
             }
         }
+        waiting + last_size >= ring.size()
     }
 }
 
-/// From the first to the last address at which a stack differs from its copy.
-fn changed(Snapshot { stack: then, .. }: &Snapshot, tid: u32, top: u64) -> Range<u64> {
+/// The addresses of the words in which a stack differs from its copy.
+fn changed(Snapshot { stack: then, .. }: &Snapshot, tid: u32, top: u64) -> Vec<u64> {
     let now = memory::read(tid, top, then.len());
     if now == *then {
-        return 0..0;
+        return Vec::new();
     }
+    let (now, then) = (now.as_chunks::<8>().0, then.as_chunks::<8>().0);
     let differs = |&index: &usize| now.get(index) != then.get(index);
-    let [first, last] = [(0..then.len()).find(differs), (0..then.len()).rfind(differs)];
-    top + first.unwrap_or(0) as u64..top + last.unwrap_or(0) as u64 + 1
+    (0..then.len()).filter(differs).map(|index| top + 8 * index as u64).collect()
 }

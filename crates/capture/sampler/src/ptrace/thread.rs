@@ -170,7 +170,7 @@ impl Thread {
                 stack,
             }),
             reading: calls.map(|calls| {
-                Box::new(Reading { calls, during_ns: time_ns..time_ns, changed: 0..0 })
+                Box::new(Reading { calls, during_ns: time_ns..time_ns, changed: Vec::new() })
             }),
             ..RawSample::default()
         };
