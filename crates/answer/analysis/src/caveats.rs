@@ -22,6 +22,8 @@ const NOTABLE_KERNEL_SHARE: f64 = 0.05;
 const NOTABLE_KERNEL_NS: u64 = 20_000_000;
 /// Stacks that are borrowed from like threads are worth a caveat from this share.
 const NOTABLE_INFERRED_SHARE: f64 = 0.05;
+/// As much of a short run can pass before its interpreter has been recognised.
+const USUAL_UNMATCHED_SHARE: f64 = 0.05;
 const MODULES_LISTED: usize = 3;
 
 impl Selection<'_> {
@@ -146,7 +148,11 @@ impl Selection<'_> {
         {
             return Some(Caveat::NoStacks);
         }
-        let cut = || self.samples.iter().filter(|(key, _)| key.cut.cause().is_some());
+        let unmatched = self.samples.iter().filter(|(key, _)| key.cut == Cut::CallsUnmatched);
+        let is_usual = unmatched.map(|(_, tally)| tally.weight).sum::<f64>()
+            < USUAL_UNMATCHED_SHARE * self.total.weight;
+        let counts = |cut: Cut| cut.cause().is_some() && !(cut == Cut::CallsUnmatched && is_usual);
+        let cut = || self.samples.iter().filter(|(key, _)| counts(key.cut));
         let share = cut().map(|(_, tally)| tally.weight).sum::<f64>() / self.total.weight;
         let mut causes: BTreeMap<Cut, u64> = BTreeMap::new();
         cut().for_each(|(key, tally)| *causes.entry(key.cut).or_default() += tally.count);
@@ -170,6 +176,7 @@ impl Selection<'_> {
         let module = self.catalog.modules.get(&at.module)?;
         match cut {
             Cut::ChainEnds => Some(StackRemedy::StackCopies),
+            Cut::CallsUnmatched => Some(StackRemedy::Ptrace),
             Cut::Skid => Some(StackRemedy::PlainEvent),
             Cut::NoUnwindInfo | Cut::UnknownCode
                 if module.kind() == ModuleKind::File && module.unreadable.is_some() =>

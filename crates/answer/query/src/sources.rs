@@ -15,7 +15,7 @@ use coreglass_model::text::{base_name, decode_source};
 
 const LARGEST: u64 = 32 << 20;
 const ENDINGS: &str = "c h cc cpp cxx c++ hh hpp hxx tcc inc inl ipp def s asm rs go zig d nim swift m mm \
-    f for f77 f90 f95 f03 f08 adb ads pas ml hs jl cu java js y l pyx";
+    f for f77 f90 f95 f03 f08 adb ads pas ml hs jl cu java js y l py pyw pyx";
 const TAB: &str = "    ";
 
 /// Where source code is looked for.

@@ -72,7 +72,6 @@ pub fn words(caveat: &Caveat) -> String {
         C::RoundsUncounted { function } => format!("the rounds of a rep instruction in {function} were not counted; trace it again with coreglass trace --engine software"),
 
         C::CutStacks { share, causes, remedy } => phrases::cut_stacks(*share, causes, remedy.as_ref()),
-        C::CallsUnmatched { language, share } => format!("{} of the samples in {} show none of its functions, as those could not be read at the moment of the sample; --sampler ptrace always can", percent(*share), phrases::language(*language)),
         C::NoStacks => "no stacks were recorded, so totals leave out the functions called".into(),
         C::Uninspectable { cause, fix } => format!("blocked stacks and JIT code may be missing, because {cause}; {fix}"),
         C::StackGuessed { jumps } => format!("the stack is uncertain after {}: a longjmp, exception or switch of stacks fitted several frames; counts are exact, but totals and callers may not be", counted(*jumps, "jump")),

@@ -40,6 +40,7 @@ pub fn cut_stacks(share: f64, causes: &[(Cut, u64)], remedy: Option<&StackRemedy
             "; use perf record --call-graph dwarf, or coreglass record".into()
         }
         StackRemedy::PlainEvent => "; use perf record -e cycles, or coreglass record".into(),
+        StackRemedy::Ptrace => "; record --sampler ptrace matches them all".into(),
         StackRemedy::File(module) => format!("; {module} could not be read, so give it with --elf"),
         StackRemedy::FramePointers(toolchain) => {
             let flag = match toolchain {

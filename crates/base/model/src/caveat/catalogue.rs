@@ -165,8 +165,6 @@ caveats! {
     StacksDoubtful: [
         /// Stacks stop short, so many for each cause.
         CutStacks { share: f64, causes: Vec<(Cut, u64)>, remedy: Option<StackRemedy> },
-        /// This share of an interpreter's samples has no frames of its scripts.
-        CallsUnmatched { language: Toolchain, share: f64 },
         /// Samples have no stacks at all.
         NoStacks,
         /// The target's memory may not be read.

@@ -73,6 +73,8 @@ pub enum StackRemedy {
     StackCopies,
     /// An event that is not precise, whose stacks are of the moment that it names.
     PlainEvent,
+    /// Stopping the thread for each sample.
+    Ptrace,
     /// Frame pointers, in code from this toolchain.
     FramePointers(Toolchain),
     /// This module's file, which could not be read.

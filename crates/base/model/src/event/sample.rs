@@ -185,11 +185,13 @@ pub enum Cut {
     ChainEnds = 11,
     /// A precise sample's stack was taken at a later interrupt, and does not show who had called it.
     Skid = 12,
+    /// An interpreter was running a script, whose frames could not be read at that moment.
+    CallsUnmatched = 13,
 }
 
 impl Cut {
     /// Those with which frames are missing.
-    pub const SHORT: [Self; 10] = [
+    pub const SHORT: [Self; 11] = [
         Self::CopyTooSmall,
         Self::UntouchedPage,
         Self::NoUnwindInfo,
@@ -200,6 +202,7 @@ impl Cut {
         Self::OtherStack,
         Self::ChainEnds,
         Self::Skid,
+        Self::CallsUnmatched,
     ];
 
     /// The cause in a few words, if frames are missing.
@@ -215,6 +218,7 @@ impl Cut {
             Self::RecorderBehind => "recorder fell behind",
             Self::ChainEnds => "frame pointers end",
             Self::Skid => "stack taken after the sample",
+            Self::CallsUnmatched => "Python frames not matched",
             Self::OtherStack => "caller on another stack",
         })
     }

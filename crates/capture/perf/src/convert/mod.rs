@@ -96,7 +96,8 @@ pub struct Converter {
     lineage: lineage::Lineage,
     modules: Modules,
     unwinder: Unwinder,
-    runtimes: runtimes::Runtimes,
+    interpreters: Interpreters,
+    scripts: scripts::Scripts,
     skid: skid::Caches,
     waits: waits::Watchlist,
     output: Output,
@@ -129,7 +130,8 @@ impl Converter {
             lineage: lineage::Lineage::default(),
             modules: Modules::default(),
             unwinder: Unwinder::default(),
-            runtimes: runtimes::Runtimes::default(),
+            interpreters: Interpreters::default(),
+            scripts: scripts::Scripts::default(),
             skid: skid::Caches::default(),
             waits: waits::Watchlist::default(),
             output,
@@ -232,7 +234,6 @@ impl Converter {
         for process in self.tasks.processes.values_mut() {
             process.finish(&self.context, &mut self.output);
         }
-        self.runtimes.finish(&mut self.output);
         if let Some(allocations) =
             self.memory.as_ref().and_then(|memory| memory.allocations.as_ref())
         {

@@ -4,24 +4,20 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use coreglass_model::caveat::{Caveat, RuntimeFault};
 use coreglass_model::event::{Cut, Toolchain};
-use coreglass_model::units::MILLISECOND;
 use coreglass_runtimes::{Calls, Reader, Runtime};
 use coreglass_symbols::unwind::{FrameLayout, GeneratedFrame, Snapshot, Unwound, Visit};
 use foldhash::HashMap;
 
+use super::Converter;
 use super::jit::Surroundings;
 use super::output::{Frame, Output};
 use super::tasks::{Process, Region, TaskId, code_at};
 use super::weave::{Native, place};
-use super::{Converter, scripts};
 
-const UNMATCHED: &str = "[Python frames not matched]";
 /// A runtime that has failed so often, and more often than not, is read no further.
 const MANY_FAULTS: u64 = 20;
 /// Now and then a thread is caught halfway through changing its frames.
 const NOTABLE_SHARE: f64 = 0.05;
-/// As much can go unmatched while a new interpreter is being recognised.
-const LEAST_UNMATCHED_NS: u64 = 30 * MILLISECOND;
 
 /// By pid, the runtimes whose calls must be read as each sample is taken.
 #[derive(Clone, Default)]
@@ -116,27 +112,6 @@ impl Process {
     }
 }
 
-/// What a converter keeps for all runtimes.
-#[derive(Default)]
-pub struct Runtimes {
-    pub interpreters: Interpreters,
-    scripts: scripts::Scripts,
-    marker: Option<Frame>,
-    /// The samples that were in an evaluator, and those of them that got no calls.
-    evaluated: [u64; 2],
-}
-
-impl Runtimes {
-    pub fn finish(&self, output: &mut Output) {
-        let [all, unmatched] = self.evaluated;
-        let share = unmatched as f64 / all as f64;
-        // A sample is worth about a millisecond.
-        if share >= NOTABLE_SHARE && unmatched * MILLISECOND > LEAST_UNMATCHED_NS {
-            output.push(Caveat::CallsUnmatched { language: Toolchain::Python, share });
-        }
-    }
-}
-
 /// A native stack in user mode, innermost first.
 pub struct Unwoven<'a> {
     pub addresses: &'a [u64],
@@ -148,13 +123,13 @@ pub struct Unwoven<'a> {
 impl Converter {
     /// Has it keep `interpreters` up to date.
     pub fn announce_interpreters(&mut self, interpreters: Interpreters) {
-        self.runtimes.interpreters = interpreters;
+        self.interpreters = interpreters;
     }
 
     pub(super) fn announce_interpreter(&self, pid: u32) {
         let runtime = self.tasks.processes.get(&pid).and_then(Process::interpreter);
-        if self.runtimes.interpreters.get(pid) != runtime {
-            self.runtimes.interpreters.set(pid, runtime);
+        if self.interpreters.get(pid) != runtime {
+            self.interpreters.set(pid, runtime);
         }
     }
 
@@ -199,7 +174,7 @@ impl Converter {
         unwinder.unwind_generated(snapshot, kernel_walk, |at| code_at(&regions, at), ask, addresses)
     }
 
-    /// Adds an interpreter's calls to a stack, or else a root that says that they are missing. With the
+    /// Adds an interpreter's calls to a stack, or else says that they are missing. With the
     /// calls come the addresses of the stack that had changed when they were read.
     pub(super) fn weave(
         &mut self,
@@ -207,8 +182,8 @@ impl Converter {
         native: Unwoven,
         calls: Option<(Calls, Vec<u64>)>,
     ) -> (Vec<Frame>, Cut) {
-        let Unwoven { addresses, stack_pointers, mut frames, cut } = native;
-        let Self { runtimes, output, .. } = self;
+        let Unwoven { addresses, stack_pointers, frames, cut } = native;
+        let Self { scripts, output, .. } = self;
         let process = self.tasks.processes.entry(pid).or_default();
         for followed in process.runtimes.iter_mut().filter(|followed| followed.source.is_none()) {
             if frames.iter().any(|frame| frame.module == followed.module) {
@@ -236,13 +211,8 @@ impl Converter {
         let native = Native { stack_pointers, depth: frames.len(), cut, is_interpreter };
         let anchors = Vec::from_iter(evaluations.iter().map(|evaluation| evaluation.anchor));
         let places = place(&native, &anchors, &changed);
-        runtimes.evaluated[0] += u64::from(is_evaluating);
         let Some(places) = places else {
-            if is_evaluating {
-                runtimes.evaluated[1] += 1;
-                frames.push(*runtimes.marker.get_or_insert_with(|| output.placeholder(UNMATCHED)));
-            }
-            return (frames, cut);
+            return (frames, if is_evaluating { Cut::CallsUnmatched } else { cut });
         };
         let mut evaluations = places.after.into_iter().zip(evaluations).peekable();
         let mut woven = Vec::new();
@@ -256,7 +226,7 @@ impl Converter {
             {
                 let calls = evaluation.calls.iter();
                 woven.extend(calls.map(|(function, line)| {
-                    runtimes.scripts.frame(output, runtime.language(), function, *line)
+                    scripts.frame(output, runtime.language(), function, *line)
                 }));
             }
         }

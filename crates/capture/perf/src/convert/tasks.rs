@@ -294,7 +294,7 @@ impl Converter {
             {
                 let found = found.map(|runtime| runtime.loaded(bias));
                 process.runtimes.push(Followed::new(module.description.id, found));
-                self.runtimes.interpreters.set(task.pid, process.interpreter());
+                self.interpreters.set(task.pid, process.interpreter());
             }
             // .NET and others generate code into a memfd, but a memfd may also hold a program.
             if module.is_readable() || !path.starts_with("/memfd:") {

@@ -72,6 +72,8 @@ pub struct PerfCapture<'a> {
     sorter: Sorter,
     demand: Demand,
     readers: Option<Readers>,
+    /// Bursts wake the readers too.
+    reads_bursts: bool,
     pauses: Pauses,
     /// How many samples were taken at each of the two periods.
     taken: [u64; 2],
@@ -113,6 +115,7 @@ impl<'a> PerfCapture<'a> {
             sorter: Sorter::default(),
             demand: Demand::default(),
             readers: None,
+            reads_bursts: false,
             pauses: Pauses::default(),
             taken: [0; 2],
             exits: 0,
@@ -189,6 +192,9 @@ impl<'a> PerfCapture<'a> {
                     }
                     Body::Exit => {
                         self.exits += 1;
+                        if self.setting.pipeline.interpreters.get(record.pid).is_some() {
+                            self.demand.note_exit(record.time_ns);
+                        }
                         duplicates.forget(record.tid);
                     }
                     _ => {}
@@ -223,7 +229,14 @@ impl<'a> PerfCapture<'a> {
 
     fn steer_bursts(&mut self, is_wanted: bool) {
         let period_ns = self.parts.periods_ns[usize::from(self.is_reading())];
+        let reads_bursts = self.is_reading() && self.demand.has_brief_threads(monotonic_ns());
         let Parts { bursts, descriptors, .. } = &mut self.parts;
+        if std::mem::replace(&mut self.reads_bursts, reads_bursts) != reads_bursts {
+            let tids =
+                self.readers.as_ref().filter(|_| reads_bursts).map(|readers| readers.tids.clone());
+            // If it fails, the samples of brief threads say that their calls are missing.
+            let _ = descriptors.nudge(Role::Burst, &tids.unwrap_or_default());
+        }
         let change =
             bursts.as_mut().and_then(|bursts| bursts.steer(descriptors, is_wanted, period_ns));
         change.into_iter().for_each(|record| self.sorter.push(record));
@@ -242,24 +255,18 @@ impl<'a> PerfCapture<'a> {
         }
     }
 
-    /// Has samples wake the readers, or no longer.
-    fn steer_readers(&mut self, is_wanted: bool) -> io::Result<()> {
-        let descriptors = &mut self.parts.descriptors;
-        if !is_wanted {
-            return descriptors.nudge(Role::Burst, &Default::default());
-        }
-        let interpreters = &self.setting.pipeline.interpreters;
-        let readers =
-            self.readers.get_or_insert_with(|| Readers::start(&self.sample_rings, interpreters));
-        descriptors.set_enabled(Role::Switches, true)?;
-        descriptors.nudge(Role::Time(FOR_INTERPRETERS), &readers.tids)?;
-        descriptors.nudge(Role::Burst, &readers.tids)
+    fn start_readers(&mut self) -> io::Result<()> {
+        let readers = self
+            .readers
+            .insert(Readers::start(&self.sample_rings, &self.setting.pipeline.interpreters));
+        self.parts.descriptors.set_enabled(Role::Switches, true)?;
+        self.parts.descriptors.nudge(Role::Time(FOR_INTERPRETERS), &readers.tids)
     }
 
     /// Starts the chosen events of time before stopping the others, so that there is no gap.
     fn apply(&mut self, choice: usize) -> io::Result<()> {
-        if (choice == FOR_INTERPRETERS) != self.is_reading() {
-            self.steer_readers(choice == FOR_INTERPRETERS)?;
+        if choice == FOR_INTERPRETERS && self.readers.is_none() {
+            self.start_readers()?;
         }
         self.parts.descriptors.set_enabled(Role::Time(choice), true)?;
         match self.running.replace(choice) {

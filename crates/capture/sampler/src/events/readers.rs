@@ -12,6 +12,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use coreglass_linux::{signals, system};
+use coreglass_model::units::SECOND;
 use coreglass_perf::convert::Interpreters;
 use foldhash::HashMap;
 
@@ -73,9 +74,22 @@ pub struct Demand {
     samples: [u64; 2],
     /// Interpreters had next to no samples in the last window.
     are_idle: bool,
+    /// When their latest threads ended, oldest first.
+    exits_ns: [u64; 4],
 }
 
 impl Demand {
+    pub fn note_exit(&mut self, time_ns: u64) {
+        self.exits_ns[0] = time_ns;
+        self.exits_ns.rotate_left(1);
+    }
+
+    /// Whether interpreters have threads that only bursts would sample. Otherwise bursts are for other
+    /// programs, and to read each of their samples would cost too much.
+    pub fn has_brief_threads(&self, now_ns: u64) -> bool {
+        now_ns < self.exits_ns[0] + SECOND
+    }
+
     pub fn note_sample(&mut self, is_interpreters: bool) {
         self.samples = [self.samples[0] + 1, self.samples[1] + u64::from(is_interpreters)];
         self.are_idle &= self.samples[1] < 2 * LEAST_IN_WINDOW;

@@ -92,7 +92,10 @@ fn the_trampolines_for_perf_cut_no_stack() {
         lab.record(&format!("sh -c '{command}'; rm /tmp/*-$(cat pid).[dm][ua]*p"));
         let folded = lab.folded("");
         folded.assert_most(0.4, &["<module>;pure;timed;first;count"]);
-        assert!(share(&folded, "[cut") < 0.05, "{version}: {folded:#?}");
+        assert!(
+            share(&folded, "[cut") - share(&folded, "not matched") < 0.03,
+            "{version}: {folded:#?}"
+        );
     }
 }
 

@@ -297,9 +297,13 @@ impl Ledger {
         if pace.is_some() && account.ordinary.is_empty() && account.from_bursts.is_empty() {
             return;
         }
-        // A burst copies less of the stack. To drop only the samples that this cuts would favour the others.
+        // A burst copies less of the stack, and may not read an interpreter. To drop only the samples that
+        // this cuts would favour the others.
         if !account.ordinary.is_empty()
-            && account.from_bursts.iter().any(|sample| sample.cut() == Cut::CopyTooSmall)
+            && account
+                .from_bursts
+                .iter()
+                .any(|sample| matches!(sample.cut(), Cut::CopyTooSmall | Cut::CallsUnmatched))
         {
             account.from_bursts.clear();
         }
