@@ -62,6 +62,8 @@ pub enum Body {
     Burst {
         /// Which of the two.
         is_on: bool,
+        /// The time between its samples, on average.
+        period_ns: u64,
     },
     /// Samples of time were left out, and later ones weigh more for them; no thread is meant.
     Thinned {

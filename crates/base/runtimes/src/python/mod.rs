@@ -49,18 +49,26 @@ pub struct Interpreter {
     /// The address of `_PyRuntime` in the process.
     runtime: u64,
     threads: HashMap<u32, Thread>,
+    /// What the first reading of the newest thread used. The next one is likely to have its memory.
+    newest_blocks: Vec<u64>,
     codes: Codes,
 }
 
 impl Interpreter {
     pub fn new(build: Build, bias: u64) -> Self {
         let runtime = build.runtime.wrapping_add(bias);
-        Self { build, runtime, threads: HashMap::default(), codes: Codes::default() }
+        Self {
+            build,
+            runtime,
+            threads: HashMap::default(),
+            newest_blocks: Vec::new(),
+            codes: Codes::default(),
+        }
     }
 
     /// The state of the thread whose stack this is, or else how many others there are.
-    fn search(&self, tid: u32, stack_pointer: u64) -> Read<Result<u64, u64>> {
-        let (memory, mut others) = (&mut Memory::of(tid), 0);
+    fn search(&self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Result<u64, u64>> {
+        let mut others = 0;
         let Self { build, runtime, .. } = self;
         let start = memory.field(*runtime, 0u32).map_err(|_| RuntimeFault::Unreadable)?;
         check(build.minor < 13 || start == *build::COOKIE)?;
@@ -80,7 +88,9 @@ impl Interpreter {
                 let has_id =
                     build.minor > 10 && memory.word(state, build.thread_id + 8)? == u64::from(tid);
                 // Other threads run on meanwhile, so theirs may well make no sense.
-                let groups = frames::groups(build, &mut Memory::of(tid), state);
+                // The first is the newest, and the likeliest.
+                let apart = &mut Memory::of(tid);
+                let groups = frames::groups(build, if others == 0 { memory } else { apart }, state);
                 match groups.as_deref() {
                     Ok([first, ..]) if first.anchor.map_or(has_id, is_on_stack) => {
                         return Ok(Ok(state));
@@ -116,7 +126,7 @@ impl Interpreter {
         } else if self.threads.len() >= MOST_THREADS {
             self.threads.clear();
         }
-        let state = match self.search(tid, stack_pointer)? {
+        let state = match self.search(memory, tid, stack_pointer)? {
             Ok(state) => state,
             Err(others) => {
                 known?;
@@ -134,8 +144,10 @@ impl Reader for Interpreter {
     fn calls(&mut self, tid: u32, stack_pointer: u64) -> Calls {
         let memory = &mut match self.threads.get(&tid) {
             Some(Thread::Found { blocks, .. }) => Memory::expecting(tid, blocks),
-            _ => Memory::of(tid),
+            Some(Thread::Missing { .. }) => Memory::of(tid),
+            None => Memory::expecting(tid, &self.newest_blocks),
         };
+        let is_new = !self.threads.contains_key(&tid);
         let mut evaluations = Vec::new();
         for Group { anchor, frames } in self.groups(memory, tid, stack_pointer)? {
             let calls = frames.into_iter().map(|frame| self.codes.call(&self.build, memory, frame));
@@ -144,6 +156,9 @@ impl Reader for Interpreter {
         }
         if let Some(Thread::Found { blocks, .. }) = self.threads.get_mut(&tid) {
             *blocks = memory.used();
+            if is_new {
+                self.newest_blocks.clone_from(blocks);
+            }
         }
         Ok(evaluations)
     }

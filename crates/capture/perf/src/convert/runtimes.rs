@@ -66,8 +66,10 @@ impl Followed {
         Self { module, language, source, attempts: 0, faults: 0, last_fault }
     }
 
-    pub fn is_of(&self, module: u32) -> bool {
-        self.module == module
+    /// Whether the two are one, whose file has been found twice.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let runtime = |followed: &Self| followed.source.as_ref().map(|&(runtime, _)| runtime);
+        self.module == other.module || runtime(self).is_some() && runtime(self) == runtime(other)
     }
 
     /// The same in a child.
@@ -207,7 +209,7 @@ impl Converter {
             Some((Ok(evaluations), changed)) => (evaluations, changed),
             None => Default::default(),
         };
-        let is_interpreter = &|index: usize| frames[index].module == followed.module;
+        let is_interpreter = &|index: usize| matches!(process.regions.get(addresses[index]), Some(Region::File { module, .. }) if module.description.is_interpreter);
         let native = Native { stack_pointers, depth: frames.len(), cut, is_interpreter };
         let anchors = Vec::from_iter(evaluations.iter().map(|evaluation| evaluation.anchor));
         let places = place(&native, &anchors, &changed);

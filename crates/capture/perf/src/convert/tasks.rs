@@ -289,11 +289,13 @@ impl Converter {
                 Arc::make_mut(&mut process.data).load(binary, map.start, map.offset);
             }
             let bias = module.binary.as_ref().and_then(|binary| binary.bias(map.start, map.offset));
-            if let Some((found, bias)) = module.runtime.zip(bias)
-                && !process.runtimes.iter().any(|followed| followed.is_of(module.description.id))
+            let followed = module.runtime.zip(bias).map(|(found, bias)| {
+                Followed::new(module.description.id, found.map(|runtime| runtime.loaded(bias)))
+            });
+            if let Some(new) =
+                followed.filter(|new| !process.runtimes.iter().any(|known| known.is_same(new)))
             {
-                let found = found.map(|runtime| runtime.loaded(bias));
-                process.runtimes.push(Followed::new(module.description.id, found));
+                process.runtimes.push(new);
                 self.interpreters.set(task.pid, process.interpreter());
             }
             // .NET and others generate code into a memfd, but a memfd may also hold a program.

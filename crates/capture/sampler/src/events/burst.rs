@@ -16,6 +16,7 @@ const FINENESS: u64 = 10;
 const SHORTEST_PERIOD_NS: u64 = 100_000;
 /// A burst ends once some CPU has given this many samples.
 const ENOUGH_SAMPLES: u64 = 12;
+const READ_SLOWNESS: u64 = 4;
 const LONGEST_NS: u64 = 100 * MILLISECOND;
 /// A period in cycles is chosen for this clock. No CPU's is twice as fast.
 const CYCLES_PER_NS: u64 = 3;
@@ -42,6 +43,8 @@ pub struct Bursts {
     /// The event's period, in its own unit and in time.
     period: u64,
     period_ns: u64,
+    /// How many times longer that is for now.
+    slowness: u64,
     /// When the one that is on began.
     began_ns: Option<u64>,
     /// When to look at it again, or else the end of the rest.
@@ -59,12 +62,19 @@ impl Bursts {
         Self {
             period,
             period_ns,
+            slowness: 1,
             began_ns: None,
             next_ns: 0,
             taken,
             count: 0,
             stop_to_repeat: false,
         }
+    }
+
+    /// Says whether each sample wakes a reader, which must have done before the next one comes.
+    pub fn set_read(&mut self, descriptors: &mut Descriptors, is_read: bool) {
+        self.slowness = if is_read { READ_SLOWNESS } else { 1 };
+        let _ = descriptors.set_period(Role::Burst, self.period * self.slowness);
     }
 
     pub fn note_sample(&mut self, ring: usize) {
@@ -85,14 +95,15 @@ impl Bursts {
         ordinary_ns: u64,
     ) -> Option<Record> {
         let (now_ns, taken) = (monotonic_ns(), self.taken.iter().copied().max().unwrap_or(0));
+        let period_ns = self.period_ns * self.slowness;
         match self.began_ns {
             Some(began_ns)
                 if is_wanted && taken < ENOUGH_SAMPLES && now_ns < began_ns + LONGEST_NS =>
             {
                 self.next_ns = now_ns
                     + (now_ns - began_ns).clamp(
-                        ENOUGH_SAMPLES * self.period_ns / 2,
-                        BATCH_INTERVAL_NS.max(ENOUGH_SAMPLES * self.period_ns),
+                        ENOUGH_SAMPLES * period_ns / 2,
+                        BATCH_INTERVAL_NS.max(ENOUGH_SAMPLES * period_ns),
                     );
                 return None;
             }
@@ -100,11 +111,12 @@ impl Bursts {
                 let _ = descriptors.set_enabled(Role::Burst, false);
                 // From 60% to 140%, so that samples do not always fall at the same points of a life.
                 self.count += 1;
-                let _ = descriptors
-                    .set_period(Role::Burst, self.period * (60 + self.count * 31 % 81) / 100);
+                let _ = descriptors.set_period(
+                    Role::Burst,
+                    self.period * self.slowness * (60 + self.count * 31 % 81) / 100,
+                );
                 // Samples that CPUs took side by side need no longer a rest.
-                let in_turn =
-                    self.taken.iter().sum::<u64>().min((now_ns - began_ns) / self.period_ns);
+                let in_turn = self.taken.iter().sum::<u64>().min((now_ns - began_ns) / period_ns);
                 self.next_ns = now_ns + in_turn * ordinary_ns;
                 (self.began_ns, self.stop_to_repeat) = (None, true);
             }
@@ -112,7 +124,7 @@ impl Bursts {
                 // If it fails for some thread, that one borrows from the others.
                 let _ = descriptors.set_enabled(Role::Burst, true);
                 self.taken.fill(0);
-                self.next_ns = monotonic_ns() + (ENOUGH_SAMPLES + 4) * self.period_ns;
+                self.next_ns = monotonic_ns() + (ENOUGH_SAMPLES + 4) * period_ns;
                 self.began_ns = Some(now_ns);
             }
             None => {
@@ -125,6 +137,6 @@ impl Bursts {
         // Only the time in which every thread had it on counts.
         let is_on = self.began_ns.is_some();
         let time_ns = if is_on { monotonic_ns() } else { now_ns };
-        Some(Record { time_ns, pid: 0, tid: 0, body: Body::Burst { is_on } })
+        Some(Record { time_ns, pid: 0, tid: 0, body: Body::Burst { is_on, period_ns } })
     }
 }

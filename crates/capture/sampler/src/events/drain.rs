@@ -236,6 +236,7 @@ impl<'a> PerfCapture<'a> {
                 self.readers.as_ref().filter(|_| reads_bursts).map(|readers| readers.tids.clone());
             // If it fails, the samples of brief threads say that their calls are missing.
             let _ = descriptors.nudge(Role::Burst, &tids.unwrap_or_default());
+            bursts.iter_mut().for_each(|bursts| bursts.set_read(descriptors, reads_bursts));
         }
         let change =
             bursts.as_mut().and_then(|bursts| bursts.steer(descriptors, is_wanted, period_ns));

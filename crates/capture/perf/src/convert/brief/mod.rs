@@ -36,7 +36,7 @@ pub struct Timing {
     pub includes_kernel: bool,
     /// The time between samples.
     pub period_ns: u64,
-    /// The same in a burst, on average.
+    /// The same in the latest burst, on average.
     pub burst_period_ns: u64,
     /// Switch records are wanted as waits too.
     pub keeps_waits: bool,
@@ -85,7 +85,10 @@ impl Converter {
                     ledger.run(time_ns, task.tid);
                 }
             }
-            Body::Burst { is_on } => ledger.burst(time_ns, is_on),
+            Body::Burst { is_on, period_ns } => {
+                ledger.burst(time_ns, is_on);
+                ledger.timing.burst_period_ns = period_ns;
+            }
             Body::Lost { .. } => ledger.lose(),
             Body::Thinned { .. } => ledger.thin(),
             _ => {}
