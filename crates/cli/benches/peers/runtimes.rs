@@ -15,7 +15,7 @@ fn copy(bench: &Bench, sources: &[&str]) {
 pub fn python(bench: &Bench) {
     let [python, spy] =
         ["runtimes/numpy/bin/python3", "py-spy/py-spy"].map(|name| checker(name).unwrap());
-    let spy = format!("{} record --native --rate 401 --format raw -o spy.txt --", spy.display());
+    let spy = format!("{} record --native --rate 307 --format raw -o spy.txt --", spy.display());
     copy(bench, &["runtimes/shares.py", "runtimes/turns.c"]);
     bench.run("cc -O2 -shared -fPIC turns.c -o libturns.so");
     for way in ["pure", "arrays", "threads", "tasks", "alternating"] {
@@ -27,9 +27,9 @@ pub fn python(bench: &Bench) {
                 output.lines().find(|line| line.starts_with(|first: char| first.is_ascii_digit()));
             Vec::from_iter(line.unwrap().split(' ').map(|word| word.parse::<f64>().unwrap()))
         };
-        let [ours, peer] = medians(21, || {
-            let alone = run("", 60)[2];
-            [RECORD, &spy].map(|profiler| run(profiler, 60)[2] / alone)
+        let [ours, peer] = medians(9, || {
+            let alone = run("", 200)[2];
+            [RECORD, &spy].map(|profiler| run(profiler, 200)[2] / alone)
         });
         Bench::row(&format!("{way}: time against unprofiled"), ours, Some(peer));
         let spent = run(RECORD, 600);

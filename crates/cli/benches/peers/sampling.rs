@@ -61,6 +61,7 @@ pub fn slowdown_of_xz(bench: &Bench) {
 pub fn crowd(bench: &Bench) {
     bench.scratch.build("crowd", &[]);
     let measure = |profiler: &str| {
+        bench.run("rm -f crowd.out");
         bench.run_unprivileged(
             Scratch::ordinary_user(),
             &format!("{profiler} -o crowd.out ./crowd 200"),
@@ -74,7 +75,8 @@ pub fn crowd(bench: &Bench) {
         let errors = [("parse", 0.6), ("greet", 0.2), ("alone", 0.2)].map(error);
         [100.0 * (1.0 - cut / all), 100.0 * errors.into_iter().fold(0.0, f64::max)]
     };
-    let perf = PERF_RECORD.replace("clock", "clock:u").replace("dwarf", "dwarf,32768");
+    let perf =
+        PERF_RECORD.replace("clock", "clock:u --user-callchains").replace("dwarf", "dwarf,32768");
     let [ours, peer] = [RECORD, &perf].map(|profiler| medians(5, || measure(profiler)));
     Bench::row("% of stacks that are whole", ours[0], Some(peer[0]));
     Bench::row("the worst share's error, in points", ours[1], Some(peer[1]));

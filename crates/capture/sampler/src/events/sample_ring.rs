@@ -9,7 +9,9 @@ use coreglass_perf::convert::Interpreters;
 use coreglass_perf::record::{Body, Reading, Record};
 use coreglass_perf::{Decoded, Decoder};
 use coreglass_runtimes::Readers;
-use coreglass_symbols::unwind::Snapshot;
+
+/// More than the bytes that an evaluator has on the stack.
+const EVALUATOR_FRAME: usize = 2 << 10;
 
 #[derive(Clone)]
 pub struct SampleRing(Arc<Mutex<State>>);
@@ -74,8 +76,12 @@ impl State {
                 && let Some(top) = snapshot.registers.stack_pointer()
             {
                 let began_ns = monotonic_ns();
-                let (calls, changed) =
-                    (readers.calls(runtime, pid, tid, top), changed(snapshot, tid, top));
+                let calls = readers.calls(runtime, pid, tid, top);
+                // What lies outside the innermost evaluator's frame does not matter.
+                let anchor = calls.iter().flatten().next().map_or(Some(top), |first| first.anchor);
+                let depth = anchor.map_or(usize::MAX, |anchor| anchor.saturating_sub(top) as usize);
+                let length = snapshot.stack.len().min(depth.saturating_add(EVALUATOR_FRAME));
+                let changed = changed(&snapshot.stack[..length], tid, top);
                 sample.reading =
                     Some(Box::new(Reading { calls, during_ns: began_ns..monotonic_ns(), changed }));
                 seen.push(tid);
@@ -86,9 +92,9 @@ impl State {
 }
 
 /// The addresses of the words in which a stack differs from its copy.
-fn changed(Snapshot { stack: then, .. }: &Snapshot, tid: u32, top: u64) -> Vec<u64> {
+fn changed(then: &[u8], tid: u32, top: u64) -> Vec<u64> {
     let now = memory::read(tid, top, then.len());
-    if now == *then {
+    if now == then {
         return Vec::new();
     }
     let (now, then) = (now.as_chunks::<8>().0, then.as_chunks::<8>().0);
