@@ -75,7 +75,7 @@ mod tests {
         located: usize,
         cut: Cut,
         anchors: &[Option<u64>],
-        changed: Range<u64>,
+        changed: &[u64],
     ) -> Option<Places> {
         let depth = if cut == Cut::Whole { STACK_POINTERS.len() } else { located };
         let is_interpreter = &|index| index == 1 || index == 3;
