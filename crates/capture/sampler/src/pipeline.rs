@@ -23,6 +23,12 @@ use crate::stack_size::{self, Needs};
 
 /// How often captured records are handed over, and blocked threads looked at.
 pub const BATCH_INTERVAL_NS: u64 = 20 * MILLISECOND;
+
+/// The time until the next batch, which is [`BATCH_INTERVAL_NS`] on average. Sleepers are looked at once
+/// a batch, and a steady beat would always miss the same part of a loop. The clock's last digits are noise.
+pub fn batch_gap_ns(now_ns: u64) -> u64 {
+    BATCH_INTERVAL_NS * (1500 + now_ns % 1000) / 2000
+}
 const LOOKS_PER_BATCH: usize = 12;
 /// With this much queued only every second sample is kept, and half as many for each further step.
 const BEHIND_BYTES: usize = 32 << 20;

@@ -39,12 +39,16 @@ pub enum Kind {
     },
     /// It has no frame, or one that it links by the frame pointer.
     Stub,
+    /// A stub that brings a virtual thread's frames back from the heap, a few at a time.
+    Thaw,
 }
 
 #[derive(Clone)]
 pub struct Blob {
     pub function: Arc<JitFunction>,
     pub kind: Kind,
+    /// It wraps a native method, and so calls no Java code itself.
+    pub is_native: bool,
     read_ns: u64,
 }
 
@@ -133,14 +137,16 @@ impl CodeCache {
         let mut name = memory.name(name)?;
         let kind = match frame_words {
             _ if name == "Interpreter" => Kind::Interpreter,
+            _ if name.contains("continuation") => Kind::Thaw,
             1.. => Kind::Framed { bytes: 8 * frame_words as u64 },
             _ => Kind::Stub,
         };
+        let is_native = name == "native nmethod";
         if name.ends_with("nmethod") {
             let method = memory.word(start, at.nmethod_method)?;
             name = method_name(at, memory, method)?;
         }
-        Ok(Blob { function: function(start, size, name), kind, read_ns: 0 })
+        Ok(Blob { function: function(start, size, name), kind, is_native, read_ns: 0 })
     }
 }
 

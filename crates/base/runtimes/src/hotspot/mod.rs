@@ -13,6 +13,7 @@ use code_cache::{CodeCache, Kind};
 use coreglass_linux::memory as target;
 use coreglass_model::caveat::RuntimeFault;
 use coreglass_model::event::Arch;
+use coreglass_symbols::Symbol;
 use coreglass_symbols::unwind::{FrameLayout, Visit};
 pub use structures::Build;
 use structures::Structures;
@@ -25,6 +26,8 @@ const CALLERS_STACK_POINTER: i64 = -8;
 const METHOD: i64 = -24;
 /// How far from the stack pointer the frame record of an innermost function is looked for.
 const NEAR: u64 = 4 << 10;
+/// How far x87 code moves the stack pointer for its operands, in Java 8's inlined mathematics.
+const MOST_SCRATCH: u64 = 32;
 
 pub struct Machine {
     build: Build,
@@ -65,10 +68,14 @@ impl Reader for Machine {
                     stack_pointer_at: Some(CALLERS_STACK_POINTER),
                 })
             }
-            Kind::Framed { bytes } if frame.is_innermost => running_frame(cache, tid, frame, bytes),
+            Kind::Framed { bytes } if frame.is_innermost => {
+                running_frame(cache, tid, frame, &blob.function.symbol, bytes)
+            }
             Kind::Framed { bytes } => Some(FrameLayout::Sized { bytes, saves_frame_pointer: true }),
             Kind::Stub if frame.is_innermost => running_stub(cache, frame),
             Kind::Stub => Some(FrameLayout::Linked { stack_pointer_at: None }),
+            // The callers that are still on the heap would be skipped.
+            Kind::Thaw => None,
         };
         let layout = Some(layout.unwrap_or(FrameLayout::Unknown));
         Ok(Generated { code: Some(blob.function), interpreted, layout })
@@ -98,7 +105,13 @@ fn is_set_up(cache: &mut CodeCache, tid: u32, frame: &Visit, record: u64) -> boo
 }
 
 /// The frame of compiled code that may be in its prologue or its epilogue.
-fn running_frame(cache: &CodeCache, tid: u32, frame: &Visit, bytes: u64) -> Option<FrameLayout> {
+fn running_frame(
+    cache: &mut CodeCache,
+    tid: u32,
+    frame: &Visit,
+    code: &Symbol,
+    bytes: u64,
+) -> Option<FrameLayout> {
     let top = frame.registers.stack_pointer()?;
     let (bytes, saves_frame_pointer) = match target::read(tid, frame.address, 4)[..] {
         // There the return address is in a register at first, and the checks below cannot tell.
@@ -119,8 +132,24 @@ fn running_frame(cache: &CodeCache, tid: u32, frame: &Visit, bytes: u64) -> Opti
         _ => (bytes, true),
     };
     let slot = top.wrapping_add(bytes - 8);
-    (frame.snapshot.word_at(slot).is_none() || returns_at(cache, frame, slot))
-        .then_some(FrameLayout::Sized { bytes, saves_frame_pointer })
+    let is_plausible = frame.snapshot.word_at(slot).is_none_or(|word| {
+        slot % 16 == 8
+            && cache.holds(word)
+            && !cache.blob(tid, word).is_ok_and(|blob| blob.is_native)
+    });
+    let is_callers = |scratch: &u64| {
+        let word = frame.snapshot.word_at(slot.wrapping_add(*scratch));
+        word.is_some_and(|word| cache.holds(word) && follows_call_of(tid, word, code))
+    };
+    let scratch = if is_plausible { 0 } else { (8..=MOST_SCRATCH).step_by(8).find(is_callers)? };
+    Some(FrameLayout::Sized { bytes: bytes + scratch, saves_frame_pointer })
+}
+
+/// Whether an x86 call of `code` comes just before `address`.
+fn follows_call_of(tid: u32, address: u64, code: &Symbol) -> bool {
+    let [0xe8, a, b, c, d] = target::read(tid, address - 5, 5)[..] else { return false };
+    let callee = address.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into());
+    callee.wrapping_sub(code.start) < code.size
 }
 
 /// Dispatch stubs and adapters have no frame, and intrinsics link theirs.

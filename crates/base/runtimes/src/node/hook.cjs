@@ -4,10 +4,10 @@
 "use strict";
 
 const { ChildProcess } = require("child_process");
-const { chmodSync } = require("fs");
+const { chmodSync, existsSync, realpathSync } = require("fs");
 
 const options = process.execArgv.splice(0, process.execArgv.indexOf(__filename) + 1);
-const clashing = /(^|[ =])--(perf|prof|log|jitless|(experimental-)?permission|(build-)?snapshot)/;
+const clashing = /(^|[ =])--(perf|prof|log|jitless|(experimental-)?p(ermission|olicy)|(build-)?snapshot)/;
 delete require.cache[__filename];
 try {
   chmodSync(`/tmp/perf-${process.pid}.map`, 0o600);
@@ -15,18 +15,33 @@ try {
   // The program runs as well without that.
 }
 
-/** @typedef {{file: string, args?: string[], envPairs?: string[], uid?: number}} Request */
+/**
+ * Whether `node` is this program in a child's environment. Others may have its name.
+ * @param {string[]} envPairs
+ */
+function findsSelf(envPairs) {
+  const path = envPairs.find((pair) => pair.startsWith("PATH="))?.slice("PATH=".length) ?? "";
+  const folder = path.split(":").find((folder) => !folder.startsWith("/") || existsSync(`${folder}/node`));
+  try {
+    return folder?.startsWith("/") && realpathSync(`${folder}/node`) === process.execPath;
+  } catch {
+    return false;
+  }
+}
+
+/** @typedef {{file: string, args?: string[], envPairs?: string[], uid?: number, detached?: boolean}} Request */
 const prototype = /** @type {{spawn(request: Request): unknown}} */ (/** @type {unknown} */ (ChildProcess.prototype));
 const spawn = prototype.spawn;
 prototype.spawn = function (request) {
-  const { file, args = [], envPairs = [], uid } = request ?? {};
+  const { file, args = [], envPairs = [], uid, detached } = request ?? {};
   const words = [...args, ...envPairs.filter((pair) => pair.startsWith("NODE_OPTIONS="))];
-  if (uid !== undefined || words.some((word) => clashing.test(word))) return spawn.call(this, request);
+  // A detached child outlives the recording, and would leave its map behind.
+  if (uid !== undefined || detached || words.some((word) => clashing.test(word))) return spawn.call(this, request);
   const [first = file, ...rest] = args;
   let added = args;
-  if (file === process.execPath || file === "node") {
+  if (file === process.execPath || (file === "node" && findsSelf(envPairs))) {
     added = [first, ...options, ...rest];
-  } else if (/(^|\/)(ba|da)?sh$/.test(file) && rest[0] === "-c" && rest[1]?.startsWith("node ")) {
+  } else if (/(^|\/)(ba|da)?sh$/.test(file) && rest[0] === "-c" && rest[1]?.startsWith("node ") && findsSelf(envPairs)) {
     added = [first, "-c", rest[1].replace("node", ["node", ...options].join(" ")), ...rest.slice(2)];
   }
   const outcome = spawn.call(this, added === args ? request : { ...request, args: added });

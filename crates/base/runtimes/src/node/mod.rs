@@ -17,13 +17,14 @@ pub const HOOK: &str = include_str!("hook.cjs");
 /// What has it name each function, interpreted ones too. It always keeps frame pointers.
 pub const NAMING: [&str; 2] = ["--perf-basic-prof", "--interpreted-frames-native-stack"];
 /// With options that start so, the user has other plans, or ours would be refused.
-const CLASHING: [&str; 8] = [
+const CLASHING: [&str; 9] = [
     "--perf",
     "--prof",
     "--log",
     "--jitless",
     "--permission",
     "--experimental-permission",
+    "--experimental-policy",
     "--build-snapshot",
     "--snapshot",
 ];

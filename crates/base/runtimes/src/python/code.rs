@@ -56,7 +56,11 @@ impl Codes {
                 memory.word(address, build.code_lines)?,
             ],
         };
-        if self.0.get(&address).is_none_or(|known| known.signature != signature) {
+        if self
+            .0
+            .get(&address)
+            .is_none_or(|known| known.signature != signature || known.is_generated())
+        {
             if self.0.len() >= MOST_REMEMBERED {
                 self.0.clear();
             }
@@ -74,6 +78,12 @@ impl Codes {
 }
 
 impl Code {
+    /// Code from `exec` comes and goes, and the next may differ in nothing but its lines.
+    fn is_generated(&self) -> bool {
+        let is_made_up = |file: &str| file.starts_with('<') && !file.starts_with("<frozen ");
+        self.function.as_ref().is_some_and(|function| is_made_up(&function.file))
+    }
+
     fn read(build: &Build, memory: &mut Memory, address: u64, signature: Signature) -> Read<Self> {
         let class = memory.word(address, build.object_type)?;
         let class_name = memory.word(class, build.type_name)?;

@@ -8,8 +8,13 @@ use coreglass_symbols::unwind::MAX_FRAMES;
 use super::Build;
 use crate::memory::{Memory, Read, check};
 
-/// In 3.10's thread state.
+/// In 3.10's thread state: the innermost `CFrame`, and the outermost, whose own link is never set.
 const THREAD_CFRAME: u32 = 48;
+const THREAD_ROOT_CFRAME: u64 = 264;
+/// In 3.10's frame. It is negative while the evaluator has the frame.
+const FRAME_STACK_DEPTH: u32 = 80;
+/// In 3.10's frame.
+const FRAME_GENERATOR: u32 = 88;
 /// This owner and those after it are the interpreter itself.
 const OWNED_BY_INTERPRETER: u8 = 3;
 
@@ -34,8 +39,18 @@ pub fn groups(build: &Build, memory: &mut Memory, thread: u64) -> Read<Vec<Group
 
 /// The links from `first` until a null pointer, or until there is one too many.
 pub fn chain(memory: &mut Memory, first: u64, next: u32, most: usize) -> Read<Vec<u64>> {
+    chain_until(memory, first, 0, next, most)
+}
+
+fn chain_until(
+    memory: &mut Memory,
+    first: u64,
+    end: u64,
+    next: u32,
+    most: usize,
+) -> Read<Vec<u64>> {
     let (mut links, mut link) = (Vec::new(), first);
-    while link != 0 && links.len() <= most {
+    while link != 0 && link != end && links.len() <= most {
         links.push(link);
         link = memory.word(link, next)?;
     }
@@ -43,23 +58,33 @@ pub fn chain(memory: &mut Memory, first: u64, next: u32, most: usize) -> Read<Ve
     check(links.split_last().is_none_or(|(last, others)| !others.contains(last))).map(|()| links)
 }
 
-/// In 3.10 each frame has its own native frame.
+/// In 3.10 each frame has its own native frame, but for the generators that pass a `throw` inwards.
 fn one_each(build: &Build, memory: &mut Memory, thread: u64, first: u64) -> Read<Vec<Group>> {
     let frames = chain(memory, first, build.frame_previous, MAX_FRAMES)?;
-    let cframe = memory.word(thread, THREAD_CFRAME)?;
-    let mut anchors = chain(memory, cframe, 8, MAX_FRAMES + 1)?;
+    let (cframe, root) =
+        (memory.word(thread, THREAD_CFRAME)?, thread.wrapping_add(THREAD_ROOT_CFRAME));
+    let anchors = chain_until(memory, cframe, root, 8, MAX_FRAMES)?;
     if frames.len() > MAX_FRAMES {
         return Ok(vec![Group { anchor: None, frames }]);
     }
-    // The last is in the thread's state. The first may have been linked before its frame, or the
-    // other way round, so the two chains are matched from the outside.
-    anchors.pop();
-    check(anchors.len().abs_diff(frames.len()) <= 1)?;
-    let pairs = anchors.into_iter().rev().zip(frames.into_iter().rev());
-    let mut groups = Vec::from_iter(
-        pairs.map(|(anchor, frame)| Group { anchor: Some(anchor), frames: vec![frame] }),
-    );
-    groups.reverse();
+    let has_spare = frames.len() > anchors.len();
+    let mut groups = Vec::<Group>::new();
+    for frame in frames {
+        let passes_on = has_spare
+            && memory.word(frame, FRAME_GENERATOR)? != 0
+            && memory.int(frame, FRAME_STACK_DEPTH)? >= 0;
+        match groups.last_mut() {
+            Some(inner) if passes_on => inner.frames.push(frame),
+            _ => groups.push(Group { anchor: None, frames: vec![frame] }),
+        }
+    }
+    // The first anchor may have been linked before its frame, or the other way round, so the two
+    // chains are matched from the outside.
+    check(anchors.len().abs_diff(groups.len()) <= 1)?;
+    groups.drain(..groups.len().saturating_sub(anchors.len()));
+    for (group, anchor) in groups.iter_mut().rev().zip(anchors.into_iter().rev()) {
+        group.anchor = Some(anchor);
+    }
     Ok(groups)
 }
 

@@ -17,7 +17,7 @@ use coreglass_linux::system::monotonic_ns;
 use coreglass_model::caveat::RuntimeFault;
 use coreglass_model::event::Arch;
 use coreglass_model::units::MILLISECOND;
-use coreglass_symbols::unwind::{FrameLayout, Visit};
+use coreglass_symbols::unwind::{FrameLayout, MAX_FRAMES, Visit};
 use foldhash::HashMap;
 use frames::{Group, chain};
 
@@ -26,10 +26,13 @@ use crate::{Calls, Evaluation, Generated, Reader};
 
 const MOST_INTERPRETERS: usize = 256;
 const MOST_THREADS: usize = 4096;
+const MOST_TRAMPOLINES: usize = 1 << 17;
 /// How much native stack may lie inside the evaluator when a thread is first found.
 const DEEPEST_NATIVE: u64 = 1 << 20;
 /// A thread that runs no Python is searched for again after this long for each state that was looked at.
 const REST_NS: u64 = MILLISECOND / 2;
+/// Meanwhile so many of the newest states are still looked at, as a callback from C makes a new one.
+const NEWEST_THREADS: usize = 2;
 
 enum Thread {
     Found {
@@ -52,6 +55,9 @@ pub struct Interpreter {
     /// What the first reading of the newest thread used. The next one is likely to have its memory.
     newest_blocks: Vec<u64>,
     codes: Codes,
+    /// By return address, whether a trampoline saves the frame pointer. The last samples of a process
+    /// are unwound when it has gone.
+    trampolines: HashMap<u64, bool>,
 }
 
 impl Interpreter {
@@ -63,11 +69,18 @@ impl Interpreter {
             threads: HashMap::default(),
             newest_blocks: Vec::new(),
             codes: Codes::default(),
+            trampolines: HashMap::default(),
         }
     }
 
-    /// The state of the thread whose stack this is, or else how many others there are.
-    fn search(&self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Result<u64, u64>> {
+    /// The state of the thread whose stack this is, among the `most` newest, or else how many others there are.
+    fn search(
+        &self,
+        memory: &mut Memory,
+        tid: u32,
+        stack_pointer: u64,
+        most: usize,
+    ) -> Read<Result<u64, u64>> {
         let mut others = 0;
         let Self { build, runtime, .. } = self;
         let start = memory.field(*runtime, 0u32).map_err(|_| RuntimeFault::Unreadable)?;
@@ -81,7 +94,7 @@ impl Interpreter {
         let first = memory.word(*runtime, build.runtime_interpreters)?;
         for interpreter in chain(memory, first, build.interpreter_next, MOST_INTERPRETERS)? {
             let mut state = memory.word(interpreter, build.interpreter_threads)?;
-            for _ in 0..MOST_THREADS {
+            for _ in 0..most {
                 if state == 0 {
                     break;
                 }
@@ -111,7 +124,28 @@ impl Interpreter {
         if memory.word(state, self.build.thread_id) != Ok(id) {
             return Ok(None);
         }
-        Ok(Some(frames::groups(&self.build, memory, state)?).filter(|groups| !groups.is_empty()))
+        Ok(Some(self.all_groups(memory, state, id)?).filter(|groups| !groups.is_empty()))
+    }
+
+    /// The groups of a state, with those that its thread has in other interpreters of the process.
+    fn all_groups(&self, memory: &mut Memory, state: u64, id: u64) -> Read<Vec<Group>> {
+        let build = &self.build;
+        let mut groups = frames::groups(build, memory, state)?;
+        let first = memory.word(self.runtime, build.runtime_interpreters)?;
+        let interpreters = chain(memory, first, build.interpreter_next, MOST_INTERPRETERS)?;
+        if interpreters.len() > 1 {
+            for interpreter in interpreters {
+                let newest = memory.word(interpreter, build.interpreter_threads)?;
+                for other in chain(memory, newest, build.thread_next, MOST_THREADS)? {
+                    if other != state && memory.word(other, build.thread_id)? == id {
+                        groups.extend(frames::groups(build, memory, other)?);
+                        check(groups.len() <= 2 * MAX_FRAMES)?;
+                    }
+                }
+            }
+            groups.sort_by_key(|group| group.anchor.unwrap_or(u64::MAX));
+        }
+        Ok(groups)
     }
 
     fn groups(&mut self, memory: &mut Memory, tid: u32, stack_pointer: u64) -> Read<Vec<Group>> {
@@ -120,14 +154,14 @@ impl Interpreter {
             return Ok(groups);
         }
         let now_ns = monotonic_ns();
-        if matches!(self.threads.get(&tid), Some(&Thread::Missing { until_ns }) if now_ns < until_ns)
-        {
-            return Ok(Vec::new());
-        } else if self.threads.len() >= MOST_THREADS {
+        let is_resting = matches!(self.threads.get(&tid), Some(&Thread::Missing { until_ns }) if now_ns < until_ns);
+        if self.threads.len() >= MOST_THREADS {
             self.threads.clear();
         }
-        let state = match self.search(memory, tid, stack_pointer)? {
+        let most = if is_resting { NEWEST_THREADS } else { MOST_THREADS };
+        let state = match self.search(memory, tid, stack_pointer, most)? {
             Ok(state) => state,
+            Err(_) if is_resting => return Ok(Vec::new()),
             Err(others) => {
                 known?;
                 self.threads.insert(tid, Thread::Missing { until_ns: now_ns + others * REST_NS });
@@ -136,7 +170,7 @@ impl Interpreter {
         };
         let id = memory.word(state, self.build.thread_id)?;
         self.threads.insert(tid, Thread::Found { state, id, blocks: Vec::new() });
-        frames::groups(&self.build, memory, state)
+        self.all_groups(memory, state, id)
     }
 }
 
@@ -168,16 +202,21 @@ impl Reader for Interpreter {
     fn generated(&mut self, tid: u32, frame: &Visit) -> Result<Generated, RuntimeFault> {
         let registers = frame.registers;
         let next = target::read(tid, registers.instruction, 5);
-        let layout = match next[..] {
+        let saves_frame_pointer = match next[..] {
             _ if registers.arch != Arch::X86_64 => None,
             // add $8, %rsp; ret
-            [0x48, 0x83, 0xc4, 8, 0xc3] => {
-                Some(FrameLayout::Sized { bytes: 16, saves_frame_pointer: false })
-            }
+            [0x48, 0x83, 0xc4, 8, 0xc3] => Some(false),
             // pop %rbp; ret
-            [0x5d, 0xc3, ..] => Some(FrameLayout::Sized { bytes: 16, saves_frame_pointer: true }),
+            [0x5d, 0xc3, ..] => Some(true),
+            [] => self.trampolines.get(&registers.instruction).copied(),
             _ => None,
         };
+        if self.trampolines.len() < MOST_TRAMPOLINES {
+            self.trampolines
+                .extend(saves_frame_pointer.map(|saves| (registers.instruction, saves)));
+        }
+        let layout = saves_frame_pointer
+            .map(|saves_frame_pointer| FrameLayout::Sized { bytes: 16, saves_frame_pointer });
         Ok(Generated { layout, ..Generated::default() })
     }
 }

@@ -1,7 +1,6 @@
 //! An interpreter's structures, made up in our own memory, whole and then damaged.
 
 use coreglass_linux::system::thread_id;
-use coreglass_symbols::unwind::MAX_FRAMES;
 use proptest::prelude::*;
 
 use super::*;

@@ -27,7 +27,7 @@ use super::rings::Rings;
 use super::sample_ring::SampleRing;
 use super::spe::Spe;
 use super::thinning::Thinning;
-use crate::pipeline::BATCH_INTERVAL_NS;
+use crate::pipeline::{BATCH_INTERVAL_NS, batch_gap_ns};
 use crate::session::Setting;
 use crate::stack_size::StackSizer;
 
@@ -380,7 +380,7 @@ impl Source for PerfCapture<'_> {
         let next_ns = now_ns
             + match now_ns.saturating_sub(self.active_ns) {
                 _ if now_ns < self.hurried_until_ns => HURRIED_INTERVAL_NS,
-                ..QUIET_AFTER_NS => BATCH_INTERVAL_NS,
+                ..QUIET_AFTER_NS => batch_gap_ns(now_ns),
                 _ => QUIET_INTERVAL_NS,
             };
         self.next_batch_ns = if batch_due { next_ns } else { next_ns.min(self.next_batch_ns) };

@@ -20,7 +20,7 @@ use coreglass_recorder::{Run, Source, Stop};
 use foldhash::{HashMap, HashSet};
 use thread::{Look, Thread};
 
-use crate::pipeline::BATCH_INTERVAL_NS;
+use crate::pipeline::{BATCH_INTERVAL_NS, batch_gap_ns};
 use crate::session::{Setting, Setup};
 use crate::stack_size::{SIZES, StackSizer};
 use crate::{Error, Obstacle, access};
@@ -251,7 +251,7 @@ impl Source for PtraceCapture<'_> {
             }
         }
         if is_batch_due {
-            self.next_batch_ns = now_ns + BATCH_INTERVAL_NS;
+            self.next_batch_ns = now_ns + batch_gap_ns(now_ns);
             pipeline.stack_needs().for_each(|needs| self.sizer.note_needs(needs));
             self.flush();
         }

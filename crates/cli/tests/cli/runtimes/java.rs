@@ -45,6 +45,32 @@ fn each_version_is_named_and_whole_and_leaves_nothing_behind() {
     }
 }
 
+const VIRTUAL: &str = "
+public class Virtual {
+    static volatile long sum;
+    static void spin() { long x = sum; for (int i = 0; i < 300000; i++) x = x * 31 + i; sum = x; }
+    static void descend(int depth) {
+        if (depth > 0) descend(depth - 1);
+        else for (int i = 0; i < 3000; i++) { spin(); Thread.yield(); }
+    }
+    static void serve() { descend(5); }
+    public static void main(String[] words) throws Exception { Thread.startVirtualThread(Virtual::serve).join(); }
+}";
+
+#[test]
+fn a_virtual_threads_stack_is_cut_where_its_callers_are_on_the_heap() {
+    let (java, lab) = (need!(checker("runtimes/java25/bin/java")), Lab::with(&[]));
+    lab.write("Virtual.java", VIRTUAL);
+    let folded = lab.record(&format!("{} Virtual.java", java.display())).folded("");
+    let spinning = folded.count(|stack| stack.contains("Virtual.spin"));
+    let skips = |stack: &str| {
+        stack.contains("Virtual.spin")
+            && !stack.contains("Virtual.serve")
+            && !stack.contains("[cut")
+    };
+    assert!(spinning > 50 && folded.count(skips) * 20 < spinning, "{folded:#?}");
+}
+
 #[test]
 fn interpreted_methods_are_named_too() {
     let (lab, java) = (need!(compiled()), need!(installed("java")));

@@ -61,6 +61,12 @@ fn otherwise_it_is_left_alone_and_the_note_gives_the_options() {
         "one\nnode two\n"
     );
     lab.record("node --jitless -e 0");
+    lab.write(
+        "namesake.js",
+        "const options = { env: { PATH: __dirname }, stdio: 'inherit' };
+         require('child_process').spawn('node', ['three'], options);",
+    );
+    assert_eq!(lab.run("./coreglass record -q node namesake.js"), "three\n");
 }
 
 #[test]
