@@ -37,12 +37,14 @@ impl SharedMemory {
         self.0.as_mut_ptr()
     }
 
+    #[inline]
     fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(offset.checked_add(length).is_some_and(|end| end <= self.0.len()));
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 
     /// The aligned 32-bit word at `offset`.
+    #[inline]
     pub fn half(&self, offset: usize) -> &AtomicU32 {
         assert!(offset.is_multiple_of(4));
         // SAFETY: it is aligned, inside the mapping, and lives as long as `self`.
@@ -50,6 +52,7 @@ impl SharedMemory {
     }
 
     /// The aligned 64-bit word at `offset`.
+    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8));
         // SAFETY: it is aligned, inside the mapping, and lives as long as `self`.
@@ -72,6 +75,12 @@ impl SharedMemory {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping, which `bytes` cannot be.
         unsafe { self.pointer(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Gives memory to the pages of `range` now, if the kernel can.
+    pub fn populate(&self, range: Range<usize>) {
+        let length = range.end.min(self.0.len()).saturating_sub(range.start);
+        let _ = self.0.advise_range(memmap2::Advice::PopulateWrite, range.start, length);
     }
 
     /// Gives whole pages back to the system. They then read as zeros.

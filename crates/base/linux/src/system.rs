@@ -307,6 +307,25 @@ pub fn stay_on_cpu(cpu: u32) {
     }
 }
 
+/// The CPUs that a thread could run on when this was made.
+pub struct Cpus(CpuSet);
+
+impl Cpus {
+    /// Those of the calling thread.
+    pub fn allowed() -> Self {
+        Self(rustix::thread::sched_getaffinity(None).unwrap_or_default())
+    }
+
+    /// Keeps the calling thread to those of them that are not `cpu`.
+    pub fn stay_off(&self, cpu: u32) {
+        let mut others = self.0;
+        if (cpu as usize) < CpuSet::MAX_CPU {
+            others.unset(cpu as usize);
+            let _ = rustix::thread::sched_setaffinity(None, &others);
+        }
+    }
+}
+
 /// Makes this process the kernel's first choice when memory runs out. Later children inherit that.
 pub fn volunteer_for_oom_kill() {
     // It fails only where `/proc` may not be written.

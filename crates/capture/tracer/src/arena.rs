@@ -27,6 +27,8 @@ pub const BELL: usize = 576 * KIB;
 pub const OWNER: usize = BELL + 64;
 /// A `timespec`: how long a thread sleeps in the gate before it looks at [`OWNER`].
 pub const PATIENCE: usize = OWNER + 16;
+/// How often a thread in the gate looks for its answer before it gives up its CPU.
+pub const SPINS: usize = PATIENCE + 16;
 pub const CODE: usize = MIB;
 
 /// A log is full once its position is just past a multiple of this, which takes no flags to test.
@@ -261,6 +263,22 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
             if word(middle, 0) <= offset as u64 { found = middle } else { last = middle - 1 }
         }
         (found > 0).then(|| [word(found, 1), word(found, 2)])
+    }
+
+    /// Gives memory to so many bytes of code from `offset`, and to the points that will go with them. That is
+    /// quicker than a fault for each page, and lets each of the target's own faults map many.
+    pub fn prepare(&self, offset: usize, length: usize) {
+        let (memory, table) =
+            (self.memory.borrow(), self.shape.size() + self.point_count() * ENTRY_SIZE);
+        memory.populate(self.origin + offset..self.origin + offset + length);
+        memory.populate(table..table + 2 * length);
+    }
+
+    /// Makes every place of the jump table lead to an offset.
+    pub fn fill_jump_table(&self, offset: usize) {
+        let page = self.address(offset).to_le_bytes().repeat(512);
+        self.memory.borrow().populate(self.origin + JUMP_TABLE..self.origin + WATCHED_CALLS);
+        (JUMP_TABLE..WATCHED_CALLS).step_by(page.len()).for_each(|at| self.write(at, &page));
     }
 
     /// Zeroes the area at this offset, and frees its memory.

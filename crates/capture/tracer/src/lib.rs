@@ -46,6 +46,8 @@ pub use trigger::Trigger;
 struct Shared {
     mode: Mode,
     trigger: Option<Trigger>,
+    /// How many we may use.
+    cpus: usize,
     is_amd: bool,
     has_rdtscp: bool,
     procfs: Procfs,

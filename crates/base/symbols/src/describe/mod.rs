@@ -5,6 +5,7 @@
 
 mod rename;
 mod source_map;
+mod stored;
 mod supplied;
 mod worker;
 
@@ -18,6 +19,7 @@ use coreglass_model::text::base_name;
 use foldhash::{HashMap, HashSet};
 pub use rename::Renamer;
 use source_map::SourceMaps;
+use stored::{Answer, Stored};
 pub use supplied::Supplied;
 pub use worker::Worker;
 
@@ -98,6 +100,8 @@ pub struct Describer {
     slow_work: VecDeque<SlowWork>,
     /// Each is kept for as long as something else holds its binary.
     line_readers: HashMap<u32, (Weak<Binary>, Option<LineReader>)>,
+    /// By module, if answers are kept from run to run.
+    stored: Option<HashMap<u32, Option<Stored>>>,
     kernel: Option<KernelSymbols>,
     source_maps: SourceMaps,
 }
@@ -149,13 +153,28 @@ impl Describer {
     pub fn work(&mut self, out: &mut Vec<Event>) {
         match self.slow_work.pop_front() {
             Some(SlowWork::Lines { module, binary, range }) => {
-                if let Some(rows) = self.reader(module, &binary).map(|reader| reader.rows(range)) {
-                    self.source_maps.write(module, &rows, out);
-                }
+                let answer = self.answer((module, &binary), (range.start, range.end), |reader| {
+                    let (mut events, mut answer) = (Vec::new(), Answer::default());
+                    SourceMaps::default().write(module, &reader.rows(range), &mut events);
+                    for event in events {
+                        match event {
+                            Event::Text(text) => answer.texts.push(text),
+                            Event::SourceMap(map) => answer.maps.push(map),
+                            _ => {}
+                        }
+                    }
+                    answer
+                });
+                self.source_maps.adopt(module, answer.texts, answer.maps, out);
             }
             Some(SlowWork::Declaration { function, binary }) => {
-                let reader = self.reader(function.module, &binary);
-                out.extend(reader.and_then(|reader| reader.complete(function)).map(Event::from));
+                let (module, start) = (function.module, function.start);
+                let ask = |reader: &mut LineReader| Answer {
+                    function: reader.complete(function),
+                    ..Answer::default()
+                };
+                let declared = self.answer((module, &binary), (start, start), ask).function;
+                out.extend(declared.map(|function| Function { module, ..function }.into()));
             }
             Some(SlowWork::KernelName { module, address }) => {
                 // Reports say that names are missing, and `doctor` says why.
@@ -170,6 +189,26 @@ impl Describer {
             }
             None => {}
         }
+    }
+
+    /// What is stored for a range, or else what `ask` makes of the debug information.
+    fn answer(
+        &mut self,
+        (module, binary): (u32, &Arc<Binary>),
+        range: (u64, u64),
+        ask: impl FnOnce(&mut LineReader) -> Answer,
+    ) -> Answer {
+        let stored = self
+            .stored
+            .as_mut()
+            .map(|all| all.entry(module).or_insert_with(|| Stored::open(binary)));
+        if let Some(answer) = stored.and_then(|stored| stored.as_ref()?.get(range)) {
+            return answer;
+        }
+        let answer = self.reader(module, binary).map(ask).unwrap_or_default();
+        let stored = self.stored.as_mut().and_then(|all| all.get_mut(&module)?.as_mut());
+        stored.into_iter().for_each(|stored| stored.add(range, &answer));
+        answer
     }
 
     fn reader(&mut self, module: u32, binary: &Arc<Binary>) -> Option<&mut LineReader> {

@@ -54,6 +54,28 @@ impl SourceMaps {
         }
     }
 
+    /// Writes maps whose `texts` were numbered by other [`SourceMaps`], from 1.
+    pub fn adopt(
+        &mut self,
+        module: u32,
+        texts: Vec<Text>,
+        maps: Vec<SourceMap>,
+        out: &mut Vec<Event>,
+    ) {
+        let own = texts.into_iter().map(|Text { value: name, identity, .. }| match identity {
+            Some(identity) => self.callee(&Arc::new(Callee { name, identity }), out),
+            None => self.file(&name.into(), out),
+        });
+        let ids = Vec::from_iter([0].into_iter().chain(own));
+        for mut map in maps {
+            let used = [&mut map.row_files, &mut map.inline_names, &mut map.inline_files];
+            used.into_iter()
+                .flatten()
+                .for_each(|id| *id = ids.get(*id as usize).copied().unwrap_or(0));
+            out.push(SourceMap { module, ..map }.into());
+        }
+    }
+
     fn next_id(&self) -> u32 {
         self.first_text_id + (self.files.len() + self.callees.len()) as u32 + 1
     }

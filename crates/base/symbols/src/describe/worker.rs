@@ -27,7 +27,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// `considerate` holds slow work back while it would take a CPU from a running target.
+    /// `considerate` holds slow work back while it would take a CPU from a running target, and keeps
+    /// what system libraries answer for later runs.
     pub fn start(procfs: Procfs, considerate: bool) -> io::Result<Self> {
         let (requests, inbox) = mpsc::channel();
         let (outbox, events) = mpsc::channel();
@@ -73,7 +74,11 @@ fn serve(
             || last_busy.elapsed() > RETRY * 3 / 2
             || (thread_cpu_ns() + ASSUMED_COST_NS) as f64 <= budget_ns
     };
-    let mut describer = Describer { procfs: procfs.clone(), ..Describer::default() };
+    let mut describer = Describer {
+        procfs: procfs.clone(),
+        stored: considerate.then(Default::default),
+        ..Describer::default()
+    };
     let mut patience = RETRY;
     loop {
         let mut events = Vec::new();

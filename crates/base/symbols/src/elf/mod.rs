@@ -337,6 +337,11 @@ impl Binary {
         Some(object::File::parse(&*self.bytes).ok()?.gnu_debugaltlink().ok()??.1)
     }
 
+    /// The size of its separate debug file, if it has one.
+    pub fn debug_file_size(&self) -> Option<usize> {
+        Some(self.debug_file()?.bytes.len())
+    }
+
     fn debug_file(&self) -> Option<&debug_file::DebugFile> {
         self.debug_file.get_or_init(|| debug_file::find(self)).as_ref()
     }

@@ -143,6 +143,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             mode,
             trigger,
+            cpus: std::thread::available_parallelism().map_or(1, usize::from),
             is_amd: procfs.cpu_info("vendor_id").is_some_and(|vendor| vendor == "AuthenticAMD"),
             has_rdtscp: procfs.cpu_info("flags").is_some_and(|flags| flags.contains(" rdtscp")),
             modules: Mutex::new(Modules::new(

@@ -23,6 +23,8 @@ use crate::translate::{
 /// More than any one request can add.
 const CODE_MARGIN: usize = 2 << 20;
 const POINT_MARGIN: usize = 1 << 18;
+/// Code gets memory in steps of this size.
+const CODE_STEP: usize = 64 << 10;
 const COUNTER_MARGIN: usize = 4096;
 
 pub struct Fragment {
@@ -33,7 +35,7 @@ pub struct Fragment {
     pub changeable: bool,
     /// The epoch of its code.
     pub epoch: u32,
-    links: Box<[(usize, u64)]>,
+    links: Range<usize>,
     /// The offset of its words of heat, if it is cold.
     heat: Option<usize>,
     single: bool,
@@ -60,6 +62,26 @@ pub struct Order {
     pub barred: bool,
 }
 
+/// What there is for an original address.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    fragment: Option<u32>,
+    /// Links to the address lead to that fragment, and not to the gate.
+    is_open: bool,
+    /// The latest of those links.
+    link: Option<u32>,
+}
+
+/// A direct way out.
+struct Link {
+    /// The arena's offset of its displacement.
+    at: u32,
+    fragment: u32,
+    target: u64,
+    /// The one before it that has the same target.
+    earlier: Option<u32>,
+}
+
 pub struct Cache {
     arena: Arc<Arena>,
     mode: Mode,
@@ -70,12 +92,15 @@ pub struct Cache {
     pub fragments: Vec<Fragment>,
     /// The fragment of each counter, and what it counts there.
     pub counters: Vec<(u32, Counted)>,
-    /// By original address and whether it is single.
-    entries: HashMap<(u64, bool), u32>,
-    /// The entry that links to each original address lead to.
-    open: HashMap<u64, usize>,
-    /// The links to each original address, each with its fragment.
-    incoming: HashMap<u64, Vec<(usize, u32)>>,
+    /// By original address.
+    places: HashMap<u64, Place>,
+    singles: HashMap<u64, u32>,
+    /// Those of all fragments, in order.
+    links: Vec<Link>,
+    /// The last code, for its buffers.
+    emitted: Emitted,
+    /// The offset up to which code has memory.
+    prepared: usize,
     /// The chain at each place of the jump table, last first.
     landings: HashMap<u16, Vec<Landing>>,
     by_page: BTreeMap<u64, Vec<u32>>,
@@ -84,10 +109,11 @@ pub struct Cache {
 impl Cache {
     /// No thread may be in the arena's code.
     pub fn new(arena: Arc<Arena>, mode: Mode, has_rdtscp: bool) -> Self {
-        let (gate, bytes, points) = gate::build(&arena, has_rdtscp);
+        let (gate, code) = gate::build(&arena, has_rdtscp);
         arena.clear_points();
-        arena.write(JUMP_TABLE, &arena.address(gate.miss).to_le_bytes().repeat(1 << 16));
-        let (fragments, counters, entries, open, incoming, landings, by_page) = Default::default();
+        arena.fill_jump_table(gate.miss);
+        let (fragments, counters, places, singles, links, emitted, landings, by_page) =
+            Default::default();
         let mut cache = Self {
             heat: Heat::new(arena.clone()),
             arena,
@@ -96,13 +122,15 @@ impl Cache {
             end: CODE,
             fragments,
             counters,
-            entries,
-            open,
-            incoming,
+            places,
+            singles,
+            links,
+            emitted,
+            prepared: CODE,
             landings,
             by_page,
         };
-        cache.append(Emitted { bytes, points, ..Emitted::default() });
+        cache.append(code);
         cache
     }
 
@@ -115,7 +143,11 @@ impl Cache {
     }
 
     pub fn find(&self, address: u64, single: bool) -> Option<u32> {
-        self.entries.get(&(address, single)).copied()
+        if single {
+            self.singles.get(&address).copied()
+        } else {
+            self.places.get(&address)?.fragment
+        }
     }
 
     /// The fragment and point at a target's address, if that is in translated code.
@@ -126,7 +158,7 @@ impl Cache {
     }
 
     /// Translates the plan. Gives `None` if it cannot be.
-    pub fn add(&mut self, plan: Plan, script: Option<&Script>, order: Order) -> Option<u32> {
+    pub fn add(&mut self, plan: &Plan, script: Option<&Script>, order: Order) -> Option<u32> {
         let (start, id) = (plan.steps[0].address, self.fragments.len() as u32);
         let single = order.tier == Tier::Single;
         let linked = !single && !order.barred;
@@ -145,47 +177,48 @@ impl Cache {
             single,
             heat,
         };
-        let emitted = emit(&plan, &setting)?;
+        let emitted = emit(plan, &setting, &mut self.emitted)?;
         self.counters.extend(emitted.counters.iter().map(|&counted| (id, counted)));
-        let (entry, landing) = (emitted.entry, emitted.landing);
-        let mut pages: Vec<_> = plan
-            .steps
-            .iter()
-            .flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE])
-            .collect();
-        pages.sort_unstable();
-        pages.dedup();
-        pages.into_iter().for_each(|page| self.by_page.entry(page).or_default().push(id));
-        let fragment = self.append(emitted);
-        (fragment.steps, fragment.changeable) = (plan.steps.into(), plan.changeable);
-        (fragment.epoch, fragment.single, fragment.heat) = (order.epoch, single, heat);
-        self.entries.insert((start, single), id);
-        if !single {
-            for &(link, target) in &self.fragments[id as usize].links {
-                self.incoming.entry(target).or_default().push((link, id));
-                if let Some(&entry) = self.open.get(&target) {
-                    redirect(&self.arena, link, entry);
-                }
+        let (landing, mut last_page) = (emitted.landing, None);
+        for page in
+            plan.steps.iter().flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE])
+        {
+            if last_page.replace(page) != Some(page) {
+                let ids = self.by_page.entry(page).or_default();
+                ids.extend(Some(id).filter(|id| ids.last() != Some(id)));
             }
         }
-        if linked {
-            self.lead(start, Some(entry));
+        let fragment = self.append(emitted);
+        (fragment.steps, fragment.changeable) = (plan.steps[..].into(), plan.changeable);
+        (fragment.epoch, fragment.single, fragment.heat) = (order.epoch, single, heat);
+        if single {
+            self.singles.insert(start, id);
+            return Some(id);
         }
+        for index in fragment.links.clone() {
+            let place = self.places.entry(self.links[index].target).or_default();
+            self.links[index].earlier = place.link.replace(index as u32);
+            let place = *place;
+            if let entry @ Some(_) = self.entry(place) {
+                self.links[index].lead(&self.arena, entry);
+            }
+        }
+        self.lead(start, Some(id), linked);
         landing.into_iter().for_each(|landing| self.chain(landing));
         Some(id)
     }
 
     /// The original addresses that a fragment's ways out lead to.
     pub fn targets(&self, id: u32) -> impl Iterator<Item = u64> {
-        self.fragments[id as usize].links.iter().map(|&(_, target)| target)
+        self.links[self.fragments[id as usize].links.clone()].iter().map(|link| link.target)
     }
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
     pub fn ensure_landing(&mut self, target: u64) {
-        if let Some(&entry) = self.open.get(&target)
+        if let Some(entry) = self.places.get(&target).and_then(|&place| self.entry(place))
             && !self.has_landing(target)
         {
-            let emitted = emit_landing(self.end, target, entry);
+            let emitted = emit_landing(self.end, target, entry, &mut self.emitted);
             let landing = emitted.landing;
             self.append(emitted);
             landing.into_iter().for_each(|landing| self.chain(landing));
@@ -231,12 +264,12 @@ impl Cache {
     fn unlink(&mut self, id: u32) {
         let fragment = &self.fragments[id as usize];
         let (start, single) = (fragment.steps[0].address, fragment.single);
-        fragment.links.iter().for_each(|&(link, _)| redirect(&self.arena, link, link + 4));
-        self.entries.remove(&(start, single));
+        self.links[fragment.links.clone()].iter().for_each(|link| link.lead(&self.arena, None));
         if single {
+            self.singles.remove(&start);
             return;
         }
-        self.lead(start, None);
+        self.lead(start, None, false);
         let Some(chain) = self.landings.get_mut(&(start as u16)) else { return };
         let Some(index) = chain.iter().position(|landing| landing.target == start) else { return };
         chain.remove(index);
@@ -247,17 +280,24 @@ impl Cache {
         }
     }
 
-    /// Makes the links to an original address lead to `entry`, or else to the gate.
-    fn lead(&mut self, address: u64, entry: Option<usize>) {
-        match entry {
-            Some(entry) => self.open.insert(address, entry),
-            None => self.open.remove(&address),
-        };
-        if let Some(links) = self.incoming.get_mut(&address) {
-            links.retain(|&(_, id)| self.fragments[id as usize].live);
-            links
-                .iter()
-                .for_each(|&(link, _)| redirect(&self.arena, link, entry.unwrap_or(link + 4)));
+    /// Where the links to a place lead, if not to the gate.
+    fn entry(&self, place: Place) -> Option<usize> {
+        place.fragment.filter(|_| place.is_open).map(|id| self.fragments[id as usize].entry)
+    }
+
+    /// Gives an original address this fragment, and makes the links to it lead there if that `is_open`.
+    fn lead(&mut self, address: u64, fragment: Option<u32>, is_open: bool) {
+        let place = self.places.entry(address).or_default();
+        let entry = fragment.filter(|_| is_open).map(|id| self.fragments[id as usize].entry);
+        // The list is made anew, without the links of fragments that have been retired.
+        let mut next = std::mem::replace(place, Place { fragment, is_open, link: None }).link;
+        while let Some(index) = next {
+            let link = &mut self.links[index as usize];
+            next = link.earlier;
+            if self.fragments[link.fragment as usize].live {
+                link.earlier = place.link.replace(index);
+                link.lead(&self.arena, entry);
+            }
         }
     }
 
@@ -281,12 +321,21 @@ impl Cache {
 
     fn append(&mut self, emitted: Emitted) -> &mut Fragment {
         let base = self.end;
+        if base + emitted.bytes.len() > self.prepared {
+            self.arena.prepare(self.prepared, CODE_STEP);
+            self.prepared += CODE_STEP;
+        }
         self.arena.write(base, &emitted.bytes);
-        let points = emitted.points.iter();
-        self.arena
-            .add_points(points.map(|point| (base + usize::from(point.offset), point.to_words())));
+        self.arena.add_points(emitted.points.iter().copied());
         self.end = (base + emitted.bytes.len()).next_multiple_of(16);
-        let index = self.fragments.len();
+        let (index, first_link) = (self.fragments.len(), self.links.len());
+        let link = |&(at, target): &(usize, u64)| Link {
+            at: at as u32,
+            fragment: index as u32,
+            target,
+            earlier: None,
+        };
+        self.links.extend(emitted.links.iter().map(link));
         self.fragments.push(Fragment {
             base,
             entry: emitted.entry,
@@ -294,12 +343,20 @@ impl Cache {
             steps: Box::default(),
             changeable: false,
             epoch: 0,
-            links: emitted.links.into(),
+            links: first_link..self.links.len(),
             heat: None,
             single: false,
             live: true,
         });
+        self.emitted = emitted;
         &mut self.fragments[index]
+    }
+}
+
+impl Link {
+    /// Makes it lead to an entry, or else to the gate.
+    fn lead(&self, arena: &Arena, entry: Option<usize>) {
+        redirect(arena, self.at as usize, entry.unwrap_or(self.at as usize + 4));
     }
 }
 

@@ -189,7 +189,11 @@ impl Code {
 
     /// The epoch in which the code at `address` last changed.
     pub fn epoch_at(&self, address: u64) -> u32 {
-        self.pages.get(&(address / PAGE)).map_or(0, |page| page.epoch)
+        if self.epoch == 0 {
+            0
+        } else {
+            self.pages.get(&(address / PAGE)).map_or(0, |page| page.epoch)
+        }
     }
 
     fn record_in_page(&mut self, start: u64, bytes: &[u8]) {

@@ -9,6 +9,7 @@ mod code;
 mod counters;
 mod heat;
 mod log;
+mod pace;
 mod server;
 mod stopwatch;
 mod thread_area;
@@ -322,8 +323,9 @@ impl Space {
     }
 
     /// Answers every thread that waits in the gate. Gives the CPU that the last of them is on.
-    fn serve(&mut self) -> Option<u32> {
+    fn serve(&mut self, is_prompt: bool) -> Option<u32> {
         let mut cpu = None;
+        self.translator.is_prompt = is_prompt;
         let asking: Vec<_> =
             self.areas.iter().filter(|(_, area)| area.is_asking()).map(|(&tid, _)| tid).collect();
         for tid in asking {

@@ -7,12 +7,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use coreglass_linux::system::monotonic_ns;
 use coreglass_model::caveat::Caveat;
 
 use super::Space;
-use crate::arena::{Arena, BELL, bell};
+use super::pace::{CLOSE_NS, Pace};
+use crate::arena::{Arena, BELL, SPINS, bell};
 use crate::memory::Inheritance;
 use crate::{Shared, lock};
+
+/// So many turns of a thread's spinning take 50 to 200 us.
+const THREAD_SPINS: u32 = 3000;
 
 struct Served {
     space: Mutex<Space>,
@@ -47,7 +52,11 @@ impl Server {
         std::thread::Builder::new().name("gate".into()).spawn(move || {
             coreglass_linux::system::prefer_prompt_wakeups();
             own.arena.vouch_during(|| {
-                if catch_unwind(AssertUnwindSafe(|| own.serve())).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| {
+                    own.serve(Pace::new(shared.procfs.clone(), shared.cpus))
+                }))
+                .is_err()
+                {
                     shared.remote.leave_all();
                     shared.output.write(Caveat::RecorderFailed);
                 }
@@ -80,21 +89,24 @@ impl Served {
         lock(&self.space)
     }
 
-    fn serve(&self) {
-        let (mut last_cpu, mut own_cpu) = (None, None);
-        let word = self.arena.half(BELL);
+    fn serve(&self, mut pace: Pace) {
+        let (word, spins) = (self.arena.half(BELL), self.arena.half(SPINS));
+        let mut is_spinning = false;
         loop {
             word.swap(bell::QUIET, Ordering::SeqCst);
             if self.closing.load(Ordering::SeqCst) {
                 return;
             }
-            // It moves only for a run of requests from one CPU, as a move costs more than a wake-up.
-            let served = self.space().serve();
-            if let Some(cpu) = served
-                && last_cpu.replace(cpu) == served
-                && own_cpu.replace(cpu) != served
-            {
-                coreglass_linux::system::stay_on_cpu(cpu);
+            let asked_ns = monotonic_ns();
+            let served = self.space().serve(is_spinning);
+            let was_spinning = is_spinning;
+            is_spinning = served.map_or(is_spinning, |cpu| pace.note_answer(cpu, asked_ns));
+            if is_spinning != was_spinning {
+                spins.store(if is_spinning { THREAD_SPINS } else { 0 }, Ordering::Relaxed);
+            }
+            let until_ns = if is_spinning { monotonic_ns() + CLOSE_NS } else { 0 };
+            while word.load(Ordering::Relaxed) == bell::QUIET && monotonic_ns() < until_ns {
+                std::hint::spin_loop();
             }
             if word
                 .compare_exchange(

@@ -17,8 +17,8 @@ use crate::memory::{Description, Feed};
 use crate::translate::{Plan, Role, Script, Source, Tier, Untranslatable, is_call, plan};
 use crate::trigger::Watch;
 
-/// A visit to the gate costs about as much as making a few fragments.
-const GUESSES: usize = 2;
+/// Unless both sides spin, a visit to the gate costs about as much as making a few fragments.
+const GUESSES: usize = 3;
 
 /// How a thread arrives at an address.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +39,10 @@ pub struct Translator {
     pub unnamed: Vec<Request>,
     /// Set if accesses are simulated.
     pub feed: Option<Feed>,
+    /// Threads get their answers so quickly that to guess what they need next would not pay.
+    pub is_prompt: bool,
+    /// The last one, for its buffers.
+    plan: Plan,
 }
 
 impl Source for Translator {
@@ -58,10 +62,12 @@ impl Source for Translator {
         self.breakpoints.contains(&address) || self.watch.covers(address)
     }
 
-    fn byte_in_file(&self, address: u64) -> Option<u8> {
-        let region = self.code.region(address)?;
-        let start = address.wrapping_sub(region.bias);
-        region.file.as_ref()?.binary.code(start..start.saturating_add(1)).first().copied()
+    fn in_file(&self, code: u64, address: u64) -> &[u8] {
+        let bytes = self.code.region(code).and_then(|region| {
+            let start = address.wrapping_sub(region.bias);
+            Some(region.file.as_ref()?.binary.code(start..start.saturating_add(8)))
+        });
+        bytes.unwrap_or_default()
     }
 
     fn is_mostly_taken(&self, address: u64) -> Option<bool> {
@@ -71,8 +77,8 @@ impl Source for Translator {
 
 impl Translator {
     pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
-        let (breakpoints, watch, unnamed) = Default::default();
-        Self { shared, code, cache, breakpoints, watch, unnamed, feed }
+        let (breakpoints, watch, unnamed, plan) = Default::default();
+        Self { shared, code, cache, breakpoints, watch, unnamed, feed, is_prompt: false, plan }
     }
 
     /// The mappings in `range` may no longer be what they were.
@@ -123,12 +129,12 @@ impl Translator {
             };
             (tier, arrival.computed) = (Tier::Hot, arrival.computed || had_landing);
         }
-        let mut likely = VecDeque::new();
+        let mut likely = VecDeque::with_capacity(32);
         let id = self.translate(address, tier, arrival, &mut likely).map_err(|why| match why {
             Untranslatable::InPlace => Need::RunInPlace,
             Untranslatable::Fatal(reason) => Need::Leave(reason),
         })?;
-        let mut guesses = if tier == Tier::Cold { GUESSES } else { 0 };
+        let mut guesses = if tier == Tier::Cold && !self.is_prompt { GUESSES } else { 0 };
         while guesses > 0
             && let Some((address, computed)) = likely.pop_front()
         {
@@ -151,7 +157,8 @@ impl Translator {
         likely: &mut VecDeque<(u64, bool)>,
     ) -> Result<u32, Untranslatable> {
         let mode = self.shared.mode;
-        let planned = plan(self, address, mode, tier);
+        let done = std::mem::take(&mut self.plan);
+        let planned = plan(self, address, mode, tier, done);
         if let Ok(Plan { steps, changeable: true, .. }) = &planned {
             self.code.record(address..steps.last().map_or(address, |last| last.end()));
         }
@@ -186,9 +193,10 @@ impl Translator {
             barred: self.is_barrier(address),
         };
         let script = self.feed.as_ref().map(|_| Script::write(&plan, |address| self.role(address)));
-        let id = self.cache.add(plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
+        let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
         script.into_iter().for_each(|script| self.describe(id, script));
         likely.extend(self.cache.targets(id).map(|target| (target, false)));
+        self.plan = plan;
         Ok(id)
     }
 

@@ -10,6 +10,9 @@ use crate::{Shared, calls, lock};
 impl Space {
     /// Thread `tid` is at `address`, with this `stack` pointer and R14.
     pub(super) fn watch(&mut self, tid: u32, address: u64, stack: [u64; 2]) -> Result<(), Need> {
+        if self.shared.trigger.is_none() {
+            return Ok(());
+        }
         let (shared, watch) = (self.shared.clone(), &mut self.translator.watch);
         if let Some(area) = self.areas.get_mut(&tid).filter(|_| watch.has_goroutines()) {
             watch.note_visit(tid, stack[1], area.stopwatch_reading().own_ticks[0]);

@@ -1,6 +1,6 @@
 //! The few instructions that added code is made of, each with the [`Point`] that holds before it.
 
-use super::Point;
+use super::{Emitted, Point};
 use crate::arena::slot;
 use crate::registers::Register;
 
@@ -15,18 +15,26 @@ pub struct Hole {
     size: usize,
 }
 
+/// A point as the arena keeps it, after the arena's offset from which it holds.
+pub type PlacedPoint = (usize, [u64; 2]);
+
 pub struct Assembler {
     /// The arena's offset of the first byte.
     base: usize,
     pub bytes: Vec<u8>,
-    pub points: Vec<Point>,
+    pub points: Vec<PlacedPoint>,
     /// What holds before the next instruction.
     pub state: Point,
 }
 
 impl Assembler {
-    pub fn new(base: usize, state: Point) -> Self {
-        Self { base, bytes: Vec::with_capacity(512), points: Vec::with_capacity(64), state }
+    /// It takes over the buffers of code that is `done` with.
+    pub fn new(base: usize, state: Point, done: &mut Emitted) -> Self {
+        let (mut bytes, mut points) =
+            (std::mem::take(&mut done.bytes), std::mem::take(&mut done.points));
+        bytes.clear();
+        points.clear();
+        Self { base, bytes, points, state }
     }
 
     /// The arena's offset of the next byte.
@@ -35,18 +43,28 @@ impl Assembler {
     }
 
     /// Appends whole instructions that change nothing that the state speaks of, but for the last.
+    #[inline(always)]
     pub fn put(&mut self, parts: &[&[u8]]) {
-        if self.points.last().is_none_or(|last| Point { offset: 0, ..*last } != self.state) {
-            self.points.push(Point { offset: self.bytes.len() as u16, ..self.state });
+        self.note_state();
+        for part in parts {
+            self.bytes.extend_from_slice(part);
         }
-        parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
+    }
+
+    fn note_state(&mut self) {
+        let words = self.state.to_words();
+        if self.points.last().is_none_or(|&(_, last)| last != words) {
+            self.points.push((self.here(), words));
+        }
     }
 
     /// An instruction on a register, or an opcode's extension, and `gs:[slot]`.
     pub fn with_slot(&mut self, wide: bool, opcode: u8, register: Register, slot: u32) {
-        let rex = [REX | if wide { WIDE } else { 0 } | register.0 >> 3 << 2];
-        let rex = if rex == [REX] { &[][..] } else { &rex };
-        self.put(&[&[GS], rex, &[opcode, (register.0 & 7) << 3 | 4, 0x25], &slot.to_le_bytes()]);
+        let (fields, [a, b, c, d]) = ((register.0 & 7) << 3 | 4, slot.to_le_bytes());
+        match REX | if wide { WIDE } else { 0 } | register.0 >> 3 << 2 {
+            REX => self.put(&[&[GS, opcode, fields, 0x25, a, b, c, d]]),
+            rex => self.put(&[&[GS, rex, opcode, fields, 0x25, a, b, c, d]]),
+        }
     }
 
     pub fn store(&mut self, slot: u32, register: Register) {
@@ -105,6 +123,7 @@ impl Assembler {
     }
 
     /// An instruction that ends in a displacement of `size` bytes from its own end.
+    #[inline(always)]
     pub fn forward(&mut self, opcode: &[u8], size: usize) -> Hole {
         self.put(&[opcode, &[0; 4][..size]]);
         Hole { at: self.bytes.len() - size, size }
@@ -120,6 +139,7 @@ impl Assembler {
         self.fill(hole, self.here());
     }
 
+    #[inline(always)]
     pub fn fill(&mut self, Hole { at, size }: Hole, target: usize) {
         let distance = target as i64 - (self.base + at + size) as i64;
         assert!(size == 4 || i8::try_from(distance).is_ok(), "a short jump does not reach");

@@ -4,15 +4,16 @@
 //! signal is blocked by resetting that signal's handler, and a ptrace stop is ten times slower. If
 //! nobody is left to answer, a thread in the gate goes on in the original code.
 //!
-//! The thread tells the server which CPU it is on, and yields that CPU rather than sleeping at
-//! once. Handing one CPU back and forth is several times quicker than waking an idle one.
+//! The thread tells the server which CPU it is on. If the server has another CPU to itself, both spin.
+//! Otherwise the thread yields its own rather than sleeping at once, as handing one CPU back and forth
+//! is several times quicker than waking an idle one.
 
 use coreglass_linux::shared::OWNER_DIED;
 
-use super::Point;
 use super::assembler::Assembler;
 use super::point::Held;
-use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, bell, slot};
+use super::{Emitted, Point};
+use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, SPINS, bell, slot};
 use crate::registers::SYSCALL;
 use crate::registers::{R8, R10, R11, R14, RAX, RCX, RDI, RDX, RSI, RSP, Register};
 
@@ -50,9 +51,9 @@ pub struct Gate {
 }
 
 /// The gate's code, for the start of the cache.
-pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Vec<u8>, Vec<Point>) {
+pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     let arriving = Point { held: Held::InRcx, saved: 1 << RCX.0, ..Point::default() };
-    let mut code = Assembler::new(CODE, arriving);
+    let mut code = Assembler::new(CODE, arriving, &mut Emitted::default());
     let mut to_common = Vec::new();
     let mut entry = |code: &mut Assembler, request: Request| {
         let start = code.here();
@@ -84,7 +85,10 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Vec<u8>, Vec<Point>) {
     take_time(&mut code, &RDTSC, slot::LEFT);
     KEPT.into_iter().chain([RCX]).for_each(|register| code.restore(register));
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
-    (Gate { enter, system_call, miss, leave }, code.bytes, code.points)
+    (
+        Gate { enter, system_call, miss, leave },
+        Emitted { bytes: code.bytes, points: code.points, ..Emitted::default() },
+    )
 }
 
 fn take_time(code: &mut Assembler, instruction: &[u8], slot: u32) {
@@ -107,6 +111,18 @@ fn ring(code: &mut Assembler, arena: &Arena) {
 }
 
 fn wait(code: &mut Assembler, arena: &Arena) {
+    code.set(RCX, arena.address(SPINS));
+    code.put(&[&[0x8b, 0x11]]); // mov edx, [rcx]
+    let spin = code.here();
+    code.with_slot(false, 0x8b, RCX, slot::WAITING);
+    let answered = code.if_rcx_is_zero();
+    code.put(&[&[0x89, 0xd1]]); // mov ecx, edx
+    let dizzy = code.if_rcx_is_zero();
+    code.put(&[&[0x8d, 0x52, 0xff, 0xf3, 0x90]]); // lea edx, [rdx-1]; pause
+    code.jump(spin);
+    code.land(answered);
+    code.land(dizzy);
+
     code.set(RDX, YIELDS + 1);
     let poll = code.here();
     code.with_slot(false, 0x8b, RCX, slot::WAITING);

@@ -84,7 +84,7 @@ mod tests {
     #[test]
     fn the_index_and_the_mask_are_stored() {
         let stores = |gather: &[u8], pointer| {
-            let mut code = Assembler::new(0, Point::default());
+            let mut code = Assembler::new(0, Point::default(), &mut Default::default());
             let gather = Decoder::new(64, gather, DecoderOptions::NONE).decode();
             log(&mut code, &gather, Register(pointer), 16);
             let all = Decoder::new(64, &code.bytes, DecoderOptions::NONE).into_iter();

@@ -16,8 +16,8 @@ pub struct Landing {
 }
 
 /// A landing for a fragment that was made without one.
-pub fn emit_landing(base: usize, target: u64, entry: usize) -> Emitted {
-    let mut code = Assembler::new(base, Point::at(target));
+pub fn emit_landing(base: usize, target: u64, entry: usize, done: &mut Emitted) -> Emitted {
+    let mut code = Assembler::new(base, Point::at(target), done);
     let landing = Some(write(&mut code, target, false));
     code.jump(entry);
     Emitted { bytes: code.bytes, points: code.points, entry, landing, ..Emitted::default() }

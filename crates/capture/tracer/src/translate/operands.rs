@@ -1,6 +1,10 @@
 //! Rewrites the operands that would mean something else at another address.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, InstructionInfoFactory};
+use std::cell::RefCell;
+
+use iced_x86::{
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions,
+};
 
 use crate::registers::Register;
 
@@ -37,13 +41,18 @@ pub fn relocate(instruction: &Instruction, bytes: &[u8]) -> Option<Relocated> {
             return Some(Relocated::Absolute(absolute));
         }
     }
-    let mut factory = InstructionInfoFactory::new();
-    let used = factory.info(instruction).used_registers();
+    thread_local!(static FACTORY: RefCell<InstructionInfoFactory> = RefCell::new(InstructionInfoFactory::new()));
+    let used = FACTORY.with_borrow_mut(|factory| {
+        let info = factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE);
+        info.used_registers()
+            .iter()
+            .filter_map(|used| number(used.register()))
+            .fold(0u16, |all, used| all | 1 << used.0)
+    });
     [6, 7, 3, 1, 2, 0, 5].into_iter().find_map(|base| {
         let based = [head, &[0x80 | middle | base, 0, 0, 0, 0], tail].concat();
         let register = number(decode(&based).memory_base())?;
-        let free = used.iter().all(|used| number(used.register()) != Some(register));
-        free.then_some(Relocated::Based(based, register))
+        (used >> register.0 & 1 == 0).then_some(Relocated::Based(based, register))
     })
 }
 

@@ -33,8 +33,8 @@ pub trait Source {
     fn signature(&self) -> u32;
     /// Whether a thread must come to the gate before it runs the instruction at `address`.
     fn is_barrier(&self, address: u64) -> bool;
-    /// What the file that is mapped at `address` has there.
-    fn byte_in_file(&self, address: u64) -> Option<u8>;
+    /// What the file whose code is at `code` has for the word at `address`, as far as it has any.
+    fn in_file(&self, code: u64, address: u64) -> &[u8];
     /// Whether the branch at `address` has mostly been taken, if it has run.
     fn is_mostly_taken(&self, address: u64) -> Option<bool>;
 }
@@ -60,7 +60,55 @@ impl Planned {
     }
 }
 
+/// Decodes a few instructions at a time, as to set up a decoder costs more than to use it.
+struct Window {
+    /// Those that have not been taken, last first.
+    ahead: Vec<Planned>,
+    changeable: bool,
+}
+
+impl Window {
+    const SIZE: usize = 64;
+
+    fn new() -> Self {
+        Self { ahead: Vec::with_capacity(16), changeable: false }
+    }
+
+    /// The instruction at `address`, and whether it can change.
+    fn next(&mut self, source: &mut impl Source, address: u64) -> (Planned, bool) {
+        loop {
+            if let Some(planned) = self.ahead.pop().filter(|next| next.instruction.ip() == address)
+            {
+                return (planned, self.changeable);
+            }
+            // Only the first may reach into another page, which may be of another kind.
+            let in_page = 4096 - address as usize % 4096;
+            let mut code = [0; Self::SIZE + LONGEST_INSTRUCTION];
+            let length;
+            (length, self.changeable) =
+                source.fetch(address, &mut code[..in_page.clamp(LONGEST_INSTRUCTION, Self::SIZE)]);
+            // Where the vendors differ, AMD's reading is the one that is not copied.
+            let mut decoder = Decoder::with_ip(64, &code[..length], address, DecoderOptions::AMD);
+            self.ahead.clear();
+            loop {
+                let bytes = std::array::from_fn(|index| code[decoder.position() + index]);
+                let instruction = decoder.decode();
+                self.ahead.push(Planned { instruction, bytes });
+                let goes_on = matches!(
+                    instruction.flow_control(),
+                    FlowControl::Next | FlowControl::ConditionalBranch
+                );
+                if !goes_on || decoder.position() + LONGEST_INSTRUCTION > length {
+                    break;
+                }
+            }
+            self.ahead.reverse();
+        }
+    }
+}
+
 /// A path of at least one step.
+#[derive(Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
     pub instructions: Vec<Planned>,
@@ -70,25 +118,25 @@ pub struct Plan {
     pub changeable: bool,
 }
 
-/// Changeable code is always planned as if hot, but with no counts to go by.
+/// Changeable code is always planned as if hot, but with no counts to go by. It takes over the
+/// buffers of a plan that is `done` with.
 pub fn plan(
     source: &mut impl Source,
     start: u64,
     mode: Mode,
     tier: Tier,
+    done: Plan,
 ) -> Result<Plan, Untranslatable> {
-    let (steps, instructions) = (Vec::with_capacity(32), Vec::with_capacity(32));
-    let mut plan = Plan { steps, instructions, next: start, changeable: false };
+    let mut plan = Plan { next: start, changeable: false, ..done };
+    plan.steps.clear();
+    plan.instructions.clear();
+    let mut window = Window::new();
     let mut branches = 0;
     loop {
         let first = plan.steps.is_empty();
-        let mut bytes = [0; LONGEST_INSTRUCTION];
-        let (length, changeable) = source.fetch(plan.next, &mut bytes);
-        // Where the vendors differ, AMD's reading is the one that is not copied.
-        let instruction =
-            Decoder::with_ip(64, &bytes[..length], plan.next, DecoderOptions::AMD).decode();
+        let (Planned { instruction, bytes }, changeable) = window.next(source, plan.next);
         let is_planted = instruction.code() == Code::Int3
-            && source.byte_in_file(plan.next).is_some_and(|byte| byte != bytes[0]);
+            && source.in_file(plan.next, plan.next).first().is_some_and(|&byte| byte != bytes[0]);
         let kind = if is_planted {
             Err(Untranslatable::Fatal(Reason::Probed))
         } else if sequences::is_armed_by(source, &instruction) {

@@ -35,11 +35,10 @@ pub struct Passed {
     pub turned: bool,
 }
 
-/// How things stand from one offset in a fragment up to the next point.
+/// How things stand from one place in a fragment up to the next point.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Point {
     pub address: u64,
-    pub offset: u16,
     /// A bit for each register whose original value is in its slot.
     pub saved: u16,
     pub held: Held,
@@ -58,6 +57,7 @@ impl Point {
     }
 
     /// As [`Arena`] keeps it.
+    #[inline(always)]
     pub fn to_words(self) -> [u64; 2] {
         let Passed { steps, turned } = self.passed;
         let [low, high] = self.saved.to_le_bytes();
@@ -79,7 +79,6 @@ impl Point {
         let [low, high, held, steps, borrowed, begun, flags, _] = rest.to_le_bytes();
         Some(Self {
             address,
-            offset: 0,
             saved: u16::from_le_bytes([low, high]),
             held: *HELD.get(usize::from(held))?,
             passed: Passed { steps, turned: flags & 1 != 0 },

@@ -32,8 +32,12 @@ fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
         _ => return false,
     };
     let mut bytes = [0; DESCRIPTOR_SIZE as usize];
+    // Loading leaves the length as it is in the file, which is far quicker to read. It may be set later.
+    let length_in_file =
+        || source.in_file(instruction.ip(), address.wrapping_add(16)).first_chunk().copied();
     if address < 1 << 16
         || address % DESCRIPTOR_SIZE != 0
+        || length_in_file().is_some_and(|length| u64::from_le_bytes(length) >= REACH)
         || source.peek(address, &mut bytes) < bytes.len()
     {
         return false;
@@ -61,8 +65,9 @@ fn precedes_signature(source: &mut impl Source, instruction: &Instruction) -> bo
     let (length, _) = source.fetch(start, &mut bytes[..within_page]);
     // Code that registers the area moves the signature into a register.
     let signatures = [USUAL_SIGNATURE, source.signature()].map(u32::to_le_bytes);
-    let is_signature = |window: &[u8]| {
-        signatures.iter().any(|signature| window[1..] == *signature) && window[0] & !7 != 0xb8
+    let is_signature = |at: usize| {
+        let is_there = signatures.iter().any(|signature| bytes[at..length].starts_with(signature));
+        is_there && at > 0 && bytes[at - 1] & !7 != 0xb8
     };
-    bytes[..length].windows(5).any(is_signature)
+    memchr::memchr2_iter(signatures[0][0], signatures[1][0], &bytes[..length]).any(is_signature)
 }

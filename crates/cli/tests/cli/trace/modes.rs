@@ -157,3 +157,22 @@ fn a_trigger_may_leave_out_its_namespace() {
     }
     lab.trace("--trigger ice ./deep").report("").assert_warns("cannot fire");
 }
+
+#[test]
+fn lines_of_the_c_library_are_the_same_from_the_cache_and_after_damage_to_it() {
+    let lab = Lab::with(&[]);
+    let lines = || {
+        lab.run("./coreglass trace -q true");
+        let report = lab.report("--view functions --by line --function __libc_start_main");
+        let mut names = Vec::from_iter(report.rows().iter().map(|row| row["name"].to_string()));
+        names.sort();
+        names
+    };
+    let (first, cached) = (lines(), ".cache/coreglass/lines-*");
+    assert!(first.iter().any(|name| name.contains("libc-start.c:")), "{first:?}");
+    let files = lab.run(&format!("stat -c '%a %i' {cached}"));
+    assert!(files.starts_with("600 "), "{files}");
+    assert_eq!(lines(), first);
+    lab.run(&format!("sed -i s/libc-start/libc-wrong/ {cached}"));
+    assert_eq!(lines(), first);
+}

@@ -5,7 +5,7 @@ mod sweeping;
 use coreglass_pt::packet::{Address, Packet, TSC, WHOLE_TIP};
 use iced_x86::Code;
 
-use super::assembler::{Assembler, Hole};
+use super::assembler::{Assembler, Hole, PlacedPoint};
 use super::gate::Gate;
 use super::guard;
 use super::landing::{self, Landing};
@@ -49,7 +49,7 @@ pub struct Setting<'a> {
 #[derive(Default)]
 pub struct Emitted {
     pub bytes: Vec<u8>,
-    pub points: Vec<Point>,
+    pub points: Vec<PlacedPoint>,
     pub entry: usize,
     pub landing: Option<Landing>,
     /// Each direct way out: its link, and the original address that it leads to.
@@ -74,20 +74,23 @@ struct Emitter<'a> {
     plan: &'a Plan,
     code: Assembler,
     out: Emitted,
+    /// Those of the way out that is being written.
+    packets: Vec<u8>,
     /// Branches off the path, each with how things stand once it is taken.
     side_exits: Vec<(Hole, Point)>,
     /// Return addresses, which are pushed from memory so that a return can load them at once.
     literals: Vec<(Hole, u64)>,
 }
 
-/// `None` if an operand cannot be moved.
-pub fn emit(plan: &Plan, setting: &Setting) -> Option<Emitted> {
+/// `None` if an operand cannot be moved. It takes over the buffers of code that is `done` with.
+pub fn emit(plan: &Plan, setting: &Setting, done: &mut Emitted) -> Option<Emitted> {
     let start = plan.steps[0].address;
     let mut emitter = Emitter {
         setting,
         plan,
-        code: Assembler::new(setting.base, Point::at(start)),
-        out: Emitted::default(),
+        code: Assembler::new(setting.base, Point::at(start), done),
+        out: Emitted { links: Vec::with_capacity(8), ..Emitted::default() },
+        packets: Vec::with_capacity(64),
         side_exits: Vec::new(),
         literals: Vec::new(),
     };
@@ -129,7 +132,8 @@ impl Emitter<'_> {
             let stamped = self.setting.mode == Mode::TimedFlow
                 && (is_call(instruction) || is_return(instruction));
             if stamped {
-                self.stamp(self.packets(passed).len());
+                let offset = self.packets(passed).len();
+                self.stamp(offset);
             }
             let line = self.setting.script.map(|(_, script)| &script.lines[index]);
             if let Some(line) = line {
@@ -356,15 +360,15 @@ impl Emitter<'_> {
         self.code.jump(way_in);
     }
 
-    fn packets(&self, Passed { steps, turned }: Passed) -> Vec<u8> {
-        let mut packets = Vec::new();
-        Path { steps: &self.plan.steps[..steps.into()], turned }.write_packets(&mut packets);
-        packets
+    fn packets(&mut self, Passed { steps, turned }: Passed) -> &mut Vec<u8> {
+        self.packets.clear();
+        Path { steps: &self.plan.steps[..steps.into()], turned }.write_packets(&mut self.packets);
+        &mut self.packets
     }
 
     /// Writes the path's packets, a stamp's first byte, and `more`. Gives the size of it all.
     fn begin_record(&mut self, stamped: bool, more: &[u8]) -> usize {
-        let mut packets = self.packets(self.code.state.passed);
+        let mut packets = std::mem::take(self.packets(self.code.state.passed));
         self.code.save(RCX);
         self.code.load(RCX, slot::POSITION);
         if stamped {
@@ -376,7 +380,8 @@ impl Emitter<'_> {
         }
         packets.extend(more);
         self.write(0, &packets, true);
-        packets.len()
+        self.packets = packets;
+        self.packets.len()
     }
 
     /// Stores constant bytes at `rcx + offset`. If they are the `last`, it may write past them.
@@ -385,8 +390,11 @@ impl Emitter<'_> {
             let wide = bytes.len() >= 4 || (last && bytes.len() > 1);
             let size = if wide && !self.setting.single { 4 } else { 1 };
             let (now, later) = bytes.split_at(size.min(bytes.len()));
-            let opcode = if size == 4 { 0xc7 } else { 0xc6 };
-            self.code.put(&[&[opcode, 0x41, offset as u8], now, &[0; 4][..size - now.len()]]);
+            let [a, b, c, d] = std::array::from_fn(|index| now.get(index).copied().unwrap_or(0));
+            match size {
+                4 => self.code.put(&[&[0xc7, 0x41, offset as u8, a, b, c, d]]),
+                _ => self.code.put(&[&[0xc6, 0x41, offset as u8, a]]),
+            }
             (offset, bytes) = (offset + size, later);
         }
     }
