@@ -48,7 +48,8 @@ fn answer(study: &mut Study) -> Result<Report> {
         share,
         runs,
     };
-    let assembly = Vec::from_iter(code.into_iter().filter(|own| own.text.is_some()).map(instruction));
+    let assembly =
+        Vec::from_iter(code.into_iter().filter(|own| own.text.is_some()).map(instruction));
     let blame = match is_exact {
         true => "instructions that never ran are not listed",
         false => {

@@ -32,6 +32,7 @@ function findsSelf(envPairs) {
 /** @typedef {{file: string, args?: string[], envPairs?: string[], uid?: number, detached?: boolean}} Request */
 const prototype = /** @type {{spawn(request: Request): unknown}} */ (/** @type {unknown} */ (ChildProcess.prototype));
 const spawn = prototype.spawn;
+/** @param {Request} request */
 prototype.spawn = function (request) {
   const { file, args = [], envPairs = [], uid, detached } = request ?? {};
   const words = [...args, ...envPairs.filter((pair) => pair.startsWith("NODE_OPTIONS="))];
