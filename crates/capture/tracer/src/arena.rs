@@ -32,20 +32,20 @@ pub const SPINS: usize = PATIENCE + 16;
 pub const CODE: usize = MIB;
 
 /// A log is full once its position is just past a multiple of this, which takes no flags to test.
-const LOG_BOUNDARY: usize = 2 * MIB;
+pub const LOG_BOUNDARY: usize = 2 * MIB;
 /// How far past the boundary a full log may have been written.
 pub const LOG_SLACK: usize = 8 * KIB;
 const LOG_SIZE: usize = 1024 * KIB;
 /// The area before may write into the start of this one.
 const SLOTS: usize = 64 * KIB;
 
-/// An entry of the table is an offset in the code and the two words of its point. The first entry
-/// is only the number of the others.
-const ENTRY_SIZE: usize = 24;
+/// An entry of the table is the two words of a point, the second of which has an offset in the code as
+/// its high half. The first entry is only the number of the others.
+const ENTRY_SIZE: usize = 16;
 
 /// Offsets from the GS base.
 pub mod slot {
-    /// The address at which the log goes on.
+    /// The address at which the log goes on. R11 has a copy while its own value is saved.
     pub const POSITION: u32 = 0;
     /// For a register that stands in for RIP.
     pub const BORROWED: u32 = 8;
@@ -54,7 +54,7 @@ pub mod slot {
     pub const EPOCH: u32 = 24;
     /// The original address that a thread in the gate is at.
     pub const ADDRESS: u32 = 192;
-    /// Where it goes on. The gate starts it as the original address, for when nobody answers.
+    /// The translated address at which it goes on.
     pub const RESUME: u32 = 200;
     pub const REQUEST: u32 = 208;
     /// The GS base itself.
@@ -240,29 +240,26 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         self.table_word(0, 0).store(0, Ordering::Release);
     }
 
-    /// Adds points, each with its offset, before any thread can reach their code.
-    pub fn add_points(&self, points: impl Iterator<Item = (usize, [u64; 2])>) {
-        let mut count = self.point_count();
-        for (offset, [first, second]) in points {
-            count += 1;
-            for (word, value) in [offset as u64, first, second].into_iter().enumerate() {
-                self.table_word(count, word).store(value, Ordering::Relaxed);
-            }
-        }
-        self.table_word(0, 0).store(count as u64, Ordering::Release);
+    /// Adds points, before any thread can reach their code.
+    pub fn add_points(&self, points: &[[[u8; 8]; 2]]) {
+        let count = self.point_count();
+        let end = self.shape.size() + (1 + count) * ENTRY_SIZE;
+        self.memory.borrow().write(end, points.as_flattened().as_flattened());
+        self.table_word(0, 0).store((count + points.len()) as u64, Ordering::Release);
     }
 
-    /// The last point at or before a target's address, if that is in the code.
-    pub fn point_at(&self, address: u64) -> Option<[u64; 2]> {
+    /// The last point at or before a target's address, if that is in the code, and how far before.
+    pub fn point_at(&self, address: u64) -> Option<([u64; 2], u64)> {
         let offset =
             Some(self.offset(address)).filter(|at| (CODE..CODE + self.shape.code).contains(at))?;
         let word = |entry, word| self.table_word(entry, word).load(Ordering::Relaxed);
         let (mut found, mut last) = (0, self.point_count().min(self.shape.points()));
         while found < last {
             let middle = (found + last).div_ceil(2);
-            if word(middle, 0) <= offset as u64 { found = middle } else { last = middle - 1 }
+            if word(middle, 1) >> 32 <= offset as u64 { found = middle } else { last = middle - 1 }
         }
-        (found > 0).then(|| [word(found, 1), word(found, 2)])
+        let words = [word(found, 0), word(found, 1)];
+        (found > 0).then(|| (words, offset as u64 - (words[1] >> 32)))
     }
 
     /// Gives memory to so many bytes of code from `offset`, and to the points that will go with them. That is
@@ -271,7 +268,15 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         let (memory, table) =
             (self.memory.borrow(), self.shape.size() + self.point_count() * ENTRY_SIZE);
         memory.populate(self.origin + offset..self.origin + offset + length);
-        memory.populate(table..table + 2 * length);
+        memory.populate(table..table + length);
+    }
+
+    /// Points the jump whose displacement is at `link` to the offset `target`.
+    pub fn redirect(&self, link: usize, target: usize) {
+        let (word, shift) = (self.word(link & !7), link % 8 * 8);
+        let distance = u64::from(target.wrapping_sub(link + 4) as u32);
+        let others = word.load(Ordering::Relaxed) & !(u64::from(u32::MAX) << shift);
+        word.store(others | distance << shift, Ordering::Release);
     }
 
     /// Makes every place of the jump table lead to an offset.

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use coreglass_linux::files::undeleted;
@@ -16,6 +16,7 @@ use foldhash::quality::RandomState;
 use crate::Reason;
 use crate::memory::Allocators;
 use crate::output::Output;
+use crate::space::Trail;
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
 pub fn has_restartable_sequences(binary: &Binary) -> bool {
@@ -42,6 +43,7 @@ pub struct LoadedFile {
     pub triggers: Vec<u64>,
     /// They are looked for only if accesses are simulated.
     pub allocators: Allocators,
+    pub trail: Mutex<Trail>,
 }
 
 /// With the time of modification, which a rebuild changes.
@@ -167,6 +169,7 @@ impl Modules {
             } else {
                 Allocators::default()
             },
+            trail: Mutex::default(),
             binary,
         });
         Some(self.files.entry(identity).or_insert((module, file.map(Arc::new))).clone())

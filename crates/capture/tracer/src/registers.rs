@@ -8,6 +8,13 @@ use coreglass_linux::ptrace::{RawRegisters, is_restart};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Register(pub u8);
 
+impl Register {
+    /// Its bit in a set of registers.
+    pub(crate) const fn bit(self) -> u16 {
+        1 << self.0
+    }
+}
+
 pub const RAX: Register = Register(0);
 pub const RCX: Register = Register(1);
 pub const RDX: Register = Register(2);

@@ -4,20 +4,22 @@
 //! A retired fragment stays in place for any thread that is still inside.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 
 use super::PAGE;
 use super::heat::Heat;
-use crate::arena::{Arena, CODE, JUMP_TABLE};
+use super::landings::Landings;
+use super::places::ByAddress;
+use super::trail::Start;
+use crate::arena::{Arena, CODE};
 use crate::translate::Counted;
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Landing, Mode, Passed, Path, Plan, Point, Script, Setting, Step, Tier, emit,
-    emit_landing,
+    Emitted, Mode, Passed, Path, Plan, Point, Script, Setting, Step, Tier, emit, emit_landing,
 };
 
 /// More than any one request can add.
@@ -26,23 +28,42 @@ const POINT_MARGIN: usize = 1 << 18;
 /// Code gets memory in steps of this size.
 const CODE_STEP: usize = 64 << 10;
 const COUNTER_MARGIN: usize = 4096;
+/// So many runs of a branch say which way it usually goes.
+const TELLING_RUNS: i64 = 64;
 
 pub struct Fragment {
-    base: usize,
-    pub entry: usize,
-    pub around_call: (usize, usize),
+    base: u32,
+    entry: u32,
+    around_call: [u32; 2],
     pub steps: Box<[Step]>,
     pub changeable: bool,
     /// The epoch of its code.
     pub epoch: u32,
-    links: Range<usize>,
+    links: Range<u32>,
     /// The offset of its words of heat, if it is cold.
-    heat: Option<usize>,
+    heat: Option<NonZeroU32>,
     single: bool,
     live: bool,
 }
 
 impl Fragment {
+    pub fn entry(&self) -> usize {
+        self.entry as usize
+    }
+
+    /// See [`Emitted::around_call`].
+    pub fn around_call(&self) -> [usize; 2] {
+        self.around_call.map(|offset| offset as usize)
+    }
+
+    fn heat(&self) -> Option<usize> {
+        self.heat.map(|words| words.get() as usize)
+    }
+
+    fn links(&self) -> Range<usize> {
+        self.links.start as usize..self.links.end as usize
+    }
+
     pub fn path(&self, Passed { steps, turned }: Passed) -> Path<'_> {
         Path { steps: &self.steps[..steps.into()], turned }
     }
@@ -65,21 +86,24 @@ pub struct Order {
 /// What there is for an original address.
 #[derive(Clone, Copy, Default)]
 struct Place {
-    fragment: Option<u32>,
-    /// Links to the address lead to that fragment, and not to the gate.
-    is_open: bool,
+    fragment: Option<NonZeroU32>,
+    /// Where links to the address lead, unless it is to the gate.
+    entry: Option<NonZeroU32>,
     /// The latest of those links.
-    link: Option<u32>,
+    link: Option<NonZeroU32>,
+    /// Its last cold fragment, which may have been retired.
+    cold: Option<NonZeroU32>,
 }
 
 /// A direct way out.
+#[derive(Default)]
 struct Link {
     /// The arena's offset of its displacement.
     at: u32,
     fragment: u32,
     target: u64,
     /// The one before it that has the same target.
-    earlier: Option<u32>,
+    earlier: Option<NonZeroU32>,
 }
 
 pub struct Cache {
@@ -87,23 +111,22 @@ pub struct Cache {
     mode: Mode,
     pub gate: Gate,
     end: usize,
-    pub heat: Heat,
+    heat: Heat,
     /// In order of address. The gate and separate landings are fragments with no steps.
     pub fragments: Vec<Fragment>,
     /// The fragment of each counter, and what it counts there.
     pub counters: Vec<(u32, Counted)>,
-    /// By original address.
-    places: HashMap<u64, Place>,
+    places: ByAddress<Place>,
     singles: HashMap<u64, u32>,
-    /// Those of all fragments, in order.
+    /// Those of all fragments, in order. The first is only there so that none has the number 0.
     links: Vec<Link>,
     /// The last code, for its buffers.
     emitted: Emitted,
     /// The offset up to which code has memory.
     prepared: usize,
-    /// The chain at each place of the jump table, last first.
-    landings: HashMap<u16, Vec<Landing>>,
-    by_page: BTreeMap<u64, Vec<u32>>,
+    landings: Landings,
+    /// The first so many fragments, by the pages of their original code. Most programs never need it.
+    by_page: (usize, BTreeMap<u64, Vec<u32>>),
 }
 
 impl Cache {
@@ -111,11 +134,10 @@ impl Cache {
     pub fn new(arena: Arc<Arena>, mode: Mode, has_rdtscp: bool) -> Self {
         let (gate, code) = gate::build(&arena, has_rdtscp);
         arena.clear_points();
-        arena.fill_jump_table(gate.miss);
-        let (fragments, counters, places, singles, links, emitted, landings, by_page) =
-            Default::default();
+        let (fragments, counters, places, singles, emitted, by_page) = Default::default();
         let mut cache = Self {
             heat: Heat::new(arena.clone()),
+            landings: Landings::new(arena.clone(), gate.miss),
             arena,
             mode,
             gate,
@@ -124,10 +146,9 @@ impl Cache {
             counters,
             places,
             singles,
-            links,
+            links: vec![Link::default()],
             emitted,
             prepared: CODE,
-            landings,
             by_page,
         };
         cache.append(code);
@@ -146,15 +167,21 @@ impl Cache {
         if single {
             self.singles.get(&address).copied()
         } else {
-            self.places.get(&address)?.fragment
+            self.places.get(&address)?.fragment.map(u32::from)
         }
     }
 
     /// The fragment and point at a target's address, if that is in translated code.
     pub fn locate(&self, address: u64) -> Option<(u32, Point)> {
         let offset = Some(self.arena.offset(address)).filter(|at| (CODE..self.end).contains(at))?;
-        let id = self.fragments.partition_point(|fragment| fragment.base <= offset) - 1;
-        Some((id as u32, Point::find(&self.arena, address)?))
+        let id = self.fragments.partition_point(|fragment| fragment.base as usize <= offset) - 1;
+        let (mut point, mut further) = Point::find(&self.arena, address)?;
+        while further > 0 {
+            let step = self.fragments[id].steps.get(usize::from(point.passed.steps))?;
+            (further, point.passed.steps) =
+                (further.saturating_sub(step.length.into()), point.passed.steps + 1);
+        }
+        Some((id as u32, point))
     }
 
     /// Translates the plan. Gives `None` if it cannot be.
@@ -164,6 +191,9 @@ impl Cache {
         let linked = !single && !order.barred;
         let heat = (order.tier == Tier::Cold && linked && !plan.changeable)
             .then(|| self.heat.allot(&plan.steps));
+        if order.tier == Tier::Hot {
+            self.end = self.end.next_multiple_of(32);
+        }
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
@@ -179,76 +209,101 @@ impl Cache {
         };
         let emitted = emit(plan, &setting, &mut self.emitted)?;
         self.counters.extend(emitted.counters.iter().map(|&counted| (id, counted)));
-        let (landing, mut last_page) = (emitted.landing, None);
-        for page in
-            plan.steps.iter().flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE])
-        {
-            if last_page.replace(page) != Some(page) {
-                let ids = self.by_page.entry(page).or_default();
-                ids.extend(Some(id).filter(|id| ids.last() != Some(id)));
-            }
-        }
+        let landing = emitted.landing;
         let fragment = self.append(emitted);
         (fragment.steps, fragment.changeable) = (plan.steps[..].into(), plan.changeable);
-        (fragment.epoch, fragment.single, fragment.heat) = (order.epoch, single, heat);
+        (fragment.epoch, fragment.single) = (order.epoch, single);
+        fragment.heat = heat.and_then(|words| NonZeroU32::new(words as u32));
         if single {
             self.singles.insert(start, id);
             return Some(id);
         }
-        for index in fragment.links.clone() {
-            let place = self.places.entry(self.links[index].target).or_default();
-            self.links[index].earlier = place.link.replace(index as u32);
-            let place = *place;
-            if let entry @ Some(_) = self.entry(place) {
-                self.links[index].lead(&self.arena, entry);
+        let entry = NonZeroU32::new(fragment.entry).filter(|_| linked);
+        for index in fragment.links() {
+            let link = &mut self.links[index];
+            let place = self.places.entry(link.target).or_default();
+            link.earlier = std::mem::replace(&mut place.link, NonZeroU32::new(index as u32));
+            if place.entry.is_some() {
+                link.lead(&self.arena, place.entry);
             }
         }
-        self.lead(start, Some(id), linked);
-        landing.into_iter().for_each(|landing| self.chain(landing));
+        let place = self.lead(start, entry);
+        place.fragment = NonZeroU32::new(id);
+        if heat.is_some() {
+            place.cold = place.fragment;
+        }
+        landing.into_iter().for_each(|landing| self.landings.add(landing));
         Some(id)
     }
 
     /// The original addresses that a fragment's ways out lead to.
     pub fn targets(&self, id: u32) -> impl Iterator<Item = u64> {
-        self.links[self.fragments[id as usize].links.clone()].iter().map(|link| link.target)
+        self.links[self.fragments[id as usize].links()].iter().map(|link| link.target)
+    }
+
+    /// Where the cold fragments that have run start, in the order in which they were made.
+    pub fn starts_run(&self) -> impl Iterator<Item = Start> {
+        let has_run =
+            |fragment: &&Fragment| fragment.heat().is_some_and(|words| self.heat.runs(words) > 0);
+        let starts =
+            self.fragments.iter().filter(has_run).map(|fragment| fragment.steps[0].address);
+        starts.map(|address| Start { address, is_computed: self.landings.has(address) })
+    }
+
+    /// Goes by the cold fragments that start nearest to the branch on the path.
+    pub fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool> {
+        let mut ways = [0, 0];
+        for start in [address].into_iter().chain(path.iter().rev().map(|step| step.address)) {
+            let Some(cold) = self.places.get(&start).and_then(|place| place.cold) else { continue };
+            let cold = &self.fragments[cold.get() as usize];
+            let more = self.heat.ways(cold.heat()?, &cold.steps, address);
+            ways = [ways[0] + more[0], ways[1] + more[1]];
+            if ways[0] + ways[1] >= TELLING_RUNS {
+                break;
+            }
+        }
+        (ways != [0, 0]).then_some(ways[1] > ways[0])
     }
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
     pub fn ensure_landing(&mut self, target: u64) {
-        if let Some(entry) = self.places.get(&target).and_then(|&place| self.entry(place))
-            && !self.has_landing(target)
+        if let Some(entry) = self.places.get(&target).and_then(|place| place.entry)
+            && !self.landings.has(target)
         {
-            let emitted = emit_landing(self.end, target, entry, &mut self.emitted);
+            let emitted = emit_landing(self.end, target, entry.get() as usize, &mut self.emitted);
             let landing = emitted.landing;
             self.append(emitted);
-            landing.into_iter().for_each(|landing| self.chain(landing));
+            landing.into_iter().for_each(|landing| self.landings.add(landing));
         }
-    }
-
-    fn has_landing(&self, target: u64) -> bool {
-        self.landings
-            .get(&(target as u16))
-            .into_iter()
-            .flatten()
-            .any(|landing| landing.target == target)
     }
 
     /// Retires a cold fragment if it has become hot, and then gives whether it had a landing.
     pub fn retire_if_hot(&mut self, id: u32) -> Option<bool> {
-        let fragment = &mut self.fragments[id as usize];
-        fragment.heat.filter(|&words| self.heat.is_hot(words))?;
-        fragment.live = false;
-        let start = fragment.steps[0].address;
-        let had_landing = self.has_landing(start);
+        let fragment = &self.fragments[id as usize];
+        fragment.heat().filter(|&words| self.heat.is_hot(words))?;
+        let had_landing = self.landings.has(fragment.steps[0].address);
         self.unlink(id);
         Some(had_landing)
     }
 
     /// Retires every fragment that has an instruction in `range`.
     pub fn retire(&mut self, range: Range<u64>) {
+        let (indexed, by_page) = &mut self.by_page;
+        for (id, fragment) in (*indexed as u32..).zip(&self.fragments[*indexed..]) {
+            let pages = fragment
+                .steps
+                .iter()
+                .flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]);
+            let mut last = None;
+            for page in pages.filter(|&page| last.replace(page) != Some(page)) {
+                let ids = by_page.entry(page).or_default();
+                ids.extend(Some(id).filter(|id| ids.last() != Some(id)));
+            }
+        }
+        *indexed = self.fragments.len();
         let overlaps = |step: &Step| step.address < range.end && range.start < step.end();
         let mut retired = Vec::new();
-        for (_, ids) in self.by_page.range_mut(range.start / PAGE..range.end.div_ceil(PAGE)) {
+        for (_, ids) in by_page.range_mut(range.start / PAGE..range.end.div_ceil(PAGE)) {
             ids.retain(|&id| {
                 let fragment = &mut self.fragments[id as usize];
                 if fragment.live && fragment.steps.iter().any(overlaps) {
@@ -262,72 +317,44 @@ impl Cache {
     }
 
     fn unlink(&mut self, id: u32) {
-        let fragment = &self.fragments[id as usize];
-        let (start, single) = (fragment.steps[0].address, fragment.single);
-        self.links[fragment.links.clone()].iter().for_each(|link| link.lead(&self.arena, None));
-        if single {
+        let fragment = &mut self.fragments[id as usize];
+        fragment.live = false;
+        let start = fragment.steps[0].address;
+        self.links[fragment.links()].iter().for_each(|link| link.lead(&self.arena, None));
+        if fragment.single {
             self.singles.remove(&start);
-            return;
-        }
-        self.lead(start, None, false);
-        let Some(chain) = self.landings.get_mut(&(start as u16)) else { return };
-        let Some(index) = chain.iter().position(|landing| landing.target == start) else { return };
-        chain.remove(index);
-        let next = index.checked_sub(1).map_or(self.gate.miss, |next| chain[next].start);
-        match chain.get(index) {
-            Some(before) => redirect(&self.arena, before.next_link, next),
-            None => self.set_first_landing(start, next),
+        } else {
+            self.lead(start, None).fragment = None;
+            self.landings.remove(start);
         }
     }
 
-    /// Where the links to a place lead, if not to the gate.
-    fn entry(&self, place: Place) -> Option<usize> {
-        place.fragment.filter(|_| place.is_open).map(|id| self.fragments[id as usize].entry)
-    }
-
-    /// Gives an original address this fragment, and makes the links to it lead there if that `is_open`.
-    fn lead(&mut self, address: u64, fragment: Option<u32>, is_open: bool) {
+    /// Makes the links to an original address lead to an entry, or else to the gate.
+    fn lead(&mut self, address: u64, entry: Option<NonZeroU32>) -> &mut Place {
         let place = self.places.entry(address).or_default();
-        let entry = fragment.filter(|_| is_open).map(|id| self.fragments[id as usize].entry);
+        place.entry = entry;
         // The list is made anew, without the links of fragments that have been retired.
-        let mut next = std::mem::replace(place, Place { fragment, is_open, link: None }).link;
+        let mut next = place.link.take();
         while let Some(index) = next {
-            let link = &mut self.links[index as usize];
+            let link = &mut self.links[index.get() as usize];
             next = link.earlier;
             if self.fragments[link.fragment as usize].live {
                 link.earlier = place.link.replace(index);
                 link.lead(&self.arena, entry);
             }
         }
-    }
-
-    /// The newest goes first, because a program's start-up comes before its hot code.
-    fn chain(&mut self, landing: Landing) {
-        let Landing { target, start, .. } = landing;
-        let chain = self.landings.entry(target as u16).or_default();
-        redirect(
-            &self.arena,
-            landing.next_link,
-            chain.last().map_or(self.gate.miss, |next| next.start),
-        );
-        chain.push(landing);
-        self.set_first_landing(target, start);
-    }
-
-    fn set_first_landing(&self, target: u64, offset: usize) {
-        let place = self.arena.word(JUMP_TABLE + 8 * usize::from(target as u16));
-        place.store(self.arena.address(offset), Ordering::Release);
+        place
     }
 
     fn append(&mut self, emitted: Emitted) -> &mut Fragment {
         let base = self.end;
-        if base + emitted.bytes.len() > self.prepared {
+        self.end += emitted.bytes.len();
+        while self.end > self.prepared {
             self.arena.prepare(self.prepared, CODE_STEP);
             self.prepared += CODE_STEP;
         }
         self.arena.write(base, &emitted.bytes);
-        self.arena.add_points(emitted.points.iter().copied());
-        self.end = (base + emitted.bytes.len()).next_multiple_of(16);
+        self.arena.add_points(&emitted.points);
         let (index, first_link) = (self.fragments.len(), self.links.len());
         let link = |&(at, target): &(usize, u64)| Link {
             at: at as u32,
@@ -337,13 +364,13 @@ impl Cache {
         };
         self.links.extend(emitted.links.iter().map(link));
         self.fragments.push(Fragment {
-            base,
-            entry: emitted.entry,
-            around_call: emitted.around_call,
+            base: base as u32,
+            entry: emitted.entry as u32,
+            around_call: emitted.around_call.map(|offset| offset as u32),
             steps: Box::default(),
             changeable: false,
             epoch: 0,
-            links: first_link..self.links.len(),
+            links: first_link as u32..self.links.len() as u32,
             heat: None,
             single: false,
             live: true,
@@ -355,15 +382,7 @@ impl Cache {
 
 impl Link {
     /// Makes it lead to an entry, or else to the gate.
-    fn lead(&self, arena: &Arena, entry: Option<usize>) {
-        redirect(arena, self.at as usize, entry.unwrap_or(self.at as usize + 4));
+    fn lead(&self, arena: &Arena, entry: Option<NonZeroU32>) {
+        arena.redirect(self.at as usize, entry.map_or(self.at + 4, u32::from) as usize);
     }
-}
-
-/// Points the jump whose displacement is at `link` to the offset `target`.
-fn redirect(arena: &Arena, link: usize, target: usize) {
-    let (word, shift) = (arena.word(link & !7), link % 8 * 8);
-    let distance = u64::from(target.wrapping_sub(link + 4) as u32);
-    let others = word.load(Ordering::Relaxed) & !(u64::from(u32::MAX) << shift);
-    word.store(others | distance << shift, Ordering::Release);
 }

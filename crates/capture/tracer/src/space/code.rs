@@ -187,13 +187,16 @@ impl Code {
         }
     }
 
-    /// The epoch in which the code at `address` last changed.
-    pub fn epoch_at(&self, address: u64) -> u32 {
+    /// The epoch in which the code at any of these addresses last changed.
+    pub fn latest_epoch(&self, addresses: impl Iterator<Item = u64>) -> u32 {
         if self.epoch == 0 {
-            0
-        } else {
-            self.pages.get(&(address / PAGE)).map_or(0, |page| page.epoch)
+            return 0;
         }
+        let mut last = None;
+        let pages = addresses
+            .map(|address| address / PAGE)
+            .filter(|&page| last.replace(page) != Some(page));
+        pages.filter_map(|page| self.pages.get(&page)).map(|page| page.epoch).max().unwrap_or(0)
     }
 
     fn record_in_page(&mut self, start: u64, bytes: &[u8]) {

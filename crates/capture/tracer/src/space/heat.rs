@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use foldhash::HashMap;
-
 use crate::arena::Arena;
 use crate::translate::{Step, StepKind};
 
@@ -13,34 +11,15 @@ const HOT_AFTER: i32 = 2000;
 /// More than any one request can add.
 const MARGIN: usize = 64 << 10;
 
-/// One branch of a cold fragment.
-struct Witness {
-    /// The arena's offset of the fragment's words.
-    words: u32,
-    /// How many branches come before it.
-    index: u8,
-    /// The way that the fragment's path goes.
-    taken: bool,
-    /// The next witness of the same branch, plus one.
-    next: u32,
-}
-
+/// A cold fragment has a word that counts its runs down, and for each branch one that counts its turns off the path.
 pub struct Heat {
     arena: Arc<Arena>,
     end: usize,
-    witnesses: Vec<Witness>,
-    /// The latest witness of the branch at each address, plus one.
-    latest: HashMap<u64, u32>,
 }
 
 impl Heat {
     pub fn new(arena: Arc<Arena>) -> Self {
-        Self {
-            end: arena.shape.heat().start,
-            arena,
-            witnesses: Vec::new(),
-            latest: HashMap::default(),
-        }
+        Self { end: arena.shape.heat().start, arena }
     }
 
     pub fn is_full(&self) -> bool {
@@ -51,18 +30,8 @@ impl Heat {
     pub fn allot(&mut self, steps: &[Step]) -> usize {
         let words = self.end;
         self.push(HOT_AFTER);
-        for step in steps {
-            let StepKind::Branch { taken } = step.kind else { continue };
-            let next =
-                self.latest.insert(step.address, self.witnesses.len() as u32 + 1).unwrap_or(0);
-            self.witnesses.push(Witness {
-                words: words as u32,
-                index: ((self.end - words) / 4 - 1) as u8,
-                taken,
-                next,
-            });
-            self.push(0);
-        }
+        let branches = steps.iter().filter(|step| matches!(step.kind, StepKind::Branch { .. }));
+        branches.for_each(|_| self.push(0));
         words
     }
 
@@ -79,16 +48,22 @@ impl Heat {
         self.read(words) <= 0
     }
 
-    pub fn is_mostly_taken(&self, address: u64) -> Option<bool> {
-        let (mut ways, mut next) = ([0, 0], *self.latest.get(&address)?);
-        while let Some(witness) = next.checked_sub(1).map(|index| &self.witnesses[index as usize]) {
-            let turned =
-                |index: u8| self.read(witness.words as usize + 4 * (usize::from(index) + 1));
-            let runs = i64::from(HOT_AFTER) - self.read(witness.words as usize);
-            ways[usize::from(witness.taken)] += runs - (0..=witness.index).map(turned).sum::<i64>();
-            ways[usize::from(!witness.taken)] += turned(witness.index);
-            next = witness.next;
+    pub fn runs(&self, words: usize) -> i64 {
+        i64::from(HOT_AFTER) - self.read(words)
+    }
+
+    /// How often the branch at `address` has not been taken and has been, in the fragment with these steps.
+    pub fn ways(&self, words: usize, steps: &[Step], address: u64) -> [i64; 2] {
+        let (mut left, mut word) = (self.runs(words), words);
+        for step in steps {
+            let StepKind::Branch { taken } = step.kind else { continue };
+            word += 4;
+            let turned = self.read(word);
+            left -= turned;
+            if step.address == address {
+                return if taken { [turned, left] } else { [left, turned] };
+            }
         }
-        (ways != [0, 0]).then_some(ways[1] > ways[0])
+        [0, 0]
     }
 }

@@ -8,11 +8,14 @@ mod cache;
 mod code;
 mod counters;
 mod heat;
+mod landings;
 mod log;
 mod pace;
+mod places;
 mod server;
 mod stopwatch;
 mod thread_area;
+mod trail;
 mod translator;
 mod watch;
 
@@ -28,6 +31,7 @@ use coreglass_pt::rounds::Repetition;
 use foldhash::HashMap;
 pub use server::Server;
 use thread_area::ThreadArea;
+pub use trail::Trail;
 use translator::{Arrival, Translator};
 
 use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
@@ -297,10 +301,10 @@ impl Space {
         let fragment = &cache.fragments[found? as usize];
         let leave = cache.gate.leave;
         let mut entry = match (fragment.steps[0].kind, in_call) {
-            (StepKind::SystemCall, Some(_)) => fragment.around_call.1,
+            (StepKind::SystemCall, Some(_)) => fragment.around_call()[1],
             (StepKind::SystemCall, None) => {
                 let (permitted, call) =
-                    (fragment.around_call.0, Call::new(registers[RAX], registers));
+                    (fragment.around_call()[0], Call::new(registers[RAX], registers));
                 self.judge(tid, &call)?;
                 if checks_alignment {
                     return Err(Need::Supervision(call));
@@ -308,12 +312,14 @@ impl Space {
                 permitted
             }
             (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
-            (_, None) => fragment.entry,
+            (_, None) => fragment.entry(),
         };
         let area = self.area(tid);
         area.depart(in_call);
         if area.is_timed && in_call.is_none() && !resumption.single {
             area.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
+        } else if in_call.is_none() {
+            area.take_r11(registers);
         }
         area.stepping = resumption.single;
         let offset = area.offset;
@@ -357,16 +363,16 @@ impl Space {
             return None;
         } else if request != Request::SystemCall as u32 {
             let id = self.fragment(tid, address, arrival, Some([RSP, R14].map(saved))).ok()?;
-            return Some(self.translator.cache.fragments[id as usize].entry);
+            return Some(self.translator.cache.fragments[id as usize].entry());
         }
         let arguments = std::array::from_fn(|index| saved(ARGUMENTS[index]));
         self.judge(tid, &Call { number: (saved(RAX) as i32).into(), arguments }).ok()?;
         let id = self.fragment(tid, address, arrival, None).ok()?;
         let fragment = &self.translator.cache.fragments[id as usize];
         Some(if fragment.steps[0].kind == StepKind::SystemCall {
-            fragment.around_call.0
+            fragment.around_call()[0]
         } else {
-            fragment.entry
+            fragment.entry()
         })
     }
 
@@ -439,8 +445,11 @@ impl Space {
     pub fn start_afresh(&mut self) {
         self.flush(0);
         self.translator.feed.iter_mut().for_each(Feed::forget_fragments);
-        self.translator.cache =
-            Cache::new(self.arena.clone(), self.shared.mode, self.shared.has_rdtscp);
+        self.translator.replace_cache(Cache::new(
+            self.arena.clone(),
+            self.shared.mode,
+            self.shared.has_rdtscp,
+        ));
     }
 
     /// Sends on what threads have done since before `older_than_ns`, and asks for names.
@@ -452,7 +461,7 @@ impl Space {
     }
 
     fn flush_names(&mut self) {
-        self.shared.output.recording.describe(std::mem::take(&mut self.translator.unnamed));
+        self.translator.ask_for_names();
     }
 
     /// Sets or clears a breakpoint.

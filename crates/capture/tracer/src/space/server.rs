@@ -61,6 +61,7 @@ impl Server {
                     shared.output.write(Caveat::RecorderFailed);
                 }
             });
+            own.space().translator.leave_trails();
         })?;
         Ok(Self { _closer: Closer(served.arena.clone(), served.closing.clone()), served })
     }

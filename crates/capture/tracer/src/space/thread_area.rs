@@ -13,7 +13,7 @@ use super::stopwatch::Stopwatch;
 use crate::arena::{Arena, slot};
 use crate::memory::AccessLog;
 use crate::output::Output;
-use crate::registers::{RCX, Registers, SYSCALL_LENGTH};
+use crate::registers::{R11, Registers, SYSCALL_LENGTH};
 use crate::runs::Runs;
 use crate::translate::gate::KEPT;
 use crate::translate::{Mode, Path, Step, StepKind};
@@ -283,14 +283,20 @@ impl ThreadArea {
     /// Readies the gate's last part, which takes the time, to send a thread with these original
     /// `registers` on to the arena's offset `entry`.
     pub fn leave_by_gate(&self, registers: &Registers, entry: usize) {
-        let saved = KEPT
-            .into_iter()
-            .chain([RCX])
-            .map(|register| (slot::saved(register), registers[register]));
+        let saved = KEPT.into_iter().map(|register| (slot::saved(register), registers[register]));
         let way = [(slot::ADDRESS, registers.rip()), (slot::RESUME, self.arena.address(entry))];
         for (slot, value) in saved.chain(way) {
             self.arena.word(self.offset + slot as usize).store(value, Ordering::Release);
         }
+    }
+
+    /// Changes original registers to those with which a thread enters a fragment.
+    pub fn take_r11(&self, registers: &mut Registers) {
+        let saved = self.arena.word(self.offset + slot::saved(R11) as usize);
+        saved.store(
+            std::mem::replace(&mut registers[R11], self.read(slot::POSITION)),
+            Ordering::Release,
+        );
     }
 
     fn enter_kernel(&mut self) {

@@ -5,20 +5,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use coreglass_model::order::Order as _;
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::stacks::Frame;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::cache::{Cache, Order};
 use super::code::Code;
+use super::trail::Start;
 use super::{Need, PAGE};
-use crate::Shared;
 use crate::memory::{Description, Feed};
-use crate::translate::{Plan, Role, Script, Source, Tier, Untranslatable, is_call, plan};
+use crate::translate::{Plan, Role, Script, Source, Step, Tier, Untranslatable, is_call, plan};
 use crate::trigger::Watch;
+use crate::{Shared, lock};
 
-/// Unless both sides spin, a visit to the gate costs about as much as making a few fragments.
-const GUESSES: usize = 3;
+/// Unless both sides spin, a visit to the gate costs about as much as making so many fragments.
+const GUESSES: usize = 8;
+/// How far along a file's trail a request is answered.
+const READ_AHEAD: usize = 64;
 
 /// How a thread arrives at an address.
 #[derive(Clone, Copy, Default)]
@@ -35,8 +39,10 @@ pub struct Translator {
     pub cache: Cache,
     pub breakpoints: HashSet<u64>,
     pub watch: Watch,
-    /// Code that has been translated, and whose names have not been asked for yet.
-    pub unnamed: Vec<Request>,
+    /// How many fragments the names have been asked for.
+    named: usize,
+    /// Where a thread may go after the fragments of the present request.
+    likely: VecDeque<Start>,
     /// Set if accesses are simulated.
     pub feed: Option<Feed>,
     /// Threads get their answers so quickly that to guess what they need next would not pay.
@@ -70,19 +76,77 @@ impl Source for Translator {
         bytes.unwrap_or_default()
     }
 
-    fn is_mostly_taken(&self, address: u64) -> Option<bool> {
-        self.cache.heat.is_mostly_taken(address)
+    fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool> {
+        self.cache.is_mostly_taken(path, address)
     }
 }
 
 impl Translator {
     pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
-        let (breakpoints, watch, unnamed, plan) = Default::default();
-        Self { shared, code, cache, breakpoints, watch, unnamed, feed, is_prompt: false, plan }
+        let (breakpoints, watch, named, likely, plan) = Default::default();
+        Self {
+            shared,
+            code,
+            cache,
+            breakpoints,
+            watch,
+            named,
+            likely,
+            feed,
+            is_prompt: false,
+            plan,
+        }
+    }
+
+    /// The names for the old one must have been asked for.
+    pub fn replace_cache(&mut self, cache: Cache) {
+        (self.cache, self.named) = (cache, 0);
+    }
+
+    /// For all code that has been translated since the last time.
+    pub fn ask_for_names(&mut self) {
+        let new =
+            &self.cache.fragments[std::mem::replace(&mut self.named, self.cache.fragments.len())..];
+        let runs =
+            new.iter().flat_map(|new| new.steps.chunk_by(|step, next| step.end() == next.address));
+        let mut runs = Vec::from_iter(runs.map(|run| (run[0].address, run[run.len() - 1].end())));
+        runs.order();
+        runs.dedup_by(|(start, end), (_, joined)| {
+            // The next page may be another file's.
+            let joins = *start <= *joined && *start % PAGE != 0;
+            *joined = if joins { *end.max(joined) } else { *joined };
+            joins
+        });
+        let request = |(start, end): (u64, u64)| {
+            let region = self.code.region(start)?;
+            let range = start.wrapping_sub(region.bias)..end.wrapping_sub(region.bias);
+            Some(Request::Range {
+                module: region.module,
+                binary: region.file.as_ref()?.binary.clone(),
+                range,
+            })
+        };
+        self.shared.output.recording.describe(runs.into_iter().filter_map(request).collect());
+    }
+
+    /// Tells each file which way the process went through it.
+    pub fn leave_trails(&self) {
+        let mut by_module = HashMap::<u32, (_, Vec<Start>)>::default();
+        for start in self.cache.starts_run() {
+            let Some(region) = self.code.region(start.address) else { continue };
+            let Some(file) = &region.file else { continue };
+            let start = Start { address: start.address.wrapping_sub(region.bias), ..start };
+            by_module.entry(region.module).or_insert((file, Vec::new())).1.push(start);
+        }
+        by_module.values().for_each(|(file, starts)| lock(&file.trail).learn(starts));
     }
 
     /// The mappings in `range` may no longer be what they were.
     pub fn forget(&mut self, range: Range<u64>) {
+        if !self.code.overlaps(&range) {
+            return;
+        }
+        self.ask_for_names();
         self.watch.entries.retain(|address| !range.contains(address));
         self.cache.retire(range.clone());
         self.code.forget(range);
@@ -129,32 +193,58 @@ impl Translator {
             };
             (tier, arrival.computed) = (Tier::Hot, arrival.computed || had_landing);
         }
-        let mut likely = VecDeque::with_capacity(32);
-        let id = self.translate(address, tier, arrival, &mut likely).map_err(|why| match why {
+        self.likely.clear();
+        let id = self.translate(address, tier, arrival).map_err(|why| match why {
             Untranslatable::InPlace => Need::RunInPlace,
             Untranslatable::Fatal(reason) => Need::Leave(reason),
         })?;
-        let mut guesses = if tier == Tier::Cold && !self.is_prompt { GUESSES } else { 0 };
-        while guesses > 0
-            && let Some((address, computed)) = likely.pop_front()
-        {
-            // What follows in changeable memory may not be code yet.
-            let is_fixed = self.code.region(address).is_some_and(|region| !region.changeable);
-            if is_fixed && self.cache.find(address, false).is_none() {
-                let _ = self.translate(address, tier, Arrival { computed, ..arrival }, &mut likely);
-                guesses -= 1;
-            }
+        if tier == Tier::Cold {
+            self.guess(address, arrival);
         }
         Ok(id)
     }
 
-    /// Adds to `likely` where a thread may go afterwards, and whether by a computed branch.
+    /// Makes the fragments that a thread at `address` will probably need next.
+    fn guess(&mut self, address: u64, arrival: Arrival) {
+        let Some(region) = self.code.region(address) else { return };
+        let mut trail = Vec::new();
+        if let Some(file) = &region.file {
+            let moved =
+                |start: Start| Start { address: start.address.wrapping_add(region.bias), ..start };
+            trail.extend(
+                lock(&file.trail)
+                    .after(address.wrapping_sub(region.bias))
+                    .take(READ_AHEAD)
+                    .map(moved),
+            );
+        }
+        let mut guesses = if trail.is_empty() && !self.is_prompt { GUESSES } else { 0 };
+        trail.into_iter().for_each(|start| _ = self.try_guess(start, arrival));
+        while guesses > 0
+            && let Some(start) = self.likely.pop_front()
+        {
+            guesses -= usize::from(self.try_guess(start, arrival));
+        }
+    }
+
+    /// Gives whether it made a fragment.
+    fn try_guess(&mut self, Start { address, is_computed }: Start, arrival: Arrival) -> bool {
+        // What follows in changeable memory may not be code yet.
+        if self.code.region(address).is_none_or(|region| region.changeable) || self.cache.is_full()
+        {
+            return false;
+        } else if self.cache.find(address, false).is_some() {
+            is_computed.then(|| self.cache.ensure_landing(address));
+            return false;
+        }
+        self.translate(address, Tier::Cold, Arrival { computed: is_computed, ..arrival }).is_ok()
+    }
+
     fn translate(
         &mut self,
         address: u64,
         tier: Tier,
         arrival: Arrival,
-        likely: &mut VecDeque<(u64, bool)>,
     ) -> Result<u32, Untranslatable> {
         let mode = self.shared.mode;
         let done = std::mem::take(&mut self.plan);
@@ -164,26 +254,14 @@ impl Translator {
         }
         self.retire_changed();
         let plan = planned?;
-        let mut epoch = 0;
-        for run in plan.steps.chunk_by(|step, next| step.end() == next.address) {
-            let range = run[0].address..run[run.len() - 1].end();
-            epoch =
-                epoch.max(self.code.epoch_at(range.start)).max(self.code.epoch_at(range.end - 1));
-            if let Some(region) = self.code.region(range.start)
-                && let Some(file) = &region.file
-            {
-                let range =
-                    range.start.wrapping_sub(region.bias)..range.end.wrapping_sub(region.bias);
-                self.unnamed.push(Request::Range {
-                    module: region.module,
-                    binary: file.binary.clone(),
-                    range,
-                });
-            }
-        }
-        let calls = plan.instructions.iter().map(|planned| &planned.instruction).rev();
-        let calls = calls.filter(|call| is_call(call));
-        likely.extend(calls.map(|call| (call.next_ip(), true)));
+        let ends = plan.steps.iter().flat_map(|step| [step.address, step.end() - 1]);
+        let epoch = self.code.latest_epoch(ends);
+        // A cold fragment ends at its first call, which will nearly always return.
+        let last =
+            plan.instructions.last().map(|last| &last.instruction).filter(|last| is_call(last));
+        last.into_iter().for_each(|call| {
+            self.likely.push_front(Start { address: call.next_ip(), is_computed: true })
+        });
         let order = Order {
             epoch,
             guarded: epoch > arrival.others_epoch,
@@ -195,7 +273,8 @@ impl Translator {
         let script = self.feed.as_ref().map(|_| Script::write(&plan, |address| self.role(address)));
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
         script.into_iter().for_each(|script| self.describe(id, script));
-        likely.extend(self.cache.targets(id).map(|target| (target, false)));
+        self.likely
+            .extend(self.cache.targets(id).map(|address| Start { address, is_computed: false }));
         self.plan = plan;
         Ok(id)
     }

@@ -2,7 +2,7 @@
 
 use super::{Emitted, Point};
 use crate::arena::slot;
-use crate::registers::Register;
+use crate::registers::{R11, Register};
 
 const GS: u8 = 0x65;
 const REX: u8 = 0x40;
@@ -15,16 +15,27 @@ pub struct Hole {
     size: usize,
 }
 
-/// A point as the arena keeps it, after the arena's offset from which it holds.
-pub type PlacedPoint = (usize, [u64; 2]);
+/// A point as the arena keeps it.
+pub type PackedPoint = [[u8; 8]; 2];
 
 pub struct Assembler {
     /// The arena's offset of the first byte.
     base: usize,
     pub bytes: Vec<u8>,
-    pub points: Vec<PlacedPoint>,
+    pub points: Vec<PackedPoint>,
     /// What holds before the next instruction.
     pub state: Point,
+    last: LastPoint,
+}
+
+/// What the last point serves for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LastPoint {
+    Nothing,
+    /// Added code in this state.
+    Added(Point),
+    /// Original instructions up to this address, with these registers saved.
+    Verbatim(u64, u16),
 }
 
 impl Assembler {
@@ -34,7 +45,7 @@ impl Assembler {
             (std::mem::take(&mut done.bytes), std::mem::take(&mut done.points));
         bytes.clear();
         points.clear();
-        Self { base, bytes, points, state }
+        Self { base, bytes, points, state, last: LastPoint::Nothing }
     }
 
     /// The arena's offset of the next byte.
@@ -52,13 +63,41 @@ impl Assembler {
     }
 
     fn note_state(&mut self) {
-        let words = self.state.to_words();
-        if self.points.last().is_none_or(|&(_, last)| last != words) {
-            self.points.push((self.here(), words));
+        if self.last != LastPoint::Added(self.state) {
+            self.last = LastPoint::Added(self.state);
+            self.points.push(self.state.pack(self.here(), false));
         }
     }
 
+    /// Appends what stands for the original instruction at the state's address: the first `length` of
+    /// `bytes`, which are one instruction. Unless that `goes_on` to the next as the original does, it is the
+    /// last that its point serves for.
+    #[inline(always)]
+    pub fn put_original(&mut self, bytes: &[u8; 16], length: usize, goes_on: bool) {
+        let Point { address, saved, .. } = self.state;
+        if self.last != LastPoint::Verbatim(address, saved) {
+            self.points.push(self.state.pack(self.here(), true));
+        }
+        self.last = match goes_on {
+            true => LastPoint::Verbatim(address + length as u64, saved),
+            false => LastPoint::Nothing,
+        };
+        // A copy of a fixed size needs no call.
+        let end = self.bytes.len() + length;
+        self.bytes.extend_from_slice(bytes);
+        self.bytes.truncate(end);
+    }
+
+    /// `jcc`, in place of the original instruction at the state's address.
+    pub fn put_branch(&mut self, condition: u8) -> Hole {
+        let mut bytes = [0; 16];
+        bytes[..2].copy_from_slice(&[0x0f, 0x80 | condition]);
+        self.put_original(&bytes, 6, false);
+        Hole { at: self.bytes.len() - 4, size: 4 }
+    }
+
     /// An instruction on a register, or an opcode's extension, and `gs:[slot]`.
+    #[inline(always)]
     pub fn with_slot(&mut self, wide: bool, opcode: u8, register: Register, slot: u32) {
         let (fields, [a, b, c, d]) = ((register.0 & 7) << 3 | 4, slot.to_le_bytes());
         match REX | if wide { WIDE } else { 0 } | register.0 >> 3 << 2 {
@@ -81,17 +120,19 @@ impl Assembler {
         self.bytes.extend(value.to_le_bytes());
     }
 
+    #[inline(always)]
     pub fn save(&mut self, register: Register) {
-        if self.state.saved >> register.0 & 1 == 0 {
+        if !self.state.has_saved(register) {
             self.store(slot::saved(register), register);
-            self.state.saved |= 1 << register.0;
+            self.state.saved |= register.bit();
         }
     }
 
+    #[inline(always)]
     pub fn restore(&mut self, register: Register) {
-        if self.state.saved >> register.0 & 1 == 1 {
+        if self.state.has_saved(register) {
             self.load(register, slot::saved(register));
-            self.state.saved &= !(1 << register.0);
+            self.state.saved &= !register.bit();
         }
     }
 
@@ -100,6 +141,7 @@ impl Assembler {
         let opcode = 0xb8 | number & 7;
         match u32::try_from(value) {
             Ok(short) if number < 8 => self.put(&[&[opcode], &short.to_le_bytes()]),
+            Ok(short) => self.put(&[&[REX | 1, opcode], &short.to_le_bytes()]),
             _ => self.put(&[&[REX | WIDE | number >> 3, opcode], &value.to_le_bytes()]),
         }
     }
@@ -114,11 +156,13 @@ impl Assembler {
         }
     }
 
-    /// `lea rcx, [rcx + amount]`.
-    pub fn add_to_rcx(&mut self, amount: i32) {
+    /// `lea register, [register + amount]`, for one other than RSP and R12.
+    #[inline(always)]
+    pub fn add(&mut self, Register(number): Register, amount: i32) {
+        let (rex, fields) = (REX | WIDE | ((number >> 3) * 5), (number & 7) * 9);
         match i8::try_from(amount) {
-            Ok(short) => self.put(&[&[0x48, 0x8d, 0x49, short as u8]]),
-            Err(_) => self.put(&[&[0x48, 0x8d, 0x89], &amount.to_le_bytes()]),
+            Ok(short) => self.put(&[&[rex, 0x8d, 0x40 | fields, short as u8]]),
+            Err(_) => self.put(&[&[rex, 0x8d, 0x80 | fields], &amount.to_le_bytes()]),
         }
     }
 
@@ -149,6 +193,12 @@ impl Assembler {
     pub fn jump(&mut self, target: usize) {
         let hole = self.forward(&[0xe9], 4);
         self.fill(hole, target);
+    }
+
+    /// Goes to one of the gate's ways in, for an original `address`.
+    pub fn visit_gate(&mut self, address: u64, way_in: usize) {
+        self.set(R11, address);
+        self.jump(way_in);
     }
 
     /// A jump to the next instruction that can be redirected while threads run through it, because

@@ -24,7 +24,7 @@ const FUTEX: u64 = 202;
 const FUTEX_WAIT: u64 = 0;
 const FUTEX_WAKE: u64 = 1;
 /// Those that the gate uses, and those that the server reads.
-pub const KEPT: [Register; 9] = [RAX, RDX, RSI, RDI, R8, R10, R11, R14, RSP];
+pub const KEPT: [Register; 10] = [RAX, RCX, RDX, RSI, RDI, R8, R10, R11, R14, RSP];
 
 /// Why a thread came to the gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,20 +40,22 @@ pub enum Request {
 /// The arena's offsets of the ways in.
 #[derive(Clone, Copy, Debug)]
 pub struct Gate {
-    /// RCX is saved, and holds the original address.
+    /// R11 is saved, and holds the original address.
     pub enter: usize,
-    /// Likewise.
+    /// Likewise, and RCX is saved too.
+    pub enter_without_rcx: usize,
+    /// Like the one before.
     pub system_call: usize,
-    /// RCX and RAX are saved, and RAX holds the original address.
+    /// R11, RCX and RAX are saved, and RAX holds the original address.
     pub miss: usize,
-    /// Its last part, which takes the time and leaves. RCX and those that are [`KEPT`] are saved.
+    /// Its last part, which takes the time and leaves. Those that are [`KEPT`] are saved.
     pub leave: usize,
 }
 
 /// The gate's code, for the start of the cache.
 pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
-    let arriving = Point { held: Held::InRcx, saved: 1 << RCX.0, ..Point::default() };
-    let mut code = Assembler::new(CODE, arriving, &mut Emitted::default());
+    let mut code =
+        Assembler::new(CODE, Point { held: Held::InR11, ..Point::at(0) }, &mut Emitted::default());
     let mut to_common = Vec::new();
     let mut entry = |code: &mut Assembler, request: Request| {
         let start = code.here();
@@ -61,18 +63,19 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
         to_common.push(code.forward(&[0xe9], 4));
         start
     };
-    let enter = entry(&mut code, Request::Enter);
+    let enter = code.here();
+    code.save(RCX);
+    let enter_without_rcx = entry(&mut code, Request::Enter);
     let system_call = entry(&mut code, Request::SystemCall);
     let miss = code.here();
-    code.state = Point { held: Held::InRax, saved: 1 << RCX.0 | 1 << RAX.0, ..arriving };
-    code.put(&[&[0x48, 0x89, 0xc1]]); // mov rcx, rax
-    code.state.held = Held::InRcx;
+    code.state = Point::landing();
+    code.put(&[&[0x49, 0x89, 0xc3]]); // mov r11, rax
+    code.state.held = Held::InR11;
     code.restore(RAX);
     entry(&mut code, Request::Land);
 
     to_common.into_iter().for_each(|hole| code.land(hole));
-    code.store(slot::ADDRESS, RCX);
-    code.store(slot::RESUME, RCX);
+    code.store(slot::ADDRESS, R11);
     code.state.held = Held::InGate;
     KEPT.into_iter().for_each(|register| code.save(register));
     // `rdtscp` gives the CPU's number too.
@@ -83,10 +86,11 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     wait(&mut code, arena);
     let leave = code.here();
     take_time(&mut code, &RDTSC, slot::LEFT);
-    KEPT.into_iter().chain([RCX]).for_each(|register| code.restore(register));
+    KEPT.into_iter().filter(|&kept| kept != R11).for_each(|register| code.restore(register));
+    code.load(R11, slot::POSITION);
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
     (
-        Gate { enter, system_call, miss, leave },
+        Gate { enter, enter_without_rcx, system_call, miss, leave },
         Emitted { bytes: code.bytes, points: code.points, ..Emitted::default() },
     )
 }
@@ -102,7 +106,7 @@ fn ring(code: &mut Assembler, arena: &Arena) {
     code.set(RDI, arena.address(BELL));
     code.set(RCX, bell::RUNG.into());
     code.put(&[&[0x87, 0x0f]]); // xchg [rdi], ecx
-    code.add_to_rcx(-(bell::SERVER_ASLEEP as i32));
+    code.add(RCX, -(bell::SERVER_ASLEEP as i32));
     let asleep = code.if_rcx_is_zero();
     let awake = code.forward(&[0xeb], 1);
     code.land(asleep);
@@ -110,6 +114,7 @@ fn ring(code: &mut Assembler, arena: &Arena) {
     code.land(awake);
 }
 
+/// Only a thread that has been answered comes out at its end.
 fn wait(code: &mut Assembler, arena: &Arena) {
     code.set(RCX, arena.address(SPINS));
     code.put(&[&[0x8b, 0x11]]); // mov edx, [rcx]
@@ -126,7 +131,11 @@ fn wait(code: &mut Assembler, arena: &Arena) {
     code.set(RDX, YIELDS + 1);
     let poll = code.here();
     code.with_slot(false, 0x8b, RCX, slot::WAITING);
-    let answered = code.if_rcx_is_zero();
+    let is_answered = code.if_rcx_is_zero();
+    let is_not = code.forward(&[0xeb], 1);
+    code.land(is_answered);
+    let answered = code.forward(&[0xe9], 4);
+    code.land(is_not);
     code.put(&[&[0x8d, 0x52, 0xff, 0x89, 0xd1]]); // lea edx, [rdx-1]; mov ecx, edx
     let tired = code.if_rcx_is_zero();
     code.set(RAX, SCHED_YIELD);
@@ -141,12 +150,16 @@ fn wait(code: &mut Assembler, arena: &Arena) {
     futex(code, FUTEX_WAIT);
     code.set(RCX, arena.address(OWNER));
     code.put(&[&[0x8b, 0x09]]); // mov ecx, [rcx]
-    code.add_to_rcx(-(OWNER_DIED as i32));
+    code.add(RCX, -(OWNER_DIED as i32));
     let orphaned = code.if_rcx_is_zero();
     code.set(RDX, 1);
     code.jump(poll);
-    code.land(answered);
     code.land(orphaned);
+    let waiting = code.state;
+    KEPT.into_iter().for_each(|register| code.restore(register));
+    code.with_slot(false, 0xff, Register(4), slot::ADDRESS); // jmp
+    code.state = waiting;
+    code.land(answered);
 }
 
 /// On the word at RDI, with a value of 1.

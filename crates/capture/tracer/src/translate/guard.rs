@@ -4,12 +4,16 @@ use super::Point;
 use super::assembler::{Assembler, Hole};
 use super::plan::{Plan, Planned};
 use crate::arena::slot;
-use crate::registers::{RAX, RCX, Register};
+use crate::registers::{R11, RAX, Register};
+
+pub fn is_needed(plan: &Plan, least_epoch: u32) -> bool {
+    plan.changeable || least_epoch > 0
+}
 
 /// Tests that the thread's epoch is late enough, and that changeable code is still the same.
 pub fn test(code: &mut Assembler, plan: &Plan, least_epoch: u32) -> Vec<Hole> {
     let mut failures = Vec::new();
-    if !plan.changeable && least_epoch == 0 {
+    if !is_needed(plan, least_epoch) {
         return failures;
     }
     code.save(RAX);
@@ -44,11 +48,9 @@ pub fn fail(code: &mut Assembler, failures: Vec<Hole>, start: u64, gate: usize) 
         return;
     }
     failures.into_iter().for_each(|hole| code.land(hole));
-    code.state = Point { saved: 1 << RAX.0, flags_saved: true, ..Point::at(start) };
+    code.state = Point { saved: R11.bit() | RAX.bit(), flags_saved: true, ..Point::at(start) };
     restore_flags(code);
-    code.save(RCX);
-    code.set(RCX, start);
-    code.jump(gate);
+    code.visit_gate(start, gate);
 }
 
 fn restore_flags(code: &mut Assembler) {

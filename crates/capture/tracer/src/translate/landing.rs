@@ -1,7 +1,6 @@
 //! Where the jump table leads: code that goes on if RAX is its target, and else tries the next.
 
 use super::assembler::Assembler;
-use super::point::Held;
 use super::{Emitted, Point};
 use crate::registers::{RAX, RCX};
 
@@ -19,14 +18,15 @@ pub struct Landing {
 pub fn emit_landing(base: usize, target: u64, entry: usize, done: &mut Emitted) -> Emitted {
     let mut code = Assembler::new(base, Point::at(target), done);
     let landing = Some(write(&mut code, target, false));
+    [RCX, RAX].into_iter().for_each(|register| code.restore(register));
     code.jump(entry);
     Emitted { bytes: code.bytes, points: code.points, entry, landing, ..Emitted::default() }
 }
 
 /// `loop` is the one test that needs no flags and runs straight on for a match. It is quick only
-/// on AMD's CPUs.
+/// on AMD's CPUs. RAX and RCX are still saved afterwards.
 pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
-    code.state = Point { held: Held::InRax, saved: 1 << RAX.0 | 1 << RCX.0, ..Point::default() };
+    code.state = Point::landing();
     let other = code.here();
     let link_before = with_loop.then(|| code.link());
     let start = code.here();
@@ -49,7 +49,5 @@ pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
         link
     };
     code.state = Point { saved: code.state.saved, ..Point::at(target) };
-    code.restore(RCX);
-    code.restore(RAX);
     Landing { target, start, next_link }
 }

@@ -5,8 +5,10 @@
 //! thread stays on that path. Each way out knows the whole path so far, and so stores its finished
 //! Intel PT packets as a constant.
 //!
-//! Added code never touches the stack or, but for the guard on changeable code, the flags. Every
-//! address in a fragment has a [`Point`] that leads back to the original registers.
+//! R11, which compilers use least, holds the log's position, and its own value is in a slot. It is handed
+//! back only to an instruction that needs it, and so are RAX and RCX after a computed branch. Added code
+//! never touches the stack. It changes the flags only if it has saved them, or if the next instruction will
+//! replace them. Every address in a fragment has a [`Point`] that leads back to the original registers.
 
 mod assembler;
 mod emit;
@@ -47,8 +49,8 @@ pub fn is_call(instruction: &Instruction) -> bool {
 }
 
 fn repeats(instruction: &Instruction) -> bool {
-    instruction.is_string_instruction()
-        && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+    (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+        && instruction.is_string_instruction()
 }
 
 fn is_return(instruction: &Instruction) -> bool {
@@ -74,7 +76,8 @@ pub enum StepKind {
     Jump,
     /// One that closes a loop with no packet in it, whose rounds could not otherwise be counted.
     Spin {
-        distance: i32,
+        /// In bytes, so that a step is no larger than two words.
+        distance: [u8; 4],
     },
     Branch {
         taken: bool,
@@ -118,7 +121,8 @@ impl Path<'_> {
         if let Some(&Step { address, kind: StepKind::Spin { distance }, .. }) = self.steps.last() {
             // An interrupt brings a decoder up to the jump, and a pause in tracing takes it over.
             let here = Address::whole(address);
-            let there = Address::whole(address.wrapping_add_signed(distance.into()));
+            let there =
+                Address::whole(address.wrapping_add_signed(i32::from_le_bytes(distance).into()));
             for packet in [
                 Packet::Fup(here),
                 Packet::Tip(here),

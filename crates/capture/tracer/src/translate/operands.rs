@@ -1,11 +1,13 @@
-//! Rewrites the operands that would mean something else at another address.
+//! What an instruction's operands are, and how to rewrite those that would mean something else at another address.
 
 use std::cell::RefCell;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions,
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic,
+    OpAccess, OpKind,
 };
 
+use super::plan::Planned;
 use crate::registers::Register;
 
 /// The number of a general register of any width.
@@ -13,46 +15,101 @@ pub fn number(register: iced_x86::Register) -> Option<Register> {
     register.is_gpr().then(|| Register(register.full_register().number() as u8))
 }
 
-/// An instruction with a RIP-relative operand, made to work anywhere.
-pub enum Relocated {
-    /// It has an absolute address instead.
-    Absolute(Vec<u8>),
-    /// It needs the operand's address in a register that it does not otherwise use.
-    Based(Vec<u8>, Register),
+/// The general registers that an instruction uses, as sets.
+#[derive(Clone, Copy, Default)]
+pub struct Uses {
+    /// Those whose values may matter to it, or stay in part.
+    pub needed: u16,
+    /// Those that it only replaces.
+    pub replaced: u16,
 }
 
-fn decode(bytes: &[u8]) -> Instruction {
-    Decoder::new(64, bytes, DecoderOptions::NONE).decode()
+pub fn uses(instruction: &Instruction) -> Uses {
+    use Mnemonic::{Lea, Mov, Movsx, Movsxd, Movzx, Pop, Xor};
+    thread_local!(static FACTORY: RefCell<InstructionInfoFactory> = RefCell::new(InstructionInfoFactory::new()));
+    // Some others, such as `rdssp`, do nothing on a CPU that lacks them.
+    let is_sure = matches!(instruction.mnemonic(), Mov | Movzx | Movsx | Movsxd | Lea | Pop | Xor);
+    FACTORY.with_borrow_mut(|factory| {
+        let mut uses = Uses::default();
+        for used in factory
+            .info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE)
+            .used_registers()
+        {
+            let replaces =
+                is_sure && used.access() == OpAccess::Write && used.register().size() >= 4;
+            let set = if replaces { &mut uses.replaced } else { &mut uses.needed };
+            *set |= number(used.register()).map_or(0, Register::bit);
+        }
+        Uses { replaced: uses.replaced & !uses.needed, ..uses }
+    })
 }
 
-/// Changes only the ModRM byte and what follows, which is the same for every encoding. Prefixes
-/// may extend the register numbers in it, so the result is decoded to see what it says.
-pub fn relocate(instruction: &Instruction, bytes: &[u8]) -> Option<Relocated> {
-    let mut decoder = Decoder::new(64, bytes, DecoderOptions::NONE);
-    let decoded = decoder.decode();
-    let displacement = decoder.get_constant_offsets(&decoded).displacement_offset();
-    let (head, tail) = (&bytes[..displacement - 1], &bytes[displacement + 4..]);
-    let middle = bytes[displacement - 1] & 0x38;
-    let none = iced_x86::Register::None;
-    if let Ok(address) = i32::try_from(instruction.ip_rel_memory_address()) {
-        let absolute = [head, &[middle | 4, 0x25], &address.to_le_bytes(), tail].concat();
+/// Far quicker than [`uses`]. Only `syscall` uses R11 without naming it.
+#[inline(always)]
+pub fn names_r11(instruction: &Instruction) -> bool {
+    use iced_x86::Register::{R11, R11D, R11L, R11W};
+    let named = [
+        instruction.op0_register(),
+        instruction.op1_register(),
+        instruction.op2_register(),
+        instruction.op3_register(),
+        instruction.memory_base(),
+        instruction.memory_index(),
+    ];
+    named
+        .into_iter()
+        .fold(false, |found, register| found | matches!(register, R11 | R11D | R11W | R11L))
+}
+
+/// Whether an instruction sets all the arithmetic flags without looking at them, and cannot fault.
+pub fn replaces_flags(instruction: &Instruction) -> bool {
+    use Mnemonic::{Add, And, Cmp, Or, Sub, Test, Xor};
+    matches!(instruction.mnemonic(), Add | Sub | Cmp | Test | And | Or | Xor)
+        && ![instruction.op0_kind(), instruction.op1_kind()].contains(&OpKind::Memory)
+}
+
+/// An instruction with a RIP-relative operand, made to work at another address.
+pub struct Relocated {
+    pub bytes: [u8; 16],
+    pub length: usize,
+    /// A register that the instruction does not otherwise use, in which it needs the operand's address.
+    pub base: Option<Register>,
+}
+
+/// For a copy at `address`. Changes only the ModRM byte and what follows, which is the same for every
+/// encoding. Prefixes may extend the register numbers in it, so the result is decoded to see what it says.
+pub fn relocate(planned: &Planned, address: u64) -> Option<Relocated> {
+    let (instruction, original) = (&planned.instruction, planned.bytes());
+    let (at, target) = (usize::from(planned.displacement_at), instruction.ip_rel_memory_address());
+    let middle = original[at - 1] & 0x38;
+    let with = |fields: &[u8], displacement: i32| {
+        let (mut bytes, mut length) = ([0; 16], 0);
+        for part in [&original[..at - 1], fields, &displacement.to_le_bytes(), &original[at + 4..]]
+        {
+            bytes[length..length + part.len()].copy_from_slice(part);
+            length += part.len();
+        }
+        Relocated { bytes, length, base: None }
+    };
+    let decode = |copy: &Relocated| Decoder::new(64, &copy.bytes, DecoderOptions::NONE).decode();
+    let distance = target.wrapping_sub(address + original.len() as u64) as i64;
+    if let (Ok(distance), iced_x86::Register::RIP) =
+        (distance.try_into(), instruction.memory_base())
+    {
+        return Some(with(&original[at - 1..at], distance));
+    }
+    if let Ok(target) = target.try_into() {
+        let (absolute, none) = (with(&[middle | 4, 0x25], target), iced_x86::Register::None);
         let check = decode(&absolute);
         if !check.is_invalid() && check.memory_base() == none && check.memory_index() == none {
-            return Some(Relocated::Absolute(absolute));
+            return Some(absolute);
         }
     }
-    thread_local!(static FACTORY: RefCell<InstructionInfoFactory> = RefCell::new(InstructionInfoFactory::new()));
-    let used = FACTORY.with_borrow_mut(|factory| {
-        let info = factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE);
-        info.used_registers()
-            .iter()
-            .filter_map(|used| number(used.register()))
-            .fold(0u16, |all, used| all | 1 << used.0)
-    });
+    let Uses { needed, replaced } = uses(instruction);
     [6, 7, 3, 1, 2, 0, 5].into_iter().find_map(|base| {
-        let based = [head, &[0x80 | middle | base, 0, 0, 0, 0], tail].concat();
-        let register = number(decode(&based).memory_base())?;
-        (used >> register.0 & 1 == 0).then_some(Relocated::Based(based, register))
+        let based = with(&[0x80 | middle | base], 0);
+        let base = number(decode(&based).memory_base())?;
+        ((needed | replaced) & base.bit() == 0).then_some(Relocated { base: Some(base), ..based })
     })
 }
 

@@ -1,11 +1,15 @@
 //! Chooses the path that a fragment follows.
 
+use std::ops::ControlFlow;
+
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
 use super::{Mode, Step, StepKind, repeats, sequences};
 use crate::Reason;
 
 const LONGEST_INSTRUCTION: usize = 15;
+/// So many bytes are fetched at a time.
+const WINDOW: usize = 96;
 const MAX_STEPS: usize = 160;
 /// Each has a way out of its own, which is most of a fragment's size.
 const MAX_BRANCHES: usize = 18;
@@ -35,8 +39,8 @@ pub trait Source {
     fn is_barrier(&self, address: u64) -> bool;
     /// What the file whose code is at `code` has for the word at `address`, as far as it has any.
     fn in_file(&self, code: u64, address: u64) -> &[u8];
-    /// Whether the branch at `address` has mostly been taken, if it has run.
-    fn is_mostly_taken(&self, address: u64) -> Option<bool>;
+    /// Whether the branch at `address`, which follows `path`, has mostly been taken, if it has run.
+    fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool>;
 }
 
 /// Why there can be no fragment at an address.
@@ -49,61 +53,18 @@ pub enum Untranslatable {
 }
 
 /// An original instruction.
+#[derive(Default)]
 pub struct Planned {
     pub instruction: Instruction,
-    bytes: [u8; LONGEST_INSTRUCTION],
+    /// Its bytes, and any that follow.
+    pub padded: [u8; 16],
+    /// Where the displacement of a RIP-relative operand is in those.
+    pub displacement_at: u8,
 }
 
 impl Planned {
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes[..self.instruction.len()]
-    }
-}
-
-/// Decodes a few instructions at a time, as to set up a decoder costs more than to use it.
-struct Window {
-    /// Those that have not been taken, last first.
-    ahead: Vec<Planned>,
-    changeable: bool,
-}
-
-impl Window {
-    const SIZE: usize = 64;
-
-    fn new() -> Self {
-        Self { ahead: Vec::with_capacity(16), changeable: false }
-    }
-
-    /// The instruction at `address`, and whether it can change.
-    fn next(&mut self, source: &mut impl Source, address: u64) -> (Planned, bool) {
-        loop {
-            if let Some(planned) = self.ahead.pop().filter(|next| next.instruction.ip() == address)
-            {
-                return (planned, self.changeable);
-            }
-            // Only the first may reach into another page, which may be of another kind.
-            let in_page = 4096 - address as usize % 4096;
-            let mut code = [0; Self::SIZE + LONGEST_INSTRUCTION];
-            let length;
-            (length, self.changeable) =
-                source.fetch(address, &mut code[..in_page.clamp(LONGEST_INSTRUCTION, Self::SIZE)]);
-            // Where the vendors differ, AMD's reading is the one that is not copied.
-            let mut decoder = Decoder::with_ip(64, &code[..length], address, DecoderOptions::AMD);
-            self.ahead.clear();
-            loop {
-                let bytes = std::array::from_fn(|index| code[decoder.position() + index]);
-                let instruction = decoder.decode();
-                self.ahead.push(Planned { instruction, bytes });
-                let goes_on = matches!(
-                    instruction.flow_control(),
-                    FlowControl::Next | FlowControl::ConditionalBranch
-                );
-                if !goes_on || decoder.position() + LONGEST_INSTRUCTION > length {
-                    break;
-                }
-            }
-            self.ahead.reverse();
-        }
+        &self.padded[..self.instruction.len()]
     }
 }
 
@@ -116,6 +77,7 @@ pub struct Plan {
     pub next: u64,
     /// The code may change at any time. The steps then follow one another in memory.
     pub changeable: bool,
+    branches: usize,
 }
 
 /// Changeable code is always planned as if hot, but with no counts to go by. It takes over the
@@ -130,45 +92,78 @@ pub fn plan(
     let mut plan = Plan { next: start, changeable: false, ..done };
     plan.steps.clear();
     plan.instructions.clear();
-    let mut window = Window::new();
-    let mut branches = 0;
+    plan.branches = 0;
+    let mut code = [0; WINDOW + 16];
     loop {
-        let first = plan.steps.is_empty();
-        let (Planned { instruction, bytes }, changeable) = window.next(source, plan.next);
+        // Only the first instruction may reach into another page, which may be of another kind.
+        let in_page = 4096 - plan.next as usize % 4096;
+        let (length, changeable) =
+            source.fetch(plan.next, &mut code[..in_page.clamp(LONGEST_INSTRUCTION, WINDOW)]);
+        // Where the vendors differ, AMD's reading is the one that is not copied.
+        let mut decoder = Decoder::with_ip(64, &code[..length], plan.next, DecoderOptions::AMD);
+        loop {
+            let planned = plan.instructions.push_mut(Planned::default());
+            planned.padded.copy_from_slice(&code[decoder.position()..][..16]);
+            decoder.decode_out(&mut planned.instruction);
+            if planned.instruction.is_ip_rel_memory_operand() {
+                let offsets = decoder.get_constant_offsets(&planned.instruction);
+                planned.displacement_at = offsets.displacement_offset() as u8;
+            }
+            if plan.take_last(source, changeable, (mode, tier))?.is_break() {
+                plan.instructions.truncate(plan.steps.len());
+                return Ok(plan);
+            } else if plan.next != decoder.ip() || decoder.position() + LONGEST_INSTRUCTION > length
+            {
+                break;
+            }
+        }
+    }
+}
+
+impl Plan {
+    /// Makes a step of the last instruction, unless the path must end before it. Says whether the path goes on.
+    #[inline(always)]
+    fn take_last(
+        &mut self,
+        source: &mut impl Source,
+        changeable: bool,
+        (mode, tier): (Mode, Tier),
+    ) -> Result<ControlFlow<()>, Untranslatable> {
+        let first = self.steps.is_empty();
+        let Planned { instruction, padded, .. } = &self.instructions[self.steps.len()];
         let is_planted = instruction.code() == Code::Int3
-            && source.in_file(plan.next, plan.next).first().is_some_and(|&byte| byte != bytes[0]);
+            && source.in_file(self.next, self.next).first().is_some_and(|&byte| byte != padded[0]);
         let kind = if is_planted {
             Err(Untranslatable::Fatal(Reason::Probed))
-        } else if sequences::is_armed_by(source, &instruction) {
+        } else if sequences::is_armed_by(source, instruction) {
             Err(Untranslatable::Fatal(Reason::UnlistedSequence))
         } else {
-            plan.kind_of(&instruction, changeable)
+            self.kind_of(instruction, changeable)
         };
         let mut kind = match kind {
             Err(why) if first => return Err(why),
             Ok(kind) if first => kind,
-            Ok(kind) if kind != StepKind::SystemCall && changeable == plan.changeable => kind,
-            _ => return Ok(plan),
+            Ok(kind) if kind != StepKind::SystemCall && changeable == self.changeable => kind,
+            _ => return Ok(ControlFlow::Break(())),
         };
         if let (StepKind::Branch { taken }, Tier::Hot, false) = (&mut kind, tier, changeable) {
-            *taken = source.is_mostly_taken(plan.next).unwrap_or(*taken);
+            *taken = source.is_mostly_taken(&self.steps, self.next).unwrap_or(*taken);
         }
-        plan.changeable = changeable;
-        plan.steps.push(Step { address: plan.next, length: instruction.len() as u8, kind });
-        plan.instructions.push(Planned { instruction, bytes });
+        self.changeable = changeable;
+        self.steps.push(Step { address: self.next, length: instruction.len() as u8, kind });
         let leaves_line = !matches!(
             kind,
             StepKind::Plain | StepKind::Repeat { .. } | StepKind::Branch { taken: false }
         );
-        plan.next = match leaves_line && kind != StepKind::SystemCall {
+        self.next = match leaves_line && kind != StepKind::SystemCall {
             true => instruction.near_branch_target(),
             false => instruction.next_ip(),
         };
-        branches += usize::from(matches!(kind, StepKind::Branch { .. }));
+        self.branches += usize::from(matches!(kind, StepKind::Branch { .. }));
         let ends = match kind {
             StepKind::Computed | StepKind::SystemCall | StepKind::Spin { .. } => true,
             // A program that changes its code must jump or serialise before it runs it.
-            _ if changeable && (leaves_line || serialises(&instruction)) => true,
+            _ if changeable && (leaves_line || serialises(instruction)) => true,
             StepKind::Jump
                 if instruction.is_call_near()
                     && (mode == Mode::TimedFlow || tier == Tier::Cold) =>
@@ -176,39 +171,40 @@ pub fn plan(
                 true
             }
             StepKind::Branch { taken } if tier == Tier::Cold && !changeable => {
-                taken || branches == MAX_COLD_BRANCHES
+                taken || self.branches == MAX_COLD_BRANCHES
             }
             // Jumps are followed only so that a loop of nothing else is seen whole.
-            StepKind::Jump if tier == Tier::Cold => branches > 0,
+            StepKind::Jump if tier == Tier::Cold => self.branches > 0,
             // A record has room for the vectors of just one.
-            _ if instruction.is_vsib() && matches!(mode, Mode::Memory(_)) => true,
+            _ if matches!(mode, Mode::Memory(_)) && instruction.is_vsib() => true,
             StepKind::Plain | StepKind::Repeat { .. } => {
                 instruction.flow_control() != FlowControl::Next
             }
-            _ => !plan.has_room_for_another_round(branches),
+            _ => !self.has_room_for_another_round(),
         };
-        let full = plan.steps.len() == MAX_STEPS || branches == MAX_BRANCHES;
-        if ends || full || tier == Tier::Single || source.is_barrier(plan.next) {
-            return Ok(plan);
-        }
+        let full = self.steps.len() == MAX_STEPS || self.branches == MAX_BRANCHES;
+        Ok(match ends || full || tier == Tier::Single || source.is_barrier(self.next) {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        })
     }
-}
 
-impl Plan {
     /// The steps since the path was last at `address`.
     fn round_from(&self, address: u64) -> Option<&[Step]> {
         Some(&self.steps[self.steps.iter().rposition(|step| step.address == address)?..])
     }
 
     /// A loop is unrolled by whole rounds, and only from its head, so that it leads back to itself.
-    fn has_room_for_another_round(&self, branches: usize) -> bool {
+    fn has_room_for_another_round(&self) -> bool {
         self.round_from(self.next).is_none_or(|round| {
             self.next == self.steps[0].address
                 && self.steps.len() + round.len() <= MAX_STEPS
-                && branches + round.iter().filter(|step| is_branch(step)).count() <= MAX_BRANCHES
+                && self.branches + round.iter().filter(|step| is_branch(step)).count()
+                    <= MAX_BRANCHES
         })
     }
 
+    #[inline(always)]
     fn kind_of(
         &self,
         instruction: &Instruction,
@@ -217,13 +213,17 @@ impl Plan {
         if uses_gs(instruction) {
             return Err(Untranslatable::Fatal(Reason::UsesGs));
         }
+        let is_plain = instruction.flow_control() == FlowControl::Next && !repeats(instruction);
+        if is_plain {
+            return Ok(StepKind::Plain);
+        }
         let (address, target) = (instruction.ip(), instruction.near_branch_target());
         let round = || if target == address { Some(&[][..]) } else { self.round_from(target) };
         Ok(match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Call_rel32_64 => {
                 match i32::try_from(target.wrapping_sub(address) as i64) {
                     Ok(distance) if round().is_some_and(|steps| !steps.iter().any(is_branch)) => {
-                        StepKind::Spin { distance }
+                        StepKind::Spin { distance: distance.to_le_bytes() }
                     }
                     // Such code is not followed through jumps, so any that goes back may close a loop.
                     Ok(distance @ ..0)
@@ -231,7 +231,7 @@ impl Plan {
                             && !instruction.is_call_near()
                             && !self.steps.iter().any(is_branch) =>
                     {
-                        StepKind::Spin { distance }
+                        StepKind::Spin { distance: distance.to_le_bytes() }
                     }
                     _ => StepKind::Jump,
                 }
@@ -253,9 +253,7 @@ impl Plan {
                     .any(|kind| matches!(kind, OpKind::MemorySegESI | OpKind::MemoryESEDI)),
             },
             _ => match instruction.flow_control() {
-                FlowControl::Next | FlowControl::Exception | FlowControl::Interrupt => {
-                    StepKind::Plain
-                }
+                FlowControl::Exception | FlowControl::Interrupt => StepKind::Plain,
                 FlowControl::ConditionalBranch
                     if instruction.op0_kind() == OpKind::NearBranch64 =>
                 {

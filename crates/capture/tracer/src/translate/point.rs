@@ -8,7 +8,7 @@ use coreglass_linux::shared::SharedMemory;
 use coreglass_recorder::threads::Layout;
 
 use crate::arena::{Arena, Shape, slot};
-use crate::registers::{RAX, RCX, Register, Registers};
+use crate::registers::{R11, RAX, RCX, Register, Registers};
 
 /// The flags that `lahf` takes, and the overflow flag.
 const LOW_FLAGS: u64 = 0xd5;
@@ -23,7 +23,7 @@ pub enum Held {
     /// There too, and RCX should have it but has a translated one, as `syscall` leaves it.
     KnownAndDueInRcx,
     InRax,
-    InRcx,
+    InR11,
     /// In the gate's slot. Any system call that the thread is in is the gate's own.
     InGate,
 }
@@ -52,40 +52,53 @@ pub struct Point {
 }
 
 impl Point {
+    /// How things stand between fragments, where only R11 is saved.
     pub fn at(address: u64) -> Self {
-        Self { address, ..Self::default() }
+        Self { address, saved: R11.bit(), ..Self::default() }
     }
 
-    /// As [`Arena`] keeps it.
+    /// How they stand on the way from a computed branch to its target.
+    pub fn landing() -> Self {
+        Self { held: Held::InRax, saved: R11.bit() | RAX.bit() | RCX.bit(), ..Self::default() }
+    }
+
+    pub fn has_saved(&self, register: Register) -> bool {
+        self.saved & register.bit() != 0
+    }
+
+    /// As [`Arena`] keeps it, for the code from `offset`. If that `is_verbatim`, it is original instructions
+    /// one after another, and this one point serves for them all.
     #[inline(always)]
-    pub fn to_words(self) -> [u64; 2] {
+    pub fn pack(self, offset: usize, is_verbatim: bool) -> [[u8; 8]; 2] {
         let Passed { steps, turned } = self.passed;
-        let [low, high] = self.saved.to_le_bytes();
-        let flags = u8::from(turned)
-            | u8::from(self.flags_saved) << 1
-            | u8::from(self.begun.is_some()) << 2;
-        let begun = self.begun.unwrap_or(0);
+        let begun = self.begun.map_or(0, |step| u64::from(step) + 1);
+        let flags =
+            u64::from(turned) | u64::from(self.flags_saved) << 1 | u64::from(is_verbatim) << 2;
+        let small = (self.held as u64) << 3 | flags;
         [
-            self.address,
-            u64::from_le_bytes([low, high, self.held as u8, steps, self.borrowed, begun, flags, 0]),
+            self.address << 14 | begun << 5 | u64::from(self.borrowed),
+            (offset as u64) << 32 | u64::from(self.saved) << 16 | u64::from(steps) << 8 | small,
         ]
+        .map(u64::to_le_bytes)
     }
 
-    /// The point that holds at a target's `address`, if that is in translated code.
-    pub fn find(arena: &Arena<impl Borrow<SharedMemory>>, address: u64) -> Option<Self> {
+    /// The point that holds at a target's `address`, if that is in translated code. With it comes the length
+    /// of the instructions that have run and are not among those that it has `passed`.
+    pub fn find(arena: &Arena<impl Borrow<SharedMemory>>, address: u64) -> Option<(Self, u64)> {
         const HELD: [Held; 5] =
-            [Held::Known, Held::KnownAndDueInRcx, Held::InRax, Held::InRcx, Held::InGate];
-        let [address, rest] = arena.point_at(address)?;
-        let [low, high, held, steps, borrowed, begun, flags, _] = rest.to_le_bytes();
-        Some(Self {
-            address,
-            saved: u16::from_le_bytes([low, high]),
-            held: *HELD.get(usize::from(held))?,
-            passed: Passed { steps, turned: flags & 1 != 0 },
-            borrowed,
-            flags_saved: flags & 2 != 0,
-            begun: (flags & 4 != 0).then_some(begun),
-        })
+            [Held::Known, Held::KnownAndDueInRcx, Held::InRax, Held::InR11, Held::InGate];
+        let ([first, second], distance) = arena.point_at(address)?;
+        let further = if second & 4 != 0 { distance } else { 0 };
+        let point = Self {
+            address: ((first as i64 >> 14) as u64).wrapping_add(further),
+            saved: (second >> 16) as u16,
+            held: *HELD.get(usize::from(second as u8 >> 3))?,
+            passed: Passed { steps: (second >> 8) as u8, turned: second & 1 != 0 },
+            borrowed: first as u8 & 31,
+            flags_saved: second & 2 != 0,
+            begun: (first >> 5 & 0x1ff).checked_sub(1).map(|step| step as u8),
+        };
+        Some((point, further))
     }
 
     /// Makes `registers` what they would be without translation. `read` gives a slot's value.
@@ -93,14 +106,14 @@ impl Point {
         registers.set_rip(match self.held {
             Held::Known | Held::KnownAndDueInRcx => self.address,
             Held::InRax => registers[RAX],
-            Held::InRcx => registers[RCX],
+            Held::InR11 => registers[R11],
             Held::InGate => read(slot::ADDRESS),
         });
-        for register in (0..16).filter(|bit| self.saved >> bit & 1 == 1).map(Register) {
-            registers[register] = read(slot::saved(register));
-        }
         if let Some(number) = self.borrowed.checked_sub(1) {
             registers[Register(number)] = read(slot::BORROWED);
+        }
+        for register in (0..16).map(Register).filter(|register| self.has_saved(*register)) {
+            registers[register] = read(slot::saved(register));
         }
         if self.flags_saved {
             let saved = read(slot::FLAGS);
@@ -126,7 +139,7 @@ pub fn restore(
     let area = Some(arena.offset(registers.gs_base())).filter(|&area| arena.shape.is_area(area))?;
     let read = |slot: u32| arena.word(area + slot as usize).load(Ordering::Acquire);
     // There is none for a thread that has found nobody at the gate, and has gone on by itself.
-    let point = Point::find(&arena, registers.rip());
+    let point = Point::find(&arena, registers.rip()).map(|(point, _)| point);
     point.iter().for_each(|point| point.restore(&mut registers, read));
     registers.set_gs_base(0);
     *raw = registers.0;

@@ -4,7 +4,6 @@
 //! that needs it. A register that has only moved by a constant since is not taken again.
 
 use coreglass_isa::reads_and_writes;
-use coreglass_model::order::Order;
 use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, UsedMemory};
 
 use super::gather::{self, Lanes};
@@ -121,8 +120,6 @@ pub struct Line {
 #[derive(Clone, Debug, Default)]
 pub struct Script {
     pub lines: Vec<Line>,
-    /// Registers for added code to borrow, least used first.
-    pub spare: Vec<Register>,
 }
 
 /// A record's first word. The last two fields follow from the others, but a reader that has them
@@ -163,12 +160,10 @@ struct Writer {
 impl Script {
     pub fn write(plan: &Plan, role: impl Fn(u64) -> Role) -> Self {
         let line = Line { words: 1, ..Line::default() };
-        let (mut writer, mut uses) = (Writer { known: [None; 16], line }, [0u32; 16]);
+        let mut writer = Writer { known: [None; 16], line };
         let (mut factory, mut lines) = (InstructionInfoFactory::new(), Vec::new());
         for instruction in plan.instructions.iter().map(|planned| &planned.instruction) {
             let info = factory.info(instruction);
-            let used = info.used_registers().iter().filter_map(|used| number(used.register()));
-            used.for_each(|register| uses[usize::from(register.0)] += 1);
             if instruction.is_vsib() {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
@@ -179,10 +174,7 @@ impl Script {
             let next = Line { words: writer.line.words, ..Line::default() };
             lines.push(std::mem::replace(&mut writer.line, next));
         }
-        // RSP and R12 need a longer encoding as a base.
-        let mut spare = Vec::from_iter((0..16).filter(|number| number & 7 != 4).map(Register));
-        spare.order_by_key(|register| uses[usize::from(register.0)]);
-        Self { lines, spare }
+        Self { lines }
     }
 
     pub fn header(&self, fragment: u32, passed: Passed) -> Header {

@@ -15,8 +15,12 @@ const REACH: u64 = 4096;
 /// How far from there to look for the signature.
 const SIGHT: u64 = 512;
 
+#[inline(always)]
 pub fn is_armed_by(source: &mut impl Source, instruction: &Instruction) -> bool {
-    names_descriptor(source, instruction) || precedes_signature(source, instruction)
+    match instruction.code() {
+        Code::Mov_rm64_r64 => precedes_signature(source, instruction),
+        _ => names_descriptor(source, instruction),
+    }
 }
 
 fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
@@ -52,8 +56,7 @@ fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
 
 /// For a descriptor whose address is in no instruction.
 fn precedes_signature(source: &mut impl Source, instruction: &Instruction) -> bool {
-    if instruction.code() != Code::Mov_rm64_r64
-        || instruction.op0_kind() != OpKind::Memory
+    if instruction.op0_kind() != OpKind::Memory
         || instruction.memory_base() == Register::RSP
         || (instruction.memory_displacement64() != 8
             && instruction.segment_prefix() != Register::FS)

@@ -5,21 +5,19 @@ use iced_x86::Instruction;
 
 use super::{Counted, Emitter};
 use crate::arena::slot;
-use crate::registers::{RAX, RCX};
+use crate::registers::{R11, RAX, RCX};
 use crate::translate::plan::Planned;
-use crate::translate::{Mode, Point, StepKind, gather};
+use crate::translate::{Mode, Passed, StepKind, gather};
 
 impl Emitter<'_> {
     pub(super) fn log_vectors(&mut self, gather: &Instruction, word: u16) {
-        self.code.save(RCX);
-        self.code.load(RCX, slot::POSITION);
-        gather::log(&mut self.code, gather, RCX, 8 * u32::from(word));
-        self.code.restore(RCX);
+        self.take_r11();
+        gather::log(&mut self.code, gather, R11, 8 * u32::from(word));
         self.code.state.begun = Some(self.code.state.passed.steps);
     }
 
     /// Runs a `rep` instruction, and accounts for its rounds at once, whatever path comes after.
-    pub(super) fn repeat(&mut self, planned: &Planned, is_narrow: bool, after: Point) {
+    pub(super) fn repeat(&mut self, planned: &Planned, is_narrow: bool, next: u64, passed: Passed) {
         let step = self.code.state.passed.steps;
         self.code.store(slot::ROUNDS, RCX);
         self.code.state.begun = Some(step);
@@ -28,7 +26,9 @@ impl Emitter<'_> {
             // Its sweeps tell them.
             return;
         }
-        self.code.state = Point { begun: Some(step), ..after };
+        self.reach(next, passed);
+        self.code.state.begun = Some(step);
+        self.take_r11();
         [RAX, RCX].into_iter().for_each(|register| self.code.save(register));
         self.code.load(RAX, slot::ROUNDS);
         // not rcx; lea rax, [rax+rcx+1]: a subtraction that leaves the flags alone.
@@ -45,11 +45,10 @@ impl Emitter<'_> {
             let address = planned.instruction.ip();
             Repetition { address, rounds: 0, is_finished: true }.write(&mut packets);
             let head = &packets[..packets.len() - 8];
-            self.code.load(RCX, slot::POSITION);
             self.write(0, head, true);
-            self.code.store_at(RCX, head.len() as u32, RAX);
-            self.code.add_to_rcx(packets.len() as i32);
-            self.code.store(slot::POSITION, RCX);
+            self.code.store_at(R11, head.len() as u32, RAX);
+            self.code.add(R11, packets.len() as i32);
+            self.code.store(slot::POSITION, R11);
         }
         self.code.state.begun = None;
         [RAX, RCX].into_iter().for_each(|register| self.code.restore(register));
