@@ -95,8 +95,13 @@ impl Data {
                 counts: vec![count],
             }];
             let time_ns = profile.filter.window_ns.start;
-            let simulated =
-                Simulated { thread, time_ns, by_instruction: rows.clone(), by_page: rows };
+            let simulated = Simulated {
+                thread,
+                time_ns,
+                by_instruction: rows.clone(),
+                by_page: rows,
+                ..Simulated::default()
+            };
             profile.add(simulated.into());
         }
     }

@@ -97,6 +97,7 @@ fn event() -> impl Strategy<Value = Event> {
                 14 if h == 0 && g == 0 => Caches {
                     line_size: a,
                     levels: list.iter().map(|&size| CacheLevel { size, ways: b }).collect(),
+                    instructions: (c > 0).then_some(CacheLevel { size: e, ways: c }),
                 }
                 .into(),
                 14 => {
@@ -112,7 +113,9 @@ fn event() -> impl Strategy<Value = Event> {
                         thread: a,
                         time_ns: e,
                         by_instruction: vec![served.clone()],
+                        fetches: vec![served.clone()],
                         by_page: vec![served],
+                        mispredicted: vec![Mispredicted { module: b, address: f, times: e }],
                     }
                     .into()
                 }

@@ -24,7 +24,7 @@ fn field(cell: Cell) -> String {
         Cell::Missing => String::new(),
         Cell::Text(text) => inert(&text),
         Cell::Stack(names) => inert(&crate::folded::join(&names)),
-        Cell::Share(share) => share.to_string(),
+        Cell::Share(value) | Cell::Mean(value) => value.to_string(),
         Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.to_string(),
         Cell::Id(number) => number.to_string(),
         Cell::Flag(flag) => flag.to_string(),

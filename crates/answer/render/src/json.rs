@@ -94,7 +94,7 @@ fn value(cell: Cell) -> Value {
         Cell::Missing => Value::Null,
         Cell::Text(text) => text.into(),
         Cell::Stack(names) => crate::folded::join(&names).into(),
-        Cell::Share(share) => share.into(),
+        Cell::Share(value) | Cell::Mean(value) => value.into(),
         Cell::Count(number) | Cell::Nanoseconds(number) | Cell::Bytes(number) => number.into(),
         Cell::Id(number) => number.into(),
         Cell::Flag(flag) => flag.into(),

@@ -8,6 +8,7 @@ pub mod access;
 mod arm;
 mod kinds;
 mod names;
+pub mod predictor;
 mod registers;
 mod riscv;
 pub mod system;

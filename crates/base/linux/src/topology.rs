@@ -38,13 +38,22 @@ impl Sysfs {
 
     /// The data caches of the first CPU that is online, nearest first.
     pub fn caches(&self) -> Vec<Cache> {
+        self.caches_for(false)
+    }
+
+    /// Its nearest cache for instructions alone.
+    pub fn instruction_cache(&self) -> Option<Cache> {
+        self.caches_for(true).into_iter().next()
+    }
+
+    fn caches_for(&self, instructions: bool) -> Vec<Cache> {
         let cpu = self.online_cpus().first().copied().unwrap_or(0);
         let entries = fs::read_dir(self.0.join(format!("devices/system/cpu/cpu{cpu}/cache")));
         let mut caches: Vec<_> = entries
             .into_iter()
             .flatten()
             .flatten()
-            .filter_map(|entry| cache(&entry.path()))
+            .filter_map(|entry| cache(&entry.path(), instructions))
             .collect();
         caches.sort_by_key(|cache| cache.level);
         caches
@@ -57,10 +66,10 @@ impl Sysfs {
     }
 }
 
-fn cache(folder: &Path) -> Option<Cache> {
+fn cache(folder: &Path, instructions: bool) -> Option<Cache> {
     let text = |name| read_trimmed(&folder.join(name));
     let number = |name| text(name)?.parse().ok().filter(|&number| number > 0);
-    text("type").filter(|kind| kind != "Instruction")?;
+    text("type").filter(|kind| (kind == "Instruction") == instructions)?;
     Some(Cache {
         level: number("level")?,
         size: text("size")?.strip_suffix('K')?.parse::<u64>().ok()?.checked_mul(1024)?,

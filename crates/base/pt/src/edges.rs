@@ -331,7 +331,7 @@ impl Reader<Joined> for Joiner<'_> {
 pub struct Edges<'a> {
     pub graph: Graph<'a>,
     table: Table,
-    image: &'a Image,
+    pub image: &'a Image,
     /// How many nodes each address space has.
     sizes: HashMap<u32, usize>,
     /// How many of the graph's nodes are counted there.

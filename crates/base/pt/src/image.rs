@@ -5,10 +5,12 @@ use std::ops::{Range, RangeInclusive};
 use coreglass_model::event::{Counts, Event, Mapped, Packets};
 use foldhash::HashMap;
 
+use crate::tokens::Table;
+
 /// Mappings are listed under the page in which they start, and are no longer than one.
 const PAGE: u64 = 4096;
 
-/// All code of a recording.
+/// All code of a recording, and the tokens that stand for paths through it.
 #[derive(Default)]
 pub struct Image {
     contents: HashMap<u32, Vec<u8>>,
@@ -16,6 +18,7 @@ pub struct Image {
     pages: HashMap<(u32, u64), Vec<Mapped>>,
     /// When each space last ran.
     ends_ns: HashMap<u32, u64>,
+    pub(crate) token_tables: HashMap<u32, Table>,
 }
 
 /// The code at an address.
@@ -49,6 +52,7 @@ impl Image {
                 let page = self.pages.entry((mapped.space, mapped.start / PAGE)).or_default();
                 page.insert(page.partition_point(|other| other.epoch <= mapped.epoch), mapped);
             }
+            Event::TokenTable(part) => self.token_tables.entry(part.id).or_default().add(part),
             Event::Packets(Packets { space, end_ns, .. })
             | Event::Counts(Counts { space, time_ns: end_ns, .. }) => {
                 let latest_ns = self.ends_ns.entry(space).or_default();

@@ -16,6 +16,7 @@ pub mod packet;
 mod replay;
 pub mod rounds;
 pub mod stretch;
+pub mod tokens;
 mod trace;
 
 pub use image::{Code, Image, Window};

@@ -36,7 +36,7 @@ impl<'a> Player<'a> {
     }
 
     pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut dyn Visitor) {
-        let unpacked = self.unpacker.unpack(&stretch.packed);
+        let unpacked = self.unpacker.unpack(self.edges.image, stretch);
         let bytes = unpacked.unwrap_or_default();
         let mut clock = Clock::new(stretch, self.timed);
         let time_ns = [stretch.start_ns, stretch.end_ns.max(stretch.start_ns)];

@@ -2,10 +2,14 @@
 
 use std::io;
 
+use coreglass_model::event::Packets;
+
+use crate::Image;
 use crate::packet::{Address, Packet};
+use crate::tokens::Table;
 
 /// The most that a stretch may hold once unpacked.
-pub const MAX_SIZE: usize = 4 << 20;
+pub const MAX_SIZE: usize = 64 << 20;
 
 /// Appends a sync point for a thread that is about to run the instruction at `address`.
 pub fn begin(ticks: u64, address: u64, out: &mut Vec<u8>) {
@@ -17,24 +21,6 @@ pub(crate) fn begin_in_mode(bits: u8, ticks: u64, address: u64, out: &mut Vec<u8
     for packet in [Packet::Psb, Packet::Tsc(ticks), Packet::Mode(bits), at, Packet::PsbEnd] {
         packet.write(out);
     }
-}
-
-/// The last point at which packets alone tell where the thread is, as an offset and an address.
-pub fn last_known_place(bytes: &[u8]) -> Option<(usize, u64)> {
-    let (mut offset, mut last_address, mut found) = (0, 0, None);
-    while let Some((packet, length)) = Packet::read(&bytes[offset..]) {
-        offset += length;
-        match packet {
-            Packet::Tip(address) | Packet::Enable(address) => {
-                found = address.expand(&mut last_address).map(|at| (offset, at)).or(found);
-            }
-            Packet::Fup(address) | Packet::Disable(address) => {
-                address.expand(&mut last_address);
-            }
-            _ => {}
-        }
-    }
-    found
 }
 
 /// Compresses stretches.
@@ -56,15 +42,26 @@ impl Packer {
 #[derive(Default)]
 pub struct Unpacker {
     context: zstd::bulk::Decompressor<'static>,
-    packets: Vec<u8>,
+    frame: Vec<u8>,
+    expanded: Vec<u8>,
 }
 
 impl Unpacker {
     /// The packets, unless the stored form is damaged or holds too much.
-    pub fn unpack(&mut self, packed: &[u8]) -> Option<&[u8]> {
-        self.packets.clear();
-        self.packets.reserve_exact(MAX_SIZE);
-        self.context.decompress_to_buffer(packed, &mut self.packets).ok()?;
-        Some(&self.packets)
+    pub fn unpack(&mut self, image: &Image, stretch: &Packets) -> Option<&[u8]> {
+        self.frame.clear();
+        let size = zstd::zstd_safe::get_frame_content_size(&stretch.packed).ok()??;
+        self.frame.reserve_exact(usize::try_from(size).ok().filter(|&size| size <= MAX_SIZE)?);
+        self.context.decompress_to_buffer(&stretch.packed, &mut self.frame).ok()?;
+        if stretch.token_table == 0 {
+            return Some(&self.frame);
+        }
+        let none = Table::default();
+        let size = image
+            .token_tables
+            .get(&stretch.token_table)
+            .unwrap_or(&none)
+            .expand(&self.frame, &mut self.expanded)?;
+        Some(&self.expanded[..size])
     }
 }

@@ -132,8 +132,9 @@ impl Flow for Trace<'_> {
             *sum = sum.saturating_add(rounds);
         };
         self.events.read(&mut |event| match event {
-            Event::Packets(Packets { thread, space, epoch, packed, .. }) if wanted(thread) => {
-                let all = Repetition::all(unpacker.unpack(&packed).unwrap_or_default());
+            Event::Packets(stretch @ Packets { thread, space, epoch, .. }) if wanted(thread) => {
+                let all =
+                    Repetition::all(unpacker.unpack(self.image, &stretch).unwrap_or_default());
                 all.for_each(|one| add((space, epoch, one.address), one.rounds));
             }
             Event::Counts(counts) if wanted(counts.thread) => {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use coreglass_model::event::{Event, Packets};
 use coreglass_model::flow::{Block, Flow, Gap, Moment, Stretch, Visitor};
 use coreglass_pt::packet::{Address, Outcomes, Packet};
-use coreglass_pt::stretch::{Packer, begin, last_known_place};
+use coreglass_pt::stretch::{Packer, begin};
 use coreglass_pt::{Image, Trace};
 use programs::{BASE, Branch, SIZE, assemble, load, program};
 use proptest::collection::vec;
@@ -176,17 +176,6 @@ proptest! {
         }
         let seen = decode(&image, stretches);
         prop_assert_eq!((seen.ran, seen.gaps), (expected, vec![]));
-    }
-
-    #[test]
-    fn a_stretch_can_be_cut_at_its_last_known_place(program in program(), choices in vec(any::<u64>(), 0..200)) {
-        let (mut image, (packets, ran, end)) = (Image::default(), run(&program, &choices, false));
-        load(&mut image, 0, &assemble(&program));
-        let Some((offset, address)) = last_known_place(&packets) else { return Ok(()) };
-        let mut rest = Vec::new();
-        begin(0, address, &mut rest);
-        rest.extend(&packets[offset..]);
-        prop_assert_eq!(decode(&image, [stretch(&packets[..offset], address), stretch(&rest, end)]).ran, ran);
     }
 
     #[test]

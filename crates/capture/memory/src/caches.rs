@@ -1,9 +1,10 @@
-//! A model of data caches: set-associative, least recently used, allocating on a store, with no
+//! A model of caches: set-associative, least recently used, allocating on a store, with no
 //! prefetching and no coherence.
 
 use std::str::FromStr;
 
 use coreglass_linux::sysfs::Sysfs;
+use coreglass_linux::topology;
 use coreglass_model::event::{CacheLevel, Caches};
 use coreglass_model::units::parse_size;
 
@@ -22,22 +23,32 @@ pub struct Geometry {
     line_size: u32,
     /// Each level's bytes and ways.
     levels: [Option<(u64, u32)>; MAX_LEVELS],
+    /// The same of the first level for instructions. They share the others.
+    instructions: (u64, u32),
 }
 
 impl Geometry {
     fn new(line_size: u32, levels: impl IntoIterator<Item = (u64, u32)>) -> Self {
         let mut levels = levels.into_iter();
-        Self { line_size, levels: std::array::from_fn(|_| levels.next()) }
+        Self {
+            line_size,
+            levels: std::array::from_fn(|_| levels.next()),
+            instructions: USUAL_LEVELS[0],
+        }
     }
 
     /// That of the first CPU, if sysfs has it.
     pub fn of_machine(sysfs: &Sysfs) -> Option<Self> {
         let caches = sysfs.caches();
         let line_size = caches.first()?.line_size.filter(|size| size.is_power_of_two());
-        let levels = caches.iter().filter(|cache| (1..=MAX_SIZE).contains(&cache.size));
-        let levels =
-            levels.map(|cache| (cache.size, cache.ways.unwrap_or(USUAL_WAYS).min(MAX_WAYS)));
-        Some(Self::new(line_size.unwrap_or(USUAL_LINE), levels)).filter(|caches| caches.depth() > 0)
+        let shape = |cache: &topology::Cache| {
+            let ways = cache.ways.unwrap_or(USUAL_WAYS).min(MAX_WAYS);
+            (1..=MAX_SIZE).contains(&cache.size).then_some((cache.size, ways))
+        };
+        let instructions =
+            sysfs.instruction_cache().as_ref().and_then(shape).unwrap_or(USUAL_LEVELS[0]);
+        let data = Self::new(line_size.unwrap_or(USUAL_LINE), caches.iter().filter_map(shape));
+        Some(Self { instructions, ..data }).filter(|caches| caches.depth() > 0)
     }
 
     /// A recent server's.
@@ -55,22 +66,30 @@ impl Geometry {
         self.line_size.ilog2()
     }
 
-    /// Empty caches, nearest first.
+    /// Empty caches for data, nearest first.
     pub fn build(&self) -> impl Iterator<Item = Cache> {
-        self.levels.iter().flatten().map(|&(size, ways)| {
-            let sets = (size / u64::from(self.line_size) / u64::from(ways)).max(1);
-            Cache { tags: vec![0; (sets * u64::from(ways)) as usize], sets, ways: ways as usize }
-        })
+        self.levels.iter().flatten().map(|&shape| self.empty(shape))
+    }
+
+    /// An empty first level for instructions.
+    pub fn build_for_instructions(&self) -> Cache {
+        self.empty(self.instructions)
+    }
+
+    fn empty(&self, (size, ways): (u64, u32)) -> Cache {
+        let sets = (size / u64::from(self.line_size) / u64::from(ways)).max(1);
+        Cache { tags: vec![0; (sets * u64::from(ways)) as usize], sets, ways: ways as usize }
     }
 }
 
-/// Reads `32K:8,1M:16`, which may end in `,line=128`.
+/// Reads `32K:8,1M:16`, which may go on with `,i1=64K:4` and `,line=128`.
 impl FromStr for Geometry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const EXAMPLE: &str = "write SIZE:WAYS for each level, such as 32K:8,1M:16,line=64";
-        let (mut line_size, mut levels) = (USUAL_LINE, Vec::new());
+        const EXAMPLE: &str =
+            "write SIZE:WAYS for each level, such as 32K:8,1M:16,i1=32K:8,line=64";
+        let (mut line_size, mut levels, mut instructions) = (USUAL_LINE, Vec::new(), None);
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             if let Some((name, bytes)) = part.split_once('=')
                 && name.trim().eq_ignore_ascii_case("line")
@@ -81,32 +100,45 @@ impl FromStr for Geometry {
                     .ok_or("a line is a power of two from 16 to 4096 bytes")?;
                 continue;
             }
-            let (size, ways) = part.split_once(':').ok_or(EXAMPLE)?;
+            let of_instructions =
+                part.split_once('=').filter(|(name, _)| name.trim().eq_ignore_ascii_case("i1"));
+            let (size, ways) =
+                of_instructions.map_or(part, |(_, shape)| shape).split_once(':').ok_or(EXAMPLE)?;
             let ways = ways.trim().parse().ok().filter(|ways| (1..=MAX_WAYS).contains(ways));
             let ways = ways.ok_or(format!("a level has 1 to {MAX_WAYS} ways; {EXAMPLE}"))?;
-            levels.push((parse_size(size)?, ways));
+            match of_instructions {
+                Some(_) => instructions = Some((parse_size(size)?, ways)),
+                None => levels.push((parse_size(size)?, ways)),
+            }
         }
         if !(1..=MAX_LEVELS).contains(&levels.len()) {
             return Err(format!("there are 1 to {MAX_LEVELS} levels; {EXAMPLE}"));
         }
-        for (number, &(size, ways)) in (1..).zip(&levels) {
+        let named = (1..).zip(&levels).map(|(number, shape)| (format!("level {number}"), shape));
+        for (name, &(size, ways)) in
+            named.chain(instructions.iter().map(|shape| ("i1".into(), shape)))
+        {
             let set = u64::from(ways * line_size);
             if size > MAX_SIZE {
-                return Err(format!("level {number} is larger than 4G"));
+                return Err(format!("{name} is larger than 4G"));
             } else if !size.is_multiple_of(set) {
                 return Err(format!(
-                    "level {number} must be whole sets, and {ways} ways of {line_size}-byte lines make {set} bytes"
+                    "{name} must be whole sets, and {ways} ways of {line_size}-byte lines make {set} bytes"
                 ));
             }
         }
-        Ok(Self::new(line_size, levels))
+        Ok(Self {
+            instructions: instructions.unwrap_or(USUAL_LEVELS[0]),
+            ..Self::new(line_size, levels)
+        })
     }
 }
 
 impl From<Geometry> for Caches {
-    fn from(Geometry { line_size, levels }: Geometry) -> Self {
-        let levels = levels.iter().flatten().map(|&(size, ways)| CacheLevel { size, ways });
-        Self { line_size, levels: levels.collect() }
+    fn from(Geometry { line_size, levels, instructions }: Geometry) -> Self {
+        let level = |(size, ways)| CacheLevel { size, ways };
+        let levels = levels.into_iter().flatten().map(level);
+        Self { line_size, levels: levels.collect(), instructions: Some(level(instructions)) }
     }
 }
 
@@ -198,8 +230,13 @@ mod tests {
 
     #[test]
     fn a_geometry_is_read_as_people_type_it_or_refused_with_the_cause() {
-        let expected = Geometry::new(128, [(48 << 10, 12), (2 << 20, 16)]);
-        for text in ["48K:12,2M:16,line=128", " LINE = 128, 48 KiB : 12 , 2mb:16,"] {
+        let expected = Geometry {
+            instructions: (64 << 10, 4),
+            ..Geometry::new(128, [(48 << 10, 12), (2 << 20, 16)])
+        };
+        for text in
+            ["48K:12,2M:16,i1=64K:4,line=128", " LINE = 128, I1 = 64k:4, 48 KiB : 12 , 2mb:16,"]
+        {
             assert_eq!(text.parse(), Ok(expected));
         }
         for (text, cause) in [
@@ -208,6 +245,7 @@ mod tests {
             ("32K:0", "1 to 1024 ways"),
             ("32K:12", "whole sets"),
             ("32K:8,8G:8", "level 2 is larger"),
+            ("32K:8,i1=32K:12", "i1 must be whole sets"),
             ("32K:8,line=48", "power of two"),
         ] {
             assert!(text.parse::<Geometry>().is_err_and(|error| error.contains(cause)), "{text}");

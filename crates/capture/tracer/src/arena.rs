@@ -14,6 +14,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use coreglass_linux::shared::SharedMemory;
 use coreglass_recorder::threads::Layout;
 
+use crate::tokens::LONG;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -52,7 +54,7 @@ pub mod slot {
     /// AX after `lahf` and `seto al`.
     pub const FLAGS: u32 = 16;
     pub const EPOCH: u32 = 24;
-    /// The original address that a thread in the gate is at.
+    /// The original address that a thread in the gate is at, or that it returns to from a handler.
     pub const ADDRESS: u32 = 192;
     /// The translated address at which it goes on.
     pub const RESUME: u32 = 200;
@@ -71,6 +73,8 @@ pub mod slot {
     pub const STAMP: u32 = 320;
     /// RCX before the last `rep` instruction.
     pub const ROUNDS: u32 = 336;
+    /// A copy of the `ucontext` with which it returns from a signal's handler.
+    pub const CONTEXT: u32 = 1024;
     pub const COUNTERS: u32 = 4096;
 
     /// Where added code keeps a register while it uses it.
@@ -151,11 +155,11 @@ impl Shape {
         self.heat().end + index * self.area + SLOTS
     }
 
-    /// One of the two buffers of the area at this offset, without its slack. The payloads of
-    /// its first record are aligned, for a thread that has alignment checks on.
+    /// One of the two buffers of the area at this offset, without its slack. The payload of
+    /// its first record is aligned, for a thread that has alignment checks on.
     pub fn log(area: usize, buffer: usize) -> Range<usize> {
         let end = area - SLOTS + (buffer + 1) * LOG_BOUNDARY;
-        end - LOG_SIZE - 1..end
+        end - LOG_SIZE - LONG..end
     }
 }
 
@@ -203,11 +207,11 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         self.memory.borrow().read(self.origin + range.start..self.origin + range.end, out);
     }
 
-    /// The payload of a time stamp packet at this offset.
+    /// The time stamp that follows the token of a record at this offset.
     pub fn stamp_at(&self, offset: usize) -> u64 {
-        let mut packet = Vec::new();
-        self.read(offset..offset + 8, &mut packet);
-        packet.try_into().map_or(0, |packet| u64::from_le_bytes(packet) >> 8)
+        let mut stamp = Vec::new();
+        self.read(offset + LONG..offset + LONG + 8, &mut stamp);
+        stamp.try_into().map_or(0, u64::from_le_bytes)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {

@@ -200,6 +200,10 @@ impl Call {
             }
             // Sanitizers start a thread like this in order to trace the others.
             (CLONE, flags) if flags & libc::CLONE_UNTRACED != 0 => Reason::Ptrace,
+            (CLONE, flags) if is_plain_thread(flags) => return Verdict::Allow,
+            (CLONE3, _) if word(peek, first).is_some_and(|flags| is_plain_thread(flags as i32)) => {
+                return Verdict::Allow;
+            }
             (RT_SIGRETURN | CLONE | CLONE3 | FORK | VFORK | EXECVE | EXECVEAT, _) => {
                 return Verdict::Supervise;
             }
@@ -253,6 +257,11 @@ impl Call {
             },
         )
     }
+}
+
+/// Such a thread has the translated code, and is stopped before it runs any.
+fn is_plain_thread(flags: i32) -> bool {
+    flags & (libc::CLONE_THREAD | libc::CLONE_VFORK | libc::CLONE_UNTRACED) == libc::CLONE_THREAD
 }
 
 /// Whether a descriptor is that of some process's `/proc/PID/mem`.

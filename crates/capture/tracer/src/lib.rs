@@ -16,11 +16,11 @@ mod modules;
 mod output;
 mod reason;
 mod registers;
-mod rings;
 mod run;
 mod runs;
 mod sandbox;
 mod space;
+mod tokens;
 mod translate;
 mod trigger;
 

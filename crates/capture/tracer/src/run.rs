@@ -63,6 +63,7 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
     let output = Output::new(run.recording.clone(), options.limits.ring_size);
     let engine = Engine::new(Home::Process, output, options.mode, options.trigger.clone())
         .map_err(Error::while_trying("start the tracer"))?;
+    engine.ptrace.pass_signals();
     let mut tracer =
         Tracer { options, engine, stage: Stage::Waiting, flushed_ns: 0, doubted_trigger: false };
     // Before the clock starts and threads are stopped, as reading symbols takes long.

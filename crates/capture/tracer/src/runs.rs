@@ -34,7 +34,7 @@ impl Runs {
                 step.kind,
                 StepKind::Jump | StepKind::Spin { .. } | StepKind::Branch { taken: true }
             );
-            if taken || index + 1 == path.steps.len() {
+            if taken || step.kind == StepKind::Computed || index + 1 == path.steps.len() {
                 let total = self.unsent.entry((first, (step.end() - first) as u32, epoch, taken));
                 let total = total.or_default();
                 (*total, start) = (total.saturating_add(times), None);

@@ -61,7 +61,7 @@ impl Replay {
     pub(crate) fn last_address(&self, tid: u32) -> Option<u64> {
         let mut unpacker = Unpacker::default();
         let end = |stretch: &Packets| {
-            end_of(&self.trace.image, stretch, unpacker.unpack(&stretch.packed)?)
+            end_of(&self.trace.image, stretch, unpacker.unpack(&self.trace.image, stretch)?)
         };
         self.thread(tid)?.1.iter().rev().find_map(end)
     }

@@ -28,6 +28,11 @@ impl Executed {
         Self { runs, threads }
     }
 
+    /// Each block, with how often it ran. Its `taken` is known only if it was counted with no replay.
+    pub fn blocks(&self) -> impl Iterator<Item = (&Block, Part, Runs)> {
+        self.runs.iter().map(|(block, part, runs)| (block, *part, *runs))
+    }
+
     /// Visits each selected instruction with its address, and how often it ran.
     pub fn for_each(
         &self,

@@ -4,6 +4,7 @@
 //! on the stack needs a replay, in which a [`follow::Follower`] drives a [`follow::Measure`].
 //! Measures that only add up share one replay, of [`digest`]s. Those that need order get every span.
 
+mod branches;
 pub(crate) mod calls;
 mod caveats;
 mod checkpoints;

@@ -1,4 +1,4 @@
-//! What stands out in a trace: how threads ended, slow calls, and scalar loops.
+//! What stands out in a trace: how threads ended, slow calls, scalar loops and mispredicted branches.
 
 use crate::catalog::Catalog;
 use crate::hot_code::Reach;
@@ -51,11 +51,9 @@ impl Traced<'_, '_> {
 
     /// Findings on the code that ran most.
     pub fn code_findings(&mut self) -> Result<Vec<Finding>, FlowError> {
-        Ok(Vec::from_iter(code::scalar_loops(
-            self.selection,
-            &self.hot_code(Reach::Hottest)?,
-            "instructions",
-        )))
+        let loops =
+            code::scalar_loops(self.selection, &self.hot_code(Reach::Hottest)?, "instructions");
+        Ok([loops, self.branch_findings()?].concat())
     }
 }
 

@@ -234,7 +234,7 @@ impl<'s, 'a> Traced<'s, 'a> {
         Ok(findings.hints)
     }
 
-    fn follow_once<M: Measure<'a>, R: Send>(
+    pub(super) fn follow_once<M: Measure<'a>, R: Send>(
         &mut self,
         wanted: &dyn Fn(u32) -> bool,
         hints: &Hints,

@@ -8,7 +8,8 @@ pub(crate) mod working_set;
 use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::event::{
-    Access, AddressOrigin, Caches, Level, Sample, Served, Simulated, Topology, Traffic,
+    Access, AddressOrigin, Caches, Level, Mispredicted, Sample, Served, Simulated, Topology,
+    Traffic,
 };
 use foldhash::HashMap;
 pub(crate) use latency::Latency;
@@ -80,6 +81,10 @@ pub(crate) struct Memory {
     pub caches: Option<Caches>,
     /// By instruction, or for [`Extra::Pages`] by page.
     pub simulated: HashMap<SimulatedKey, [u64; MAX_LEVELS + 1]>,
+    /// Fetches of instructions that missed, by thread and instruction.
+    pub fetches: HashMap<(u32, Address), [u64; MAX_LEVELS + 1]>,
+    /// Likewise.
+    pub mispredicted: HashMap<(u32, Address), u64>,
     /// Lines read and written, by controller and socket's CPU.
     pub traffic: BTreeMap<(String, u32), [u64; 2]>,
 }
@@ -183,7 +188,22 @@ impl Memory {
     }
 
     pub fn add_simulated(&mut self, simulated: &Simulated) {
-        let Simulated { thread, by_instruction, by_page, .. } = simulated;
+        let Simulated { thread, by_instruction, by_page, fetches, mispredicted, .. } = simulated;
+        for &Served { module, address, ref counts, .. } in fetches {
+            let totals =
+                self.fetches.entry((*thread, Address { module, offset: address })).or_default();
+            totals
+                .iter_mut()
+                .zip(counts)
+                .for_each(|(total, count)| *total = total.saturating_add(*count));
+        }
+        for &Mispredicted { module, address, times } in mispredicted {
+            let total = self
+                .mispredicted
+                .entry((*thread, Address { module, offset: address }))
+                .or_default();
+            *total = total.saturating_add(times);
+        }
         if let Some(touches) = &mut self.touches {
             for &Served { address, object, ref counts, .. } in by_page {
                 let count = counts.iter().fold(0, |sum: u64, &count| sum.saturating_add(count));

@@ -24,6 +24,7 @@ views! {
     mix,
     calls,
     last_calls,
+    branches,
     memory,
     sharing,
     working_set,

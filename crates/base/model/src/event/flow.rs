@@ -94,6 +94,29 @@ pub struct Packets {
     /// The same moments, each as the time since the one before.
     #[prost(uint64, repeated, tag = 14)]
     pub moment_ns: Vec<u64>,
+    /// Unless it is 0, the frame holds tokens of this [`TokenTable`] in place of most packets.
+    #[prost(uint32, tag = 15)]
+    pub token_table: u32,
+}
+
+/// What some of a table's tokens stand for, by column.
+#[derive(Clone, PartialEq, Message)]
+pub struct TokenTable {
+    /// The table.
+    #[prost(uint32, tag = 1)]
+    pub id: u32,
+    /// The number of the first of these tokens.
+    #[prost(uint32, tag = 2)]
+    pub first: u32,
+    /// The run-time address at which each one's path starts.
+    #[prost(uint64, repeated, tag = 3)]
+    pub starts: Vec<u64>,
+    /// Whether each path ends in a computed branch, whose TIP is not among its packets.
+    #[prost(bool, repeated, tag = 4)]
+    pub ends_computed: Vec<bool>,
+    /// Each path's packets.
+    #[prost(bytes, repeated, tag = 5)]
+    pub packets: Vec<Vec<u8>>,
 }
 
 /// The CPU that wrote a trace, and how its clocks relate. A number that is unknown is 0.

@@ -216,6 +216,9 @@ pub struct Caches {
     /// From the first level to the last.
     #[prost(message, repeated, tag = 2)]
     pub levels: Vec<CacheLevel>,
+    /// The first level for instructions, if they and their branches were simulated too.
+    #[prost(message, optional, tag = 3)]
+    pub instructions: Option<CacheLevel>,
 }
 
 /// One level of [`Caches`].
@@ -244,6 +247,26 @@ pub struct Simulated {
     /// Those that missed the first level, by page.
     #[prost(message, repeated, tag = 4)]
     pub by_page: Vec<Served>,
+    /// The fetches of instructions that missed the first level.
+    #[prost(message, repeated, tag = 5)]
+    pub fetches: Vec<Served>,
+    /// The branches that were mispredicted.
+    #[prost(message, repeated, tag = 6)]
+    pub mispredicted: Vec<Mispredicted>,
+}
+
+/// A row of [`Simulated`].
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Mispredicted {
+    /// The branch's [`Module`](super::Module).
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// Its address in its module.
+    #[prost(uint64, tag = 2)]
+    pub address: u64,
+    /// How often.
+    #[prost(uint64, tag = 3)]
+    pub times: u64,
 }
 
 /// A row of [`Simulated`].

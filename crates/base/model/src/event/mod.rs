@@ -23,15 +23,15 @@ pub use enclave::{
     Signal, ThreadOrigin,
 };
 pub use flow::{
-    Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Repeat, SlowCall, Tracing,
-    Undecoded,
+    Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Repeat, SlowCall,
+    TokenTable, Tracing, Undecoded,
 };
 pub use guest::{
     Guest, GuestBlock, GuestKind, KernelObject, KernelObjectKind, KernelTask, Steps, Variable,
 };
 pub use memory::{
-    Access, AddressOrigin, CacheLevel, Caches, Level, Node, Object, ObjectKind, Served, Simulated,
-    Topology, Touched, TouchedRegion, Traffic,
+    Access, AddressOrigin, CacheLevel, Caches, Level, Mispredicted, Node, Object, ObjectKind,
+    Served, Simulated, Topology, Touched, TouchedRegion, Traffic,
 };
 pub use run::{
     Finish, Loss, LossCause, Process, ProcessEnd, Progress, Session, Thread, WaitMethod,
@@ -160,4 +160,5 @@ events! {
     45 => Process,
     46 => KernelTask,
     47 => KernelObject,
+    48 => TokenTable,
 }

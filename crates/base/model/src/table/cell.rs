@@ -18,6 +18,8 @@ pub enum Cell {
     Share(f64),
     /// A count.
     Count(u64),
+    /// The mean of some counts.
+    Mean(f64),
     /// A number that names something, such as a thread or a line.
     Id(u32),
     /// A length of time.
@@ -49,7 +51,7 @@ impl Cell {
     /// Its value, if it is a quantity.
     pub fn number(&self) -> Option<f64> {
         match *self {
-            Self::Share(share) => Some(share),
+            Self::Share(value) | Self::Mean(value) => Some(value),
             Self::Count(it) | Self::Nanoseconds(it) | Self::Bytes(it) => Some(it as f64),
             Self::Change(falls, ref size) => {
                 size.number().map(|amount| if falls { -amount } else { amount })
@@ -89,6 +91,7 @@ impl fmt::Display for Cell {
                 .collect::<Vec<_>>()
                 .join(" < "),
             Self::Share(share) => percent(*share),
+            Self::Mean(mean) => format!("{mean:.1}"),
             Self::Count(count) => grouped(*count),
             Self::Id(id) => id.to_string(),
             Self::Nanoseconds(ns) => duration(*ns),

@@ -35,6 +35,8 @@ pub enum Unit {
     Id,
     /// A number of things.
     Count,
+    /// The mean of some numbers of things.
+    Mean,
     /// A fraction of some whole.
     Share,
     /// A length of time.
@@ -123,7 +125,7 @@ impl Unit {
             Self::Id | Self::Count | Self::Nanoseconds | Self::Bytes | Self::Cycles => {
                 Type::Integer
             }
-            Self::Share | Self::Mixed => Type::Float,
+            Self::Share | Self::Mean | Self::Mixed => Type::Float,
             Self::UnixTime => Type::Timestamp,
         }
     }
@@ -132,6 +134,7 @@ impl Unit {
     pub fn cell(self, value: f64) -> Cell {
         match self {
             Self::Share => Cell::Share(value),
+            Self::Mean => Cell::Mean(value),
             Self::Nanoseconds => Cell::Nanoseconds(value.round() as u64),
             Self::Bytes => Cell::Bytes(value.round() as u64),
             _ => Cell::Count(value.round() as u64),
@@ -145,6 +148,7 @@ impl Unit {
             Cell::Text(_) => matches!(self, Self::Text | Self::Sentence),
             Cell::Stack(_) => self == Self::Stack,
             Cell::Share(_) => self == Self::Share,
+            Cell::Mean(_) => self == Self::Mean,
             Cell::Count(_) => matches!(self, Self::Count | Self::Cycles | Self::Id),
             Cell::Id(_) => self == Self::Id,
             Cell::Nanoseconds(_) => matches!(self, Self::Nanoseconds | Self::UnixTime),

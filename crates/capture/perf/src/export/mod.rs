@@ -218,6 +218,7 @@ impl Copies {
 
 /// Passes on a thread's stream, piece by piece.
 pub fn stream(
+    image: &Image,
     stretches: &[Packets],
     mut write: impl FnMut(&[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -227,7 +228,7 @@ pub fn stream(
         if bytes.len() >= 1 << 20 {
             write(&std::mem::take(&mut bytes))?;
         }
-        match unpacker.unpack(&stretch.packed) {
+        match unpacker.unpack(image, stretch) {
             Some(packets) => joiner.add(stretch, packets, &mut bytes),
             None => continue,
         }
@@ -240,8 +241,9 @@ impl Exported {
     /// The end of a thread's stream, in at most `size` bytes.
     pub fn tail(&self, stretches: &[Packets], size: usize) -> Vec<u8> {
         let mut unpacker = Unpacker::default();
-        let unpack =
-            |stretch: &Packets| Some((stretch.clone(), unpacker.unpack(&stretch.packed)?.to_vec()));
+        let unpack = |stretch: &Packets| {
+            Some((stretch.clone(), unpacker.unpack(&self.image, stretch)?.to_vec()))
+        };
         tail(&self.image, stretches.iter().rev().filter_map(unpack), size)
     }
 }

@@ -187,7 +187,7 @@ fn write_streams(trace: &Exported, out: &mut dyn Write) -> io::Result<()> {
     let threads = trace.processes.iter().flat_map(|process| &process.threads);
     for (queue, (thread, stretches)) in (0..).zip(threads) {
         let (mut offset, recent_ticks) = (0, stretches[0].start_ticks);
-        stream(stretches, |packets| {
+        stream(&trace.image, stretches, |packets| {
             let (size, mut body) = (packets.len().next_multiple_of(8), Vec::new());
             put(
                 &mut body,

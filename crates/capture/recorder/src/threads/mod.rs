@@ -200,6 +200,12 @@ impl Threads {
         self.remote.send(&Order::Leave { tid, at_once });
     }
 
+    /// From now on a signal is delivered, by [`Motion::Pause`], as soon as it has been reported. Only a fault that
+    /// added code may have raised waits for us.
+    pub fn pass_signals(&self) {
+        self.remote.send(&Order::PassSignals);
+    }
+
     /// Says that we are at work. After the first time, ten seconds without it let every thread go.
     pub fn heartbeat(&self) {
         self.remote.send(&Order::Heartbeat);

@@ -195,6 +195,7 @@ pub enum Order {
     },
     LeaveAll,
     Heartbeat,
+    PassSignals,
     Ask(Request),
 }
 

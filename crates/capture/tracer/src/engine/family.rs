@@ -129,7 +129,9 @@ impl Engine {
     }
 
     pub(super) fn born(&mut self, Birth { parent, tid, pid, shares_memory, borrows, .. }: Birth) {
-        let Some(&Thread { mut group, is_vetted, .. }) = self.threads.get(&parent) else { return };
+        let Some(&Thread { mut group, is_vetted, doing, .. }) = self.threads.get(&parent) else {
+            return;
+        };
         if tid == pid {
             let (parent_pid, now_ns) = (self.threads[&parent].pid, self.shared.output.now_ns());
             self.processes.fork(pid, parent_pid, Some(now_ns));
@@ -141,6 +143,10 @@ impl Engine {
         }
         let thread = self.add(tid, pid, group);
         (thread.borrows, thread.is_vetted) = (borrows, is_vetted);
+        // It starts where its parent is, and the cache must stay until it has stopped.
+        if let Doing::Translated = doing {
+            thread.doing = doing;
+        }
     }
 
     /// A thread has replaced its program, and now has its process's id.

@@ -3,7 +3,7 @@
 //! The guardian holds ptrace, and reports each stop of a thread once that has its original registers
 //! again. The engine accounts for the way that the thread had come, finds or makes the translation
 //! of where it is, and sends it there. What translated code cannot do, the thread does in place
-//! between two stops: entering a signal handler, a system call that copies or moves it or that
+//! between two stops: entering a signal handler, a system call that makes a process or runs a program or that
 //! changes code, and an instruction that cannot be copied.
 
 mod control;
@@ -71,7 +71,7 @@ struct Thread {
     is_vetted: bool,
     /// The signal that is being delivered to it, and for a fault the address.
     signal: Option<(i32, Option<u64>)>,
-    /// The translated address at which it was last sent on.
+    /// The translated address at which it was last sent on, or at which it came back from a handler.
     entered_at: u64,
     /// Since when each signal has come before it could run a single instruction.
     starved_since: Option<Instant>,

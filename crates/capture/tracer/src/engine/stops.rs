@@ -47,6 +47,9 @@ impl Engine {
                 let whereabouts = server.space().recover(tid, (address, stop.ticks), &registers);
                 is_added_code = whereabouts.is_guarding;
                 self.threads.entry(tid).and_modify(|thread| {
+                    if whereabouts.has_returned {
+                        thread.entered_at = address;
+                    }
                     thread.orders.note_stop(whereabouts.is_escalated);
                     let is_asked = cause == Cause::Interrupted && !whereabouts.is_escalated;
                     thread.starved_since.take_if(|_| is_asked && address != thread.entered_at);
@@ -97,7 +100,7 @@ impl Engine {
         self.ptrace.resume(tid, Motion::Listen, 0);
     }
 
-    /// The kernel builds the handler's frame from the original registers.
+    /// The kernel builds the handler's frame from the original registers. The guardian may have seen to that already.
     pub(super) fn deliver(&mut self, stop: &Stopped, signal: i32) {
         let Some(thread) = self.threads.get_mut(&stop.tid) else { return };
         let fault = match stop.cause {

@@ -15,7 +15,7 @@ use super::simulator::Simulator;
 use super::{Description, Inheritance, Job};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
 use crate::registers::{RSP, Registers};
-use crate::translate::Point;
+use crate::translate::{Header, Passed, Point};
 use crate::{Shared, lock};
 
 /// Batches that may wait. A thread that gets further ahead of the simulator waits in the gate.
@@ -56,6 +56,19 @@ impl AccessLog {
 
     pub fn is_full(&self) -> bool {
         self.position() >= self.buffer().end
+    }
+
+    /// If it is full, how fragments were left in the first of so many `parts` of it.
+    pub fn first_ways(&self, parts: usize) -> Vec<(u32, Passed)> {
+        let (buffer, mut ways) = (self.buffer(), Vec::new());
+        let mut at = buffer.start;
+        while self.is_full() && at < buffer.start + buffer.len() / parts {
+            let Header { fragment, passed, words, .. } =
+                Header::unpack(self.arena.word(at).load(Ordering::Relaxed));
+            ways.push((fragment, passed));
+            at += 8 * usize::from(words.max(1));
+        }
+        ways
     }
 
     /// The thread must not be running, and its records must have been taken.

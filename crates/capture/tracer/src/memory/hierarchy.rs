@@ -1,7 +1,6 @@
 //! Runs batches of accesses through the caches, on a thread of its own.
 //!
-//! The last level is shared by all threads of a process, and each has the others to itself. Most
-//! accesses are to the line that their set saw last, and a first pass drops those. Each level then
+//! The last level is shared by all threads of a process, and each has the others to itself. Each level
 //! takes all that the one before has missed, so that our own cache misses overlap.
 
 use std::io;
@@ -14,26 +13,30 @@ use foldhash::HashMap;
 use super::tally::{Key, Tally};
 use crate::Output;
 
-pub const BATCH: usize = 1 << 16;
+pub const BATCH: usize = 1 << 15;
 const QUEUE: usize = 4;
 /// So many accesses at a time keep the lists in the nearest cache.
 const SLICE: usize = 2048;
-const FILTER: usize = 1024;
 const SIZE_BITS: u32 = 16;
+pub const IS_FETCH: u16 = 1 << 15;
 
 /// One thread's accesses, in order.
 pub struct Batch {
-    pub accesses: Vec<u64>,
-    pub rows: Vec<u32>,
+    pub accesses: Box<[u64; BATCH]>,
+    pub rows: Box<[u32; BATCH]>,
     pub length: usize,
+}
+
+fn zeroed<T: Copy + Default>() -> Box<[T; BATCH]> {
+    vec![T::default(); BATCH].try_into().ok().expect("it has that length")
 }
 
 impl Batch {
     pub fn new() -> Self {
-        Self { accesses: vec![0; BATCH], rows: vec![0; BATCH], length: 0 }
+        Self { accesses: zeroed(), rows: zeroed(), length: 0 }
     }
 
-    /// A program gets addresses of more than 48 bits only if it asks, and they lose the rest.
+    /// `size` has [`IS_FETCH`] for a fetch of instructions. A program gets addresses of more than 48 bits only if it asks, and they lose the rest.
     #[inline(always)]
     pub fn pack(address: u64, size: u16) -> u64 {
         address << SIZE_BITS | u64::from(size)
@@ -110,9 +113,9 @@ impl Drop for Conveyor {
 
 /// The caches that one thread has to itself.
 struct Core {
-    levels: Vec<Cache>,
-    /// The latest line of each group of the first level's sets.
-    latest: Box<[u64; FILTER]>,
+    /// For data, and for instructions.
+    first: [Cache; 2],
+    others: Vec<Cache>,
 }
 
 /// A line that the caches must see.
@@ -129,8 +132,6 @@ struct Hierarchy {
     /// There is none if the first level is the only one.
     last_level: Option<Cache>,
     tally: Tally,
-    /// Lines that differ in these bits are in different sets.
-    filter_mask: u64,
 }
 
 /// Calls `keep` with the index of each item that passes. It tests 64 before it keeps any, because
@@ -149,56 +150,46 @@ fn select<T: Copy>(items: &[T], mut passes: impl FnMut(T) -> bool, mut keep: imp
 
 impl Hierarchy {
     fn new(geometry: Geometry) -> Self {
-        let sets = geometry.build().next().map_or(1, |first| first.sets());
         Self {
             geometry,
             cores: HashMap::default(),
             last_level: geometry.build().skip(1).last(),
             tally: Tally::default(),
-            filter_mask: (1 << sets.trailing_zeros()) - 1,
         }
     }
 
     fn run(&mut self, thread: u32, batch: &Batch) {
-        let (geometry, bits, mask) = (self.geometry, self.geometry.line_bits(), self.filter_mask);
-        let Core { levels, latest } = self.cores.entry(thread).or_insert_with(|| Core {
-            levels: geometry.build().take((geometry.depth() - 1).max(1)).collect(),
-            latest: Box::new([0; _]),
+        let (geometry, bits) = (self.geometry, self.geometry.line_bits());
+        let Core { first, others } = self.cores.entry(thread).or_insert_with(|| {
+            let mut own = geometry.build().take((geometry.depth() - 1).max(1));
+            let first = [own.next().expect("there is a level"), geometry.build_for_instructions()];
+            Core { first, others: own.collect() }
         });
-        let lines = |access: u64| {
-            let (address, size) = (access >> SIZE_BITS, u64::from(access as u16));
-            (address >> bits, (address + size - 1) >> bits)
-        };
         let (mut touches, mut missed, mut misses) = (Vec::new(), Vec::new(), Vec::new());
         let mut depths = [0u8; SLICE];
         for (accesses, rows) in
             batch.accesses[..batch.length].chunks(SLICE).zip(batch.rows.chunks(SLICE))
         {
-            let is_news = |access| {
-                let (first, last) = lines(access);
-                let mut replace =
-                    |line| std::mem::replace(&mut latest[(line & mask) as usize % FILTER], line);
-                if first == last {
-                    return replace(first) != first;
-                }
-                (first..last + 1).for_each(|line| _ = replace(line));
-                true
-            };
             touches.clear();
-            select(accesses, is_news, |index| {
-                let (first, last) = lines(accesses[index]);
-                touches.push(Touch { line: first, index });
-                if last != first {
-                    touches.extend((first + 1..last + 1).map(|line| Touch { line, index }));
+            for (index, &access) in accesses.iter().enumerate() {
+                let (address, size) = (access >> SIZE_BITS, u64::from(access as u16 & !IS_FETCH));
+                let (line, last) = (address >> bits, (address + size - 1) >> bits);
+                touches.push(Touch { line, index });
+                if last != line {
+                    touches.extend((line + 1..last + 1).map(|line| Touch { line, index }));
                 }
-            });
-            for (depth, cache) in (1..).zip(levels.iter_mut().chain(&mut self.last_level)) {
+            }
+            misses.clear();
+            let mut has = |touch: Touch| {
+                first[usize::from(accesses[touch.index] as u16 / IS_FETCH)].touch(touch.line)
+            };
+            select(&touches, |touch| !has(touch), |at| misses.push(touches[at]));
+            misses.iter().for_each(|touch| depths[touch.index] = 1);
+            touches.clone_from(&misses);
+            for (depth, cache) in (2..).zip(others.iter_mut().chain(&mut self.last_level)) {
                 missed.clear();
                 select(&touches, |touch| !cache.touch(touch.line), |at| missed.push(touches[at]));
                 missed.iter().for_each(|touch| depths[touch.index] = depth);
-                if depth == 1 {
-                    misses.clone_from(&missed);
-                }
                 std::mem::swap(&mut touches, &mut missed);
             }
             // An access that spans lines counts once, at the deepest level that any came from.

@@ -1,9 +1,10 @@
-//! Runs every load and store through simulated caches, and says whose data it was.
+//! Runs every load, store and fetch through simulated caches and every branch through a predictor, and says whose data it was.
 //!
 //! Each address space has two threads for this. Its [`Feed`] copies the logs to the first, in order
 //! with the changes of mappings that give their addresses a meaning. That one finds each access's
-//! address and owner, and the second runs the caches.
+//! address and owner and predicts the branches, and the second runs the caches.
 
+mod branches;
 mod feed;
 mod heap;
 mod hierarchy;
@@ -46,6 +47,8 @@ pub struct Description {
     /// Each step's address in the terms of the recording.
     pub places: Vec<Frame>,
     pub script: Script,
+    /// It ends in a computed jump or call, whose target must be predicted.
+    pub is_predicted: bool,
 }
 
 /// A mapping, with its module if it is code from a file.

@@ -1,4 +1,6 @@
 //! Counts each access in the row of its instruction and object, and passes it on to the caches.
+//!
+//! Most accesses are to the line that their set saw last. Those hit and change nothing, and are dropped here.
 
 use std::io;
 use std::ops::Range;
@@ -7,7 +9,7 @@ use coreglass_memory::caches::Geometry;
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
-use super::hierarchy::{BATCH, Batch, Conveyor, Order};
+use super::hierarchy::{BATCH, Batch, Conveyor, IS_FETCH, Order};
 use super::owners::Owners;
 use super::tally::Key;
 use crate::Output;
@@ -19,10 +21,19 @@ const MAX_ROWS: usize = 1 << 20;
 /// A string instruction that seems to be longer is one whose record the target has scribbled on.
 const LONGEST_SWEEP: u64 = 1 << 40;
 
+/// The filter has so many places for data, and as many for instructions.
+const FILTER: usize = 512;
+
 /// One operand of a translated instruction.
 #[derive(Clone, Copy)]
 struct Port {
     operand: Operand,
+    /// Lines that differ in these bits are in different sets.
+    mask: u16,
+    /// Where its half of the filter starts.
+    half: u16,
+    /// As a batch has it.
+    size: u16,
     /// Addresses that are known to belong to its row's object.
     start: u64,
     length: u64,
@@ -48,7 +59,11 @@ struct Rows {
 pub struct Ports {
     ports: Vec<Port>,
     rows: Rows,
-    line_size: u64,
+    line_bits: u32,
+    /// For data, and for instructions.
+    masks: [u16; 2],
+    /// The latest line of each group of sets in the present thread's first levels.
+    latest: Box<[u64; 2 * FILTER]>,
     batch: Batch,
     conveyor: Conveyor,
 }
@@ -57,10 +72,16 @@ impl Ports {
     pub fn start(geometry: Geometry, owners: Owners, output: Output) -> io::Result<Self> {
         let (places, numbers, totals, new) = Default::default();
         let recent = vec![([0; 3], 0); RECENT];
+        let firsts = [geometry.build().next(), Some(geometry.build_for_instructions())];
+        let masks = firsts.map(|first| {
+            (first.map_or(1, |first| 1 << first.sets().trailing_zeros()).min(FILTER) - 1) as u16
+        });
         Ok(Self {
             ports: Vec::new(),
             rows: Rows { owners, thread: 0, places, numbers, recent, totals, new },
-            line_size: 1 << geometry.line_bits(),
+            line_bits: geometry.line_bits(),
+            masks,
+            latest: Box::new([u64::MAX; _]),
             batch: Batch::new(),
             conveyor: Conveyor::start(geometry, output)?,
         })
@@ -76,7 +97,20 @@ impl Ports {
     }
 
     pub fn add(&mut self, operand: Operand, place: Frame) -> u32 {
-        self.ports.push(Port { operand, start: 0, length: 0, row: 0, object: u32::MAX, count: 0 });
+        let side = u16::from(operand.is_fetch());
+        let (mask, half, size) =
+            (self.masks[usize::from(side)], side * FILTER as u16, operand.size | (side * IS_FETCH));
+        self.ports.push(Port {
+            operand,
+            mask,
+            half,
+            size,
+            start: 0,
+            length: 0,
+            row: 0,
+            object: u32::MAX,
+            count: 0,
+        });
         self.rows.places.push(place);
         self.next() - 1
     }
@@ -97,24 +131,34 @@ impl Ports {
             self.send_batch();
         }
         let (batch, ports) = (&mut self.batch, &mut self.ports[first as usize..][..count]);
-        let accesses = &mut batch.accesses[batch.length..][..count];
-        let rows = &mut batch.rows[batch.length..][..count];
-        batch.length += count;
-        for index in 0..count {
-            let port = &mut ports[index];
+        let (bits, latest) = (self.line_bits, &mut *self.latest);
+        let (accesses, rows, mut length) = (&mut *batch.accesses, &mut *batch.rows, batch.length);
+        for (number, port) in (first..).zip(ports) {
             let address = locate(&port.operand);
             if address.wrapping_sub(port.start) >= port.length {
-                self.rows.retune(port, first + index as u32, address);
+                self.rows.retune(port, number, address);
             }
             port.count += 1;
-            (accesses[index], rows[index]) = (Batch::pack(address, port.operand.size), port.row);
+            let (line, last) =
+                (address >> bits, address.wrapping_add(u64::from(port.operand.size) - 1) >> bits);
+            let place = |line: u64| usize::from(line as u16 & port.mask | port.half) % (2 * FILTER);
+            let mut is_news = std::mem::replace(&mut latest[place(line)], line) != line;
+            if last != line {
+                is_news = true;
+                (line..=last).for_each(|line| latest[place(line)] = line);
+            }
+            // No predictor can tell which are news, so all are stored.
+            (accesses[length % BATCH], rows[length % BATCH]) =
+                (Batch::pack(address, port.size), port.row);
+            length += usize::from(is_news);
         }
+        batch.length = length;
     }
 
     /// Only the first element in each line is simulated, as the rest are sure to hit. Gives how
     /// many elements there are.
     pub fn sweep(&mut self, port: u32, from: u64, to: u64) -> u64 {
-        let (size, line) = (u64::from(self.ports[port as usize].operand.size), self.line_size);
+        let (size, line) = (u64::from(self.ports[port as usize].operand.size), 1 << self.line_bits);
         let elements = from.abs_diff(to) % LONGEST_SWEEP / size;
         let (mut left, mut address) = (elements, from);
         while left > 0 {
@@ -142,6 +186,7 @@ impl Ports {
 
     pub fn switch_to(&mut self, thread: u32) {
         self.send_batch();
+        self.latest.fill(u64::MAX);
         self.rows.thread = thread;
     }
 
@@ -179,7 +224,8 @@ impl Rows {
     /// Gives a port the row for `address`.
     #[inline(never)]
     fn retune(&mut self, port: &mut Port, number: u32, address: u64) {
-        let (object, same) = self.owners.object(address);
+        let (object, same) =
+            if port.operand.is_fetch() { (0, 0..u64::MAX) } else { self.owners.object(address) };
         (port.start, port.length) = (same.start, same.end - same.start);
         if object != port.object {
             self.settle(port);

@@ -6,18 +6,23 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use coreglass_memory::caches::Geometry;
+use coreglass_model::event::Simulated;
 use coreglass_symbols::data::DataSpace;
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
+use super::branches::{Branches, Predictions};
 use super::heap::Calls;
 use super::owners::Owners;
 use super::ports::Ports;
+use super::tally::ROWS_PER_EVENT;
 use super::{Description, Job};
-use crate::Shared;
 use crate::registers::Registers;
 use crate::runs::Runs;
-use crate::translate::{Addressing, Deed, Header, Operand, Passed, Path, Step, Value, gather};
+use crate::translate::{
+    Addressing, Deed, Header, Operand, Passed, Path, Step, StepKind, Value, gather,
+};
+use crate::{Output, Shared};
 
 /// The words that a record may have.
 const WINDOW: usize = 1024;
@@ -57,6 +62,7 @@ struct Progress {
     accesses: u16,
     acts: u16,
     words: u16,
+    branches: u8,
 }
 
 #[derive(Default)]
@@ -69,13 +75,16 @@ struct Fragment {
     /// The owners' generation that its ports know.
     generation: u32,
     epoch: u32,
+    start: u64,
     steps: Box<[Step]>,
+    branches: Branches,
 }
 
 struct Thread {
     fs_base: u64,
     calls: Calls,
     runs: Runs,
+    predictions: Predictions,
     /// A gather that a stop came into, with the mask that it began with. It goes on with what is left.
     interrupted: Option<(Frame, u16)>,
 }
@@ -131,6 +140,7 @@ impl Simulator {
                     fs_base,
                     calls: Calls::default(),
                     runs: Runs::new(thread, self.space),
+                    predictions: Predictions::default(),
                     interrupted: None,
                 };
                 self.threads.entry(thread).or_insert_with(new).fs_base = fs_base;
@@ -141,18 +151,22 @@ impl Simulator {
             Job::End { thread } => {
                 self.settle_counts();
                 self.ports.end(thread);
-                if let Some(mut thread) = self.threads.remove(&thread) {
-                    thread.runs.send(&self.shared.output);
+                if let Some(mut ended) = self.threads.remove(&thread) {
+                    ended.send(thread, &self.shared.output);
                 }
             }
             Job::Flush => self.flush(),
         }
     }
 
-    fn learn(&mut self, Description { id, epoch, steps, places, script }: Description) {
+    fn learn(
+        &mut self,
+        Description { id, epoch, steps, places, script, is_predicted }: Description,
+    ) {
         let (first, mut acts) = (self.ports.next(), Vec::new());
         let mut progress = vec![Progress { words: 1, ..Progress::default() }];
-        for ((line, place), step) in script.lines.into_iter().zip(places).zip(&steps) {
+        let mut branches = 0;
+        for ((line, &place), step) in script.lines.into_iter().zip(&places).zip(&steps) {
             let last_byte = place.address.wrapping_add(u64::from(step.length) - 1);
             for deed in line.deeds {
                 match deed {
@@ -168,7 +182,8 @@ impl Simulator {
                 }
             }
             let (accesses, acts) = ((self.ports.next() - first) as u16, acts.len() as u16);
-            progress.push(Progress { times: [0; 2], accesses, acts, words: line.words });
+            branches += u8::from(matches!(step.kind, StepKind::Branch { .. }));
+            progress.push(Progress { times: [0; 2], accesses, acts, words: line.words, branches });
         }
         for act in &mut acts {
             if let Deed::OddAccess { operand, .. }
@@ -185,6 +200,8 @@ impl Simulator {
             ports: first..self.ports.next(),
             generation: 0,
             epoch,
+            start: steps[0].address,
+            branches: Branches::new(&steps, places, is_predicted),
             steps: steps.into(),
         };
     }
@@ -256,6 +273,13 @@ impl Simulator {
                 fragment.generation = ports.owners().generation;
                 ports.reset(fragment.ports.clone());
             }
+            let is_whole = usize::from(passed.steps) == fragment.steps.len();
+            thread.predictions.run(
+                &mut fragment.branches,
+                fragment.start,
+                (end.branches, passed.turned),
+                is_whole,
+            );
             let first = fragment.ports.start;
             ports.take(first, accesses, |operand| address(record, operand));
             for act in &fragment.acts[..end.acts.into()] {
@@ -275,18 +299,32 @@ impl Simulator {
             if let Some(thread) = &mut thread {
                 let path = Path { steps: &fragment.steps[..steps], turned: passed.turned };
                 thread.runs.add(path, fragment.epoch, times);
+                thread.predictions.settle(&mut fragment.branches);
             }
         }
     }
 
     fn flush(&mut self) {
         self.settle_counts();
-        self.threads.values_mut().for_each(|thread| thread.runs.send(&self.shared.output));
+        self.threads.iter_mut().for_each(|(&id, thread)| thread.send(id, &self.shared.output));
         self.ports.flush();
     }
 }
 
 impl Thread {
+    /// Writes what has been counted of the thread with this id.
+    fn send(&mut self, thread: u32, output: &Output) {
+        self.runs.send(output);
+        for rows in self.predictions.take().chunks(ROWS_PER_EVENT) {
+            output.write(Simulated {
+                thread,
+                time_ns: output.now_ns(),
+                mispredicted: rows.into(),
+                ..Simulated::default()
+            });
+        }
+    }
+
     fn whole_mask(&mut self, place: Frame, mask: u16) -> u16 {
         self.interrupted.take_if(|(gather, _)| *gather == place).map_or(mask, |(_, mask)| mask)
     }

@@ -12,7 +12,7 @@ use crate::Output;
 
 const PAGE: u64 = 4096;
 /// So that an event stays well below the size of a chunk.
-const ROWS_PER_EVENT: usize = 20_000;
+pub const ROWS_PER_EVENT: usize = 20_000;
 const RECENT: usize = 1 << 14;
 
 /// How many accesses each level served, and then memory.
@@ -25,6 +25,7 @@ pub struct Key {
     pub object: u32,
     /// The instruction, or the page.
     pub place: Frame,
+    /// If it neither reads nor writes, it is a fetch of instructions.
     pub reads: bool,
     pub writes: bool,
 }
@@ -39,8 +40,8 @@ struct PageMisses {
 
 struct Row {
     counts: Counts,
-    /// The first row with the same key but for the place.
-    group: u32,
+    /// The first row with the same key but for the place. Fetches have none, as they are not counted by page.
+    group: Option<u32>,
 }
 
 pub struct Tally {
@@ -64,7 +65,10 @@ impl Tally {
     pub fn add_row(&mut self, key: Key) {
         let place = Frame { module: 0, address: 0 };
         let group = *self.groups.entry(Key { place, ..key }).or_insert(self.rows.len() as u32);
-        self.rows.push(Row { counts: Counts::default(), group });
+        self.rows.push(Row {
+            counts: Counts::default(),
+            group: (key.reads || key.writes).then_some(group),
+        });
         self.keys.push(key);
     }
 
@@ -73,7 +77,7 @@ impl Tally {
     pub fn add_miss(&mut self, row: u32, address: u64, depth: usize) {
         let Row { counts, group } = &mut self.rows[row as usize];
         counts[depth] += 1;
-        let (page, group) = (address / PAGE, *group);
+        let (page, Some(group)) = (address / PAGE, *group) else { return };
         let index = (page as usize).wrapping_add(group as usize * 0x9e37) % RECENT;
         let recent = &mut self.recent_pages[index];
         if (recent.page, recent.group) != (page, group) {
@@ -92,12 +96,19 @@ impl Tally {
         });
         let rows = self.keys.iter().zip(&mut self.rows).zip(totals).map(|((&key, row), total)| {
             let mut counts = std::mem::take(&mut row.counts);
-            counts[0] = total.saturating_sub(counts.iter().sum());
+            counts[0] =
+                if key.reads || key.writes { total.saturating_sub(counts.iter().sum()) } else { 0 };
             (key, counts)
         });
         let time_ns = output.now_ns();
         let write = |event: Simulated| output.write(Simulated { time_ns, ..event });
-        in_batches(rows, |thread, by_instruction| {
+        let (rows, fetches): (Vec<_>, Vec<_>) = rows
+            .filter(|(_, counts)| *counts != [0; _])
+            .partition(|(key, _)| key.reads || key.writes);
+        in_batches(fetches.into_iter(), |thread, fetches| {
+            write(Simulated { thread, fetches, ..Simulated::default() })
+        });
+        in_batches(rows.into_iter(), |thread, by_instruction| {
             write(Simulated { thread, by_instruction, ..Simulated::default() })
         });
         in_batches(pages, |thread, by_page| {

@@ -15,7 +15,9 @@ use super::heat::Heat;
 use super::landings::Landings;
 use super::places::ByAddress;
 use super::trail::Start;
+use super::tuning::{Sample, Tuning};
 use crate::arena::{Arena, CODE};
+use crate::tokens::Meanings;
 use crate::translate::Counted;
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
@@ -40,9 +42,9 @@ pub struct Fragment {
     /// The epoch of its code.
     pub epoch: u32,
     links: Range<u32>,
-    /// The offset of its words of heat, if it is cold.
+    /// The offset of its words of heat, if it is cold or warm.
     heat: Option<NonZeroU32>,
-    single: bool,
+    tier: Tier,
     live: bool,
 }
 
@@ -112,12 +114,16 @@ pub struct Cache {
     pub gate: Gate,
     end: usize,
     heat: Heat,
+    tuning: Tuning,
     /// In order of address. The gate and separate landings are fragments with no steps.
     pub fragments: Vec<Fragment>,
-    /// The fragment of each counter, and what it counts there.
+    /// The fragment of each counter or short token, and what it counts there.
     pub counters: Vec<(u32, Counted)>,
     places: ByAddress<Place>,
     singles: HashMap<u64, u32>,
+    /// The last warm fragment at each address, which may have been retired.
+    warm: ByAddress<u32>,
+    pub meanings: Meanings,
     /// Those of all fragments, in order. The first is only there so that none has the number 0.
     links: Vec<Link>,
     /// The last code, for its buffers.
@@ -134,8 +140,10 @@ impl Cache {
     pub fn new(arena: Arc<Arena>, mode: Mode, has_rdtscp: bool) -> Self {
         let (gate, code) = gate::build(&arena, has_rdtscp);
         arena.clear_points();
-        let (fragments, counters, places, singles, emitted, by_page) = Default::default();
+        let (fragments, counters, places, singles, warm, meanings, emitted, by_page) =
+            Default::default();
         let mut cache = Self {
+            tuning: Tuning::default(),
             heat: Heat::new(arena.clone()),
             landings: Landings::new(arena.clone(), gate.miss),
             arena,
@@ -146,6 +154,8 @@ impl Cache {
             counters,
             places,
             singles,
+            warm,
+            meanings,
             links: vec![Link::default()],
             emitted,
             prepared: CODE,
@@ -189,11 +199,18 @@ impl Cache {
         let (start, id) = (plan.steps[0].address, self.fragments.len() as u32);
         let single = order.tier == Tier::Single;
         let linked = !single && !order.barred;
-        let heat = (order.tier == Tier::Cold && linked && !plan.changeable)
-            .then(|| self.heat.allot(&plan.steps));
+        let heat = match order.tier {
+            _ if !linked || plan.changeable => None,
+            Tier::Cold => Some(self.heat.allot(&plan.steps)),
+            Tier::Warm => Some(self.heat.allot_ring()),
+            _ => None,
+        };
         if order.tier == Tier::Hot {
             self.end = self.end.next_multiple_of(32);
         }
+        // A fragment that could not be finished has used up some tokens.
+        self.counters
+            .resize(self.counters.len().max(self.meanings.short_count()), (0, Counted::Rounds(0)));
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
@@ -204,15 +221,15 @@ impl Cache {
             least_epoch: if order.guarded { order.epoch } else { 0 },
             with_landing: order.with_landing && linked,
             with_loop: order.with_loop,
-            single,
+            tier: order.tier,
             heat,
         };
-        let emitted = emit(plan, &setting, &mut self.emitted)?;
+        let emitted = emit(plan, &setting, &mut self.meanings, &mut self.emitted)?;
         self.counters.extend(emitted.counters.iter().map(|&counted| (id, counted)));
         let landing = emitted.landing;
         let fragment = self.append(emitted);
         (fragment.steps, fragment.changeable) = (plan.steps[..].into(), plan.changeable);
-        (fragment.epoch, fragment.single) = (order.epoch, single);
+        (fragment.epoch, fragment.tier) = (order.epoch, order.tier);
         fragment.heat = heat.and_then(|words| NonZeroU32::new(words as u32));
         if single {
             self.singles.insert(start, id);
@@ -229,11 +246,20 @@ impl Cache {
         }
         let place = self.lead(start, entry);
         place.fragment = NonZeroU32::new(id);
-        if heat.is_some() {
-            place.cold = place.fragment;
+        match (heat, order.tier) {
+            (Some(_), Tier::Cold) => place.cold = place.fragment,
+            (Some(_), _) => _ = self.warm.insert(start, id),
+            (None, _) => {}
         }
         landing.into_iter().for_each(|landing| self.landings.add(landing));
         Some(id)
+    }
+
+    /// Whether a fragment is known not to have run yet. A system call can be entered after its count.
+    pub fn is_unused(&self, id: u32) -> bool {
+        let fragment = &self.fragments[id as usize];
+        let is_cold = fragment.tier == Tier::Cold && fragment.around_call == [0; 2];
+        is_cold && fragment.heat().is_some_and(|words| self.heat.runs(words) == 0)
     }
 
     /// The original addresses that a fragment's ways out lead to.
@@ -243,8 +269,10 @@ impl Cache {
 
     /// Where the cold fragments that have run start, in the order in which they were made.
     pub fn starts_run(&self) -> impl Iterator<Item = Start> {
-        let has_run =
-            |fragment: &&Fragment| fragment.heat().is_some_and(|words| self.heat.runs(words) > 0);
+        let has_run = |fragment: &&Fragment| {
+            fragment.tier == Tier::Cold
+                && fragment.heat().is_some_and(|words| self.heat.runs(words) > 0)
+        };
         let starts =
             self.fragments.iter().filter(has_run).map(|fragment| fragment.steps[0].address);
         starts.map(|address| Start { address, is_computed: self.landings.has(address) })
@@ -252,6 +280,11 @@ impl Cache {
 
     /// Goes by the cold fragments that start nearest to the branch on the path.
     pub fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool> {
+        if let Some(&taken) =
+            self.tuning.biases.get(&(path.first().map_or(address, |first| first.address), address))
+        {
+            return Some(taken);
+        }
         let mut ways = [0, 0];
         for start in [address].into_iter().chain(path.iter().rev().map(|step| step.address)) {
             let Some(cold) = self.places.get(&start).and_then(|place| place.cold) else { continue };
@@ -263,6 +296,19 @@ impl Cache {
             }
         }
         (ways != [0, 0]).then_some(ways[1] > ways[0])
+    }
+
+    /// Goes by the warm fragment that has the most of the path.
+    pub fn usual_target(&self, path: &[Step]) -> Option<u64> {
+        (0..path.len()).find_map(|first| {
+            let warm = &self.fragments[*self.warm.get(&path[first].address)? as usize];
+            let is_same = warm
+                .steps
+                .iter()
+                .map(|step| step.address)
+                .eq(path[first..].iter().map(|step| step.address));
+            self.heat.usual_target(warm.heat().filter(|_| is_same)?)
+        })
     }
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
@@ -277,13 +323,32 @@ impl Cache {
         }
     }
 
-    /// Retires a cold fragment if it has become hot, and then gives whether it had a landing.
-    pub fn retire_if_hot(&mut self, id: u32) -> Option<bool> {
+    /// Retires a fragment that has run so often that it is to have the next tier. Gives that, and whether it had a landing.
+    pub fn retire_if_hot(&mut self, id: u32) -> Option<(Tier, bool)> {
         let fragment = &self.fragments[id as usize];
         fragment.heat().filter(|&words| self.heat.is_hot(words))?;
         let had_landing = self.landings.has(fragment.steps[0].address);
+        let tier = if fragment.tier == Tier::Cold { Tier::Warm } else { Tier::Hot };
         self.unlink(id);
-        Some(had_landing)
+        Some((tier, had_landing))
+    }
+
+    /// The way out that a counter or a short token stands for.
+    pub fn way_out(&self, number: usize) -> Option<(u32, Passed)> {
+        let &(id, Counted::Path(passed)) = self.counters.get(number)? else { return None };
+        Some((id, passed))
+    }
+
+    pub fn tune(&mut self, sample: Sample) {
+        for ((id, passed), times) in sample {
+            if let Some(Fragment { tier: Tier::Hot, live: true, steps, .. }) =
+                self.fragments.get(id as usize)
+                && (1..=steps.len()).contains(&passed.steps.into())
+                && self.tuning.note(id, steps, passed, times)
+            {
+                self.unlink(id);
+            }
+        }
     }
 
     /// Retires every fragment that has an instruction in `range`.
@@ -321,7 +386,7 @@ impl Cache {
         fragment.live = false;
         let start = fragment.steps[0].address;
         self.links[fragment.links()].iter().for_each(|link| link.lead(&self.arena, None));
-        if fragment.single {
+        if fragment.tier == Tier::Single {
             self.singles.remove(&start);
         } else {
             self.lead(start, None).fragment = None;
@@ -372,7 +437,7 @@ impl Cache {
             epoch: 0,
             links: first_link as u32..self.links.len() as u32,
             heat: None,
-            single: false,
+            tier: Tier::Hot,
             live: true,
         });
         self.emitted = emitted;

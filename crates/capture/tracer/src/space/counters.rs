@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::cache::Cache;
+use super::tuning::{SPARSENESS, Sample};
 use crate::arena::{Arena, slot};
 use crate::runs::Runs;
 use crate::translate::Counted;
@@ -13,11 +14,12 @@ pub struct Counters {
     area: usize,
     /// Each counter as it was last read. Only the thread itself may write to them.
     seen: Vec<u64>,
+    pub sample: Sample,
 }
 
 impl Counters {
     pub fn new(arena: Arc<Arena>, area: usize) -> Self {
-        Self { arena, area, seen: Vec::new() }
+        Self { arena, area, seen: Vec::new(), sample: Sample::default() }
     }
 
     /// Adds what is new in them to `runs`.
@@ -28,6 +30,10 @@ impl Counters {
             let counter = self.arena.word(self.area + slot::COUNTERS as usize + 8 * index);
             let now = counter.load(Ordering::Relaxed);
             let times = now.wrapping_sub(std::mem::replace(&mut self.seen[index], now));
+            if times >= SPARSENESS as u64 {
+                self.sample
+                    .extend(cache.way_out(index).map(|way| (way, times / SPARSENESS as u64)));
+            }
             if times > 0 {
                 let fragment = &cache.fragments[fragment as usize];
                 match counted {

@@ -1,13 +1,17 @@
-//! What cold fragments have counted: how often they ran, and which ways their branches went.
+//! What cold and warm fragments have counted: how often they ran, and which ways their branches went.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::arena::Arena;
-use crate::translate::{Step, StepKind};
+use crate::translate::{Step, StepKind, TARGETS};
 
 /// After so many runs a fragment is translated again, which costs about as much as they did.
 const HOT_AFTER: i32 = 2000;
+/// The same for a warm one, which is quicker. By then the places that it leads to are warm too.
+const HOTTER_AFTER: i32 = 20_000;
+/// So many of a branch's targets say where it usually goes.
+const TELLING_TARGETS: usize = 32;
 /// More than any one request can add.
 const MARGIN: usize = 64 << 10;
 
@@ -33,6 +37,31 @@ impl Heat {
         let branches = steps.iter().filter(|step| matches!(step.kind, StepKind::Branch { .. }));
         branches.for_each(|_| self.push(0));
         words
+    }
+
+    /// The same for a warm one.
+    pub fn allot_ring(&mut self) -> usize {
+        self.end = self.end.next_multiple_of(8);
+        let words = self.end;
+        self.push(HOTTER_AFTER);
+        (0..1 + 2 * TARGETS).for_each(|_| self.push(0));
+        words
+    }
+
+    /// The target that has more than half of a warm fragment's ring.
+    pub fn usual_target(&self, words: usize) -> Option<u64> {
+        let ring: [u64; TARGETS] = std::array::from_fn(|index| {
+            self.arena.word(words + 8 + 8 * index).load(Ordering::Relaxed)
+        });
+        let targets = || ring.into_iter().filter(|&target| target != 0);
+        // Boyer and Moore's vote.
+        let (leader, _) = targets().fold((0, 0), |(leader, lead), target| match lead {
+            0 => (target, 1),
+            _ => (leader, if target == leader { lead + 1 } else { lead - 1 }),
+        });
+        let (all, votes) =
+            (targets().count(), targets().filter(|&target| target == leader).count());
+        (all >= TELLING_TARGETS && 2 * votes > all).then_some(leader)
     }
 
     fn push(&mut self, value: i32) {

@@ -1,23 +1,24 @@
-//! One thread's packets, from its two buffers in the arena to the output.
+//! One thread's trace, from the tokens in its two buffers to the output.
 //!
-//! We never write packets into those buffers. What a stopped thread has logged is taken out, and
-//! our own packets are added to that copy.
+//! A full buffer is lent to a packer. What a stopped thread has logged is turned into packets here, and our
+//! own are added to those.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver};
 
 use coreglass_linux::system::time_stamp;
 use coreglass_model::event::Packets;
-use coreglass_pt::packet::{Address, Packet, TSC_MASK};
+use coreglass_pt::packet::{Address, Packet};
 use coreglass_pt::rounds::Repetition;
 use coreglass_pt::stretch;
 
+use super::cache::Cache;
+use super::tuning::{self, SPARSENESS, Sample};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
-use crate::output::{Loan, Output};
-use crate::rings::Stretch;
-use crate::translate::{Path, StepKind};
+use crate::output::{Loan, Output, Stretch};
+use crate::tokens::{Between, Meanings, Reader};
+use crate::translate::Path;
 
 /// A stretch is closed at the next chance once it holds this much.
 const STRETCH_TARGET: usize = 512 << 10;
@@ -30,8 +31,12 @@ pub struct Log {
     output: Output,
     area: usize,
     buffer: usize,
-    /// The arena's offset up to which packets have been taken out.
+    /// The arena's offset up to which tokens have been taken out, what the last of them left open, and when that was.
     taken: usize,
+    between: Between,
+    taken_ticks: u64,
+    /// The last place at which the open stretch could end: its size there, and the thread's address.
+    place: Option<(usize, u64)>,
     /// The open stretch's description and packets. There are none while tracing is off.
     header: Packets,
     open: Vec<u8>,
@@ -39,20 +44,24 @@ pub struct Log {
     start: (u64, usize),
     /// It was begun while the thread was in the gate, and really starts when the thread leaves that.
     starts_on_leaving: bool,
-    /// It hangs up once the other buffer is free again.
-    lent: Option<Receiver<()>>,
+    /// It gives the open stretch's number, once the other buffer is free again.
+    lent: Option<Receiver<u64>>,
 }
 
 impl Log {
     pub fn new(arena: Arc<Arena>, output: Output, area: usize, thread: u32, space: u32) -> Self {
         let header = Packets { thread, space, ..Packets::default() };
-        let (buffer, taken, open, start, starts_on_leaving, lent) = Default::default();
+        let (buffer, taken, between, taken_ticks, place, open, start, starts_on_leaving, lent) =
+            Default::default();
         let mut log = Self {
             arena,
             output,
             area,
             buffer,
             taken,
+            between,
+            taken_ticks,
+            place,
             header,
             open,
             start,
@@ -68,7 +77,18 @@ impl Log {
         let end = Shape::log(self.area, self.buffer).end;
         let position = self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire);
         // A program that scribbles on the area spoils its trace, and nothing else.
-        self.arena.offset(position).clamp(self.taken, end + LOG_SLACK - 8)
+        self.arena.offset(position).clamp(self.taken, end + LOG_SLACK - 16)
+    }
+
+    /// If the buffer is full, how fragments were left in a small part of it.
+    pub fn sample(&self, cache: &Cache) -> Sample {
+        let (logged, mut tokens) = (self.taken..self.position(), Vec::new());
+        if logged.end < Shape::log(self.area, self.buffer).end {
+            return Sample::default();
+        }
+        self.arena.read(logged.start..logged.start + logged.len() / SPARSENESS, &mut tokens);
+        let numbers = Reader::new(&cache.meanings, &tokens, self.between, 0..0).short_tokens();
+        tuning::count(numbers.filter_map(|number| cache.way_out(number)))
     }
 
     fn rewind(&mut self) {
@@ -77,10 +97,23 @@ impl Log {
         position.store(self.arena.address(self.taken), Ordering::Release);
     }
 
-    fn take(&mut self, range: Range<usize>) {
-        if !self.open.is_empty() {
-            self.arena.read(range, &mut self.open);
+    /// Adds what the thread has logged to the open stretch, and to more if there is so much.
+    fn take(&mut self, meanings: &Meanings) {
+        let (logged, mut tokens) = (self.taken..self.position(), Vec::new());
+        self.taken = logged.end;
+        let until = self.logged_until();
+        let since = std::mem::replace(&mut self.taken_ticks, until).max(self.header.start_ticks);
+        if self.open.is_empty() || logged.is_empty() {
+            return;
         }
+        self.arena.read(logged, &mut tokens);
+        let mut reader = Reader::new(meanings, &tokens, self.between, since..until);
+        while let Some(cut) =
+            reader.expand(&mut self.open, |size, address| self.place = Some((size, address)))
+        {
+            self.cut(cut.address, self.header.epoch, [self.time_at(cut.ticks); 2], None);
+        }
+        self.between = reader.between;
     }
 
     fn add(&mut self, packets: &[Packet]) {
@@ -91,7 +124,8 @@ impl Log {
 
     /// Starts tracing a thread that is at `address`.
     pub fn start(&mut self, address: u64, epoch: u32) {
-        let resumes = self.header.sequence > 0;
+        let resumes = self.sequence() > 0;
+        self.between = Between::default();
         self.begin(address, epoch, self.now());
         if resumes {
             self.add(&[Packet::Overflow, Packet::Fup(Address::whole(address))]);
@@ -101,11 +135,15 @@ impl Log {
     fn begin(&mut self, address: u64, epoch: u32, (now_ns, ticks): Time) {
         (self.header.epoch, self.header.start_ns, self.header.start_ticks) = (epoch, now_ns, ticks);
         stretch::begin(ticks, address, &mut self.open);
-        self.start = (address, self.open.len());
+        (self.start, self.place) = ((address, self.open.len()), None);
     }
 
     /// The number of the open stretch.
-    pub fn sequence(&self) -> u64 {
+    pub fn sequence(&mut self) -> u64 {
+        if let Some(lent) = self.lent.take() {
+            // It fails only if the packer has.
+            self.header.sequence = lent.recv().unwrap_or(self.header.sequence);
+        }
         self.header.sequence
     }
 
@@ -134,26 +172,19 @@ impl Log {
 
     /// When the thread got as far as it has logged. If it waits in a system call, that is the time
     /// that it left for the call's record.
-    fn logged_until(&self) -> Time {
-        let ((now_ns, now_ticks), Packets { start_ns, start_ticks, .. }) =
-            (self.now(), &self.header);
-        let since_start = |ticks: u64| ticks.wrapping_sub(*start_ticks) & TSC_MASK;
-        let (part, whole) = (since_start(self.arena.stamp_at(self.taken)), since_start(now_ticks));
-        if part >= whole {
-            return (now_ns, now_ticks);
+    fn logged_until(&self) -> u64 {
+        let (stamp, now) = (self.arena.stamp_at(self.taken), time_stamp());
+        if (self.header.start_ticks.max(self.taken_ticks)..now).contains(&stamp) {
+            stamp
+        } else {
+            now
         }
-        let passed_ns =
-            u128::from(now_ns.saturating_sub(*start_ns)) * u128::from(part) / u128::from(whole);
-        (start_ns + passed_ns as u64, start_ticks + part)
     }
 
     fn close(&mut self, end_address: Option<u64>, (end_ns, end_ticks): Time, loan: Option<Loan>) {
-        let packets = std::mem::take(&mut self.open);
-        self.output.packets(
-            Packets { end_ns, end_ticks, end_address, ..self.header.clone() },
-            packets,
-            loan,
-        );
+        let (sequence, packets) = (self.sequence(), std::mem::take(&mut self.open));
+        let header = Packets { sequence, end_ns, end_ticks, end_address, ..self.header.clone() };
+        self.output.packets((header, packets), loan);
         self.header.sequence += 1;
     }
 
@@ -166,7 +197,7 @@ impl Log {
 
     /// Readies the log of a thread that waits at `address`. With `cut_ticks` its stretch ends then, and
     /// the next starts when it runs again.
-    pub fn pass(&mut self, address: u64, epoch: u32, cut_ticks: Option<u64>) {
+    pub fn pass(&mut self, meanings: &Meanings, address: u64, epoch: u32, cut_ticks: Option<u64>) {
         self.settle_start();
         self.starts_on_leaving = cut_ticks.is_some();
         let logged = self.taken..self.position();
@@ -182,36 +213,53 @@ impl Log {
         {
             return;
         }
-        let mut loan = None;
-        if full {
-            self.await_other_buffer();
-            let (returned, lent) = mpsc::channel();
-            loan = Some(Loan { arena: self.arena.clone(), range: logged, _returned: returned });
-            (self.buffer, self.lent) = (self.buffer ^ 1, Some(lent));
+        let (mut loan, mut lent) = (None, None);
+        if full && !self.open.is_empty() {
+            let (returned, receiver) = mpsc::channel();
+            let (arena, between) = (self.arena.clone(), std::mem::take(&mut self.between));
+            let since_ticks = self.taken_ticks.max(self.header.start_ticks);
+            loan = Some(Loan {
+                arena,
+                range: logged,
+                meanings: meanings.clone(),
+                between,
+                since_ticks,
+                returned,
+            });
+            (self.buffer, lent) = (self.buffer ^ 1, Some(receiver));
         } else {
-            self.take(logged);
+            self.take(meanings);
+            self.arrive(address);
         }
         self.rewind();
+        self.sequence();
         let now = self.now();
         self.cut(address, epoch, [cut_ticks.map_or(now, |ticks| self.time_at(ticks)), now], loan);
-        self.header.epoch = epoch;
+        (self.header.epoch, self.lent) = (epoch, lent);
     }
 
-    fn await_other_buffer(&mut self) {
-        let _ = self.lent.take().map(|lent| lent.recv());
+    fn arrive(&mut self, address: u64) {
+        if !self.open.is_empty() {
+            self.between.arrive(address, &mut self.open);
+        }
     }
 
-    /// The thread has stopped at `address`, after a `path` and `rounds` that it has not logged.
-    pub fn stopped(&mut self, path: Path, rounds: Option<Repetition>, address: u64) {
+    /// The thread has stopped at `address`, after a `path` and `rounds` that it has not logged. It came
+    /// to their fragment at `start`.
+    pub fn stopped(
+        &mut self,
+        meanings: &Meanings,
+        (start, address): (u64, u64),
+        path: Path,
+        rounds: Option<Repetition>,
+    ) {
         self.settle_start();
-        self.take(self.taken..self.position());
+        self.take(meanings);
         self.rewind();
+        self.arrive(start);
         if !self.open.is_empty() {
             rounds.into_iter().for_each(|rounds| rounds.write(&mut self.open));
-            path.write_packets(&mut self.open);
-        }
-        if path.steps.last().is_some_and(|step| step.kind == StepKind::Computed) {
-            self.add(&[Packet::Tip(Address::whole(address))]);
+            path.write_packets(Some(address), &mut self.open);
         }
     }
 
@@ -230,10 +278,12 @@ impl Log {
             self.add(&[Packet::Overflow]);
         }
         self.add(&[Packet::Tsc(ticks), Packet::Enable(Address::whole(to))]);
+        self.place = Some((self.open.len(), to));
     }
 
     /// The stretch of a stopped thread so far, as if it ended at `address` or else in a system call.
-    pub fn open_stretch(&self, address: Option<u64>) -> Option<Stretch> {
+    pub fn open_stretch(&mut self, address: Option<u64>) -> Option<Stretch> {
+        self.sequence();
         let mut packets = Some(self.open.clone()).filter(|open| !open.is_empty())?;
         Packet::Tsc(time_stamp()).write(&mut packets);
         address.is_none().then(|| Packet::Disable(Address::SUPPRESSED).write(&mut packets));
@@ -242,32 +292,31 @@ impl Log {
 
     /// Makes the next start that of a new trace, with no gap before it.
     pub fn forget(&mut self) {
+        self.sequence();
         self.header.sequence = 0;
         self.output.empty_ring(self.header.thread);
     }
 
     /// Ends the trace, where it is.
-    pub fn stop(&mut self) {
-        self.take(self.taken..self.position());
+    pub fn stop(&mut self, meanings: &Meanings) {
+        self.take(meanings);
         self.rewind();
         if !self.open.is_empty() {
             self.close(None, self.now(), None);
         }
-        self.await_other_buffer();
+        self.sequence();
     }
 
     /// Sends what a running thread has logged since before `older_than_ns`, as far as can be done.
-    pub fn flush(&mut self, older_than_ns: u64) {
+    pub fn flush(&mut self, meanings: &Meanings, older_than_ns: u64) {
         if self.open.is_empty() || self.header.start_ns > older_than_ns {
             return;
         }
         self.settle_start();
-        let logged = self.taken..self.position();
-        self.taken = logged.end;
-        self.take(logged);
-        if let Some((offset, address)) = stretch::last_known_place(&self.open) {
-            let rest = self.open.split_off(offset);
-            self.cut(address, self.header.epoch, [self.logged_until(); 2], None);
+        self.take(meanings);
+        if let Some((size, address)) = self.place.take() {
+            let rest = self.open.split_off(size);
+            self.cut(address, self.header.epoch, [self.time_at(self.taken_ticks); 2], None);
             self.open.extend(rest);
         }
     }

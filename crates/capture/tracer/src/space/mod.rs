@@ -17,6 +17,7 @@ mod stopwatch;
 mod thread_area;
 mod trail;
 mod translator;
+mod tuning;
 mod watch;
 
 use std::fs::File;
@@ -89,6 +90,8 @@ pub struct Whereabouts {
     pub is_escalated: bool,
     /// It was comparing changeable code with its translation.
     pub is_guarding: bool,
+    /// It had just returned from a signal's handler.
+    pub has_returned: bool,
 }
 
 pub struct Space {
@@ -223,8 +226,11 @@ impl Space {
         if point.held == Held::InGate {
             self.arena.wake(BELL);
         }
-        let whereabouts =
-            Whereabouts { is_escalated: area.escalated, is_guarding: point.flags_saved };
+        let whereabouts = Whereabouts {
+            is_escalated: area.escalated,
+            is_guarding: point.flags_saved,
+            has_returned: point.held == Held::InGate && !fragment.steps.is_empty(),
+        };
         // A system call is a fragment of its own, and is not counted until it is sure to be over.
         if let Some((feed, log)) = self.translator.feed.as_mut().zip(area.accesses())
             && fragment.steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
@@ -242,7 +248,13 @@ impl Space {
                 is_finished: index < point.passed.steps,
             })
         });
-        area.stopped(fragment.path(point.passed), rounds, fragment.epoch, (registers.rip(), ticks));
+        area.stopped(
+            fragment.path(point.passed),
+            rounds,
+            fragment.epoch,
+            (registers.rip(), ticks),
+            &self.translator.cache,
+        );
         whereabouts
     }
 
@@ -337,11 +349,14 @@ impl Space {
         for tid in asking {
             let address = self.area(tid).read(slot::ADDRESS);
             cpu = Some(self.area(tid).read(slot::CPU) as u32 & 0xfff);
+            self.tune(tid);
             match self.consider(tid, address) {
                 Some(entry) => {
                     self.make_room_for_accesses(tid);
-                    let epoch = self.translator.code.epoch;
-                    self.area(tid).answer(address, entry, epoch);
+                    let Translator { code, cache, .. } = &self.translator;
+                    self.areas
+                        .entry(tid)
+                        .and_modify(|area| area.answer(address, entry, code.epoch, cache));
                 }
                 // The engine stops it, and finds the same need when it tries to let it go on.
                 None => {
@@ -351,6 +366,11 @@ impl Space {
             }
         }
         cpu
+    }
+
+    fn tune(&mut self, tid: u32) {
+        let cache = &mut self.translator.cache;
+        self.areas.entry(tid).and_modify(|area| cache.tune(area.sample(cache)));
     }
 
     /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
@@ -455,13 +475,16 @@ impl Space {
     /// Sends on what threads have done since before `older_than_ns`, and asks for names.
     pub fn flush(&mut self, older_than_ns: u64) {
         self.areas.values_mut().for_each(|area| area.flush(&self.translator.cache, older_than_ns));
+        if self.shared.mode == Mode::Counts {
+            Vec::from_iter(self.areas.keys().copied()).into_iter().for_each(|tid| self.tune(tid));
+        }
         self.drain_accesses();
         self.translator.feed.iter_mut().for_each(Feed::flush);
         self.flush_names();
     }
 
     fn flush_names(&mut self) {
-        self.translator.ask_for_names();
+        self.translator.ask_for_names(0..0);
     }
 
     /// Sets or clears a breakpoint.
@@ -473,8 +496,8 @@ impl Space {
     }
 
     /// See [`ThreadArea::history`].
-    pub fn history(&self, tid: u32, size: usize) -> Vec<u8> {
-        self.areas.get(&tid).map(|area| area.history(size)).unwrap_or_default()
+    pub fn history(&mut self, tid: u32, size: usize) -> Vec<u8> {
+        self.areas.get_mut(&tid).map(|area| area.history(size)).unwrap_or_default()
     }
 
     /// See [`ThreadArea::forget_history`].

@@ -10,11 +10,13 @@ use super::cache::Cache;
 use super::counters::Counters;
 use super::log::Log;
 use super::stopwatch::Stopwatch;
+use super::tuning::{self, SPARSENESS, Sample};
 use crate::arena::{Arena, slot};
 use crate::memory::AccessLog;
 use crate::output::Output;
 use crate::registers::{R11, Registers, SYSCALL_LENGTH};
 use crate::runs::Runs;
+use crate::tokens::LONG;
 use crate::translate::gate::KEPT;
 use crate::translate::{Mode, Path, Step, StepKind};
 use crate::trigger::Reading;
@@ -105,6 +107,15 @@ impl ThreadArea {
         }
     }
 
+    /// It is of a log that is full, or of counters that have been read.
+    pub fn sample(&mut self, cache: &Cache) -> Sample {
+        match &mut self.ledger {
+            Ledger::Log(log) => log.sample(cache),
+            Ledger::Counters(counters) => std::mem::take(&mut counters.sample),
+            Ledger::Accesses(log) => tuning::count(log.first_ways(SPARSENESS).into_iter()),
+        }
+    }
+
     /// Whether it waits in the gate for the server.
     pub fn is_asking(&self) -> bool {
         !self.escalated
@@ -112,9 +123,9 @@ impl ThreadArea {
     }
 
     /// Sends a thread that waits in the gate at `address` on to the arena's offset `entry`.
-    pub fn answer(&mut self, address: u64, entry: usize, epoch: u32) {
+    pub fn answer(&mut self, address: u64, entry: usize, epoch: u32, cache: &Cache) {
         let [left, entered] = [slot::LEFT, slot::ENTERED].map(|slot| self.read(slot));
-        self.pass(address, epoch, self.is_timed.then_some(entered));
+        self.pass(address, epoch, self.is_timed.then_some(entered), cache);
         let (arena, area, answered) = (&self.arena, self.offset, time_stamp());
         arena.word(area + slot::RESUME as usize).store(arena.address(entry), Ordering::Release);
         arena.half(area + slot::WAITING as usize).store(0, Ordering::SeqCst);
@@ -125,11 +136,11 @@ impl ThreadArea {
         self.stopwatch.note_visit([left, entered, answered], has_slept);
     }
 
-    fn pass(&mut self, address: u64, epoch: u32, cut_ticks: Option<u64>) {
+    fn pass(&mut self, address: u64, epoch: u32, cut_ticks: Option<u64>, cache: &Cache) {
         self.epoch = epoch;
         self.arena.half(self.offset + slot::EPOCH as usize).store(epoch, Ordering::Release);
         if let Ledger::Log(log) = &mut self.ledger {
-            log.pass(address, epoch, cut_ticks);
+            log.pass(&cache.meanings, address, epoch, cut_ticks);
         }
     }
 
@@ -170,8 +181,8 @@ impl ThreadArea {
         if self.outside.is_some() || !self.tracing {
             self.arrive(address, epoch, true, cache);
         }
-        self.pass(address, epoch, Some(self.last_run()));
-        if let Ledger::Log(log) = &self.ledger { log.sequence() } else { 0 }
+        self.pass(address, epoch, Some(self.last_run()), cache);
+        if let Ledger::Log(log) = &mut self.ledger { log.sequence() } else { 0 }
     }
 
     /// The thread has been taken out of translated code at `address` and at so many `stop_ticks`, after
@@ -182,20 +193,22 @@ impl ThreadArea {
         rounds: Option<Repetition>,
         epoch: u32,
         (address, stop_ticks): (u64, u64),
+        cache: &Cache,
     ) {
         if let Some(entered) = self.waiting_since() {
             self.stopwatch.note_visit([self.read(slot::LEFT), entered, stop_ticks], true);
-            self.pass(address, self.epoch, self.is_timed.then_some(entered));
+            self.pass(address, self.epoch, self.is_timed.then_some(entered), cache);
         }
         self.arena.half(self.offset + slot::WAITING as usize).store(0, Ordering::SeqCst);
         (self.escalated, self.held_since) = (false, Some(stop_ticks));
-        let in_call = path.steps.last().is_some_and(|step| step.kind == StepKind::SystemCall);
-        if in_call {
+        let start = path.steps.first().map_or(address, |first| first.address);
+        let call = path.steps.last().filter(|step| step.kind == StepKind::SystemCall);
+        if call.is_some() {
             path.steps = &[];
         }
         let ticks = self.arena.stamp_at(self.stamp());
         match &mut self.ledger {
-            Ledger::Log(log) => log.stopped(path, rounds, address),
+            Ledger::Log(log) => log.stopped(&cache.meanings, (start, address), path, rounds),
             Ledger::Counters(_) => {
                 self.runs.add(path, epoch, 1);
                 rounds.into_iter().for_each(|repetition| {
@@ -204,11 +217,12 @@ impl ThreadArea {
             }
             Ledger::Accesses(log) => log.rewind(),
         }
+        let address = call.map_or(address, Step::end);
         self.outside =
-            Some(Whereabouts { address, call_ticks: in_call.then_some(ticks), skipped: false });
+            Some(Whereabouts { address, call_ticks: call.map(|_| ticks), skipped: false });
     }
 
-    /// The arena's offset of the time stamp that the thread takes before a system call.
+    /// The arena's offset of the record in which the thread takes the time before a system call.
     fn stamp(&self) -> usize {
         match &self.ledger {
             Ledger::Log(log) => log.position(),
@@ -268,7 +282,7 @@ impl ThreadArea {
             self.tracing = true;
         }
         self.outside = Some(Whereabouts { address, call_ticks: None, skipped: false });
-        self.pass(address, epoch, self.held_since.filter(|_| self.is_timed));
+        self.pass(address, epoch, self.held_since.filter(|_| self.is_timed), cache);
     }
 
     /// The thread goes into translated code. With `call_ticks`, it goes on in a system call.
@@ -276,7 +290,7 @@ impl ThreadArea {
         self.outside = None;
         self.release();
         if let Some(ticks) = call_ticks {
-            self.arena.write(self.stamp(), &(ticks << 8).to_le_bytes());
+            self.arena.write(self.stamp() + LONG, &ticks.to_le_bytes());
         }
     }
 
@@ -319,7 +333,7 @@ impl ThreadArea {
     pub fn finish(&mut self, cache: &Cache) {
         self.enter_kernel();
         match &mut self.ledger {
-            Ledger::Log(log) => log.stop(),
+            Ledger::Log(log) => log.stop(&cache.meanings),
             Ledger::Counters(_) => {}
             Ledger::Accesses(log) => log.is_kept = false,
         }
@@ -328,8 +342,8 @@ impl ThreadArea {
     }
 
     /// The last `size` bytes of a stopped thread's packets.
-    pub fn history(&self, size: usize) -> Vec<u8> {
-        let Ledger::Log(log) = &self.ledger else { return Vec::new() };
+    pub fn history(&mut self, size: usize) -> Vec<u8> {
+        let Ledger::Log(log) = &mut self.ledger else { return Vec::new() };
         let end = |was: Whereabouts| was.call_ticks.is_none().then_some(was.address);
         self.output.tail(self.thread, self.outside.and_then(|was| log.open_stretch(end(was))), size)
     }
@@ -345,7 +359,7 @@ impl ThreadArea {
     /// Sends on what has waited since before `older_than_ns`. The thread may be running.
     pub fn flush(&mut self, cache: &Cache, older_than_ns: u64) {
         match &mut self.ledger {
-            Ledger::Log(log) => log.flush(older_than_ns),
+            Ledger::Log(log) => log.flush(&cache.meanings, older_than_ns),
             _ => self.send_counts(cache),
         }
     }

@@ -15,7 +15,9 @@ use super::code::Code;
 use super::trail::Start;
 use super::{Need, PAGE};
 use crate::memory::{Description, Feed};
-use crate::translate::{Plan, Role, Script, Source, Step, Tier, Untranslatable, is_call, plan};
+use crate::translate::{
+    Mode, Plan, Role, Script, Source, Step, Tier, Untranslatable, is_call, is_return, plan,
+};
 use crate::trigger::Watch;
 use crate::{Shared, lock};
 
@@ -39,8 +41,8 @@ pub struct Translator {
     pub cache: Cache,
     pub breakpoints: HashSet<u64>,
     pub watch: Watch,
-    /// How many fragments the names have been asked for.
-    named: usize,
+    /// The fragments whose names have not been asked for.
+    unnamed: Vec<u32>,
     /// Where a thread may go after the fragments of the present request.
     likely: VecDeque<Start>,
     /// Set if accesses are simulated.
@@ -79,18 +81,22 @@ impl Source for Translator {
     fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool> {
         self.cache.is_mostly_taken(path, address)
     }
+
+    fn usual_target(&self, path: &[Step]) -> Option<u64> {
+        self.cache.usual_target(path)
+    }
 }
 
 impl Translator {
     pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
-        let (breakpoints, watch, named, likely, plan) = Default::default();
+        let (breakpoints, watch, unnamed, likely, plan) = Default::default();
         Self {
             shared,
             code,
             cache,
             breakpoints,
             watch,
-            named,
+            unnamed,
             likely,
             feed,
             is_prompt: false,
@@ -100,15 +106,17 @@ impl Translator {
 
     /// The names for the old one must have been asked for.
     pub fn replace_cache(&mut self, cache: Cache) {
-        (self.cache, self.named) = (cache, 0);
+        (self.cache, self.unnamed) = (cache, Vec::new());
     }
 
-    /// For all code that has been translated since the last time.
-    pub fn ask_for_names(&mut self) {
-        let new =
-            &self.cache.fragments[std::mem::replace(&mut self.named, self.cache.fragments.len())..];
-        let runs =
-            new.iter().flat_map(|new| new.steps.chunk_by(|step, next| step.end() == next.address));
+    /// For all new code that may have run, or that a thread may still run `within` a range. A name can cost a tenth of a
+    /// second, if it is the first that needs debug information.
+    pub fn ask_for_names(&mut self, within: Range<u64>) {
+        let steps = |id: u32| &self.cache.fragments[id as usize].steps;
+        let new = self.unnamed.extract_if(.., |&mut id| {
+            !self.cache.is_unused(id) || within.contains(&steps(id)[0].address)
+        });
+        let runs = new.flat_map(|id| steps(id).chunk_by(|step, next| step.end() == next.address));
         let mut runs = Vec::from_iter(runs.map(|run| (run[0].address, run[run.len() - 1].end())));
         runs.order();
         runs.dedup_by(|(start, end), (_, joined)| {
@@ -146,7 +154,7 @@ impl Translator {
         if !self.code.overlaps(&range) {
             return;
         }
-        self.ask_for_names();
+        self.ask_for_names(range.clone());
         self.watch.entries.retain(|address| !range.contains(address));
         self.cache.retire(range.clone());
         self.code.forget(range);
@@ -185,13 +193,13 @@ impl Translator {
         }
         let mut tier = if arrival.single { Tier::Single } else { Tier::Cold };
         if let Some(id) = self.cache.find(address, arrival.single) {
-            let Some(had_landing) = self.cache.retire_if_hot(id) else {
+            let Some((next, had_landing)) = self.cache.retire_if_hot(id) else {
                 if arrival.computed {
                     self.cache.ensure_landing(address);
                 }
                 return Ok(id);
             };
-            (tier, arrival.computed) = (Tier::Hot, arrival.computed || had_landing);
+            (tier, arrival.computed) = (next, arrival.computed || had_landing);
         }
         self.likely.clear();
         let id = self.translate(address, tier, arrival).map_err(|why| match why {
@@ -254,6 +262,8 @@ impl Translator {
         }
         self.retire_changed();
         let plan = planned?;
+        let has_more_to_learn = plan.ends_computed() && mode.follows_computed();
+        let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
         let ends = plan.steps.iter().flat_map(|step| [step.address, step.end() - 1]);
         let epoch = self.code.latest_epoch(ends);
         // A cold fragment ends at its first call, which will nearly always return.
@@ -270,11 +280,17 @@ impl Translator {
             tier,
             barred: self.is_barrier(address),
         };
-        let script = self.feed.as_ref().map(|_| Script::write(&plan, |address| self.role(address)));
+        let script = match mode {
+            Mode::Memory(caches) => {
+                Some(Script::write(&plan, caches.line_bits(), |address| self.role(address)))
+            }
+            _ => None,
+        };
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
-        script.into_iter().for_each(|script| self.describe(id, script));
+        script.into_iter().for_each(|script| self.describe(id, script, &plan));
         self.likely
             .extend(self.cache.targets(id).map(|address| Start { address, is_computed: false }));
+        self.unnamed.push(id);
         self.plan = plan;
         Ok(id)
     }
@@ -287,7 +303,7 @@ impl Translator {
         role.unwrap_or_default()
     }
 
-    fn describe(&mut self, id: u32, script: Script) {
+    fn describe(&mut self, id: u32, script: Script, plan: &Plan) {
         let fragment = &self.cache.fragments[id as usize];
         let place = |address: u64| {
             let (module, bias) =
@@ -296,8 +312,10 @@ impl Translator {
         };
         let places = fragment.steps.iter().map(|step| place(step.address)).collect();
         let (epoch, steps) = (fragment.epoch, fragment.steps.to_vec());
+        let is_predicted = plan.ends_computed()
+            && plan.instructions.last().is_some_and(|last| !is_return(&last.instruction));
         if let Some(feed) = &mut self.feed {
-            feed.describe(Description { id, epoch, steps, places, script });
+            feed.describe(Description { id, epoch, steps, places, script, is_predicted });
         }
     }
 

@@ -30,14 +30,7 @@ pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
     let other = code.here();
     let link_before = with_loop.then(|| code.link());
     let start = code.here();
-    let addend = u64::from(with_loop).wrapping_sub(target);
-    match i32::try_from(addend as i64) {
-        Ok(short) => code.put(&[&[0x48, 0x8d, 0x88], &short.to_le_bytes()]), // lea rcx, [rax+addend]
-        Err(_) => {
-            code.set(RCX, addend);
-            code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
-        }
-    }
+    add_to_rax(code, u64::from(with_loop).wrapping_sub(target));
     let next_link = if let Some(link) = link_before {
         let miss = code.forward(&[0xe2], 1);
         code.fill(miss, other);
@@ -50,4 +43,15 @@ pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
     };
     code.state = Point { saved: code.state.saved, ..Point::at(target) };
     Landing { target, start, next_link }
+}
+
+/// Puts the sum in RCX.
+pub fn add_to_rax(code: &mut Assembler, addend: u64) {
+    match i32::try_from(addend as i64) {
+        Ok(short) => code.put(&[&[0x48, 0x8d, 0x88], &short.to_le_bytes()]), // lea rcx, [rax+addend]
+        Err(_) => {
+            code.set(RCX, addend);
+            code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
+        }
+    }
 }

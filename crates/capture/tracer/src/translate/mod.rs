@@ -1,9 +1,9 @@
 //! Turns original code into *fragments*: copies that also log, or count, the way that they went.
 //!
 //! A fragment has one entry and follows one path. Code that turns out to be hot is translated again
-//! along its usual path, through jumps and calls and round short loops. Nothing is logged while a
-//! thread stays on that path. Each way out knows the whole path so far, and so stores its finished
-//! Intel PT packets as a constant.
+//! along its usual path: through jumps, calls and returns, round short loops, and through computed branches
+//! that mostly go one way. Nothing is logged while a thread stays on that path. Each way out knows the whole
+//! path so far, and so logs just one [token](crate::tokens).
 //!
 //! R11, which compilers use least, holds the log's position, and its own value is in a slot. It is handed
 //! back only to an instruction that needs it, and so are RAX and RCX after a computed branch. Added code
@@ -24,7 +24,7 @@ pub mod sequences;
 
 use coreglass_memory::caches::Geometry;
 use coreglass_pt::packet::{Address, Outcomes, Packet};
-pub use emit::{Counted, Emitted, Setting, emit};
+pub use emit::{Counted, Emitted, Setting, TARGETS, emit};
 use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Source, Tier, Untranslatable, plan};
@@ -44,6 +44,13 @@ pub enum Mode {
     Memory(Geometry),
 }
 
+impl Mode {
+    /// Whether a path may go on through a computed branch. Times and allocations need a record of their own at each return.
+    pub fn follows_computed(self) -> bool {
+        matches!(self, Self::Flow | Self::Counts)
+    }
+}
+
 pub fn is_call(instruction: &Instruction) -> bool {
     instruction.is_call_near() || instruction.is_call_near_indirect()
 }
@@ -53,7 +60,7 @@ fn repeats(instruction: &Instruction) -> bool {
         && instruction.is_string_instruction()
 }
 
-fn is_return(instruction: &Instruction) -> bool {
+pub fn is_return(instruction: &Instruction) -> bool {
     matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16)
 }
 
@@ -82,11 +89,17 @@ pub enum StepKind {
     Branch {
         taken: bool,
     },
+    /// Unless it is the last step, the path goes on only if it leads to the next.
     Computed,
     SystemCall,
 }
 
 impl Step {
+    /// Whether it is a branch that can go more than one way.
+    pub fn has_packet(&self) -> bool {
+        matches!(self.kind, StepKind::Branch { .. } | StepKind::Computed)
+    }
+
     pub fn end(&self) -> u64 {
         self.address + u64::from(self.length)
     }
@@ -111,12 +124,22 @@ impl Path<'_> {
         })
     }
 
-    /// Appends its packets, short of those for a computed branch or system call at its end.
-    pub fn write_packets(self, out: &mut Vec<u8>) {
-        let outcomes = self.iter().fold(Outcomes::NONE, |outcomes, step| match step.kind {
-            StepKind::Branch { taken } => outcomes.then(taken),
-            _ => outcomes,
-        });
+    /// Appends its packets. A computed branch at its end gets one only with a `target`, and a system call never.
+    pub fn write_packets(self, target: Option<u64>, out: &mut Vec<u8>) {
+        let mut outcomes = Outcomes::NONE;
+        for (index, step) in self.steps.iter().enumerate() {
+            let next = self.steps.get(index + 1).map(|next| next.address);
+            match (step.kind, next.or(target)) {
+                (StepKind::Branch { taken }, _) => {
+                    outcomes = outcomes.then(taken != (self.turned && next.is_none()))
+                }
+                (StepKind::Computed, Some(target)) => {
+                    Packet::Tnt(std::mem::replace(&mut outcomes, Outcomes::NONE)).write(out);
+                    Packet::Tip(Address::whole(target)).write(out);
+                }
+                _ => {}
+            }
+        }
         Packet::Tnt(outcomes).write(out);
         if let Some(&Step { address, kind: StepKind::Spin { distance }, .. }) = self.steps.last() {
             // An interrupt brings a decoder up to the jump, and a pause in tracing takes it over.

@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic,
-    OpAccess, OpKind,
+    Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, Mnemonic, OpAccess, OpKind,
 };
 
+use super::assembler::Assembler;
 use super::plan::Planned;
-use crate::registers::Register;
+use crate::registers::{R11, Register};
 
 /// The number of a general register of any width.
 pub fn number(register: iced_x86::Register) -> Option<Register> {
@@ -72,8 +73,20 @@ pub fn replaces_flags(instruction: &Instruction) -> bool {
 pub struct Relocated {
     pub bytes: [u8; 16],
     pub length: usize,
-    /// A register that the instruction does not otherwise use, in which it needs the operand's address.
+    /// A register that the instruction does not otherwise use, in which it needs the operand's address. R11 is best,
+    /// as nothing of the program's then waits for it to be put back.
     pub base: Option<Register>,
+}
+
+impl Relocated {
+    fn join(parts: &[&[u8]]) -> Self {
+        let (mut bytes, mut length) = ([0; 16], 0);
+        for part in parts {
+            bytes[length..length + part.len()].copy_from_slice(part);
+            length += part.len();
+        }
+        Self { bytes, length, base: None }
+    }
 }
 
 /// For a copy at `address`. Changes only the ModRM byte and what follows, which is the same for every
@@ -83,13 +96,12 @@ pub fn relocate(planned: &Planned, address: u64) -> Option<Relocated> {
     let (at, target) = (usize::from(planned.displacement_at), instruction.ip_rel_memory_address());
     let middle = original[at - 1] & 0x38;
     let with = |fields: &[u8], displacement: i32| {
-        let (mut bytes, mut length) = ([0; 16], 0);
-        for part in [&original[..at - 1], fields, &displacement.to_le_bytes(), &original[at + 4..]]
-        {
-            bytes[length..length + part.len()].copy_from_slice(part);
-            length += part.len();
-        }
-        Relocated { bytes, length, base: None }
+        Relocated::join(&[
+            &original[..at - 1],
+            fields,
+            &displacement.to_le_bytes(),
+            &original[at + 4..],
+        ])
     };
     let decode = |copy: &Relocated| Decoder::new(64, &copy.bytes, DecoderOptions::NONE).decode();
     let distance = target.wrapping_sub(address + original.len() as u64) as i64;
@@ -105,6 +117,9 @@ pub fn relocate(planned: &Planned, address: u64) -> Option<Relocated> {
             return Some(absolute);
         }
     }
+    if let Some(based) = based_on_r11(planned) {
+        return Some(based);
+    }
     let Uses { needed, replaced } = uses(instruction);
     [6, 7, 3, 1, 2, 0, 5].into_iter().find_map(|base| {
         let based = with(&[0x80 | middle | base], 0);
@@ -113,24 +128,56 @@ pub fn relocate(planned: &Planned, address: u64) -> Option<Relocated> {
     })
 }
 
-/// `mov rax, OPERAND`, for the operand of a computed jump or call.
-pub fn load_target(instruction: &Instruction, bytes: &[u8]) -> Vec<u8> {
+/// It takes a REX prefix, which not every instruction can have.
+fn based_on_r11(planned: &Planned) -> Option<Relocated> {
+    use iced_x86::Register::{AH, BH, CH, DH, RIP};
+    let (instruction, original, at) =
+        (&planned.instruction, planned.bytes(), usize::from(planned.displacement_at));
+    let has_high_byte = [instruction.op0_register(), instruction.op1_register()]
+        .iter()
+        .any(|named| [AH, BH, CH, DH].contains(named));
+    if instruction.encoding() != EncodingKind::Legacy
+        || instruction.memory_base() != RIP
+        || has_high_byte
+        || names_r11(instruction)
+    {
+        return None;
+    }
+    let is_prefix = |byte: u8| matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x40..0x50 | 0x64..0x68 | 0xf0 | 0xf2 | 0xf3);
+    let opcode = original.iter().position(|&byte| !is_prefix(byte))?;
+    let (prefixes, rex) = match &original[..opcode] {
+        [others @ .., rex @ 0x40..0x50] => (others, rex | 1),
+        all => (all, 0x41),
+    };
+    let fields = original[at - 1] & 0x38 | R11.0 & 7;
+    let parts = [prefixes, &[rex], &original[opcode..at - 1], &[fields], &original[at + 4..]];
+    Some(Relocated { base: Some(R11), ..Relocated::join(&parts) })
+}
+
+/// Puts the target of a computed jump or call in RAX or RCX, which has been saved.
+pub fn load_target(
+    code: &mut Assembler,
+    Planned { instruction, padded, .. }: &Planned,
+    into: Register,
+) {
     const FS: u8 = 0x64;
     const NARROW_ADDRESS: u8 = 0x67;
     // No prefix looks like the opcode.
-    let opcode = bytes.iter().position(|&byte| byte == 0xff).unwrap_or(0);
-    let (prefixes, operand) = (&bytes[..opcode], &bytes[opcode + 1..]);
-    let mut load = Vec::new();
-    load.extend((instruction.segment_prefix() == iced_x86::Register::FS).then_some(FS));
+    let opcode = padded.iter().position(|&byte| byte == 0xff).unwrap_or(0);
+    let (prefixes, operand) = (&padded[..opcode], &padded[opcode + 1..instruction.len()]);
+    let segment = &[FS][..usize::from(instruction.segment_prefix() == iced_x86::Register::FS)];
     if instruction.is_ip_rel_memory_operand() {
-        load.extend([0x48, 0xa1]);
-        load.extend(instruction.ip_rel_memory_address().to_le_bytes());
-    } else {
+        code.set(into, instruction.ip_rel_memory_address());
+        code.put(&[segment, &[0x48, 0x8b, into.0 * 9]]);
+    } else if number(instruction.op0_register()) != Some(into) {
         let extensions =
             prefixes.last().filter(|&&rex| rex & 0xf0 == 0x40).map_or(0, |rex| rex & 3);
-        load.extend(prefixes.contains(&NARROW_ADDRESS).then_some(NARROW_ADDRESS));
-        load.extend([0x48 | extensions, 0x8b, operand[0] & !0x38]);
-        load.extend(&operand[1..]);
+        let width = &[NARROW_ADDRESS][..usize::from(prefixes.contains(&NARROW_ADDRESS))];
+        code.put(&[
+            segment,
+            width,
+            &[0x48 | extensions, 0x8b, operand[0] & !0x38 | into.0 << 3],
+            &operand[1..],
+        ]);
     }
-    load
 }

@@ -4,8 +4,9 @@ use std::ops::ControlFlow;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::{Mode, Step, StepKind, repeats, sequences};
+use super::{Mode, Step, StepKind, is_call, is_return, repeats, sequences};
 use crate::Reason;
+use crate::calls::RT_SIGRETURN;
 
 const LONGEST_INSTRUCTION: usize = 15;
 /// So many bytes are fetched at a time.
@@ -13,6 +14,7 @@ const WINDOW: usize = 96;
 const MAX_STEPS: usize = 160;
 /// Each has a way out of its own, which is most of a fragment's size.
 const MAX_BRANCHES: usize = 18;
+const MAX_COMPUTED: usize = 10;
 const MAX_COLD_BRANCHES: usize = 4;
 
 /// How much effort a fragment gets.
@@ -22,7 +24,9 @@ pub enum Tier {
     Single,
     /// It is short, and counts how often it runs and which ways its branches go.
     Cold,
-    /// It follows the ways that those counts show to be usual.
+    /// It follows the ways that those counts show to be usual, up to a computed branch. It notes where that goes.
+    Warm,
+    /// It goes on through such branches too.
     Hot,
 }
 
@@ -41,6 +45,8 @@ pub trait Source {
     fn in_file(&self, code: u64, address: u64) -> &[u8];
     /// Whether the branch at `address`, which follows `path`, has mostly been taken, if it has run.
     fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool>;
+    /// Where the computed branch that ends `path` has mostly gone, if there is one such place.
+    fn usual_target(&self, path: &[Step]) -> Option<u64>;
 }
 
 /// Why there can be no fragment at an address.
@@ -77,7 +83,11 @@ pub struct Plan {
     pub next: u64,
     /// The code may change at any time. The steps then follow one another in memory.
     pub changeable: bool,
+    /// It is the system call with which a library returns from a signal's handler.
+    pub ends_handler: bool,
     branches: usize,
+    /// The return addresses of the path's calls that it has not come back from.
+    calls: Vec<u64>,
 }
 
 /// Changeable code is always planned as if hot, but with no counts to go by. It takes over the
@@ -92,6 +102,7 @@ pub fn plan(
     let mut plan = Plan { next: start, changeable: false, ..done };
     plan.steps.clear();
     plan.instructions.clear();
+    plan.calls.clear();
     plan.branches = 0;
     let mut code = [0; WINDOW + 16];
     loop {
@@ -146,10 +157,15 @@ impl Plan {
             Ok(kind) if kind != StepKind::SystemCall && changeable == self.changeable => kind,
             _ => return Ok(ControlFlow::Break(())),
         };
-        if let (StepKind::Branch { taken }, Tier::Hot, false) = (&mut kind, tier, changeable) {
+        if let (StepKind::Branch { taken }, Tier::Warm | Tier::Hot, false) =
+            (&mut kind, tier, changeable)
+        {
             *taken = source.is_mostly_taken(&self.steps, self.next).unwrap_or(*taken);
         }
         self.changeable = changeable;
+        self.ends_handler = kind == StepKind::SystemCall
+            && tier != Tier::Single
+            && follows_sigreturn_number(source, self.next);
         self.steps.push(Step { address: self.next, length: instruction.len() as u8, kind });
         let leaves_line = !matches!(
             kind,
@@ -160,7 +176,22 @@ impl Plan {
             false => instruction.next_ip(),
         };
         self.branches += usize::from(matches!(kind, StepKind::Branch { .. }));
+        let may_follow =
+            matches!(tier, Tier::Warm | Tier::Hot) && mode.follows_computed() && !changeable;
+        if may_follow && is_call(instruction) {
+            self.calls.push(instruction.next_ip());
+        }
         let ends = match kind {
+            StepKind::Computed if may_follow && instruction.code() != Code::Retnq_imm16 => {
+                let caller = is_return(instruction).then(|| self.calls.pop()).flatten();
+                let usual =
+                    || (tier == Tier::Hot).then(|| source.usual_target(&self.steps)).flatten();
+                let target = caller.or_else(usual);
+                self.next = target.unwrap_or(0);
+                let count =
+                    self.steps.iter().filter(|step| step.kind == StepKind::Computed).count();
+                target.is_none() || count == MAX_COMPUTED || !self.has_room_for_another_round()
+            }
             StepKind::Computed | StepKind::SystemCall | StepKind::Spin { .. } => true,
             // A program that changes its code must jump or serialise before it runs it.
             _ if changeable && (leaves_line || serialises(instruction)) => true,
@@ -189,6 +220,10 @@ impl Plan {
         })
     }
 
+    pub fn ends_computed(&self) -> bool {
+        self.steps.last().is_some_and(|last| last.kind == StepKind::Computed)
+    }
+
     /// The steps since the path was last at `address`.
     fn round_from(&self, address: u64) -> Option<&[Step]> {
         Some(&self.steps[self.steps.iter().rposition(|step| step.address == address)?..])
@@ -199,7 +234,7 @@ impl Plan {
         self.round_from(self.next).is_none_or(|round| {
             self.next == self.steps[0].address
                 && self.steps.len() + round.len() <= MAX_STEPS
-                && self.branches + round.iter().filter(|step| is_branch(step)).count()
+                && self.branches + round.iter().filter(|step| step.has_packet()).count()
                     <= MAX_BRANCHES
         })
     }
@@ -222,14 +257,16 @@ impl Plan {
         Ok(match instruction.code() {
             Code::Jmp_rel8_64 | Code::Jmp_rel32_64 | Code::Call_rel32_64 => {
                 match i32::try_from(target.wrapping_sub(address) as i64) {
-                    Ok(distance) if round().is_some_and(|steps| !steps.iter().any(is_branch)) => {
+                    Ok(distance)
+                        if round().is_some_and(|steps| !steps.iter().any(Step::has_packet)) =>
+                    {
                         StepKind::Spin { distance: distance.to_le_bytes() }
                     }
                     // Such code is not followed through jumps, so any that goes back may close a loop.
                     Ok(distance @ ..0)
                         if changeable
                             && !instruction.is_call_near()
-                            && !self.steps.iter().any(is_branch) =>
+                            && !self.steps.iter().any(Step::has_packet) =>
                     {
                         StepKind::Spin { distance: distance.to_le_bytes() }
                     }
@@ -265,8 +302,11 @@ impl Plan {
     }
 }
 
-fn is_branch(step: &Step) -> bool {
-    matches!(step.kind, StepKind::Branch { .. })
+/// Unwinders know the end of a handler by these very bytes, so every library has them.
+fn follows_sigreturn_number(source: &mut impl Source, address: u64) -> bool {
+    let mut before = [0; 5];
+    source.fetch(address.wrapping_sub(5), &mut before);
+    matches!(before, [0xb8 | 0xc0, number, 0, 0, 0] if i64::from(number) == RT_SIGRETURN)
 }
 
 fn serialises(instruction: &Instruction) -> bool {

@@ -24,12 +24,12 @@ pub enum Held {
     KnownAndDueInRcx,
     InRax,
     InR11,
-    /// In the gate's slot. Any system call that the thread is in is the gate's own.
+    /// In the gate's slot. Any system call that the thread is in is the gate's own, or the return from a handler.
     InGate,
 }
 
 /// How much of a fragment's path has run and is not in the log or the counters yet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Passed {
     pub steps: u8,
     pub turned: bool,

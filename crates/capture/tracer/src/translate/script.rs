@@ -21,7 +21,7 @@ pub struct Value {
     pub moved: i32,
 }
 
-/// A load or a store at `base + (index << shift) + offset`. The reader makes word 0 zero.
+/// A load, a store or else a fetch of instructions, at `base + (index << shift) + offset`. The reader makes word 0 zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operand {
     pub offset: u64,
@@ -31,6 +31,12 @@ pub struct Operand {
     pub shift: u8,
     pub reads: bool,
     pub writes: bool,
+}
+
+impl Operand {
+    pub fn is_fetch(&self) -> bool {
+        !self.reads && !self.writes
+    }
 }
 
 /// What is unusual about an operand's address.
@@ -158,15 +164,28 @@ struct Writer {
 }
 
 impl Script {
-    pub fn write(plan: &Plan, role: impl Fn(u64) -> Role) -> Self {
+    pub fn write(plan: &Plan, line_bits: u32, role: impl Fn(u64) -> Role) -> Self {
         let line = Line { words: 1, ..Line::default() };
         let mut writer = Writer { known: [None; 16], line };
         let (mut factory, mut lines) = (InstructionInfoFactory::new(), Vec::new());
+        let mut fetched = None;
         for instruction in plan.instructions.iter().map(|planned| &planned.instruction) {
             let info = factory.info(instruction);
             if instruction.is_vsib() {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
+            }
+            // Only an instruction that comes to another line is fetched.
+            let [first, last] =
+                [instruction.ip(), instruction.next_ip() - 1].map(|byte| byte >> line_bits);
+            let offset = if fetched == Some(first) { last << line_bits } else { instruction.ip() };
+            if fetched.replace(last) != Some(first) || last != first {
+                let size = (instruction.next_ip() - offset) as u16;
+                writer.line.deeds.push(Deed::Access(Operand {
+                    offset,
+                    size,
+                    ..Operand::default()
+                }));
             }
             writer.add_heap_deeds(instruction, info, role(instruction.ip()));
             writer.add_accesses(instruction, info);

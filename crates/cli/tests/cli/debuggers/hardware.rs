@@ -65,10 +65,12 @@ fn a_capture_that_is_cut_is_decoded_when_it_is_read_and_one_that_ends_keeps_no_j
         };
         journal.add_own(&record(Body::Map(map.into())));
     }
-    for event in events(&lab.path("coreglass.rec")) {
+    let traced = events(&lab.path("coreglass.rec"));
+    let image = crate::trace::recording::image_of(&traced);
+    for event in traced {
         if let Event::Packets(stretch) = event {
             buffers
-                .add(Owner::Thread(7), Unpacker::default().unpack(&stretch.packed).unwrap())
+                .add(Owner::Thread(7), Unpacker::default().unpack(&image, &stretch).unwrap())
                 .unwrap();
         }
     }

@@ -53,8 +53,16 @@ fn misses_are_within_five_percent_of_cachegrind_s() {
     lab.build_with("c++", "memory/tree.cpp", &[]);
     lab.run("seq 1 40000 > numbers");
     for (command, ours, theirs) in [
-        ("./tree 30000 2", "32K:8,1M:16", "--D1=32768,8,64 --LL=1048576,16,64"),
-        ("xz -1 -c numbers", "16K:4,256K:8,line=32", "--D1=16384,4,32 --LL=262144,8,32"),
+        (
+            "./tree 30000 2",
+            "32K:8,1M:16,i1=1K:2",
+            "--I1=1024,2,64 --D1=32768,8,64 --LL=1048576,16,64",
+        ),
+        (
+            "xz -1 -c numbers",
+            "16K:4,256K:8,i1=2K:2,line=32",
+            "--I1=2048,2,32 --D1=16384,4,32 --LL=262144,8,32",
+        ),
     ] {
         lab.run(&format!(
             "valgrind -q --tool=cachegrind --cache-sim=yes {theirs} --cachegrind-out-file=profile {command}"
@@ -63,10 +71,16 @@ fn misses_are_within_five_percent_of_cachegrind_s() {
         let summary = lab.run("sed -n 's/^summary: //p' profile");
         let theirs: Vec<f64> =
             summary.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
-        let report =
-            lab.trace(&format!("--memory --cache {ours} {command}")).report("--view memory");
-        for (key, column) in [("l1_misses", 4), ("last_level_misses", 5)] {
-            let ratio = report.sum(|_| true, key) / (theirs[column] + theirs[column + 3]);
+        let report = lab
+            .trace(&format!("--memory --cache {ours} {command}"))
+            .report("--view memory --by thread");
+        let data = |column: usize| theirs[column] + theirs[column + 3];
+        for (key, misses) in [
+            ("l1_misses", data(4)),
+            ("last_level_misses", data(5)),
+            ("instruction_misses", theirs[1]),
+        ] {
+            let ratio = report.sum(|_| true, key) / misses;
             assert!((0.95..=1.05).contains(&ratio), "{command}: {key} are {ratio} of Cachegrind's");
         }
     }

@@ -23,6 +23,8 @@ const COMMANDS: [&str; 9] = [
 
 #[derive(Default)]
 struct Addresses {
+    /// Unless it is empty, no others are kept.
+    wanted: Vec<u64>,
     blocks: Vec<Vec<u64>>,
     ran: Vec<u64>,
     paths: Vec<Vec<u32>>,
@@ -35,7 +37,9 @@ impl Visitor for Addresses {
 
     fn define(&mut self, block: &Block) {
         let instructions = coreglass_isa::decode_all(block.arch, &block.code, block.address);
-        self.blocks.push(instructions.map(|instruction| instruction.address).collect());
+        let is_wanted = |address: &u64| self.wanted.is_empty() || self.wanted.contains(address);
+        self.blocks
+            .push(instructions.map(|instruction| instruction.address).filter(is_wanted).collect());
     }
 
     fn stretch(&mut self, _: Stretch) {}
@@ -60,12 +64,16 @@ impl Visitor for Addresses {
 
 /// A static program's addresses in its module are those at which it runs.
 fn traced_addresses(lab: &Lab) -> Vec<u64> {
+    traced_among(lab, Vec::new())
+}
+
+fn traced_among(lab: &Lab, wanted: Vec<u64>) -> Vec<u64> {
     let mut image = Image::default();
     let mut rest: Vec<_> = events(&lab.path("coreglass.rec"))
         .into_iter()
         .filter_map(|event| image.take(event))
         .collect();
-    let mut addresses = Addresses::default();
+    let mut addresses = Addresses { wanted, ..Addresses::default() };
     Trace::new(&mut rest, &image, false).replay(&|_| true, &mut addresses).unwrap();
     addresses.ran
 }
@@ -135,6 +143,39 @@ fn libipt_decodes_the_packets_to_the_same_addresses() {
     write_for_libipt(&events(&lab.path("coreglass.rec")), &lab.path(""));
     let theirs: u64 = lab.run("./libipt blocks packets code sections").trim().parse().unwrap();
     assert_eq!(lab.report("--view mix").total("instructions"), theirs);
+}
+
+/// It runs for long enough to fill logs, to have its computed branches followed, and to have that undone.
+#[test]
+fn an_interpreter_comes_to_the_same_result_by_the_operations_that_it_was_given() {
+    let lab = Lab::with(&[]);
+    for layout in ["-static", "-static-pie"] {
+        lab.build("interpreter", &[layout]);
+        let (result, starts) = (
+            lab.run("./interpreter"),
+            parse(&lab.run("nm interpreter | awk '/ op[0-5]$/ { print $1 }'")),
+        );
+        let given = Vec::from_iter(
+            lab.read("operations").repeat(2).into_iter().map(|kind| starts[usize::from(kind)]),
+        );
+        for mode in ["", "--ring 1G", "--counts", "--memory"] {
+            assert_eq!(
+                lab.run(&format!("./coreglass trace -q {mode} ./interpreter")),
+                result,
+                "{layout} {mode}"
+            );
+            if matches!(mode, "--counts" | "--memory") {
+                let runs = given.iter().filter(|&&start| start == starts[1]).count();
+                assert_eq!(
+                    lab.report("--view functions").value("op1", "calls"),
+                    runs as f64,
+                    "{layout} {mode}"
+                );
+            } else {
+                assert_same(&traced_among(&lab, starts.clone()), &given, mode);
+            }
+        }
+    }
 }
 
 /// Each call of `mix` runs the same instructions, however often it is interrupted.

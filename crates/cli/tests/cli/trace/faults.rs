@@ -85,16 +85,19 @@ fn a_target_outlives_a_tracer_that_is_killed_outright_and_the_trace_so_far_opens
 /// Rewrites the trace, with `change` applied to the packets of one stretch in its middle.
 fn with_middle_stretch(lab: &Lab, change: impl Fn(&mut Vec<u8>)) {
     let mut writer = Writer::new(Vec::new()).unwrap();
-    for mut event in events(&lab.path("whole.rec")) {
+    let events = events(&lab.path("whole.rec"));
+    let image = super::recording::image_of(&events);
+    for mut event in events {
         if let Event::Packets(stretch) = &mut event
             && stretch.sequence == 3
         {
-            let mut packets = Unpacker::default().unpack(&stretch.packed).unwrap().to_vec();
+            let mut packets = Unpacker::default().unpack(&image, stretch).unwrap().to_vec();
             change(&mut packets);
             if packets.is_empty() {
                 continue;
             }
-            stretch.packed = Packer::new().unwrap().pack(&packets).unwrap();
+            (stretch.packed, stretch.token_table) =
+                (Packer::new().unwrap().pack(&packets).unwrap(), 0);
         }
         writer.write(&event).unwrap();
     }

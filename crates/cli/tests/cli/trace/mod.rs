@@ -1,6 +1,7 @@
 //! `coreglass trace`, and the reports from it.
 
 pub mod attach;
+mod branches;
 mod calls;
 mod exact;
 mod faults;

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use coreglass_model::event::Event;
 use coreglass_model::recording::Reader;
+use coreglass_pt::Image;
 use coreglass_pt::stretch::Unpacker;
 
 pub fn events(path: &Path) -> Vec<Event> {
@@ -14,11 +15,18 @@ pub fn events(path: &Path) -> Vec<Event> {
     std::iter::from_fn(|| reader.next_event().unwrap()).collect()
 }
 
+pub fn image_of(events: &[Event]) -> Image {
+    let mut image = Image::default();
+    events.iter().for_each(|event| drop(image.take(event.clone())));
+    image
+}
+
 /// Writes the first thread as `packets`, `code` and `sections`, which is what `./libipt` reads.
 pub fn write_for_libipt(events: &[Event], folder: &Path) {
     let mut packets = File::create(folder.join("packets")).unwrap();
     let (mut contents, mut pages, mut unpacker) =
         (BTreeMap::new(), BTreeMap::new(), Unpacker::default());
+    let image = image_of(events);
     for event in events {
         match event {
             Event::Content(content) => _ = contents.insert(content.id, &content.bytes),
@@ -26,7 +34,7 @@ pub fn write_for_libipt(events: &[Event], folder: &Path) {
                 assert_eq!(pages.insert(mapped.start, contents[&mapped.content]), None)
             }
             Event::Packets(stretch) if stretch.thread == 1 => {
-                packets.write_all(unpacker.unpack(&stretch.packed).unwrap()).unwrap()
+                packets.write_all(unpacker.unpack(&image, stretch).unwrap()).unwrap()
             }
             _ => {}
         }

@@ -22,7 +22,7 @@ pub fn export(trace: &Exported, folder: &Path) -> io::Result<()> {
         for (thread, stretches) in &process.threads {
             let name = format!("threads/{}-{}.intelpt_trace", thread.tid, thread.id);
             let mut file = File::create(folder.join(&name))?;
-            stream(stretches, |packets| file.write_all(packets))?;
+            stream(&trace.image, stretches, |packets| file.write_all(packets))?;
             // LLDB passes over the name.
             threads.push(json!({"tid": thread.tid, "iptTrace": name, "name": thread.name}));
         }

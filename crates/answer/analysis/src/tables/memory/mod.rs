@@ -38,6 +38,11 @@ const LAST_MISSES: Column = Column::count("last_level_misses", Exactness::Simula
     Jitter::Placement,
 );
 
+const FETCH_MISSES: [Column; 2] = [
+    Column::count("instruction_misses", Exactness::Simulated).shown("I1 misses"),
+    Column::count("instruction_last_level_misses", Exactness::Simulated),
+];
+
 /// The columns that are exported for SQL.
 pub const EXPORTED: [Column; 9] =
     [NAME, KIND, SHARE, LOADS, STORES, LATENCY, REMOTE_SHARE, FIRST_MISSES, LAST_MISSES];
@@ -85,6 +90,8 @@ struct Sum {
     cost: Cost,
     /// Some of it is in blocks whose site was estimated.
     is_sampled: bool,
+    /// Those of instructions, in the first level and in the last.
+    fetch_misses: [u64; 2],
 }
 
 impl MemoryKey {
@@ -248,6 +255,7 @@ fn sums(selection: &Selection, key: MemoryKey) -> Table {
             selection.catalog.objects.get(&object).is_some_and(|object| object.sampled);
         *threads.entry(thread).or_default() += cost;
     }
+    let has_fetches = add_fetches(selection, key, &mut sums).is_some();
     let mut sums = Vec::from_iter(sums);
     sums.order_by(|(a_row, a), (b_row, b)| {
         let together = (key == MemoryKey::ThreadLevel).then(|| {
@@ -265,8 +273,13 @@ fn sums(selection: &Selection, key: MemoryKey) -> Table {
     let row = |(row, sum): (Row, Sum)| {
         let of_thread = threads.get(&row.thread).copied().unwrap_or_default();
         let parts = key.parts(selection, &row);
+        let fetches =
+            sum.fetch_misses.into_iter().filter(|_| has_fetches).map(Cell::Count).collect();
         let (name, own) = key.cells(selection, row, &sum, &of_thread);
-        table::Row::keyed(parts, [vec![Cell::Text(name)], figures.cells(&sum.cost), own].concat())
+        table::Row::keyed(
+            parts,
+            [vec![Cell::Text(name)], figures.cells(&sum.cost), own, fetches].concat(),
+        )
     };
     let by = if key == MemoryKey::ThreadLevel { "thread and level" } else { heading };
     Table {
@@ -274,11 +287,44 @@ fn sums(selection: &Selection, key: MemoryKey) -> Table {
         title: format!("Memory by {by}"),
         method: notes::method(&figures, key),
         unit: notes::unit(&figures).into(),
-        columns: [vec![NAME.shown(heading)], figures.columns(key), own_columns].concat(),
+        columns: [
+            vec![NAME.shown(heading)],
+            figures.columns(key),
+            own_columns,
+            FETCH_MISSES.into_iter().filter(|_| has_fetches).collect(),
+        ]
+        .concat(),
         rows: sums.into_iter().map(row).collect(),
         sampling: (!figures.is_simulated())
             .then(|| sampling(selection, whole.weighed_samples(), whole.weight)),
     }
+}
+
+/// `None` if they were not simulated, or the key is of data.
+fn add_fetches<'a>(
+    selection: &Selection<'a>,
+    key: MemoryKey,
+    sums: &mut HashMap<Row<'a>, Sum>,
+) -> Option<()> {
+    let memory = &selection.profile.memory;
+    let caches = memory.caches.as_ref().filter(|caches| caches.instructions.is_some())?;
+    matches!(key, MemoryKey::Function | MemoryKey::Thread).then_some(())?;
+    for (&(thread, place), counts) in &memory.fetches {
+        let frames = selection.frames.at(place);
+        if selection.has_thread(thread) && selection.has_stack(&frames) {
+            let row = match key {
+                MemoryKey::Thread => Row { thread, ..Row::default() },
+                _ => Row { function: Named::from(&frames[0]), ..Row::default() },
+            };
+            let beyond = |depth: usize| {
+                counts.iter().skip(depth).fold(0, |sum: u64, &count| sum.saturating_add(count))
+            };
+            let [first, last] = &mut sums.entry(row).or_default().fetch_misses;
+            (*first, *last) =
+                (first.saturating_add(beyond(1)), last.saturating_add(beyond(caches.levels.len())));
+        }
+    }
+    Some(())
 }
 
 /// What the numbers of every key are made from.

@@ -67,7 +67,13 @@ fn geometry(caches: &Caches) -> String {
     let levels = (1..).zip(caches.levels.iter().take(8));
     let levels =
         levels.map(|(number, cache)| format!("L{number} {} {}-way", size(cache.size), cache.ways));
-    format!("{}, {}-byte lines", levels.collect::<Vec<_>>().join(", "), caches.line_size)
+    let instructions =
+        caches.instructions.map(|cache| format!("I1 {} {}-way", size(cache.size), cache.ways));
+    format!(
+        "{}, {}-byte lines",
+        levels.chain(instructions).collect::<Vec<_>>().join(", "),
+        caches.line_size
+    )
 }
 
 /// What is doubtful about these figures.

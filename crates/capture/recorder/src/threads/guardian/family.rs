@@ -128,7 +128,7 @@ impl Guardian {
         let call = Tracee(parent).registers()?.and_then(|registers| registers.call());
         let flags = call.map_or(0, |call| clone_flags(parent, call));
         let has = |flag: i32| flags & flag as u64 != 0;
-        let &mut Thread { pid, space, duty, .. } = self.thread(parent)?;
+        let &mut Thread { pid, space, duty, state, .. } = self.thread(parent)?;
         // The calls of 32-bit code are not known.
         let is_sibling = has(libc::CLONE_THREAD)
             || (call.is_none() && self.procfs.status_number(tid, "Tgid") == Some(pid));
@@ -142,6 +142,9 @@ impl Guardian {
         let pid = if is_sibling { pid } else { tid };
         let space = if shares_memory { space } else { self.new_space() };
         self.add(tid, pid, space, duty);
+        if state.is_translated() {
+            self.thread(tid)?.state = State::Translated;
+        }
         let borrows = shares_memory && has(libc::CLONE_VFORK);
         let time_ns = monotonic_ns();
         self.report(Report::Born(Birth { parent, tid, pid, shares_memory, borrows, time_ns }));

@@ -165,6 +165,7 @@ struct Guardian {
     serial: u64,
     /// The checks since the owner's last heartbeat, once it has given one.
     silence: Option<u64>,
+    passes_signals: bool,
     is_leaving: bool,
     has_said_done: bool,
 }
@@ -193,6 +194,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
         alarms,
         serial: 0,
         silence: None,
+        passes_signals: false,
         is_leaving: false,
         has_said_done: false,
     };
@@ -292,6 +294,7 @@ impl Guardian {
             }
             Order::LeaveAll => self.leave_all(),
             Order::Heartbeat => self.silence = Some(0),
+            Order::PassSignals => self.passes_signals = true,
             Order::Ask(request) => {
                 let (answer, file) = match self.answer(request) {
                     Ok((answer, file)) => (Ok(answer), file.map(OwnedFd::from)),

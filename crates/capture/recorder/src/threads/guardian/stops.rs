@@ -16,6 +16,11 @@ const NAME_INSTRUCTION: [i32; 4] = [libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, l
 const NAME_DATA: [i32; 2] = [libc::SIGSEGV, libc::SIGBUS];
 pub const SIGTRAP_BIT: u64 = 1 << (libc::SIGTRAP - 1);
 
+/// One for memory that is not mapped or is protected, as with a JVM's null pointers.
+fn is_plain_segfault(signal: i32, fault: Option<Fault>) -> bool {
+    signal == libc::SIGSEGV && matches!(fault, Some(Fault { code: 1 | 2, .. }))
+}
+
 impl Guardian {
     pub(super) fn changed(&mut self, tid: u32, change: Change) {
         match change {
@@ -182,6 +187,11 @@ impl Guardian {
             self.report(Report::Stopped(Box::new(stopped)));
         }
         match (duty, cause) {
+            (Duty::Report, Cause::Signal(signal, fault))
+                if self.passes_signals && (owed != 0 || is_plain_segfault(signal, fault)) =>
+            {
+                self.go(tid, Motion::Pause, signal, false)
+            }
             (Duty::Report, _) => Ok(()),
             (Duty::Pass | Duty::ReportAfterExec, Cause::Exiting(status)) => {
                 self.see_off(tid).map(|()| self.forget(tid, Report::Ended(tid, status)))

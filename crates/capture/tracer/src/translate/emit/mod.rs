@@ -3,6 +3,7 @@
 mod exits;
 mod records;
 mod sweeping;
+mod system_calls;
 
 use iced_x86::{Code, Instruction};
 
@@ -10,10 +11,14 @@ use super::assembler::{Assembler, Hole, PackedPoint};
 use super::gate::Gate;
 use super::landing::{self, Landing};
 use super::operands::{self, Relocated, Uses};
-use super::plan::{Plan, Planned};
+use super::plan::{Plan, Planned, Tier};
 use super::{Mode, Passed, Point, Script, StepKind, guard, is_call, is_return};
 use crate::arena::{Arena, slot};
 use crate::registers::{R11, RAX, RCX};
+use crate::tokens::Meanings;
+
+/// A warm fragment keeps so many of the targets of its last branch.
+pub const TARGETS: usize = 256;
 
 /// The circumstances of a fragment.
 pub struct Setting<'a> {
@@ -28,16 +33,17 @@ pub struct Setting<'a> {
     pub first_counter: usize,
     /// A thread in an earlier epoch must come to the gate first.
     pub least_epoch: u32,
-    /// For a cold fragment, the arena's offset of its heat: 32-bit words, the first of which counts
-    /// its runs down to a visit to the gate. One for each branch counts the times that it turns off.
+    /// For a cold or warm fragment, the arena's offset of its heat: 32-bit words, the first of which counts its runs down to
+    /// a visit to the gate. If it is cold, one for each branch counts the times that it turns off. If it is warm, the
+    /// third starts a ring of [`TARGETS`] addresses.
     pub heat: Option<usize>,
     /// Computed branches arrive at it.
     pub with_landing: bool,
     /// See [`landing::write`].
     pub with_loop: bool,
-    /// It is for one step, just after we have checked the code. It always ends at the gate, and
+    /// A single step is made just after we have checked the code. It always ends at the gate, and
     /// unless it is a system call it makes no unaligned access.
-    pub single: bool,
+    pub tier: Tier,
 }
 
 /// A fragment's code, and the arena's offsets of the places in it that matter.
@@ -49,7 +55,7 @@ pub struct Emitted {
     pub landing: Option<Landing>,
     /// Each direct way out: its link, and the original address that it leads to.
     pub links: Vec<(usize, u64)>,
-    /// What each of its counters counts.
+    /// What each of its counters or short tokens counts.
     pub counters: Vec<Counted>,
     /// Only buffers, for the next fragment.
     pub scratch: Scratch,
@@ -70,8 +76,6 @@ pub enum Counted {
 /// What is needed while a fragment is written.
 #[derive(Default)]
 pub struct Scratch {
-    /// Those of the way out that is being written.
-    packets: Vec<u8>,
     side_exits: Vec<SideExit>,
     /// Return addresses, which are pushed from memory so that a return can load them at once.
     literals: Vec<(Hole, u64)>,
@@ -82,13 +86,24 @@ struct SideExit {
     hole: Hole,
     /// How things stand once it is taken.
     state: Point,
-    /// See [`Emitter::has_room`]. It is `None` for the branch that is taken if there is none.
-    has_room: Option<bool>,
+    /// See [`Emitter::has_room`].
+    has_room: bool,
+    cause: Turn,
+}
+
+/// Why a thread leaves the path.
+enum Turn {
+    /// A conditional branch has gone the other way.
+    Branch,
+    /// The next step is a computed branch, and goes elsewhere.
+    Target,
+    FullLog,
 }
 
 struct Emitter<'a> {
     setting: &'a Setting<'a>,
     plan: &'a Plan,
+    meanings: &'a mut Meanings,
     code: Assembler,
     out: Emitted,
     /// The log has been found not to be full since the fragment was entered.
@@ -98,17 +113,22 @@ struct Emitter<'a> {
 }
 
 /// `None` if an operand cannot be moved. It takes over the buffers of code that is `done` with.
-pub fn emit(plan: &Plan, setting: &Setting, done: &mut Emitted) -> Option<Emitted> {
+pub fn emit(
+    plan: &Plan,
+    setting: &Setting,
+    meanings: &mut Meanings,
+    done: &mut Emitted,
+) -> Option<Emitted> {
     let start = plan.steps[0].address;
     let code = Assembler::new(setting.base, Point::at(start), done);
     let mut out = Emitted { landing: None, around_call: [0; 2], ..std::mem::take(done) };
     out.links.clear();
     out.counters.clear();
     let has_room = setting.mode == Mode::Counts;
-    let mut emitter = Emitter { setting, plan, code, out, has_room, replaced: 0 };
+    let mut emitter = Emitter { setting, plan, meanings, code, out, has_room, replaced: 0 };
     let lands_lazily = emitter.begin();
     let (body, first_state) = (emitter.out.entry, emitter.code.state);
-    let failures = match setting.single {
+    let failures = match setting.tier == Tier::Single {
         true => Vec::new(),
         false => guard::test(&mut emitter.code, plan, setting.least_epoch),
     };
@@ -146,7 +166,7 @@ impl Emitter<'_> {
             && self.setting.script.is_none()
             && !guard::is_needed(plan, self.setting.least_epoch)
             && plan.steps[0].kind != StepKind::SystemCall
-            && plan.next != start;
+            && (plan.next != start || plan.ends_computed());
         if *with_landing {
             self.out.landing = Some(landing::write(&mut self.code, start, self.setting.with_loop));
         }
@@ -185,8 +205,7 @@ impl Emitter<'_> {
             let stamped = self.setting.mode == Mode::TimedFlow
                 && (is_call(instruction) || is_return(instruction));
             if stamped {
-                let offset = self.packets(passed).len();
-                self.stamp(offset);
+                self.stamp(0);
             }
             let line = self.setting.script.map(|(_, script)| &script.lines[index]);
             if let Some(line) = line {
@@ -202,6 +221,7 @@ impl Emitter<'_> {
                 StepKind::Plain => self.copy(planned, next, passed)?,
                 StepKind::Repeat { is_narrow } => self.repeat(planned, is_narrow, next, passed),
                 StepKind::Branch { taken } => self.branch(planned, taken, next, passed),
+                StepKind::Computed if index + 1 < plan.steps.len() => self.expect(planned, next),
                 StepKind::Computed => {
                     self.computed(planned, passed, stamped);
                     return Some(());
@@ -265,6 +285,14 @@ impl Emitter<'_> {
             self.code.put_original(&bytes, length, length == instruction.len());
             return Some(());
         };
+        if base == R11 {
+            self.code.save(R11);
+            self.code.set(R11, address);
+            self.code.put(&[&bytes[..length]]);
+            self.reach(next, passed);
+            self.reload_position();
+            return Some(());
+        }
         self.code.store(slot::BORROWED, base);
         self.code.state.borrowed = base.0 + 1;
         self.code.set(base, address);
@@ -311,6 +339,11 @@ impl Emitter<'_> {
                 hole
             }
         };
-        self.out.scratch.side_exits.push(SideExit { hole, state, has_room: Some(self.has_room) });
+        self.out.scratch.side_exits.push(SideExit {
+            hole,
+            state,
+            has_room: self.has_room,
+            cause: Turn::Branch,
+        });
     }
 }

@@ -1,29 +1,31 @@
 //! The code that adds to a thread's log or to its counters.
 
-use coreglass_pt::packet::TSC;
-
-use super::{Counted, Emitter, SideExit};
+use super::{Counted, Emitter, SideExit, Turn};
 use crate::arena::{LOG_BOUNDARY, LOG_SLACK, slot};
 use crate::registers::{R11, RAX, RCX, RDX, Register};
+use crate::tokens::{Kind, LONG, SHORT};
 use crate::translate::assembler::Hole;
-use crate::translate::{Mode, Passed, Path, Script};
-
-pub const STAMP_SIZE: usize = 8;
+use crate::translate::{Mode, Passed, Path, Point, Tier};
 
 impl Emitter<'_> {
     /// Makes R11 ours. Unless there is no log, it then has the position.
     pub(super) fn take_r11(&mut self) {
         if !self.code.state.has_saved(R11) {
             self.code.save(R11);
-            if self.setting.mode != Mode::Counts {
-                self.code.load(R11, slot::POSITION);
-            }
+            self.reload_position();
         }
     }
 
-    /// The log's slack has room for the packets of two fragments, but for the accesses of only one.
+    /// For when R11 has been used for something else.
+    pub(super) fn reload_position(&mut self) {
+        if self.setting.mode != Mode::Counts {
+            self.code.load(R11, slot::POSITION);
+        }
+    }
+
+    /// The log's slack has room for the tokens of two fragments, but for the accesses of only one.
     pub(super) fn may_test_room_early(&self) -> bool {
-        !self.has_room && self.setting.script.is_none() && !self.setting.single
+        !self.has_room && self.setting.script.is_none() && self.setting.tier != Tier::Single
     }
 
     /// The hole is taken if the log is full. RCX stays saved.
@@ -40,69 +42,72 @@ impl Emitter<'_> {
             let mask = (LOG_BOUNDARY - LOG_SLACK) as u32;
             self.code.put(&[&[0x41, 0xf7, 0xc3], &mask.to_le_bytes()]); // test r11d, mask
             let (hole, state) = (self.code.forward(&[0x0f, 0x84], 4), self.code.state); // jz
-            self.out.scratch.side_exits.push(SideExit { hole, state, has_room: None });
+            self.out.scratch.side_exits.push(SideExit {
+                hole,
+                state,
+                has_room: false,
+                cause: Turn::FullLog,
+            });
             self.has_room = true;
         }
     }
 
-    pub(super) fn packets(&mut self, Passed { steps, turned }: Passed) -> &mut Vec<u8> {
-        let packets = &mut self.out.scratch.packets;
-        packets.clear();
-        Path { steps: &self.plan.steps[..steps.into()], turned }.write_packets(packets);
-        packets
-    }
-
-    /// Writes the path's packets, a stamp's first byte, and `more`. Gives the size of it all.
-    pub(super) fn begin_record(&mut self, stamped: bool, more: &[u8]) -> usize {
-        let mut packets = std::mem::take(self.packets(self.code.state.passed));
-        let size = if stamped {
-            packets.push(TSC);
-            let after_stamp = packets.len() + STAMP_SIZE - 1;
-            self.write(0, &packets, false);
-            self.write(after_stamp, more, true);
-            after_stamp + more.len()
+    /// Counts or logs the path so far, with which the fragment is left.
+    pub(super) fn account(&mut self, kind: Kind) {
+        self.take_r11();
+        let Point { passed, address, .. } = self.code.state;
+        if self.setting.mode == Mode::Counts {
+            let counter = self.new_counter(Counted::Path(passed));
+            self.code.load(R11, counter);
+            self.code.add(R11, 1);
+            self.code.store(counter, R11);
+        } else if let Some((id, script)) = self.setting.script {
+            let header = script.header(id, passed);
+            self.write(0, header.pack() as u32);
+            self.write(4, (header.pack() >> 32) as u32);
+            self.commit(8 * usize::from(header.words));
         } else {
-            packets.extend(more);
-            self.write(0, &packets, true);
-            packets.len()
-        };
-        self.out.scratch.packets = packets;
-        size
-    }
-
-    /// Stores constant bytes at `r11 + offset`. If they are the `last`, it may write past them.
-    pub(super) fn write(&mut self, mut offset: usize, mut bytes: &[u8], last: bool) {
-        while !bytes.is_empty() {
-            let wide = bytes.len() >= 4 || (last && bytes.len() > 1);
-            let size = if wide && !self.setting.single { 4 } else { 1 };
-            let (now, later) = bytes.split_at(size.min(bytes.len()));
-            let [a, b, c, d] = std::array::from_fn(|index| now.get(index).copied().unwrap_or(0));
-            match size {
-                4 => self.code.put(&[&[0x41, 0xc7, 0x43, offset as u8, a, b, c, d]]),
-                _ => self.code.put(&[&[0x41, 0xc6, 0x43, offset as u8, a]]),
-            }
-            (offset, bytes) = (offset + size, later);
+            let path =
+                Path { steps: &self.plan.steps[..passed.steps.into()], turned: passed.turned };
+            let target = matches!(kind, Kind::Exit { is_computed: false, .. }).then_some(address);
+            self.log_token(kind, |out| path.write_packets(target, out));
         }
+        self.code.state.passed = Passed::default();
     }
 
-    /// Fills in a time stamp, but for its first byte, in the record that is yet to be written.
-    pub(super) fn stamp(&mut self, offset: usize) {
+    /// Logs a new token, whose packets are what `write` appends. Any payload is in place.
+    pub(super) fn log_token(&mut self, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) {
+        let (token, size) =
+            self.meanings.add(self.plan.steps[0].address, kind, self.setting.tier, write);
+        if size == SHORT {
+            self.out.counters.push(Counted::Path(self.code.state.passed));
+        }
+        self.write(0, token);
+        self.commit(size + kind.payload());
+    }
+
+    /// `mov dword [r11+offset], value`.
+    fn write(&mut self, offset: u8, value: u32) {
+        self.code.put(&[&[0x41, 0xc7, 0x43, offset], &value.to_le_bytes()]);
+    }
+
+    /// Makes the record part of the log, by one store.
+    fn commit(&mut self, size: usize) {
+        self.code.add(R11, size as i32);
+        self.code.store(slot::POSITION, R11);
+    }
+
+    /// Fills in the first or second time stamp of the record that is yet to be written.
+    pub(super) fn stamp(&mut self, index: u8) {
         self.take_r11();
         if self.setting.mode == Mode::Counts {
             self.code.load(R11, slot::POSITION);
         }
+        let offset = LONG as u8 + 8 * index;
         [RAX, RDX].into_iter().for_each(|register| self.code.save(register));
-        self.code.put(&[&[0x0f, 0x31]]); // rdtsc
-        self.code.put(&[&[0x41, 0x89, 0x43, offset as u8 + 1]]); // mov [r11+offset+1], eax
-        self.code.put(&[&[0x41, 0x89, 0x53, offset as u8 + 5]]); // mov [r11+offset+5], edx
+        // rdtsc; mov [r11+offset], eax; mov [r11+offset+4], edx
+        self.code.put(&[&[0x0f, 0x31, 0x41, 0x89, 0x43, offset, 0x41, 0x89, 0x53, offset + 4]]);
         [RAX, RDX].into_iter().for_each(|register| self.code.restore(register));
-    }
-
-    /// Makes the record part of the log, by one store.
-    pub(super) fn commit(&mut self, size: usize) {
-        self.code.add(R11, size as i32);
-        self.code.store(slot::POSITION, R11);
-        self.code.state.passed = Passed::default();
     }
 
     /// Stores registers in the record that is yet to be committed, as its words before `end`.
@@ -120,23 +125,9 @@ impl Emitter<'_> {
         }
     }
 
-    /// Gives the record of accesses its header, and commits it.
-    pub(super) fn commit_accesses(&mut self, id: u32, script: &Script) {
-        let header = script.header(id, self.code.state.passed);
-        self.write(0, &header.pack().to_le_bytes(), true);
-        self.commit(8 * usize::from(header.words));
-    }
-
     /// Gives its slot.
     pub(super) fn new_counter(&mut self, counted: Counted) -> u32 {
         self.out.counters.push(counted);
         slot::COUNTERS + 8 * (self.setting.first_counter + self.out.counters.len() - 1) as u32
-    }
-
-    pub(super) fn count(&mut self) {
-        let counter = self.new_counter(Counted::Path(self.code.state.passed));
-        self.code.load(R11, counter);
-        self.code.add(R11, 1);
-        self.code.store(counter, R11);
     }
 }

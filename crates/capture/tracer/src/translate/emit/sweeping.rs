@@ -6,8 +6,9 @@ use iced_x86::Instruction;
 use super::{Counted, Emitter};
 use crate::arena::slot;
 use crate::registers::{R11, RAX, RCX};
+use crate::tokens::{Kind, LONG};
 use crate::translate::plan::Planned;
-use crate::translate::{Mode, Passed, StepKind, gather};
+use crate::translate::{Mode, Passed, gather};
 
 impl Emitter<'_> {
     pub(super) fn log_vectors(&mut self, gather: &Instruction, word: u16) {
@@ -40,23 +41,14 @@ impl Emitter<'_> {
             self.code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
             self.code.store(counter, RCX);
         } else {
-            // A log starts one byte before a word, and padding then aligns the last eight bytes.
-            let mut packets = vec![0; if self.setting.single { 3 } else { 0 }];
-            let address = planned.instruction.ip();
-            Repetition { address, rounds: 0, is_finished: true }.write(&mut packets);
-            let head = &packets[..packets.len() - 8];
-            self.write(0, head, true);
-            self.code.store_at(R11, head.len() as u32, RAX);
-            self.code.add(R11, packets.len() as i32);
-            self.code.store(slot::POSITION, R11);
+            self.code.store_at(R11, LONG as u32, RAX);
+            self.log_token(Kind::Rounds, |out| {
+                Repetition { address: planned.instruction.ip(), rounds: 0, is_finished: true }
+                    .write(out);
+                out.truncate(out.len() - Kind::Rounds.payload());
+            });
         }
         self.code.state.begun = None;
         [RAX, RCX].into_iter().for_each(|register| self.code.restore(register));
-    }
-
-    /// If so, the log may be full even though the path has no packets.
-    pub(super) fn has_logged_rounds(&self) -> bool {
-        let passed = &self.plan.steps[..self.code.state.passed.steps.into()];
-        passed.iter().any(|step| matches!(step.kind, StepKind::Repeat { .. }))
     }
 }

@@ -1,5 +1,8 @@
 //! Takes threads' packets to the recording: it compresses them on other CPUs, or keeps them in rings.
 
+mod packer;
+mod rings;
+
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,13 +13,15 @@ use std::thread::JoinHandle;
 use coreglass_linux::system::Ticks;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Event, Packets};
-use coreglass_pt::stretch::Packer;
 use coreglass_pt::{Image, joined};
 use coreglass_recorder::Recording;
+use packer::Packer;
+use rings::Rings;
+pub(crate) use rings::Stretch;
 
 use crate::arena::Arena;
 use crate::lock;
-use crate::rings::{Rings, Stretch};
+use crate::tokens::{Between, Meanings};
 
 const MAX_PACKERS: usize = 8;
 /// Stretches that may wait for a packer. A thread that gets further ahead waits in the gate.
@@ -31,24 +36,47 @@ pub struct Limits {
     pub ring_size: Option<u64>,
 }
 
-/// Packets that are still in a thread's buffer, which it must leave alone until this is dropped.
+/// Tokens that are still in a thread's buffer, which it must leave alone until it hears from `returned`.
 pub(crate) struct Loan {
     pub arena: Arc<Arena>,
     pub range: Range<usize>,
-    pub _returned: Sender<()>,
+    pub meanings: Meanings,
+    pub between: Between,
+    /// When the thread began to log them.
+    pub since_ticks: u64,
+    /// It takes the number of the thread's next stretch.
+    pub returned: Sender<u64>,
 }
 
-/// A stretch to pack, whose packets go on in the loan.
+/// A stretch to pack. With a loan, that is its start, and there may be enough for several.
 type Job = (Stretch, Option<Loan>);
+
+#[derive(Default)]
+struct SharedRings {
+    /// Set if only each thread's last packets are kept: how many bytes of them.
+    size: Option<AtomicU64>,
+    stretches: Mutex<Rings>,
+}
+
+impl SharedRings {
+    fn new(size: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { size: size.map(Into::into), ..Self::default() })
+    }
+
+    /// Gives the stretch back if there are no rings.
+    fn take(&self, stretch: Stretch) -> Option<Stretch> {
+        let Some(size) = &self.size else { return Some(stretch) };
+        lock(&self.stretches).add(stretch, size.load(Ordering::Relaxed));
+        None
+    }
+}
 
 #[derive(Default)]
 struct Inner {
     /// A thread's stretches all go to one packer, which keeps them in order. `None` ends it.
     queues: OnceLock<Vec<SyncSender<Option<Job>>>>,
     packers: Mutex<Vec<JoinHandle<()>>>,
-    /// Set if only each thread's last packets are kept: how many bytes of them.
-    ring_size: Option<AtomicU64>,
-    rings: Mutex<Rings>,
+    rings: Arc<SharedRings>,
     /// Where there is no file: the code, which is needed to cut a stretch short.
     image: Option<Mutex<Image>>,
 }
@@ -64,31 +92,30 @@ pub struct Output {
 impl Output {
     /// With a `ring_size`, only each thread's last packets are written, at the end.
     pub fn new(recording: Recording, ring_size: Option<u64>) -> Self {
-        let inner = Inner { ring_size: ring_size.map(Into::into), ..Inner::default() };
+        let inner = Inner { rings: SharedRings::new(ring_size), ..Inner::default() };
         Self { recording, ticks: Ticks::start(), inner: inner.into() }
     }
 
     /// Keeps only code and each thread's last packets, in memory.
     pub fn in_memory() -> Self {
-        let inner =
-            Inner { ring_size: Some(0.into()), image: Some(Mutex::default()), ..Inner::default() };
+        let inner = Inner {
+            rings: SharedRings::new(Some(0)),
+            image: Some(Mutex::default()),
+            ..Inner::default()
+        };
         Self { recording: Recording::nameless(), ticks: Ticks::start(), inner: inner.into() }
     }
 
     fn start_packer(&self) -> io::Result<SyncSender<Option<Job>>> {
-        let (queue, stretches) = mpsc::sync_channel::<Option<Job>>(QUEUE);
-        let (recording, mut packer) = (self.recording.clone(), Packer::new()?);
+        let (queue, jobs) = mpsc::sync_channel::<Option<Job>>(QUEUE);
+        let (recording, rings) = (self.recording.clone(), self.inner.rings.clone());
         let thread = std::thread::Builder::new().name("packer".into()).spawn(move || {
-            let mut packets = Vec::new();
-            while let Ok(Some(((header, start), loan))) = stretches.recv() {
-                packets.clear();
-                packets.extend(start);
-                loan.into_iter().for_each(|loan| loan.arena.read(loan.range, &mut packets));
-                match packer.pack(&packets) {
-                    Ok(packed) => recording.write(Packets { packed, ..header }),
-                    Err(error) => recording.fail(error),
-                }
-            }
+            let work = |mut packer: Packer| {
+                jobs.iter().map_while(|job| job).try_for_each(|job| packer.work_on(job))
+            };
+            Packer::new(&recording, &rings)
+                .and_then(work)
+                .unwrap_or_else(|error| recording.fail(error));
         })?;
         lock(&self.inner.packers).push(thread);
         Ok(queue)
@@ -97,7 +124,8 @@ impl Output {
     /// Makes every ring hold at least so many bytes.
     pub fn widen_rings(&self, size: u64) {
         self.inner
-            .ring_size
+            .rings
+            .size
             .iter()
             .for_each(|ring_size| _ = ring_size.fetch_max(size, Ordering::Relaxed));
     }
@@ -105,7 +133,7 @@ impl Output {
     /// The last `size` bytes of a thread's ring and its `open` stretch, as one stream.
     pub(crate) fn tail(&self, thread: u32, open: Option<Stretch>, size: usize) -> Vec<u8> {
         let Some(image) = &self.inner.image else { return Vec::new() };
-        let rings = lock(&self.inner.rings);
+        let rings = lock(&self.inner.rings.stretches);
         let closed = rings.newest_first(thread);
         let newest_first =
             open.iter().chain(closed).map(|(header, packets)| (header.clone(), packets));
@@ -113,16 +141,16 @@ impl Output {
     }
 
     pub(crate) fn empty_ring(&self, thread: u32) {
-        lock(&self.inner.rings).empty(thread);
+        lock(&self.inner.rings.stretches).empty(thread);
     }
 
     /// Keeps a thread's stretches from the `first` on, whatever the size of its ring.
     pub(crate) fn pin(&self, thread: u32, first: Option<u64>) {
-        lock(&self.inner.rings).pin(thread, first);
+        lock(&self.inner.rings.stretches).pin(thread, first);
     }
 
     pub(crate) fn copy_stretches(&self, thread: u32, range: Range<u64>) -> Vec<Packets> {
-        let copied = lock(&self.inner.rings).copy(thread, range);
+        let copied = lock(&self.inner.rings.stretches).copy(thread, range);
         copied.map_err(|error| self.recording.fail(error)).unwrap_or_default()
     }
 
@@ -144,13 +172,11 @@ impl Output {
         }
     }
 
-    pub(crate) fn packets(&self, header: Packets, mut packets: Vec<u8>, loan: Option<Loan>) {
-        let Some(ring_size) = &self.inner.ring_size else {
-            return self.pack((header, packets), loan);
-        };
-        let ring_size = ring_size.load(Ordering::Relaxed);
-        loan.into_iter().for_each(|loan| loan.arena.read(loan.range, &mut packets));
-        lock(&self.inner.rings).add((header, packets), ring_size);
+    pub(crate) fn packets(&self, stretch: Stretch, loan: Option<Loan>) {
+        let unkept = if loan.is_some() { Some(stretch) } else { self.inner.rings.take(stretch) };
+        if let Some(stretch) = unkept {
+            self.pack(stretch, loan);
+        }
     }
 
     fn pack(&self, stretch: Stretch, loan: Option<Loan>) {
@@ -171,7 +197,7 @@ impl Output {
     /// Writes the rings and the stretches that were `kept` beside them, and waits until all packets
     /// are in the recording.
     pub(crate) fn finish(&self, kept: Vec<Packets>) {
-        match std::mem::take(&mut *lock(&self.inner.rings)).finish(kept) {
+        match std::mem::take(&mut *lock(&self.inner.rings.stretches)).finish(kept) {
             Ok(stretches) => self.recording.write_all(stretches.map(Event::from)),
             Err(error) => self.recording.fail(error),
         }

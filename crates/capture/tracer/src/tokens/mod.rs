@@ -1,0 +1,192 @@
+//! What threads log in place of packets, and how that becomes packets.
+//!
+//! Each way out of a fragment stands for fixed packets, so a thread logs only its number, which is a *token*. Not
+//! even the target of a computed branch is logged: that is where the next token's fragment starts. An
+//! interpreter's log is then a fifth of the size of its packets.
+//!
+//! While they last, a warm or hot fragment's token is *short*: a word of 16 bits whose top bit is clear. Those are [stored](coreglass_pt::tokens)
+//! as they are. Any other has two words, and some of those are followed by time stamps or a count.
+
+mod reader;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+
+use coreglass_model::event::TokenTable;
+use coreglass_pt::tokens::TOKENS;
+pub use reader::{Between, Cut, Reader};
+
+use crate::translate::Tier;
+
+/// The sizes of tokens. Any payload follows a long one.
+pub const SHORT: usize = 2;
+pub const LONG: usize = 4;
+const IS_LONG: u32 = TOKENS as u32;
+const CHUNK: usize = 256;
+
+/// What else a token means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The fragment is left.
+    Exit {
+        /// A TIP follows, for wherever the thread goes next.
+        is_computed: bool,
+        /// A time stamp follows the token, and comes before that TIP.
+        is_stamped: bool,
+    },
+    /// The eight bytes after the token end its packets, and the fragment goes on.
+    Rounds,
+    /// The fragment is a system call. Time stamps from before and after it follow the token.
+    SystemCall,
+    /// The same for one that returns from a signal's handler, to wherever the thread goes next.
+    SignalReturn,
+}
+
+impl Kind {
+    fn leaves_open(self) -> Between {
+        match self {
+            Self::Exit { is_computed: true, .. } => Between::BranchAndTarget,
+            Self::Rounds => Between::Instructions,
+            Self::SignalReturn => Between::KernelAndTarget,
+            _ => Between::Fragments,
+        }
+    }
+
+    /// How many bytes follow the token.
+    pub fn payload(self) -> usize {
+        match self {
+            Self::Exit { is_stamped, .. } => 8 * usize::from(is_stamped),
+            Self::Rounds => 8,
+            Self::SystemCall | Self::SignalReturn => 16,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Meaning {
+    /// That of its fragment.
+    start: u64,
+    /// Where its packets are in its chunk's.
+    at: u16,
+    length: u8,
+    kind: Kind,
+}
+
+#[derive(Clone, Default)]
+struct Chunk {
+    meanings: Vec<Meaning>,
+    packets: Vec<u8>,
+}
+
+/// What the tokens of one cache stand for. A clone is cheap, and stays as it is while more are added.
+#[derive(Clone)]
+pub struct Meanings {
+    /// That of the recording's table.
+    pub id: u32,
+    /// How many short tokens the recording has.
+    stored: Arc<AtomicUsize>,
+    /// Those of short tokens, and those of long ones.
+    tables: [Table; 2],
+}
+
+#[derive(Clone, Default)]
+struct Table {
+    full: Arc<Vec<Arc<Chunk>>>,
+    last: Chunk,
+}
+
+impl Table {
+    fn len(&self) -> usize {
+        self.full.len() * CHUNK + self.last.meanings.len()
+    }
+
+    #[inline(always)]
+    fn get(&self, number: usize) -> Option<(Meaning, &[u8])> {
+        let chunk = match self.full.get(number / CHUNK) {
+            Some(full) => full,
+            None => Some(&self.last).filter(|_| number / CHUNK == self.full.len())?,
+        };
+        let meaning = *chunk.meanings.get(number % CHUNK)?;
+        Some((meaning, &chunk.packets[meaning.at.into()..]))
+    }
+}
+
+impl Default for Meanings {
+    fn default() -> Self {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            stored: Arc::default(),
+            tables: Default::default(),
+        }
+    }
+}
+
+impl Meanings {
+    pub fn short_count(&self) -> usize {
+        self.tables[0].len()
+    }
+
+    /// The short tokens that the recording has not had yet.
+    pub fn news(&self) -> Option<TokenTable> {
+        let first = self.stored.fetch_max(self.short_count(), Ordering::Relaxed);
+        let mut news = TokenTable { id: self.id, first: first as u32, ..TokenTable::default() };
+        for (meaning, packets) in
+            (first..self.short_count()).filter_map(|number| self.tables[0].get(number))
+        {
+            news.starts.push(meaning.start);
+            news.ends_computed.push(meaning.kind.leaves_open() == Between::BranchAndTarget);
+            news.packets.push(packets[..meaning.length.into()].into());
+        }
+        (!news.starts.is_empty()).then_some(news)
+    }
+
+    /// Adds a token of the fragment at `start`, whose packets are what `write` appends. Gives the token and its size.
+    pub fn add(
+        &mut self,
+        start: u64,
+        kind: Kind,
+        tier: Tier,
+        write: impl FnOnce(&mut Vec<u8>),
+    ) -> (u32, usize) {
+        let room = match tier {
+            Tier::Hot => TOKENS,
+            Tier::Warm => TOKENS / 2,
+            Tier::Cold | Tier::Single => 0,
+        };
+        let is_short = kind.payload() == 0 && self.short_count() < room;
+        let table = &mut self.tables[usize::from(!is_short)];
+        let (number, Chunk { meanings, packets }) = (table.len() as u32, &mut table.last);
+        let at = packets.len();
+        write(packets);
+        let length = (packets.len() - at).try_into().expect("a path has few packets");
+        meanings.push(Meaning { start, at: at as u16, length, kind });
+        if meanings.len() == CHUNK {
+            let next = Chunk {
+                meanings: Vec::with_capacity(CHUNK),
+                packets: Vec::with_capacity(2 * CHUNK),
+            };
+            Arc::make_mut(&mut table.full).push(std::mem::replace(&mut table.last, next).into());
+        }
+        if is_short {
+            (number, SHORT)
+        } else {
+            (number / IS_LONG << 16 | IS_LONG | number % IS_LONG, LONG)
+        }
+    }
+
+    /// The meaning of the token that `log` starts with, bytes that start with its packets, and the token's size.
+    #[inline(always)]
+    fn find(&self, log: &[u8]) -> Option<(Meaning, &[u8], usize)> {
+        let unit = u32::from(u16::from_le_bytes(*log.first_chunk()?));
+        if unit & IS_LONG == 0 {
+            return self.tables[0]
+                .get(unit as usize)
+                .map(|(meaning, packets)| (meaning, packets, SHORT));
+        }
+        let token = u32::from_le_bytes(*log.first_chunk()?);
+        let (meaning, packets) =
+            self.tables[1].get(((token >> 16) * IS_LONG + unit % IS_LONG) as usize)?;
+        (log.len() >= LONG + meaning.kind.payload()).then_some((meaning, packets, LONG))
+    }
+}
