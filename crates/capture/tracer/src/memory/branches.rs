@@ -75,10 +75,13 @@ impl Predictions {
         {
             self.note_computed(address, place);
         }
-        let (count, passed) = (usize::from(count), &mut branches.conditional);
-        for (number, branch) in (1..).zip(&mut passed[..count]) {
-            let taken = branch.taken != (turned & (number == count));
-            branch.wrong += u64::from(self.predictor.branch(branch.address.into(), taken));
+        if let [earlier @ .., last] = &mut branches.conditional[..count.into()] {
+            let mut pass = |branch: &mut Branch, turned: bool| {
+                branch.wrong +=
+                    u64::from(self.predictor.branch(branch.address.into(), branch.taken != turned));
+            };
+            earlier.iter_mut().for_each(|branch| pass(branch, false));
+            pass(last, turned);
         }
         if let Some(address) = branches.computed.filter(|_| is_whole) {
             self.open = branches.places.last().map(|&place| (address, place));

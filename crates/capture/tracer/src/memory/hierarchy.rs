@@ -13,33 +13,36 @@ use foldhash::HashMap;
 use super::tally::{Key, Tally};
 use crate::Output;
 
-pub const BATCH: usize = 1 << 15;
+pub const BATCH: usize = 1 << 14;
 const QUEUE: usize = 4;
 /// So many accesses at a time keep the lists in the nearest cache.
 const SLICE: usize = 2048;
-const SIZE_BITS: u32 = 16;
-pub const IS_FETCH: u16 = 1 << 15;
+
+/// An access that the caches must see.
+#[derive(Clone, Copy, Default)]
+pub struct Access {
+    pub address: u64,
+    pub what: What,
+}
+
+/// All that one operand's accesses have in common. It is copied as one word.
+#[derive(Clone, Copy, Default)]
+#[repr(align(8))]
+pub struct What {
+    pub row: u32,
+    pub size: u16,
+    pub is_fetch: bool,
+}
 
 /// One thread's accesses, in order.
 pub struct Batch {
-    pub accesses: Box<[u64; BATCH]>,
-    pub rows: Box<[u32; BATCH]>,
+    pub accesses: Box<[Access]>,
     pub length: usize,
-}
-
-fn zeroed<T: Copy + Default>() -> Box<[T; BATCH]> {
-    vec![T::default(); BATCH].try_into().ok().expect("it has that length")
 }
 
 impl Batch {
     pub fn new() -> Self {
-        Self { accesses: zeroed(), rows: zeroed(), length: 0 }
-    }
-
-    /// `size` has [`IS_FETCH`] for a fetch of instructions. A program gets addresses of more than 48 bits only if it asks, and they lose the rest.
-    #[inline(always)]
-    pub fn pack(address: u64, size: u16) -> u64 {
-        address << SIZE_BITS | u64::from(size)
+        Self { accesses: vec![Access::default(); BATCH].into(), length: 0 }
     }
 }
 
@@ -137,9 +140,15 @@ struct Hierarchy {
 /// Calls `keep` with the index of each item that passes. It tests 64 before it keeps any, because
 /// a branch on each test would be mispredicted, and a store that depends on it would stall the next.
 #[inline(always)]
-fn select<T: Copy>(items: &[T], mut passes: impl FnMut(T) -> bool, mut keep: impl FnMut(usize)) {
+fn select<T: Copy>(
+    items: &[T],
+    mut passes: impl FnMut((usize, T)) -> bool,
+    mut keep: impl FnMut(usize),
+) {
     for (first, chunk) in (0..).step_by(64).zip(items.chunks(64)) {
-        let bits = chunk.iter().fold(0u64, |bits, &item| bits << 1 | u64::from(passes(item)));
+        let bits = (first..)
+            .zip(chunk)
+            .fold(0u64, |bits, (index, &item)| bits << 1 | u64::from(passes((index, item))));
         let mut bits = bits.reverse_bits() >> (64 - chunk.len());
         while bits != 0 {
             keep(first + bits.trailing_zeros() as usize);
@@ -167,35 +176,43 @@ impl Hierarchy {
         });
         let (mut touches, mut missed, mut misses) = (Vec::new(), Vec::new(), Vec::new());
         let mut depths = [0u8; SLICE];
-        for (accesses, rows) in
-            batch.accesses[..batch.length].chunks(SLICE).zip(batch.rows.chunks(SLICE))
-        {
-            touches.clear();
-            for (index, &access) in accesses.iter().enumerate() {
-                let (address, size) = (access >> SIZE_BITS, u64::from(access as u16 & !IS_FETCH));
-                let (line, last) = (address >> bits, (address + size - 1) >> bits);
-                touches.push(Touch { line, index });
-                if last != line {
-                    touches.extend((line + 1..last + 1).map(|line| Touch { line, index }));
-                }
-            }
+        for accesses in batch.accesses[..batch.length].chunks(SLICE) {
             misses.clear();
-            let mut has = |touch: Touch| {
-                first[usize::from(accesses[touch.index] as u16 / IS_FETCH)].touch(touch.line)
+            let mut spanned = Vec::new();
+            let lacks = |(index, Access { address, what })| {
+                let cache: &mut Cache = &mut first[usize::from(what.is_fetch)];
+                let (line, last) =
+                    (address >> bits, address.wrapping_add(u64::from(what.size) - 1) >> bits);
+                let lacks = !cache.touch(line);
+                if last != line {
+                    spanned.extend(
+                        (line + 1..=last)
+                            .filter(|&line| !cache.touch(line))
+                            .map(|line| Touch { line, index }),
+                    );
+                }
+                lacks
             };
-            select(&touches, |touch| !has(touch), |at| misses.push(touches[at]));
+            select(accesses, lacks, |index| {
+                misses.push(Touch { line: accesses[index].address >> bits, index })
+            });
+            misses.append(&mut spanned);
             misses.iter().for_each(|touch| depths[touch.index] = 1);
             touches.clone_from(&misses);
             for (depth, cache) in (2..).zip(others.iter_mut().chain(&mut self.last_level)) {
                 missed.clear();
-                select(&touches, |touch| !cache.touch(touch.line), |at| missed.push(touches[at]));
+                select(
+                    &touches,
+                    |(_, touch)| !cache.touch(touch.line),
+                    |at| missed.push(touches[at]),
+                );
                 missed.iter().for_each(|touch| depths[touch.index] = depth);
                 std::mem::swap(&mut touches, &mut missed);
             }
             // An access that spans lines counts once, at the deepest level that any came from.
             for &Touch { line, index } in &misses {
                 if let depth @ 1.. = std::mem::take(&mut depths[index]) {
-                    self.tally.add_miss(rows[index], line << bits, depth.into());
+                    self.tally.add_miss(accesses[index].what.row, line << bits, depth.into());
                 }
             }
         }

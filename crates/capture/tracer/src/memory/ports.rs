@@ -9,7 +9,7 @@ use coreglass_memory::caches::Geometry;
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
-use super::hierarchy::{BATCH, Batch, Conveyor, IS_FETCH, Order};
+use super::hierarchy::{Access, BATCH, Batch, Conveyor, Order, What};
 use super::owners::Owners;
 use super::tally::Key;
 use crate::Output;
@@ -22,22 +22,22 @@ const MAX_ROWS: usize = 1 << 20;
 const LONGEST_SWEEP: u64 = 1 << 40;
 
 /// The filter has so many places for data, and as many for instructions.
-const FILTER: usize = 512;
+const FILTER: usize = 128;
 
 /// One operand of a translated instruction.
 #[derive(Clone, Copy)]
 struct Port {
     operand: Operand,
     /// Lines that differ in these bits are in different sets.
-    mask: u16,
+    mask: u8,
     /// Where its half of the filter starts.
-    half: u16,
-    /// As a batch has it.
-    size: u16,
+    half: u8,
+    /// The last place in a line at which it fits, which may be before the line.
+    last_fit: i16,
+    what: What,
     /// Addresses that are known to belong to its row's object.
     start: u64,
     length: u64,
-    row: u32,
     object: u32,
     /// Accesses that are not in the row yet.
     count: u64,
@@ -61,7 +61,7 @@ pub struct Ports {
     rows: Rows,
     line_bits: u32,
     /// For data, and for instructions.
-    masks: [u16; 2],
+    masks: [u8; 2],
     /// The latest line of each group of sets in the present thread's first levels.
     latest: Box<[u64; 2 * FILTER]>,
     batch: Batch,
@@ -74,7 +74,7 @@ impl Ports {
         let recent = vec![([0; 3], 0); RECENT];
         let firsts = [geometry.build().next(), Some(geometry.build_for_instructions())];
         let masks = firsts.map(|first| {
-            (first.map_or(1, |first| 1 << first.sets().trailing_zeros()).min(FILTER) - 1) as u16
+            (first.map_or(1, |first| 1 << first.sets().trailing_zeros()).min(FILTER) - 1) as u8
         });
         Ok(Self {
             ports: Vec::new(),
@@ -97,17 +97,18 @@ impl Ports {
     }
 
     pub fn add(&mut self, operand: Operand, place: Frame) -> u32 {
-        let side = u16::from(operand.is_fetch());
-        let (mask, half, size) =
-            (self.masks[usize::from(side)], side * FILTER as u16, operand.size | (side * IS_FETCH));
+        let what = What { row: 0, size: operand.size, is_fetch: operand.is_fetch() };
+        let (mask, half) =
+            (self.masks[usize::from(what.is_fetch)], u8::from(what.is_fetch) * FILTER as u8);
+        let last_fit = (1 << self.line_bits) - operand.size as i16;
         self.ports.push(Port {
             operand,
             mask,
             half,
-            size,
+            last_fit,
+            what,
             start: 0,
             length: 0,
-            row: 0,
             object: u32::MAX,
             count: 0,
         });
@@ -131,28 +132,28 @@ impl Ports {
             self.send_batch();
         }
         let (batch, ports) = (&mut self.batch, &mut self.ports[first as usize..][..count]);
-        let (bits, latest) = (self.line_bits, &mut *self.latest);
-        let (accesses, rows, mut length) = (&mut *batch.accesses, &mut *batch.rows, batch.length);
-        for (number, port) in (first..).zip(ports) {
+        let (bits, latest, accesses) =
+            (self.line_bits, &mut *self.latest, &mut batch.accesses[batch.length..][..count]);
+        let (in_line, mut kept) = ((1 << bits) - 1, 0);
+        for (index, port) in ports.iter_mut().enumerate() {
             let address = locate(&port.operand);
             if address.wrapping_sub(port.start) >= port.length {
-                self.rows.retune(port, number, address);
+                self.rows.retune(port, first + index as u32, address);
             }
             port.count += 1;
-            let (line, last) =
-                (address >> bits, address.wrapping_add(u64::from(port.operand.size) - 1) >> bits);
-            let place = |line: u64| usize::from(line as u16 & port.mask | port.half) % (2 * FILTER);
+            let (line, place) =
+                (address >> bits, |line: u64| usize::from(line as u8 & port.mask | port.half));
             let mut is_news = std::mem::replace(&mut latest[place(line)], line) != line;
-            if last != line {
+            if address as i16 & in_line > port.last_fit {
                 is_news = true;
-                (line..=last).for_each(|line| latest[place(line)] = line);
+                (line..=address.wrapping_add(u64::from(port.what.size) - 1) >> bits)
+                    .for_each(|line| latest[place(line)] = line);
             }
             // No predictor can tell which are news, so all are stored.
-            (accesses[length % BATCH], rows[length % BATCH]) =
-                (Batch::pack(address, port.size), port.row);
-            length += usize::from(is_news);
+            accesses[kept] = Access { address, what: port.what };
+            kept += usize::from(is_news);
         }
-        batch.length = length;
+        batch.length += kept;
     }
 
     /// Only the first element in each line is simulated, as the rest are sure to hit. Gives how
@@ -216,7 +217,7 @@ impl Ports {
 impl Rows {
     #[inline(always)]
     fn settle(&mut self, port: &mut Port) {
-        if let Some(total) = self.totals.get_mut(port.row as usize) {
+        if let Some(total) = self.totals.get_mut(port.what.row as usize) {
             *total += std::mem::take(&mut port.count);
         }
     }
@@ -234,7 +235,7 @@ impl Rows {
             if self.recent[index].0 != tag {
                 self.recent[index] = (tag, self.find(port.operand, number, object));
             }
-            (port.object, port.row) = (object, self.recent[index].1);
+            (port.object, port.what.row) = (object, self.recent[index].1);
         }
     }
 

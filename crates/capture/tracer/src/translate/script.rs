@@ -168,24 +168,26 @@ impl Script {
         let line = Line { words: 1, ..Line::default() };
         let mut writer = Writer { known: [None; 16], line };
         let (mut factory, mut lines) = (InstructionInfoFactory::new(), Vec::new());
-        let mut fetched = None;
+        let mut fetched = Vec::new();
         for instruction in plan.instructions.iter().map(|planned| &planned.instruction) {
             let info = factory.info(instruction);
             if instruction.is_vsib() {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
             }
-            // Only an instruction that comes to another line is fetched.
+            // A line that the path has been through is sure to be in the cache still.
             let [first, last] =
                 [instruction.ip(), instruction.next_ip() - 1].map(|byte| byte >> line_bits);
-            let offset = if fetched == Some(first) { last << line_bits } else { instruction.ip() };
-            if fetched.replace(last) != Some(first) || last != first {
+            let offset =
+                if fetched.contains(&first) { last << line_bits } else { instruction.ip() };
+            if !fetched.contains(&first) || !fetched.contains(&last) {
                 let size = (instruction.next_ip() - offset) as u16;
                 writer.line.deeds.push(Deed::Access(Operand {
                     offset,
                     size,
                     ..Operand::default()
                 }));
+                fetched.extend([first, last]);
             }
             writer.add_heap_deeds(instruction, info, role(instruction.ip()));
             writer.add_accesses(instruction, info);
