@@ -25,7 +25,7 @@ mod translate;
 mod trigger;
 
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, RwLock};
 
 pub use admission::{check_process, check_program, find_program};
 use coreglass_linux::procfs::Procfs;
@@ -61,6 +61,8 @@ struct Shared {
     /// The signature that a program has registered for restartable sequences, or else the usual one.
     signature: AtomicU32,
     remote: Remote,
+    /// Each server reads this until it has left its trails.
+    serving: RwLock<()>,
 }
 
 impl Shared {

@@ -13,10 +13,10 @@ use coreglass_symbols::elf::Binary;
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
-use crate::Reason;
 use crate::memory::Allocators;
 use crate::output::Output;
 use crate::space::Trail;
+use crate::{Reason, lock};
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
 pub fn has_restartable_sequences(binary: &Binary) -> bool {
@@ -70,6 +70,11 @@ impl Modules {
     ) -> Self {
         let (files, roots, contents, hashers) = Default::default();
         Self { procfs, output, trigger, follows_heap, files, roots, contents, hashers }
+    }
+
+    /// Keeps the files' trails for later runs.
+    pub fn save_trails(&self) {
+        self.files.values().flat_map(|(_, file)| file).for_each(|file| lock(&file.trail).save());
     }
 
     /// Whether any module so far has the trigger function.
@@ -169,7 +174,8 @@ impl Modules {
             } else {
                 Allocators::default()
             },
-            trail: Mutex::default(),
+            trail: Trail::open(binary.cache_file("trail").filter(|_| !self.output.is_in_memory()))
+                .into(),
             binary,
         });
         Some(self.files.entry(identity).or_insert((module, file.map(Arc::new))).clone())

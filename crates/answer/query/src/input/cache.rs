@@ -1,12 +1,10 @@
 //! Keeps the checkpoints of long traces from one command to the next. Losing them costs only time.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use coreglass_analysis::Checkpoints;
-use coreglass_linux::files::cache_folder;
+use coreglass_linux::files::CacheFile;
 
 /// Recordings share so many files, which keeps the cache from growing.
 const SLOTS: u32 = 64;
@@ -32,23 +30,16 @@ impl Slot {
         })
     }
 
-    fn path(&self) -> Option<PathBuf> {
-        Some(cache_folder()?.join(format!("checkpoints-{}", crc32fast::hash(&self.key) % SLOTS)))
+    fn file(&self) -> Option<CacheFile> {
+        CacheFile::named(&format!("checkpoints-{}", crc32fast::hash(&self.key) % SLOTS))
     }
 
     pub fn load(&self) -> Option<Checkpoints> {
-        let bytes = fs::read(self.path()?).ok()?;
-        let (checksum, body) = bytes.strip_prefix(&self.key[..])?.split_first_chunk()?;
-        (*checksum == crc32fast::hash(body).to_le_bytes())
-            .then(|| postcard::from_bytes(body).ok())?
+        postcard::from_bytes(self.file()?.load()?.strip_prefix(&self.key[..])?).ok()
     }
 
     pub fn save(&self, checkpoints: &Checkpoints) -> Option<()> {
-        let path = (checkpoints.count() >= LEAST_WORTH_KEEPING).then(|| self.path())??;
-        let body = postcard::to_stdvec(checkpoints).ok()?;
-        let mut file = tempfile::NamedTempFile::new_in(path.parent()?).ok()?;
-        file.write_all(&[&self.key, &crc32fast::hash(&body).to_le_bytes()[..], &body].concat())
-            .ok()?;
-        file.persist(path).ok().map(drop)
+        let file = (checkpoints.count() >= LEAST_WORTH_KEEPING).then(|| self.file())??;
+        postcard::to_extend(checkpoints, self.key.clone()).ok().map(|bytes| file.save(&bytes))
     }
 }

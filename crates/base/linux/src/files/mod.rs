@@ -1,5 +1,6 @@
 //! Opening and mapping files, which may live in a container, change under us or be another user's.
 
+mod cache;
 mod inputs;
 mod owners;
 mod place;
@@ -9,10 +10,11 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub use cache::{CacheFile, cache_folder};
 pub use inputs::{identity, is_input, open_input};
 pub use owners::{Planted, is_own_user};
 pub use place::{Missing, Place};
@@ -149,22 +151,6 @@ extern "C" fn replace_lost_page(signal: i32, info: *mut libc::siginfo_t, _: *mut
 pub fn may_execute_from(path: &Path) -> bool {
     use rustix::fs::{StatVfsMountFlags, statvfs};
     statvfs(path).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
-}
-
-/// Our folder in the user's cache, which is made if need be. There is none that another user owns.
-pub fn cache_folder() -> Option<PathBuf> {
-    let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    // Root's home is closed to the programs that its command starts as other users.
-    let caches = caches
-        .filter(|path| path.is_absolute())
-        .or_else(|| (user_id() == 0).then(|| "/var/cache".into()))
-        .or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-    let is_ours = |path: &Path| path.metadata().is_ok_and(|metadata| metadata.uid() == user_id());
-    // Under sudo the home may be another user's, who must not choose what we load.
-    caches.ancestors().find(|path| path.exists()).filter(|path| is_ours(path))?;
-    let folder = caches.join("coreglass");
-    Place::find(&folder.join("file"), Missing::Make(0o777)).ok()?;
-    is_ours(&folder).then_some(folder)
 }
 
 #[cfg(test)]

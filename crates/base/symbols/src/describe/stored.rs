@@ -3,11 +3,9 @@
 //! Those files are compressed, and to open the C library's takes longer than many a whole run. Every run
 //! asks much the same of them, so the next one need not open them at all.
 
-use std::io::Write;
-use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use coreglass_linux::files::cache_folder;
+use coreglass_linux::files::CacheFile;
 use coreglass_model::bytes::hex;
 use coreglass_model::event::{Function, SourceMap, Text};
 use foldhash::HashMap;
@@ -39,7 +37,6 @@ struct Entry {
     answer: Vec<u8>,
 }
 
-/// A file is this, and then its checksum.
 #[derive(Clone, PartialEq, Message)]
 struct Contents {
     /// Tells the coreglass that wrote it and the debug file that it read.
@@ -51,7 +48,7 @@ struct Contents {
 
 /// The answers of one debug file, by the range that was asked about. A declaration's is empty.
 pub struct Stored {
-    path: PathBuf,
+    file: CacheFile,
     origin: String,
     answers: HashMap<(u64, u64), Vec<u8>>,
     size: usize,
@@ -59,24 +56,15 @@ pub struct Stored {
 }
 
 impl Stored {
-    /// A user's own programs change with every build, and would only fill the cache.
     pub fn open(binary: &Binary) -> Option<Self> {
         static OWN_BUILD: OnceLock<Option<String>> = OnceLock::new();
-        let is_system =
-            ["/usr", "/lib", "/lib64"].iter().any(|folder| binary.path().starts_with(folder));
-        let size =
-            binary.debug_file_size().filter(|_| is_system && !binary.build_id().is_empty())?;
+        let (size, file) = (binary.debug_file_size()?, binary.cache_file("lines")?);
         let own_build = OWN_BUILD.get_or_init(|| {
             Some(hex(Binary::open("/proc/self/exe".as_ref()).ok()?.build_id()))
                 .filter(|id| !id.is_empty())
         });
         let origin = format!("{} {size}", own_build.as_ref()?);
-        let path = cache_folder()?.join(format!("lines-{}", hex(binary.build_id())));
-        let bytes = std::fs::read(&path).unwrap_or_default();
-        let whole = bytes
-            .split_last_chunk()
-            .filter(|(contents, sum)| crc32fast::hash(contents).to_le_bytes() == **sum);
-        let contents = whole.and_then(|(contents, _)| Contents::decode(contents).ok());
+        let contents = file.load().and_then(|bytes| Contents::decode(&bytes[..]).ok());
         let entries =
             contents.filter(|contents| contents.origin == origin).unwrap_or_default().entries;
         let size = entries.iter().map(|entry| entry.answer.len()).sum();
@@ -84,7 +72,7 @@ impl Stored {
             .into_iter()
             .map(|Entry { start, end, answer }| ((start, end), answer))
             .collect();
-        Some(Self { path, origin, answers, size, has_news: false })
+        Some(Self { file, origin, answers, size, has_news: false })
     }
 
     pub fn get(&self, range: (u64, u64)) -> Option<Answer> {
@@ -98,21 +86,17 @@ impl Stored {
         }
     }
 
-    fn save(&mut self) -> Option<()> {
+    fn save(&mut self) {
         let entries =
             self.answers.drain().map(|((start, end), answer)| Entry { start, end, answer });
-        let mut bytes =
-            Contents { origin: self.origin.clone(), entries: entries.collect() }.encode_to_vec();
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        let mut file = tempfile::NamedTempFile::new_in(self.path.parent()?).ok()?;
-        file.write_all(&bytes).ok()?;
-        file.persist(&self.path).ok().map(drop)
+        self.file.save(
+            &Contents { origin: self.origin.clone(), entries: entries.collect() }.encode_to_vec(),
+        );
     }
 }
 
 impl Drop for Stored {
     fn drop(&mut self) {
-        // If it fails, the next run reads the debug file again.
         self.has_news.then(|| self.save());
     }
 }

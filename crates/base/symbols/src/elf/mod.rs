@@ -18,7 +18,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use coreglass_linux::files::CacheFile;
 use coreglass_linux::files::{MappedFile, Root};
+use coreglass_model::bytes::hex;
 use coreglass_model::event::{Arch, Function, Toolchain};
 pub use debug_file::downloaded_path;
 pub(crate) use go::GoFrame;
@@ -147,6 +149,16 @@ impl Binary {
     /// Its GNU build id; empty if it has none.
     pub fn build_id(&self) -> &[u8] {
         &self.build_id
+    }
+
+    /// Where to keep some `kind` of what has been learnt of it. A user's own programs have no such place, as they
+    /// change with every build and would only fill the cache.
+    pub fn cache_file(&self, kind: &str) -> Option<CacheFile> {
+        let is_system = ["/usr", "/lib", "/lib64", "/bin", "/sbin"]
+            .iter()
+            .any(|folder| self.path().starts_with(folder));
+        (is_system && !self.build_id.is_empty())
+            .then(|| CacheFile::named(&format!("{kind}-{}", hex(&self.build_id))))?
     }
 
     /// The address at which a process starts to run it.

@@ -14,7 +14,7 @@ mod stops;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::{Instant, SystemTime};
 
 pub use control::{Halt, HaltCause};
@@ -160,6 +160,7 @@ impl Engine {
             has_open_memory: false.into(),
             signature: USUAL_SIGNATURE.into(),
             remote: ptrace.remote.clone(),
+            serving: RwLock::default(),
         });
         let (threads, groups, halts, announced, unended, processes, ran_before_ns) =
             Default::default();
@@ -266,6 +267,8 @@ impl Engine {
             (_, None) => {}
         }
         calls.into_iter().for_each(|call| output.write(call));
+        drop(self.shared.serving.write());
+        self.shared.modules().save_trails();
         guardian_ns
     }
 

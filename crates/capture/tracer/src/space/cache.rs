@@ -46,6 +46,8 @@ pub struct Fragment {
     heat: Option<NonZeroU32>,
     tier: Tier,
     live: bool,
+    /// It has had a landing.
+    is_computed: bool,
 }
 
 impl Fragment {
@@ -273,9 +275,11 @@ impl Cache {
             fragment.tier == Tier::Cold
                 && fragment.heat().is_some_and(|words| self.heat.runs(words) > 0)
         };
-        let starts =
-            self.fragments.iter().filter(has_run).map(|fragment| fragment.steps[0].address);
-        starts.map(|address| Start { address, is_computed: self.landings.has(address) })
+        let start = |fragment: &Fragment| Start {
+            address: fragment.steps[0].address,
+            is_computed: fragment.is_computed,
+        };
+        self.fragments.iter().filter(has_run).map(start)
     }
 
     /// Goes by the cold fragments that start nearest to the branch on the path.
@@ -313,8 +317,9 @@ impl Cache {
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
     pub fn ensure_landing(&mut self, target: u64) {
-        if let Some(entry) = self.places.get(&target).and_then(|place| place.entry)
-            && !self.landings.has(target)
+        if let Some(&Place { entry: Some(entry), fragment: Some(id), .. }) =
+            self.places.get(&target)
+            && !std::mem::replace(&mut self.fragments[id.get() as usize].is_computed, true)
         {
             let emitted = emit_landing(self.end, target, entry.get() as usize, &mut self.emitted);
             let landing = emitted.landing;
@@ -327,7 +332,7 @@ impl Cache {
     pub fn retire_if_hot(&mut self, id: u32) -> Option<(Tier, bool)> {
         let fragment = &self.fragments[id as usize];
         fragment.heat().filter(|&words| self.heat.is_hot(words))?;
-        let had_landing = self.landings.has(fragment.steps[0].address);
+        let had_landing = fragment.is_computed;
         let tier = if fragment.tier == Tier::Cold { Tier::Warm } else { Tier::Hot };
         self.unlink(id);
         Some((tier, had_landing))
@@ -439,6 +444,7 @@ impl Cache {
             heat: None,
             tier: Tier::Hot,
             live: true,
+            is_computed: emitted.landing.is_some(),
         });
         self.emitted = emitted;
         &mut self.fragments[index]

@@ -29,10 +29,6 @@ impl Landings {
         std::iter::successors(first, |&index| self.all[index as usize].1)
     }
 
-    pub fn has(&self, target: u64) -> bool {
-        self.chain(target).any(|index| self.all[index as usize].0.target == target)
-    }
-
     /// The newest goes first, because a program's start-up comes before its hot code.
     pub fn add(&mut self, landing: Landing) {
         let index = self.all.len() as u32;

@@ -192,7 +192,8 @@ impl Space {
             self.shared.output.pin(area.thread, None);
         }
         self.translator.feed.iter_mut().for_each(|feed| feed.end(area.thread));
-        if self.arena.clear_area(area.offset).is_ok() {
+        // The last thread's goes with the arena.
+        if !self.areas.is_empty() && self.arena.clear_area(area.offset).is_ok() {
             self.spare_areas.push(area.offset);
         }
         self.flush_names();
@@ -366,6 +367,13 @@ impl Space {
             }
         }
         cpu
+    }
+
+    /// Takes one step while threads run, and gives whether there may be more.
+    fn follow_trail(&mut self) -> bool {
+        let has_epochs = self.translator.code.epoch > 0;
+        let earliest = has_epochs.then(|| self.areas.values().map(|area| area.epoch).min());
+        self.translator.follow_trail(earliest.flatten().unwrap_or(0))
     }
 
     fn tune(&mut self, tid: u32) {

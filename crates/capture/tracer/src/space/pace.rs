@@ -28,31 +28,45 @@ pub struct Pace {
     place: Place,
     last_cpu: Option<u32>,
     /// When the last request was answered, and how many came close before it.
-    run: (u64, u32),
+    answered_ns: u64,
+    run: u32,
     /// When the machine was last looked at, and whether it had a CPU to spare.
-    look: (u64, bool),
+    looked_ns: u64,
+    has_room: bool,
 }
 
 impl Pace {
     pub fn new(procfs: Procfs, cpus: usize) -> Self {
-        let (last_cpu, run, look) = Default::default();
-        Self { procfs, allowed: Cpus::allowed(), cpus, place: Place::Anywhere, last_cpu, run, look }
+        let (last_cpu, answered_ns, run, looked_ns, has_room) = Default::default();
+        Self {
+            procfs,
+            allowed: Cpus::allowed(),
+            cpus,
+            place: Place::Anywhere,
+            last_cpu,
+            answered_ns,
+            run,
+            looked_ns,
+            has_room,
+        }
     }
 
     /// A request has come at `asked_ns` from a thread on `cpu`, and has been answered. Gives whether to spin.
-    pub fn note_answer(&mut self, cpu: u32, asked_ns: u64) -> bool {
+    /// A trail to follow is as good a use for a CPU as a run is.
+    pub fn note_answer(&mut self, cpu: u32, asked_ns: u64, has_trail: bool) -> bool {
         let now_ns = monotonic_ns();
-        let is_close = asked_ns.saturating_sub(self.run.0) < CLOSE_NS;
-        self.run = (now_ns, if is_close { self.run.1.saturating_add(1) } else { 0 });
-        let is_run = self.run.1 >= LEAST_RUN;
-        if is_run && now_ns >= self.look.0 + LOOK_INTERVAL_NS {
+        let is_close = asked_ns.saturating_sub(self.answered_ns) < CLOSE_NS;
+        (self.answered_ns, self.run) =
+            (now_ns, if is_close { self.run.saturating_add(1) } else { 0 });
+        let is_run = self.run >= LEAST_RUN || has_trail;
+        if is_run && now_ns >= self.looked_ns + LOOK_INTERVAL_NS {
             // The thread and the server are among those that are counted.
             let has_room = self.cpus > 1
                 && self.procfs.runnable_threads().is_some_and(|count| count <= self.cpus);
-            self.look = (now_ns, has_room);
+            (self.looked_ns, self.has_room) = (now_ns, has_room);
         }
         // It moves only for a run of requests from one CPU, as a move costs more than a wake-up.
-        let place = if self.look.1 { Place::Off(cpu) } else { Place::On(cpu) };
+        let place = if self.has_room { Place::Off(cpu) } else { Place::On(cpu) };
         if self.last_cpu.replace(cpu) == Some(cpu)
             && std::mem::replace(&mut self.place, place) != place
         {
@@ -61,6 +75,6 @@ impl Pace {
                 _ => stay_on_cpu(cpu),
             }
         }
-        self.place == Place::Off(cpu) && (is_run || now_ns < self.look.0 + 2 * LOOK_INTERVAL_NS)
+        self.place == Place::Off(cpu) && (is_run || now_ns < self.looked_ns + 2 * LOOK_INTERVAL_NS)
     }
 }

@@ -23,6 +23,8 @@ struct Served {
     space: Mutex<Space>,
     arena: Arc<Arena>,
     closing: Arc<AtomicBool>,
+    /// Another thread waits for the space, and would otherwise have to for as long as a trail lasts.
+    is_wanted: AtomicBool,
 }
 
 struct Closer(Arc<Arena>, Arc<AtomicBool>);
@@ -47,9 +49,11 @@ impl Server {
         let arena = Arc::new(arena);
         let space =
             Mutex::new(Space::new(shared.clone(), arena.clone(), memory, id, tid, inheritance)?);
-        let served = Arc::new(Served { space, arena, closing: Arc::default() });
+        let served =
+            Arc::new(Served { space, arena, closing: Arc::default(), is_wanted: false.into() });
         let own = served.clone();
         std::thread::Builder::new().name("gate".into()).spawn(move || {
+            let serving = shared.serving.read();
             coreglass_linux::system::prefer_prompt_wakeups();
             own.arena.vouch_during(|| {
                 if catch_unwind(AssertUnwindSafe(|| {
@@ -62,12 +66,16 @@ impl Server {
                 }
             });
             own.space().translator.leave_trails();
+            drop(serving);
         })?;
         Ok(Self { _closer: Closer(served.arena.clone(), served.closing.clone()), served })
     }
 
     pub fn space(&self) -> MutexGuard<'_, Space> {
-        self.served.space()
+        self.served.is_wanted.store(true, Ordering::Relaxed);
+        let space = self.served.space();
+        self.served.is_wanted.store(false, Ordering::Relaxed);
+        space
     }
 
     /// Where the target has the arena.
@@ -99,11 +107,20 @@ impl Served {
                 return;
             }
             let asked_ns = monotonic_ns();
-            let served = self.space().serve(is_spinning);
+            let mut space = self.space();
+            let (served, mut has_trail) = (space.serve(is_spinning), space.translator.has_trail());
+            drop(space);
             let was_spinning = is_spinning;
-            is_spinning = served.map_or(is_spinning, |cpu| pace.note_answer(cpu, asked_ns));
+            is_spinning =
+                served.map_or(is_spinning, |cpu| pace.note_answer(cpu, asked_ns, has_trail));
             if is_spinning != was_spinning {
                 spins.store(if is_spinning { THREAD_SPINS } else { 0 }, Ordering::Relaxed);
+            }
+            while is_spinning && has_trail && word.load(Ordering::Relaxed) == bell::QUIET {
+                match self.is_wanted.load(Ordering::Relaxed) {
+                    true => std::thread::yield_now(),
+                    false => has_trail = self.space().follow_trail(),
+                }
             }
             let until_ns = if is_spinning { monotonic_ns() + CLOSE_NS } else { 0 };
             while word.load(Ordering::Relaxed) == bell::QUIET && monotonic_ns() < until_ns {

@@ -1,6 +1,7 @@
-//! Makes the fragment that a thread needs, and those that it will probably need next.
+//! Makes the fragment that a thread needs.
 
-use std::collections::VecDeque;
+mod foresight;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,23 +9,18 @@ use std::sync::atomic::Ordering;
 use coreglass_model::order::Order as _;
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::stacks::Frame;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
+use foresight::Foresight;
 
 use super::cache::{Cache, Order};
 use super::code::Code;
-use super::trail::Start;
 use super::{Need, PAGE};
+use crate::Shared;
 use crate::memory::{Description, Feed};
 use crate::translate::{
-    Mode, Plan, Role, Script, Source, Step, Tier, Untranslatable, is_call, is_return, plan,
+    Mode, Plan, Role, Script, Source, Step, Tier, Untranslatable, is_return, plan,
 };
 use crate::trigger::Watch;
-use crate::{Shared, lock};
-
-/// Unless both sides spin, a visit to the gate costs about as much as making so many fragments.
-const GUESSES: usize = 8;
-/// How far along a file's trail a request is answered.
-const READ_AHEAD: usize = 64;
 
 /// How a thread arrives at an address.
 #[derive(Clone, Copy, Default)]
@@ -43,11 +39,10 @@ pub struct Translator {
     pub watch: Watch,
     /// The fragments whose names have not been asked for.
     unnamed: Vec<u32>,
-    /// Where a thread may go after the fragments of the present request.
-    likely: VecDeque<Start>,
+    foresight: Foresight,
     /// Set if accesses are simulated.
     pub feed: Option<Feed>,
-    /// Threads get their answers so quickly that to guess what they need next would not pay.
+    /// The server has a CPU to itself, so that threads get their answers quickly and run while it works.
     pub is_prompt: bool,
     /// The last one, for its buffers.
     plan: Plan,
@@ -89,7 +84,7 @@ impl Source for Translator {
 
 impl Translator {
     pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
-        let (breakpoints, watch, unnamed, likely, plan) = Default::default();
+        let (breakpoints, watch, unnamed, foresight, plan) = Default::default();
         Self {
             shared,
             code,
@@ -97,7 +92,7 @@ impl Translator {
             breakpoints,
             watch,
             unnamed,
-            likely,
+            foresight,
             feed,
             is_prompt: false,
             plan,
@@ -135,18 +130,6 @@ impl Translator {
             })
         };
         self.shared.output.recording.describe(runs.into_iter().filter_map(request).collect());
-    }
-
-    /// Tells each file which way the process went through it.
-    pub fn leave_trails(&self) {
-        let mut by_module = HashMap::<u32, (_, Vec<Start>)>::default();
-        for start in self.cache.starts_run() {
-            let Some(region) = self.code.region(start.address) else { continue };
-            let Some(file) = &region.file else { continue };
-            let start = Start { address: start.address.wrapping_sub(region.bias), ..start };
-            by_module.entry(region.module).or_insert((file, Vec::new())).1.push(start);
-        }
-        by_module.values().for_each(|(file, starts)| lock(&file.trail).learn(starts));
     }
 
     /// The mappings in `range` may no longer be what they were.
@@ -201,51 +184,14 @@ impl Translator {
             };
             (tier, arrival.computed) = (next, arrival.computed || had_landing);
         }
-        self.likely.clear();
         let id = self.translate(address, tier, arrival).map_err(|why| match why {
             Untranslatable::InPlace => Need::RunInPlace,
             Untranslatable::Fatal(reason) => Need::Leave(reason),
         })?;
         if tier == Tier::Cold {
-            self.guess(address, arrival);
+            self.foresee(id, arrival.others_epoch);
         }
         Ok(id)
-    }
-
-    /// Makes the fragments that a thread at `address` will probably need next.
-    fn guess(&mut self, address: u64, arrival: Arrival) {
-        let Some(region) = self.code.region(address) else { return };
-        let mut trail = Vec::new();
-        if let Some(file) = &region.file {
-            let moved =
-                |start: Start| Start { address: start.address.wrapping_add(region.bias), ..start };
-            trail.extend(
-                lock(&file.trail)
-                    .after(address.wrapping_sub(region.bias))
-                    .take(READ_AHEAD)
-                    .map(moved),
-            );
-        }
-        let mut guesses = if trail.is_empty() && !self.is_prompt { GUESSES } else { 0 };
-        trail.into_iter().for_each(|start| _ = self.try_guess(start, arrival));
-        while guesses > 0
-            && let Some(start) = self.likely.pop_front()
-        {
-            guesses -= usize::from(self.try_guess(start, arrival));
-        }
-    }
-
-    /// Gives whether it made a fragment.
-    fn try_guess(&mut self, Start { address, is_computed }: Start, arrival: Arrival) -> bool {
-        // What follows in changeable memory may not be code yet.
-        if self.code.region(address).is_none_or(|region| region.changeable) || self.cache.is_full()
-        {
-            return false;
-        } else if self.cache.find(address, false).is_some() {
-            is_computed.then(|| self.cache.ensure_landing(address));
-            return false;
-        }
-        self.translate(address, Tier::Cold, Arrival { computed: is_computed, ..arrival }).is_ok()
     }
 
     fn translate(
@@ -266,12 +212,6 @@ impl Translator {
         let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
         let ends = plan.steps.iter().flat_map(|step| [step.address, step.end() - 1]);
         let epoch = self.code.latest_epoch(ends);
-        // A cold fragment ends at its first call, which will nearly always return.
-        let last =
-            plan.instructions.last().map(|last| &last.instruction).filter(|last| is_call(last));
-        last.into_iter().for_each(|call| {
-            self.likely.push_front(Start { address: call.next_ip(), is_computed: true })
-        });
         let order = Order {
             epoch,
             guarded: epoch > arrival.others_epoch,
@@ -288,8 +228,6 @@ impl Translator {
         };
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
         script.into_iter().for_each(|script| self.describe(id, script, &plan));
-        self.likely
-            .extend(self.cache.targets(id).map(|address| Start { address, is_computed: false }));
         self.unnamed.push(id);
         self.plan = plan;
         Ok(id)

@@ -1,0 +1,141 @@
+//! Makes the fragments that a thread will probably need next, so that it need not ask for each.
+//!
+//! A file's [trail](crate::space::trail) says best which those are. Code that has none is guessed at from the
+//! ways out of the fragment that was asked for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{Arrival, Translator};
+use crate::lock;
+use crate::modules::Region;
+use crate::space::trail::Start;
+use crate::translate::{Tier, is_call};
+
+/// Unless both sides spin, a visit to the gate costs about as much as making so many fragments.
+const GUESSES: usize = 8;
+/// How far along a trail to go while the thread waits.
+const STEPS_AT_ONCE: usize = 128;
+/// While it runs, a trail is followed until so many fragments in a row are unused.
+const LEAD: u32 = 1024;
+
+/// A place on the trail of a region's file.
+struct Cursor {
+    region: Arc<Region>,
+    /// In the file's own terms.
+    address: u64,
+    /// So many more steps may be taken before it is asked whether they are of use.
+    credit: u32,
+    /// The first fragment of the steps that were last allowed.
+    first: u32,
+}
+
+#[derive(Default)]
+pub struct Foresight {
+    /// The one that was last asked about is last.
+    cursors: Vec<Cursor>,
+    /// Where a thread may go after the fragments of the present request.
+    likely: VecDeque<Start>,
+}
+
+impl Translator {
+    /// The cold fragment `id` has just been made for a thread that waits.
+    pub(super) fn foresee(&mut self, id: u32, others_epoch: u32) {
+        let start = self.cache.fragments[id as usize].steps[0].address;
+        let Some(region) = self.code.region(start).cloned() else { return };
+        let address = start.wrapping_sub(region.bias);
+        if region.file.as_ref().is_some_and(|file| lock(&file.trail).after(address).is_some()) {
+            self.foresight.cursors.retain(|cursor| cursor.region.module != region.module);
+            self.foresight.cursors.push(Cursor { region, address, credit: LEAD, first: id });
+            let steps = if self.is_prompt { 0 } else { STEPS_AT_ONCE };
+            let _ = (0..steps).all(|_| self.follow_trail(others_epoch));
+        } else if !self.is_prompt {
+            self.foresight.likely.clear();
+            self.note_ways_out(id);
+            let mut guesses = GUESSES;
+            while guesses > 0
+                && let Some(start) = self.foresight.likely.pop_front()
+            {
+                if let Some(id) = self.try_guess(start, others_epoch) {
+                    self.note_ways_out(id);
+                    guesses -= 1;
+                }
+            }
+        }
+    }
+
+    /// Of the fragment that was made last.
+    fn note_ways_out(&mut self, id: u32) {
+        let likely = &mut self.foresight.likely;
+        // A cold fragment ends at its first call, which will nearly always return.
+        if let Some(last) = self.plan.instructions.last().filter(|last| is_call(&last.instruction))
+        {
+            likely.push_front(Start { address: last.instruction.next_ip(), is_computed: true });
+        }
+        likely.extend(self.cache.targets(id).map(|address| Start { address, is_computed: false }));
+    }
+
+    pub fn has_trail(&self) -> bool {
+        !self.foresight.cursors.is_empty()
+    }
+
+    /// Takes one step, and gives whether there may be more. No thread is in an earlier epoch than `others_epoch`.
+    pub fn follow_trail(&mut self, others_epoch: u32) -> bool {
+        let Some(cursor) = self.foresight.cursors.last_mut() else { return false };
+        let made = self.cache.fragments.len() as u32;
+        if cursor.credit == 0 && (cursor.first..made).any(|id| !self.cache.is_unused(id)) {
+            (cursor.credit, cursor.first) = (LEAD, made);
+        }
+        let Cursor { region, address, credit, .. } = cursor;
+        let next = region
+            .file
+            .as_ref()
+            .filter(|_| *credit > 0)
+            .and_then(|file| lock(&file.trail).after(*address));
+        let Some(next) = next else {
+            self.foresight.cursors.pop();
+            return self.has_trail();
+        };
+        (*address, *credit) = (next.address, *credit - 1);
+        let start = Start { address: next.address.wrapping_add(region.bias), ..next };
+        if self.code.region(start.address).is_some_and(|there| there.module == region.module) {
+            self.try_guess(start, others_epoch);
+        }
+        true
+    }
+
+    /// Gives the fragment, if it has made one.
+    fn try_guess(
+        &mut self,
+        Start { address, is_computed }: Start,
+        others_epoch: u32,
+    ) -> Option<u32> {
+        // What follows in changeable memory may not be code yet.
+        self.code.region(address).filter(|region| !region.changeable && !self.cache.is_full())?;
+        if self.cache.find(address, false).is_some() {
+            is_computed.then(|| self.cache.ensure_landing(address));
+            return None;
+        }
+        self.code.look_again();
+        self.translate(
+            address,
+            Tier::Cold,
+            Arrival { computed: is_computed, single: false, others_epoch },
+        )
+        .ok()
+    }
+
+    /// Tells each file which way the process went through it.
+    pub fn leave_trails(&self) {
+        let mut by_module = HashMap::<u32, (_, Vec<Start>)>::default();
+        for start in self.cache.starts_run() {
+            let Some(region) = self.code.region(start.address) else { continue };
+            let Some(file) = &region.file else { continue };
+            let start = Start { address: start.address.wrapping_sub(region.bias), ..start };
+            by_module.entry(region.module).or_insert((file, Vec::new())).1.push(start);
+        }
+        by_module.values().for_each(|(file, starts)| lock(&file.trail).learn(starts));
+    }
+}
