@@ -15,11 +15,12 @@ mod sampling;
 mod scale;
 mod tracing;
 mod watching;
+mod workloads;
 
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 24] = [
+    let benchmarks: [(_, fn(&Bench)); 26] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("crowd", sampling::crowd),
@@ -30,6 +31,8 @@ fn main() {
         ("mix", sampling::mix),
         ("ptrace", sampling::ptrace),
         ("trace", tracing::slowdown),
+        ("trace-others", tracing::others),
+        ("trace-server", tracing::server),
         ("trace-decode", tracing::decoding),
         ("trace-import", tracing::call_tree),
         ("trace-costs", tracing::costs),
@@ -50,6 +53,7 @@ fn main() {
         eprintln!("cannot run: {reason}");
         std::process::exit(1);
     });
+    print!("{}", bench.run("echo $(nproc) CPUs: $(lscpu | sed -n 's/^\\(Model name\\|CPU family\\|Model\\): *//p'); uname -sr"));
     for (name, benchmark) in benchmarks {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             Bench::heading(name);

@@ -1,12 +1,13 @@
 //! `record --memory` beside an unprofiled run, and `trace --memory` beside Cachegrind.
 
-use crate::bench::{Bench, medians};
+use crate::bench::Bench;
 use crate::sampling::{BARE_TIMER, slowdowns};
-use crate::tracing::{PROGRAMS, prepare};
+use crate::workloads::{PROGRAMS, prepare};
 
 const RECORD: &str = "./coreglass record -q --sampler timer --memory";
-const TRACE: &str = "env PYTHONHASHSEED=0 ./coreglass trace -q --memory --cache 32K:8,1M:16";
-const CACHEGRIND: &str = "env PYTHONHASHSEED=0 valgrind -q --tool=cachegrind --cache-sim=yes --D1=32768,8,64 \
+const TRACE: &str =
+    "env PYTHONHASHSEED=0 ./coreglass trace -q --memory --cache 32K:8,1M:16,i1=32K:8";
+const CACHEGRIND: &str = "env PYTHONHASHSEED=0 valgrind -q --tool=cachegrind --cache-sim=yes --branch-sim=yes --I1=32768,8,64 --D1=32768,8,64 \
     --LL=1048576,16,64 --cachegrind-out-file=profile 2> /dev/null";
 
 /// The peer is the bare timer, which no sampler at this rate can beat.
@@ -24,12 +25,17 @@ pub fn slowdown(bench: &Bench) {
 pub fn simulation(bench: &Bench) {
     prepare(bench);
     bench.scratch.build_with("c++", "memory/tree.cpp", &[]);
-    for (name, command) in PROGRAMS.into_iter().chain([("std::map", "./tree 200000 3")]) {
-        let [native_s, wall_s, cpu_s] = medians(3, || {
-            let (native, traced) = (bench.time(command), bench.time(&format!("{TRACE} {command}")));
-            [native.wall_s, traced.wall_s, traced.cpu_s]
-        });
-        let peer = bench.time(&format!("{CACHEGRIND} {command}"));
+    bench.run("truncate -s 8M input; truncate -s 3M short; truncate -s 100M long; sed -i 's/range(100)/range(25)/' work.py");
+    for (name, command) in PROGRAMS.into_iter().chain([("std::map", "./tree 200000 2")]) {
+        let [native, traced, peer] =
+            ["", TRACE, CACHEGRIND].map(|tool| bench.time(&format!("{tool} {command}")));
+        let branches = bench.report("--view branches")["rows"].take();
+        let wrong: f64 = branches
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["mispredictions"].as_f64().unwrap())
+            .sum();
         let summary = bench.run("sed -n 's/^summary: //p' profile");
         let theirs: Vec<f64> =
             summary.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
@@ -37,13 +43,20 @@ pub fn simulation(bench: &Bench) {
         let ours = |key: &str| -> f64 {
             rows.as_array().unwrap().iter().map(|row| row[key].as_f64().unwrap()).sum()
         };
-        // Its columns are instructions, reads and writes, each with its misses of both levels.
+        // Its columns are instructions, reads and writes, each with its misses of both levels, and then
+        // conditional and computed branches, each with its mispredictions.
         for (what, ours, peer) in [
-            ("wall time against native", wall_s / native_s, peer.wall_s / native_s),
-            ("CPU seconds", cpu_s, peer.cpu_s),
+            (
+                "wall time against native",
+                traced.wall_s / native.wall_s,
+                peer.wall_s / native.wall_s,
+            ),
+            ("CPU seconds", traced.cpu_s, peer.cpu_s),
             ("million accesses", ours("accesses") / 1e6, (theirs[3] + theirs[6]) / 1e6),
             ("thousand L1 misses", ours("l1_misses") / 1e3, (theirs[4] + theirs[7]) / 1e3),
             ("thousand L2 misses", ours("last_level_misses") / 1e3, (theirs[5] + theirs[8]) / 1e3),
+            ("thousand I1 misses", ours("instruction_misses") / 1e3, theirs[1] / 1e3),
+            ("thousand mispredictions", wrong / 1e3, (theirs[10] + theirs[12]) / 1e3),
         ] {
             Bench::row(&format!("{name}: {what}"), ours, Some(peer));
         }

@@ -4,7 +4,7 @@ use coreglass_testkit::checker;
 use coreglass_testkit::firmware::Board;
 
 use crate::bench::{Bench, medians};
-use crate::tracing::{PROGRAMS, prepare};
+use crate::workloads::{PROGRAMS, prepare};
 
 const SQL: &str = "
 create table item(id integer primary key, name text, weight real);

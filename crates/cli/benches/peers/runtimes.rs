@@ -16,8 +16,18 @@ pub fn python(bench: &Bench) {
     let [python, spy] =
         ["runtimes/numpy/bin/python3", "py-spy/py-spy"].map(|name| checker(name).unwrap());
     let spy = format!("{} record --native --rate 307 --format raw -o spy.txt --", spy.display());
-    copy(bench, &["runtimes/shares.py", "runtimes/turns.c"]);
+    copy(bench, &["runtimes/shares.py", "runtimes/gaps.py", "runtimes/turns.c"]);
     bench.run("cc -O2 -shared -fPIC turns.c -o libturns.so");
+    // Unlike the wall time of the others, this does not drift with the machine's speed.
+    let [ours, peer] = medians(9, || {
+        let lost = |profiler: &str| {
+            let output = bench.run(&format!("{profiler} {} gaps.py; true", python.display()));
+            output.lines().find_map(|line| line.parse::<f64>().ok()).unwrap()
+        };
+        let alone = lost("");
+        [RECORD, &spy].map(|profiler| 100.0 * (lost(profiler) - alone))
+    });
+    Bench::row("% of the time that a busy thread is kept from running", ours, Some(peer));
     for way in ["pure", "arrays", "threads", "tasks", "alternating"] {
         // The CPU time of `first` and of `second`, and the wall time. py-spy can fail once its target has ended.
         let run = |profiler: &str, rounds: u32| {

@@ -1,37 +1,15 @@
-//! `trace` beside a native run and Callgrind, and its decoder beside libipt's.
+//! `trace` beside a native run, qemu-user, DynamoRIO and Callgrind, and its decoder beside libipt's.
 
-use coreglass_testkit::checker;
+use coreglass_testkit::{checker, installed};
 
 use crate::bench::{Bench, medians};
 use crate::recording::{events, write_for_libipt};
+use crate::workloads::{HELD_OUT, OTHERS, PROGRAMS, TUNED_ON, prepare};
 
 const TRACE: &str = "./coreglass trace -q";
 const CALLGRIND: &str = "valgrind -q --tool=callgrind --callgrind-out-file=profile";
 
-const PYTHON: &str = "
-import json
-def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
-data = [{'id': i, 'name': str(i) * 3, 'tags': list(range(i % 9))} for i in range(3000)]
-for _ in range(100):
-    fib(24); json.loads(json.dumps(data))
-";
-
-/// Each takes a second or two alone.
-pub const PROGRAMS: [(&str, &str); 4] = [
-    ("gzip", "gzip -c input"),
-    ("xz", "xz -3 -T1 -c short"),
-    ("CPython", "/usr/bin/python3 work.py"),
-    ("sha256sum", "sha256sum long"),
-];
-
-pub fn prepare(bench: &Bench) {
-    std::fs::write(bench.scratch.path("work.py"), PYTHON).unwrap();
-    // Source code and machine code, as Debian ships them.
-    bench.run(
-        "tar -c --sort=name --exclude=__pycache__ /usr/lib/python3.11 /usr/bin/python3.11 /usr/include 2> /dev/null | head -c 40000000 > input
-        head -c 8000000 input > short; for n in $(seq 15); do cat input; done > long",
-    );
-}
+const QEMU: &str = "./qemu-x86_64";
 
 fn geometric_mean(values: impl Iterator<Item = f64>) -> f64 {
     let logarithms: Vec<_> = values.map(f64::ln).collect();
@@ -42,53 +20,125 @@ fn instructions(bench: &Bench) -> f64 {
     bench.report("--view mix")["totals"]["instructions"].as_f64().unwrap()
 }
 
+/// The command with its program's whole path, which QEMU needs. `None` if that is not installed.
+fn located(name: &str, command: &str) -> Option<String> {
+    let (program, arguments) = command.split_once(' ').unwrap_or((command, ""));
+    let found = if program.starts_with('/') { Ok(program.into()) } else { installed(program) };
+    let path = found.inspect_err(|reason| println!("  {name}: skipped, as {reason}")).ok()?;
+    Some(format!("{} {arguments}", path.display()))
+}
+
+/// The times of a command in each way of tracing, as multiples of its own, and its own in seconds.
+fn ratios(bench: &Bench, rounds: usize, command: &str) -> [f64; 4] {
+    medians(rounds, || {
+        let native = bench.time(command);
+        let [counts, flow] =
+            ["--counts", ""].map(|mode| bench.time(&format!("{TRACE} {mode} {command}")));
+        [
+            flow.wall_s / native.wall_s,
+            flow.cpu_s / native.cpu_s,
+            counts.wall_s / native.wall_s,
+            native.wall_s,
+        ]
+    })
+}
+
 pub fn slowdown(bench: &Bench) {
     prepare(bench);
-    let figures = PROGRAMS.map(|(name, command)| {
-        let [native_s, native_cpu_s, counts, flow, cpu_s] = medians(5, || {
-            let native = bench.time(command);
-            let [counts, flow] =
-                ["--counts", ""].map(|mode| bench.time(&format!("{TRACE} {mode} {command}")));
-            [
-                native.wall_s,
-                native.cpu_s,
-                counts.wall_s / native.wall_s,
-                flow.wall_s / native.wall_s,
-                flow.cpu_s,
-            ]
-        });
-        let peer = bench.time(&format!("{CALLGRIND} {command}"));
-        let peer_count: f64 = bench.run("sed -n 's/^summary: //p' profile").trim().parse().unwrap();
-        let count = instructions(bench);
-        let rows = [
-            ("seconds alone", native_s, None),
-            ("whole flow: wall time against native", flow, Some(peer.wall_s / native_s)),
+    let dynamorio =
+        installed("drrun").inspect_err(|reason| println!("  DynamoRIO: skipped, as {reason}"));
+    let measure = |&(name, command): &(&str, &str)| {
+        let command = located(name, command)?;
+        let [flow, cpu, counts, native_s] = ratios(bench, 3, &command);
+        let peer = |tool: &str| bench.time(&format!("{tool} {command}")).wall_s / native_s;
+        let mut rows = vec![
+            ("whole flow, wall time, beside qemu-user", flow, Some(peer(QEMU))),
+            ("whole flow, CPU time, beside Callgrind", cpu, Some(peer(CALLGRIND))),
             (
-                "whole flow: CPU time against native",
-                cpu_s / native_cpu_s,
-                Some(peer.cpu_s / native_cpu_s),
+                "--counts, wall time, beside DynamoRIO",
+                counts,
+                dynamorio.is_ok().then(|| peer("drrun --")),
             ),
-            ("--counts: wall time against native", counts, None),
+        ];
+        let (count, peer_count) = (
+            instructions(bench),
+            bench.run("sed -n 's/^summary: //p' profile").trim().parse::<f64>().unwrap(),
+        );
+        rows.extend([
+            ("seconds alone", native_s, None),
             ("thousand million instructions", count / 1e9, Some(peer_count / 1e9)),
             (
                 "bytes on disk for 1,000 instructions",
                 1e3 * bench.size("coreglass.rec") / count,
                 None,
             ),
-        ];
+        ]);
         rows.iter()
             .for_each(|&(what, ours, peer)| Bench::row(&format!("{name}: {what}"), ours, peer));
-        rows
-    });
-    for row in 1..=3 {
-        let (what, _, peer) = figures[0][row];
-        let peer = peer.map(|_| geometric_mean(figures.iter().filter_map(|rows| rows[row].2)));
-        Bench::row(
-            &format!("geometric mean: {what}"),
-            geometric_mean(figures.iter().map(|rows| rows[row].1)),
-            peer,
-        );
+        Some(rows)
+    };
+    for (group, programs) in [("tuned on", &TUNED_ON[..]), ("held out", &HELD_OUT)] {
+        let figures = Vec::from_iter(programs.iter().filter_map(measure));
+        for (row, &(what, _, peer)) in figures.first().into_iter().flatten().enumerate().take(3) {
+            let peer = peer.map(|_| geometric_mean(figures.iter().filter_map(|rows| rows[row].2)));
+            Bench::row(
+                &format!("mean of {} {group}: {what}", figures.len()),
+                geometric_mean(figures.iter().map(|rows| rows[row].1)),
+                peer,
+            );
+        }
     }
+}
+
+/// QEMU would run only the first process of a compile or a script.
+pub fn others(bench: &Bench) {
+    prepare(bench);
+    bench.run("javac Work.java");
+    for (name, command) in OTHERS {
+        let Some(command) = located(name, command) else { continue };
+        let first_s = bench
+            .time(&format!("env XDG_CACHE_HOME=$(mktemp -d -p $PWD) {TRACE} {command}"))
+            .wall_s;
+        bench.run(&format!("{TRACE} {command} > /dev/null"));
+        let [flow, cpu, _, native_s] = ratios(bench, 5, &command);
+        let is_single = !["compile", "script"].contains(&name);
+        let peer_s =
+            is_single.then(|| medians(3, || [bench.time(&format!("{QEMU} {command}")).wall_s])[0]);
+        Bench::row(
+            &format!("{name}: ms, beside qemu-user"),
+            1e3 * flow * native_s,
+            peer_s.map(|seconds| 1e3 * seconds),
+        );
+        Bench::row(&format!("{name}: ms with an empty cache"), 1e3 * first_s, None);
+        Bench::row(&format!("{name}: wall time against native"), flow, None);
+        Bench::row(&format!("{name}: CPU time against native"), cpu, None);
+    }
+}
+
+/// Redis with two I/O threads, under its own benchmark. The peer is the same server with nobody attached.
+pub fn server(bench: &Bench) {
+    if located("Redis", "redis-server").is_none() {
+        return;
+    }
+    let run = |meanwhile: &str| {
+        let output = bench.run(&format!(
+            "redis-server --port 0 --unixsocket socket --save '' --io-threads 2 > /dev/null & server=$!
+            until redis-cli -s socket ping > /dev/null 2>&1; do sleep 0.1; done
+            (sleep 0.3; {meanwhile}) & redis-benchmark -s socket -c 2 -t set -n 200000 --csv | tail -1 | tr -d '\"'
+            kill $server; wait"
+        ));
+        let fields = Vec::from_iter(
+            output.trim().split(',').skip(1).map(|field| field.parse::<f64>().unwrap()),
+        );
+        [fields[0], fields[6]]
+    };
+    let [rate, longest_ms, own_rate, own_longest_ms] = medians(5, || {
+        let ([rate, longest_ms], [own_rate, own_longest_ms]) =
+            (run(&format!("{TRACE} -p $server")), run(":"));
+        [rate, longest_ms, own_rate, own_longest_ms]
+    });
+    Bench::row("thousand requests a second", rate / 1e3, Some(own_rate / 1e3));
+    Bench::row("ms of the longest request, with the attaching", longest_ms, Some(own_longest_ms));
 }
 
 /// Ours is all of `report`, from the file; libipt gets the packets unpacked, and only adds them up.
@@ -139,7 +189,7 @@ pub fn call_tree(bench: &Bench) {
 
 pub fn costs(bench: &Bench) {
     prepare(bench);
-    for (length, input) in [("one input", "input"), ("15 times as long", "long")] {
+    for (length, input) in [("one input", "input"), ("10 times as long", "long")] {
         let recorder = bench.time(&format!("{TRACE} gzip -c {input}")).peak_mib;
         Bench::row(&format!("gzip for {length}: recorder's peak MiB"), recorder, None);
         Bench::row(
@@ -147,12 +197,6 @@ pub fn costs(bench: &Bench) {
             bench.time("./coreglass report --view functions").peak_mib,
             None,
         );
-    }
-    for (name, command) in [("true", "true"), ("CPython", "/usr/bin/python3 -c pass")] {
-        let [ours, peer] = medians(5, || {
-            [TRACE, CALLGRIND].map(|tool| bench.time(&format!("{tool} {command}")).wall_s)
-        });
-        Bench::row(&format!("seconds to start and end {name}"), ours, Some(peer));
     }
     bench.scratch.build("shapes", &[]);
     let extra_s = |mode: &str, command: &str| {

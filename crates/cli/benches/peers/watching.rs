@@ -6,7 +6,7 @@ use coreglass_testkit::Scratch;
 use serde_json::Value;
 
 use crate::bench::Bench;
-use crate::tracing::{PROGRAMS, prepare};
+use crate::workloads::{PROGRAMS, prepare};
 
 const SAMPLES: f64 = 10_000.0;
 /// The estimator's constants were never fitted to these.

@@ -66,16 +66,32 @@ impl Kind {
 struct Meaning {
     /// That of its fragment.
     start: u64,
+    /// The first bytes of its packets, which for a cold fragment are all of them.
+    head: [u8; 2],
     /// Where its packets are in its chunk's.
     at: u16,
     length: u8,
     kind: Kind,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Chunk {
-    meanings: Vec<Meaning>,
+    meanings: [Meaning; CHUNK],
+    count: usize,
     packets: Vec<u8>,
+}
+
+impl Default for Chunk {
+    fn default() -> Self {
+        let none = Meaning { start: 0, head: [0; 2], at: 0, length: 0, kind: Kind::Rounds };
+        Self { meanings: [none; CHUNK], count: 0, packets: Vec::with_capacity(2 * CHUNK) }
+    }
+}
+
+impl Chunk {
+    fn packets_of(&self, meaning: Meaning) -> &[u8] {
+        &self.packets[meaning.at.into()..][..meaning.length.into()]
+    }
 }
 
 /// What the tokens of one cache stand for. A clone is cheap, and stays as it is while more are added.
@@ -97,17 +113,16 @@ struct Table {
 
 impl Table {
     fn len(&self) -> usize {
-        self.full.len() * CHUNK + self.last.meanings.len()
+        self.full.len() * CHUNK + self.last.count
     }
 
     #[inline(always)]
-    fn get(&self, number: usize) -> Option<(Meaning, &[u8])> {
+    fn get(&self, number: usize) -> Option<(Meaning, &Chunk)> {
         let chunk = match self.full.get(number / CHUNK) {
             Some(full) => full,
-            None => Some(&self.last).filter(|_| number / CHUNK == self.full.len())?,
+            None => Some(&self.last).filter(|_| number < self.len())?,
         };
-        let meaning = *chunk.meanings.get(number % CHUNK)?;
-        Some((meaning, &chunk.packets[meaning.at.into()..]))
+        Some((chunk.meanings[number % CHUNK], chunk))
     }
 }
 
@@ -131,12 +146,12 @@ impl Meanings {
     pub fn news(&self) -> Option<TokenTable> {
         let first = self.stored.fetch_max(self.short_count(), Ordering::Relaxed);
         let mut news = TokenTable { id: self.id, first: first as u32, ..TokenTable::default() };
-        for (meaning, packets) in
+        for (meaning, chunk) in
             (first..self.short_count()).filter_map(|number| self.tables[0].get(number))
         {
             news.starts.push(meaning.start);
             news.ends_computed.push(meaning.kind.leaves_open() == Between::BranchAndTarget);
-            news.packets.push(packets[..meaning.length.into()].into());
+            news.packets.push(chunk.packets_of(meaning).into());
         }
         (!news.starts.is_empty()).then_some(news)
     }
@@ -156,17 +171,15 @@ impl Meanings {
         };
         let is_short = kind.payload() == 0 && self.short_count() < room;
         let table = &mut self.tables[usize::from(!is_short)];
-        let (number, Chunk { meanings, packets }) = (table.len() as u32, &mut table.last);
+        let (number, Chunk { meanings, count, packets }) = (table.len() as u32, &mut table.last);
         let at = packets.len();
         write(packets);
         let length = (packets.len() - at).try_into().expect("a path has few packets");
-        meanings.push(Meaning { start, at: at as u16, length, kind });
-        if meanings.len() == CHUNK {
-            let next = Chunk {
-                meanings: Vec::with_capacity(CHUNK),
-                packets: Vec::with_capacity(2 * CHUNK),
-            };
-            Arc::make_mut(&mut table.full).push(std::mem::replace(&mut table.last, next).into());
+        let head = [0, 1].map(|index| packets.get(at + index).copied().unwrap_or(0));
+        (meanings[*count], *count) =
+            (Meaning { start, head, at: at as u16, length, kind }, *count + 1);
+        if *count == CHUNK {
+            Arc::make_mut(&mut table.full).push(std::mem::take(&mut table.last).into());
         }
         if is_short {
             (number, SHORT)
@@ -175,18 +188,18 @@ impl Meanings {
         }
     }
 
-    /// The meaning of the token that `log` starts with, bytes that start with its packets, and the token's size.
+    /// The meaning of the token that `log` starts with, the chunk with its packets, and the token's size.
     #[inline(always)]
-    fn find(&self, log: &[u8]) -> Option<(Meaning, &[u8], usize)> {
+    fn find(&self, log: &[u8]) -> Option<(Meaning, &Chunk, usize)> {
         let unit = u32::from(u16::from_le_bytes(*log.first_chunk()?));
         if unit & IS_LONG == 0 {
             return self.tables[0]
                 .get(unit as usize)
-                .map(|(meaning, packets)| (meaning, packets, SHORT));
+                .map(|(meaning, chunk)| (meaning, chunk, SHORT));
         }
         let token = u32::from_le_bytes(*log.first_chunk()?);
-        let (meaning, packets) =
+        let (meaning, chunk) =
             self.tables[1].get(((token >> 16) * IS_LONG + unit % IS_LONG) as usize)?;
-        (log.len() >= LONG + meaning.kind.payload()).then_some((meaning, packets, LONG))
+        (log.len() >= LONG + meaning.kind.payload()).then_some((meaning, chunk, LONG))
     }
 }

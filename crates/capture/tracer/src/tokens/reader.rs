@@ -31,7 +31,7 @@ impl Between {
         match std::mem::take(self) {
             // The same as the next, but quicker.
             Self::BranchAndTarget if address >> 47 == 0 => {
-                out.extend((address << 8 | u64::from(WHOLE_TIP)).to_le_bytes());
+                out.extend_from_slice(&(address << 8 | u64::from(WHOLE_TIP)).to_le_bytes());
                 out.pop();
             }
             Self::BranchAndTarget => Packet::Tip(Address::whole(address)).write(out),
@@ -88,10 +88,11 @@ impl<'a> Reader<'a> {
     pub fn store(mut self, mut packets: Vec<u8>, end: u64, out: &mut Vec<u8>) {
         while !self.is_at_end() {
             let rest = &self.log[self.offset..];
-            let short @ [.., _, _] = &rest[..short_run(rest)] else {
+            if rest[1] >= 0x80 {
                 self.expand_one(&mut packets, |_, _| {});
                 continue;
-            };
+            }
+            let short = &rest[..short_run(rest)];
             let [first, last] =
                 [short, &short[short.len() - SHORT..]].map(|log| self.meanings.find(log));
             first
@@ -99,7 +100,7 @@ impl<'a> Reader<'a> {
                 .for_each(|(first, ..)| self.between.arrive(first.start, &mut packets));
             write_plain(&packets, out);
             packets.clear();
-            out.extend(short);
+            out.extend_from_slice(short);
             self.between = last.map_or(Between::Fragments, |(last, ..)| last.kind.leaves_open());
             self.offset += short.len();
         }
@@ -124,7 +125,7 @@ impl<'a> Reader<'a> {
 
     #[inline(always)]
     fn expand_one(&mut self, out: &mut Vec<u8>, mut passed: impl FnMut(usize, u64)) {
-        let Some((meaning, packets, size)) = self.meanings.find(&self.log[self.offset..]) else {
+        let Some((meaning, chunk, size)) = self.meanings.find(&self.log[self.offset..]) else {
             (self.offset, self.between) = (self.offset + SHORT, Between::Fragments);
             return out.push(NONSENSE);
         };
@@ -134,9 +135,9 @@ impl<'a> Reader<'a> {
         }
         // A copy of a fixed size needs no call.
         let end = out.len() + usize::from(meaning.length);
-        match packets.first_chunk::<16>() {
-            Some(chunk) if meaning.length <= 16 => out.extend_from_slice(chunk),
-            _ => out.extend_from_slice(&packets[..meaning.length.into()]),
+        match meaning.length {
+            0..=2 => out.extend_from_slice(&meaning.head),
+            _ => out.extend_from_slice(chunk.packets_of(meaning)),
         }
         out.truncate(end);
         self.offset += size;
