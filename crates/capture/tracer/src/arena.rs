@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use coreglass_linux::shared::SharedMemory;
 use coreglass_recorder::threads::Layout;
 
-use crate::tokens::LONG;
+use crate::tokens::PASSING;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -159,7 +159,7 @@ impl Shape {
     /// its first record is aligned, for a thread that has alignment checks on.
     pub fn log(area: usize, buffer: usize) -> Range<usize> {
         let end = area - SLOTS + (buffer + 1) * LOG_BOUNDARY;
-        end - LOG_SIZE - LONG..end
+        end - LOG_SIZE - PASSING..end
     }
 }
 
@@ -210,7 +210,7 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
     /// The time stamp that follows the token of a record at this offset.
     pub fn stamp_at(&self, offset: usize) -> u64 {
         let mut stamp = Vec::new();
-        self.read(offset + LONG..offset + LONG + 8, &mut stamp);
+        self.read(offset + PASSING..offset + PASSING + 8, &mut stamp);
         stamp.try_into().map_or(0, u64::from_le_bytes)
     }
 

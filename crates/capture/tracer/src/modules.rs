@@ -82,14 +82,13 @@ impl Modules {
         self.files.values().flat_map(|(_, file)| file).any(|file| !file.triggers.is_empty())
     }
 
-    /// Whether a file that the process has mapped as code has the trigger function.
-    pub fn process_has_trigger(&mut self, pid: u32) -> bool {
+    /// Opens every file that the process has mapped as code.
+    pub fn open_all(&mut self, pid: u32) {
         let mappings = self.procfs.maps(pid).unwrap_or_default();
         mappings
             .iter()
             .filter(|mapping| mapping.executable)
             .for_each(|mapping| drop(self.file(pid, mapping)));
-        self.has_trigger()
     }
 
     /// The id under which the recording has these bytes.

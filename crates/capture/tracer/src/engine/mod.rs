@@ -242,7 +242,11 @@ impl Engine {
     /// Whether the trigger function is in any module that has run, or that one of `pids` has mapped.
     pub fn knows_trigger(&self, pids: &[u32]) -> bool {
         let mut modules = self.shared.modules();
-        modules.has_trigger() || pids.iter().any(|&pid| modules.process_has_trigger(pid))
+        modules.has_trigger()
+            || pids.iter().any(|&pid| {
+                modules.open_all(pid);
+                modules.has_trigger()
+            })
     }
 
     /// Writes what can only be said at the end, and gives the guardian's CPU time.

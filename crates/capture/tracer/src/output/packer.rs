@@ -44,8 +44,7 @@ impl<'a> Packer<'a> {
         let _ = returned.send(header.sequence + 1);
         self.stored.clear();
         reader.store(packets, header.end_address.unwrap_or(0), &mut self.stored);
-        let news = meanings.news();
-        news.into_iter().for_each(|news| self.recording.write(news));
+        meanings.news().for_each(|news| self.recording.write(news));
         let token_table = meanings.id;
         self.recording.write(Packets {
             packed: self.zstd.pack(&self.stored)?,

@@ -119,7 +119,7 @@ pub struct Cache {
     tuning: Tuning,
     /// In order of address. The gate and separate landings are fragments with no steps.
     pub fragments: Vec<Fragment>,
-    /// The fragment of each counter or short token, and what it counts there.
+    /// The fragment of each counter or stored token, and what it counts there.
     pub counters: Vec<(u32, Counted)>,
     places: ByAddress<Place>,
     singles: HashMap<u64, u32>,
@@ -202,7 +202,7 @@ impl Cache {
         let single = order.tier == Tier::Single;
         let linked = !single && !order.barred;
         let heat = match order.tier {
-            _ if !linked || plan.changeable => None,
+            _ if !linked => None,
             Tier::Cold => Some(self.heat.allot(&plan.steps)),
             Tier::Warm => Some(self.heat.allot_ring()),
             _ => None,
@@ -212,7 +212,7 @@ impl Cache {
         }
         // A fragment that could not be finished has used up some tokens.
         self.counters
-            .resize(self.counters.len().max(self.meanings.short_count()), (0, Counted::Rounds(0)));
+            .resize(self.counters.len().max(self.meanings.stored_count()), (0, Counted::Rounds(0)));
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
@@ -338,7 +338,7 @@ impl Cache {
         Some((tier, had_landing))
     }
 
-    /// The way out that a counter or a short token stands for.
+    /// The way out that a counter or a stored token stands for.
     pub fn way_out(&self, number: usize) -> Option<(u32, Passed)> {
         let &(id, Counted::Path(passed)) = self.counters.get(number)? else { return None };
         Some((id, passed))

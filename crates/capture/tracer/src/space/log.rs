@@ -87,7 +87,7 @@ impl Log {
             return Sample::default();
         }
         self.arena.read(logged.start..logged.start + logged.len() / SPARSENESS, &mut tokens);
-        let numbers = Reader::new(&cache.meanings, &tokens, self.between, 0..0).short_tokens();
+        let numbers = Reader::new(&cache.meanings, &tokens, self.between, 0..0).stored_tokens();
         tuning::count(numbers.filter_map(|number| cache.way_out(number)))
     }
 

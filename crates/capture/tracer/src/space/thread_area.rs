@@ -16,7 +16,7 @@ use crate::memory::AccessLog;
 use crate::output::Output;
 use crate::registers::{R11, Registers, SYSCALL_LENGTH};
 use crate::runs::Runs;
-use crate::tokens::LONG;
+use crate::tokens::PASSING;
 use crate::translate::gate::KEPT;
 use crate::translate::{Mode, Path, Step, StepKind};
 use crate::trigger::Reading;
@@ -290,7 +290,7 @@ impl ThreadArea {
         self.outside = None;
         self.release();
         if let Some(ticks) = call_ticks {
-            self.arena.write(self.stamp() + LONG, &ticks.to_le_bytes());
+            self.arena.write(self.stamp() + PASSING, &ticks.to_le_bytes());
         }
     }
 

@@ -4,8 +4,9 @@
 //! even the target of a computed branch is logged: that is where the next token's fragment starts. An
 //! interpreter's log is then a fifth of the size of its packets.
 //!
-//! While they last, a warm or hot fragment's token is *short*: a word of 16 bits whose top bit is clear. Those are [stored](coreglass_pt::tokens)
-//! as they are. Any other has two words, and some of those are followed by time stamps or a count.
+//! The tokens of warm and hot fragments are [stored](coreglass_pt::tokens) as they are logged, and the recording
+//! gets a table of them. The others are too many for that, so they are *passing* ones, and become packets
+//! first. Each is two words of 16 bits, and some are followed by time stamps or a count.
 
 mod reader;
 
@@ -13,15 +14,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use coreglass_model::event::TokenTable;
-use coreglass_pt::tokens::TOKENS;
+use coreglass_pt::tokens::{BESIDE, OTHER, TOKENS, read_token, token};
 pub use reader::{Between, Cut, Reader};
 
 use crate::translate::Tier;
 
-/// The sizes of tokens. Any payload follows a long one.
-pub const SHORT: usize = 2;
-pub const LONG: usize = 4;
-const IS_LONG: u32 = TOKENS as u32;
+const WORD: usize = 2;
+/// The size of a passing token. Any payload follows it.
+pub const PASSING: usize = 4;
+/// So that an event stays well below the size of a chunk.
+const TOKENS_PER_EVENT: usize = 16_000;
 const CHUNK: usize = 256;
 
 /// What else a token means.
@@ -99,9 +101,9 @@ impl Chunk {
 pub struct Meanings {
     /// That of the recording's table.
     pub id: u32,
-    /// How many short tokens the recording has.
+    /// How many of them the recording has.
     stored: Arc<AtomicUsize>,
-    /// Those of short tokens, and those of long ones.
+    /// Those that are stored, and the passing ones.
     tables: [Table; 2],
 }
 
@@ -138,22 +140,27 @@ impl Default for Meanings {
 }
 
 impl Meanings {
-    pub fn short_count(&self) -> usize {
+    pub fn stored_count(&self) -> usize {
         self.tables[0].len()
     }
 
-    /// The short tokens that the recording has not had yet.
-    pub fn news(&self) -> Option<TokenTable> {
-        let first = self.stored.fetch_max(self.short_count(), Ordering::Relaxed);
-        let mut news = TokenTable { id: self.id, first: first as u32, ..TokenTable::default() };
-        for (meaning, chunk) in
-            (first..self.short_count()).filter_map(|number| self.tables[0].get(number))
-        {
-            news.starts.push(meaning.start);
-            news.ends_computed.push(meaning.kind.leaves_open() == Between::BranchAndTarget);
-            news.packets.push(chunk.packets_of(meaning).into());
-        }
-        (!news.starts.is_empty()).then_some(news)
+    /// The parts of the table that the recording has not had yet.
+    pub fn news(&self) -> impl Iterator<Item = TokenTable> {
+        let end = self.stored_count();
+        (self.stored.fetch_max(end, Ordering::Relaxed)..end).step_by(TOKENS_PER_EVENT).map(
+            move |first| {
+                let mut part =
+                    TokenTable { id: self.id, first: first as u32, ..TokenTable::default() };
+                for (meaning, chunk) in (first..end.min(first + TOKENS_PER_EVENT))
+                    .filter_map(|number| self.tables[0].get(number))
+                {
+                    part.starts.push(meaning.start);
+                    part.ends_computed.push(meaning.kind.leaves_open() == Between::BranchAndTarget);
+                    part.packets.push(chunk.packets_of(meaning).into());
+                }
+                part
+            },
+        )
     }
 
     /// Adds a token of the fragment at `start`, whose packets are what `write` appends. Gives the token and its size.
@@ -164,14 +171,11 @@ impl Meanings {
         tier: Tier,
         write: impl FnOnce(&mut Vec<u8>),
     ) -> (u32, usize) {
-        let room = match tier {
-            Tier::Hot => TOKENS,
-            Tier::Warm => TOKENS / 2,
-            Tier::Cold | Tier::Single => 0,
-        };
-        let is_short = kind.payload() == 0 && self.short_count() < room;
-        let table = &mut self.tables[usize::from(!is_short)];
-        let (number, Chunk { meanings, count, packets }) = (table.len() as u32, &mut table.last);
+        let is_stored = matches!(tier, Tier::Warm | Tier::Hot)
+            && kind.payload() == 0
+            && self.stored_count() < TOKENS;
+        let table = &mut self.tables[usize::from(!is_stored)];
+        let (number, Chunk { meanings, count, packets }) = (table.len(), &mut table.last);
         let at = packets.len();
         write(packets);
         let length = (packets.len() - at).try_into().expect("a path has few packets");
@@ -181,25 +185,22 @@ impl Meanings {
         if *count == CHUNK {
             Arc::make_mut(&mut table.full).push(std::mem::take(&mut table.last).into());
         }
-        if is_short {
-            (number, SHORT)
-        } else {
-            (number / IS_LONG << 16 | IS_LONG | number % IS_LONG, LONG)
+        match is_stored {
+            true => token(number),
+            false => {
+                (((number / BESIDE) << 16 | (number % BESIDE)) as u32 | u32::from(OTHER), PASSING)
+            }
         }
     }
 
     /// The meaning of the token that `log` starts with, the chunk with its packets, and the token's size.
     #[inline(always)]
     fn find(&self, log: &[u8]) -> Option<(Meaning, &Chunk, usize)> {
-        let unit = u32::from(u16::from_le_bytes(*log.first_chunk()?));
-        if unit & IS_LONG == 0 {
-            return self.tables[0]
-                .get(unit as usize)
-                .map(|(meaning, chunk)| (meaning, chunk, SHORT));
+        if let Some((number, size)) = read_token(log) {
+            return self.tables[0].get(number).map(|(meaning, chunk)| (meaning, chunk, size));
         }
-        let token = u32::from_le_bytes(*log.first_chunk()?);
-        let (meaning, chunk) =
-            self.tables[1].get(((token >> 16) * IS_LONG + unit % IS_LONG) as usize)?;
-        (log.len() >= LONG + meaning.kind.payload()).then_some((meaning, chunk, LONG))
+        let token = u32::from_le_bytes(*log.first_chunk()?) as usize;
+        let (meaning, chunk) = self.tables[1].get((token >> 16) * BESIDE + token % BESIDE)?;
+        (log.len() >= PASSING + meaning.kind.payload()).then_some((meaning, chunk, PASSING))
     }
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use coreglass_pt::packet::{Address, Packet, WHOLE_TIP};
-use coreglass_pt::tokens::{NONSENSE, write_plain};
+use coreglass_pt::tokens::{NONSENSE, OTHER, WIDE, read_token, write_plain};
 
-use super::{IS_LONG, Kind, Meanings, SHORT};
+use super::{Kind, Meanings, WORD};
 use crate::registers::SYSCALL_LENGTH;
 
 /// A stretch ends at the first chance once it is this long.
@@ -65,7 +65,7 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// The thread wrote `log` during so many `ticks`.
     pub fn new(meanings: &'a Meanings, log: &'a [u8], between: Between, ticks: Range<u64>) -> Self {
-        let (log, start) = (&log[..log.len() / SHORT * SHORT], (0, ticks.start));
+        let (log, start) = (&log[..log.len() / WORD * WORD], (0, ticks.start));
         let end_ticks = ticks.end.max(ticks.start);
         Self { meanings, log, offset: 0, between, earlier: start, later: start, end_ticks }
     }
@@ -88,33 +88,36 @@ impl<'a> Reader<'a> {
     pub fn store(mut self, mut packets: Vec<u8>, end: u64, out: &mut Vec<u8>) {
         while !self.is_at_end() {
             let rest = &self.log[self.offset..];
-            if rest[1] >= 0x80 {
+            if is_passing(rest) {
                 self.expand_one(&mut packets, |_, _| {});
                 continue;
             }
-            let short = &rest[..short_run(rest)];
-            let [first, last] =
-                [short, &short[short.len() - SHORT..]].map(|log| self.meanings.find(log));
+            let stored = &rest[..stored_run(rest)];
+            let last = match stored {
+                [.., _, high, _, _] if u16::from(*high) << 8 >= WIDE => stored.len() - 2 * WORD,
+                _ => stored.len() - WORD,
+            };
+            let [first, last] = [stored, &stored[last..]].map(|log| self.meanings.find(log));
             first
                 .into_iter()
                 .for_each(|(first, ..)| self.between.arrive(first.start, &mut packets));
             write_plain(&packets, out);
             packets.clear();
-            out.extend_from_slice(short);
+            out.extend_from_slice(stored);
             self.between = last.map_or(Between::Fragments, |(last, ..)| last.kind.leaves_open());
-            self.offset += short.len();
+            self.offset += stored.len();
         }
         self.between.arrive(end, &mut packets);
         write_plain(&packets, out);
     }
 
-    /// The numbers of the short tokens.
-    pub fn short_tokens(mut self) -> impl Iterator<Item = usize> {
+    /// The numbers of the tokens that would be stored.
+    pub fn stored_tokens(mut self) -> impl Iterator<Item = usize> {
         std::iter::from_fn(move || {
-            let (meaning, _, size) = self.meanings.find(&self.log[self.offset..])?;
-            let number = u16::from_le_bytes(*self.log[self.offset..].first_chunk()?);
+            let rest = &self.log[self.offset..];
+            let (meaning, _, size) = self.meanings.find(rest)?;
             self.offset += size + meaning.kind.payload();
-            Some((size == SHORT).then_some(number.into()))
+            Some(read_token(rest).map(|(number, _)| number))
         })
         .flatten()
     }
@@ -126,7 +129,7 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn expand_one(&mut self, out: &mut Vec<u8>, mut passed: impl FnMut(usize, u64)) {
         let Some((meaning, chunk, size)) = self.meanings.find(&self.log[self.offset..]) else {
-            (self.offset, self.between) = (self.offset + SHORT, Between::Fragments);
+            (self.offset, self.between) = (self.offset + WORD, Between::Fragments);
             return out.push(NONSENSE);
         };
         if self.between != Between::Instructions {
@@ -186,7 +189,7 @@ impl<'a> Reader<'a> {
     fn next_stamp(&self) -> Option<(usize, u64)> {
         let mut offset = self.offset;
         loop {
-            offset += short_run(self.log.get(offset..)?);
+            offset += stored_run(self.log.get(offset..)?);
             let (meaning, _, size) = self.meanings.find(&self.log[offset..])?;
             if meaning.kind.payload() > 0 && meaning.kind != Kind::Rounds {
                 return Some((
@@ -199,10 +202,16 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The size of the short tokens that a log starts with.
-fn short_run(log: &[u8]) -> usize {
-    const ANY_LONG: u128 = u128::MAX / 0xffff * IS_LONG as u128;
-    let are_short = |words: &&[u8; 16]| u128::from_le_bytes(**words) & ANY_LONG == 0;
-    let size = 16 * log.as_chunks().0.iter().take_while(are_short).count();
-    size + SHORT * log[size..].as_chunks().0.iter().take_while(|&&[_, high]| high < 0x80).count()
+fn is_passing(log: &[u8]) -> bool {
+    log.first_chunk().is_some_and(|&word| u16::from_le_bytes(word) >= OTHER)
+}
+
+/// The size of what comes before a log's first passing token. The second word of any other is small.
+fn stored_run(log: &[u8]) -> usize {
+    const TOP_BITS: u128 = u128::MAX / 0xffff * 0x8000;
+    let has_none = |words: &&[u8; 16]| {
+        u128::from_le_bytes(**words) & u128::from_le_bytes(**words) << 1 & TOP_BITS == 0
+    };
+    let size = 16 * log.as_chunks().0.iter().take_while(has_none).count();
+    size + WORD * log[size..].chunks(WORD).take_while(|word| !is_passing(word)).count()
 }

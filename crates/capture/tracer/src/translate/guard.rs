@@ -28,15 +28,29 @@ pub fn test(code: &mut Assembler, plan: &Plan, least_epoch: u32) -> Vec<Hole> {
     if plan.changeable {
         let bytes: Vec<u8> = plan.instructions.iter().flat_map(Planned::bytes).copied().collect();
         code.set(RAX, plan.steps[0].address);
-        let (size, opcode) = if bytes.len() < 4 { (1, 0x80) } else { (4, 0x81) };
+        let size = [8, 4, 1].into_iter().find(|&size| size <= bytes.len()).unwrap_or(1);
         for offset in (0..bytes.len()).step_by(size).map(|at| at.min(bytes.len() - size)) {
-            let expected = &bytes[offset..offset + size];
+            // cmp [rax+offset], with R11 or with a constant.
+            let (opcode, fields, constant): (&[u8], _, _) = match bytes[offset..offset + size]
+                .split_first_chunk()
+            {
+                Some((&word, none)) => {
+                    code.set(R11, u64::from_le_bytes(word));
+                    (&[0x4c, 0x39], 0x18, none)
+                }
+                None => {
+                    (if size == 1 { &[0x80] } else { &[0x81] }, 0x38, &bytes[offset..offset + size])
+                }
+            };
             match i8::try_from(offset) {
-                Ok(short) => code.put(&[&[opcode, 0x78, short as u8], expected]),
-                Err(_) => code.put(&[&[opcode, 0xb8], &(offset as u32).to_le_bytes(), expected]),
+                Ok(short) => code.put(&[opcode, &[0x40 | fields, short as u8], constant]),
+                Err(_) => {
+                    code.put(&[opcode, &[0x80 | fields], &(offset as u32).to_le_bytes(), constant])
+                }
             }
             failures.push(code.forward(&[0x0f, 0x85], 4)); // jne
         }
+        code.load(R11, slot::POSITION);
     }
     restore_flags(code);
     failures

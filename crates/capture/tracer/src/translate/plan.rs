@@ -90,8 +90,7 @@ pub struct Plan {
     calls: Vec<u64>,
 }
 
-/// Changeable code is always planned as if hot, but with no counts to go by. It takes over the
-/// buffers of a plan that is `done` with.
+/// It takes over the buffers of a plan that is `done` with.
 pub fn plan(
     source: &mut impl Source,
     start: u64,
@@ -157,9 +156,7 @@ impl Plan {
             Ok(kind) if kind != StepKind::SystemCall && changeable == self.changeable => kind,
             _ => return Ok(ControlFlow::Break(())),
         };
-        if let (StepKind::Branch { taken }, Tier::Warm | Tier::Hot, false) =
-            (&mut kind, tier, changeable)
-        {
+        if let (StepKind::Branch { taken }, Tier::Warm | Tier::Hot) = (&mut kind, tier) {
             *taken = source.is_mostly_taken(&self.steps, self.next).unwrap_or(*taken);
         }
         self.changeable = changeable;
@@ -201,7 +198,7 @@ impl Plan {
             {
                 true
             }
-            StepKind::Branch { taken } if tier == Tier::Cold && !changeable => {
+            StepKind::Branch { taken } if tier == Tier::Cold => {
                 taken || self.branches == MAX_COLD_BRANCHES
             }
             // Jumps are followed only so that a loop of nothing else is seen whole.

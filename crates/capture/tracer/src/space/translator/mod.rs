@@ -208,7 +208,7 @@ impl Translator {
         }
         self.retire_changed();
         let plan = planned?;
-        let has_more_to_learn = plan.ends_computed() && mode.follows_computed();
+        let has_more_to_learn = plan.ends_computed() && mode.follows_computed() && !plan.changeable;
         let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
         let ends = plan.steps.iter().flat_map(|step| [step.address, step.end() - 1]);
         let epoch = self.code.latest_epoch(ends);

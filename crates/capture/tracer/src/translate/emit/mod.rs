@@ -55,7 +55,7 @@ pub struct Emitted {
     pub landing: Option<Landing>,
     /// Each direct way out: its link, and the original address that it leads to.
     pub links: Vec<(usize, u64)>,
-    /// What each of its counters or short tokens counts.
+    /// What each of its counters or stored tokens counts.
     pub counters: Vec<Counted>,
     /// Only buffers, for the next fragment.
     pub scratch: Scratch,

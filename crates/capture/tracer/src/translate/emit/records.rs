@@ -3,7 +3,7 @@
 use super::{Counted, Emitter, SideExit, Turn};
 use crate::arena::{LOG_BOUNDARY, LOG_SLACK, slot};
 use crate::registers::{R11, RAX, RCX, RDX, Register};
-use crate::tokens::{Kind, LONG, SHORT};
+use crate::tokens::{Kind, PASSING};
 use crate::translate::assembler::Hole;
 use crate::translate::{Mode, Passed, Path, Point, Tier};
 
@@ -77,9 +77,10 @@ impl Emitter<'_> {
 
     /// Logs a new token, whose packets are what `write` appends. Any payload is in place.
     pub(super) fn log_token(&mut self, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) {
+        let known = self.meanings.stored_count();
         let (token, size) =
             self.meanings.add(self.plan.steps[0].address, kind, self.setting.tier, write);
-        if size == SHORT {
+        if self.meanings.stored_count() > known {
             self.out.counters.push(Counted::Path(self.code.state.passed));
         }
         self.write(0, token);
@@ -103,7 +104,7 @@ impl Emitter<'_> {
         if self.setting.mode == Mode::Counts {
             self.code.load(R11, slot::POSITION);
         }
-        let offset = LONG as u8 + 8 * index;
+        let offset = PASSING as u8 + 8 * index;
         [RAX, RDX].into_iter().for_each(|register| self.code.save(register));
         // rdtsc; mov [r11+offset], eax; mov [r11+offset+4], edx
         self.code.put(&[&[0x0f, 0x31, 0x41, 0x89, 0x43, offset, 0x41, 0x89, 0x53, offset + 4]]);

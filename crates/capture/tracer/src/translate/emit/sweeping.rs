@@ -6,7 +6,7 @@ use iced_x86::Instruction;
 use super::{Counted, Emitter};
 use crate::arena::slot;
 use crate::registers::{R11, RAX, RCX};
-use crate::tokens::{Kind, LONG};
+use crate::tokens::{Kind, PASSING};
 use crate::translate::plan::Planned;
 use crate::translate::{Mode, Passed, gather};
 
@@ -41,7 +41,7 @@ impl Emitter<'_> {
             self.code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
             self.code.store(counter, RCX);
         } else {
-            self.code.store_at(R11, LONG as u32, RAX);
+            self.code.store_at(R11, PASSING as u32, RAX);
             self.log_token(Kind::Rounds, |out| {
                 Repetition { address: planned.instruction.ip(), rounds: 0, is_finished: true }
                     .write(out);
