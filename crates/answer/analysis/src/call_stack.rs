@@ -29,6 +29,8 @@ pub struct Place {
     pub position: Position,
     /// How it is left.
     pub exit: Exit,
+    /// It is left for the kernel, but not by a system call.
+    pub is_interrupted: bool,
     /// Its function is known to switch stacks by a jump.
     pub switches: bool,
     /// What the frames of the calls that it makes remember it by.
@@ -96,6 +98,9 @@ enum Kind {
     Handler,
     /// What a handler returns to, which asks the kernel to resume the interrupted code.
     Restorer,
+    /// What a restorer leads to instead: the handler of another signal, or a call that the handler has
+    /// made the interrupted code seem to make. Only where it returns to tells which.
+    Diverted,
 }
 
 /// A function that is running, or waiting for one that it called.
@@ -323,15 +328,14 @@ impl CallStack {
     fn returned(&mut self, place: &Place, observer: &mut impl Observer) {
         let Some(&top) = self.top() else { return self.begin(place, observer) };
         if top.kind == Kind::Handler {
-            self.pop(observer);
-            let restorer =
-                Frame { function: place.function, kind: Kind::Restorer, called: None, ..top };
-            self.push(restorer, observer);
+            self.end_handler(place, observer);
         } else if top.returns_to == place.start {
             self.pop(observer);
             // A call that never returns may be the last instruction of its function.
             self.jump(place, observer);
         } else if self.resume_at(place, observer) {
+        } else if top.kind == Kind::Diverted {
+            self.end_handler(place, observer);
         } else if top.kind == Kind::Thunk {
             self.pop(observer);
             self.computed_jump(place, observer);
@@ -348,6 +352,13 @@ impl CallStack {
         }
     }
 
+    fn end_handler(&mut self, restorer: &Place, observer: &mut impl Observer) {
+        if let Some(handler) = self.pop(observer) {
+            let (function, kind) = (restorer.function, Kind::Restorer);
+            self.push(Frame { function, kind, called: None, ..handler }, observer);
+        }
+    }
+
     fn left_kernel(&mut self, last: &Place, place: &Place, observer: &mut impl Observer) {
         let Some(&top) = self.top() else { return self.begin(place, observer) };
         if std::mem::take(&mut self.skipped) {
@@ -358,15 +369,16 @@ impl CallStack {
             }
         } else if place.start == last.end {
             self.jump(place, observer);
-        } else if top.kind == Kind::Restorer {
+        } else if top.kind == Kind::Restorer && !last.is_interrupted {
             self.pop(observer);
             if place.start != top.returns_to && place.position == Position::Start {
-                // The handler has made it look as if the interrupted code had called this.
+                // On top of a restorer, a handler would return just where a call would.
+                let kind = match self.top() {
+                    Some(Frame { kind: Kind::Restorer, .. }) => Kind::Handler,
+                    _ => Kind::Diverted,
+                };
                 let called = Some(observer.now());
-                self.push(
-                    Frame { function: place.function, kind: Kind::Call, called, ..top },
-                    observer,
-                );
+                self.push(Frame { function: place.function, kind, called, ..top }, observer);
             } else if self.top().is_some_and(|top| top.function != place.function) {
                 self.computed_jump(place, observer);
             }

@@ -31,6 +31,24 @@ KEPT void cases(int rounds) {
     }
 }
 
+KEPT int ten(void) { return 10; }
+
+/* Each loop makes ten rounds, whatever blocks its test is made of. */
+KEPT void tests(int rounds) {
+    static volatile int always = 1;
+    for (int round = 0; round < ten(); round++) sink++;            /* a call in the test */
+    for (int round = 0; always && round < rounds; round++) sink++; /* two tests at the top */
+    int left = rounds;
+    do sink++; while (--left && always);           /* two tests at the end */
+    for (;;) { sink++; if (++left == rounds) break; } /* a break at the end */
+}
+
+KEPT void repeat(int rounds) {
+    for (int round = 0; round < rounds; round++) sink++; /* as the caller says */
+}
+
+KEPT void few(void) { repeat(3); sink++; }
+
 int main(int count, char **words) {
     (void)words;
     unsigned long chance = 1;
@@ -40,4 +58,5 @@ int main(int count, char **words) {
     }
     for (int round = 0; round < 100; round++) count_large();
     for (int round = 0; round < 3; round++) cases(700);
+    tests(10), few(), repeat(30);
 }

@@ -4,7 +4,8 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::rc::Rc;
 
-use coreglass_model::flow::Block;
+use coreglass_isa::Category;
+use coreglass_model::flow::{Block, Exit};
 use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, ReturnAddress};
 use foldhash::{HashMap, HashSet};
@@ -139,6 +140,10 @@ impl<'a> Places<'a> {
             function,
             position,
             exit: block.exit,
+            is_interrupted: block.exit == Exit::Kernel
+                && coreglass_isa::decode_all(block.arch, &block.code, block.address)
+                    .last()
+                    .is_none_or(|last| last.category != Category::System),
             switches: self
                 .scope
                 .catalog

@@ -16,7 +16,9 @@ pub const VIEW: View = View {
 fn answer(study: &mut Study) -> Result<Report> {
     study.refuse_guest()?;
     let traced = study.traced.as_mut();
-    let traced = traced.context("it has samples, which do not show which ways branches went; use coreglass trace")?;
+    let traced = traced.context(
+        "it has samples, which do not show which ways branches went; use coreglass trace",
+    )?;
     let table = traced.branches()?;
     study.report(vec![table], Footing { counts_selected: true, ..Footing::STACKS })
 }

@@ -41,9 +41,16 @@ fn runs_biases_and_trips_are_exact_in_every_mode_however_the_loops_are_laid_out(
                 (mode != "--counts").then_some(true)
             );
             assert_eq!(guess["mean_trips"], Value::Null);
-            for (comment, trips) in
-                [("the rows", 10.0), ("the columns", 20.5), ("round a switch", 700.0)]
-            {
+            for (comment, trips) in [
+                ("the rows", 10.0),
+                ("the columns", 20.5),
+                ("round a switch", 700.0),
+                ("a call in the test", 10.0),
+                ("two tests at the top", 10.0),
+                ("two tests at the end", 10.0),
+                ("a break at the end", 10.0),
+                ("as the caller says", 16.5),
+            ] {
                 let all = Vec::from_iter(
                     rows_at(&lab, filter, comment)
                         .iter()
@@ -53,6 +60,13 @@ fn runs_biases_and_trips_are_exact_in_every_mode_however_the_loops_are_laid_out(
             }
         }
     }
+}
+
+#[test]
+fn trips_are_those_of_the_calls_that_a_filter_passes() {
+    let lab = Lab::with(&["guesses"]);
+    let rows = rows_at(lab.trace("./guesses sorted"), "--function few", "as the caller says");
+    assert_eq!(rows[0]["mean_trips"], 3.0);
 }
 
 #[test]

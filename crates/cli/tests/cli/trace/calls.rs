@@ -128,6 +128,18 @@ fn a_handler_runs_on_top_of_what_it_interrupts() {
 }
 
 #[test]
+fn signals_that_follow_each_other_at_once_add_no_calls_and_lose_no_callers() {
+    let lab = Lab::with(&["signal_trains"]);
+    let leaves: f64 = lab.trace("./signal_trains > said").run("cat said").trim().parse().unwrap();
+    let calls = lab.report("--view calls");
+    assert_eq!(["touch", "on_fault"].map(|name| calls.value(name, "calls")), [100.0; 2]);
+    assert_eq!(calls.sum(|name| name == "leaf", "calls"), leaves);
+    let folded = lab.folded("");
+    assert_eq!(stacks_of(&folded, "touch"), ["touch"]);
+    assert_eq!(folded.count(|stack| stack.contains("on_tick") && !stack.contains(";main;")), 0);
+}
+
+#[test]
 fn calls_through_stubs_reach_libc_and_a_library_that_is_loaded_later() {
     let lab = Lab::with_shapes();
     let calls = lab.trace("./shapes library").report("--view calls");

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use coreglass_isa::Flow;
+use coreglass_isa::{Category, Flow};
 use coreglass_model::flow::{Block, Runs};
 use foldhash::{HashMap, HashSet};
 use petgraph::Direction::{Incoming, Outgoing};
@@ -23,6 +23,8 @@ struct Node {
     end: u64,
     flow: Flow,
     runs: Runs,
+    /// It does more than decide where to go.
+    works: bool,
 }
 
 /// Each edge has how often it was followed, as far as that is known.
@@ -58,7 +60,13 @@ fn basic_blocks(blocks: &[(&Block, Runs)]) -> BTreeMap<Address, Node> {
     let mut nodes = BTreeMap::new();
     for &(block, runs) in blocks {
         let (at, mut first) = (|offset| Address { module: block.module, offset }, None);
+        let (mut moves, mut computes) = (false, false);
         for one in coreglass_isa::decode_all(block.arch, &block.code, block.address) {
+            match one.category {
+                Category::Compare | Category::Branch | Category::Jump | Category::Nop => {}
+                Category::Move => moves = true,
+                _ => computes = true,
+            }
             let start = *first.get_or_insert(at(one.address));
             if cuts.contains(&at(one.end())) {
                 let new = Node {
@@ -67,10 +75,12 @@ fn basic_blocks(blocks: &[(&Block, Runs)]) -> BTreeMap<Address, Node> {
                     end: one.end(),
                     flow: one.flow,
                     runs: Runs::default(),
+                    // Moves before a branch fetch what it tests.
+                    works: computes || moves && one.category != Category::Branch,
                 };
                 let taken = if one.end() == block.end() { runs.taken } else { 0 };
                 nodes.entry(start).or_insert(new).runs += Runs { taken, ..runs };
-                first = None;
+                (first, moves, computes) = (None, false, false);
             }
         }
     }
@@ -86,6 +96,7 @@ fn connect(catalog: &Catalog, nodes: BTreeMap<Address, Node>) -> (Graph, NodeInd
         end: 0,
         flow: Flow::Trap,
         runs: Runs::default(),
+        works: false,
     });
     let ids =
         BTreeMap::from_iter(nodes.into_iter().map(|(start, node)| (start, graph.add_node(node))));
@@ -136,22 +147,31 @@ fn connect(catalog: &Catalog, nodes: BTreeMap<Address, Node>) -> (Graph, NodeInd
     (graph, root)
 }
 
+/// The blocks that lead to these within one round of a loop, and these too.
+fn leading_to(
+    graph: &Graph,
+    head: NodeIndex,
+    ends: impl Iterator<Item = NodeIndex>,
+) -> HashSet<NodeIndex> {
+    let (mut found, mut waiting) = (HashSet::default(), Vec::from_iter(ends));
+    while let Some(node) = waiting.pop() {
+        if found.insert(node) && node != head {
+            waiting.extend(graph.neighbors_directed(node, Incoming));
+        }
+    }
+    found
+}
+
 /// A loop's size in blocks, the branch that mostly ends it, and its mean rounds.
 fn measure(
     graph: &Graph,
     head: NodeIndex,
     latches: &[(NodeIndex, u64)],
 ) -> Option<(usize, Address, f64)> {
-    let (mut body, mut waiting) =
-        (HashSet::from_iter([head]), Vec::from_iter(latches.iter().map(|&(latch, _)| latch)));
-    while let Some(node) = waiting.pop() {
-        waiting.extend(
-            body.insert(node)
-                .then(|| graph.neighbors_directed(node, Incoming))
-                .into_iter()
-                .flatten(),
-        );
-    }
+    let body = leading_to(graph, head, latches.iter().map(|&(latch, _)| latch));
+    let working = body.iter().filter(|&&node| node != head && graph[node].works);
+    let unfinished =
+        leading_to(graph, head, working.flat_map(|&node| graph.neighbors_directed(node, Incoming)));
     let exits = |node: NodeIndex| {
         let leaving =
             graph.edges_directed(node, Outgoing).filter(|edge| !body.contains(&edge.target()));
@@ -162,9 +182,8 @@ fn measure(
         .iter()
         .try_fold(runs, |left, &(_, times)| left.checked_sub(times))
         .filter(|&left| left > 0)?;
-    // A test at the top runs once more than the body does.
-    let is_tested_first = !latches.iter().any(|&(latch, _)| latch == head);
-    let rounds = runs.saturating_sub(if is_tested_first { exits(head) } else { 0 });
+    // A pass that leaves with work still to come, as by a test at the top, is no round.
+    let rounds = unfinished.iter().fold(runs, |left, &node| left.saturating_sub(exits(node)));
     let branches = body.iter().filter(|&&node| matches!(graph[node].flow, Flow::Branch(_)));
     let ending = branches
         .max_by_key(|&&node| (exits(node), graph[node].last))

@@ -42,6 +42,25 @@ fn last_instruction(block: &Block) -> Option<Instruction> {
     coreglass_isa::decode_all(block.arch, &block.code, block.address).last()
 }
 
+/// Whether the filters pass the instruction that ends a block.
+fn is_selected(selection: &Selection, block: &Block, part: Part) -> bool {
+    let at = Address { module: block.module, offset: block.last_byte() };
+    part == Part::Whole
+        || selection.functions.is_none()
+        || selection.has_stack(&selection.frames.at(at))
+}
+
+fn mean_trips<'b>(
+    selection: &Selection,
+    blocks: impl Iterator<Item = (&'b Block, Part, Runs)>,
+) -> HashMap<Address, f64> {
+    let selected = blocks.filter(|&(block, part, _)| is_selected(selection, block, part));
+    loops::mean_trips(
+        selection.catalog,
+        &Vec::from_iter(selected.map(|(block, _, runs)| (block, runs))),
+    )
+}
+
 /// Takes blocks, each with its runs and mispredictions. Returns are left out, as they are nearly always predicted.
 fn branches<'b>(
     selection: &Selection,
@@ -54,12 +73,9 @@ fn branches<'b>(
             flow: flow @ (Flow::Branch(_) | Flow::Jump(None) | Flow::Call(None)),
             ..
         }) = last_instruction(block)
-            && let at = (Address { module: block.module, offset: address })
-            && (part == Part::Whole
-                || selection.functions.is_none()
-                || selection.has_stack(&selection.frames.at(at)))
+            && is_selected(selection, block, part)
         {
-            let branch = all.entry(at).or_default();
+            let branch = all.entry(Address { module: block.module, offset: address }).or_default();
             branch.is_conditional = matches!(flow, Flow::Branch(_));
             branch.runs += runs;
             branch.mispredictions += mispredictions;
@@ -75,17 +91,17 @@ impl Traced<'_, '_> {
         let (all, trips);
         if self.tracing.kept() == Kept::Counts {
             all = self.counted_branches()?;
-            let blocks =
-                Vec::from_iter(counted.executed.blocks().map(|(block, _, runs)| (block, runs)));
-            trips = loops::mean_trips(selection.catalog, &blocks);
+            trips = mean_trips(selection, counted.executed.blocks());
         } else {
             let predicted = self.predict()?;
             all = branches(
                 selection,
                 predicted.iter().map(|(block, part, runs, wrong)| (block, *part, *runs, *wrong)),
             );
-            let blocks = Vec::from_iter(predicted.iter().map(|(block, _, runs, _)| (block, *runs)));
-            trips = loops::mean_trips(selection.catalog, &blocks);
+            trips = mean_trips(
+                selection,
+                predicted.iter().map(|(block, part, runs, _)| (block, *part, *runs)),
+            );
         }
         Ok(table(selection, all, &trips, self.has_predictions()))
     }
