@@ -47,10 +47,10 @@ pub struct Arguments {
     /// Keep only how often each instruction ran: fastest and smallest, but with no stacks
     #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
     counts: bool,
-    /// Count as --counts does, and run every load and store through simulated caches
+    /// Count as --counts does, and simulate caches and a branch predictor
     #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
     memory: bool,
-    /// The caches to simulate, nearest first, such as 32K:8,1M:16,line=64 [default: this machine's]
+    /// The caches to simulate, nearest first, such as 32K:8,1M:16,i1=32K:8,line=64 [default: this machine's]
     #[arg(long, value_name = "SIZE:WAYS,...", requires = "memory")]
     cache: Option<Geometry>,
     /// Take the time at every call and return, which costs some tens of nanoseconds each

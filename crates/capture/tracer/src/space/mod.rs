@@ -12,6 +12,7 @@ mod landings;
 mod log;
 mod pace;
 mod places;
+mod requests;
 mod server;
 mod stopwatch;
 mod thread_area;
@@ -36,13 +37,10 @@ pub use trail::Trail;
 use translator::{Arrival, Translator};
 
 use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
-use crate::calls::{self, Call, Verdict};
+use crate::calls::{self, Call};
 use crate::memory::{Feed, Inheritance};
-use crate::registers::{
-    ALIGNMENT_CHECK, ARGUMENTS, R14, RAX, RCX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG,
-};
+use crate::registers::{ALIGNMENT_CHECK, R14, RAX, RCX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG};
 use crate::sandbox::Sandbox;
-use crate::translate::gate::Request;
 use crate::translate::{Held, Mode, StepKind};
 use crate::{Reason, Shared};
 
@@ -126,7 +124,7 @@ impl Space {
             arena.write(WATCHED_CALLS + number as usize, &[1]);
         }
         if shared.has_open_memory.load(Ordering::Relaxed) {
-            watch_writes(&arena);
+            requests::watch_writes(&arena);
         }
         arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
         let cache = Cache::new(arena.clone(), shared.mode, shared.has_rdtscp);
@@ -341,126 +339,6 @@ impl Space {
         Ok(())
     }
 
-    /// Answers every thread that waits in the gate. Gives the CPU that the last of them is on.
-    fn serve(&mut self, is_prompt: bool) -> Option<u32> {
-        let mut cpu = None;
-        self.translator.is_prompt = is_prompt;
-        let asking: Vec<_> =
-            self.areas.iter().filter(|(_, area)| area.is_asking()).map(|(&tid, _)| tid).collect();
-        for tid in asking {
-            let address = self.area(tid).read(slot::ADDRESS);
-            cpu = Some(self.area(tid).read(slot::CPU) as u32 & 0xfff);
-            self.tune(tid);
-            match self.consider(tid, address) {
-                Some(entry) => {
-                    self.make_room_for_accesses(tid);
-                    let Translator { code, cache, .. } = &self.translator;
-                    self.areas
-                        .entry(tid)
-                        .and_modify(|area| area.answer(address, entry, code.epoch, cache));
-                }
-                // The engine stops it, and finds the same need when it tries to let it go on.
-                None => {
-                    self.area(tid).escalated = true;
-                    self.shared.remote.interrupt(tid);
-                }
-            }
-        }
-        cpu
-    }
-
-    /// Takes one step while threads run, and gives whether there may be more.
-    fn follow_trail(&mut self) -> bool {
-        let has_epochs = self.translator.code.epoch > 0;
-        let earliest = has_epochs.then(|| self.areas.values().map(|area| area.epoch).min());
-        self.translator.follow_trail(earliest.flatten().unwrap_or(0))
-    }
-
-    fn tune(&mut self, tid: u32) {
-        let cache = &mut self.translator.cache;
-        self.areas.entry(tid).and_modify(|area| cache.tune(area.sample(cache)));
-    }
-
-    /// Where a thread that is in the gate at `address` goes on, unless it needs the engine.
-    fn consider(&mut self, tid: u32, address: u64) -> Option<usize> {
-        let area = &self.areas[&tid];
-        let saved = |register| area.read(slot::saved(register));
-        let request = area.read(slot::REQUEST) as u32;
-        let arrival = Arrival { computed: request == Request::Land as u32, ..self.arrival(tid) };
-        if area.stepping {
-            return None;
-        } else if request != Request::SystemCall as u32 {
-            let id = self.fragment(tid, address, arrival, Some([RSP, R14].map(saved))).ok()?;
-            return Some(self.translator.cache.fragments[id as usize].entry());
-        }
-        let arguments = std::array::from_fn(|index| saved(ARGUMENTS[index]));
-        self.judge(tid, &Call { number: (saved(RAX) as i32).into(), arguments }).ok()?;
-        let id = self.fragment(tid, address, arrival, None).ok()?;
-        let fragment = &self.translator.cache.fragments[id as usize];
-        Some(if fragment.steps[0].kind == StepKind::SystemCall {
-            fragment.around_call()[0]
-        } else {
-            fragment.entry()
-        })
-    }
-
-    /// With the thread's `stack` pointer and R14, this counts as its arrival at any breakpoint there.
-    fn fragment(
-        &mut self,
-        tid: u32,
-        address: u64,
-        arrival: Arrival,
-        stack: Option<[u64; 2]>,
-    ) -> Result<u32, Need> {
-        self.translator.code.tid = tid;
-        self.translator.discover(address)?;
-        if let Some(stack) = stack {
-            if self.translator.breakpoints.contains(&address) {
-                return Err(Need::Breakpoint);
-            }
-            self.watch(tid, address, stack)?;
-        }
-        self.translator.fragment(address, arrival)
-    }
-
-    fn arrival(&self, tid: u32) -> Arrival {
-        let others = self.areas.iter().filter(|&(&other, _)| other != tid);
-        let others_epoch = others.map(|(_, area)| area.epoch).min().unwrap_or(u32::MAX);
-        Arrival { others_epoch, ..Arrival::default() }
-    }
-
-    fn judge(&mut self, tid: u32, call: &Call) -> Result<(), Need> {
-        self.note_call(tid, call)?;
-        let (code, ours) = (&self.translator.code, &self.arena.mapped);
-        let ranges = call.remaps(|address| Some(code.region(address)?.range.clone()));
-        if ranges.iter().any(|range| range.start < ours.end && ours.start < range.end) {
-            return Err(Need::Leave(Reason::TouchesArena));
-        }
-        // Another thread may be first to run the code, just as the call changes what it is.
-        let may_race = self.areas.len() > 1 && call.makes_executable();
-        match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
-            Verdict::Confine(sandbox) => {
-                self.sandbox = self.sandbox.max(sandbox);
-                Ok(())
-            }
-            Verdict::Sign(signature) => {
-                self.shared.signature.store(signature, Ordering::Relaxed);
-                Ok(())
-            }
-            Verdict::WatchWrites => {
-                self.shared.has_open_memory.store(true, Ordering::Relaxed);
-                watch_writes(&self.arena);
-                Ok(())
-            }
-            Verdict::Allow if !ranges.iter().any(|range| may_race || code.overlaps(range)) => {
-                Ok(())
-            }
-            Verdict::Allow | Verdict::Supervise => Err(Need::Supervision(*call)),
-            Verdict::Leave(reason) => Err(Need::Leave(reason)),
-            Verdict::LeaveOther(other, reason) => Err(Need::LeaveOther(*call, other, reason)),
-        }
-    }
-
     /// Forgets the code whose mapping a call may change.
     pub fn forget_remapped(&mut self, call: &Call) {
         let code = &self.translator.code;
@@ -534,9 +412,4 @@ impl Space {
     pub fn jit_module(&self) -> Option<u32> {
         self.translator.code.jit_module
     }
-}
-
-/// From now on each write comes to the gate, as it may be one to code through `/proc`.
-fn watch_writes(arena: &Arena) {
-    calls::WRITES.into_iter().for_each(|number| arena.write(WATCHED_CALLS + number as usize, &[1]));
 }

@@ -112,7 +112,9 @@ pub fn plan(
         // Where the vendors differ, AMD's reading is the one that is not copied.
         let mut decoder = Decoder::with_ip(64, &code[..length], plan.next, DecoderOptions::AMD);
         loop {
-            let planned = plan.instructions.push_mut(Planned::default());
+            let index = plan.instructions.len();
+            plan.instructions.push(Planned::default());
+            let planned = &mut plan.instructions[index];
             planned.padded.copy_from_slice(&code[decoder.position()..][..16]);
             decoder.decode_out(&mut planned.instruction);
             if planned.instruction.is_ip_rel_memory_operand() {
