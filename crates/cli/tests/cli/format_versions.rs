@@ -132,3 +132,15 @@ fn a_guest_of_version_1_opens_whole() {
     );
     assert!(lab.report("--view memory").value("readings", "loads") >= 300.0 * 256.0);
 }
+
+/// It is of a program with no C library, which calls `even` and `odd` in turn through a pointer, 3 million times in all.
+#[test]
+fn tokens_of_version_1_open_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-tokens.rec"));
+    let functions = lab.report("--view functions");
+    assert_eq!(["even", "odd"].map(|name| functions.value(name, "calls")), [1.5e6; 2]);
+    assert!(
+        !functions.warns("skipped") && !functions.warns("incomplete") && !functions.warns("gap")
+    );
+}
