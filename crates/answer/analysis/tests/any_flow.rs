@@ -19,6 +19,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 const NOP: [u8; 4] = [0x1f, 0x20, 0x03, 0xd5];
+const SVC: [u8; 4] = 0xd400_0001_u32.to_le_bytes();
 const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "gogo"];
 
 /// A block of one instruction, as a function's number and an instruction's in it; or a gap.
@@ -92,7 +93,7 @@ impl Made {
                             module: 1,
                             address,
                             arch: Arch::Aarch64,
-                            code: NOP.into(),
+                            code: if (index, exit) == (5, Exit::Kernel) { SVC } else { NOP }.into(),
                             instructions: 1 + self.padding,
                             exit,
                         });
@@ -206,6 +207,7 @@ impl TimelineSink for Nesting {
 
 /// Each word is a function, an instruction in it, and how that is left: `>` by a call, `<` by a
 /// return, `*` by a computed jump, `!` into the kernel, or else directly. `?` is a gap.
+/// `5!` is a system call, and any other `!` an interrupt.
 fn calls(words: &str) -> String {
     let step = |word: &str| {
         let [function, index, exit @ ..] = word.as_bytes() else { return Err(Gap::Damaged) };
@@ -244,6 +246,8 @@ fn each_kind_of_transfer_gives_its_calls() {
         ("a handler", "a0> b0! c0> d0< c1< e5! b1< a1", "a(b(c(d)e))"),
         ("nested handlers", "a0! b0! c0< e5! b1< e5! a1", "a(b(ce)e)"),
         ("a call that a handler makes up", "a0! b0< e5! c0< a1", "a(bec)"),
+        ("a handler straight after another", "a0! b0< e5! c0< e5! a1", "a(bece)"),
+        ("a handler on top of a restorer", "a0! b0< e3! c0< e5! e4 e5! a1", "a(be(ce))"),
         ("a repeated system call", "a0 a1! a1! a2", "a"),
         ("a retpoline", "a0> b0> b4< c0< a1", "a(b(b)c)"),
         ("two stacks", "a0> b0< c0> d0< a1> e0< c1", "a(b)c(d)a(be)c(d)"),
