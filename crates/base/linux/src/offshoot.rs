@@ -71,3 +71,38 @@ fn replace_command_line(name: &CStr) -> Option<()> {
     let memory = std::fs::File::options().write(true).open("/proc/self/mem").ok()?;
     std::os::unix::fs::FileExt::write_all_at(&memory, &line, start).ok()
 }
+
+/// Runs `helper` on a thread of its own during `job`, and then waits for it to end.
+///
+/// An offshoot cannot use the standard library's threads. Those take a lock as they start and
+/// end, which is held for ever if another thread had it at the fork.
+pub fn with_helper<F: FnOnce() + Send, T>(helper: F, job: impl FnOnce() -> T) -> io::Result<T> {
+    extern "C" fn start<F: FnOnce()>(helper: *mut libc::c_void) -> *mut libc::c_void {
+        // SAFETY: it is the option below, which nothing else touches until this thread is joined.
+        if let Some(helper) = unsafe { &mut *helper.cast::<Option<F>>() }.take() {
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(helper));
+        }
+        std::ptr::null_mut()
+    }
+    let mut helper = Some(helper);
+    // SAFETY: all zeros is a valid value of both types, the attributes are initialised before they
+    // are used, and the thread is joined before `helper` is dropped, also after a panic.
+    unsafe {
+        let (mut thread, mut attributes) = std::mem::zeroed();
+        libc::pthread_attr_init(&raw mut attributes);
+        libc::pthread_attr_setstacksize(&raw mut attributes, 256 << 10);
+        let error = libc::pthread_create(
+            &raw mut thread,
+            &raw const attributes,
+            start::<F>,
+            (&raw mut helper).cast(),
+        );
+        libc::pthread_attr_destroy(&raw mut attributes);
+        if error != 0 {
+            return Err(io::Error::from_raw_os_error(error));
+        }
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job));
+        libc::pthread_join(thread, std::ptr::null_mut());
+        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+}

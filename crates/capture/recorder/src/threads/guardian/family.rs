@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use coreglass_linux::memory;
+use coreglass_linux::offshoot::with_helper;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::{RawRegisters, SystemCall, Tracee};
 use coreglass_linux::sleep::Sleep;
@@ -32,8 +33,7 @@ fn seize_all(procfs: &Procfs, pid: u32, mut seized: BTreeSet<u32>) -> io::Result
             others.for_each(|tid| Tracee(tid).reap());
         }
     };
-    std::thread::scope(|scope| {
-        std::thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, reap)?;
+    with_helper(reap, || {
         // A thread that is not seized yet may start others. Those of seized ones are ours already.
         let (mut found_more, mut refusal) = (true, gone());
         while std::mem::take(&mut found_more) {
@@ -47,7 +47,7 @@ fn seize_all(procfs: &Procfs, pid: u32, mut seized: BTreeSet<u32>) -> io::Result
         }
         drop(done);
         if seized.is_empty() { Err(refusal) } else { Ok(seized) }
-    })
+    })?
 }
 
 /// The flags of the call by which a thread has just made another.
