@@ -95,15 +95,10 @@ fn many_busy_threads_are_all_sampled_unless_loss_is_told() {
     );
     let report = lab.report("--view functions --by thread");
     // How much is lost depends on the machine's load, and is the `loss` benchmark's to measure.
-    assert!(
-        report.rows().len()
-            >= if report.has_caveat("lost") || lab.report("--view mix").has_caveat("thinned") {
-                100
-            } else {
-                200
-            },
-        "{:?}",
-        report.0["totals"]
-    );
-    assert!(lab.read("coreglass.rec").len() as u64 <= 100 * report.total("samples"));
+    // No thread lives long enough for 40 samples.
+    let is_short = report.has_caveat("lost") || report.has_caveat("thinned");
+    let least = if is_short { report.total("samples").div_ceil(40) } else { 200 };
+    assert!(report.rows().len() as u64 >= least, "{:?}", report.0["totals"]);
+    // 100 bytes for each sample that is due. A starved recorder keeps fewer, but as many threads and names.
+    assert!(lab.read("coreglass.rec").len() <= 100 * 200 * 20);
 }

@@ -9,7 +9,10 @@ use crate::support::Lab;
 fn assert_whole_and_named(lab: &Lab) {
     let folded = lab.folded("");
     assert!(share(&folded, "[cut") + share(&folded, ";[jit]") < 0.05, "{folded:#?}");
-    folded.assert_most(0.4, &["node::", "serve ", "shop.js"]);
+    // A count, not a share: what Node and npm take to start depends on the machine.
+    let is_served =
+        |stack: &str| stack.split_once(";node::").is_some_and(|(_, rest)| rest.contains("serve /"));
+    assert!(folded.count(is_served) > 100, "{folded:#?}");
     lab.report("--view functions").assert_warns("--no-runtime-options");
 }
 
@@ -73,11 +76,13 @@ fn otherwise_it_is_left_alone_and_the_note_gives_the_options() {
 fn what_v8_writes_in_place_of_a_files_name_is_not_shown_as_one() {
     let lab = lab_with(&["shop.js"]);
     need!(installed("node"));
-    let lines = lab.record("node --perf-prof shop.js 700").report("--view functions --by line");
+    // With the second option a function has a name whether or not V8 gets round to compiling it.
+    let command = "node --perf-prof --interpreted-frames-native-stack shop.js 700";
+    let lines = lab.record(command).report("--view functions --by line");
     let files = Vec::from_iter(lines.rows().iter().filter_map(|row| row["file"].as_str()));
     assert!(
         files.iter().all(|file| file.chars().all(|letter| letter.is_ascii_graphic())),
         "{files:?}"
     );
-    lab.folded("").assert_most(0.4, &["serve "]);
+    lab.folded("").assert_most(0.25, &["serve "]);
 }

@@ -19,7 +19,8 @@ function index() {
 /** @param {number} milliseconds */
 function serve(milliseconds) {
   let sum = 0;
-  while (process.cpuUsage().user < milliseconds * 1000) sum += checksum(1e6) + index();
+  const start = process.cpuUsage();
+  while (process.cpuUsage(start).user < milliseconds * 1000) sum += checksum(1e6) + index();
   return sum;
 }
 
