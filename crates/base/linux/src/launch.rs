@@ -1,15 +1,28 @@
 //! Starting a command so that it can be watched from its first instruction.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::checked;
 use crate::signals::Signals;
+
+/// The file that `exec` would run for a command's first word.
+pub fn find_program(word: &OsStr) -> Option<PathBuf> {
+    let can_run = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    if word.as_bytes().contains(&b'/') {
+        return Some(word.into()).filter(can_run);
+    }
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(word)).find(can_run)
+}
 
 /// A forked process that waits, before `exec`, to be released. If dropped first, it exits.
 pub struct Child {

@@ -40,7 +40,7 @@ pub trait Reader<T> {
 /// Phrases that each mean a `T`. They are numbered from 0, in the order in which they were made.
 pub struct Phrases<T> {
     meanings: Vec<T>,
-    /// By a window's hash, its state and its phrase.
+    /// By a window's hash, the low half of its state, and its phrase.
     by_hash: HashMap<u64, (u32, u32)>,
     hasher: RandomState,
     /// Part of a window's hash, and how often it has been met since another took the counter.
@@ -85,7 +85,7 @@ impl<T> Phrases<T> {
     #[inline]
     pub fn find(
         &mut self,
-        state: u32,
+        state: u64,
         bytes: &[u8],
         reader: &mut impl Reader<T>,
     ) -> Result<u32, u32> {
@@ -99,10 +99,11 @@ impl<T> Phrases<T> {
     }
 
     #[inline]
-    fn look_up(&mut self, state: u32, bytes: &[u8], reader: &mut impl Reader<T>) -> Option<u32> {
+    fn look_up(&mut self, state: u64, bytes: &[u8], reader: &mut impl Reader<T>) -> Option<u32> {
         let [short, middle, long] = WINDOWS;
         let hash_of = |seed: u64, more: &[u8]| self.hasher.hash_one((seed, more));
-        let first = hash_of(state.into(), bytes.get(..short)?);
+        let first = hash_of(state, bytes.get(..short)?);
+        let state = state as u32;
         self.dice = self.dice.wrapping_add(0x9e37_79b9);
         let last_length = std::mem::take(&mut self.last_length);
         if let Some(window) = bytes.get(..middle).filter(|_| last_length >= short) {

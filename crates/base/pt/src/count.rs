@@ -113,8 +113,8 @@ impl<'a> Counter<'a> {
     pub fn add_packets(&mut self, stretch: &Packets) {
         self.turn_to(stretch.thread);
         stretch.gap.iter().for_each(|_| self.ledger.gap(stretch.gap()));
-        match self.unpacker.unpack(self.edges.image, stretch) {
-            Some(bytes) => self.edges.decode(stretch, bytes, &mut self.ledger),
+        match self.unpacker.open(self.edges.image, stretch) {
+            Some(unpacked) => self.edges.decode(stretch, unpacked, &mut self.ledger),
             None => self.ledger.gap(Gap::Damaged),
         }
     }

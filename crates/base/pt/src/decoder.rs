@@ -108,6 +108,16 @@ impl<'g, 'a> Decoder<'g, 'a> {
         self.place = Place::At(node);
     }
 
+    pub fn is_lost(&self) -> bool {
+        self.place == Place::Lost
+    }
+
+    /// Reports a gap, after which it needs a sync point.
+    pub fn lose(&mut self, gap: Gap, sink: &mut impl Sink) {
+        sink.gap(gap);
+        self.place = Place::Lost;
+    }
+
     /// Takes the first packet and gives its length, or after an error that of all that is unusable.
     #[inline]
     pub fn step(&mut self, bytes: &[u8], sink: &mut impl Sink) -> usize {
@@ -115,8 +125,7 @@ impl<'g, 'a> Decoder<'g, 'a> {
             .ok_or(Gap::Damaged)
             .and_then(|(packet, length)| self.take(packet, sink).map(|()| length));
         outcome.unwrap_or_else(|gap| {
-            sink.gap(gap);
-            self.place = Place::Lost;
+            self.lose(gap, sink);
             find_sync(&bytes[1..]).map_or(bytes.len(), |offset| offset + 1)
         })
     }

@@ -4,6 +4,8 @@
 pub const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
 /// The first byte of a TIP with a whole 48-bit address, which six more bytes hold.
 pub const WHOLE_TIP: u8 = SIGN_EXTENDED << 5 | TIP;
+/// The size of such a packet.
+pub const WHOLE_TIP_SIZE: usize = 7;
 /// The first byte of a time stamp, which seven more bytes hold.
 pub const TSC: u8 = 0x19;
 /// The bits of the time-stamp counter that a packet holds.

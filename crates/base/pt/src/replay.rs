@@ -10,7 +10,6 @@ use crate::Image;
 use crate::decoder::Sink;
 use crate::edges::{Edge, EdgeSink, Edges, Paths};
 use crate::packet::TSC_MASK;
-use crate::rounds::Repetition;
 use crate::stretch::Unpacker;
 
 pub struct Player<'a> {
@@ -36,23 +35,25 @@ impl<'a> Player<'a> {
     }
 
     pub fn play(&mut self, stretch: &Packets, after_loss: bool, visitor: &mut dyn Visitor) {
-        let unpacked = self.unpacker.unpack(self.edges.image, stretch);
-        let bytes = unpacked.unwrap_or_default();
+        let opened = self.unpacker.open(self.edges.image, stretch);
+        let unpacked = opened.unwrap_or_default();
         let mut clock = Clock::new(stretch, self.timed);
         let time_ns = [stretch.start_ns, stretch.end_ns.max(stretch.start_ns)];
         if visitor.wants_time(time_ns) {
             clock.note(stretch.start_ns);
             match stretch.moment_ns[..] {
-                [] => self.edges.decode(stretch, bytes, &mut clock),
+                [] => self.edges.decode(stretch, unpacked, &mut clock),
                 _ => clock.take_stored(),
             }
             clock.note(stretch.end_ns);
         }
         let mut rounds = Vec::new();
-        for repetition in Repetition::all(if visitor.wants_rounds() { bytes } else { &[] }) {
-            let made = self.unfinished.entry(stretch.thread).or_default();
-            *made = made.saturating_add(repetition.rounds);
-            rounds.extend(repetition.is_finished.then(|| std::mem::take(made)));
+        if visitor.wants_rounds() {
+            unpacked.repetitions(|repetition| {
+                let made = self.unfinished.entry(stretch.thread).or_default();
+                *made = made.saturating_add(repetition.rounds);
+                rounds.extend(repetition.is_finished.then(|| std::mem::take(made)));
+            });
         }
         visitor.stretch(Stretch {
             thread: stretch.thread,
@@ -65,11 +66,11 @@ impl<'a> Player<'a> {
             visitor.gap(Gap::Missing);
         }
         stretch.gap.iter().for_each(|_| visitor.gap(stretch.gap()));
-        if unpacked.is_none() {
+        if opened.is_none() {
             visitor.gap(Gap::Damaged);
         }
         let mut sink = ToVisitor { visitor, defined: &mut self.defined };
-        self.edges.decode(stretch, bytes, &mut sink);
+        self.edges.decode(stretch, unpacked, &mut sink);
     }
 }
 
@@ -105,6 +106,10 @@ impl EdgeSink for ToVisitor<'_> {
         if edge.note == 0 {
             self.define(blocks);
             let path: Vec<_> = paths.blocks(edge).map(|(block, _)| block).collect();
+            // Tokens need not stand for any packet.
+            if path.is_empty() {
+                return;
+            }
             edge.note = self.visitor.define_path(&path) + 1;
         }
         self.visitor.run_path(edge.note - 1);

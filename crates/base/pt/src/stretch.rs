@@ -6,7 +6,8 @@ use coreglass_model::event::Packets;
 
 use crate::Image;
 use crate::packet::{Address, Packet};
-use crate::tokens::Table;
+use crate::rounds::Repetition;
+use crate::tokens::{Part, Table};
 
 /// The most that a stretch may hold once unpacked.
 pub const MAX_SIZE: usize = 64 << 20;
@@ -49,19 +50,65 @@ pub struct Unpacker {
 impl Unpacker {
     /// The packets, unless the stored form is damaged or holds too much.
     pub fn unpack(&mut self, image: &Image, stretch: &Packets) -> Option<&[u8]> {
+        let mut expanded = std::mem::take(&mut self.expanded);
+        let unpacked = self.open(image, stretch)?;
+        if unpacked.table.is_none() {
+            return Some(&self.frame);
+        }
+        expanded.clear();
+        unpacked.expand(&mut expanded)?;
+        self.expanded = expanded;
+        Some(&self.expanded)
+    }
+
+    /// The same, with any tokens left as they are.
+    pub(crate) fn open<'a>(
+        &'a mut self,
+        image: &'a Image,
+        stretch: &Packets,
+    ) -> Option<Unpacked<'a>> {
         self.frame.clear();
         let size = zstd::zstd_safe::get_frame_content_size(&stretch.packed).ok()??;
         self.frame.reserve_exact(usize::try_from(size).ok().filter(|&size| size <= MAX_SIZE)?);
         self.context.decompress_to_buffer(&stretch.packed, &mut self.frame).ok()?;
-        if stretch.token_table == 0 {
-            return Some(&self.frame);
+        let table = (stretch.token_table != 0)
+            .then(|| image.token_tables.get(&stretch.token_table).unwrap_or(Table::EMPTY));
+        Some(Unpacked { bytes: &self.frame, table })
+    }
+}
+
+/// What a stretch holds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Unpacked<'a> {
+    pub bytes: &'a [u8],
+    /// It has one if it is in the form with [tokens](crate::tokens).
+    pub table: Option<&'a Table>,
+}
+
+impl<'a> Unpacked<'a> {
+    pub fn parts(mut self) -> impl Iterator<Item = Part<'a>> {
+        std::iter::from_fn(move || {
+            (!self.bytes.is_empty()).then(|| match self.table {
+                Some(table) => table.split_part(&mut self.bytes),
+                None => Part::Packets(std::mem::take(&mut self.bytes).into()),
+            })
+        })
+    }
+
+    /// Appends its packets, unless there are too many.
+    pub fn expand(self, out: &mut Vec<u8>) -> Option<()> {
+        self.parts().try_for_each(|part| match part {
+            Part::Packets(bytes) => (out.len() <= MAX_SIZE).then(|| out.extend_from_slice(&bytes)),
+            Part::Tokens(table, tokens) => table.expand(tokens, false, out).map(drop),
+        })
+    }
+
+    /// Visits the runs of its `rep` instructions, for which no token stands.
+    pub fn repetitions(self, mut visit: impl FnMut(Repetition)) {
+        for part in self.parts() {
+            if let Part::Packets(bytes) = part {
+                Repetition::all(&bytes).for_each(&mut visit);
+            }
         }
-        let none = Table::default();
-        let size = image
-            .token_tables
-            .get(&stretch.token_table)
-            .unwrap_or(&none)
-            .expand(&self.frame, &mut self.expanded)?;
-        Some(&self.expanded[..size])
     }
 }

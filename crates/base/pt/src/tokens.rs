@@ -7,11 +7,14 @@
 //! - 11: the other bits count bytes of packets, which follow and are padded to a word.
 //!
 //! A token stands for the packets of a path that its table has. Where a path ends in a computed branch and a
-//! token follows, a TIP for the start of that one's path comes between them.
+//! token follows, a TIP for the start of that one's path comes between them. Every address is whole, and the only
+//! sync point is at the start.
+
+use std::borrow::Cow;
 
 use coreglass_model::event::TokenTable;
 
-use crate::packet::{Address, Packet};
+use crate::packet::{Address, Packet, WHOLE_TIP_SIZE};
 use crate::stretch::MAX_SIZE;
 
 /// How many a table can have.
@@ -24,9 +27,6 @@ pub const OTHER: u16 = 0xc000;
 pub const BESIDE: usize = 1 << 14;
 /// No packet starts with this, so a decoder reports damage.
 pub const NONSENSE: u8 = 0x05;
-const TIP_SIZE: usize = 7;
-/// So many bytes are copied for any token, as a copy of a fixed size needs no call.
-const WIDTH: usize = 32;
 /// No path has more packets.
 const LONGEST: usize = 256;
 
@@ -34,8 +34,13 @@ const LONGEST: usize = 256;
 pub fn token(number: usize) -> (u32, usize) {
     match number < WIDE.into() {
         true => (number as u32, 2),
-        false => (((number / BESIDE) << 16 | (number % BESIDE)) as u32 | u32::from(WIDE), 4),
+        false => (two_words(WIDE, number), 4),
     }
+}
+
+/// A number in two words, the first of which has these `top_bits`.
+pub fn two_words(top_bits: u16, number: usize) -> u32 {
+    ((number / BESIDE) << 16 | (number % BESIDE)) as u32 | u32::from(top_bits)
 }
 
 /// The number of the token that `bytes` start with, and its size.
@@ -60,6 +65,23 @@ pub fn write_plain(packets: &[u8], out: &mut Vec<u8>) {
     }
 }
 
+/// The size of the tokens that `words` start with. The second word of a wide one is small.
+pub fn run_of_tokens(words: &[u8]) -> usize {
+    const TOP_BITS: u128 = u128::MAX / 0xffff * 0x8000;
+    let has_no_other = |words: &&[u8; 16]| {
+        u128::from_le_bytes(**words) & u128::from_le_bytes(**words) << 1 & TOP_BITS == 0
+    };
+    let size = 16 * words.as_chunks().0.iter().take_while(has_no_other).count();
+    let is_token = |word: &&[u8; 2]| u16::from_le_bytes(**word) < OTHER;
+    size + 2 * words[size..].as_chunks().0.iter().take_while(is_token).count()
+}
+
+/// A piece of a stretch.
+pub(crate) enum Part<'a> {
+    Packets(Cow<'a, [u8]>),
+    Tokens(&'a Table, &'a [u8]),
+}
+
 #[derive(Clone, Copy, Default)]
 struct Path {
     /// Where the TIP for its start is in the table's bytes. Its packets follow that.
@@ -76,60 +98,79 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    pub const EMPTY: &Self = &Self { paths: Vec::new(), bytes: Vec::new() };
+
     pub fn add(&mut self, TokenTable { first, starts, ends_computed, packets, .. }: TokenTable) {
-        self.bytes.truncate(self.bytes.len().saturating_sub(WIDTH));
         let columns = starts.into_iter().zip(ends_computed).zip(packets);
         for (token, ((start, ends_computed), packets)) in (first as usize..TOKENS).zip(columns) {
             self.paths.resize(self.paths.len().max(token + 1), Path::default());
             if start >> 47 == 0 && packets.len() < LONGEST && self.paths[token].length == 0 {
-                let (at, length) = (self.bytes.len() as u32, (TIP_SIZE + packets.len()) as u16);
+                let (at, length) =
+                    (self.bytes.len() as u32, (WHOLE_TIP_SIZE + packets.len()) as u16);
                 self.paths[token] = Path { at, length, ends_computed };
                 Packet::Tip(Address::whole(start)).write(&mut self.bytes);
                 self.bytes.extend(packets);
             }
         }
-        self.bytes.extend([0; WIDTH]);
     }
 
-    /// Writes the packets that `stored` stands for at the start of `out`, and gives their size. `out` only ever grows.
-    pub fn expand(&self, stored: &[u8], out: &mut Vec<u8>) -> Option<usize> {
-        let (mut rest, mut size, mut skipped) = (stored, 0, TIP_SIZE);
-        while let Some(&word) = rest.first_chunk() {
-            if out.len() < size + BESIDE {
-                (size <= MAX_SIZE).then(|| out.resize(size + 16 * BESIDE, 0))?;
+    /// A token's packets, and whether its path ends in a computed branch.
+    fn packets(&self, number: usize, is_after_computed: bool) -> (&[u8], bool) {
+        let skipped = if is_after_computed { 0 } else { WHOLE_TIP_SIZE };
+        match self.paths.get(number) {
+            Some(&Path { at, length: length @ 1.., ends_computed }) => {
+                (&self.bytes[at as usize..][skipped..length.into()], ends_computed)
             }
-            let packets = match read_token(rest) {
-                Some((number, token_size)) => {
-                    rest = &rest[token_size..];
-                    if let Some(&Path { at, length: length @ 1.., ends_computed }) =
-                        self.paths.get(number)
-                    {
-                        let (bytes, length) =
-                            (&self.bytes[at as usize + skipped..], usize::from(length) - skipped);
-                        out[size..][..WIDTH].copy_from_slice(&bytes[..WIDTH]);
-                        if length > WIDTH {
-                            out[size..][..length].copy_from_slice(&bytes[..length]);
-                        }
-                        (size, skipped) = (size + length, if ends_computed { 0 } else { TIP_SIZE });
-                        continue;
-                    }
-                    &[NONSENSE]
-                }
-                None => {
-                    let length = usize::from(u16::from_le_bytes(word).checked_sub(OTHER)?);
-                    &rest.split_off(..2 + length.next_multiple_of(2))?[2..2 + length]
-                }
-            };
-            out[size..][..packets.len()].copy_from_slice(packets);
-            (size, skipped) = (size + packets.len(), TIP_SIZE);
+            _ => (&[NONSENSE], false),
         }
-        Some(size)
     }
+
+    /// Takes the first part off `stored`. Packets that follow one another are one part.
+    pub fn split_part<'a>(&'a self, stored: &mut &'a [u8]) -> Part<'a> {
+        if let size @ 1.. = run_of_tokens(stored) {
+            return Part::Tokens(self, stored.split_off(..size).unwrap_or_default());
+        }
+        let mut packets = Cow::<[u8]>::default();
+        while !stored.is_empty() && read_token(stored).is_none() {
+            let more = split_plain(stored).unwrap_or_else(|| {
+                *stored = &[];
+                &[NONSENSE]
+            });
+            match packets {
+                Cow::Borrowed([]) => packets = Cow::Borrowed(more),
+                _ => packets.to_mut().extend(more),
+            }
+        }
+        Part::Packets(packets)
+    }
+
+    /// Appends the packets that some tokens stand for, unless that would make `out` longer than a stretch may be.
+    /// Gives whether the last one's path ends in a computed branch.
+    pub fn expand(
+        &self,
+        mut tokens: &[u8],
+        mut is_after_computed: bool,
+        out: &mut Vec<u8>,
+    ) -> Option<bool> {
+        while let Some((number, size)) = read_token(tokens) {
+            let (packets, ends_computed) = self.packets(number, is_after_computed);
+            (out.len() <= MAX_SIZE).then(|| out.extend_from_slice(packets))?;
+            (tokens, is_after_computed) = (&tokens[size..], ends_computed);
+        }
+        Some(is_after_computed)
+    }
+}
+
+/// Undoes one step of [`write_plain`].
+fn split_plain<'a>(stored: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = usize::from(u16::from_le_bytes(*stored.first_chunk()?).checked_sub(OTHER)?);
+    Some(&stored.split_off(..2 + length.next_multiple_of(2))?[2..2 + length])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stretch::Unpacked;
 
     #[test]
     fn tokens_of_both_sizes_give_their_packets_and_the_targets_between_them() {
@@ -159,9 +200,12 @@ mod tests {
             vec![6; 40],
             vec![10, 12, 14, 4, NONSENSE],
         ];
-        let mut out = Vec::new();
-        let size = table.expand(&stored, &mut out).expect("it is whole");
-        assert_eq!(out[..size], expected.concat());
-        assert_eq!(table.expand(&stored[..stored.len() - 6], &mut out), None);
+        let expand = |bytes| {
+            let mut out = Vec::new();
+            Unpacked { bytes, table: Some(&table) }.expand(&mut out).map(|()| out)
+        };
+        assert_eq!(expand(&stored), Some(expected.concat()));
+        let cut = [&expected[..7].concat()[..], &[NONSENSE]].concat();
+        assert_eq!(expand(&stored[..stored.len() - 6]), Some(cut));
     }
 }

@@ -16,7 +16,6 @@ use crate::Image;
 use crate::count::Counter;
 use crate::image::Code;
 use crate::replay::Player;
-use crate::rounds::Repetition;
 use crate::stretch::Unpacker;
 
 /// Each worker has a graph of its own, so more would cost more memory than they save time.
@@ -133,9 +132,8 @@ impl Flow for Trace<'_> {
         };
         self.events.read(&mut |event| match event {
             Event::Packets(stretch @ Packets { thread, space, epoch, .. }) if wanted(thread) => {
-                let all =
-                    Repetition::all(unpacker.unpack(self.image, &stretch).unwrap_or_default());
-                all.for_each(|one| add((space, epoch, one.address), one.rounds));
+                let unpacked = unpacker.open(self.image, &stretch).unwrap_or_default();
+                unpacked.repetitions(|one| add((space, epoch, one.address), one.rounds));
             }
             Event::Counts(counts) if wanted(counts.thread) => {
                 counts

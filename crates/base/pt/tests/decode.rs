@@ -5,10 +5,11 @@ mod programs;
 
 use std::collections::BTreeMap;
 
-use coreglass_model::event::{Event, Packets};
+use coreglass_model::event::{Event, Packets, TokenTable};
 use coreglass_model::flow::{Block, Flow, Gap, Moment, Stretch, Visitor};
 use coreglass_pt::packet::{Address, Outcomes, Packet};
 use coreglass_pt::stretch::{Packer, begin};
+use coreglass_pt::tokens::{token, write_plain};
 use coreglass_pt::{Image, Trace};
 use programs::{BASE, Branch, SIZE, assemble, load, program};
 use proptest::collection::vec;
@@ -128,6 +129,36 @@ fn stretch(packets: &[u8], end: u64) -> Packets {
     }
 }
 
+/// The stored form of `packets`. Each TNT becomes a token, and each TIP a token that ends in a computed branch
+/// and one that starts at its target.
+fn with_tokens(image: &mut Image, id: u32, mut packets: &[u8]) -> Vec<u8> {
+    let (mut stored, mut paths) = (Vec::new(), Vec::new());
+    while let Some((packet, length)) = Packet::read(packets) {
+        let bytes = packets.split_off(..length).unwrap();
+        let own = match packet {
+            Packet::Tnt(_) => vec![(0, false, bytes)],
+            Packet::Tip(address) => {
+                vec![(0, true, &[][..]), (address.expand(&mut 0).unwrap(), false, &[])]
+            }
+            _ => Vec::new(),
+        };
+        write_plain(if own.is_empty() { bytes } else { &[] }, &mut stored);
+        for path @ (start, ends_computed, packets) in own {
+            let index = paths.iter().position(|known| *known == path).unwrap_or(paths.len());
+            paths.extend((index == paths.len()).then_some(path));
+            let number = (index + id as usize) + index % 2 * 0x10000;
+            let (starts, ends_computed, packets) =
+                (vec![start], vec![ends_computed], vec![packets.to_vec()]);
+            image.take(
+                TokenTable { id, first: number as u32, starts, ends_computed, packets }.into(),
+            );
+            let (words, size) = token(number);
+            stored.extend(&words.to_le_bytes()[..size]);
+        }
+    }
+    stored
+}
+
 /// Replays the stretches, and checks that counting them comes to the same.
 fn decode(image: &Image, stretches: impl IntoIterator<Item = Packets>) -> Seen {
     let mut events: Vec<Event> = (0..)
@@ -176,6 +207,16 @@ proptest! {
         }
         let seen = decode(&image, stretches);
         prop_assert_eq!((seen.ran, seen.gaps), (expected, vec![]));
+    }
+
+    /// Tokens of both sizes stand for the short TNTs, and mean other ones in each of two tables.
+    #[test]
+    fn tokens_are_decoded_as_their_packets_are(program in program(), choices in vec(any::<u64>(), 1..8), rounds in 1..40usize) {
+        let (mut image, (packets, ran, end)) = (Image::default(), run(&program, &choices.repeat(rounds), false));
+        load(&mut image, 0, &assemble(&program));
+        let stretches = [1, 2].map(|table| Packets { token_table: table, ..stretch(&with_tokens(&mut image, table, &packets), end) });
+        let seen = decode(&image, stretches.into_iter().cycle().take(60));
+        prop_assert_eq!((seen.ran, seen.gaps), (ran.repeat(60), vec![]));
     }
 
     #[test]

@@ -2,11 +2,10 @@
 
 use std::ffi::OsStr;
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use coreglass_linux::files::Root;
+use coreglass_linux::launch::find_program;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::system::{file_size_limit, user_id};
 use coreglass_recorder::threads::is_traced_by_another;
@@ -82,17 +81,6 @@ pub fn check_program(procfs: &Procfs, word: &OsStr) -> Result<(), Reason> {
     }
     check_architecture(&program)?;
     check_sequences(&Root::default(), &program)
-}
-
-/// The file that a command's first word names.
-pub fn find_program(word: &OsStr) -> Option<PathBuf> {
-    if word.as_bytes().contains(&b'/') {
-        return Some(word.into());
-    }
-    let runnable = |path: &PathBuf| {
-        path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
-    };
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(word)).find(runnable)
 }
 
 fn check_architecture(program: &Path) -> Result<(), Reason> {

@@ -27,7 +27,7 @@ mod trigger;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, OnceLock, RwLock};
 
-pub use admission::{check_process, check_program, find_program};
+pub use admission::{check_process, check_program};
 use coreglass_linux::procfs::Procfs;
 pub use coreglass_memory::caches::Geometry;
 use coreglass_model::event::Ending;

@@ -184,13 +184,24 @@ impl Folded {
         self.0.iter().filter(|(stack, _)| wanted(stack)).map(|(_, count)| count).sum()
     }
 
+    /// The count of the stacks that hold these parts, in this order.
+    pub fn having(&self, parts: &[&str]) -> u64 {
+        self.count(|stack| {
+            parts.iter().try_fold(stack, |rest, part| Some(rest.split_once(part)?.1)).is_some()
+        })
+    }
+
+    /// For where the rest depends on the machine, as a runtime's start and the waits of idle threads do.
+    #[track_caller]
+    pub fn assert_count(&self, least: u64, parts: &[&str]) {
+        let found = self.having(parts);
+        assert!(found >= least, "{found} have {parts:?}: {:#?}", self.0);
+    }
+
     /// At least `share` of the samples have a stack that holds these parts, in this order.
     #[track_caller]
     pub fn assert_most(&self, share: f64, parts: &[&str]) {
-        let holds = |stack: &str| {
-            parts.iter().try_fold(stack, |rest, part| Some(rest.split_once(part)?.1)).is_some()
-        };
-        let (found, all) = (self.count(holds), self.count(|_| true));
+        let (found, all) = (self.having(parts), self.having(&[]));
         assert!(
             all > 0 && found as f64 >= share * all as f64,
             "{found} of {all} have {parts:?}: {:#?}",

@@ -191,7 +191,7 @@ impl<'a, W: Watcher> Machine<'a, W> {
 
     fn take(&mut self, mut steps: Decoder, phrases: &mut Phrases<Run>) {
         while steps.left() > 0 {
-            let singles = match phrases.find(self.state().last, steps.rest(), self) {
+            let singles = match phrases.find(self.state().last.into(), steps.rest(), self) {
                 Ok(number) if self.take_run(&phrases[number], number) => {
                     steps.skip_runs(phrases[number].sequence.blocks.len());
                     continue;

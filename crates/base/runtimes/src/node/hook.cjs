@@ -30,22 +30,41 @@ function findsSelf(envPairs) {
 }
 
 /** @typedef {{file: string, args?: string[], envPairs?: string[], uid?: number, detached?: boolean}} Request */
-const prototype = /** @type {{spawn(request: Request): unknown}} */ (/** @type {unknown} */ (ChildProcess.prototype));
-const spawn = prototype.spawn;
-/** @param {Request} request */
-prototype.spawn = function (request) {
+
+/**
+ * The request with our options, if it starts Node and they are safe to add.
+ * @param {Request} request
+ */
+function withOptions(request) {
   const { file, args = [], envPairs = [], uid, detached } = request ?? {};
   const words = [...args, ...envPairs.filter((pair) => pair.startsWith("NODE_OPTIONS="))];
   // A detached child outlives the recording, and would leave its map behind.
-  if (uid !== undefined || detached || words.some((word) => clashing.test(word))) return spawn.call(this, request);
+  if (uid !== undefined || detached || words.some((word) => clashing.test(word))) return request;
   const [first = file, ...rest] = args;
-  let added = args;
   if (file === process.execPath || (file === "node" && findsSelf(envPairs))) {
-    added = [first, ...options, ...rest];
+    return { ...request, args: [first, ...options, ...rest] };
   } else if (/(^|\/)(ba|da)?sh$/.test(file) && rest[0] === "-c" && rest[1]?.startsWith("node ") && findsSelf(envPairs)) {
-    added = [first, "-c", rest[1].replace("node", ["node", ...options].join(" ")), ...rest.slice(2)];
+    return { ...request, args: [first, "-c", rest[1].replace("node", ["node", ...options].join(" ")), ...rest.slice(2)] };
   }
-  const outcome = spawn.call(this, added === args ? request : { ...request, args: added });
-  if (added !== args) Object.assign(this, { spawnargs: args });
+  return request;
+}
+
+/** @typedef {{spawn(request: Request): unknown}} Spawner */
+const prototype = /** @type {Spawner} */ (/** @type {unknown} */ (ChildProcess.prototype));
+const spawn = prototype.spawn;
+/** @param {Request} request */
+prototype.spawn = function (request) {
+  const added = withOptions(request);
+  const outcome = spawn.call(this, added);
+  if (added !== request) Object.assign(this, { spawnargs: request.args });
   return outcome;
 };
+
+// The `Sync` forms all end in this binding, below where they word their errors. Under `--pending-deprecation`
+// the function has another name, and would print a warning.
+const { binding } = /** @type {{binding?: (name: string) => Spawner}} */ (/** @type {unknown} */ (process));
+if (binding?.name === "binding") {
+  const waiting = binding("spawn_sync");
+  const spawnAndWait = waiting.spawn;
+  waiting.spawn = (request) => spawnAndWait(withOptions(request));
+}

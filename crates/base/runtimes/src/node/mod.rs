@@ -6,9 +6,10 @@
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::Read;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use coreglass_linux::launch::find_program;
 use coreglass_linux::system::user_id;
 use coreglass_symbols::elf::Binary;
 
@@ -57,7 +58,7 @@ pub fn with_options(
     if clashes(words) || before.iter().any(|word| word.to_string_lossy().starts_with("PATH=")) {
         return None;
     }
-    let program = find(&rest[0])?;
+    let program = find_program(&rest[0])?;
     let added = || {
         let is_plain = |path: &String| {
             path.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter))
@@ -73,12 +74,12 @@ pub fn with_options(
         && is_named(&rest[0], &["sh", "bash", "dash"])
     {
         let (first, arguments) = line.to_str()?.split_once(' ')?;
-        find(first.as_ref()).filter(|program| is_node(program))?;
+        find_program(first.as_ref()).filter(|program| is_node(program))?;
         let line = [first.into(), added()?.join(" ".as_ref()), arguments.into()].join(" ".as_ref());
         return Some([before, &rest[..2], &[line], &rest[3..]].concat());
     }
     let interpreter = script_interpreter(&program)?;
-    find(interpreter.last()?).filter(|program| is_node(program))?;
+    find_program(interpreter.last()?).filter(|program| is_node(program))?;
     Some([before, &interpreter, &added()?, &[program.into()], &rest[1..]].concat())
 }
 
@@ -98,17 +99,6 @@ fn clashes(words: &[OsString]) -> bool {
     all.to_string_lossy()
         .split([' ', '='])
         .any(|word| CLASHING.iter().any(|start| word.starts_with(start)))
-}
-
-/// The file that `exec` would run.
-fn find(word: &OsStr) -> Option<PathBuf> {
-    let can_run = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    if word.as_encoded_bytes().contains(&b'/') {
-        return Some(word.into()).filter(can_run);
-    }
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(word)).find(can_run)
 }
 
 /// Other programs have its name, and programs that are built on it have its code.

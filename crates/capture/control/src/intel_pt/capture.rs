@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use coreglass_linux::launch::find_program;
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::{self, monotonic_ns};
@@ -18,7 +19,7 @@ use coreglass_perf::record::{Body, Map, Record};
 use coreglass_perf::{Sorter, describe_running};
 use coreglass_recorder::modules::Roots;
 use coreglass_recorder::{Error, Listener, Obstacle, Outcome, Run, Source, Stop, Target, access};
-use coreglass_tracer::{Mode, Options, find_program};
+use coreglass_tracer::{Mode, Options};
 
 use super::streams::Streams;
 use super::{Request, Timing, Unit};

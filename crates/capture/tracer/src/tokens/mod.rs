@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use coreglass_model::event::TokenTable;
-use coreglass_pt::tokens::{BESIDE, OTHER, TOKENS, read_token, token};
+use coreglass_pt::tokens::{BESIDE, OTHER, TOKENS, read_token, token, two_words};
 pub use reader::{Between, Cut, Reader};
 
 use crate::translate::Tier;
@@ -187,9 +187,7 @@ impl Meanings {
         }
         match is_stored {
             true => token(number),
-            false => {
-                (((number / BESIDE) << 16 | (number % BESIDE)) as u32 | u32::from(OTHER), PASSING)
-            }
+            false => (two_words(OTHER, number), PASSING),
         }
     }
 

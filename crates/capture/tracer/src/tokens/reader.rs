@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coreglass_pt::packet::{Address, Packet, WHOLE_TIP};
-use coreglass_pt::tokens::{NONSENSE, OTHER, WIDE, read_token, write_plain};
+use coreglass_pt::tokens::{NONSENSE, OTHER, WIDE, read_token, run_of_tokens, write_plain};
 
 use super::{Kind, Meanings, WORD};
 use crate::registers::SYSCALL_LENGTH;
@@ -92,7 +92,7 @@ impl<'a> Reader<'a> {
                 self.expand_one(&mut packets, |_, _| {});
                 continue;
             }
-            let stored = &rest[..stored_run(rest)];
+            let stored = &rest[..run_of_tokens(rest)];
             let last = match stored {
                 [.., _, high, _, _] if u16::from(*high) << 8 >= WIDE => stored.len() - 2 * WORD,
                 _ => stored.len() - WORD,
@@ -189,7 +189,7 @@ impl<'a> Reader<'a> {
     fn next_stamp(&self) -> Option<(usize, u64)> {
         let mut offset = self.offset;
         loop {
-            offset += stored_run(self.log.get(offset..)?);
+            offset += run_of_tokens(self.log.get(offset..)?);
             let (meaning, _, size) = self.meanings.find(&self.log[offset..])?;
             if meaning.kind.payload() > 0 && meaning.kind != Kind::Rounds {
                 return Some((
@@ -204,14 +204,4 @@ impl<'a> Reader<'a> {
 
 fn is_passing(log: &[u8]) -> bool {
     log.first_chunk().is_some_and(|&word| u16::from_le_bytes(word) >= OTHER)
-}
-
-/// The size of what comes before a log's first passing token. The second word of any other is small.
-fn stored_run(log: &[u8]) -> usize {
-    const TOP_BITS: u128 = u128::MAX / 0xffff * 0x8000;
-    let has_none = |words: &&[u8; 16]| {
-        u128::from_le_bytes(**words) & u128::from_le_bytes(**words) << 1 & TOP_BITS == 0
-    };
-    let size = 16 * log.as_chunks().0.iter().take_while(has_none).count();
-    size + WORD * log[size..].chunks(WORD).take_while(|word| !is_passing(word)).count()
 }

@@ -21,7 +21,7 @@ fn assert_whole_and_named(lab: &Lab, least_whole: f64) {
         share(&folded, "[cut") <= 1.0 - least_whole && share(&folded, ";[jit]") < 0.03,
         "{folded:#?}"
     );
-    folded.assert_most(0.3, &["start_thread;", MAIN, "void Shop.serve(long)"]);
+    folded.assert_count(200, &["start_thread;", MAIN, "void Shop.serve(long)"]);
     let is_orphan = |stack: &str| {
         stack.contains("long Shop.")
             && !stack.contains("[cut")
@@ -29,7 +29,7 @@ fn assert_whole_and_named(lab: &Lab, least_whole: f64) {
     };
     assert!(folded.count(is_orphan) * 200 <= folded.count(|_| true), "{folded:#?}");
     lab.folded("--off-cpu")
-        .assert_most(0.005, &[MAIN, "void Shop.rest();", "java.lang.Thread.sleep("]);
+        .assert_count(300_000, &[MAIN, "void Shop.rest();", "java.lang.Thread.sleep("]);
 }
 
 #[test]

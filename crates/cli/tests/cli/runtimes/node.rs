@@ -9,10 +9,7 @@ use crate::support::Lab;
 fn assert_whole_and_named(lab: &Lab) {
     let folded = lab.folded("");
     assert!(share(&folded, "[cut") + share(&folded, ";[jit]") < 0.05, "{folded:#?}");
-    // A count, not a share: what Node and npm take to start depends on the machine.
-    let is_served =
-        |stack: &str| stack.split_once(";node::").is_some_and(|(_, rest)| rest.contains("serve /"));
-    assert!(folded.count(is_served) > 100, "{folded:#?}");
+    folded.assert_count(100, &["node::", "serve ", "shop.js"]);
     lab.report("--view functions").assert_warns("--no-runtime-options");
 }
 
@@ -32,6 +29,25 @@ fn a_program_and_its_children_are_named_and_see_no_change() {
         for process in processes.rows() {
             lab.run(&format!("test ! -e /tmp/perf-{}.map", process["pid"]));
         }
+    }
+}
+
+#[test]
+fn a_child_that_is_waited_for_is_named_and_its_failure_reads_the_same() {
+    let lab = lab_with(&["shop.js"]);
+    lab.write(
+        "waits.js",
+        "const { execSync, execFileSync } = require('child_process');
+         console.log(`${execFileSync(process.execPath, ['shop.js', '500'])}`);
+         try { execSync('node -e process.exitCode=3'); } catch (error) { console.log(error.message); }",
+    );
+    for node in [installed("node"), checker("runtimes/node/bin/node")] {
+        let node = need!(node);
+        for option in ["--pending-deprecation", ""] {
+            let command = format!("{} {option} waits.js 2>&1", node.display());
+            assert_eq!(lab.run(&format!("./coreglass record -q {command}")), lab.run(&command));
+        }
+        assert_whole_and_named(&lab);
     }
 }
 
@@ -84,5 +100,5 @@ fn what_v8_writes_in_place_of_a_files_name_is_not_shown_as_one() {
         files.iter().all(|file| file.chars().all(|letter| letter.is_ascii_graphic())),
         "{files:?}"
     );
-    lab.folded("").assert_most(0.25, &["serve "]);
+    lab.folded("").assert_count(100, &["serve "]);
 }

@@ -13,6 +13,16 @@ fn conda(name: &str) -> Result<PathBuf, String> {
     checker(&format!("runtimes/{name}/bin/python3"))
 }
 
+/// The samples that have Python's frames. How many have them depends on the machine's load, and is the
+/// `python` benchmark's to measure.
+#[track_caller]
+fn matched(lab: &Lab, options: &str) -> Folded {
+    let mut folded = lab.folded(options);
+    assert!(share(&folded, "not matched") < 0.75, "{folded:#?}");
+    folded.0.retain(|(stack, _)| !stack.contains("not matched"));
+    folded
+}
+
 /// Records a way of sharing time, and checks the shares against the program's own figures.
 #[track_caller]
 fn shared(options: &str, python: &Path, way: &str) -> (Lab, Folded) {
@@ -23,7 +33,7 @@ fn shared(options: &str, python: &Path, way: &str) -> (Lab, Folded) {
     let spent = Vec::from_iter(
         lab.run(&command).split(' ').map(|word| word.trim().parse::<f64>().unwrap()),
     );
-    let folded = lab.folded("");
+    let folded = matched(&lab, "");
     let under = |name: &str| {
         folded.count(|stack| stack.split(';').any(|frame| frame.rsplit('.').next() == Some(name)))
             as f64
@@ -55,7 +65,7 @@ fn each_version_shows_its_functions_and_lines() {
         let annotated = lab.report("--view annotate --function count");
         assert_eq!(annotated.rows()[0]["name"], source.lines().nth(hot - 1).unwrap());
         let whole = ["Py_BytesMain;", ";second;_PyEval_EvalFrameDefault;", "<lambda>;"];
-        lab.folded("--interpreter").assert_most(0.05, &whole);
+        matched(&lab, "--interpreter").assert_most(0.05, &whole);
     }
 }
 
@@ -90,12 +100,9 @@ fn the_trampolines_for_perf_cut_no_stack() {
         let command =
             format!("echo $$ > pid; exec {} -X {option} shares.py pure 60", python.display());
         lab.record(&format!("sh -c '{command}'; rm /tmp/*-$(cat pid).[dm][ua]*p"));
-        let folded = lab.folded("");
+        let folded = matched(&lab, "");
         folded.assert_most(0.4, &["<module>;pure;timed;first;count"]);
-        assert!(
-            share(&folded, "[cut") - share(&folded, "not matched") < 0.03,
-            "{version}: {folded:#?}"
-        );
+        assert!(share(&folded, "[cut") < 0.05, "{version}: {folded:#?}");
     }
 }
 
@@ -147,7 +154,7 @@ fn a_thread_a_cancelled_task_and_a_subinterpreter_have_all_their_frames() {
     let lab = Lab::with(&[]);
     lab.write("corners.py", CORNERS);
     for python in [need!(conda("python3.10")), DEBIANS.into(), need!(conda("python3.14"))] {
-        let folded = lab.record(&format!("-F 997 {} corners.py", python.display())).folded("");
+        let folded = matched(lab.record(&format!("-F 997 {} corners.py", python.display())), "");
         folded.assert_most(0.1, &["run;in_thread;spin"]);
         folded.assert_most(0.1, &["passing;passing;", "cancelled;spin"]);
         folded.assert_most(0.1, &["<module>;host;", "<module>;guest;spin"]);
