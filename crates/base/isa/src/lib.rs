@@ -18,7 +18,10 @@ mod x86;
 use coreglass_model::event::Arch;
 pub use kinds::{Category, Class, Width};
 pub use registers::{Registers, Roles};
-pub use x86::{StackFrame, frame_pointer_offset, reads_and_writes, stack_frame};
+pub use x86::{
+    Epilogue, StackFrame, StackSlot, epilogue, frame_pointer_offset, halts, reads_and_writes,
+    stack_frame,
+};
 
 /// A decoded instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

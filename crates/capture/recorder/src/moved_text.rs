@@ -1,9 +1,9 @@
-//! Knows a file's code again once a program has copied it to anonymous memory at the same address, as
+//! Knows a file's code again once a program has copied it to anonymous memory or a deleted file at the same address, as
 //! servers do in order to run from huge pages.
 
 use std::ops::Range;
 
-use coreglass_linux::files::{MappedFile, Root};
+use coreglass_linux::files::{MappedFile, Root, undeleted};
 use coreglass_linux::memory;
 use coreglass_linux::procfs::{Mapping, Procfs};
 use coreglass_symbols::data::is_anonymous;
@@ -56,9 +56,9 @@ pub fn restore_files(procfs: &Procfs, tid: u32, mappings: &mut [Mapping]) {
 /// What `own` would be as a mapping of the file that `other` has, if it is a copy of that.
 fn as_part_of(procfs: &Procfs, tid: u32, own: &Mapping, other: &Mapping) -> Option<Mapping> {
     let adjoins = other.end == own.start || own.end == other.start;
-    let has_no_file = |name: &str| is_anonymous(name) || name.starts_with("[anon");
-    if !own.executable || !adjoins || other.inode == 0 || !has_no_file(&own.path.to_string_lossy())
-    {
+    let name = own.path.to_string_lossy();
+    let has_no_file = is_anonymous(&name) || name.starts_with("[anon") || undeleted(&own.path).1;
+    if !own.executable || !adjoins || [0, own.inode].contains(&other.inode) || !has_no_file {
         return None;
     }
     let path = procfs.path(tid, "root").join(other.path.strip_prefix("/").ok()?);

@@ -27,6 +27,8 @@ pub struct StackSizer {
     /// The most that a ring has room for.
     largest: usize,
     wanted: usize,
+    /// It has started at the largest for want of evidence, and not because of any.
+    is_guess: bool,
     seen: Needs,
     window: u64,
     /// The most threads that have been ready to run on each CPU.
@@ -37,7 +39,14 @@ impl StackSizer {
     pub fn new(ring_size: usize) -> Self {
         let largest =
             SIZES.partition_point(|&size| 4 * size as usize <= ring_size).saturating_sub(1);
-        Self { largest, wanted: largest, seen: Needs::default(), window: FIRST_WINDOW, crowd: 1 }
+        Self {
+            largest,
+            wanted: largest,
+            is_guess: true,
+            seen: Needs::default(),
+            window: FIRST_WINDOW,
+            crowd: 1,
+        }
     }
 
     /// An index into [`SIZES`].
@@ -50,6 +59,11 @@ impl StackSizer {
         self.largest
     }
 
+    /// The bytes that there is some reason to think stacks need.
+    pub fn likely_need(&self) -> u32 {
+        SIZES[if self.is_guess { 0 } else { self.wanted }]
+    }
+
     pub fn note_needs(&mut self, needs: Needs) {
         self.seen.iter_mut().zip(needs).for_each(|(seen, more)| *seen += more);
         let total: u64 = self.seen.iter().sum();
@@ -57,6 +71,7 @@ impl StackSizer {
             self.seen[size + 1..].iter().sum::<u64>() as f64 <= total as f64 * TOLERATED_CUTS
         };
         let smallest = (0..self.largest).find(|&size| suffices(size)).unwrap_or(self.largest);
+        self.is_guess &= smallest < self.largest && total < self.window;
         if smallest > self.wanted {
             // A stack that was cut does not show how much it needed.
             self.window = self.window.saturating_mul(2);
@@ -76,6 +91,7 @@ impl StackSizer {
 
     fn start_over(&mut self) {
         (self.wanted, self.seen) = (self.largest, Needs::default());
+        self.is_guess = false;
     }
 }
 

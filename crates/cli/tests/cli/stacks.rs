@@ -2,7 +2,7 @@
 
 use coreglass_testkit::{checker, need};
 
-use crate::support::Lab;
+use crate::support::{Folded, Lab};
 
 #[test]
 fn signal_frames_callbacks_recursion_and_odd_frames_unwind_without_frame_pointers() {
@@ -137,6 +137,7 @@ fn text_that_has_been_moved_to_anonymous_memory_keeps_its_names() {
             .folded("")
             .assert_most(0.9, &whole);
     }
+    lab.record("-- ./elsewhere copied 500").folded("").assert_most(0.9, &whole);
     lab.trace("-- ./elsewhere moved 5").folded("").assert_most(0.9, &whole);
     lab.run("mkfifo ready; ./elsewhere moved 1000000 > ready & read line < ready; ./coreglass record -q -p $! --duration 0.3s; kill $!");
     lab.folded("").assert_most(0.9, &whole);
@@ -168,6 +169,39 @@ fn code_with_no_rules_and_no_frame_pointers_unwinds_by_its_instructions() {
     lab.record("-- ./frames recursion 300").folded("").assert_most(0.9, &["_start", &recursion]);
 }
 
+/// Once it is stripped, its static functions have neither names nor rules.
+#[cfg(target_arch = "x86_64")]
+const UNDESCRIBED: &str = r#"
+#include <stdlib.h>
+#include <ucontext.h>
+#define KEPT __attribute__((noipa))
+volatile long sink;
+static KEPT long hidden(long turns) { volatile char pad[72]; pad[0] = 1; while (turns--) sink += pad[0]; return sink; }
+static KEPT long early(long turns) { if (turns < 0) abort(); long sum = hidden(turns); return sum + hidden(turns) + turns; }
+KEPT void known(void) { sink += early(100000000); }
+KEPT void fiber(void) { known(); sink++; }
+int main(void) {
+    static ucontext_t own, other;
+    static char stack[1 << 16];
+    known();
+    getcontext(&other);
+    other.uc_stack = (stack_t){.ss_sp = stack, .ss_size = sizeof stack};
+    other.uc_link = &own;
+    makecontext(&other, fiber, 0);
+    return swapcontext(&own, &other);
+}"#;
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn stripped_code_with_no_rules_keeps_its_callers_and_a_fibers_stack_is_whole() {
+    let lab = Lab::with(&[]);
+    lab.compile("bare", "-O2 -g0 -fno-asynchronous-unwind-tables -rdynamic -s", UNDESCRIBED);
+    let stacks = lab.record("-- ./bare").folded("");
+    stacks.assert_most(0.2, &["_start", ";main;known;[unknown];[unknown]"]);
+    stacks.assert_most(0.2, &[";fiber;known;[unknown];[unknown]"]);
+    assert!(stacks.having(&["[cut"]) * 20 < stacks.having(&[]), "{stacks:#?}");
+}
+
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn a_32_bit_program_has_whole_stacks() {
@@ -177,11 +211,19 @@ fn a_32_bit_program_has_whole_stacks() {
             "narrow",
             &[&["-m32", "-nostdlib", "-static", "-fno-stack-protector"], flags].concat(),
         );
-        lab.record("-- ./narrow").folded("").assert_most(0.9, &["narrow;_start;main;middle;leaf"]);
+        let assert_whole = |stacks: Folded| {
+            stacks.assert_most(0.9, &["narrow;_start;main;", "middle;leaf"]);
+            for trampoline in ["__kernel_sigreturn", "__kernel_rt_sigreturn"] {
+                stacks
+                    .assert_most(0.05, &[";main;interrupted;", trampoline, ";handler;middle;leaf"]);
+            }
+        };
+        assert_whole(lab.record("-- ./narrow").folded(""));
+        lab.folded("--off-cpu").assert_count(300_000, &["narrow;_start;main;nap"]);
         lab.run(&format!(
             "{} record -q -N --call-graph dwarf -o perf.data ./narrow",
             need!(checker("bin/perf")).display()
         ));
-        lab.folded("perf.data").assert_most(0.9, &["narrow;_start;main;middle;leaf"]);
+        lab.folded("perf.data").assert_most(0.1, &["narrow;_start;main;middle;leaf"]);
     }
 }

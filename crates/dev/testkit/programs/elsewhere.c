@@ -1,6 +1,7 @@
 /* Runs code that no readable file is mapped for. As a LIBRARY it is that code. The first argument says how:
  * `memfd` and `closed` load the library from a memfd that stays open or does not, `deleted` from a file that is then
- * deleted, and `moved` runs the program's own code from an anonymous copy. The second is a count of millions of steps. */
+ * deleted, and `moved` and `copied` run the program's own code from a copy, anonymous or in a memfd.
+ * The second is a count of millions of steps. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -25,9 +26,14 @@ __attribute__((noipa)) void entry(long millions) {
 #ifndef LIBRARY
 extern char _init[], etext[];
 
-static void move_text(void) {
+static void move_text(int is_anonymous) {
     char *text = _init - (unsigned long)_init % 4096;
     size_t size = ((unsigned long)etext - (unsigned long)text + 4095) & ~4095ul;
+    if (!is_anonymous) {
+        int file = memfd_create("text", 0);
+        if (write(file, text, size) > 0) mmap(text, size, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, file, 0);
+        return;
+    }
     char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(copy, text, size);
     mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, text);
@@ -49,10 +55,10 @@ static void *load(const char *how) {
 int main(int count, char **arguments) {
     if (count < 3) return 2;
     void (*run)(long) = entry;
-    if (strcmp(arguments[1], "moved"))
+    if (strcmp(arguments[1], "moved") && strcmp(arguments[1], "copied"))
         *(void **)&run = load(arguments[1]);
     else
-        move_text();
+        move_text(!strcmp(arguments[1], "moved"));
     puts("ready");
     fflush(stdout);
     run(atol(arguments[2]));

@@ -10,23 +10,25 @@ pub fn plt_slot(bytes: &[u8], address: u64) -> Option<u64> {
         .then(|| jump.ip_rel_memory_address())
 }
 
-/// How far the stack pointer lies below the frame pointer once an x86-64 prologue has run.
+/// How far the stack pointer lies below the frame pointer once a prologue has run.
 ///
 /// `code` starts at the function. The answer is wrong if the function later moves its stack
 /// pointer, as `alloca` does, so check what it leads to.
-pub fn frame_pointer_offset(code: &[u8]) -> Option<u64> {
-    let mut function = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
+pub fn frame_pointer_offset(bitness: u32, code: &[u8]) -> Option<u64> {
+    let mut function = Decoder::new(bitness, code, DecoderOptions::NONE).into_iter();
     function.find(|raw| {
         raw.mnemonic() == Mnemonic::Mov
-            && (raw.op0_register(), raw.op1_register()) == (Register::RBP, Register::RSP)
+            && [raw.op0_register(), raw.op1_register()].map(Register::full_register)
+                == [Register::RBP, Register::RSP]
     })?;
     let mut offset = 0u64;
     for raw in function.take_while(|raw| raw.flow_control() == iced_x86::FlowControl::Next) {
-        let growth = match raw.code() {
-            Code::Push_r64 => 8,
-            _ if raw.op0_register() != Register::RSP => 0,
-            Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32 => raw.immediate(1),
-            Code::Add_rm64_imm8 | Code::Add_rm64_imm32 => raw.immediate(1).wrapping_neg(),
+        let constant = || raw.try_immediate(1).ok().map(|value| value as i32 as u64);
+        let growth = match raw.mnemonic() {
+            Mnemonic::Push => (bitness / 8).into(),
+            _ if raw.op0_register().full_register() != Register::RSP => 0,
+            Mnemonic::Sub => constant()?,
+            Mnemonic::Add => constant()?.wrapping_neg(),
             _ => return None,
         };
         offset = offset.wrapping_add(growth);
@@ -48,7 +50,6 @@ pub struct StackFrame {
 /// of the last branch or call, so check what it leads to.
 pub fn stack_frame(code: &[u8]) -> Option<StackFrame> {
     use iced_x86::FlowControl as Flow;
-    const DWARF_NUMBERS: [u16; 8] = [0, 2, 1, 3, 7, 6, 4, 5];
     let (mut frame, mut body) = (StackFrame::default(), StackFrame::default());
     let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
     for raw in &mut decoder {
@@ -75,8 +76,7 @@ pub fn stack_frame(code: &[u8]) -> Option<StackFrame> {
         frame.size = frame.size.checked_add_signed(growth)?;
         let size = frame.size;
         frame.pushed.retain(|&(_, at)| at <= size);
-        let number = raw.op0_register().number();
-        let number = DWARF_NUMBERS.get(number).copied().unwrap_or(number as u16);
+        let number = super::dwarf_number(64, raw.op0_register());
         let is_saved =
             raw.code() == Code::Push_r64 && frame.pushed.iter().all(|pushed| pushed.0 != number);
         frame.pushed.extend(is_saved.then_some((number, size)));

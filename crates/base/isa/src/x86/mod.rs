@@ -1,12 +1,14 @@
 //! x86, through iced-x86.
 
 mod effect;
+mod epilogue;
 mod idioms;
 pub(crate) mod mnemonics;
 pub(crate) mod system;
 
 pub(crate) use effect::effect;
 pub use effect::reads_and_writes;
+pub use epilogue::{Epilogue, StackSlot, epilogue, halts};
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Formatter, IntelFormatter, Mnemonic, OpKind, Register,
 };
@@ -14,6 +16,12 @@ pub use idioms::{StackFrame, frame_pointer_offset, stack_frame};
 pub(crate) use idioms::{fixed_rounds, plt_slot};
 
 use crate::{Category, Class, Flow, Instruction, Width};
+
+fn dwarf_number(bitness: u32, register: Register) -> u16 {
+    const FIRST_OF_64: [u16; 8] = [0, 2, 1, 3, 7, 6, 4, 5];
+    let number = register.number();
+    FIRST_OF_64.get(number).copied().filter(|_| bitness == 64).unwrap_or(number as u16)
+}
 
 pub(crate) fn decode(bitness: u32, bytes: &[u8], address: u64) -> Option<Instruction> {
     let raw = Decoder::with_ip(bitness, bytes, address, DecoderOptions::NONE).decode();

@@ -4,6 +4,7 @@
 //! may give one, or else its frame pointer is used. Where the copy or its stack ends, the kernel's own walk of the frame pointers takes over for as long as it can be
 //! trusted. A stack that still stops short says why; a frame is never guessed.
 
+mod signal_frame;
 mod step;
 mod tables;
 
@@ -13,7 +14,7 @@ pub use coreglass_isa::Registers;
 use coreglass_model::event::{Arch, Cut};
 use coreglass_model::stacks::ReturnAddress;
 use foldhash::HashMap;
-pub use step::is_sigreturn;
+pub use signal_frame::is_sigreturn;
 use step::{Caller, StackCopy};
 pub(crate) use tables::UnwindTables;
 use tables::{Formula, Origin, Rule};
@@ -124,7 +125,10 @@ pub struct Unwound {
 #[derive(Default)]
 pub struct Unwinder {
     rules: HashMap<(u32, u64), Option<Arc<Rule>>>,
+    /// By the next instruction of a function that has no rule: see [`Rule::of_epilogue`].
+    epilogues: HashMap<(u32, u64), Option<(Arc<Rule>, bool)>>,
     roots: HashMap<(u32, u64), bool>,
+    trampolines: HashMap<(u32, u64), bool>,
 }
 
 impl Unwinder {
@@ -185,6 +189,14 @@ impl Unwinder {
             if frames.len() - first >= MAX_FRAMES {
                 break Cut::TooDeep;
             }
+            // A fiber's trampoline may lie inside a function whose rule is not its own.
+            if !innermost
+                && address == registers.instruction
+                && !is_sigreturn(code)
+                && step::halts(code)
+            {
+                break Cut::Whole;
+            }
             let rule = match &layout {
                 Some(FrameLayout::Unknown) => break Cut::NoUnwindInfo,
                 Some(layout) => Rule::of_layout(registers.arch, layout, address).map(Arc::new),
@@ -200,19 +212,25 @@ impl Unwinder {
             let caller = match (&rule, origin) {
                 (_, Some(Origin::Go { switches_stacks: true, .. })) => Err(Cut::OtherStack),
                 (_, None | Some(Origin::Code)) if is_entry_point(code) => Ok(Caller::None),
-                (Some(rule), Some(Origin::Code)) => {
-                    step::by_likely_rule(rule, &mut registers, &stack, &code_at)
+                (None, _) | (_, Some(Origin::Code)) => {
+                    let next = code_at(registers.instruction);
+                    if !innermost && step::halts(next) {
+                        break Cut::Whole;
+                    }
+                    self.likely_rules(next, rule.clone())
+                        .find_map(|rule| {
+                            step::by_likely_rule(&rule, &mut registers, &stack, &code_at)
+                        })
                         .unwrap_or_else(|| without_rule(&mut registers))
                 }
                 (Some(rule), _) => {
                     step::recover_frame_pointer(rule, code, &mut registers, &stack, &code_at);
                     step::by_rule(rule, &mut registers, &stack)
                 }
-                (None, _) => without_rule(&mut registers),
             };
             match caller {
                 Ok(Caller::None) => break Cut::Whole,
-                Ok(Caller::Called) => address = call_site(&registers, &code_at),
+                Ok(Caller::Called) => address = self.call_site(registers.instruction, &code_at),
                 Ok(Caller::Interrupted) => address = registers.instruction,
                 Err(cut @ (Cut::CopyTooSmall | Cut::UntouchedPage | Cut::OtherStack)) => {
                     let rest = match origin {
@@ -229,7 +247,16 @@ impl Unwinder {
                     let cut = if whole { Cut::Whole } else { cut };
                     return Unwound { cut, needed_bytes, stack_pointers };
                 }
-                Err(cut) => break cut,
+                // The function may be one that never returns, as those that run `main` and a thread are. If
+                // nothing lies between it and a root, that is its caller.
+                Err(cut) => {
+                    let nearest = step::nearest_return_address(&registers, &stack, &code_at);
+                    let is_last =
+                        |&next: &u64| step::halts(code_at(next)) || is_entry_point(code_at(next));
+                    let Some(root) = nearest.filter(is_last) else { break cut };
+                    frames.push(ReturnAddress(root).call());
+                    break Cut::Whole;
+                }
             }
         };
         // What calls `main` or starts a fiber often has no rules, and has nothing to add either.
@@ -288,28 +315,55 @@ impl Unwinder {
         }
     }
 
+    /// An address inside the call that leads back to `return_address`. A signal's handler and a fiber's first
+    /// function return to the start of code that has called nothing.
+    fn call_site<'a>(&mut self, return_address: u64, code_at: &impl Fn(u64) -> CodeAt<'a>) -> u64 {
+        let code @ CodeAt::File { key, address, .. } = code_at(return_address) else {
+            return ReturnAddress(return_address).call();
+        };
+        let find = || is_sigreturn(code) || step::halts(code) && step::call_before(code).is_none();
+        match *self.trampolines.entry((key, address)).or_insert_with(find) {
+            true => return_address,
+            false => ReturnAddress(return_address).call(),
+        }
+    }
+
+    /// What to try for a function that has no rule written, the likeliest first. `next` is where it goes on.
+    fn likely_rules(
+        &mut self,
+        next: CodeAt,
+        of_prologue: Option<Arc<Rule>>,
+    ) -> impl Iterator<Item = Arc<Rule>> + use<> {
+        let of_epilogue = match next {
+            CodeAt::File { key, binary, address } => {
+                let find = || {
+                    Rule::of_epilogue(binary, address)
+                        .map(|(rule, is_doubtful)| (rule.into(), is_doubtful))
+                };
+                self.epilogues.entry((key, address)).or_insert_with(find).clone()
+            }
+            _ => None,
+        };
+        let rules = match of_epilogue {
+            Some((rule, false)) => [Some(rule), of_prologue],
+            doubtful => [of_prologue, doubtful.map(|(rule, _)| rule)],
+        };
+        rules.into_iter().flatten()
+    }
+
     fn rule(&mut self, code: CodeAt) -> Option<Arc<Rule>> {
         let CodeAt::File { key, binary, address } = code else { return None };
         if self.rules.len() >= MAX_CACHED_RULES {
             *self = Self::default();
         }
         let rule = self.rules.entry((key, address)).or_insert_with(|| {
-            let rule = step::sigreturn_rule(code)
+            let rule = signal_frame::rule(code)
                 .or_else(|| Some(Rule::of_go(binary.arch(), binary.go_frame(address)?)))
                 .or_else(|| binary.unwind_tables().rule(address))
                 .or_else(|| Rule::of_code(binary, address));
             rule.map(Arc::new)
         });
         rule.clone()
-    }
-}
-
-/// An address inside the call that `registers` return from.
-fn call_site<'a>(registers: &Registers, code_at: &impl Fn(u64) -> CodeAt<'a>) -> u64 {
-    // A signal handler returns to the start of a trampoline that called nothing.
-    match is_sigreturn(code_at(registers.instruction)) {
-        true => registers.instruction,
-        false => ReturnAddress(registers.instruction).call(),
     }
 }
 

@@ -6,8 +6,8 @@ use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, Cut};
 use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
 
-use super::tables::{Formula, Origin, Rule};
-use super::{CodeAt, Registers, Snapshot};
+use super::tables::{Formula, Origin, Rule, bitness};
+use super::{CodeAt, Registers, Snapshot, is_sigreturn};
 use coreglass_isa::Roles;
 
 /// An address further than this from the stack pointer is taken to be on another stack.
@@ -118,7 +118,7 @@ pub fn by_likely_rule<'a>(
     match by_rule(rule, &mut caller, stack) {
         Ok(Caller::Called) => {
             let code = code_at(caller.instruction);
-            (call_before(code).is_some() || is_sigreturn(code))
+            (call_before(code).is_some() || is_sigreturn(code) || halts(code))
                 .then(|| *registers = caller)
                 .map(|()| Ok(Caller::Called))
         }
@@ -195,7 +195,29 @@ pub fn without_frame<'a>(
     })
 }
 
-fn call_before(return_address: CodeAt) -> Option<Instruction> {
+/// Whether this return address is one that a C library gives to the first function of a stack.
+pub fn halts(return_address: CodeAt) -> bool {
+    let CodeAt::File { binary, address, .. } = return_address else { return false };
+    bitness(binary.arch())
+        .is_some_and(|bitness| coreglass_isa::halts(bitness, binary.code(address..u64::MAX)))
+}
+
+/// The first return address near the top of a frame that has no rule. It may be a stale one of a callee.
+pub fn nearest_return_address<'a>(
+    registers: &Registers,
+    stack: &StackCopy,
+    code_at: &impl Fn(u64) -> CodeAt<'a>,
+) -> Option<u64> {
+    const WORDS: u64 = 64;
+    let (top, word) = (registers.stack_pointer()?, Roles::of(registers.arch).word);
+    let mut words = (0..WORDS).map_while(|index| stack.read(top.wrapping_add(index * word)).ok());
+    words.find(|&word| match code_at(word) {
+        CodeAt::Opaque => true,
+        code => call_before(code).is_some() || is_sigreturn(code),
+    })
+}
+
+pub fn call_before(return_address: CodeAt) -> Option<Instruction> {
     const LONGEST_CALL: u64 = 8;
     let CodeAt::File { binary, address, .. } = return_address else { return None };
     let before = binary.code(address.saturating_sub(LONGEST_CALL)..address);
@@ -209,7 +231,7 @@ fn returned(registers: &mut Registers) -> Caller {
     if registers.instruction == 0 { Caller::None } else { Caller::Called }
 }
 
-/// Supplies x86-64's frame pointer where a rule needs it and it was not captured, as for a
+/// Supplies x86's frame pointer where a rule needs it and it was not captured, as for a
 /// sleeping thread. It follows from the function's prologue, and must lead to a return address.
 pub fn recover_frame_pointer<'a>(
     rule: &Rule,
@@ -219,61 +241,26 @@ pub fn recover_frame_pointer<'a>(
     code_at: &impl Fn(u64) -> CodeAt<'a>,
 ) {
     let arch = registers.arch;
-    if arch != Arch::X86_64
-        || registers.frame_pointer().is_some()
+    if registers.frame_pointer().is_some()
         || rule.origin != Origin::Dwarf
         || !rule.keeps_frame_pointer(arch)
     {
         return;
     }
-    let CodeAt::File { binary, address, .. } = code else { return };
-    let offset = coreglass_isa::frame_pointer_offset(binary.code(rule.function_start..address));
+    let (CodeAt::File { binary, address, .. }, Some(bitness)) = (code, bitness(arch)) else {
+        return;
+    };
+    let offset =
+        coreglass_isa::frame_pointer_offset(bitness, binary.code(rule.function_start..address));
     let record = offset.zip(registers.stack_pointer()).map(|(offset, sp)| sp.wrapping_add(offset));
-    let follows_call = |record: &u64| match stack.read(record.wrapping_add(8)).map(code_at) {
-        Ok(code @ CodeAt::File { .. }) => call_before(code).is_some(),
-        Ok(CodeAt::Nothing) => false,
-        // If it lies past the copy, the step fails for that reason.
-        Ok(CodeAt::Opaque) | Err(_) => true,
-    };
+    let follows_call =
+        |record: &u64| match stack.read(record.wrapping_add(Roles::of(arch).word)).map(code_at) {
+            Ok(code @ CodeAt::File { .. }) => call_before(code).is_some(),
+            Ok(CodeAt::Nothing) => false,
+            // If it lies past the copy, the step fails for that reason.
+            Ok(CodeAt::Opaque) | Err(_) => true,
+        };
     registers.set(Roles::of(arch).frame_pointer, record.filter(follows_call));
-}
-
-/// Whether `code` is the start of the trampoline that ends a signal handler.
-pub fn is_sigreturn(code: CodeAt) -> bool {
-    // mov $15, %rax; syscall
-    const X86_64: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
-    // mov x8, #139; svc #0
-    const AARCH64: &[u8] = b"\x68\x11\x80\xd2\x01\0\0\xd4";
-    let CodeAt::File { binary, address, .. } = code else { return false };
-    let trampoline = if binary.arch() == Arch::Aarch64 { AARCH64 } else { X86_64 };
-    binary.code(address..address.saturating_add(trampoline.len() as u64)) == trampoline
-}
-
-/// The kernel's signal frame as a rule, because AArch64's vDSO and musl supply none.
-pub fn sigreturn_rule(code: CodeAt) -> Option<Rule> {
-    let CodeAt::File { key, binary, address } = code else { return None };
-    // At its start, at its system call, or inside that call.
-    let offsets: [u64; 3] = if binary.arch() == Arch::Aarch64 { [0, 4, 8] } else { [0, 7, 9] };
-    let mut starts = offsets.into_iter().map(|offset| address.wrapping_sub(offset));
-    let address = starts.find(|&address| is_sigreturn(CodeAt::File { key, binary, address }))?;
-    // Where `sigcontext` keeps registers, and their DWARF numbers in that order. The program
-    // counter comes next.
-    let (first_offset, numbers): (i64, Vec<u16>) = match binary.arch() {
-        Arch::Aarch64 => (312, (0..32).collect()),
-        _ => (40, (8..16).chain([5, 4, 6, 3, 1, 0, 2, 7]).collect()),
-    };
-    let slot = |index: usize| Formula::StoredAtCfaPlus(first_offset + 8 * index as i64);
-    Some(Rule {
-        function_start: address,
-        cfa: Formula::RegisterPlus(Roles::of(binary.arch()).stack_pointer, 0),
-        return_address: slot(numbers.len()),
-        saved: numbers
-            .into_iter()
-            .enumerate()
-            .map(|(index, number)| (number, slot(index)))
-            .collect(),
-        origin: Origin::SignalFrame,
-    })
 }
 
 fn evaluate(

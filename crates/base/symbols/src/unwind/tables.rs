@@ -12,7 +12,7 @@ use gimli::{
 use super::FrameLayout;
 use crate::elf::{Binary, Bytes, GoFrame};
 use crate::jit::JitFunction;
-use coreglass_isa::{Roles, StackFrame};
+use coreglass_isa::{Epilogue, Roles, StackFrame, StackSlot};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -97,6 +97,30 @@ impl Rule {
         })
     }
 
+    /// The same from how the function goes on at `address`, and whether that is doubtful.
+    pub fn of_epilogue(binary: &Binary, address: u64) -> Option<(Self, bool)> {
+        let Epilogue { return_address, popped, is_doubtful } =
+            coreglass_isa::epilogue(bitness(binary.arch())?, address, |at| {
+                binary.code(at..u64::MAX)
+            })?;
+        let Roles { stack_pointer, frame_pointer, word, .. } = Roles::of(binary.arch());
+        let base = |slot: StackSlot| {
+            if slot.is_from_frame_pointer { frame_pointer } else { stack_pointer }
+        };
+        let stored = |slot: StackSlot| Formula::StoredAtRegisterPlus(base(slot), slot.offset);
+        let rule = Self {
+            function_start: address,
+            cfa: Formula::RegisterPlus(
+                base(return_address),
+                return_address.offset.wrapping_add(word as i64),
+            ),
+            return_address: stored(return_address),
+            saved: popped.into_iter().map(|(register, slot)| (register, stored(slot))).collect(),
+            origin: Origin::Code,
+        };
+        Some((rule, is_doubtful))
+    }
+
     /// That of generated code at `address`, if its layout is known.
     pub fn of_layout(arch: Arch, layout: &FrameLayout, address: u64) -> Option<Self> {
         let Roles { stack_pointer, frame_pointer, word, .. } = Roles::of(arch);
@@ -145,6 +169,11 @@ impl Rule {
             && (arch == Arch::Aarch64
                 || self.cfa == Formula::RegisterPlus(frame_pointer, 2 * word as i64))
     }
+}
+
+/// That of x86 code.
+pub fn bitness(arch: Arch) -> Option<u32> {
+    matches!(arch, Arch::X86 | Arch::X86_64).then(|| 8 * Roles::of(arch).word as u32)
 }
 
 /// A binary's `.eh_frame` and `.debug_frame`.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use coreglass_linux::files::Root;
+use coreglass_linux::files::undeleted;
 use coreglass_model::event;
 use coreglass_model::units::SECOND;
 use coreglass_recorder::moved_text::{code_maps, has_copy};
@@ -106,7 +107,7 @@ impl Process {
 
     /// Whether anonymous code is a copy of the file's code that was there. Unmappings are not reported, so
     /// where the memory cannot be read that is taken to be so only of the program, which is never unloaded.
-    fn has_moved_text(&self, context: &Context, tid: u32, map: &Map) -> bool {
+    fn has_moved_text(&self, context: &Context, tid: u32, map: &Map, has_file: bool) -> bool {
         let Some(Region::File { module, to_offset }) = self.regions.get(map.start) else {
             return false;
         };
@@ -117,7 +118,7 @@ impl Process {
         let is_copy = file
             .filter(|_| context.is_live())
             .and_then(|file| has_copy(tid, map.start..map.end, file));
-        is_copy.unwrap_or(self.program == Some(module.description.id))
+        is_copy.unwrap_or(!has_file && self.program == Some(module.description.id))
     }
 
     pub fn jit(&mut self, context: &Context, task: TaskId) -> &mut Jit {
@@ -276,7 +277,13 @@ impl Converter {
             return process.jit(&self.context, task).publisher.note_mapping(&map.file.path);
         }
         let mut region = Region::Generated;
-        if !is_anonymous(&path) && !NO_FILE.iter().any(|prefix| path.starts_with(prefix)) {
+        let has_file =
+            !is_anonymous(&path) && !NO_FILE.iter().any(|prefix| path.starts_with(prefix));
+        if (!has_file || undeleted(&map.file.path).1)
+            && process.has_moved_text(&self.context, task.tid, map, has_file)
+        {
+            return;
+        } else if has_file {
             let module = self.modules.load(
                 &self.context,
                 &mut self.output,
@@ -302,8 +309,6 @@ impl Converter {
             if module.is_readable() || !path.starts_with("/memfd:") {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };
             }
-        } else if process.has_moved_text(&self.context, task.tid, map) {
-            return;
         }
         self.history
             .iter_mut()

@@ -12,7 +12,7 @@ use coreglass_model::event::{Cut, Wait};
 use coreglass_model::order::Order;
 use coreglass_model::units::MILLISECOND;
 use coreglass_runtimes::Calls;
-use coreglass_symbols::unwind::{Registers, Snapshot};
+use coreglass_symbols::unwind::{CodeAt, Registers, Snapshot};
 
 use super::Converter;
 use super::tasks::TaskId;
@@ -76,10 +76,14 @@ impl Converter {
             self.waits.to_look_at.push_back(task);
             if let Some(at) = self.context.procfs.sleeping_at(task.tid) {
                 let stack = memory::read(task.tid, at.stack_pointer, STACK_COPY);
-                let registers = Registers::new(self.context.arch, at.instruction, at.stack_pointer);
+                let process = self.tasks.processes.get_mut(&task.pid);
+                let arch = match process.as_ref().map(|process| process.code_at(at.instruction)) {
+                    Some(CodeAt::File { binary, .. }) => binary.arch(),
+                    _ => self.context.arch,
+                };
+                let registers = Registers::new(arch, at.instruction, at.stack_pointer);
                 let snapshot =
                     Snapshot { registers, stopped_early: stack.len() < STACK_COPY, stack };
-                let process = self.tasks.processes.get_mut(&task.pid);
                 let calls = process.and_then(|process| process.calls(task.tid, at.stack_pointer));
                 thread.wait.looks.push_back(Look {
                     during_ns: before_ns..monotonic_ns(),

@@ -1,7 +1,7 @@
 //! Decodes a sample record. Its fields are in the order that `perf_event_open(2)` lists them.
 
 use coreglass_linux::perf::abi::{
-    Attr, REGS_ABI_64, branch, context, flag, format, misc, sample as field,
+    Attr, REGS_ABI_64, branch, context, flag, format, kind, misc, sample as field,
 };
 use coreglass_memory::DataSource;
 use coreglass_model::bytes::Cursor;
@@ -32,8 +32,9 @@ pub fn decode(
     let cpu = word(field::CPU)?.map(|cpu| cpu as u32);
     let fixed_period = if attr.has(flag::FREQ) { 1 } else { attr.period };
     let exact = flags & misc::EXACT_IP != 0;
-    // Other architectures take the request for precision and ignore it.
-    let is_early = exact || attr.precision() > 0 && matches!(arch, Arch::X86_64 | Arch::X86);
+    // Other architectures, and software events, take the request for precision and ignore it.
+    let asks_precision = attr.precision() > 0 && attr.kind != kind::SOFTWARE;
+    let is_early = exact || asks_precision && matches!(arch, Arch::X86_64 | Arch::X86);
     let has_user_stack = has(field::CALLCHAIN)
         && (has(field::STACK_USER) || !attr.has(flag::EXCLUDE_CALLCHAIN_USER));
     let mut sample = Box::new(RawSample {

@@ -43,6 +43,10 @@ pub struct Bursts {
     /// The event's period, in its own unit and in time.
     period: u64,
     period_ns: u64,
+    /// How much of the stack one copies that is not deep.
+    stack_size: u32,
+    /// That of the last one.
+    role: Role,
     /// How many times longer that is for now.
     slowness: u64,
     /// When the one that is on began.
@@ -57,11 +61,13 @@ pub struct Bursts {
 }
 
 impl Bursts {
-    pub fn new(period: u64, period_ns: u64, rings: usize) -> Self {
+    pub fn new(event: &Attr, period_ns: u64, rings: usize) -> Self {
         let taken = vec![0; rings];
         Self {
-            period,
+            period: event.period,
             period_ns,
+            stack_size: event.sample_stack_user,
+            role: Role::BURSTS[0],
             slowness: 1,
             began_ns: None,
             next_ns: 0,
@@ -74,7 +80,9 @@ impl Bursts {
     /// Says whether each sample wakes a reader, which must have done before the next one comes.
     pub fn set_read(&mut self, descriptors: &mut Descriptors, is_read: bool) {
         self.slowness = if is_read { READ_SLOWNESS } else { 1 };
-        let _ = descriptors.set_period(Role::Burst, self.period * self.slowness);
+        for role in Role::BURSTS {
+            let _ = descriptors.set_period(role, self.period * self.slowness);
+        }
     }
 
     pub fn note_sample(&mut self, ring: usize) {
@@ -87,12 +95,13 @@ impl Bursts {
     }
 
     /// Begins or ends one if that is due, and gives the record that says so.
-    /// `ordinary_ns` is the period of the ordinary timer now.
+    /// `ordinary_ns` is the period of the ordinary timer now, and `needed_bytes` what stacks are likely to need.
     pub fn steer(
         &mut self,
         descriptors: &mut Descriptors,
         is_wanted: bool,
         ordinary_ns: u64,
+        needed_bytes: u32,
     ) -> Option<Record> {
         let (now_ns, taken) = (monotonic_ns(), self.taken.iter().copied().max().unwrap_or(0));
         let period_ns = self.period_ns * self.slowness;
@@ -108,11 +117,11 @@ impl Bursts {
                 return None;
             }
             Some(began_ns) => {
-                let _ = descriptors.set_enabled(Role::Burst, false);
+                let _ = descriptors.set_enabled(self.role, false);
                 // From 60% to 140%, so that samples do not always fall at the same points of a life.
                 self.count += 1;
                 let _ = descriptors.set_period(
-                    Role::Burst,
+                    self.role,
                     self.period * self.slowness * (60 + self.count * 31 % 81) / 100,
                 );
                 // Samples that CPUs took side by side need no longer a rest.
@@ -121,15 +130,20 @@ impl Bursts {
                 (self.began_ns, self.stop_to_repeat) = (None, true);
             }
             None if is_wanted && now_ns >= self.next_ns => {
+                let role = Role::Burst { is_deep: needed_bytes > self.stack_size };
+                let last = std::mem::replace(&mut self.role, role);
+                if last != role {
+                    let _ = descriptors.set_enabled(last, false);
+                }
                 // If it fails for some thread, that one borrows from the others.
-                let _ = descriptors.set_enabled(Role::Burst, true);
+                let _ = descriptors.set_enabled(self.role, true);
                 self.taken.fill(0);
                 self.next_ns = monotonic_ns() + (ENOUGH_SAMPLES + 4) * period_ns;
                 self.began_ns = Some(now_ns);
             }
             None => {
                 if now_ns >= self.next_ns && std::mem::take(&mut self.stop_to_repeat) {
-                    let _ = descriptors.set_enabled(Role::Burst, false);
+                    let _ = descriptors.set_enabled(self.role, false);
                 }
                 return None;
             }

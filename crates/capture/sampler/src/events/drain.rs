@@ -230,16 +230,23 @@ impl<'a> PerfCapture<'a> {
     fn steer_bursts(&mut self, is_wanted: bool) {
         let period_ns = self.parts.periods_ns[usize::from(self.is_reading())];
         let reads_bursts = self.is_reading() && self.demand.has_brief_threads(monotonic_ns());
-        let Parts { bursts, descriptors, .. } = &mut self.parts;
+        let Parts { bursts, descriptors, sizer, .. } = &mut self.parts;
         if std::mem::replace(&mut self.reads_bursts, reads_bursts) != reads_bursts {
-            let tids =
-                self.readers.as_ref().filter(|_| reads_bursts).map(|readers| readers.tids.clone());
+            let tids = self
+                .readers
+                .as_ref()
+                .filter(|_| reads_bursts)
+                .map(|readers| readers.tids.clone())
+                .unwrap_or_default();
             // If it fails, the samples of brief threads say that their calls are missing.
-            let _ = descriptors.nudge(Role::Burst, &tids.unwrap_or_default());
+            for role in Role::BURSTS {
+                let _ = descriptors.nudge(role, &tids);
+            }
             bursts.iter_mut().for_each(|bursts| bursts.set_read(descriptors, reads_bursts));
         }
-        let change =
-            bursts.as_mut().and_then(|bursts| bursts.steer(descriptors, is_wanted, period_ns));
+        let change = bursts.as_mut().and_then(|bursts| {
+            bursts.steer(descriptors, is_wanted, period_ns, sizer.likely_need())
+        });
         change.into_iter().for_each(|record| self.sorter.push(record));
     }
 

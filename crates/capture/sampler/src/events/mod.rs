@@ -129,8 +129,11 @@ impl<'a> PerfCapture<'a> {
             blueprints.push((id, plain(event, attr, Role::Time(FOR_INTERPRETERS))));
             if let Some(burst_period_ns) = burst_period_ns {
                 let attr = burst::event(event.attr, counts_cycles, burst_period_ns, ring_size);
-                blueprints.push((id | IN_BURST, plain(event, attr, Role::Burst)));
-                bursts = Some(Bursts::new(attr.period, burst_period_ns, planner.cpus().len()));
+                let deep = Attr { sample_stack_user: SIZES[sizer.largest()], ..attr };
+                for (attr, role) in [attr, deep].into_iter().zip(Role::BURSTS) {
+                    blueprints.push((id | IN_BURST, plain(event, attr, role)));
+                }
+                bursts = Some(Bursts::new(&attr, burst_period_ns, planner.cpus().len()));
             }
         }
         for event in &events.instructions {

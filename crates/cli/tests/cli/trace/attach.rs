@@ -86,6 +86,7 @@ fn what_cannot_be_traced_is_refused_by_name_and_not_touched() {
     let mut header = lab.read("service");
     header[4] = 1;
     lab.write("narrow", header);
+    lab.run("chmod +x narrow");
     let service = start_service(&lab);
     let _first = Running::start(
         &mut lab.shell(&format!("exec ./coreglass trace -o first.rec -p {}", service.0.id())),

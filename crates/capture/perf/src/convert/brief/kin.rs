@@ -17,6 +17,8 @@ const MOST_KINDS: usize = 4096;
 #[derive(Default)]
 pub struct Kin {
     pub ticks: Ticks,
+    /// How many threads its samples are from.
+    pub lenders: u64,
     /// Each with the time that it and all before it stand for.
     samples: VecDeque<(f64, Sample)>,
     /// The same time, of those that have been dropped.
@@ -28,6 +30,7 @@ pub struct Kin {
 impl Kin {
     fn add(&mut self, account: &Account) {
         self.ticks.add(account.ticks);
+        self.lenders += u64::from(!account.from_bursts.is_empty());
         for &sample in &account.from_bursts {
             let before_ns = self.samples.back().map_or(0.0, |&(ns, _)| ns);
             self.samples.push_back((before_ns + sample.weight as f64, sample));

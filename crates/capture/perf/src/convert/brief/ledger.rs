@@ -16,6 +16,8 @@ const YOUNG_PERIODS: u64 = 25;
 const BRIEF_PERIODS: u64 = 8;
 /// Any script runs a command or two before the real work.
 const LEAST_DEATHS: u64 = 4;
+/// Bursts that have met fewer threads may all have met one part of a life. A thread's own samples are then better.
+const LEAST_LENDERS: u64 = 24;
 /// Weights are corrected while the young may have lost this share of all time.
 const NOTABLE_SHARE: f64 = 0.02;
 /// Weights are then settled this often.
@@ -297,7 +299,7 @@ impl Ledger {
         if pace.is_some() && account.ordinary.is_empty() && account.from_bursts.is_empty() {
             return;
         }
-        // A burst copies less of the stack, and may not read an interpreter. To drop only the samples that
+        // A burst may copy less of the stack, and may not read an interpreter. To drop only the samples that
         // this cuts would favour the others.
         if !account.ordinary.is_empty()
             && account
@@ -330,6 +332,7 @@ impl Ledger {
         let ticks = self.families.kin(member, relation)?.ticks;
         let owed_ns = account.owed_ns as f64 * self.share(ticks)?;
         let kin = self.families.kin(member, relation)?;
+        (kin.lenders >= LEAST_LENDERS || account.ordinary.is_empty()).then_some(())?;
         let own = account.ordinary.len() + account.from_bursts.len();
         let from_bursts_ns = account.from_bursts.iter().map(|sample| sample.weight).sum::<u64>();
         let own_ns = owed_ns.min(
