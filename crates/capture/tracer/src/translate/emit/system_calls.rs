@@ -7,8 +7,9 @@ use crate::registers::{ALIGNMENT_CHECK, R11, RAX, RCX, RSP, SYSCALL, TRAP_FLAG};
 use crate::tokens::Kind;
 use crate::translate::{Held, Mode, Passed, Point};
 
-/// The kernel's `ucontext`: its size, and where it has RIP, the flags and CS.
+/// The kernel's `ucontext`: its size, and where it has the alternate stack, RIP, the flags and CS.
 const CONTEXT_SIZE: u32 = 0x130;
+const ALTERNATE_STACK_AT: u8 = 0x10;
 const RIP_AT: u32 = 0xa8;
 const FLAGS_AT: u32 = 0xb0;
 const SEGMENT_AT: u32 = 0xb8;
@@ -58,6 +59,9 @@ impl Emitter<'_> {
         // cmp word [rsp+segment], usual; jne
         self.code.put(&[&[0x66, 0x83, 0xbc, 0x24], &SEGMENT_AT.to_le_bytes(), &[CODE_SEGMENT]]);
         let changes_mode = self.code.forward(&[0x0f, 0x85], 4);
+        // The kernel goes by RSP in deciding whether that stack may change. cmp qword [rsp+stack], 0; jne
+        self.code.put(&[&[0x48, 0x83, 0x7c, 0x24, ALTERNATE_STACK_AT, 0]]);
+        let has_other_stack = self.code.forward(&[0x0f, 0x85], 4);
 
         for offset in (0..CONTEXT_SIZE).step_by(8) {
             self.code.put(&[&[0x48, 0x8b, 0x8c, 0x24], &offset.to_le_bytes()]); // mov rcx, [rsp+offset]
@@ -78,7 +82,7 @@ impl Emitter<'_> {
         self.code.load(RAX, slot::ADDRESS);
         self.dispatch();
 
-        [is_other, has_traps, changes_mode].into_iter().for_each(|hole| self.code.land(hole));
+        [is_other, has_traps, changes_mode, has_other_stack].into_iter().for_each(|hole| self.code.land(hole));
         (self.code.state, self.has_room) = (before, had_room);
     }
 
