@@ -12,6 +12,7 @@ pub mod preload;
 mod processes;
 mod recording;
 mod run;
+pub mod spinning;
 mod supervisor;
 mod target;
 pub mod threads;

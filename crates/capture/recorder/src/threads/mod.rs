@@ -31,7 +31,8 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::ptrace::RawRegisters;
 use coreglass_linux::shared::SharedMemory;
 use coreglass_linux::signals;
-use coreglass_linux::system::wait_readable;
+use coreglass_linux::system::{monotonic_ns, wait_readable};
+use coreglass_model::units::MICROSECOND;
 use coreglass_runtimes::Runtime;
 pub use protocol::{
     Abandonment, Birth, Cause, Fault, Interest, Layout, Motion, Report, Sample, Stopped,
@@ -39,8 +40,12 @@ pub use protocol::{
 use protocol::{Message, Order, Request, encode};
 use serde::de::DeserializeOwned;
 
+use crate::spinning::Spinning;
+
 /// How long to wait for a guardian to be done. It needs nothing from us in order to finish later.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// Stops that are this close are a run, in which the guardian and its owner both spin for as long.
+const CLOSE_NS: u64 = 150 * MICROSECOND;
 
 /// Gives a thread that has stopped in shared code its original registers, given the memory, where
 /// the process has it, and its layout. If the thread is at a system call, it gives the time-stamp
@@ -83,6 +88,7 @@ pub struct Threads {
     /// The orders that other threads may give too.
     pub remote: Remote,
     process: Option<Offshoot>,
+    spinning: Spinning,
     buffer: Vec<u8>,
     inbox: VecDeque<Report>,
     answer: Option<io::Result<(Vec<u8>, Option<OwnedFd>)>>,
@@ -98,7 +104,11 @@ impl Threads {
     pub fn start(home: Home, restore: Option<Restore>) -> io::Result<Self> {
         let (ours, theirs) = Channel::pair()?;
         let kept = theirs.as_fd().as_raw_fd();
-        let guard = move || guardian::guard(theirs, home, restore);
+        // The sampler's stops come by the clock, and nothing is gained by waiting for them awake.
+        let cpus = restore.and(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+        let spinning = Spinning::new(cpus, 1, CLOSE_NS);
+        let own = spinning.clone();
+        let guard = move || guardian::guard(theirs, home, restore, own);
         let process = match home {
             Home::Process => Some(Offshoot::start(guardian::NAME, kept, guard)?),
             Home::Thread => {
@@ -108,7 +118,7 @@ impl Threads {
         };
         let (inbox, answer, stopped, done) = Default::default();
         let (remote, buffer) = (Remote(Arc::new(ours)), vec![0; Channel::LONGEST]);
-        Ok(Self { remote, process, buffer, inbox, answer, stopped, done })
+        Ok(Self { remote, process, spinning, buffer, inbox, answer, stopped, done })
     }
 
     /// Takes hold of every thread of a process, and gives their ids.
@@ -135,6 +145,18 @@ impl Threads {
             other => log::trace!("{other:x?}"),
         }
         Some(report)
+    }
+
+    /// The same, but in a run of reports it waits a moment for the next.
+    pub fn next_of_run(&mut self) -> Option<Report> {
+        loop {
+            let (report, now_ns) = (self.next_report(), monotonic_ns());
+            if report.is_some() {
+                self.spinning.note(now_ns, now_ns, false);
+                return report;
+            }
+            self.spinning.yields(now_ns).then_some(())?;
+        }
     }
 
     /// Whether reports have come that the descriptor no longer tells of.

@@ -188,7 +188,7 @@ impl Engine {
     /// Deals with reports. Call it whenever the guardian's descriptor is readable.
     pub fn poll(&mut self) {
         for _ in 0..REPORTS_AT_ONCE {
-            let Some(report) = self.ptrace.next_report() else { break };
+            let Some(report) = self.ptrace.next_of_run() else { break };
             self.take(report);
         }
     }

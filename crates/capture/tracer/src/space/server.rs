@@ -56,11 +56,7 @@ impl Server {
             let serving = shared.serving.read();
             coreglass_linux::system::prefer_prompt_wakeups();
             own.arena.vouch_during(|| {
-                if catch_unwind(AssertUnwindSafe(|| {
-                    own.serve(Pace::new(shared.procfs.clone(), shared.cpus))
-                }))
-                .is_err()
-                {
+                if catch_unwind(AssertUnwindSafe(|| own.serve(Pace::new(shared.cpus)))).is_err() {
                     shared.remote.leave_all();
                     shared.output.write(Caveat::RecorderFailed);
                 }

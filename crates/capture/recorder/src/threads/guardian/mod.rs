@@ -33,6 +33,7 @@ use inject::Share;
 use super::blocked::Remainder;
 use super::protocol::{Abandonment, Message, Order, Report, Request, encode};
 use super::{Home, Restore};
+use crate::spinning::Spinning;
 
 /// Neither has "coreglass" in it, so that `pkill coreglass` leaves the guardian to tidy up.
 pub const NAME: &CStr = c"cg-guardian";
@@ -150,6 +151,7 @@ struct Guardian {
     outbox: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
     procfs: Procfs,
     restore: Option<Restore>,
+    spinning: Spinning,
     ticks: Ticks,
     cpu_clocks: CpuClocks,
     readers: Readers,
@@ -171,7 +173,7 @@ struct Guardian {
 }
 
 /// Returns when the owner has hung up and no thread is left.
-pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
+pub fn guard(channel: Channel, home: Home, restore: Option<Restore>, spinning: Spinning) {
     let signals = (home == Home::Process).then(Signals::take_over).and_then(Result::ok);
     system::prefer_prompt_wakeups();
     let (outbox, threads, spaces, unclaimed, strays, alarms) = Default::default();
@@ -184,6 +186,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>) {
         outbox,
         procfs: Procfs::default(),
         restore,
+        spinning,
         ticks: Ticks::start(),
         cpu_clocks: CpuClocks::default(),
         readers: Readers::default(),
@@ -229,6 +232,12 @@ impl Guardian {
             self.flush();
             if self.has_said_done && self.threads.is_empty() && self.outbox.is_empty() {
                 return;
+            }
+            if was_busy {
+                self.spinning.note(now_ns, now_ns, false);
+            }
+            if self.spinning.yields(now_ns) {
+                continue;
             }
             pause_ns = if was_busy { PAUSES_NS.0 } else { (2 * pause_ns).min(PAUSES_NS.1) };
             let is_polling = signals.is_none() || !self.outbox.is_empty();

@@ -82,7 +82,9 @@ impl Emitter<'_> {
         self.code.load(RAX, slot::ADDRESS);
         self.dispatch();
 
-        [is_other, has_traps, changes_mode, has_other_stack].into_iter().for_each(|hole| self.code.land(hole));
+        [is_other, has_traps, changes_mode, has_other_stack]
+            .into_iter()
+            .for_each(|hole| self.code.land(hole));
         (self.code.state, self.has_room) = (before, had_room);
     }
 
