@@ -21,6 +21,9 @@ pub struct Filters {
     /// Stop this long after the recording began
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     until: Option<u64>,
+    /// Only this region, of those that the program marks by Callgrind's client requests: its label or its number
+    #[arg(long, value_name = "REGION", conflicts_with_all = ["from", "until"])]
+    region: Option<String>,
     /// Only this thread, by id or name; repeat it or use commas for several
     #[arg(long, value_name = "THREAD", value_delimiter = ',')]
     thread: Vec<String>,
@@ -184,6 +187,11 @@ impl Filters {
             interpreter: self.interpreter,
             ..Filter::default()
         };
-        Ok(Options { filter, enclaves: self.enclaves.options()?, guest: self.guests.options() })
+        Ok(Options {
+            filter,
+            region: self.region.clone(),
+            enclaves: self.enclaves.options()?,
+            guest: self.guests.options(),
+        })
     }
 }

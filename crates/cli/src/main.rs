@@ -67,6 +67,9 @@ enum Command {
 fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("COREGLASS_LOG", "off")).init();
     let name = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if name.file_name().is_some_and(|name| name == "valgrind") {
+        return commands::valgrind::run(std::env::args_os().skip(1).collect());
+    }
     let is_process_watch = name.file_name().is_some_and(|name| name == "processwatch");
     let command =
         if is_process_watch { Command::Watch(Parser::parse()) } else { Cli::parse().command };

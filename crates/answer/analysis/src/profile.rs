@@ -16,6 +16,7 @@ use crate::Checkpoints;
 use crate::catalog::{Address, Catalog};
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
+use crate::regions::Regions;
 use crate::samples::{SampleKey, Tally, WaitKey, WaitTally};
 use crate::waits::{OpenWaits, span_within};
 
@@ -131,6 +132,8 @@ pub struct Profile {
     pub(crate) packed: HashMap<u32, (u64, u64)>,
     /// What replays of those packets have learnt, which may be handed on to another profile of them.
     pub checkpoints: RefCell<Checkpoints>,
+    /// What the program, or whoever traced it, has marked.
+    pub regions: Regions,
     pub(crate) endings: Vec<Ending>,
     /// The slowest first.
     pub(crate) slow_calls: Vec<SlowCall>,
@@ -234,6 +237,8 @@ impl Profile {
                 self.tracing.get_or_insert_default().set_kept(Kept::Counts);
             }
             Event::Ending(ending) if self.endings.len() < MOST_ALIKE => self.endings.push(ending),
+            Event::Region(region) => self.regions.add(region),
+            Event::PartEnd(end) => self.regions.ends.push(end),
             Event::SlowCall(call) => self.slow_calls.push(call),
             Event::Caveat(caveat) => self.note(caveat),
             Event::Thread(thread) => {

@@ -19,10 +19,15 @@ impl Input {
     /// Makes the first pass and applies the filters. `then` gets the input back, for further passes.
     pub(crate) fn select<T>(
         &mut self,
-        options: Options,
+        mut options: Options,
         keeps: Keeps,
         then: impl for<'a> FnOnce(&'a Loaded, &Selection<'a>, &mut Self) -> Result<T>,
     ) -> Result<T> {
+        if let Some(window_ns) =
+            options.region.as_ref().map(|wanted| self.pick_region(wanted)).transpose()?.flatten()
+        {
+            options.filter.window_ns = window_ns;
+        }
         let loaded = Loaded::read(self, options, keeps)?;
         let checkpoints = &loaded.profile.checkpoints;
         let slot = loaded.profile.tracing().and_then(|_| Slot::of(&self.recording));

@@ -3,6 +3,7 @@
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
+pub mod callgrind;
 pub mod caveat;
 pub mod csv;
 pub mod dot;
@@ -11,6 +12,8 @@ mod flat;
 pub mod folded;
 pub mod html;
 pub mod json;
+pub mod lcov;
+pub mod llvm_profile;
 pub mod parquet;
 pub mod perfetto;
 pub mod pprof;

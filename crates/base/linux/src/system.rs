@@ -332,6 +332,15 @@ pub fn volunteer_for_oom_kill() {
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
 
+/// From now on, the programs that this process and its children run have no random addresses.
+pub fn fix_addresses() -> io::Result<()> {
+    // SAFETY: it takes and gives plain numbers.
+    let set = |persona: libc::c_int| {
+        checked(unsafe { libc::personality(persona as u32 as libc::c_ulong) })
+    };
+    set(set(-1)? | libc::ADDR_NO_RANDOMIZE).map(drop)
+}
+
 /// Asks for the shortest time slice, so that on waking this thread runs before busy ones.
 ///
 /// It needs no privilege and gains no larger share of the CPU. Kernels before 6.12 ignore it.

@@ -6,6 +6,7 @@
 pub mod allocators;
 pub mod bytes;
 pub mod caveat;
+pub mod costs;
 pub mod crossing;
 pub mod event;
 pub mod flow;

@@ -73,6 +73,10 @@ pub mod slot {
     pub const STAMP: u32 = 320;
     /// RCX before the last `rep` instruction.
     pub const ROUNDS: u32 = 336;
+    /// It tells which question has been answered, and is 0 once the thread has taken the answer.
+    pub const ANSWERED: u32 = 344;
+    /// That answer: a word for each of the first four registers.
+    pub const ANSWER: u32 = 352;
     /// A copy of the `ucontext` with which it returns from a signal's handler.
     pub const CONTEXT: u32 = 1024;
     pub const COUNTERS: u32 = 4096;

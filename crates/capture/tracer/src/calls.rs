@@ -181,12 +181,18 @@ impl Call {
             && self.arguments[2] & libc::PROT_EXEC as u64 != 0
     }
 
+    /// The path that it opens, if it does.
+    pub fn opened_path(&self, peek: Peek) -> Option<Vec<u8>> {
+        let index = [OPEN, OPENAT, OPENAT2].iter().position(|&number| number == self.number)?;
+        Some(text_at(peek, self.arguments[index.min(1)]))
+    }
+
     /// All but what [`Self::remaps`] tells.
     pub fn verdict(&self, procfs: &Procfs, tid: u32, peek: Peek) -> Verdict {
         let [first, second, third, fourth, _] = self.arguments;
         let opens_memory = |path: u64, flags: Option<u64>| {
             flags.is_some_and(|flags| flags as i32 & libc::O_ACCMODE != libc::O_RDONLY)
-                && Path::new(OsStr::from_bytes(&path_at(peek, path))).ends_with("mem")
+                && Path::new(OsStr::from_bytes(&text_at(peek, path))).ends_with("mem")
         };
         let limits_space = |resource: u64, limit: u64| {
             resource as u32 == RLIMIT_AS && word(peek, limit).is_some_and(|soft| soft != u64::MAX)
@@ -281,7 +287,7 @@ fn sandbox_of(peek: Peek, program: u64) -> Option<Sandbox> {
     is_whole.then(|| Sandbox::of(&Vec::from_iter(words)))
 }
 
-fn path_at(peek: Peek, address: u64) -> Vec<u8> {
+pub fn text_at(peek: Peek, address: u64) -> Vec<u8> {
     let mut bytes = vec![0; 4096];
     let length = peek(address, &mut bytes);
     bytes.truncate(bytes[..length].iter().position(|&byte| byte == 0).unwrap_or(length));
@@ -300,7 +306,7 @@ pub fn loses_privileges(program: &Path) -> bool {
 }
 
 fn runs_privileged(procfs: &Procfs, tid: u32, folder: i32, name: u64, peek: Peek) -> bool {
-    let name = &path_at(peek, name)[..];
+    let name = &text_at(peek, name)[..];
     let (start, name) = match (name, folder) {
         ([b'/', rest @ ..], _) => ("root".into(), rest),
         (_, libc::AT_FDCWD) => ("cwd".into(), name),

@@ -16,9 +16,11 @@ mod modules;
 mod output;
 mod reason;
 mod registers;
+mod repeatable;
 mod run;
 mod runs;
 mod sandbox;
+mod setup;
 mod space;
 mod tokens;
 mod translate;
@@ -38,14 +40,16 @@ use modules::Modules;
 pub use output::{Limits, Output};
 pub use reason::Reason;
 pub use registers::{Register, Registers};
+pub use repeatable::Level;
 pub use run::{Options, trace};
+pub use setup::{Collection, Setup};
 pub use translate::Mode;
 pub use trigger::Trigger;
 
 /// What the engine and the servers of all address spaces have in common.
 struct Shared {
     mode: Mode,
-    trigger: Option<Trigger>,
+    setup: Setup,
     /// How many we may use.
     cpus: usize,
     is_amd: bool,
@@ -58,6 +62,12 @@ struct Shared {
     slowest: Mutex<trigger::Slowest>,
     /// Some process may write to memory through `/proc`.
     has_open_memory: AtomicBool,
+    /// Some process of a repeatable run may read a device of random bytes.
+    has_open_random: AtomicBool,
+    /// The number of the last [part](coreglass_model::event::Region::part).
+    parts: AtomicU32,
+    /// Some process has made a client request.
+    has_regions: AtomicBool,
     /// The signature that a program has registered for restartable sequences, or else the usual one.
     signature: AtomicU32,
     remote: Remote,

@@ -16,7 +16,7 @@ use foldhash::quality::RandomState;
 use crate::memory::Allocators;
 use crate::output::Output;
 use crate::space::Trail;
-use crate::{Reason, lock};
+use crate::{Reason, Setup, lock};
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
 pub fn has_restartable_sequences(binary: &Binary) -> bool {
@@ -41,6 +41,8 @@ pub struct LoadedFile {
     has_restartable_sequences: bool,
     /// The module's addresses of the trigger function.
     pub triggers: Vec<u64>,
+    /// The same of the functions that are collected.
+    pub collected: Vec<u64>,
     /// They are looked for only if accesses are simulated.
     pub allocators: Allocators,
     pub trail: Mutex<Trail>,
@@ -52,7 +54,7 @@ type Identity = (FileIdentity, Option<SystemTime>);
 pub struct Modules {
     procfs: Procfs,
     output: Output,
-    trigger: Option<String>,
+    setup: Setup,
     follows_heap: bool,
     files: HashMap<Identity, (u32, Option<Arc<LoadedFile>>)>,
     roots: Roots,
@@ -62,14 +64,9 @@ pub struct Modules {
 }
 
 impl Modules {
-    pub fn new(
-        procfs: Procfs,
-        output: Output,
-        trigger: Option<String>,
-        follows_heap: bool,
-    ) -> Self {
+    pub fn new(procfs: Procfs, output: Output, setup: Setup, follows_heap: bool) -> Self {
         let (files, roots, contents, hashers) = Default::default();
-        Self { procfs, output, trigger, follows_heap, files, roots, contents, hashers }
+        Self { procfs, output, setup, follows_heap, files, roots, contents, hashers }
     }
 
     /// Keeps the files' trails for later runs.
@@ -164,10 +161,15 @@ impl Modules {
         let file = found.ok().map(|found| found.binary).map(|binary| LoadedFile {
             has_restartable_sequences: has_restartable_sequences(&binary),
             triggers: self
+                .setup
                 .trigger
-                .as_ref()
-                .map(|name| binary.functions_named(name))
-                .unwrap_or_default(),
+                .iter()
+                .flat_map(|trigger| binary.functions_named(&trigger.function))
+                .collect(),
+            collected: match self.setup.collection.functions[..] {
+                [] => Vec::new(),
+                _ => binary.functions_matching(self.setup.collection.matcher()),
+            },
             allocators: if self.follows_heap {
                 Allocators::find(&binary)
             } else {

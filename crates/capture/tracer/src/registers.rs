@@ -18,6 +18,7 @@ impl Register {
 pub const RAX: Register = Register(0);
 pub const RCX: Register = Register(1);
 pub const RDX: Register = Register(2);
+pub const RBX: Register = Register(3);
 pub const RSP: Register = Register(4);
 pub const RSI: Register = Register(6);
 pub const RDI: Register = Register(7);

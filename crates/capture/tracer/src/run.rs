@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::os::fd::BorrowedFd;
 
+use coreglass_linux::error_text;
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::system::{monotonic_ns, wait_readable};
+use coreglass_linux::system::{self, monotonic_ns, wait_readable};
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{self, Caches, Finish, Kept, Tracing};
 use coreglass_model::units::{MILLISECOND, SECOND};
@@ -13,7 +14,7 @@ use coreglass_recorder::{
     Error, Listener, Obstacle, Outcome, Plan, Run, Source, Stop, Target, access,
 };
 
-use crate::{Engine, Limits, Mode, Output, Trigger, admission};
+use crate::{Engine, Limits, Mode, Output, Setup, admission};
 
 /// Packets wait at most twice this long.
 const FLUSH_INTERVAL_NS: u64 = 300 * MILLISECOND;
@@ -31,15 +32,31 @@ pub struct Options {
     pub plan: Plan,
     /// What to take note of.
     pub mode: Mode,
-    /// When to stop by itself.
-    pub trigger: Option<Trigger>,
+    /// What else to do.
+    pub setup: Setup,
     /// How much to keep.
     pub limits: Limits,
 }
 
 /// Traces into `file`. See [`Run::record`].
 pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Result<Outcome, Error> {
+    let Setup { is_repeatable, cpu, collection, .. } = &options.setup;
+    // Before the command is forked, which inherits it.
+    let fixed = if *is_repeatable { system::fix_addresses() } else { Ok(()) };
     let mut run = Run::new(&options.plan, &[], file, listener)?;
+    if let Err(error) = fixed {
+        let cause =
+            format!("its addresses cannot be kept from being random ({})", error_text(&error));
+        return Err(run.blocked(
+            "trace",
+            Obstacle::new(cause, "let the container's seccomp filter allow personality"),
+        ));
+    } else if let Some((level, feature)) =
+        cpu.and_then(|level| Some((level.name(), level.missing_feature(&run.procfs)?)))
+    {
+        let cause = format!("this CPU lacks {feature}, which {level} has");
+        return Err(run.blocked("trace", Obstacle::new(cause, "name a lower level with --cpu")));
+    }
     check(&run.plan.target, &run.procfs).map_err(|obstacle| run.blocked("trace", obstacle))?;
     let kept = match options.limits.ring_size {
         _ if matches!(options.mode, Mode::Counts | Mode::Memory(_)) => Kept::Counts,
@@ -47,11 +64,18 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
         None => Kept::Whole,
     };
     run.recording.write(run.session());
+    let is_within = !collection.is_valgrind && !collection.functions.is_empty();
+    if is_within {
+        run.recording.write(Caveat::Within { functions: collection.functions.join(", ") });
+    }
     run.recording.write(Tracing {
         engine: event::Engine::Software.into(),
         kept: kept.into(),
         timed: options.mode == Mode::TimedFlow,
         counts_rounds: true,
+        is_within,
+        cpu_level: cpu.map_or(0, |level| level as u32 + 2),
+        is_repeatable: *is_repeatable,
     });
     if let Mode::Memory(geometry) = options.mode {
         run.recording.write(Caches::from(geometry));
@@ -61,7 +85,7 @@ pub fn trace(options: &Options, file: File, listener: &mut dyn Listener) -> Resu
         }
     }
     let output = Output::new(run.recording.clone(), options.limits.ring_size);
-    let engine = Engine::new(Home::Process, output, options.mode, options.trigger.clone())
+    let engine = Engine::new(Home::Process, output, options.mode, options.setup.clone())
         .map_err(Error::while_trying("start the tracer"))?;
     engine.ptrace.pass_signals();
     let mut tracer =
@@ -112,7 +136,7 @@ struct Tracer<'a> {
 impl Tracer<'_> {
     /// Says at once that the trigger is not found. A library that is loaded later may still have it.
     fn check_trigger(&mut self, run: &mut Run, pids: &[u32]) {
-        if let Some(trigger) = self.options.trigger.as_ref().filter(|_| !self.doubted_trigger)
+        if let Some(trigger) = self.options.setup.trigger.as_ref().filter(|_| !self.doubted_trigger)
             && !self.engine.knows_trigger(pids)
         {
             self.doubted_trigger = true;

@@ -54,9 +54,13 @@ impl Rig {
     }
 
     fn attach(&self, mode: Mode) -> Engine {
-        let mut engine =
-            Engine::new(Home::Process, Output::new(self.recording.clone(), None), mode, None)
-                .unwrap();
+        let mut engine = Engine::new(
+            Home::Process,
+            Output::new(self.recording.clone(), None),
+            mode,
+            Default::default(),
+        )
+        .unwrap();
         engine.attach(self.service.id()).unwrap();
         engine
     }

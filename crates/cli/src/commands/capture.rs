@@ -34,6 +34,17 @@ pub fn not_a_dash(path: PathBuf) -> Result<PathBuf, &'static str> {
     }
 }
 
+/// That of a command which has ended, as a shell gives it.
+pub fn status_of(exit: coreglass_linux::launch::Exit) -> u8 {
+    exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)) as u8
+}
+
+/// That of a command which could not be run, if that is the error.
+pub fn failure_status(error: &anyhow::Error) -> Option<u8> {
+    let Error::Exec { cause, .. } = error.downcast_ref()? else { return None };
+    Some(if cause.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE })
+}
+
 pub struct Capture<'a> {
     pub output: &'a Path,
     pub quiet: bool,
@@ -85,13 +96,7 @@ impl Capture<'_> {
     ) -> ExitCode {
         ExitCode::from(self.status(record).unwrap_or_else(|error| {
             terminal::complain(&error);
-            match error.downcast_ref() {
-                Some(Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => {
-                    NOT_FOUND
-                }
-                Some(Error::Exec { .. }) => NOT_EXECUTABLE,
-                _ => OWN_FAILURE,
-            }
+            failure_status(&error).unwrap_or(OWN_FAILURE)
         }))
     }
 
@@ -102,8 +107,7 @@ impl Capture<'_> {
         let (recording, output) = Recording::create(self.output)?;
         let mut progress = Progress { recording, greeting: self.greeting.filter(|_| !self.quiet) };
         let Outcome { exit, write_error } = record(output, &mut progress)?;
-        let status =
-            exit.map_or(0, |exit| exit.code.unwrap_or(128 + exit.signal.unwrap_or(0)) as u8);
+        let status = exit.map_or(0, status_of);
         let command = exit.map(|_| format!("the command's status was {status}"));
         let was_restored = progress.recording.finish().map_err(|error| match &command {
             Some(command) => error.context(format!("{command}, but recording failed")),

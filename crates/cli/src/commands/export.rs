@@ -10,7 +10,7 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::flow::Moment;
 use coreglass_model::units::parse_duration;
 use coreglass_perf::file::is_perf_data;
-use coreglass_query::export::{self, Destination, EnclaveFormat, StackFormat};
+use coreglass_query::export::{self, Destination, EnclaveFormat, Optimiser, StackFormat};
 use coreglass_query::{Input, Options};
 
 use super::DEFAULT_RECORDING;
@@ -23,6 +23,9 @@ Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
   coreglass export --to pprof -o cpu.pb.gz
+  coreglass export --to callgrind -o callgrind.out
+  coreglass export --to lcov -o coverage.info
+  coreglass export --to llvm-profile -o app.prof
   coreglass export --to parquet -o fleet/$(hostname)
   coreglass export --to lldb -o bundle
   coreglass export --to dot | dot -Tsvg > calls.svg
@@ -46,6 +49,9 @@ pub struct Arguments {
     /// For folded and pprof: the time that threads were blocked or preempted, in place of CPU time
     #[arg(long)]
     off_cpu: bool,
+    /// For lcov, bolt and llvm-profile: the program or library, by name or path; repeat it for several [default: all but the system's]
+    #[arg(long, value_name = "NAME")]
+    module: Vec<String>,
     #[command(flatten)]
     slices: Slices,
     #[command(flatten)]
@@ -112,6 +118,14 @@ enum Format {
     Folded,
     /// Stacks for go tool pprof
     Pprof,
+    /// Lines and calls with their costs, for KCachegrind, callgrind_annotate and gprof2dot
+    Callgrind,
+    /// A trace's coverage of lines, functions and branches, for genhtml
+    Lcov,
+    /// A trace's branches, for llvm-bolt --pa
+    Bolt,
+    /// A trace as a sample profile, for Clang's and rustc's profile-sample-use
+    LlvmProfile,
     /// Tables for DuckDB or Spark, in the folder that -o names
     Parquet,
     /// A trace as a perf.data file with Intel PT, for perf script
@@ -136,6 +150,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return Err(wrong_call("--host goes with --to parquet"));
     } else if arguments.off_cpu && !matches!(arguments.to, Format::Folded | Format::Pprof) {
         return Err(wrong_call("--off-cpu goes with --to folded or pprof"));
+    } else if !arguments.module.is_empty()
+        && !matches!(arguments.to, Format::Lcov | Format::Bolt | Format::LlvmProfile)
+    {
+        return Err(wrong_call("--module goes with --to lcov, bolt or llvm-profile"));
     }
     if arguments.slices.limits().are_shaped() && arguments.to != Format::Perfetto {
         return Err(wrong_call(
@@ -164,6 +182,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Format::SgxPerf => export::enclave(input, options, EnclaveFormat::SgxPerf, arguments),
         Format::Parquet => export::parquet(input, options, arguments.host.as_deref(), arguments),
         Format::Perf | Format::Lldb => export_packets(input, options, arguments),
+        Format::Callgrind => export::callgrind::export(input, options, arguments),
+        Format::Lcov => export::coverage(input, options, &arguments.module, arguments),
+        Format::Bolt => {
+            export::for_optimiser(input, options, (Optimiser::Bolt, &arguments.module), arguments)
+        }
+        Format::LlvmProfile => {
+            export::for_optimiser(input, options, (Optimiser::Llvm, &arguments.module), arguments)
+        }
         Format::Folded => stacks(input, options, StackFormat::Folded, arguments),
         Format::Pprof => stacks(input, options, StackFormat::Pprof, arguments),
         Format::Perfetto => export::timeline(input, options, arguments.slices.limits(), arguments),
@@ -185,14 +211,19 @@ impl Arguments {
     }
 
     /// Refuses a wrong call before any work is done.
-    fn check_needs(&self, Options { filter, enclaves, .. }: &Options) -> Result<()> {
+    fn check_needs(&self, Options { filter, region, enclaves, .. }: &Options) -> Result<()> {
         let is_whole = filter.window_ns == Filter::default().window_ns
             && filter.functions.is_empty()
+            && region.is_none()
             && enclaves.min_ecalls.or(enclaves.min_ocalls).is_none();
         Err(wrong_call(match self.to {
             Format::Edl if self.filters.enclaves.edl.len() != 1 => "--to edl needs one --edl FILE",
             Format::SgxPerf if !is_whole => {
                 "--to sgx-perf writes every call, and heeds no filter but --thread"
+            }
+            Format::Lcov if !is_whole => "--to lcov heeds no filter but --thread",
+            Format::Bolt | Format::LlvmProfile if !filter.functions.is_empty() => {
+                "--to bolt and --to llvm-profile cannot heed --function"
             }
             Format::Perf | Format::Lldb if !filter.functions.is_empty() => {
                 "--to perf and --to lldb cannot heed --function"

@@ -11,6 +11,7 @@ pub mod record;
 pub mod report;
 pub mod serve;
 pub mod trace;
+pub mod valgrind;
 pub mod watch;
 
 /// Where `record` and `trace` write and the others read, unless told otherwise.

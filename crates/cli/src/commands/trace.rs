@@ -11,7 +11,7 @@ use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_model::units::{parse_duration, parse_size};
 use coreglass_recorder::{Error, Obstacle, Plan, Target};
-use coreglass_tracer::{Geometry, Limits, Mode, Options, Trigger};
+use coreglass_tracer::{Collection, Geometry, Level, Limits, Mode, Options, Setup, Trigger};
 
 use super::DEFAULT_RECORDING;
 use super::capture::{Capture, not_a_dash};
@@ -23,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass trace -- gzip -k big.tar
   coreglass trace --counts -- python3 job.py
+  coreglass trace --counts --repeatable --within parse -- ./bench
   coreglass trace --memory --cache 32K:8,1M:16 -- ./solver
   coreglass trace -p 4242 --duration 100ms --timed
   coreglass trace -p 4242 --trigger handle_request --slower-than 20ms
@@ -33,6 +34,7 @@ refuses the target, 126 if the command cannot be run, 127 if it is not found, an
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true), after_help = EXAMPLES)]
+#[command(group = ArgGroup::new("counting").multiple(true))]
 #[command(override_usage = "coreglass trace [OPTIONS] (-- COMMAND... | -p PID)")]
 pub struct Arguments {
     /// The command to run and trace, with all that it starts
@@ -45,14 +47,23 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING, value_parser = PathBufValueParser::new().try_map(not_a_dash))]
     output: PathBuf,
     /// Keep only how often each instruction ran: fastest and smallest, but with no stacks
-    #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
+    #[arg(long, group = "counting", conflicts_with_all = ["timed", "trigger", "ring"])]
     counts: bool,
     /// Count as --counts does, and simulate caches and a branch predictor
-    #[arg(long, conflicts_with_all = ["timed", "trigger", "ring"])]
+    #[arg(long, group = "counting", conflicts_with_all = ["timed", "trigger", "ring"])]
     memory: bool,
     /// The caches to simulate, nearest first, such as 32K:8,1M:16,i1=32K:8,line=64 [default: this machine's]
     #[arg(long, value_name = "SIZE:WAYS,...", requires = "memory")]
     cache: Option<Geometry>,
+    /// With --counts or --memory, count only within this function and all that it calls; * and ? match, and it may be repeated
+    #[arg(long, value_name = "FUNCTION", requires = "counting", value_parser = NonEmptyStringValueParser::new())]
+    within: Vec<String>,
+    /// Make counts repeat: no random addresses, the same random bytes in every run, and a fixed CPU and caches
+    #[arg(long, conflicts_with_all = ["pid", "delay"])]
+    repeatable: bool,
+    /// The CPU that the command is told of [default: host, or with --repeatable x86-64-v3]
+    #[arg(long, value_enum, conflicts_with_all = ["pid", "delay"])]
+    cpu: Option<Cpu>,
     /// Take the time at every call and return, which costs some tens of nanoseconds each
     #[arg(long)]
     timed: bool,
@@ -105,6 +116,27 @@ enum Engine {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Cpu {
+    /// With SSE4.2
+    #[value(name = "x86-64-v2")]
+    V2,
+    /// With AVX2
+    #[value(name = "x86-64-v3")]
+    V3,
+    /// With AVX-512
+    #[value(name = "x86-64-v4")]
+    V4,
+    /// This machine's own
+    Host,
+}
+
+impl Cpu {
+    pub fn level(self) -> Option<Level> {
+        [Level::V2, Level::V3, Level::V4].get(self as usize).copied()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum BufferOwner {
     /// New threads are traced from their first instruction
     Cpu,
@@ -143,7 +175,16 @@ impl Arguments {
                 (false, true) => Mode::TimedFlow,
                 (false, false) => Mode::Flow,
             },
-            trigger: self.trigger.as_ref().map(trigger),
+            setup: Setup {
+                trigger: self.trigger.as_ref().map(trigger),
+                is_repeatable: self.repeatable,
+                cpu: self.level(),
+                collection: Collection {
+                    functions: self.within.clone(),
+                    starts_off: !self.within.is_empty(),
+                    ..Collection::default()
+                },
+            },
             limits: Limits {
                 file_size: self.max_size,
                 ring_size: self.ring.or(self.trigger.as_ref().map(|_| DEFAULT_RING)),
@@ -151,8 +192,15 @@ impl Arguments {
         }
     }
 
+    fn level(&self) -> Option<Level> {
+        self.cpu.or(self.repeatable.then_some(Cpu::V3))?.level()
+    }
+
     fn geometry(&self) -> Geometry {
-        let own = || Geometry::of_machine(&Sysfs::default());
+        let own = || match self.level() {
+            Some(_) => Level::CACHES.parse().ok(),
+            None => Geometry::of_machine(&Sysfs::default()),
+        };
         self.cache.or_else(own).unwrap_or_else(Geometry::usual)
     }
 
@@ -161,6 +209,8 @@ impl Arguments {
         let translators = [
             (self.counts, "--counts"),
             (self.memory, "--memory"),
+            (self.repeatable, "--repeatable"),
+            (self.cpu.is_some(), "--cpu"),
             (self.slower_than.is_some(), "--slower-than"),
             (self.count.is_some(), "--count"),
         ];

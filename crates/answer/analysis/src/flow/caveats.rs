@@ -16,7 +16,12 @@ pub fn method(tracing: &Tracing) -> String {
         Kept::Counts => "counters only",
         Kept::LastStretch => "each thread's last stretch",
     };
-    format!("exact, by {engine}: {kept}, user code only")
+    let repeatable = if tracing.is_repeatable { "; repeatable" } else { "" };
+    let cpu = match tracing.cpu_level {
+        0 => String::new(),
+        level => format!("; as on an x86-64-v{level} CPU"),
+    };
+    format!("exact, by {engine}: {kept}, user code only{repeatable}{cpu}")
 }
 
 pub fn of(findings: &Findings) -> impl Iterator<Item = Caveat> {

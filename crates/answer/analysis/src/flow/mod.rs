@@ -5,6 +5,7 @@
 //! Measures that only add up share one replay, of [`digest`]s. Those that need order get every span.
 
 mod branches;
+mod call_costs;
 pub(crate) mod calls;
 mod caveats;
 mod checkpoints;
@@ -24,9 +25,11 @@ mod sums;
 mod timeline;
 mod totals;
 mod traced;
+mod transfers;
 mod tree;
 
 pub use checkpoints::Checkpoints;
 pub use slices::{Clock, SliceLimits};
 pub use sums::Sum;
 pub use traced::{FlowError, Traced};
+pub use transfers::Transfer;

@@ -3,7 +3,11 @@
 //! Each export is given a [`Destination`], which it opens only once it is known that there is something
 //! to write. It gives the caveats.
 
+mod binaries;
+pub mod callgrind;
+mod coverage;
 mod enclave;
+mod optimisers;
 mod packets;
 mod parquet;
 mod stacks;
@@ -15,7 +19,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use coreglass_analysis::{FlowError, Profile};
 use coreglass_model::event::Kept;
+pub use coverage::coverage;
 pub use enclave::{EnclaveFormat, enclave};
+pub use optimisers::{Optimiser, for_optimiser};
 pub use packets::{packets, write_bundle, write_perf_data};
 pub use parquet::parquet;
 pub use stacks::{StackFormat, stacks, waits};

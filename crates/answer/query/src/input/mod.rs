@@ -4,6 +4,7 @@ pub mod cache;
 mod debuginfod;
 pub mod formats;
 mod progress;
+mod regions;
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -18,6 +19,7 @@ use coreglass_symbols::describe::Supplied;
 use coreglass_symbols::elf::Binary;
 use formats::{as_recording, cannot_read, read_events, renamed};
 use progress::Progress;
+use regions::Sieve;
 
 /// A file of any format that coreglass reads.
 pub struct Input {
@@ -25,7 +27,9 @@ pub struct Input {
     pub(crate) recording: File,
     caveats: Vec<Caveat>,
     /// The binaries that `--elf` gave.
-    supplied: Vec<Arc<Binary>>,
+    pub(crate) supplied: Vec<Arc<Binary>>,
+    /// The times of the only counts that are to be read.
+    region_ns: Option<std::ops::Range<u64>>,
     passes: u32,
 }
 
@@ -47,12 +51,19 @@ impl Input {
         let fetched = debuginfod::fetch(&mut recording, &supplied, &mut caveats)?;
         let _progress = importing();
         let recording = renamed(recording, path, fetched, &mut caveats)?;
-        Ok(Self { path: path.into(), recording, caveats, supplied, passes: 0 })
+        Ok(Self { path: path.into(), recording, caveats, supplied, region_ns: None, passes: 0 })
     }
 
     /// A recording that is open already, and is called `path` in messages.
     pub fn of(recording: File, path: &Path) -> Self {
-        Self { path: path.into(), recording, caveats: Vec::new(), supplied: Vec::new(), passes: 0 }
+        Self {
+            path: path.into(),
+            recording,
+            caveats: Vec::new(),
+            supplied: Vec::new(),
+            region_ns: None,
+            passes: 0,
+        }
     }
 
     /// Reads from the start, and gives caveats about what had to be skipped.
@@ -77,9 +88,10 @@ impl Events for Input {
     /// The events end with caveats on the file itself.
     fn read(&mut self, visit: &mut dyn FnMut(Event)) -> io::Result<()> {
         let mut supplied = Supplied::new(&self.supplied);
+        let mut sieve = Sieve::new(self.region_ns.clone());
         let pass_on = |event| {
             supplied.see(&event);
-            visit(event);
+            sieve.keeps(&event).then(|| visit(event));
             Ok(())
         };
         let damage = self.for_each_event(pass_on).map_err(io::Error::other)?;

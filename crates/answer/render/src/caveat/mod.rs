@@ -126,6 +126,8 @@ pub fn words(caveat: &Caveat) -> String {
         C::Ptrace { cause, fix } => format!("sampled through ptrace, which slows system calls, because {cause}; {fix}"),
         C::MixFromTimer { cause } => format!("the mix is estimated from the timer, because {cause}"),
         C::RateLowered { rate_hz } => format!("the rate was lowered to {rate_hz} Hz, which is kernel.perf_event_max_sample_rate"),
+        C::Within { functions } => format!("only what ran within {functions} is counted"),
+        C::RegionsMarked => "the program marks regions by Callgrind's client requests; --region picks one".into(),
         C::Thinned { share } => format!("{} of the samples were kept and stand for the rest, because the recorder had too little CPU time", percent(*share)),
         C::PeriodRaised { period_ns } => format!("the period was raised to {} ns, the shortest that the kernel allows", grouped(*period_ns)),
         C::BuffersShrunk { bytes, cause, fix } => format!("ring buffers were shrunk to {}, because {cause}; {fix}", size(*bytes)),

@@ -265,6 +265,10 @@ caveats! {
         Ptrace { cause: String, fix: String },
         /// Hardware cannot sample instructions for `watch`.
         MixFromTimer { cause: String },
+        /// Only what ran in functions that match these patterns, or under them, is counted.
+        Within { functions: String },
+        /// The program has made Callgrind's client requests.
+        RegionsMarked,
         /// The kernel allows no higher rate.
         RateLowered { rate_hz: u64 },
         /// The recorder was short of CPU time, and kept only this share of the samples.

@@ -22,6 +22,15 @@ pub struct Tracing {
     /// The rounds of each `rep` instruction are counted.
     #[prost(bool, tag = 4)]
     pub counts_rounds: bool,
+    /// Only what is in a [`Region`] that is collected is to be counted.
+    #[prost(bool, tag = 5)]
+    pub is_within: bool,
+    /// The psABI's level of the CPU that the target was told of, or 0 for the machine's own.
+    #[prost(uint32, tag = 6)]
+    pub cpu_level: u32,
+    /// Addresses and random numbers were the same as in any other run.
+    #[prost(bool, tag = 7)]
+    pub is_repeatable: bool,
 }
 
 /// What makes a trace.
@@ -324,4 +333,42 @@ pub struct Undecoded {
     /// Whole perf records, each of which ends with its thread, its time and its CPU.
     #[prost(bytes, tag = 8)]
     pub records: Vec<u8>,
+}
+
+/// From here on a thread's work belongs to another part of the run, or is or is not collected. Before its first
+/// such event, a thread is collected in part 0. Its later [`Counts`] and simulations follow this in the file.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Region {
+    /// The [`Thread`](super::Thread).
+    #[prost(uint32, tag = 1)]
+    pub thread: u32,
+    /// When it begins.
+    #[prost(uint64, tag = 2)]
+    pub time_ns: u64,
+    /// The first of its stretches of [`Packets`].
+    #[prost(uint64, tag = 3)]
+    pub first_stretch: u64,
+    /// Within a process, later parts have higher numbers.
+    #[prost(uint32, tag = 4)]
+    pub part: u32,
+    /// Whether the program, and whoever traced it, wanted it counted.
+    #[prost(bool, tag = 5)]
+    pub is_collected: bool,
+}
+
+/// A program has ended a part of its run by one of Callgrind's client requests.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct PartEnd {
+    /// The [`Thread`](super::Thread) that asked.
+    #[prost(uint32, tag = 1)]
+    pub thread: u32,
+    /// When.
+    #[prost(uint64, tag = 2)]
+    pub time_ns: u64,
+    /// See [`Region::part`].
+    #[prost(uint32, tag = 3)]
+    pub part: u32,
+    /// What the program calls it, which may be nothing. It has none if it asked for the counts to be zeroed.
+    #[prost(string, optional, tag = 4)]
+    pub label: Option<String>,
 }

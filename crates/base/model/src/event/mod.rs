@@ -23,8 +23,8 @@ pub use enclave::{
     Signal, ThreadOrigin,
 };
 pub use flow::{
-    Content, Counts, Ending, Engine, Kept, Mapped, Packets, Processor, Repeat, SlowCall,
-    TokenTable, Tracing, Undecoded,
+    Content, Counts, Ending, Engine, Kept, Mapped, Packets, PartEnd, Processor, Region, Repeat,
+    SlowCall, TokenTable, Tracing, Undecoded,
 };
 pub use guest::{
     Guest, GuestBlock, GuestKind, KernelObject, KernelObjectKind, KernelTask, Steps, Variable,
@@ -161,4 +161,6 @@ events! {
     46 => KernelTask,
     47 => KernelObject,
     48 => TokenTable,
+    49 => Region,
+    50 => PartEnd,
 }

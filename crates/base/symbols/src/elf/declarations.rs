@@ -58,6 +58,17 @@ impl<'a> Declarations<'a> {
         found.and_then(|found| reference(&found, gimli::DW_AT_abstract_origin)).unwrap_or(place)
     }
 
+    /// The line of a function's declaration, and if it is inlined the discriminator of its call.
+    pub fn line_and_discriminator(&mut self, place: Place) -> [u32; 2] {
+        let chain = self.chain(place);
+        [gimli::DW_AT_decl_line, gimli::DW_AT_GNU_discriminator].map(|name| {
+            chain
+                .iter()
+                .find_map(|(_, entry)| super::positions::number(entry.attr_value(name)))
+                .unwrap_or(0)
+        })
+    }
+
     /// It has no `line` if the function's declaration is not described.
     pub fn identity(&mut self, place: Place) -> Identity {
         let chain = self.chain(place);

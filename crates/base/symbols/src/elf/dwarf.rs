@@ -9,6 +9,7 @@ use gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 
 use super::debug_file::{self, DebugFile};
 use super::declarations::{Declarations, Place, Slice};
+use super::positions::{Position, discriminators};
 use super::split::SplitUnits;
 use super::{Binary, Bytes, Types, section};
 use crate::demangle::{bounded_name, identity, readable_name};
@@ -39,6 +40,8 @@ self_cell::self_cell!(
 pub struct DwarfReader {
     parsed: Parsed,
     names: Names,
+    /// They are read when first needed.
+    discriminators: Option<Vec<(u64, u32)>>,
 }
 
 /// Each file and function name is converted once, as one function has thousands of rows.
@@ -74,7 +77,7 @@ impl DwarfReader {
             addr2line::Context::from_arc_dwarf(dwarf.clone())
                 .map(|lookups| (Context { lookups, split }, Declarations::new(dwarf)))
         });
-        Some(Self { parsed: parsed.ok()?, names: Names::default() })
+        Some(Self { parsed: parsed.ok()?, names: Names::default(), discriminators: None })
     }
 
     pub fn types(&self) -> Types {
@@ -106,6 +109,31 @@ impl DwarfReader {
                 }
             }
             rows
+        })
+    }
+
+    pub fn positions(&mut self, address: u64) -> Vec<Position> {
+        let Self { parsed, names, discriminators: rows } = self;
+        parsed.with_dependent_mut(|_, (context, declarations)| {
+            let rows = rows.get_or_insert_with(|| discriminators(&declarations.dwarf));
+            let row = rows[..rows.partition_point(|&(start, _)| start <= address)].last();
+            let mut inner = row.map_or(0, |&(_, discriminator)| discriminator);
+            let position = |(place, raw, source): (Option<Place>, &[u8], SourceLine)| {
+                let [first_line, of_call] = declarations.line_and_discriminator(place?);
+                let (function, line) = (String::from_utf8_lossy(raw).into(), source.line);
+                Some(Position {
+                    function,
+                    first_line,
+                    line,
+                    discriminator: std::mem::replace(&mut inner, of_call),
+                })
+            };
+            names
+                .frames(context, address)
+                .into_iter()
+                .map(position)
+                .collect::<Option<_>>()
+                .unwrap_or_default()
         })
     }
 

@@ -7,7 +7,7 @@ use coreglass_model::event::{Function, Identity};
 
 use super::dwarf::DwarfReader;
 use super::go::GoTable;
-use super::{Binary, Types};
+use super::{Binary, Position, Types};
 use crate::SourceRow;
 
 /// A binary's debug information, ready to be asked about addresses.
@@ -38,6 +38,14 @@ impl LineReader {
         match &mut self.0 {
             Source::Dwarf(reader) => reader.rows(range),
             Source::Go(table) => table.rows(range),
+        }
+    }
+
+    /// Those of an instruction, innermost first. There are none without DWARF in the file or its debug file.
+    pub fn positions(&mut self, address: u64) -> Vec<Position> {
+        match &mut self.0 {
+            Source::Dwarf(reader) => reader.positions(address),
+            Source::Go(_) => Vec::new(),
         }
     }
 

@@ -9,6 +9,7 @@ mod labels;
 mod lines;
 pub mod loaded;
 mod plt;
+mod positions;
 mod split;
 mod symbol_table;
 mod thumb;
@@ -27,6 +28,7 @@ pub(crate) use go::GoFrame;
 use go::GoTable;
 pub use lines::LineReader;
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol};
+pub use positions::Position;
 use symbol_table::SymbolTable;
 pub use types::{Type, Types};
 
@@ -151,14 +153,36 @@ impl Binary {
         &self.build_id
     }
 
+    /// Whether a file is one of the system's own, and not a program that the user builds.
+    pub fn is_system(path: &std::path::Path) -> bool {
+        [
+            "/usr/lib",
+            "/usr/lib64",
+            "/usr/lib32",
+            "/usr/libexec",
+            "/usr/bin",
+            "/usr/sbin",
+            "/lib",
+            "/lib32",
+            "/lib64",
+            "/bin",
+            "/sbin",
+        ]
+        .iter()
+        .any(|folder| path.starts_with(folder))
+    }
+
+    /// All functions that have a name, in order of address.
+    pub fn functions(&self) -> impl Iterator<Item = Symbol> {
+        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).all()
+    }
+
     /// Where to keep some `kind` of what has been learnt of it. A user's own programs have no such place, as they
     /// change with every build and would only fill the cache.
     pub fn cache_file(&self, kind: &str) -> Option<CacheFile> {
-        let is_system = ["/usr", "/lib", "/lib64", "/bin", "/sbin"]
-            .iter()
-            .any(|folder| self.path().starts_with(folder));
-        (is_system && !self.build_id.is_empty())
-            .then(|| CacheFile::named(&format!("{kind}-{}", hex(&self.build_id))))?
+        ((Self::is_system(&self.path) || self.path().starts_with("/usr"))
+            && !self.build_id.is_empty())
+        .then(|| CacheFile::named(&format!("{kind}-{}", hex(&self.build_id))))?
     }
 
     /// The address at which a process starts to run it.
@@ -226,6 +250,14 @@ impl Binary {
         bytes.unwrap_or_default()
     }
 
+    /// The instructions of `range`, without any data that a compiler has put among them.
+    pub fn instructions(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = coreglass_isa::Instruction> {
+        coreglass_isa::decode_all(self.arch, self.code(range.clone()), range.start)
+    }
+
     /// The whole file.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
@@ -270,6 +302,15 @@ impl Binary {
     /// The addresses at which functions of this name start.
     pub fn functions_named(&self, name: &str) -> Vec<u64> {
         self.symbols.get_or_init(|| SymbolTable::of_functions(self)).starts_of(name)
+    }
+
+    /// The addresses at which functions start whose names, as reports have them, are `wanted`.
+    pub fn functions_matching(&self, wanted: impl Fn(&str) -> bool) -> Vec<u64> {
+        let is_entry = |name: &str| !name.ends_with(".cold") && wanted(name);
+        self.functions()
+            .filter(|symbol| is_entry(&symbol.name))
+            .map(|symbol| symbol.start)
+            .collect()
     }
 
     /// The bounds of each function whose name, as the linker has it, `wanted` gives a value for.

@@ -18,7 +18,7 @@ pub struct Translated {
 impl Translated {
     pub fn seize(home: Home, pid: u32, is_child: bool) -> Result<Self, Error> {
         let output = Output::in_memory();
-        let mut engine = Engine::new(home, output.clone(), Mode::Flow, None)?;
+        let mut engine = Engine::new(home, output.clone(), Mode::Flow, Default::default())?;
         engine.debug(pid);
         if is_child {
             engine.adopt(pid)?;

@@ -174,7 +174,7 @@ impl Source for Capture<'_> {
     }
 
     fn finish(mut self: Box<Self>, run: &mut Run, _: &mut Finish) {
-        match (&self.options.trigger, &self.streams.buffers.trigger) {
+        match (&self.options.setup.trigger, &self.streams.buffers.trigger) {
             (Some(it), None) if self.triggers.values().all(Vec::is_empty) => {
                 self.caveats.push(Caveat::TriggerUnknown { function: it.function.clone() })
             }
@@ -271,7 +271,7 @@ impl Capture<'_> {
     /// Acts at once on what cannot wait for the records to be put in order.
     fn take(&mut self, record: Record) {
         let Record { time_ns, pid, tid, .. } = record;
-        match (&record.body, &self.options.trigger) {
+        match (&record.body, &self.options.setup.trigger) {
             (Body::Sample(_), Some(trigger)) => {
                 if self.stage == Stage::Tracing {
                     self.streams.buffers.trigger.get_or_insert((

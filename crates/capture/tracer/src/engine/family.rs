@@ -70,9 +70,18 @@ impl Engine {
     fn new_group(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
         self.groups_made += 1;
         let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
-        let (server, threads, run_in_place, inheritance) = Default::default();
-        let group =
-            ThreadGroup { server, phase, threads, born, run_in_place, inheritance, sandbox };
+        let (server, threads, run_in_place, inheritance, dice, is_new_program) = Default::default();
+        let group = ThreadGroup {
+            server,
+            phase,
+            threads,
+            born,
+            run_in_place,
+            inheritance,
+            sandbox,
+            dice,
+            is_new_program,
+        };
         self.groups.insert(self.groups_made, group);
         self.groups_made
     }
@@ -84,6 +93,8 @@ impl Engine {
         let is_unwanted =
             *phase == Phase::Leaving || self.debugged.is_some_and(|debugged| debugged != pid);
         let id = self.new_group(Some(SystemTime::now()), installed.max(*sandbox));
+        let dice = self.groups.get_mut(&old).map(|old| old.dice.split()).unwrap_or_default();
+        self.groups.entry(id).and_modify(|group| group.dice = dice);
         if is_unwanted {
             self.groups.entry(id).and_modify(|group| group.phase = Phase::Leaving);
             self.ptrace.leave(pid, false);
@@ -157,6 +168,7 @@ impl Engine {
             return;
         };
         let group = self.next_group(group, pid);
+        self.groups.entry(group).and_modify(|group| group.is_new_program = true);
         for tid in [former, pid] {
             // Its name is the new program's by now.
             self.threads.entry(tid).and_modify(|thread| thread.recorded = None);

@@ -27,11 +27,12 @@ use foldhash::HashMap;
 use crate::calls::Call;
 use crate::memory::Inheritance;
 use crate::modules::Modules;
+use crate::repeatable::Dice;
 use crate::sandbox::Sandbox;
 use crate::space::Server;
 use crate::translate::restore;
 use crate::translate::sequences::USUAL_SIGNATURE;
-use crate::{Mode, Output, Reason, Shared, Trigger, lock};
+use crate::{Mode, Output, Reason, Setup, Shared, Trigger, lock};
 
 /// Busy threads must not keep the engine's caller from its other work.
 const REPORTS_AT_ONCE: usize = 256;
@@ -99,6 +100,10 @@ struct ThreadGroup {
     inheritance: Option<Inheritance>,
     /// What the filters that its threads came with leave room for.
     sandbox: Sandbox,
+    /// For a repeatable run.
+    dice: Dice,
+    /// It has a new program, which has not run yet.
+    is_new_program: bool,
 }
 
 /// The software tracer, for any number of processes.
@@ -131,33 +136,30 @@ pub struct Engine {
 
 impl Engine {
     /// Starts with nothing to trace.
-    pub fn new(
-        home: Home,
-        output: Output,
-        mode: Mode,
-        trigger: Option<Trigger>,
-    ) -> io::Result<Self> {
+    pub fn new(home: Home, output: Output, mode: Mode, setup: Setup) -> io::Result<Self> {
         let ptrace = Threads::start(home, Some(restore))?;
         let procfs = Procfs::default();
-        let function = trigger.as_ref().map(|trigger| trigger.function.clone());
         let shared = Arc::new(Shared {
             mode,
-            trigger,
             cpus: std::thread::available_parallelism().map_or(1, usize::from),
             is_amd: procfs.cpu_info("vendor_id").is_some_and(|vendor| vendor == "AuthenticAMD"),
             has_rdtscp: procfs.cpu_info("flags").is_some_and(|flags| flags.contains(" rdtscp")),
             modules: Mutex::new(Modules::new(
                 procfs.clone(),
                 output.clone(),
-                function,
+                setup.clone(),
                 matches!(mode, Mode::Memory(_)),
             )),
+            setup,
             simulations: Mutex::default(),
             procfs,
             output,
             fired: OnceLock::new(),
             slowest: Mutex::default(),
             has_open_memory: false.into(),
+            has_open_random: false.into(),
+            parts: 0.into(),
+            has_regions: false.into(),
             signature: USUAL_SIGNATURE.into(),
             remote: ptrace.remote.clone(),
             serving: RwLock::default(),
@@ -255,7 +257,7 @@ impl Engine {
         self.disown();
         self.write_living_processes();
         self.await_simulators();
-        let Shared { output, trigger, fired, slowest, .. } = &*self.shared;
+        let Shared { output, setup: Setup { trigger, .. }, fired, slowest, .. } = &*self.shared;
         let (calls, kept): (Vec<_>, Vec<_>) =
             std::mem::take(&mut lock(slowest).0).into_iter().unzip();
         output.finish(kept.into_iter().flatten().collect());

@@ -3,10 +3,10 @@
 use coreglass_linux::error_text;
 use coreglass_recorder::threads::Motion;
 
-use super::{Doing, Engine, HaltCause, Phase};
+use super::{Doing, Engine, HaltCause, Phase, ThreadGroup};
 use crate::arena::{Arena, Shape};
 use crate::calls::Call;
-use crate::registers::Registers;
+use crate::registers::{RSP, Registers};
 use crate::sandbox::Sandbox;
 use crate::space::{Need, Resumption, Server};
 use crate::{Mode, Reason, admission};
@@ -29,6 +29,12 @@ impl Engine {
         let Some(original) = stop.registers.map(Registers) else {
             return self.give_up(tid, &Reason::NotX86_64);
         };
+        if let Some(ThreadGroup { dice, is_new_program, .. }) = self.groups.get_mut(&group)
+            && std::mem::take(is_new_program)
+            && self.shared.setup.is_repeatable
+        {
+            dice.prepare_program(tid, original[RSP]);
+        }
         let mut registers = original;
         let Err(need) = self.enter(tid, group, &mut registers, stop.is_in_call) else { return };
         if registers != original {

@@ -8,6 +8,7 @@ use super::{Doing, Engine, Phase};
 use crate::Reason;
 use crate::calls::RT_SIGRETURN;
 use crate::registers::Registers;
+use crate::repeatable::random_buffer;
 
 const LONGEST_STARVATION: Duration = Duration::from_secs(1);
 const SEGV_PKUERR: i32 = 4;
@@ -56,7 +57,16 @@ impl Engine {
                 });
             }
             (_, _, Doing::Calling(call)) if cause == Cause::Returned => {
-                self.forget_changed_code(tid, &call)
+                self.forget_changed_code(tid, &call);
+                if self.shared.setup.is_repeatable
+                    && let Some(buffer) = random_buffer(&call, &self.shared.procfs, tid)
+                    && let Some(length) =
+                        stop.registers.and_then(|raw| usize::try_from(raw.result()).ok())
+                {
+                    self.groups
+                        .entry(group)
+                        .and_modify(|group| group.dice.fill(tid, buffer, length));
+                }
             }
             (_, _, Doing::Stepping(address)) if cause == Cause::Stepped => {
                 self.ran_in_place(tid, address)

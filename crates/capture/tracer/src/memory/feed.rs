@@ -11,6 +11,7 @@ use coreglass_memory::caches::Geometry;
 use coreglass_model::order::Order;
 use foldhash::HashSet;
 
+use super::hierarchy::Settling;
 use super::simulator::Simulator;
 use super::{Description, Inheritance, Job};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
@@ -210,6 +211,13 @@ impl Feed {
 
     pub fn end(&mut self, thread: u32) {
         self.send([Job::End { thread }]);
+    }
+
+    /// Waits until all that has been drained is in the recording.
+    pub fn settle(&mut self, empties_caches: bool) {
+        let (done, over) = mpsc::channel();
+        self.send([Job::Flush, Job::Settle(Settling { empties_caches, _done: done })]);
+        let _ = over.recv();
     }
 
     pub fn flush(&mut self) {

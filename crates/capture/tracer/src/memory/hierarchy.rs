@@ -46,7 +46,14 @@ impl Batch {
     }
 }
 
+/// It is dropped once all orders before it have been carried out.
+pub struct Settling {
+    pub empties_caches: bool,
+    pub _done: mpsc::Sender<()>,
+}
+
 pub enum Order {
+    Settle(Settling),
     /// The rows that are new get the next numbers.
     Run {
         thread: u32,
@@ -81,6 +88,11 @@ impl Conveyor {
                         hierarchy.run(thread, &batch);
                         let _ = emptied.send(Batch { length: 0, ..batch });
                     }
+                    Order::Settle(Settling { empties_caches: true, .. }) => {
+                        hierarchy =
+                            Hierarchy { tally: hierarchy.tally, ..Hierarchy::new(geometry) };
+                    }
+                    Order::Settle(_) => {}
                     Order::End { thread } => drop(hierarchy.cores.remove(&thread)),
                     Order::Flush { totals, drops_rows } => {
                         hierarchy.tally.flush(&totals, &output);

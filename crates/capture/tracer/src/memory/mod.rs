@@ -59,6 +59,7 @@ enum Job {
     Describe(Box<Description>),
     /// The cache has been emptied, and fragments are numbered afresh.
     ForgetFragments,
+    Settle(hierarchy::Settling),
     Records {
         thread: u32,
         bytes: Vec<u8>,

@@ -9,7 +9,7 @@ use coreglass_memory::caches::Geometry;
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
-use super::hierarchy::{Access, BATCH, Batch, Conveyor, Order, What};
+use super::hierarchy::{Access, BATCH, Batch, Conveyor, Order, Settling, What};
 use super::owners::Owners;
 use super::tally::Key;
 use crate::Output;
@@ -194,6 +194,13 @@ impl Ports {
     pub fn end(&mut self, thread: u32) {
         self.send_batch();
         self.conveyor.send(Order::End { thread });
+    }
+
+    pub fn settle_caches(&mut self, settling: Settling) {
+        if settling.empties_caches {
+            self.latest.fill(u64::MAX);
+        }
+        self.conveyor.send(Order::Settle(settling));
     }
 
     pub fn clear(&mut self) {

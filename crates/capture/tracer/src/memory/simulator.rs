@@ -156,6 +156,7 @@ impl Simulator {
                 }
             }
             Job::Flush => self.flush(),
+            Job::Settle(settling) => self.ports.settle_caches(settling),
         }
     }
 

@@ -21,7 +21,8 @@ use crate::tokens::Meanings;
 use crate::translate::Counted;
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Mode, Passed, Path, Plan, Point, Script, Setting, Step, Tier, emit, emit_landing,
+    Emitted, Mode, Passed, Path, Plan, Point, Question, Script, Setting, Step, Tier, emit,
+    emit_landing,
 };
 
 /// More than any one request can add.
@@ -39,6 +40,7 @@ pub struct Fragment {
     around_call: [u32; 2],
     pub steps: Box<[Step]>,
     pub changeable: bool,
+    pub question: Option<Question>,
     /// The epoch of its code.
     pub epoch: u32,
     links: Range<u32>,
@@ -231,7 +233,8 @@ impl Cache {
         let landing = emitted.landing;
         let fragment = self.append(emitted);
         (fragment.steps, fragment.changeable) = (plan.steps[..].into(), plan.changeable);
-        (fragment.epoch, fragment.tier) = (order.epoch, order.tier);
+        (fragment.epoch, fragment.tier, fragment.question) =
+            (order.epoch, order.tier, plan.question);
         fragment.heat = heat.and_then(|words| NonZeroU32::new(words as u32));
         if single {
             self.singles.insert(start, id);
@@ -439,6 +442,7 @@ impl Cache {
             around_call: emitted.around_call.map(|offset| offset as u32),
             steps: Box::default(),
             changeable: false,
+            question: None,
             epoch: 0,
             links: first_link as u32..self.links.len() as u32,
             heat: None,

@@ -147,6 +147,11 @@ impl Log {
         self.header.sequence
     }
 
+    /// When that starts.
+    pub fn start_ns(&self) -> u64 {
+        self.header.start_ns
+    }
+
     /// A moment that has passed, but none before the open stretch.
     pub fn time_at(&self, ticks: u64) -> Time {
         let since_start = ticks.saturating_sub(self.header.start_ticks);
@@ -190,7 +195,8 @@ impl Log {
 
     fn cut(&mut self, address: u64, epoch: u32, [end, start]: [Time; 2], loan: Option<Loan>) {
         if !self.open.is_empty() {
-            self.close(Some(address), end, loan);
+            // The two clocks may disagree by a little.
+            self.close(Some(address), (end.0.min(start.0), end.1), loan);
             self.begin(address, epoch, start);
         }
     }

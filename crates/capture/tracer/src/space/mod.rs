@@ -12,6 +12,8 @@ mod landings;
 mod log;
 mod pace;
 mod places;
+mod questions;
+mod regions;
 mod requests;
 mod server;
 mod stopwatch;
@@ -31,18 +33,19 @@ use code::Code;
 use coreglass_linux::system::time_stamp;
 use coreglass_pt::rounds::Repetition;
 use foldhash::HashMap;
+use requests::Seen;
 pub use server::Server;
 use thread_area::ThreadArea;
 pub use trail::Trail;
 use translator::{Arrival, Translator};
 
-use crate::arena::{Arena, BELL, PATIENCE, WATCHED_CALLS, slot};
+use crate::arena::{Arena, BELL, PATIENCE, slot};
 use crate::calls::{self, Call};
 use crate::memory::{Feed, Inheritance};
-use crate::registers::{ALIGNMENT_CHECK, R14, RAX, RCX, RSP, Registers, SYSCALL_LENGTH, TRAP_FLAG};
+use crate::registers::{ALIGNMENT_CHECK, RAX, RCX, Registers, SYSCALL_LENGTH, TRAP_FLAG};
 use crate::sandbox::Sandbox;
 use crate::translate::{Held, Mode, StepKind};
-use crate::{Reason, Shared};
+use crate::{Reason, Shared, repeatable};
 
 const PAGE: u64 = 4096;
 /// Each costs a ptrace stop.
@@ -120,12 +123,17 @@ impl Space {
             Mode::Memory(geometry) => Some(Feed::start(shared.clone(), geometry, id, inheritance)?),
             _ => None,
         };
-        for number in calls::WATCHED.into_iter().chain(feed.as_ref().map(|_| calls::BRK)) {
-            arena.write(WATCHED_CALLS + number as usize, &[1]);
-        }
-        if shared.has_open_memory.load(Ordering::Relaxed) {
-            requests::watch_writes(&arena);
-        }
+        let wanted = [
+            (true, &calls::WATCHED[..]),
+            (feed.is_some(), &[calls::BRK]),
+            (shared.has_open_memory.load(Ordering::Relaxed), &calls::WRITES),
+            (shared.setup.is_repeatable, &[repeatable::GETRANDOM]),
+            (shared.has_open_random.load(Ordering::Relaxed), &repeatable::READS),
+        ];
+        requests::watch(
+            &arena,
+            wanted.iter().filter(|wanted| wanted.0).flat_map(|wanted| wanted.1).copied(),
+        );
         arena.word(PATIENCE + 8).store(PATIENCE_NS, Ordering::Relaxed);
         let cache = Cache::new(arena.clone(), shared.mode, shared.has_rdtscp);
         let translator = Translator::new(
@@ -174,12 +182,14 @@ impl Space {
                 (thread, self.id),
             ),
         );
+        self.begin_region(tid);
         Ok(())
     }
 
     /// Ends a thread's trace, and frees its area.
     pub fn dismiss(&mut self, tid: u32) {
         self.translator.watch.forget(tid);
+        self.translator.regions.forget(tid);
         self.drain_accesses();
         let Some(mut area) = self.areas.remove(&tid) else { return };
         match self.shared.output.is_in_memory() {
@@ -299,9 +309,9 @@ impl Space {
         let address =
             registers.rip().wrapping_sub(if in_call.is_some() { SYSCALL_LENGTH } else { 0 });
         let arrival = Arrival { single: resumption.single, ..self.arrival(tid) };
-        let stack = (in_call.is_none() && !resumption.past_breakpoint)
-            .then_some([registers[RSP], registers[R14]]);
-        let found = self.fragment(tid, address, arrival, stack);
+        let seen = (in_call.is_none() && !resumption.past_breakpoint)
+            .then(|| Seen::of(|register| registers[register]));
+        let found = self.fragment(tid, address, arrival, seen);
         self.note_resumption(tid, registers);
         let Translator { code, cache, .. } = &self.translator;
         let area = self.areas.get_mut(&tid).ok_or(Need::RunInPlace)?;

@@ -7,9 +7,27 @@ use super::{Need, Space};
 use crate::Reason;
 use crate::arena::{Arena, WATCHED_CALLS, slot};
 use crate::calls::{self, Call, Verdict};
-use crate::registers::{ARGUMENTS, R14, RAX, RSP};
+use crate::registers::{ARGUMENTS, R14, RAX, RCX, RDX, RSP, Register};
+use crate::repeatable::{DEVICES, READS, random_buffer};
 use crate::translate::StepKind;
 use crate::translate::gate::Request;
+
+/// The registers of a thread that matter where it must come to the gate.
+#[derive(Clone, Copy)]
+pub struct Seen {
+    pub stack: u64,
+    pub r14: u64,
+    pub rax: u64,
+    pub rcx: u64,
+    pub rdx: u64,
+}
+
+impl Seen {
+    pub fn of(read: impl Fn(Register) -> u64) -> Self {
+        let [stack, r14, rax, rcx, rdx] = [RSP, R14, RAX, RCX, RDX].map(read);
+        Self { stack, r14, rax, rcx, rdx }
+    }
+}
 
 impl Space {
     /// Answers every thread that waits in the gate. Gives the CPU that the last of them is on.
@@ -61,7 +79,8 @@ impl Space {
         if area.stepping {
             return None;
         } else if request != Request::SystemCall as u32 {
-            let id = self.fragment(tid, address, arrival, Some([RSP, R14].map(saved))).ok()?;
+            let seen = Seen::of(saved);
+            let id = self.fragment(tid, address, arrival, Some(seen)).ok()?;
             return Some(self.translator.cache.fragments[id as usize].entry());
         }
         let arguments = std::array::from_fn(|index| saved(ARGUMENTS[index]));
@@ -75,23 +94,30 @@ impl Space {
         })
     }
 
-    /// With the thread's `stack` pointer and R14, this counts as its arrival at any breakpoint there.
+    /// With what has been `seen` of the thread, this counts as its arrival at any breakpoint there.
     pub(super) fn fragment(
         &mut self,
         tid: u32,
         address: u64,
         arrival: Arrival,
-        stack: Option<[u64; 2]>,
+        seen: Option<Seen>,
     ) -> Result<u32, Need> {
         self.translator.code.tid = tid;
         self.translator.discover(address)?;
-        if let Some(stack) = stack {
+        if let Some(Seen { stack, r14, .. }) = seen {
             if self.translator.breakpoints.contains(&address) {
                 return Err(Need::Breakpoint);
             }
-            self.watch(tid, address, stack)?;
+            self.watch(tid, address, [stack, r14])?;
+            self.follow_calls(tid, address, stack);
         }
-        self.translator.fragment(address, arrival)
+        let id = self.translator.fragment(address, arrival)?;
+        if let Some((question, seen)) =
+            self.translator.cache.fragments[id as usize].question.zip(seen)
+        {
+            self.answer_question(tid, address, question, seen);
+        }
+        Ok(id)
     }
 
     pub(super) fn arrival(&self, tid: u32) -> Arrival {
@@ -109,7 +135,19 @@ impl Space {
         }
         // Another thread may be first to run the code, just as the call changes what it is.
         let may_race = self.areas.len() > 1 && call.makes_executable();
-        match call.verdict(&self.shared.procfs, tid, &|address, bytes| code.peek(address, bytes)) {
+        let peek = &|address, bytes: &mut [u8]| code.peek(address, bytes);
+        if self.shared.setup.is_repeatable {
+            if call
+                .opened_path(peek)
+                .is_some_and(|path| DEVICES.map(str::as_bytes).contains(&&*path))
+            {
+                self.shared.has_open_random.store(true, Ordering::Relaxed);
+                watch(&self.arena, READS);
+            } else if random_buffer(call, &self.shared.procfs, tid).is_some() {
+                return Err(Need::Supervision(*call));
+            }
+        }
+        match call.verdict(&self.shared.procfs, tid, peek) {
             Verdict::Confine(sandbox) => {
                 self.sandbox = self.sandbox.max(sandbox);
                 Ok(())
@@ -120,7 +158,8 @@ impl Space {
             }
             Verdict::WatchWrites => {
                 self.shared.has_open_memory.store(true, Ordering::Relaxed);
-                watch_writes(&self.arena);
+                // Any write may now be one to code, through `/proc`.
+                watch(&self.arena, calls::WRITES);
                 Ok(())
             }
             Verdict::Allow if !ranges.iter().any(|range| may_race || code.overlaps(range)) => {
@@ -133,7 +172,7 @@ impl Space {
     }
 }
 
-/// From now on each write comes to the gate, as it may be one to code through `/proc`.
-pub(super) fn watch_writes(arena: &Arena) {
-    calls::WRITES.into_iter().for_each(|number| arena.write(WATCHED_CALLS + number as usize, &[1]));
+/// From now on a thread comes to the gate for each of these calls.
+pub(super) fn watch(arena: &Arena, numbers: impl IntoIterator<Item = i64>) {
+    numbers.into_iter().for_each(|number| arena.write(WATCHED_CALLS + number as usize, &[1]));
 }

@@ -100,6 +100,16 @@ impl ThreadArea {
         self.arena.word(self.offset + slot as usize).load(Ordering::Acquire)
     }
 
+    pub fn write(&self, slot: u32, value: u64) {
+        self.arena.word(self.offset + slot as usize).store(value, Ordering::Release);
+    }
+
+    /// Its number and when it starts, if the thread has stretches.
+    pub fn open_stretch(&mut self) -> Option<(u64, u64)> {
+        let Ledger::Log(log) = &mut self.ledger else { return None };
+        Some((log.sequence(), log.start_ns()))
+    }
+
     pub fn accesses(&mut self) -> Option<&mut AccessLog> {
         match &mut self.ledger {
             Ledger::Accesses(log) => Some(log),
@@ -182,7 +192,7 @@ impl ThreadArea {
             self.arrive(address, epoch, true, cache);
         }
         self.pass(address, epoch, Some(self.last_run()), cache);
-        if let Ledger::Log(log) = &mut self.ledger { log.sequence() } else { 0 }
+        self.open_stretch().map_or(0, |(sequence, _)| sequence)
     }
 
     /// The thread has been taken out of translated code at `address` and at so many `stop_ticks`, after
@@ -299,9 +309,7 @@ impl ThreadArea {
     pub fn leave_by_gate(&self, registers: &Registers, entry: usize) {
         let saved = KEPT.into_iter().map(|register| (slot::saved(register), registers[register]));
         let way = [(slot::ADDRESS, registers.rip()), (slot::RESUME, self.arena.address(entry))];
-        for (slot, value) in saved.chain(way) {
-            self.arena.word(self.offset + slot as usize).store(value, Ordering::Release);
-        }
+        saved.chain(way).for_each(|(slot, value)| self.write(slot, value));
     }
 
     /// Changes original registers to those with which a thread enters a fragment.

@@ -10,7 +10,7 @@ use crate::{Shared, calls, lock};
 impl Space {
     /// Thread `tid` is at `address`, with this `stack` pointer and R14.
     pub(super) fn watch(&mut self, tid: u32, address: u64, stack: [u64; 2]) -> Result<(), Need> {
-        if self.shared.trigger.is_none() {
+        if self.shared.setup.trigger.is_none() {
             return Ok(());
         }
         let (shared, watch) = (self.shared.clone(), &mut self.translator.watch);
@@ -18,7 +18,7 @@ impl Space {
             watch.note_visit(tid, stack[1], area.stopwatch_reading().own_ticks[0]);
         }
         let Some(trigger) =
-            shared.trigger.as_ref().filter(|_| self.translator.watch.covers(address))
+            shared.setup.trigger.as_ref().filter(|_| self.translator.watch.covers(address))
         else {
             return Ok(());
         };

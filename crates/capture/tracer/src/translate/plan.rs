@@ -30,6 +30,15 @@ pub enum Tier {
     Hot,
 }
 
+/// An instruction that may get its result from us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Question {
+    Cpuid,
+    Xgetbv,
+    /// The last instruction of a client request of Valgrind's.
+    Request,
+}
+
 /// The original code.
 pub trait Source {
     /// Fills `bytes` from `address` as far as they may be executed. Gives how many they are, and
@@ -41,6 +50,8 @@ pub trait Source {
     fn signature(&self) -> u32;
     /// Whether a thread must come to the gate before it runs the instruction at `address`.
     fn is_barrier(&self, address: u64) -> bool;
+    /// Whether we are to answer this at `address`.
+    fn answers(&self, question: Question, address: u64) -> bool;
     /// What the file whose code is at `code` has for the word at `address`, as far as it has any.
     fn in_file(&self, code: u64, address: u64) -> &[u8];
     /// Whether the branch at `address`, which follows `path`, has mostly been taken, if it has run.
@@ -85,6 +96,8 @@ pub struct Plan {
     pub changeable: bool,
     /// It is the system call with which a library returns from a signal's handler.
     pub ends_handler: bool,
+    /// It is that one instruction.
+    pub question: Option<Question>,
     branches: usize,
     /// The return addresses of the path's calls that it has not come back from.
     calls: Vec<u64>,
@@ -152,16 +165,19 @@ impl Plan {
         } else {
             self.kind_of(instruction, changeable)
         };
+        let question =
+            question_of(source, instruction).filter(|&asked| source.answers(asked, self.next));
         let mut kind = match kind {
             Err(why) if first => return Err(why),
             Ok(kind) if first => kind,
+            _ if question.is_some() => return Ok(ControlFlow::Break(())),
             Ok(kind) if kind != StepKind::SystemCall && changeable == self.changeable => kind,
             _ => return Ok(ControlFlow::Break(())),
         };
         if let (StepKind::Branch { taken }, Tier::Warm | Tier::Hot) = (&mut kind, tier) {
             *taken = source.is_mostly_taken(&self.steps, self.next).unwrap_or(*taken);
         }
-        self.changeable = changeable;
+        (self.changeable, self.question) = (changeable, question);
         self.ends_handler = kind == StepKind::SystemCall
             && tier != Tier::Single
             && follows_sigreturn_number(source, self.next);
@@ -181,6 +197,7 @@ impl Plan {
             self.calls.push(instruction.next_ip());
         }
         let ends = match kind {
+            _ if question.is_some() => true,
             StepKind::Computed if may_follow && instruction.code() != Code::Retnq_imm16 => {
                 let caller = is_return(instruction).then(|| self.calls.pop()).flatten();
                 let usual =
@@ -306,6 +323,25 @@ fn follows_sigreturn_number(source: &mut impl Source, address: u64) -> bool {
     let mut before = [0; 5];
     source.fetch(address.wrapping_sub(5), &mut before);
     matches!(before, [0xb8 | 0xc0, number, 0, 0, 0] if i64::from(number) == RT_SIGRETURN)
+}
+
+#[inline(always)]
+fn question_of(source: &mut impl Source, instruction: &Instruction) -> Option<Question> {
+    use iced_x86::Register::RBX;
+    /// `rol rdi` by 3, 13, 61 and 51, which together change nothing.
+    const MARKER: &[u8; 16] = b"\x48\xc1\xc7\x03\x48\xc1\xc7\x0d\x48\xc1\xc7\x3d\x48\xc1\xc7\x33";
+    match instruction.code() {
+        Code::Cpuid => Some(Question::Cpuid),
+        Code::Xgetbv => Some(Question::Xgetbv),
+        Code::Xchg_rm64_r64
+            if [instruction.op0_register(), instruction.op1_register()] == [RBX; 2] =>
+        {
+            let mut before = [0; 16];
+            source.fetch(instruction.ip().wrapping_sub(16), &mut before);
+            (before == *MARKER).then_some(Question::Request)
+        }
+        _ => None,
+    }
 }
 
 fn serialises(instruction: &Instruction) -> bool {

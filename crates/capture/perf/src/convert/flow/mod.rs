@@ -159,7 +159,7 @@ impl Converter {
             engine: Engine::IntelPt.into(),
             kept: buffers.kept.into(),
             timed,
-            counts_rounds: false,
+            ..Tracing::default()
         });
         self.output.push(buffers.setting.processor);
         caveats.into_iter().for_each(|caveat| self.output.push(caveat));

@@ -9,16 +9,18 @@ use std::sync::atomic::Ordering;
 use coreglass_model::order::Order as _;
 use coreglass_symbols::describe::Request;
 use coreglass_symbols::stacks::Frame;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use foresight::Foresight;
 
 use super::cache::{Cache, Order};
 use super::code::Code;
+use super::questions::MOST_IDLE_REQUESTS;
+use super::regions::Regions;
 use super::{Need, PAGE};
 use crate::Shared;
 use crate::memory::{Description, Feed};
 use crate::translate::{
-    Mode, Plan, Role, Script, Source, Step, Tier, Untranslatable, is_return, plan,
+    Mode, Plan, Question, Role, Script, Source, Step, Tier, Untranslatable, is_return, plan,
 };
 use crate::trigger::Watch;
 
@@ -37,6 +39,9 @@ pub struct Translator {
     pub cache: Cache,
     pub breakpoints: HashSet<u64>,
     pub watch: Watch,
+    pub regions: Regions,
+    /// By address, how many client requests in a row have been of no concern.
+    pub idle_requests: HashMap<u64, u32>,
     /// The fragments whose names have not been asked for.
     unnamed: Vec<u32>,
     foresight: Foresight,
@@ -62,7 +67,19 @@ impl Source for Translator {
     }
 
     fn is_barrier(&self, address: u64) -> bool {
-        self.breakpoints.contains(&address) || self.watch.covers(address)
+        self.breakpoints.contains(&address)
+            || self.watch.covers(address)
+            || self.regions.covers(address)
+    }
+
+    fn answers(&self, question: Question, address: u64) -> bool {
+        match question {
+            Question::Cpuid | Question::Xgetbv => self.shared.setup.cpu.is_some(),
+            _ if self.shared.output.is_in_memory() => false,
+            Question::Request => {
+                self.idle_requests.get(&address).is_none_or(|&idle| idle < MOST_IDLE_REQUESTS)
+            }
+        }
     }
 
     fn in_file(&self, code: u64, address: u64) -> &[u8] {
@@ -84,13 +101,16 @@ impl Source for Translator {
 
 impl Translator {
     pub fn new(shared: Arc<Shared>, code: Code, cache: Cache, feed: Option<Feed>) -> Self {
-        let (breakpoints, watch, unnamed, foresight, plan) = Default::default();
+        let (breakpoints, watch, regions, idle_requests, unnamed, foresight, plan) =
+            Default::default();
         Self {
             shared,
             code,
             cache,
             breakpoints,
             watch,
+            regions,
+            idle_requests,
             unnamed,
             foresight,
             feed,
@@ -139,6 +159,7 @@ impl Translator {
         }
         self.ask_for_names(range.clone());
         self.watch.entries.retain(|address| !range.contains(address));
+        self.regions.entries.retain(|address| !range.contains(address));
         self.cache.retire(range.clone());
         self.code.forget(range);
     }
@@ -155,8 +176,13 @@ impl Translator {
                 return Err(Need::Leave(reason.clone()));
             }
             let Some(file) = &region.file else { continue };
-            let triggers = file.triggers.iter().map(|trigger| trigger.wrapping_add(region.bias));
-            self.watch.entries.extend(triggers.filter(|address| region.range.contains(address)));
+            for (own, all) in [
+                (&file.triggers, &mut self.watch.entries),
+                (&file.collected, &mut self.regions.entries),
+            ] {
+                let loaded = own.iter().map(|address| address.wrapping_add(region.bias));
+                all.extend(loaded.filter(|address| region.range.contains(address)));
+            }
         }
         Ok(())
     }
@@ -218,7 +244,7 @@ impl Translator {
             with_landing: arrival.computed,
             with_loop: self.shared.is_amd && tier == Tier::Hot,
             tier,
-            barred: self.is_barrier(address),
+            barred: self.is_barrier(address) || plan.question.is_some(),
         };
         let script = match mode {
             Mode::Memory(caches) => {

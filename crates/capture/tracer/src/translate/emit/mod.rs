@@ -11,10 +11,10 @@ use super::assembler::{Assembler, Hole, PackedPoint};
 use super::gate::Gate;
 use super::landing::{self, Landing};
 use super::operands::{self, Relocated, Uses};
-use super::plan::{Plan, Planned, Tier};
+use super::plan::{Plan, Planned, Question, Tier};
 use super::{Mode, Passed, Point, Script, StepKind, guard, is_call, is_return};
 use crate::arena::{Arena, slot};
-use crate::registers::{R11, RAX, RCX};
+use crate::registers::{R11, RAX, RBX, RCX, RDX, Register};
 use crate::tokens::Meanings;
 
 /// A warm fragment keeps so many of the targets of its last branch.
@@ -218,6 +218,7 @@ impl Emitter<'_> {
             }
             self.hand_back(instruction);
             match step.kind {
+                StepKind::Plain if plan.question.is_some() => self.take_answer(),
                 StepKind::Plain => self.copy(planned, next, passed)?,
                 StepKind::Repeat { is_narrow } => self.repeat(planned, is_narrow, next, passed),
                 StepKind::Branch { taken } => self.branch(planned, taken, next, passed),
@@ -247,7 +248,7 @@ impl Emitter<'_> {
         let saved = self.code.state.saved;
         if saved & !R11.bit() != 0 || (saved != 0 && operands::names_r11(instruction)) {
             let Uses { needed, replaced } = operands::uses(instruction);
-            let is_needed = |register: &crate::Register| needed & register.bit() != 0;
+            let is_needed = |register: &Register| needed & register.bit() != 0;
             [RAX, RCX, R11]
                 .into_iter()
                 .filter(is_needed)
@@ -301,6 +302,21 @@ impl Emitter<'_> {
         self.code.state.borrowed = base.0 + 1;
         self.code.load(base, slot::BORROWED);
         Some(())
+    }
+
+    /// Until all of it is loaded, a thread that is stopped gets back the registers that put the question.
+    fn take_answer(&mut self) {
+        let registers: &[Register] = match self.plan.question {
+            Some(Question::Cpuid) => &[RAX, RCX, RDX, RBX],
+            Some(Question::Xgetbv) => &[RAX, RDX],
+            _ => &[RDX],
+        };
+        for &register in registers {
+            self.code.save(register);
+            self.code.load(register, slot::ANSWER + 8 * u32::from(register.0));
+            self.replaced |= register.bit();
+        }
+        self.code.store_constant(slot::ANSWERED, 0);
     }
 
     fn push(&mut self, address: u64) {

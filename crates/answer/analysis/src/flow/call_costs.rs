@@ -1,0 +1,211 @@
+//! Each instruction's runs, and each call's instructions with all that it calls, for every part of a run.
+
+use std::collections::VecDeque;
+
+use coreglass_isa::Instruction;
+use coreglass_model::costs::{Calls, Counter};
+use coreglass_model::flow::{Moment, Stretch};
+use foldhash::HashMap;
+
+use super::follow::{Context, Measure};
+use super::places::{Lazily, Part, Places};
+use super::{FlowError, Traced};
+use crate::call_stack::Frame;
+use crate::catalog::Address;
+use crate::costs::{Namer, Sheets, further_runs};
+use crate::regions::Regions;
+
+/// Those of one thread in one part.
+#[derive(Default)]
+struct Account {
+    /// By span and [`Part`].
+    times: HashMap<(u32, Part), u64>,
+    /// What `rep` instructions add.
+    further: HashMap<Address, u64>,
+    /// By site and callee.
+    calls: HashMap<(u32, u32), Calls>,
+}
+
+/// The selected instructions of a span.
+struct Selected {
+    count: u64,
+    /// Each that has `rep`, and whether it is one of them.
+    repeats: Box<[(Address, Instruction, bool)]>,
+    /// Its runs that are in no account yet.
+    times: u64,
+}
+
+struct CallCosts<'r> {
+    regions: &'r Regions,
+    counts_rounds: bool,
+    accounts: HashMap<(u32, u32), Account>,
+    /// The thread and part at hand, unless that is not collected, and its account.
+    key: Option<(u32, u32)>,
+    account: Account,
+    spans: Lazily<Selected>,
+    touched: Vec<(u32, Part)>,
+    rounds: VecDeque<u64>,
+    /// Selected instructions so far.
+    clock: u64,
+    /// Each frame's site and function, its calls, and the clock when it was last charged.
+    stack: Vec<(Option<(u32, u32)>, u64, u64)>,
+}
+
+impl CallCosts<'_> {
+    #[inline]
+    fn charge(
+        account: &mut Account,
+        (call, count, since): (Option<(u32, u32)>, u64, u64),
+        clock: u64,
+    ) {
+        if let Some(call) = call.filter(|_| clock > since) {
+            let calls = account.calls.entry(call).or_default();
+            (calls.count, calls.inclusive) = (calls.count + count, calls.inclusive + clock - since);
+        }
+    }
+
+    fn change_account(&mut self, key: Option<(u32, u32)>) {
+        for frame in &mut self.stack {
+            Self::charge(
+                &mut self.account,
+                std::mem::replace(frame, (frame.0, 0, self.clock)),
+                self.clock,
+            );
+        }
+        for (span, part) in self.touched.drain(..) {
+            let selected = self.spans.of_span(span, part, || unreachable!("it has run"));
+            *self.account.times.entry((span, part)).or_default() +=
+                std::mem::take(&mut selected.times);
+        }
+        let old = (std::mem::replace(&mut self.key, key), std::mem::take(&mut self.account));
+        self.accounts.extend(old.0.zip(Some(old.1)));
+        self.account = key.and_then(|key| self.accounts.remove(&key)).unwrap_or_default();
+    }
+
+    fn finish<'a>(mut self, places: &Places<'a>) -> Sheets<'a> {
+        self.change_account(None);
+        let (namer, mut sheets) = (Namer::new(places.scope.catalog), Sheets::new());
+        let place = |at: Address| namer.place(&places.frames.at(at), at.offset);
+        for (key, Account { times, further, calls }) in self.accounts {
+            let sheet = sheets.entry(key).or_default();
+            // Spans share blocks, and each is decoded once.
+            let mut blocks = HashMap::<(u32, Part), u64>::default();
+            for ((span, part), times) in times {
+                places.spans.all[span as usize]
+                    .iter()
+                    .for_each(|&block| *blocks.entry((block, part)).or_default() += times);
+            }
+            let of_block = |((block, part), times)| {
+                let selected =
+                    instructions(places, block, part).filter(|(.., is_selected)| *is_selected);
+                selected.map(move |(at, ..)| (at, times))
+            };
+            for (at, times) in blocks.into_iter().flat_map(of_block).chain(further) {
+                let (routine, spot) = place(at);
+                sheet.own(routine, spot).add(Counter::Ir, times);
+            }
+            for ((site, callee), calls) in calls {
+                let start = places.address_of(crate::call_stack::Numbered::Function, callee);
+                sheet.add_calls(place(places.sites.all[site as usize]), place(start).0, calls);
+            }
+        }
+        sheets
+    }
+}
+
+/// A block's, each with whether it is selected.
+fn instructions(
+    places: &Places,
+    block: u32,
+    part: Part,
+) -> impl Iterator<Item = (Address, Instruction, bool)> {
+    let block = &places.blocks[block as usize];
+    coreglass_isa::decode_all(block.arch, &block.code, block.address).map(move |one| {
+        let at = Address { module: block.module, offset: one.address };
+        (at, one, part == Part::Whole || places.is_wanted(&places.frames.at(at)))
+    })
+}
+
+impl<'a> Measure<'a> for CallCosts<'_> {
+    fn wants_rounds(&self) -> bool {
+        self.counts_rounds
+    }
+
+    fn stretch(&mut self, _: &mut Context<'a>, stretch: &Stretch) {
+        self.rounds = stretch.rounds.iter().copied().collect();
+        let key =
+            self.regions.part(stretch.thread, stretch.sequence).map(|part| (stretch.thread, part));
+        if key != self.key {
+            self.change_account(key);
+        }
+    }
+
+    #[inline]
+    fn open(&mut self, _: &mut Context<'a>, frame: &Frame, calls: u64) {
+        self.stack.push((frame.site.map(|site| (site, frame.function)), calls, self.clock));
+    }
+
+    #[inline]
+    fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {
+        self.stack
+            .pop()
+            .into_iter()
+            .for_each(|frame| Self::charge(&mut self.account, frame, self.clock));
+    }
+
+    #[inline]
+    fn run(&mut self, Context { places, .. }: &mut Context<'a>, span: u32, part: Part, _: u64) {
+        if self.key.is_none() {
+            return;
+        }
+        let selected = self.spans.of_span(span, part, || {
+            let blocks = places.spans.all[span as usize].iter();
+            let all = Vec::from_iter(blocks.flat_map(|&block| instructions(places, block, part)));
+            let count = all.iter().filter(|(.., is_selected)| *is_selected).count() as u64;
+            Selected {
+                count,
+                repeats: all.into_iter().filter(|(_, one, _)| one.repeats).collect(),
+                times: 0,
+            }
+        });
+        if selected.times == 0 {
+            self.touched.push((span, part));
+        }
+        (selected.times, self.clock) = (selected.times + 1, self.clock + selected.count);
+        for (at, instruction, is_selected) in &selected.repeats {
+            if let Some(rounds) = self.rounds.pop_front().filter(|_| *is_selected) {
+                // More than this is a damaged trace.
+                let further = further_runs(instruction, rounds, 1).min(1 << 40);
+                *self.account.further.entry(*at).or_default() += further;
+                self.clock += further;
+            }
+        }
+    }
+}
+
+impl<'a> Traced<'_, 'a> {
+    /// The costs of what was collected, with calls.
+    pub fn call_costs(&mut self) -> Result<Sheets<'a>, FlowError> {
+        self.need_flow("a call")?;
+        let (regions, counts_rounds) =
+            (&self.selection.profile.regions, self.tracing.counts_rounds);
+        let make = || {
+            let (accounts, key, account, spans, touched, rounds, clock, stack) = Default::default();
+            CallCosts {
+                regions,
+                counts_rounds,
+                accounts,
+                key,
+                account,
+                spans,
+                touched,
+                rounds,
+                clock,
+                stack,
+            }
+        };
+        let (parts, _) =
+            self.follow(&|_| true, None, make, |costs, places| costs.finish(&places))?;
+        Ok(parts.into_iter().flatten().collect())
+    }
+}

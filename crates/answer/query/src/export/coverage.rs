@@ -1,0 +1,140 @@
+//! Which lines, functions and branches ran, of all that the programs' files have.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use coreglass_isa::Flow;
+use coreglass_model::caveat::Caveat;
+use coreglass_model::event::Function;
+use coreglass_model::flow::{Block, Runs};
+use coreglass_render::lcov::{self, Covered};
+use coreglass_symbols::elf::{Binary, LineReader};
+use coreglass_symbols::{SourceLine, Symbol};
+use foldhash::HashMap;
+
+use super::{Destination, binaries, plain};
+use crate::{Input, Keeps, Options, SourceSearch};
+
+/// Coverage for lcov, of the `modules` with these names or else of the user's own.
+pub fn coverage(
+    input: &mut Input,
+    options: Options,
+    modules: &[String],
+    destination: &dyn Destination,
+) -> Result<Vec<Caveat>> {
+    let (cannot, supplied) =
+        (format!("cannot export the coverage of {}", input.path.display()), input.supplied.clone());
+    input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
+        let (catalog, mut files) = (study.selection.catalog, BTreeMap::new());
+        let traced = study
+            .traced
+            .as_mut()
+            .context("samples miss most of what ran; use coreglass trace --counts");
+        let traced = traced.context(cannot.clone())?;
+        let blocks = traced.block_runs().map_err(plain)?;
+        let ran = blocks.iter().map(|(block, runs)| (block, runs.times));
+        for program in binaries::find(catalog, ran, modules, &supplied).context(cannot.clone())? {
+            let runs = by_instruction(
+                blocks.iter().filter(|(block, _)| program.modules.contains(&block.module)),
+            );
+            let Some(mut lines) = LineReader::open(&program.binary) else { continue };
+            for function in program.binary.functions() {
+                cover(&program.binary, &mut lines, &function, &runs, &mut files);
+            }
+        }
+        ensure!(
+            !files.is_empty(),
+            "{cannot}: its programs have no source lines; build them with -g"
+        );
+        destination.stream(&mut |out| Ok(lcov::write(&files, out)?))?;
+        Ok(traced.caveats())
+    })
+}
+
+fn by_instruction<'b>(blocks: impl Iterator<Item = &'b (Block, Runs)>) -> HashMap<u64, Runs> {
+    let mut all = HashMap::<u64, Runs>::default();
+    for &(ref block, Runs { times, taken }) in blocks {
+        for one in coreglass_isa::decode_all(block.arch, &block.code, block.address) {
+            let is_last = one.address + u64::from(one.length) == block.end();
+            *all.entry(one.address).or_default() +=
+                Runs { times, taken: if is_last { taken } else { 0 } };
+        }
+    }
+    all
+}
+
+/// Adds a function, and those that are inlined in it.
+fn cover(
+    binary: &Binary,
+    reader: &mut LineReader,
+    &Symbol { start, size, ref name }: &Symbol,
+    runs: &HashMap<u64, Runs>,
+    files: &mut BTreeMap<String, Covered>,
+) {
+    let runs_at = |address| runs.get(&address).copied().unwrap_or_default();
+    // By the calls that lead to a copy of some code. Within one copy, a line ran as often as its busiest instruction.
+    let mut copies = HashMap::<(Vec<SourceLine>, SourceLine), (u64, u32)>::default();
+    let mut entered = HashMap::<Vec<SourceLine>, (String, SourceLine, u64)>::default();
+    let (mut first, mut entries) = (None, runs_at(start).times);
+    for row in
+        reader.rows(start..start.saturating_add(size)).into_iter().filter(|row| row.source.line > 0)
+    {
+        let sites = Vec::from_iter(row.inlined.iter().map(|call| call.site.clone()));
+        first.get_or_insert_with(|| sites.first().unwrap_or(&row.source).clone());
+        for one in binary.instructions(row.range.clone()) {
+            let Runs { times, taken } = runs_at(one.address);
+            if let Flow::Branch(target) | Flow::Jump(Some(target)) = one.flow
+                && target == start
+            {
+                entries = entries.saturating_sub(taken);
+            }
+            for (depth, call) in row.inlined.iter().enumerate() {
+                let (most, _) =
+                    copies.entry((sites[..depth].into(), call.site.clone())).or_default();
+                let identity = &call.callee.identity;
+                let declared =
+                    || SourceLine { file: identity.file.as_str().into(), line: identity.line };
+                // An inlined function was entered as often as its first instruction ran, or any if that never did.
+                let (.., calls) = entered
+                    .entry(sites[..=depth].into())
+                    .or_insert_with(|| (call.callee.name.clone(), declared(), 0));
+                *calls = if *calls == 0 { times } else { *calls };
+                *most = (*most).max(*calls);
+            }
+            let (most, branches) = copies.entry((sites.clone(), row.source.clone())).or_default();
+            *most = times.max(*most);
+            if let Flow::Branch(_) = one.flow {
+                let file = files.entry(row.source.file.to_string()).or_default();
+                let [stayed, went] = file.branches.entry((row.source.line, *branches)).or_default();
+                (*stayed, *went, *branches) =
+                    (*stayed + times.saturating_sub(taken), *went + taken, *branches + 1);
+            }
+        }
+    }
+    let Some(first) = first else { return };
+    for ((_, SourceLine { file, line }), (times, _)) in
+        copies.into_iter().filter(|((_, at), _)| at.line > 0)
+    {
+        *files.entry(file.to_string()).or_default().lines.entry(line).or_default() += times;
+    }
+    let mut function = Function { start, size, ..Function::default() };
+    let identity =
+        binary.identify(&mut function).then(|| reader.complete(function)?.identity).flatten();
+    let declared = identity.filter(|identity| identity.line > 0);
+    let own = declared
+        .map_or(first, |identity| SourceLine { file: identity.file.into(), line: identity.line });
+    // The cold part of a function is entered from the rest.
+    let own = (!name.ends_with(".cold")).then(|| (name.clone(), own, entries));
+    for (name, SourceLine { file, line }, calls) in
+        entered.into_values().chain(own).filter(|(_, at, _)| at.line > 0)
+    {
+        let file = files.entry(file.to_string()).or_default();
+        let is_namesake = file.functions.get(&name).is_some_and(|&(other, _)| other != line);
+        file.functions
+            .entry(if is_namesake { format!("{name} (line {line})") } else { name })
+            .or_insert((line, 0))
+            .1 += calls;
+        let times = file.lines.entry(line).or_default();
+        *times = calls.max(*times);
+    }
+}
