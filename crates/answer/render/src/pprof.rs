@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use coreglass_model::stacks::{Frame, Stack, Weight};
+use coreglass_model::stacks::{Frame, FunctionId, Stack, Weight};
 use coreglass_model::table::Report;
 use coreglass_model::text::printable;
 use flate2::Compression;
@@ -76,11 +76,17 @@ struct Function {
     name: u64,
     #[prost(uint64, tag = 4)]
     file: u64,
+    #[prost(uint64, tag = 5)]
+    start_line: u64,
 }
 
 /// Writes one profile.
 pub struct Writer<'a, W: Write> {
     out: GzEncoder<W>,
+    /// It gives the line at which a function is declared, from which Go's compiler counts its calls' lines.
+    pub start_line: Box<dyn Fn(FunctionId) -> u32 + 'a>,
+    /// Each instruction counts as a sample too.
+    is_sampled_in_full: bool,
     pending: Profile,
     strings: HashMap<String, u64>,
     mappings: HashMap<&'a str, u64>,
@@ -94,7 +100,17 @@ impl<'a, W: Write> Writer<'a, W> {
     pub fn new(out: W, weight: Option<&Weight>, program: &'a str) -> Self {
         let (pending, strings, mappings, functions, locations) = Default::default();
         let out = GzEncoder::new(out, Compression::fast());
-        let mut writer = Self { out, pending, strings, mappings, functions, locations };
+        let (start_line, is_sampled_in_full) = (Box::new(|_| 0), false);
+        let mut writer = Self {
+            out,
+            start_line,
+            is_sampled_in_full,
+            pending,
+            strings,
+            mappings,
+            functions,
+            locations,
+        };
         writer.string("");
         writer.mapping(program);
         let types = match weight {
@@ -106,6 +122,13 @@ impl<'a, W: Write> Writer<'a, W> {
         let types = types.iter().map(|(name, unit)| Pair(writer.string(name), writer.string(unit)));
         writer.pending.sample_types = types.collect();
         writer
+    }
+
+    /// Puts a column of samples before a trace's instructions, as Go's compiler takes no profile without.
+    pub fn add_samples(&mut self) {
+        let samples = Pair(self.string("samples"), self.string("count"));
+        self.pending.sample_types.insert(0, samples);
+        self.is_sampled_in_full = true;
     }
 
     fn string(&mut self, text: &str) -> u64 {
@@ -131,7 +154,8 @@ impl<'a, W: Write> Writer<'a, W> {
             self.string(frame.line.file),
         );
         *self.functions.entry((frame.name, frame.line.file)).or_insert_with(|| {
-            self.pending.functions.push(Function { id: next, name, file });
+            let start_line = (self.start_line)(frame.function).into();
+            self.pending.functions.push(Function { id: next, name, file, start_line });
             next
         })
     }
@@ -158,7 +182,13 @@ impl<'a, W: Write> Writer<'a, W> {
             .split_inclusive(|frame| !frame.inlined)
             .map(|frame| self.location(frame))
             .collect();
-        let values = stack.samples.into_iter().chain([stack.weight.min(i64::MAX as u64)]).collect();
+        let weight = stack.weight.min(i64::MAX as u64);
+        let values = stack
+            .samples
+            .or(self.is_sampled_in_full.then_some(weight))
+            .into_iter()
+            .chain([weight])
+            .collect();
         let labels = vec![Pair(self.string("thread"), self.string(stack.thread))];
         self.pending.samples.push(Sample { locations, values, labels });
         self.out.write_all(&std::mem::take(&mut self.pending).encode_to_vec())

@@ -172,7 +172,8 @@ pub trait Visitor {
 pub struct Runs {
     /// In all.
     pub times: u64,
-    /// How many of them ended by taking its direct branch or jump.
+    /// How many of them ended by taking its direct branch or jump. A guest counts only those that lead to the
+    /// start of their own function.
     pub taken: u64,
 }
 

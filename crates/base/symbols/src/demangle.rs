@@ -25,6 +25,20 @@ fn suffix_at(raw: &str, suffixes: &[&str]) -> Option<usize> {
     starts.min()
 }
 
+/// A piece of a function that a compiler has given a symbol of its own. Entering one is no further call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece {
+    /// Its unlikely paths.
+    Cold,
+    /// All but its first tests, which callers may have inlined.
+    Body,
+}
+
+pub fn piece(raw: &str) -> Option<Piece> {
+    let suffixes = [(".cold", Piece::Cold), (".part.", Piece::Body)];
+    suffixes.into_iter().find_map(|(suffix, piece)| suffix_at(raw, &[suffix]).map(|_| piece))
+}
+
 /// A symbol without its version or suffixes.
 pub fn stem(raw: &str) -> &str {
     let version = raw.find('@').filter(|&at| at > 0 && !raw.contains('/'));

@@ -14,7 +14,7 @@ pub mod stacks;
 pub mod unwind;
 
 pub use address_space::AddressSpace;
-pub use demangle::readable_name;
+pub use demangle::{Piece, readable_name};
 
 /// A function's bounds and readable name.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -166,10 +166,7 @@ impl Modules {
                 .iter()
                 .flat_map(|trigger| binary.functions_named(&trigger.function))
                 .collect(),
-            collected: match self.setup.collection.functions[..] {
-                [] => Vec::new(),
-                _ => binary.functions_matching(self.setup.collection.matcher()),
-            },
+            collected: self.setup.collection.entries(&binary),
             allocators: if self.follows_heap {
                 Allocators::find(&binary)
             } else {

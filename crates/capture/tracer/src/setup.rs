@@ -1,5 +1,7 @@
 //! What the translator does to a run besides recording it.
 
+use coreglass_symbols::Piece;
+use coreglass_symbols::elf::Binary;
 use wildmatch::WildMatch;
 
 use crate::{Level, Trigger};
@@ -33,8 +35,12 @@ pub struct Collection {
 }
 
 impl Collection {
-    /// A test of a function's name. Callgrind's names in C++ have parameters, and ours have none.
-    pub(crate) fn matcher(&self) -> impl Fn(&str) -> bool + use<> {
+    /// Where the named functions are entered in a file.
+    pub(crate) fn entries(&self, binary: &Binary) -> Vec<u64> {
+        if self.functions.is_empty() {
+            return Vec::new();
+        }
+        // Callgrind's names in C++ have parameters, and ours have none.
         let bare = self.functions.iter().filter_map(|pattern| Some(pattern.rsplit_once('(')?.0));
         let all = self
             .functions
@@ -42,6 +48,13 @@ impl Collection {
             .map(String::as_str)
             .chain(bare.filter(|bare| !bare.trim_matches('*').is_empty()));
         let patterns = Vec::from_iter(all.map(WildMatch::new));
-        move |name| patterns.iter().any(|pattern| pattern.matches(name))
+        let named = binary
+            .functions()
+            .filter(|symbol| patterns.iter().any(|pattern| pattern.matches(&symbol.name)));
+        // A body may be all that is left of a function, but for Callgrind it would switch collection back.
+        let is_entry = |&start: &u64| {
+            binary.piece(start).is_none_or(|piece| piece == Piece::Body && !self.is_valgrind)
+        };
+        named.map(|symbol| symbol.start).filter(is_entry).collect()
     }
 }

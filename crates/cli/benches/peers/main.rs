@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+mod clients;
 mod enclaves;
 mod guests;
 mod memory;
@@ -36,6 +37,8 @@ fn main() {
         ("trace-decode", tracing::decoding),
         ("trace-import", tracing::call_tree),
         ("trace-costs", tracing::costs),
+        ("gungraun", clients::gungraun),
+        ("optimisers", clients::optimisers),
         ("memory-record", memory::slowdown),
         ("memory-trace", memory::simulation),
         ("mix-accuracy", watching::accuracy),

@@ -19,6 +19,7 @@ Examples:
   coreglass diff coreglass.rec.old coreglass.rec
   coreglass diff old.rec new.rec --view functions --by line
   coreglass diff old.rec new.rec --fail-above 2%
+  coreglass diff old-*.rec --versus new-*.rec --fail-above 2%
   coreglass diff old.rec new.rec --fail-above 0.5% --function parse --function render
   coreglass diff old.rec new.rec --fail-above 10% --gate vector --function saxpy
 
@@ -27,10 +28,12 @@ A gate needs exact counts, from trace, trace --counts or guest. It exits 3 if it
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The baseline, in any format that report reads
-    before: PathBuf,
-    /// What is compared with it
-    after: PathBuf,
+    /// The baseline and what is compared with it, in any format that report reads; with --versus, all are runs of the baseline
+    #[arg(required = true, value_names = ["BEFORE", "AFTER"], num_args = 1..)]
+    files: Vec<PathBuf>,
+    /// The runs that are compared with those, so that a change is told from their spread
+    #[arg(long, value_name = "AFTER", num_args = 1..)]
+    versus: Vec<PathBuf>,
     #[command(flatten)]
     views: Views,
     #[command(flatten)]
@@ -71,14 +74,23 @@ enum GateName {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { before, after, filters, output, .. } = arguments;
+    let Arguments { files, versus, filters, output, .. } = arguments;
+    let (before, after) = match (files.len(), versus.len()) {
+        (2, 0) => files.split_at(1),
+        (_, 0) => {
+            return Err(wrong_call(
+                "name two recordings, or more with --versus between the two sides",
+            ));
+        }
+        _ => (&files[..], &versus[..]),
+    };
     let (question, mut options) = (arguments.views.chosen(filters)?, filters.options()?);
     if question.key.matching == Matching::Never {
         return Err(wrong_call("diff cannot compare that view"));
     }
     output.is_page()?;
-    if before == Path::new("-") && after == before {
-        return Err(wrong_call("only one of the two can be standard input"));
+    if before.iter().chain(after).filter(|&path| path == Path::new("-")).count() > 1 {
+        return Err(wrong_call("only one of them can be standard input"));
     } else if let Some(gate) = options.guest.any_gate() {
         return Err(wrong_call(&format!("diff does not check {gate}; give that to report")));
     }
@@ -90,16 +102,23 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let gate =
         arguments.fail_above.map(|most| Gate::new(most, gated.collect(), &mut options.filter));
     let gate = gate.transpose().map_err(|refusal| wrong_call(&refusal.to_string()))?;
-    let open = |path, own: &[PathBuf]| Input::open(path, &[own, &filters.elf].concat());
+    let open = |paths: &[PathBuf], own: &[PathBuf]| {
+        paths
+            .iter()
+            .map(|path| Input::open(path, &[own, &filters.elf].concat()))
+            .collect::<Result<Vec<_>>>()
+    };
     let inputs = [open(before, &arguments.before_elf)?, open(after, &arguments.after_elf)?];
     let side = |mut input: Input| input.side(options.clone(), question, gate.is_some());
-    let sides = inputs.into_iter().map(side).collect::<Result<Vec<_>>>()?;
+    let sides = inputs.into_iter().flatten().map(side).collect::<Result<Vec<_>>>()?;
     let (is_summary, is_by_line) =
         (question.is_summary(), question.key.matching == Matching::Lines);
     let report = compare(
-        [&sides[0], &sides[1]],
+        sides.split_at(before.len()).into(),
         &Options { is_summary, is_by_line, drift: arguments.drift, gate },
     )
-    .with_context(|| format!("cannot compare {} with {}", before.display(), after.display()))?;
+    .with_context(|| {
+        format!("cannot compare {} with {}", before[0].display(), after[0].display())
+    })?;
     output.write(report, is_summary)
 }

@@ -1,6 +1,6 @@
 //! The worked examples: each command of their pages, and what the page says that it prints.
 
-use coreglass_testkit::{checker, need};
+use coreglass_testkit::{checker, installed, need};
 
 use crate::support::{Lab, SIDE_BY_SIDE};
 
@@ -51,4 +51,10 @@ fn false_sharing() {
 #[test]
 fn a_firmware_regression() {
     follow("firmware-regression");
+}
+
+#[test]
+fn from_a_trace_to_a_faster_binary() {
+    need!(installed("clang-19"));
+    follow("faster-binary");
 }

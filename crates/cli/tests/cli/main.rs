@@ -8,6 +8,8 @@ mod access;
 mod attach;
 mod bad_input;
 #[cfg(target_arch = "x86_64")]
+#[cfg(target_arch = "x86_64")]
+mod compilers;
 mod debuggers;
 #[cfg(target_arch = "x86_64")]
 mod debuginfod;
@@ -53,5 +55,7 @@ mod tables;
 mod terminal;
 #[cfg(target_arch = "x86_64")]
 mod trace;
+#[cfg(target_arch = "x86_64")]
+mod valgrind;
 mod watch;
 mod weights;

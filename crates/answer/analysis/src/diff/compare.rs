@@ -167,19 +167,13 @@ impl Comparison {
                 noise,
             })
         };
-        let mut changes = Vec::from_iter(keys.iter().copied().filter_map(change));
-        changes.order_by(|a, b| {
-            b.is_real()
-                .cmp(&a.is_real())
-                .then(b.size().total_cmp(&a.size()))
-                .then(a.name.cmp(&b.name))
-        });
+        let changes = Vec::from_iter(keys.iter().copied().filter_map(change));
         let (key, words, unit) = match samplings.map(|[first, _]| &first.weight) {
             Some(weight @ Weight::Nanoseconds) => ("cpu_ns", weight.name(), Unit::Nanoseconds),
             Some(weight) => ("events", weight.name(), Unit::Count),
             None => (column.key, figure.words, column.unit),
         };
-        Some(Self {
+        let mut comparison = Self {
             view: tables[0].view,
             title: tables[0].title.clone(),
             key,
@@ -187,11 +181,39 @@ impl Comparison {
             unit,
             exactness,
             changes,
-        })
+        };
+        comparison.sort();
+        Some(comparison)
     }
 
     pub fn is_exact(&self) -> bool {
         self.exactness == Exactness::Exact
+    }
+
+    /// Takes a row to be as noisy as it differs in `rerun`, which compares two runs of one side.
+    pub fn widen(&mut self, rerun: &Self) {
+        if (self.view, self.key) != (rerun.view, rerun.key) {
+            return;
+        }
+        let spreads = BTreeMap::from_iter(
+            rerun.changes.iter().map(|change| ((&change.name, &change.module), change.size())),
+        );
+        for change in &mut self.changes {
+            // The one run is the middle one, and others may lie as far on its other side.
+            let spread =
+                spreads.get(&(&change.name, &change.module)).map_or(0.0, |size| 2.0 * size);
+            change.noise = change.noise.max(spread);
+        }
+        self.sort();
+    }
+
+    fn sort(&mut self) {
+        self.changes.order_by(|a, b| {
+            b.is_real()
+                .cmp(&a.is_real())
+                .then(b.size().total_cmp(&a.size()))
+                .then(a.name.cmp(&b.name))
+        });
     }
 
     pub fn keep_real(&mut self, most: usize) {

@@ -46,6 +46,9 @@ struct Subject {
     members: Option<[Vec<FunctionId>; 2]>,
 }
 
+/// What has gone past the limit for which subject, and that in words.
+type Failure = ((Gated, String), String);
+
 /// Two runs that have been found fit to be gated.
 struct Runs<'s> {
     sides: [&'s Side; 2],
@@ -68,22 +71,43 @@ impl Gate {
         Ok(Self { most, gated, filter: filter.clone() })
     }
 
-    pub(super) fn failures(
+    /// The failures between two `sides` that there also are between any two of all their `runs`.
+    pub(super) fn failures_beyond_spread(
         &self,
         sides: [&Side; 2],
-        pairing: &Pairing,
+        runs: [&[Side]; 2],
     ) -> Result<Vec<String>, Mismatch> {
+        let mut failures = self.failures(sides)?;
+        for pair in runs[0].iter().flat_map(|one| runs[1].iter().map(move |other| [one, other])) {
+            if !(0..2).all(|side| std::ptr::eq(pair[side], sides[side])) {
+                let theirs = self.failures(pair)?;
+                failures.retain(|(key, _)| theirs.iter().any(|(other, _)| other == key));
+            }
+        }
+        let mut seen = BTreeSet::new();
+        Ok(failures
+            .into_iter()
+            .map(|(_, claim)| claim)
+            .filter(|claim| seen.insert(claim.clone()))
+            .collect())
+    }
+
+    fn failures(&self, sides: [&Side; 2]) -> Result<Vec<Failure>, Mismatch> {
+        let pairing = &Pairing::of(sides);
         let runs = self.admit(sides, pairing)?;
         let (named, mut failures, mut doubted) = (self.named(&runs)?, Vec::new(), false);
         for gated in &self.gated {
             let subjects =
                 if *gated == Gated::Functions { &runs.major_functions() } else { &named };
             for subject in subjects {
+                let failure = |claim| ((*gated, subject.name.clone()), claim);
                 let work = match gated {
                     Gated::Instructions => runs.total(subject)?,
                     Gated::Functions => runs.work(subject, |cost| cost.own),
                     Gated::Vector => {
-                        failures.extend(self.fall(subject, runs.work(subject, |cost| cost.body))?);
+                        failures.extend(
+                            self.fall(subject, runs.work(subject, |cost| cost.body))?.map(failure),
+                        );
                         continue;
                     }
                 };
@@ -94,7 +118,7 @@ impl Gate {
                 doubted |= is_doubted && rounds.is_some();
                 let instructions =
                     self.rise("instructions", subject, work.map(|work| work.instructions));
-                failures.extend(instructions.or(rounds.filter(|_| !is_doubted)));
+                failures.extend(instructions.or(rounds.filter(|_| !is_doubted)).map(failure));
             }
         }
         let needs_rounds = [doubted, self.gated.iter().any(|&gated| gated != Gated::Vector)];
@@ -116,8 +140,6 @@ impl Gate {
                 }
             }
         }
-        let mut seen = BTreeSet::new();
-        failures.retain(|failure| seen.insert(failure.clone()));
         Ok(failures)
     }
 
@@ -140,7 +162,9 @@ impl Gate {
                 )
             })
         };
-        if let Some(caveat) = find(Kind::NoSuchThread) {
+        if before.setup != after.setup {
+            return Err(Mismatch::Setups);
+        } else if let Some(caveat) = find(Kind::NoSuchThread) {
             return Err(Mismatch::Empty(Some(caveat)));
         } else if let Some(caveat) =
             (0..2).find_map(|side| Some(sides[side].own(evidence[side].shortfall.clone()?)))

@@ -8,7 +8,7 @@ mod side;
 
 use compare::{Comparison, Noise};
 use coreglass_model::caveat::{self, Caveat};
-use coreglass_model::order::ordered_set;
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::table::{Cell, DIFF, Report, Table};
 pub use gate::{Gate, Gated};
 use pairing::Pairing;
@@ -30,6 +30,8 @@ pub enum Mismatch {
     NotWhole(#[source] Caveat),
     #[error("no function that ran in both is named {0}, so it cannot be gated")]
     NoFunction(String),
+    #[error("--fail-above needs runs that were traced with the same --cpu and --within")]
+    Setups,
     #[error("--fail-above needs runs that ended alike")]
     Endings(#[source] Caveat),
     #[error("--fail-above needs runs that ended alike, and one trace ends in {} but the other in {}", .0[0], .0[1])]
@@ -55,7 +57,7 @@ pub enum Mismatch {
     )]
     HiddenInlining(String),
     #[error(
-        "{0} calls other functions, which counts cannot add to it; trace without --counts, or use --gate functions"
+        "{0} calls other functions, which counts cannot add to it; trace with --within {0} and leave out --function, trace without --counts, or use --gate functions"
     )]
     NoStacks(String),
     #[error(
@@ -82,28 +84,33 @@ pub struct Options {
     pub gate: Option<Gate>,
 }
 
-/// One table for each figure that the two have in common.
-pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch> {
-    let [before, after] = sides;
-    if before.weight != after.weight {
-        let [one, other] = sides.map(|side| side.weight.name().to_owned());
+/// One table for each figure that the two sides have in common. Each has at least one run. Of several, the
+/// middle one by its total is shown, and the others tell how much of a difference is only their spread.
+pub fn compare(runs: [&[Side]; 2], options: &Options) -> Result<Report, Mismatch> {
+    let sides @ [before, after] = runs.map(|runs| {
+        let mut all = Vec::from_iter(runs);
+        all.order_by_key(|side| (side.heading.totals.instructions, side.heading.totals.samples));
+        all[(all.len() - 1) / 2]
+    });
+    if let Some(other) = runs.into_iter().flatten().find(|other| other.weight != before.weight) {
+        let [one, other] = [before, other].map(|side| side.weight.name().to_owned());
         return Err(Mismatch::Weights(one, other));
     }
     if !before.tables.is_empty() && !before.tables.iter().any(is_matchable) {
         return Err(Mismatch::Unmatchable);
     }
-    let (noise, pairing) = (
-        Noise { drift: options.drift, duration_ns: before.heading.totals.duration_ns },
-        Pairing::of(sides),
-    );
-    let of = |tables: [&[Table]; 2]| {
-        let pairs = tables[0]
-            .iter()
-            .filter_map(|one| Some([one, tables[1].iter().find(|other| other.view == one.view)?]));
-        Vec::from_iter(pairs.flat_map(|pair| Comparison::all(pair, &pairing, noise)))
-    };
-    let (mut comparisons, totals) =
-        (of(sides.map(|side| &side.tables[..])), of(sides.map(|side| &side.totals[..])));
+    let noise = Noise { drift: options.drift, duration_ns: before.heading.totals.duration_ns };
+    let [mut comparisons, mut totals] = compare_two(sides, noise);
+    for (middle, runs) in sides.into_iter().zip(runs) {
+        for other in runs.iter().filter(|&other| !std::ptr::eq(other, middle)) {
+            for rerun in compare_two([middle, other], noise).iter().flatten() {
+                comparisons
+                    .iter_mut()
+                    .chain(&mut totals)
+                    .for_each(|comparison| comparison.widen(rerun));
+            }
+        }
+    }
     let mut facts = Vec::from_iter(totals.iter().filter_map(Comparison::sentence)).join("; ");
     if options.is_summary {
         comparisons.iter_mut().for_each(|comparison| comparison.keep_real(TOP_CHANGES));
@@ -116,11 +123,13 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
     if comparisons.is_empty() {
         return Err(Mismatch::NoFigures);
     }
-    let verdict = options.gate.as_ref().map(|gate| gate.failures(sides, &pairing)).transpose()?;
+    let verdict =
+        options.gate.as_ref().map(|gate| gate.failures_beyond_spread(sides, runs)).transpose()?;
     let is_exact = comparisons.iter().all(Comparison::is_exact);
     let methods = sides.map(|side| side.heading.method.as_str());
     let method =
         if methods[0] == methods[1] { methods[0].into() } else { methods.join(", against ") };
+    let method = if is_exact { method } else { format!("{method}; {}", noise.method()) };
     Ok(Report {
         view: DIFF,
         target: format!("{} against {}", after.name, before.name),
@@ -129,12 +138,29 @@ pub fn compare(sides: [&Side; 2], options: &Options) -> Result<Report, Mismatch>
         } else {
             facts
         },
-        method: if is_exact { method } else { format!("{method}; {}", noise.method()) },
+        method: match runs.map(<[Side]>::len) {
+            [1, 1] => method,
+            [one, other] => format!(
+                "{method}; the middle ones of {one} and {other} runs, whose spread counts as noise"
+            ),
+        },
         caveats: caveats(sides, options.is_by_line),
         failures: verdict.unwrap_or_default(),
         totals: after.heading.totals.clone(),
         tables: comparisons.iter().map(Comparison::table).collect(),
     })
+}
+
+/// Those of the tables, and those of the totals.
+fn compare_two(sides: [&Side; 2], noise: Noise) -> [Vec<Comparison>; 2] {
+    let pairing = Pairing::of(sides);
+    let of = |tables: [&[Table]; 2]| {
+        let pairs = tables[0]
+            .iter()
+            .filter_map(|one| Some([one, tables[1].iter().find(|other| other.view == one.view)?]));
+        Vec::from_iter(pairs.flat_map(|pair| Comparison::all(pair, &pairing, noise)))
+    };
+    [of(sides.map(|side| &side.tables[..])), of(sides.map(|side| &side.totals[..]))]
 }
 
 fn is_matchable(table: &Table) -> bool {

@@ -39,6 +39,8 @@ pub struct Side {
 pub(super) struct Evidence {
     pub costs: Costs,
     pub has_stacks: bool,
+    /// The level of the CPU that it was told of, and any note of the only functions that were counted.
+    pub setup: (u32, Option<Caveat>),
     /// The first reason to think that some of the run is missing.
     pub shortfall: Option<Caveat>,
     /// The modules in which inlined calls can be seen.
@@ -83,6 +85,14 @@ impl Side {
             endings: endings(profile),
             evidence: costs.map(|costs| Evidence {
                 has_stacks: profile.tracing().is_some_and(|tracing| tracing.kept() != Kept::Counts),
+                setup: (
+                    profile.tracing().map_or(0, |tracing| tracing.cpu_level),
+                    profile
+                        .caveats
+                        .iter()
+                        .find(|caveat| matches!(caveat, Caveat::Within { .. }))
+                        .cloned(),
+                ),
                 shortfall: shortfall(profile, &costs.caveats),
                 modules_with_lines: with_lines
                     .map(|&module| catalog.module_name(module).into())

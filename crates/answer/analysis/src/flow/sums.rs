@@ -128,7 +128,7 @@ impl<'a> Traced<'_, 'a> {
         let (scope, mut hints) = (self.scope(), self.early_hints()?);
         let wanted = &|thread| self.selection.has_thread(thread);
         let detail = Detail {
-            lines: keys.contains(&Some(FunctionKey::Line)),
+            lines: keys.contains(&Some(FunctionKey::Line)) || tree && self.stacks_have_lines,
             lengths: calls,
             times: calls && self.tracing.timed,
         };
@@ -139,7 +139,7 @@ impl<'a> Traced<'_, 'a> {
         let (together, places, lengths) = loop {
             let together = Together {
                 totals: keys.iter().copied().map(Totals::new).collect(),
-                tree: tree.then(Tree::new),
+                tree: tree.then(|| Tree::new(self.stacks_have_lines)),
                 calls: calls.then(|| Calls::new(self.tracing.timed)),
             };
             let checkpointing = match is_first {
@@ -252,7 +252,7 @@ impl<'a> Traced<'_, 'a> {
         if self.sums.tree.is_none() {
             self.add_up(&[], true, false)?;
         }
-        Ok(self.sums.tree.clone().unwrap_or_else(|| Tree::new().into()))
+        Ok(self.sums.tree.clone().unwrap_or_else(|| Tree::new(false).into()))
     }
 
     /// Each function's calls, from the whole flow.

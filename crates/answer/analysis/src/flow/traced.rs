@@ -57,6 +57,8 @@ pub struct Traced<'s, 'a> {
     pub(super) places: Vec<(Address, u64)>,
     pub(super) notes: Vec<Caveat>,
     pub(super) sums: Sums<'a>,
+    /// Frames of stacks have their lines. Set it before asking for any.
+    pub stacks_have_lines: bool,
 }
 
 impl<'s, 'a> Traced<'s, 'a> {
@@ -70,6 +72,7 @@ impl<'s, 'a> Traced<'s, 'a> {
             places: Vec::new(),
             notes: Vec::new(),
             sums: Sums::default(),
+            stacks_have_lines: false,
         }
     }
 
@@ -111,8 +114,12 @@ impl<'s, 'a> Traced<'s, 'a> {
         let mut frames = Vec::new();
         Ok(self.tree(what)?.for_each(|names, weight, calls| {
             frames.clear();
-            frames.extend(names[1..].iter().rev().map(|named| named.frame()));
-            visit(Stack { thread: names[0].name, frames: &frames, samples: None, weight }, calls)
+            frames.extend(names[1..].iter().rev().map(|&(named, line, inlined)| Frame {
+                line,
+                inlined,
+                ..named.frame()
+            }));
+            visit(Stack { thread: names[0].0.name, frames: &frames, samples: None, weight }, calls)
         })?)
     }
 
@@ -361,12 +368,12 @@ impl<'s, 'a> Traced<'s, 'a> {
         let (selection, mut callers) = (self.selection, BTreeMap::<Named, u64>::new());
         let is_wanted = |named: &Named| selection.has_stack(&[named.frame()]);
         self.tree("a list of callers")?.for_each(|names, count, _| {
-            let caller = match names[1..].iter().position(is_wanted) {
+            let caller = match names[1..].iter().position(|(named, ..)| is_wanted(named)) {
                 _ if count == 0 => return Ok::<_, FlowError>(()),
                 None if selection.profile.filter.tail_calls => Named::other("[tail call]"),
                 None => Named::other("[cut: too many frames]"),
                 Some(0) => Named::other("[start of the trace]"),
-                Some(depth) => names[depth],
+                Some(depth) => names[depth].0,
             };
             *callers.entry(caller).or_default() += count;
             Ok(())

@@ -6,6 +6,7 @@
 
 use coreglass_model::flow::Moment;
 use coreglass_model::order::Order;
+use coreglass_model::stacks::Line;
 use foldhash::HashMap;
 
 use super::follow::{Context, Measure};
@@ -87,7 +88,9 @@ struct Leaf {
 }
 
 pub struct Tree<'a> {
-    names: Numbering<Named<'a>>,
+    /// Whether places in one function stay apart.
+    has_lines: bool,
+    names: Numbering<Label<'a>>,
     nodes: Nodes,
     /// Each with the node that it last led to, from which.
     sites: Lazily<(Chain, (u32, u32))>,
@@ -101,17 +104,32 @@ pub struct Tree<'a> {
     callees: Lazily<u32>,
 }
 
-fn chain<'a>(frames: &[frames::Frame<'a>], names: &mut Numbering<Named<'a>>) -> Chain {
-    frames.iter().rev().map(|frame| names.id(frame.into())).collect()
+/// A function. In a tree with lines it has its line, and whether it is inlined.
+pub type Label<'a> = (Named<'a>, Line<'a>, bool);
+
+fn label(named: Named) -> Label {
+    (named, Line::default(), false)
+}
+
+fn chain<'a>(
+    frames: &[frames::Frame<'a>],
+    has_lines: bool,
+    names: &mut Numbering<Label<'a>>,
+) -> Chain {
+    let of = |frame: &frames::Frame<'a>| {
+        if has_lines { (frame.into(), frame.line, frame.inlined) } else { label(frame.into()) }
+    };
+    frames.iter().rev().map(|frame| names.id(of(frame))).collect()
 }
 
 impl<'a> Tree<'a> {
-    pub fn new() -> Self {
+    pub fn new(has_lines: bool) -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
         let (sites, spans, stack, unplaced, callees) = Default::default();
         let mut names = Numbering::default();
-        names.id(Named::other("[cut: too many frames]"));
+        names.id(label(Named::other("[cut: too many frames]")));
         Self {
+            has_lines,
             names,
             nodes: Nodes { all: vec![root], ..Nodes::default() },
             sites,
@@ -136,7 +154,7 @@ impl<'a> Tree<'a> {
     /// With it come its instructions and its calls.
     pub fn for_each<E>(
         &self,
-        mut visit: impl FnMut(&[Named<'a>], u64, u64) -> Result<(), E>,
+        mut visit: impl FnMut(&[Label<'a>], u64, u64) -> Result<(), E>,
     ) -> Result<(), E> {
         let name = |node: u32| self.names.all[self.nodes.all[node as usize].name as usize];
         let mut order: Vec<u32> = (1..self.nodes.all.len() as u32).collect();
@@ -170,8 +188,12 @@ impl<'a> Tree<'a> {
                 {
                     deepest += self.nodes.all[node as usize].depth;
                 }
-                let new =
-                    || (chain(&context.places.at_site(site), &mut self.names), (u32::MAX, ROOT));
+                let new = || {
+                    (
+                        chain(&context.places.at_site(site), self.has_lines, &mut self.names),
+                        (u32::MAX, ROOT),
+                    )
+                };
                 let (chain, last) = self.sites.get(site, new);
                 if last.0 != node {
                     *last = (node, self.nodes.descend_to_site(node, chain, deepest));
@@ -188,7 +210,7 @@ impl<'a> Measure<'a> for Tree<'a> {
     fn turn(&mut self, context: &mut Context<'a>, _: &[Frame], new: &[Frame]) {
         let name = self
             .names
-            .id(Named::other(context.places.scope.catalog.thread_name(context.at.thread)));
+            .id(label(Named::other(context.places.scope.catalog.thread_name(context.at.thread))));
         self.nodes.thread = self.nodes.child(ROOT, name);
         self.stack = vec![(self.nodes.thread, MAX_DEPTH)];
         self.unplaced = new.iter().map(|frame| frame.site).collect();
@@ -200,9 +222,10 @@ impl<'a> Measure<'a> for Tree<'a> {
         if calls > 0 && context.in_window() && context.wants(frame.function) {
             let node = self.top(context);
             let named = context.places.functions.all[frame.function as usize];
-            let callee = self
-                .nodes
-                .descend(node, &[*self.callees.get(frame.function, || self.names.id(named))]);
+            let callee = self.nodes.descend(
+                node,
+                &[*self.callees.get(frame.function, || self.names.id(label(named)))],
+            );
             self.nodes.all[callee as usize].calls += calls;
         }
     }
@@ -220,7 +243,7 @@ impl<'a> Measure<'a> for Tree<'a> {
             let mut chains: Vec<_> = context
                 .places
                 .instructions(span, part)
-                .map(|frames| chain(&frames, &mut self.names))
+                .map(|frames| chain(&frames, self.has_lines, &mut self.names))
                 .collect();
             chains.order();
             let leaf = |same: &[Chain]| Leaf {

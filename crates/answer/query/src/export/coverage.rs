@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use coreglass_isa::Flow;
 use coreglass_model::caveat::Caveat;
-use coreglass_model::event::Function;
+use coreglass_model::event::{Engine, Function};
 use coreglass_model::flow::{Block, Runs};
 use coreglass_render::lcov::{self, Covered};
 use coreglass_symbols::elf::{Binary, LineReader};
-use coreglass_symbols::{SourceLine, Symbol};
+use coreglass_symbols::{InlinedCall, SourceLine, Symbol};
 use foldhash::HashMap;
 
 use super::{Destination, binaries, plain};
@@ -26,17 +26,31 @@ pub fn coverage(
         (format!("cannot export the coverage of {}", input.path.display()), input.supplied.clone());
     input.study((options, Keeps::LEAST), &SourceSearch::default(), |study| {
         let (catalog, mut files) = (study.selection.catalog, BTreeMap::new());
+        let is_guest = study
+            .loaded
+            .profile
+            .tracing()
+            .is_some_and(|tracing| tracing.engine() == Engine::Emulator);
         let traced = study
             .traced
             .as_mut()
             .context("samples miss most of what ran; use coreglass trace --counts");
         let traced = traced.context(cannot.clone())?;
         let blocks = traced.block_runs().map_err(plain)?;
+        // A guest's tallies lack the ways of its branches.
+        let transfers = is_guest.then(|| traced.transfers()).transpose().map_err(plain)?;
         let ran = blocks.iter().map(|(block, runs)| (block, runs.times));
         for program in binaries::find(catalog, ran, modules, &supplied).context(cannot.clone())? {
-            let runs = by_instruction(
+            let mut runs = by_instruction(
                 blocks.iter().filter(|(block, _)| program.modules.contains(&block.module)),
             );
+            if let Some(transfers) = &transfers {
+                runs.values_mut().for_each(|runs| runs.taken = 0);
+                let taken = transfers
+                    .iter()
+                    .filter(|(one, _)| one.is_taken && program.modules.contains(&one.start.module));
+                taken.for_each(|(one, times)| runs.entry(one.last).or_default().taken += times);
+            }
             let Some(mut lines) = LineReader::open(&program.binary) else { continue };
             for function in program.binary.functions() {
                 cover(&program.binary, &mut lines, &function, &runs, &mut files);
@@ -63,6 +77,16 @@ fn by_instruction<'b>(blocks: impl Iterator<Item = &'b (Block, Runs)>) -> HashMa
     all
 }
 
+/// GCC splits a function and may then inline the second half in the first, as if it called itself where it is
+/// declared. Drops such `calls`, of those that are inlined in the function with this `name`.
+fn drop_rejoined(name: &str, calls: &mut Vec<InlinedCall>) {
+    let mut caller = name.to_owned();
+    calls.retain(|InlinedCall { callee, site }| {
+        let is_itself = std::mem::replace(&mut caller, callee.name.clone()) == callee.name;
+        !(is_itself && site.line == callee.identity.line)
+    });
+}
+
 /// Adds a function, and those that are inlined in it.
 fn cover(
     binary: &Binary,
@@ -76,9 +100,10 @@ fn cover(
     let mut copies = HashMap::<(Vec<SourceLine>, SourceLine), (u64, u32)>::default();
     let mut entered = HashMap::<Vec<SourceLine>, (String, SourceLine, u64)>::default();
     let (mut first, mut entries) = (None, runs_at(start).times);
-    for row in
+    for mut row in
         reader.rows(start..start.saturating_add(size)).into_iter().filter(|row| row.source.line > 0)
     {
+        drop_rejoined(name, &mut row.inlined);
         let sites = Vec::from_iter(row.inlined.iter().map(|call| call.site.clone()));
         first.get_or_insert_with(|| sites.first().unwrap_or(&row.source).clone());
         for one in binary.instructions(row.range.clone()) {
@@ -123,8 +148,7 @@ fn cover(
     let declared = identity.filter(|identity| identity.line > 0);
     let own = declared
         .map_or(first, |identity| SourceLine { file: identity.file.into(), line: identity.line });
-    // The cold part of a function is entered from the rest.
-    let own = (!name.ends_with(".cold")).then(|| (name.clone(), own, entries));
+    let own = binary.piece(start).is_none().then(|| (name.clone(), own, entries));
     for (name, SourceLine { file, line }, calls) in
         entered.into_values().chain(own).filter(|(_, at, _)| at.line > 0)
     {

@@ -151,7 +151,7 @@ fn add_samples(
         let to = to.filter(|to| is_taken && !is_return && modules.contains(&to.module));
         let is_entry = |symbol: &coreglass_symbols::Symbol| {
             Some(symbol.start) == to.map(|to| to.offset)
-                && !symbol.name.ends_with(".cold")
+                && binary.piece(symbol.start) != Some(coreglass_symbols::Piece::Cold)
                 && !(is_own
                     && last.wrapping_sub(symbol.start) < symbol.size
                     && !binary

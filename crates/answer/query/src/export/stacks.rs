@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use coreglass_analysis::tables::off_cpu::{OffCpuKey, Waiting};
 use coreglass_analysis::{FunctionKey, Selection, Sum};
 use coreglass_model::caveat::Caveat;
-use coreglass_model::event::WaitMethod;
+use coreglass_model::event::{Toolchain, WaitMethod};
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::FoldedStack;
 use coreglass_model::text::base_name;
@@ -53,9 +53,17 @@ pub fn stacks(
 
 fn write_pprof(study: &mut Study, out: &mut dyn Write) -> Result<Vec<Caveat>> {
     let (selection, weight) = (study.selection, study.selection.weight());
+    study.traced.iter_mut().for_each(|traced| traced.stacks_have_lines = true);
     study.foresee([Sum::Totals(FunctionKey::Module), Sum::Stacks])?;
     let mut heading = mix::VIEW.question().ask(study)?;
     let mut writer = pprof::Writer::new(out, Some(&weight), program(selection));
+    writer.start_line =
+        Box::new(|function| selection.catalog.functions().get(function).identity.line);
+    if study.traced.is_some()
+        && selection.catalog.modules.values().any(|module| module.toolchain() == Toolchain::Go)
+    {
+        writer.add_samples();
+    }
     heading.caveats = study.stacks(&mut |stack| writer.add(stack)).map_err(plain)?;
     writer.finish(&heading, selection.profile.session.started_unix_ns, selection.selected_ns())?;
     Ok(heading.caveats)

@@ -60,13 +60,12 @@ impl<'a> Declarations<'a> {
 
     /// The line of a function's declaration, and if it is inlined the discriminator of its call.
     pub fn line_and_discriminator(&mut self, place: Place) -> [u32; 2] {
-        let chain = self.chain(place);
-        [gimli::DW_AT_decl_line, gimli::DW_AT_GNU_discriminator].map(|name| {
-            chain
-                .iter()
-                .find_map(|(_, entry)| super::positions::number(entry.attr_value(name)))
-                .unwrap_or(0)
-        })
+        let number =
+            |(_, entry): &Found<'a>, name| Some(entry.attr_value(name)?.udata_value()? as u32);
+        let line = self.chain(place).iter().find_map(|found| number(found, gimli::DW_AT_decl_line));
+        let discriminator =
+            self.find(place).and_then(|call| number(&call, gimli::DW_AT_GNU_discriminator));
+        [line, discriminator].map(Option::unwrap_or_default)
     }
 
     /// It has no `line` if the function's declaration is not described.

@@ -32,8 +32,8 @@ pub use positions::Position;
 use symbol_table::SymbolTable;
 pub use types::{Type, Types};
 
-use crate::Symbol;
 use crate::unwind::UnwindTables;
+use crate::{Piece, Symbol};
 
 /// A file's bytes, mapped or in memory.
 #[derive(Clone)]
@@ -86,7 +86,7 @@ pub struct Binary {
     symbols: OnceLock<SymbolTable>,
     variables: OnceLock<SymbolTable>,
     unwind_tables: OnceLock<UnwindTables>,
-    encodings: OnceLock<Vec<(u64, Arch)>>,
+    encodings: OnceLock<Vec<thumb::Encoding>>,
     go_table: OnceLock<Option<Arc<GoTable>>>,
 }
 
@@ -250,14 +250,6 @@ impl Binary {
         bytes.unwrap_or_default()
     }
 
-    /// The instructions of `range`, without any data that a compiler has put among them.
-    pub fn instructions(
-        &self,
-        range: Range<u64>,
-    ) -> impl Iterator<Item = coreglass_isa::Instruction> {
-        coreglass_isa::decode_all(self.arch, self.code(range.clone()), range.start)
-    }
-
     /// The whole file.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
@@ -304,13 +296,9 @@ impl Binary {
         self.symbols.get_or_init(|| SymbolTable::of_functions(self)).starts_of(name)
     }
 
-    /// The addresses at which functions start whose names, as reports have them, are `wanted`.
-    pub fn functions_matching(&self, wanted: impl Fn(&str) -> bool) -> Vec<u64> {
-        let is_entry = |name: &str| !name.ends_with(".cold") && wanted(name);
-        self.functions()
-            .filter(|symbol| is_entry(&symbol.name))
-            .map(|symbol| symbol.start)
-            .collect()
+    /// Which piece of a function the symbol at `start` is, unless it has the function's entry.
+    pub fn piece(&self, start: u64) -> Option<Piece> {
+        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).piece(start)
     }
 
     /// The bounds of each function whose name, as the linker has it, `wanted` gives a value for.

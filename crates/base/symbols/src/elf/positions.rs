@@ -1,7 +1,5 @@
 //! Where an instruction is in the source, in the terms by which LLVM matches a profile to a function.
 
-use gimli::AttributeValue;
-
 use super::declarations::Slice;
 
 /// A place in one function, which may be inlined.
@@ -31,8 +29,4 @@ pub(super) fn discriminators(dwarf: &gimli::Dwarf<Slice>) -> Vec<(u64, u32)> {
     }
     all.sort_by_key(|&(address, _)| address);
     all
-}
-
-pub(super) fn number(value: Option<AttributeValue<Slice>>) -> Option<u32> {
-    Some(value?.udata_value()? as u32)
 }

@@ -8,7 +8,7 @@ use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use super::{Binary, Bytes, debug_file, folded, labels, plt};
 use crate::Symbol;
-use crate::demangle::{identity, readable_name};
+use crate::demangle::{Piece, identity, piece, readable_name};
 
 /// Names stay in the mapped file and are demangled on demand, so a symbol costs 32 bytes.
 #[derive(Clone, Copy, Default)]
@@ -114,6 +114,11 @@ impl SymbolTable {
         rest.and_then(|rest| rest.get(..entry.name_length.into())).unwrap_or_default()
     }
 
+    pub fn piece(&self, start: u64) -> Option<Piece> {
+        let at = self.entries.binary_search_by_key(&start, |entry| entry.start).ok()?;
+        piece(&String::from_utf8_lossy(self.raw_name(&self.entries[at])))
+    }
+
     pub fn identify(&self, function: &mut Function) -> bool {
         let found = self.entries.binary_search_by_key(&function.start, |entry| entry.start);
         let is_stub = self.stubs.binary_search_by_key(&function.start, |stub| stub.start).is_ok();
@@ -170,7 +175,7 @@ impl SymbolTable {
         let word = if wanted.contains("operator") { "" } else { word };
         let is_it = |raw: &str| {
             raw == wanted
-                || raw.contains(word) && !raw.ends_with(".cold") && {
+                || raw.contains(word) && piece(raw) != Some(Piece::Cold) && {
                     let name = readable_name(raw.as_bytes());
                     let without_arguments = wanted
                         .split('(')

@@ -1,5 +1,8 @@
 //! What is peculiar to 32-bit Arm: two encodings in one file, and a Cortex-M's vector table.
 
+use std::ops::Range;
+
+use coreglass_isa::Instruction;
 use coreglass_model::event::Arch;
 use coreglass_model::order::Order;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
@@ -9,22 +12,46 @@ use super::Binary;
 /// The 16 of the core, and at most 496 interrupts.
 const MAX_VECTORS: u64 = 512;
 
+/// Where an instruction set starts, or with [`Arch::Other`] where data does.
+pub(super) type Encoding = (u64, Arch);
+
 impl Binary {
     /// The instruction set at an address, unless the file has two and does not say.
     pub fn arch_at(&self, address: u64) -> Option<Arch> {
         if !matches!(self.arch, Arch::Arm | Arch::Thumb) {
             return Some(self.arch);
         }
-        let starts = self.encodings.get_or_init(|| self.read_encodings().unwrap_or_default());
-        let before = &starts[..starts.partition_point(|&(start, _)| start <= address)];
-        before.last().map(|&(_, arch)| arch)
+        // Assembly may write an instruction as data.
+        let (before, _) = self.encodings_around(address);
+        before.iter().rev().map(|&(_, arch)| arch).find(|&arch| arch != Arch::Other)
     }
 
-    /// Where each encoding starts, by the marks `$t` and `$a` and by the low bit of functions.
-    fn read_encodings(&self) -> Option<Vec<(u64, Arch)>> {
+    /// The instructions of `range`, without the constants that a compiler for Arm puts among them.
+    pub fn instructions(&self, range: Range<u64>) -> impl Iterator<Item = Instruction> {
+        let (before, after) = self.encodings_around(range.start);
+        let first = (range.start, before.last().map_or(self.arch, |&(_, arch)| arch));
+        let later = after.iter().copied().take_while(move |&(start, _)| start < range.end);
+        let ends = later.clone().map(|(start, _)| start).chain([range.end]);
+        [first].into_iter().chain(later).zip(ends).flat_map(|((start, arch), end)| {
+            coreglass_isa::decode_all(arch, self.code(start..end), start)
+        })
+    }
+
+    /// The starts of encodings up to `address`, and those after it.
+    fn encodings_around(&self, address: u64) -> (&[Encoding], &[Encoding]) {
+        let is_arm = matches!(self.arch, Arch::Arm | Arch::Thumb);
+        let starts = self
+            .encodings
+            .get_or_init(|| is_arm.then(|| self.read_encodings()).flatten().unwrap_or_default());
+        starts.split_at(starts.partition_point(|&(start, _)| start <= address))
+    }
+
+    /// They are told by the marks `$t`, `$a` and `$d`, and by the low bit of functions.
+    fn read_encodings(&self) -> Option<Vec<Encoding>> {
         let file = object::File::parse(&*self.bytes).ok()?;
         let start = |symbol: object::Symbol| {
             let is_thumb = match symbol.name_bytes().ok()? {
+                [b'$', b'd', ..] => return Some((symbol.address(), Arch::Other)),
                 [b'$', kind @ (b't' | b'a'), ..] => *kind == b't',
                 _ if symbol.kind() == SymbolKind::Text && symbol.is_definition() => {
                     symbol.address() & 1 == 1

@@ -28,8 +28,9 @@ const CACHEGRIND_STOP: u64 = CACHEGRIND_START + 1;
 struct Switch {
     /// It has been flipped an odd number of times.
     is_flipped: bool,
-    /// For each call of a named function that has not returned, the stack pointer on entry.
-    calls: Vec<u64>,
+    /// For the outermost call of each named function that has not returned, the function and the stack pointer
+    /// on entry.
+    calls: Vec<(u64, u64)>,
     /// The last part and state that the recording has been told of.
     told: (u32, bool),
 }
@@ -98,9 +99,13 @@ impl Space {
         let Some(switch) = regions.switches.get_mut(&tid).filter(|_| is_covered) else { return };
         // A jump back to a function's start, or to another's, is no further call.
         let is_entry = regions.entries.contains(&address);
-        switch.calls.retain(|&entered| entered > stack || entered == stack && !is_entry);
-        if is_entry && let Some(back) = word(&|at, bytes| translator.code.peek(at, bytes), stack) {
-            switch.calls.push(stack);
+        switch.calls.retain(|&(_, entered)| entered > stack || entered == stack && !is_entry);
+        let is_outermost =
+            is_entry && switch.calls.iter().all(|&(function, _)| function != address);
+        if is_outermost
+            && let Some(back) = word(&|at, bytes| translator.code.peek(at, bytes), stack)
+        {
+            switch.calls.push((address, stack));
             if regions.returns.insert(back) {
                 translator.cache.retire(back..back.saturating_add(1));
             }

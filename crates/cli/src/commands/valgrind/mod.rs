@@ -60,12 +60,12 @@ fn stand_in(options: &Options) -> Result<u8> {
             delay_ns: 0,
             duration_ns: None,
         },
-        mode: match options.tool {
+        mode: match options.wants_calls() {
             _ if options.simulates_caches || options.simulates_branches => {
                 Mode::Memory(options.geometry()?)
             }
-            Tool::Callgrind => Mode::Flow,
-            Tool::Cachegrind => Mode::Counts,
+            true => Mode::Flow,
+            false => Mode::Counts,
         },
         setup: Setup {
             trigger: None,

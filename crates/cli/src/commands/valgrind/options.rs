@@ -72,6 +72,7 @@ pub struct Options {
     caches: [[u64; 3]; 3],
     pub collection: Collection,
     pub cpu: Option<Cpu>,
+    calls: Option<bool>,
     pub traces_children: bool,
     pub skipped_children: Vec<String>,
     pub separates_threads: bool,
@@ -122,6 +123,7 @@ impl Options {
             caches: [[32 << 10, 8, 64], [32 << 10, 8, 64], [8 << 20, 16, 64]],
             collection: Collection { is_valgrind: true, ..Collection::default() },
             cpu: None,
+            calls: None,
             traces_children: false,
             skipped_children: Vec::new(),
             separates_threads: false,
@@ -132,6 +134,11 @@ impl Options {
         for flag in &flags {
             options.take(flag).with_context(|| format!("bad option {flag}"))?;
         }
+        let simulates = options.simulates_caches || options.simulates_branches;
+        ensure!(
+            !simulates || options.calls != Some(true),
+            "--calls=yes needs --cache-sim=no and --branch-sim=no"
+        );
         ensure!(!options.command.is_empty(), "no program is named");
         Ok(Some(options))
     }
@@ -186,6 +193,7 @@ impl Options {
                 self.collection.functions.push(text()?);
                 self.collection.starts_off = true;
             }
+            "--calls" if is_callgrind => self.calls = Some(yes()?),
             "--separate-threads" if is_callgrind => self.separates_threads = yes()?,
             "--combine-dumps" if is_callgrind => self.combines_dumps = yes()?,
             "--dump-line" if is_callgrind => self.dumps_lines = yes()?,
@@ -197,6 +205,15 @@ impl Options {
             ),
         }
         Ok(())
+    }
+
+    /// Calls take a replay, which is most of the time. Gungraun reads only totals, unless it draws flame graphs.
+    pub fn wants_calls(&self) -> bool {
+        let is_gungraun = |pattern: &String| {
+            ["__gungraun_", "__iai_callgrind_"].iter().any(|name| pattern.contains(name))
+        };
+        self.tool == Tool::Callgrind
+            && self.calls.unwrap_or(!self.collection.functions.iter().any(is_gungraun))
     }
 
     pub fn geometry(&self) -> Result<Geometry> {

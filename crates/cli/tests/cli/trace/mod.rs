@@ -8,6 +8,7 @@ mod faults;
 mod modes;
 mod real_programs;
 pub mod recording;
+mod repeatable;
 mod slow_calls;
 mod timeline;
 mod transparent;
