@@ -334,8 +334,8 @@ pub fn volunteer_for_oom_kill() {
 
 /// From now on, the programs that this process and its children run have no random addresses.
 pub fn fix_addresses() -> io::Result<()> {
-    // SAFETY: it takes and gives plain numbers.
     let set = |persona: libc::c_int| {
+        // SAFETY: it takes and gives plain numbers.
         checked(unsafe { libc::personality(persona as u32 as libc::c_ulong) })
     };
     set(set(-1)? | libc::ADDR_NO_RANDOMIZE).map(drop)

@@ -21,7 +21,7 @@ mod workloads;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 26] = [
+    let benchmarks: [(_, fn(&Bench)); 28] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("crowd", sampling::crowd),

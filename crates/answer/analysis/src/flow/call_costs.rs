@@ -35,6 +35,17 @@ struct Selected {
     times: u64,
 }
 
+/// A frame of the stack.
+#[derive(Clone, Copy)]
+struct OpenCall {
+    /// Its site and function, if it has a caller.
+    call: Option<(u32, u32)>,
+    /// The calls that it stands for and that are in no account yet.
+    count: u64,
+    /// The clock when it was last charged.
+    since: u64,
+}
+
 struct CallCosts<'r> {
     regions: &'r Regions,
     counts_rounds: bool,
@@ -47,17 +58,12 @@ struct CallCosts<'r> {
     rounds: VecDeque<u64>,
     /// Selected instructions so far.
     clock: u64,
-    /// Each frame's site and function, its calls, and the clock when it was last charged.
-    stack: Vec<(Option<(u32, u32)>, u64, u64)>,
+    stack: Vec<OpenCall>,
 }
 
 impl CallCosts<'_> {
     #[inline]
-    fn charge(
-        account: &mut Account,
-        (call, count, since): (Option<(u32, u32)>, u64, u64),
-        clock: u64,
-    ) {
+    fn charge(account: &mut Account, OpenCall { call, count, since }: OpenCall, clock: u64) {
         if let Some(call) = call.filter(|_| clock > since) {
             let calls = account.calls.entry(call).or_default();
             (calls.count, calls.inclusive) = (calls.count + count, calls.inclusive + clock - since);
@@ -68,7 +74,10 @@ impl CallCosts<'_> {
         for frame in &mut self.stack {
             Self::charge(
                 &mut self.account,
-                std::mem::replace(frame, (frame.0, 0, self.clock)),
+                std::mem::replace(
+                    frame,
+                    OpenCall { call: frame.call, count: 0, since: self.clock },
+                ),
                 self.clock,
             );
         }
@@ -142,7 +151,8 @@ impl<'a> Measure<'a> for CallCosts<'_> {
 
     #[inline]
     fn open(&mut self, _: &mut Context<'a>, frame: &Frame, calls: u64) {
-        self.stack.push((frame.site.map(|site| (site, frame.function)), calls, self.clock));
+        let call = frame.site.map(|site| (site, frame.function));
+        self.stack.push(OpenCall { call, count: calls, since: self.clock });
     }
 
     #[inline]

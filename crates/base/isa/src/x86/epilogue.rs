@@ -193,7 +193,9 @@ fn decode(bitness: u32, address: u64, code: &[u8]) -> Instruction {
 mod tests {
     use super::*;
 
-    fn of(code: &[u8]) -> Option<(bool, i64, Vec<(u16, i64)>, bool)> {
+    type Fields = (bool, i64, Vec<(u16, i64)>, bool);
+
+    fn of(code: &[u8]) -> Option<Fields> {
         let found = epilogue(64, 0, |at| code.get(at as usize..).unwrap_or_default())?;
         let popped = found.popped.iter().map(|&(number, slot)| (number, slot.offset)).collect();
         let StackSlot { is_from_frame_pointer, offset } = found.return_address;

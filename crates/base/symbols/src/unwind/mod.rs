@@ -121,14 +121,17 @@ pub struct Unwound {
     pub stack_pointers: Vec<u64>,
 }
 
+/// A module, and an address of its own.
+type Place = (u32, u64);
+
 /// Unwinds stacks, remembering the rule for each address that it meets.
 #[derive(Default)]
 pub struct Unwinder {
-    rules: HashMap<(u32, u64), Option<Arc<Rule>>>,
+    rules: HashMap<Place, Option<Arc<Rule>>>,
     /// By the next instruction of a function that has no rule: see [`Rule::of_epilogue`].
-    epilogues: HashMap<(u32, u64), Option<(Arc<Rule>, bool)>>,
-    roots: HashMap<(u32, u64), bool>,
-    trampolines: HashMap<(u32, u64), bool>,
+    epilogues: HashMap<Place, Option<(Arc<Rule>, bool)>>,
+    roots: HashMap<Place, bool>,
+    trampolines: HashMap<Place, bool>,
 }
 
 impl Unwinder {

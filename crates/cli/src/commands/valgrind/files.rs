@@ -1,9 +1,8 @@
 //! The profiles and logs that Valgrind would have left.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use coreglass_model::costs::{Costs, Counter, Sheet, Spot};
 use coreglass_model::text::printable;
 use coreglass_model::units::grouped;
@@ -12,12 +11,10 @@ use coreglass_render::callgrind::{Heading, Part};
 use wildmatch::WildMatch;
 
 use super::options::{Options, Tool, file_name};
+use crate::destination;
 
 fn create(path: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let written = File::create(path)
-        .map(BufWriter::new)
-        .and_then(|mut file| write(&mut file).and_then(|()| file.flush()));
-    written.with_context(|| format!("cannot write {path}"))
+    destination::write_to(Some(path.as_ref()), |out| Ok(write(out)?))
 }
 
 pub fn write(
