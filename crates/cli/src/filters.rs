@@ -185,13 +185,9 @@ impl Filters {
             event: self.event.clone(),
             inlined: !self.no_inline,
             interpreter: self.interpreter,
+            region: self.region.clone(),
             ..Filter::default()
         };
-        Ok(Options {
-            filter,
-            region: self.region.clone(),
-            enclaves: self.enclaves.options()?,
-            guest: self.guests.options(),
-        })
+        Ok(Options { filter, enclaves: self.enclaves.options()?, guest: self.guests.options() })
     }
 }

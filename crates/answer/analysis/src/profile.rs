@@ -28,6 +28,8 @@ const MOST_ALIKE: usize = 64;
 pub struct Filter {
     /// Times since the recording began.
     pub window_ns: Range<u64>,
+    /// One of the regions that the program has marked, by its label or its number. It decides the window.
+    pub region: Option<String>,
     /// Thread ids or names; none means all.
     pub threads: Vec<String>,
     /// Only stacks that pass through one of these functions; none means all.
@@ -48,6 +50,7 @@ impl Default for Filter {
     fn default() -> Self {
         Self {
             window_ns: 0..u64::MAX,
+            region: None,
             threads: Vec::new(),
             functions: Vec::new(),
             event: None,
@@ -62,11 +65,13 @@ impl Default for Filter {
 impl Filter {
     /// A clause that says which part it keeps, or nothing if that is the whole.
     pub(crate) fn in_words(&self) -> String {
-        let Range { start, end } = self.window_ns;
+        let Range { start, end } =
+            if self.region.is_some() { 0..u64::MAX } else { self.window_ns.clone() };
         let any_of = |lead, names: &[String]| {
             (!names.is_empty()).then(|| format!("{lead} {}", names.join(" or ")))
         };
         let parts = [
+            any_of("in region", self.region.as_slice()),
             any_of("in thread", &self.threads),
             any_of("under", &self.functions),
             (start > 0).then(|| format!("from {}", duration(start))),

@@ -23,12 +23,21 @@ impl Input {
         keeps: Keeps,
         then: impl for<'a> FnOnce(&'a Loaded, &Selection<'a>, &mut Self) -> Result<T>,
     ) -> Result<T> {
-        if let Some(window_ns) =
-            options.region.as_ref().map(|wanted| self.pick_region(wanted)).transpose()?.flatten()
+        if let Some(window_ns) = options
+            .filter
+            .region
+            .as_ref()
+            .map(|wanted| self.pick_region(wanted))
+            .transpose()?
+            .flatten()
         {
             options.filter.window_ns = window_ns;
         }
-        let loaded = Loaded::read(self, options, keeps)?;
+        let mut loaded = Loaded::read(self, options, keeps)?;
+        let is_picked = loaded.profile.filter.region.is_some();
+        loaded.profile.caveats.retain(|caveat| {
+            !(is_picked && *caveat == coreglass_model::caveat::Caveat::RegionsMarked)
+        });
         let checkpoints = &loaded.profile.checkpoints;
         let slot = loaded.profile.tracing().and_then(|_| Slot::of(&self.recording));
         checkpoints.replace(slot.as_ref().and_then(Slot::load).unwrap_or_default());

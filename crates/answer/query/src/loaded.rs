@@ -16,8 +16,6 @@ use coreglass_pt::{Image, Trace};
 pub struct Options {
     /// Which part of the recording.
     pub filter: Filter,
-    /// Only this one of the regions that the program has marked, by its label or its number.
-    pub region: Option<String>,
     /// What concerns enclaves alone.
     pub enclaves: EnclaveOptions,
     /// What concerns guests alone.

@@ -16,15 +16,41 @@ pub struct Covered {
     pub branches: BTreeMap<(u32, u32), [u64; 2]>,
 }
 
+impl Covered {
+    /// Adds more of the same file.
+    pub fn merge(&mut self, other: Self) {
+        for (name, (line, calls)) in other.functions {
+            self.functions.entry(name).or_insert((line, 0)).1 += calls;
+        }
+        other
+            .lines
+            .into_iter()
+            .for_each(|(line, times)| *self.lines.entry(line).or_default() += times);
+        for (key, ways) in other.branches {
+            self.branches
+                .entry(key)
+                .or_default()
+                .iter_mut()
+                .zip(ways)
+                .for_each(|(sum, times)| *sum += times);
+        }
+    }
+}
+
+/// lcov ends a name at a comma.
+fn field(name: &str) -> String {
+    printable(name).replace(',', ";")
+}
+
 /// Writes those of the files with these paths.
 pub fn write(files: &BTreeMap<String, Covered>, out: &mut dyn Write) -> io::Result<()> {
     for (path, Covered { functions, lines, branches }) in files {
         writeln!(out, "TN:\nSF:{}", printable(path))?;
         for (name, (line, _)) in functions {
-            writeln!(out, "FN:{line},{}", printable(name))?;
+            writeln!(out, "FN:{line},{}", field(name))?;
         }
         for (name, (_, calls)) in functions {
-            writeln!(out, "FNDA:{calls},{}", printable(name))?;
+            writeln!(out, "FNDA:{calls},{}", field(name))?;
         }
         totals("FNF", "FNH", functions.values().map(|&(_, calls)| calls), out)?;
         for (&(line, number), ways) in branches {

@@ -1,7 +1,7 @@
 //! What the translator does to a run besides recording it.
 
-use coreglass_symbols::Piece;
 use coreglass_symbols::elf::Binary;
+use coreglass_symbols::{Piece, Symbol};
 use wildmatch::WildMatch;
 
 use crate::{Level, Trigger};
@@ -40,21 +40,35 @@ impl Collection {
         if self.functions.is_empty() {
             return Vec::new();
         }
-        // Callgrind's names in C++ have parameters, and ours have none.
-        let bare = self.functions.iter().filter_map(|pattern| Some(pattern.rsplit_once('(')?.0));
-        let all = self
-            .functions
-            .iter()
-            .map(String::as_str)
-            .chain(bare.filter(|bare| !bare.trim_matches('*').is_empty()));
-        let patterns = Vec::from_iter(all.map(WildMatch::new));
-        let named = binary
-            .functions()
-            .filter(|symbol| patterns.iter().any(|pattern| pattern.matches(&symbol.name)));
+        let mut starts = Vec::new();
+        let patterns = Vec::from_iter(
+            self.functions.iter().flat_map(|pattern| without_return_type(pattern)).map(|pattern| {
+                let bare = pattern
+                    .rsplit_once('(')
+                    .map(|(bare, _)| bare)
+                    .filter(|bare| !bare.trim_matches('*').is_empty());
+                (WildMatch::new(pattern), bare.map(WildMatch::new))
+            }),
+        );
+        for Symbol { start, name, .. } in binary.functions() {
+            // Callgrind's names in C++ have parameters.
+            let is_named = |(whole, bare): &(WildMatch, Option<WildMatch>)| {
+                whole.matches(&name)
+                    || bare.as_ref().is_some_and(|bare| bare.matches(&name))
+                        && whole.matches(&format!("{name}{}", binary.parameters(start)))
+            };
+            starts.extend(patterns.iter().any(is_named).then_some(start));
+        }
         // A body may be all that is left of a function, but for Callgrind it would switch collection back.
         let is_entry = |&start: &u64| {
             binary.piece(start).is_none_or(|piece| piece == Piece::Body && !self.is_valgrind)
         };
-        named.map(|symbol| symbol.start).filter(is_entry).collect()
+        starts.into_iter().filter(is_entry).collect()
     }
+}
+
+/// The pattern, and for a template what follows each space in it, since Callgrind puts the return type first.
+fn without_return_type(pattern: &str) -> impl Iterator<Item = &str> {
+    let name = &pattern[..pattern.rfind(">(").unwrap_or(0)];
+    [pattern].into_iter().chain(name.match_indices(' ').map(move |(at, _)| &pattern[at + 1..]))
 }

@@ -211,10 +211,10 @@ impl Arguments {
     }
 
     /// Refuses a wrong call before any work is done.
-    fn check_needs(&self, Options { filter, region, enclaves, .. }: &Options) -> Result<()> {
+    fn check_needs(&self, Options { filter, enclaves, .. }: &Options) -> Result<()> {
         let is_whole = filter.window_ns == Filter::default().window_ns
             && filter.functions.is_empty()
-            && region.is_none()
+            && filter.region.is_none()
             && enclaves.min_ecalls.or(enclaves.min_ocalls).is_none();
         Err(wrong_call(match self.to {
             Format::Edl if self.filters.enclaves.edl.len() != 1 => "--to edl needs one --edl FILE",

@@ -101,6 +101,42 @@ fn coverage_has_gcovs_lines_and_counts_and_genhtml_reads_it() {
 }
 
 #[test]
+fn namesakes_stay_apart_and_rusts_own_library_is_left_out() {
+    let (_, lab) = (need!(installed("genhtml")), Lab::with(&[]));
+    lab.write(
+        "names.cc",
+        "struct Shape { virtual ~Shape() {} };
+template <class One, class Other> int pair(One, Other) { return 0; }
+int twin(int) { return 0; } int twin(double) { return 0; }
+int main() { delete new Shape; return pair(1, 2) + pair(1, 2.0) + twin(1); }",
+    );
+    lab.run("g++ -g names.cc");
+    let coverage = lab
+        .trace("--counts ./a.out")
+        .run("./coreglass export --to lcov -o out.info; lcov -q -a out.info");
+    let calls = records(&coverage, "names.cc", "FNDA:");
+    for expected in [
+        ["1", "Shape::~Shape()"],
+        ["1", "Shape::~Shape [deleting]()"],
+        ["1", "pair<int; double>(int; double)"],
+        ["1", "twin(int)"],
+        ["0", "twin(double)"],
+    ] {
+        assert!(calls.contains(&expected.to_vec()), "{expected:?}: {calls:?}");
+    }
+    lab.write("own.rs", "fn main() { println!(\"{}\", std::env::args().count()); }");
+    lab.run(&format!(
+        "HOME={} {} -g own.rs",
+        std::env::var("HOME").unwrap(),
+        need!(installed("rustc")).display()
+    ));
+    let coverage = lab
+        .trace("--counts ./own")
+        .run("./coreglass export --to lcov | tee out.info; genhtml -q out.info -o pages");
+    assert!(coverage.contains("/own.rs\n") && !coverage.contains("SF:/rustc"), "{coverage}");
+}
+
+#[test]
 fn firmware_has_coverage_too() {
     use coreglass_testkit::firmware::Board;
     let lab = Lab::with(&[]);

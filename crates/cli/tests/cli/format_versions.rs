@@ -144,3 +144,19 @@ fn tokens_of_version_1_open_whole() {
         !functions.warns("skipped") && !functions.warns("incomplete") && !functions.warns("gap")
     );
 }
+
+/// It is of a program that calls `fibonacci` of 3, of 12 between two client requests, and of 5.
+#[test]
+fn regions_of_version_1_open_whole() {
+    let lab = Lab::with(&[]);
+    lab.write("coreglass.rec", include_bytes!("../recordings/version-1-regions.rec"));
+    let [whole, region] =
+        ["", "--region twelve"].map(|filter| lab.report(&format!("--view functions {filter}")));
+    assert_eq!([&whole, &region].map(|report| report.value("fibonacci", "calls")), [485.0, 465.0]);
+    assert!(
+        whole.method().contains("x86-64-v3")
+            && !whole.warns("skipped")
+            && !region.warns("--region")
+    );
+    assert!(lab.run("./coreglass report --region twelve").contains("region twelve"));
+}

@@ -202,3 +202,58 @@ fn an_unchanged_gungraun_suite_runs_and_flags_a_regression() {
     let slower = bench("SLOWER=1", "'*short*' --callgrind-limits=ir=20%");
     assert!(slower.ends_with("status 3\n") && slower.contains("1 regressed"), "{slower}");
 }
+
+/// It has `./valgrind` and `./leaving`.
+fn leaving() -> Result<Lab, String> {
+    let lab = linked()?;
+    lab.run(&format!(
+        "g++ -O2 -g -Wall -Wextra -Werror {} -o leaving",
+        Scratch::source("leaving.cpp").display()
+    ));
+    Ok(lab)
+}
+
+#[test]
+fn collection_ends_with_a_throw_or_a_jump_and_follows_coroutines_and_children() {
+    let lab = need!(leaving());
+    let within = |function: &str| {
+        lab.trace(&format!("--counts --within '{function}' ./leaving"))
+            .report("--view functions")
+            .value("work", "instructions")
+    };
+    let unit = within("ends_in_call");
+    for (function, units) in [
+        ("throws", 1.0),
+        ("jumps", 1.0),
+        ("yields", 2.0),
+        ("forks", 2.0),
+        ("overloaded", 3.0),
+        ("overloaded(int)", 1.0),
+    ] {
+        assert!((within(function) / unit - units).abs() < 0.001, "{function}");
+    }
+    for pattern in ["throws", "jumps", "forks", "*ed(double)", "int generic<int>(int)"] {
+        let [ours, theirs] = ["./valgrind", "valgrind"].map(|tool| {
+            let command = format!("{tool} --tool=callgrind --callgrind-out-file=out%p '--toggle-collect={pattern}' ./leaving");
+            let counts = figures(&lab, &command, "totals").into_iter().map(|(_, totals)| (totals[0] as f64 / unit).round());
+            counts.fold(0.0, f64::max)
+        });
+        // Callgrind's child also has what its parent did before the fork.
+        assert!(
+            theirs > 0.0 && ours == if pattern == "forks" { 1.0 } else { theirs },
+            "{pattern}: {ours} for {theirs}"
+        );
+    }
+}
+
+#[test]
+fn a_tail_call_is_a_call_from_the_function_that_makes_it() {
+    let lab = need!(leaving());
+    let [ours, theirs] = ["./valgrind", "valgrind"].map(|tool| {
+        lab.run(&format!("{tool} -q --tool=callgrind --callgrind-out-file=out ./leaving"));
+        let tree = lab.run("callgrind_annotate --inclusive=yes --tree=calling --threshold=100 --auto=no --show-percs=no out | grep -A1 '[*] .*:ends_in_call .*leaving]'");
+        assert!(tree.contains(":work (1x)"), "{tool}: {tree}");
+        Vec::from_iter(tree.lines().map(|line| line.split_whitespace().next().unwrap().to_owned()))
+    });
+    assert_eq!(ours, theirs);
+}

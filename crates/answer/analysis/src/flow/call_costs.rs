@@ -10,10 +10,13 @@ use foldhash::HashMap;
 use super::follow::{Context, Measure};
 use super::places::{Lazily, Part, Places};
 use super::{FlowError, Traced};
-use crate::call_stack::Frame;
+use crate::call_stack::{Frame, Numbered};
 use crate::catalog::Address;
 use crate::costs::{Namer, Sheets, further_runs};
 use crate::regions::Regions;
+
+/// Of a longer chain of tail calls, as in an interpreter, only the first and the latest get the costs of the rest.
+const LONGEST_CHAIN: usize = 8;
 
 /// Those of one thread in one part.
 #[derive(Default)]
@@ -44,6 +47,8 @@ struct OpenCall {
     count: u64,
     /// The clock when it was last charged.
     since: u64,
+    /// It has made a tail call, and ends with the frame above it.
+    has_jumped: bool,
 }
 
 struct CallCosts<'r> {
@@ -59,28 +64,37 @@ struct CallCosts<'r> {
     /// Selected instructions so far.
     clock: u64,
     stack: Vec<OpenCall>,
+    /// The thread at hand, and the stacks of the others.
+    thread: u32,
+    other_stacks: HashMap<u32, Vec<OpenCall>>,
+    /// The frame that was closed last, with those that had jumped to it, and the site of any jump out of it.
+    closed: Vec<OpenCall>,
+    jumps_from: Option<u32>,
+    /// By function, whether it is a stub of the linker's, which Callgrind skips.
+    stubs: HashMap<u32, bool>,
 }
 
 impl CallCosts<'_> {
     #[inline]
-    fn charge(account: &mut Account, OpenCall { call, count, since }: OpenCall, clock: u64) {
+    fn charge(account: &mut Account, OpenCall { call, count, since, .. }: OpenCall, clock: u64) {
         if let Some(call) = call.filter(|_| clock > since) {
             let calls = account.calls.entry(call).or_default();
             (calls.count, calls.inclusive) = (calls.count + count, calls.inclusive + clock - since);
         }
     }
 
-    fn change_account(&mut self, key: Option<(u32, u32)>) {
+    fn charge_stack(&mut self) {
         for frame in &mut self.stack {
             Self::charge(
                 &mut self.account,
-                std::mem::replace(
-                    frame,
-                    OpenCall { call: frame.call, count: 0, since: self.clock },
-                ),
+                std::mem::replace(frame, OpenCall { count: 0, since: self.clock, ..*frame }),
                 self.clock,
             );
         }
+    }
+
+    fn change_account(&mut self, key: Option<(u32, u32)>) {
+        self.charge_stack();
         for (span, part) in self.touched.drain(..) {
             let selected = self.spans.of_span(span, part, || unreachable!("it has run"));
             *self.account.times.entry((span, part)).or_default() +=
@@ -114,7 +128,7 @@ impl CallCosts<'_> {
                 sheet.own(routine, spot).add(Counter::Ir, times);
             }
             for ((site, callee), calls) in calls {
-                let start = places.address_of(crate::call_stack::Numbered::Function, callee);
+                let start = places.address_of(Numbered::Function, callee);
                 sheet.add_calls(place(places.sites.all[site as usize]), place(start).0, calls);
             }
         }
@@ -149,18 +163,59 @@ impl<'a> Measure<'a> for CallCosts<'_> {
         }
     }
 
+    fn turn(&mut self, context: &mut Context<'a>, _: &[Frame], new: &[Frame]) {
+        self.charge_stack();
+        let old = std::mem::replace(&mut self.thread, context.at.thread);
+        self.other_stacks.insert(old, std::mem::take(&mut self.stack));
+        let is_whole = |stack: &Vec<OpenCall>| {
+            stack.iter().filter(|call| !call.has_jumped).count() == new.len()
+        };
+        match self.other_stacks.remove(&self.thread).filter(is_whole) {
+            Some(stack) => self
+                .stack
+                .extend(stack.into_iter().map(|call| OpenCall { since: self.clock, ..call })),
+            None => new.iter().for_each(|frame| self.open(context, frame, 0)),
+        }
+    }
+
     #[inline]
     fn open(&mut self, _: &mut Context<'a>, frame: &Frame, calls: u64) {
-        let call = frame.site.map(|site| (site, frame.function));
-        self.stack.push(OpenCall { call, count: calls, since: self.clock });
+        let (jumps_from, since) = (self.jumps_from.take(), self.clock);
+        let mut site = frame.site;
+        if let Some(from) = jumps_from.filter(|_| calls > 0) {
+            if self.closed.len() >= LONGEST_CHAIN {
+                self.closed.remove(1);
+            }
+            self.stack.extend(self.closed.drain(..).map(|call| OpenCall {
+                count: 0,
+                since,
+                has_jumped: true,
+                ..call
+            }));
+            site = Some(from);
+        }
+        let call = site.map(|site| (site, frame.function));
+        self.stack.push(OpenCall { call, count: calls, since, has_jumped: false });
     }
 
     #[inline]
     fn close(&mut self, _: &mut Context<'a>, _: &Frame, _: Option<Moment>) {
-        self.stack
-            .pop()
-            .into_iter()
-            .for_each(|frame| Self::charge(&mut self.account, frame, self.clock));
+        let below = self.stack.iter().rev().skip(1).take_while(|call| call.has_jumped).count();
+        self.closed.clear();
+        self.closed.extend(self.stack.drain(self.stack.len().saturating_sub(below + 1)..));
+        self.closed.iter().for_each(|&call| Self::charge(&mut self.account, call, self.clock));
+    }
+
+    fn jumps(&mut self, Context { places, .. }: &mut Context<'a>, old: &Frame, site: u32) {
+        let is_stub = *self.stubs.entry(old.function).or_insert_with(|| {
+            let frames = places.frames.at(places.address_of(Numbered::Function, old.function));
+            frames.last().is_some_and(|frame| frame.name.ends_with("@plt"))
+        });
+        self.jumps_from = if is_stub {
+            self.closed.pop().and_then(|stub| Some(stub.call?.0))
+        } else {
+            Some(site)
+        };
     }
 
     #[inline]
@@ -201,6 +256,7 @@ impl<'a> Traced<'_, 'a> {
             (&self.selection.profile.regions, self.tracing.counts_rounds);
         let make = || {
             let (accounts, key, account, spans, touched, rounds, clock, stack) = Default::default();
+            let (thread, other_stacks, closed, jumps_from, stubs) = Default::default();
             CallCosts {
                 regions,
                 counts_rounds,
@@ -212,6 +268,11 @@ impl<'a> Traced<'_, 'a> {
                 rounds,
                 clock,
                 stack,
+                thread,
+                other_stacks,
+                closed,
+                jumps_from,
+                stubs,
             }
         };
         let (parts, _) =

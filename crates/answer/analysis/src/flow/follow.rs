@@ -40,6 +40,8 @@ pub trait Measure<'a> {
     fn open(&mut self, context: &mut Context<'a>, frame: &Frame, calls: u64);
     /// See [`Observer::close`].
     fn close(&mut self, context: &mut Context<'a>, frame: &Frame, took: Option<Moment>);
+    /// The `old` frame, which has just been closed, jumps from this `site` to the one that opens next.
+    fn jumps(&mut self, _context: &mut Context<'a>, _old: &Frame, _site: u32) {}
     /// A span runs, within the window of time. Only in a digest does it run several `times` at once.
     fn run(&mut self, _context: &mut Context<'a>, _span: u32, _part: Part, _times: u64) {}
     /// In a digest, the lengths of calls that the top frame stands for.
@@ -264,6 +266,7 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
     }
 
     fn tail_callers(&mut self, old: &Frame, site: Option<u32>) -> u32 {
+        site.into_iter().for_each(|site| self.measure.jumps(&mut self.context, old, site));
         let places = &mut self.context.places;
         match site.filter(|&site| places.scope.tail_calls && places.wanted_sites[site as usize]) {
             Some(site) => places.with_tail_callers(old.tail_callers, site),

@@ -60,9 +60,26 @@ pub fn coverage(
             !files.is_empty(),
             "{cannot}: its programs have no source lines; build them with -g"
         );
+        let files = with_sources(files);
         destination.stream(&mut |out| Ok(lcov::write(&files, out)?))?;
         Ok(traced.caveats())
     })
+}
+
+/// The files that can be read, under one path each. The others are of libraries that came built, such as Rust's
+/// own, and would stop `genhtml`. If none can be read, the program was built elsewhere and all are kept.
+fn with_sources(files: BTreeMap<String, Covered>) -> BTreeMap<String, Covered> {
+    let paths = Vec::from_iter(files.keys().map(|path| std::fs::canonicalize(path).ok()));
+    if paths.iter().all(Option::is_none) {
+        return files;
+    }
+    let mut found = BTreeMap::<String, Covered>::new();
+    for (covered, path) in files.into_values().zip(paths) {
+        path.into_iter().zip([covered]).for_each(|(path, covered)| {
+            found.entry(path.to_string_lossy().into()).or_default().merge(covered)
+        });
+    }
+    found
 }
 
 fn by_instruction<'b>(blocks: impl Iterator<Item = &'b (Block, Runs)>) -> HashMap<u64, Runs> {
@@ -95,6 +112,9 @@ fn cover(
     runs: &HashMap<u64, Runs>,
     files: &mut BTreeMap<String, Covered>,
 ) {
+    // The destructor that also frees an object has the name of the one that it calls.
+    let is_deleting = binary.linker_name(start).is_some_and(|raw| raw.ends_with("D0Ev"));
+    let name = &if is_deleting { format!("{name} [deleting]") } else { name.clone() };
     let runs_at = |address| runs.get(&address).copied().unwrap_or_default();
     // By the calls that lead to a copy of some code. Within one copy, a line ran as often as its busiest instruction.
     let mut copies = HashMap::<(Vec<SourceLine>, SourceLine), (u64, u32)>::default();
@@ -120,9 +140,9 @@ fn cover(
                 let declared =
                     || SourceLine { file: identity.file.as_str().into(), line: identity.line };
                 // An inlined function was entered as often as its first instruction ran, or any if that never did.
-                let (.., calls) = entered
-                    .entry(sites[..=depth].into())
-                    .or_insert_with(|| (call.callee.name.clone(), declared(), 0));
+                let (.., calls) = entered.entry(sites[..=depth].into()).or_insert_with(|| {
+                    (format!("{}{}", call.callee.name, identity.arguments), declared(), 0)
+                });
                 *calls = if *calls == 0 { times } else { *calls };
                 *most = (*most).max(*calls);
             }
@@ -145,10 +165,16 @@ fn cover(
     let mut function = Function { start, size, ..Function::default() };
     let identity =
         binary.identify(&mut function).then(|| reader.complete(function)?.identity).flatten();
+    let name = format!(
+        "{name}{}",
+        identity
+            .as_ref()
+            .map_or_else(|| binary.parameters(start), |identity| identity.arguments.clone())
+    );
     let declared = identity.filter(|identity| identity.line > 0);
     let own = declared
         .map_or(first, |identity| SourceLine { file: identity.file.into(), line: identity.line });
-    let own = binary.piece(start).is_none().then(|| (name.clone(), own, entries));
+    let own = binary.piece(start).is_none().then_some((name, own, entries));
     for (name, SourceLine { file, line }, calls) in
         entered.into_values().chain(own).filter(|(_, at, _)| at.line > 0)
     {

@@ -32,6 +32,7 @@ pub use positions::Position;
 use symbol_table::SymbolTable;
 pub use types::{Type, Types};
 
+use crate::demangle::{identity, piece};
 use crate::unwind::UnwindTables;
 use crate::{Piece, Symbol};
 
@@ -298,7 +299,19 @@ impl Binary {
 
     /// Which piece of a function the symbol at `start` is, unless it has the function's entry.
     pub fn piece(&self, start: u64) -> Option<Piece> {
-        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).piece(start)
+        piece(&self.linker_name(start)?)
+    }
+
+    /// Those of the C++ function at `start`, in their brackets; nothing in other languages.
+    pub fn parameters(&self, start: u64) -> String {
+        self.linker_name(start)
+            .map(|raw| identity(&raw, start, false, None).arguments)
+            .unwrap_or_default()
+    }
+
+    /// The name of the function at `start`, as the file has it.
+    pub fn linker_name(&self, start: u64) -> Option<std::borrow::Cow<'_, str>> {
+        self.symbols.get_or_init(|| SymbolTable::of_functions(self)).linker_name(start)
     }
 
     /// The bounds of each function whose name, as the linker has it, `wanted` gives a value for.

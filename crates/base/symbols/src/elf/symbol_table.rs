@@ -114,9 +114,9 @@ impl SymbolTable {
         rest.and_then(|rest| rest.get(..entry.name_length.into())).unwrap_or_default()
     }
 
-    pub fn piece(&self, start: u64) -> Option<Piece> {
+    pub fn linker_name(&self, start: u64) -> Option<std::borrow::Cow<'_, str>> {
         let at = self.entries.binary_search_by_key(&start, |entry| entry.start).ok()?;
-        piece(&String::from_utf8_lossy(self.raw_name(&self.entries[at])))
+        Some(String::from_utf8_lossy(self.raw_name(&self.entries[at])))
     }
 
     pub fn identify(&self, function: &mut Function) -> bool {

@@ -70,7 +70,8 @@ impl Engine {
     fn new_group(&mut self, born: Option<SystemTime>, sandbox: Sandbox) -> u32 {
         self.groups_made += 1;
         let phase = if self.leaving { Phase::Leaving } else { Phase::Tracing };
-        let (server, threads, run_in_place, inheritance, dice, is_new_program) = Default::default();
+        let (server, threads, run_in_place, inheritance, regions, dice, is_new_program) =
+            Default::default();
         let group = ThreadGroup {
             server,
             phase,
@@ -78,6 +79,7 @@ impl Engine {
             born,
             run_in_place,
             inheritance,
+            regions,
             sandbox,
             dice,
             is_new_program,
@@ -151,8 +153,12 @@ impl Engine {
         }
         if !shares_memory {
             let inheritance = self.server_of(parent).and_then(|server| server.space().bequeath());
+            let regions =
+                self.server_of(parent).map(|server| server.space().regions_of_child(parent));
             group = self.next_group(group, pid);
-            self.groups.entry(group).and_modify(|group| group.inheritance = inheritance);
+            self.groups.entry(group).and_modify(|group| {
+                (group.inheritance, group.regions) = (inheritance, regions.unwrap_or_default())
+            });
         }
         let thread = self.add(tid, pid, group);
         (thread.borrows, thread.is_vetted) = (borrows, is_vetted);

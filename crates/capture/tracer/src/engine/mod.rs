@@ -29,7 +29,7 @@ use crate::memory::Inheritance;
 use crate::modules::Modules;
 use crate::repeatable::Dice;
 use crate::sandbox::Sandbox;
-use crate::space::Server;
+use crate::space::{Regions, Server};
 use crate::translate::restore;
 use crate::translate::sequences::USUAL_SIGNATURE;
 use crate::{Mode, Output, Reason, Setup, Shared, Trigger, lock};
@@ -98,6 +98,7 @@ struct ThreadGroup {
     born: Option<SystemTime>,
     run_in_place: u64,
     inheritance: Option<Inheritance>,
+    regions: Regions,
     /// What the filters that its threads came with leave room for.
     sandbox: Sandbox,
     /// For a repeatable run.

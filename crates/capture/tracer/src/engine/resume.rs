@@ -112,7 +112,9 @@ impl Engine {
                 let arena = Arena::map(&file, start, shapes[index])?;
                 Server::start(self.shared.clone(), arena, memory, id, tid, group.inheritance.take())
             };
-            group.server = Some(start().map_err(|error| Reason::NoArena(error_text(&error)))?);
+            let server = start().map_err(|error| Reason::NoArena(error_text(&error)))?;
+            server.space().inherit_regions(std::mem::take(&mut group.regions));
+            group.server = Some(server);
         }
         let thread = self.record_thread(tid, false).unwrap_or(0);
         self.server_of(tid).map_or(Ok(()), |server| server.space().admit(tid, thread))

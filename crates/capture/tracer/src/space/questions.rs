@@ -30,6 +30,7 @@ impl Space {
                 level.cpuid(seen.rax as u32, seen.rcx as u32).map(u64::from)
             }
             (Question::Xgetbv, Some(level)) => [level.saved_registers().into(), 0, 0, 0],
+            (Question::StackLoad, _) => return self.note_stack_load(tid, address, seen.stack),
             _ if is_answered => return,
             _ => {
                 let outcome = self.obey(tid, address, seen.rax);

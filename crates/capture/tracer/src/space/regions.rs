@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{PartEnd, Region};
 use foldhash::{HashMap, HashSet};
+use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
 use super::Space;
+use super::switch::{Entered, Switch};
 use crate::calls::{text_at, word};
-use crate::setup::Collection;
 
 const RUNNING_ON_VALGRIND: u64 = 0x1001;
 const DUMP: u64 = 0x4354_0000;
@@ -24,17 +25,6 @@ const STOP: u64 = DUMP + 5;
 const CACHEGRIND_START: u64 = 0x4347_0000;
 const CACHEGRIND_STOP: u64 = CACHEGRIND_START + 1;
 
-#[derive(Default)]
-struct Switch {
-    /// It has been flipped an odd number of times.
-    is_flipped: bool,
-    /// For the outermost call of each named function that has not returned, the function and the stack pointer
-    /// on entry.
-    calls: Vec<(u64, u64)>,
-    /// The last part and state that the recording has been told of.
-    told: (u32, bool),
-}
-
 /// Those of one address space.
 #[derive(Default)]
 pub struct Regions {
@@ -42,16 +32,22 @@ pub struct Regions {
     pub entries: HashSet<u64>,
     /// Where calls of those have been made from.
     returns: HashSet<u64>,
+    /// The instructions that follow loads of the stack pointer, each with how far it moves until the next jump.
+    landings: HashMap<u64, i64>,
     /// The process is not instrumented.
     is_off: bool,
     part: u32,
     switches: HashMap<u32, Switch>,
+    /// That of the thread that forked the process, until its own first thread has taken it.
+    inherited: Option<Switch>,
 }
 
 impl Regions {
     pub fn covers(&self, address: u64) -> bool {
         !self.entries.is_empty()
-            && (self.entries.contains(&address) || self.returns.contains(&address))
+            && (self.entries.contains(&address)
+                || self.returns.contains(&address)
+                || self.landings.contains_key(&address))
     }
 
     pub fn forget(&mut self, tid: u32) {
@@ -59,36 +55,61 @@ impl Regions {
     }
 }
 
-impl Switch {
-    fn is_on(&self, collection: &Collection) -> bool {
-        let is_within = match collection.is_valgrind {
-            true => self.calls.len() % 2 == 1,
-            false => !self.calls.is_empty(),
-        };
-        !collection.starts_off ^ self.is_flipped ^ is_within
-    }
-}
-
 impl Space {
+    /// Those of a process that thread `tid` has just forked.
+    pub fn regions_of_child(&self, tid: u32) -> Regions {
+        let Regions { returns, landings, is_off, switches, .. } = &self.translator.regions;
+        let (returns, landings, inherited) =
+            (returns.clone(), landings.clone(), switches.get(&tid).cloned());
+        Regions { returns, landings, is_off: *is_off, inherited, ..Regions::default() }
+    }
+
+    /// For a process that has no thread yet.
+    pub fn inherit_regions(&mut self, regions: Regions) {
+        self.translator.regions = regions;
+    }
+
     /// For a thread that has just got its area.
     pub(super) fn begin_region(&mut self, tid: u32) {
         let collection = &self.shared.setup.collection;
+        let inherited = self.translator.regions.inherited.take();
         if self.areas_used == 1 && self.translator.regions.switches.is_empty() {
-            self.translator.regions.is_off = collection.starts_uninstrumented;
+            self.translator.regions.is_off |=
+                collection.starts_uninstrumented && inherited.is_none();
             // Callgrind forgets what a process did before it ran its present program.
             if collection.is_valgrind {
                 self.next_part();
             }
         }
-        self.translator
-            .regions
-            .switches
-            .insert(tid, Switch { told: (0, true), ..Switch::default() });
+        let mut switch = inherited.unwrap_or_default();
+        switch.told = (0, true);
+        self.translator.regions.switches.insert(tid, switch);
         self.tell_regions();
     }
 
     fn next_part(&mut self) {
         self.translator.regions.part = self.shared.parts.fetch_add(1, Ordering::Relaxed) + 1;
+    }
+
+    /// Thread `tid` is about to load its `stack` pointer, by the instruction at `address`.
+    pub(super) fn note_stack_load(&mut self, tid: u32, address: u64, stack: u64) {
+        let (translator, mut code) = (&mut self.translator, [0; 96]);
+        translator.regions.switches.entry(tid).and_modify(|switch| switch.loaded_at = stack);
+        let length = translator.code.peek(address, &mut code);
+        let mut decoder = Decoder::with_ip(64, &code[..length], address, DecoderOptions::NONE);
+        let (next, mut change) = (decoder.decode().next_ip(), 0);
+        for one in decoder
+            .iter()
+            .take_while(|one| matches!(one.flow_control(), FlowControl::Next | FlowControl::Return))
+        {
+            change += i64::from(one.stack_pointer_increment());
+            if one.flow_control() == FlowControl::Return {
+                break;
+            }
+        }
+        if translator.regions.landings.insert(next, change).is_none() {
+            translator.cache.retire(next..next + 1);
+        }
     }
 
     /// Thread `tid` is at `address`, with this `stack` pointer.
@@ -97,18 +118,18 @@ impl Space {
         let regions = &mut translator.regions;
         let is_covered = regions.covers(address);
         let Some(switch) = regions.switches.get_mut(&tid).filter(|_| is_covered) else { return };
+        let word = |at| word(&|at, bytes| translator.code.peek(at, bytes), at);
+        if let Some(&change) = regions.landings.get(&address) {
+            switch.land(stack, stack.wrapping_add_signed(change), word);
+        }
         // A jump back to a function's start, or to another's, is no further call.
         let is_entry = regions.entries.contains(&address);
-        switch.calls.retain(|&(_, entered)| entered > stack || entered == stack && !is_entry);
-        let is_outermost =
-            is_entry && switch.calls.iter().all(|&(function, _)| function != address);
-        if is_outermost
-            && let Some(back) = word(&|at, bytes| translator.code.peek(at, bytes), stack)
+        switch.unwind(stack.saturating_add(is_entry.into()));
+        if let Some(back) = is_entry.then(|| word(stack)).flatten()
+            && switch.enter(Entered { function: address, stack, back })
+            && regions.returns.insert(back)
         {
-            switch.calls.push((address, stack));
-            if regions.returns.insert(back) {
-                translator.cache.retire(back..back.saturating_add(1));
-            }
+            translator.cache.retire(back..back.saturating_add(1));
         }
         if switch.told.1 != (switch.is_on(collection) && !regions.is_off) {
             self.close_account(tid, address, false);

@@ -37,6 +37,8 @@ pub enum Question {
     Xgetbv,
     /// The last instruction of a client request of Valgrind's.
     Request,
+    /// It may leave functions with no return. It runs as it is, and we only take note.
+    StackLoad,
 }
 
 /// The original code.
@@ -327,7 +329,7 @@ fn follows_sigreturn_number(source: &mut impl Source, address: u64) -> bool {
 
 #[inline(always)]
 fn question_of(source: &mut impl Source, instruction: &Instruction) -> Option<Question> {
-    use iced_x86::Register::RBX;
+    use iced_x86::Register::{R12, R13, R14, R15, RBP, RBX, RSP};
     /// `rol rdi` by 3, 13, 61 and 51, which together change nothing.
     const MARKER: &[u8; 16] = b"\x48\xc1\xc7\x03\x48\xc1\xc7\x0d\x48\xc1\xc7\x3d\x48\xc1\xc7\x33";
     match instruction.code() {
@@ -339,6 +341,12 @@ fn question_of(source: &mut impl Source, instruction: &Instruction) -> Option<Qu
             let mut before = [0; 16];
             source.fetch(instruction.ip().wrapping_sub(16), &mut before);
             (before == *MARKER).then_some(Question::Request)
+        }
+        // A function that only gives back its own frame has kept the pointer in that, or in a register that calls save.
+        Code::Mov_r64_rm64 | Code::Mov_rm64_r64 if instruction.op0_register() == RSP => {
+            let is_own = [RBX, RBP, R12, R13, R14, R15].contains(&instruction.op1_register())
+                || [RBP, RSP].contains(&instruction.memory_base());
+            (!is_own).then_some(Question::StackLoad)
         }
         _ => None,
     }

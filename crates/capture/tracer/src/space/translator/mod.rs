@@ -75,6 +75,7 @@ impl Source for Translator {
     fn answers(&self, question: Question, address: u64) -> bool {
         match question {
             Question::Cpuid | Question::Xgetbv => self.shared.setup.cpu.is_some(),
+            Question::StackLoad => !self.shared.setup.collection.functions.is_empty(),
             _ if self.shared.output.is_in_memory() => false,
             Question::Request => {
                 self.idle_requests.get(&address).is_none_or(|&idle| idle < MOST_IDLE_REQUESTS)

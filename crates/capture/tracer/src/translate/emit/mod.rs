@@ -218,7 +218,11 @@ impl Emitter<'_> {
             }
             self.hand_back(instruction);
             match step.kind {
-                StepKind::Plain if plan.question.is_some() => self.take_answer(),
+                StepKind::Plain
+                    if plan.question.is_some_and(|asked| asked != Question::StackLoad) =>
+                {
+                    self.take_answer()
+                }
                 StepKind::Plain => self.copy(planned, next, passed)?,
                 StepKind::Repeat { is_narrow } => self.repeat(planned, is_narrow, next, passed),
                 StepKind::Branch { taken } => self.branch(planned, taken, next, passed),
