@@ -9,8 +9,8 @@ use coreglass_model::text::printable;
 /// A place in a function.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Location {
-    /// Its line, less that of the function's declaration.
-    pub offset: u16,
+    /// Its line, less that of the function's declaration; or the index of its pseudo probe.
+    pub offset: u32,
     /// It tells the blocks of one line apart.
     pub discriminator: u32,
 }
@@ -33,6 +33,8 @@ pub struct Samples {
     pub total: u64,
     /// How often each place ran, and called each function.
     pub body: BTreeMap<Location, (u64, BTreeMap<String, u64>)>,
+    /// That of its graph, if places are pseudo probes.
+    pub checksum: Option<u64>,
     /// What is inlined in it.
     pub inlined: BTreeMap<(Location, String), Samples>,
 }
@@ -56,5 +58,8 @@ fn write_body(samples: &Samples, indent: &str, out: &mut dyn Write) -> io::Resul
         writeln!(out, "{indent}{location}: {}:{}", printable(name), inner.total)?;
         write_body(inner, &format!("{indent} "), out)?;
     }
-    Ok(())
+    samples
+        .checksum
+        .iter()
+        .try_for_each(|checksum| writeln!(out, "{indent}!CFGChecksum: {checksum}"))
 }

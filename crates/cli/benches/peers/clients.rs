@@ -49,36 +49,41 @@ int main(void) {
 pub fn optimisers(bench: &Bench) {
     prepare(bench);
     std::fs::write(bench.scratch.path("main.c"), RUNS_SQL).unwrap();
-    let clang = "clang-19 -O2 -w -g -fdebug-info-for-profiling -Wl,-q -DSQLITE_OMIT_LOAD_EXTENSION main.c sqlite3.c";
-    let sampled = format!(
-        "{clang} -fprofile-sample-accurate -fsample-profile-use-profi -fprofile-sample-use=sqlite.prof"
-    );
-    let (bolt, layout) = (
-        "/usr/lib/llvm-19/bin/llvm-bolt plain",
-        "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold",
-    );
+    let clang = "clang-19 -O2 -w -Wl,-q -DSQLITE_OMIT_LOAD_EXTENSION main.c sqlite3.c";
+    let (lines, probes) = ("-g -fdebug-info-for-profiling", "-g -fpseudo-probe-for-profiling");
+    let sampled = "-fprofile-sample-accurate -fsample-profile-use-profi -fprofile-sample-use";
+    let bolt = "/usr/lib/llvm-19/bin/llvm-bolt plain";
+    let layout = "-reorder-blocks=ext-tsp -reorder-functions=cdsort -split-functions -split-all-cold -dyno-stats";
     let home =
         std::env::var("CARGO_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cargo");
     bench.run(&format!(
         "set -e; for folder in {home}/registry/src/*/libsqlite3-sys-*; do cp $folder/sqlite3/sqlite3.[ch] .; done
-        {clang} -o plain & {clang} -fprofile-generate -o counting; wait
-        LLVM_PROFILE_FILE=own.raw ./counting; llvm-profdata-19 merge own.raw -o own.data
-        ./coreglass trace -q ./plain; ./coreglass export --to llvm-profile -o sqlite.prof; ./coreglass export --to bolt -o sqlite.bolt
-        {clang} -fprofile-use=own.data -o clang-own & {sampled} -o clang-once; wait
-        ./coreglass trace -q ./clang-once; ./coreglass export --to llvm-profile -o sqlite.prof; {sampled} -o clang-twice
-        {bolt} -instrument -instrumentation-file=$PWD/own.fdata -o counting; ./counting
-        {bolt} {layout} -data own.fdata -o bolt-own; {bolt} {layout} --pa -p sqlite.bolt -o bolt"
+        profile() {{ ./coreglass trace -q -o $1.rec ./$1; ./coreglass export $1.rec --to llvm-profile -o $1.prof; }}
+        ({clang} -fprofile-generate -o counting; LLVM_PROFILE_FILE=own.raw ./counting
+         llvm-profdata-19 merge own.raw -o own.data; {clang} -fprofile-use=own.data -o clang-own) &
+        ({clang} {lines} -o plain; profile plain; {clang} {lines} {sampled}=plain.prof -o by-lines) &
+        {clang} {probes} -o probed; profile probed; {clang} {probes} {sampled}=probed.prof -o by-probes; wait
+        ./coreglass export plain.rec --to bolt -o sqlite.bolt
+        {bolt} -instrument -instrumentation-file=$PWD/own.fdata -o counting; ./counting"
     ));
+    let [fewer_own, fewer] =
+        ["-data own.fdata -o bolt-own", "--pa -p sqlite.bolt -o bolt"].map(|arguments| {
+            let change = bench.run(&format!(
+                "{bolt} {layout} {arguments} | sed -n 's/.*: taken branches (\\(.*\\)%)/\\1/p'"
+            ));
+            -change.trim().parse::<f64>().unwrap()
+        });
     // The least of many, as the differences are smaller than a shared machine's noise.
-    let programs = ["plain", "clang-own", "clang-once", "clang-twice", "bolt-own", "bolt"];
+    let programs = ["plain", "clang-own", "by-probes", "by-lines", "bolt-own", "bolt"];
     let rounds =
         (0..31).map(|_| programs.map(|program| bench.time(&format!("./{program}")).wall_s));
     let least = rounds.fold([f64::MAX; 6], |least, round| {
         std::array::from_fn(|index| least[index].min(round[index]))
     });
-    let [_, clang_own, once, twice, bolt_own, bolt] =
+    let [_, clang_own, by_probes, by_lines, bolt_own, bolt] =
         least.map(|seconds| 100.0 * (least[0] / seconds - 1.0));
-    Bench::row("SQLite: percent faster by Clang", once, Some(clang_own));
-    Bench::row("the same, with a second trace of that build", twice, Some(clang_own));
+    Bench::row("SQLite: percent faster by Clang, with pseudo probes", by_probes, Some(clang_own));
+    Bench::row("the same, with source lines", by_lines, Some(clang_own));
     Bench::row("SQLite: percent faster by BOLT", bolt, Some(bolt_own));
+    Bench::row("percent fewer taken branches, by BOLT's count", fewer, Some(fewer_own));
 }

@@ -188,24 +188,32 @@ int main(void) {
 fn clang_takes_the_weights_of_branches_and_the_targets_of_calls() {
     let (_, lab) = (need!(installed("clang-19")), Lab::with(&[]));
     lab.write("biased.c", BIASED);
-    let clang = "clang-19 -O2 -g -fdebug-info-for-profiling -Werror biased.c";
-    let profile = lab.run(&format!("{clang} && ./coreglass trace -q ./a.out && ./coreglass export --to llvm-profile | tee out.prof"));
-    assert!(
-        profile.contains("\n  2: 1000 rare:1000\n")
-            && profile.contains("\n  4: 99000 usual:99000\n"),
-        "{profile}"
-    );
-    let code = lab.run(&format!("{clang} -fprofile-sample-use=out.prof -S -emit-llvm -o -"));
-    assert!(
-        code.contains("!\"function_entry_count\", i64 99001") && code.contains("icmp eq ptr"),
-        "{code}"
-    );
-    let weights = code.lines().filter_map(|line| {
-        line.split_once("\"branch_weights\", i32 ")?.1.trim_end_matches('}').split_once(", i32 ")
-    });
-    let ratio =
-        |(one, other): (&str, &str)| one.parse::<f64>().unwrap() / other.parse::<f64>().unwrap();
-    assert!(weights.map(ratio).any(|ratio| (ratio.max(1.0 / ratio) - 99.0).abs() < 5.0), "{code}");
+    for places in ["-g -fdebug-info-for-profiling", "-g -fpseudo-probe-for-profiling"] {
+        let clang = format!("clang-19 -O2 {places} -Werror biased.c");
+        let profile = lab.run(&format!("{clang} && ./coreglass trace -q ./a.out && ./coreglass export --to llvm-profile | tee out.prof"));
+        assert!(
+            profile.contains(": 1000 rare:1000\n") && profile.contains(": 99000 usual:99000\n"),
+            "{profile}"
+        );
+        let code = lab.run(&format!("{clang} -fprofile-sample-use=out.prof -S -emit-llvm -o -"));
+        assert!(
+            code.contains("!\"function_entry_count\", i64 9900") && code.contains("icmp eq ptr"),
+            "{code}"
+        );
+        let weights = code.lines().filter_map(|line| {
+            line.split_once("\"branch_weights\", i32 ")?
+                .1
+                .trim_end_matches('}')
+                .split_once(", i32 ")
+        });
+        let ratio = |(one, other): (&str, &str)| {
+            one.parse::<f64>().unwrap() / other.parse::<f64>().unwrap()
+        };
+        assert!(
+            weights.map(ratio).any(|ratio| (ratio.max(1.0 / ratio) - 99.0).abs() < 5.0),
+            "{code}"
+        );
+    }
 }
 
 #[test]

@@ -87,6 +87,7 @@ fn elf(bytes: &[u8]) {
     else {
         return;
     };
+    binary.probes();
     let (mut describer, mut unwinder, mut described) =
         (Describer::default(), Unwinder::default(), Vec::new());
     for address in (0x1000..0x1400).step_by(41) {

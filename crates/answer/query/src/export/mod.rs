@@ -7,6 +7,7 @@ mod binaries;
 pub mod callgrind;
 mod coverage;
 mod enclave;
+mod llvm;
 mod optimisers;
 mod packets;
 mod parquet;

@@ -10,6 +10,7 @@ mod lines;
 pub mod loaded;
 mod plt;
 mod positions;
+mod probes;
 mod split;
 mod symbol_table;
 mod thumb;
@@ -29,6 +30,7 @@ use go::GoTable;
 pub use lines::LineReader;
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 pub use positions::Position;
+pub use probes::{Probe, Probed};
 use symbol_table::SymbolTable;
 pub use types::{Type, Types};
 
