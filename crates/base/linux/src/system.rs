@@ -345,13 +345,26 @@ pub fn fix_addresses() -> io::Result<()> {
 ///
 /// It needs no privilege and gains no larger share of the CPU. Kernels before 6.12 ignore it.
 pub fn prefer_prompt_wakeups() {
+    reschedule(|attr| attr.sched_runtime = 100_000);
+}
+
+/// Asks that this thread get the CPU time that it needs even among many busy ones. Only root and those whom
+/// `RLIMIT_NICE` allows are granted that, and no thread that it starts inherits it.
+pub fn prefer_cpu_time() {
+    reschedule(|attr| {
+        attr.sched_nice = (attr.sched_nice - 10).max(-20);
+        attr.sched_flags |= libc::SCHED_FLAG_RESET_ON_FORK as u64;
+    });
+}
+
+fn reschedule(change: impl FnOnce(&mut libc::sched_attr)) {
     // SAFETY: all-zero bytes are a valid `sched_attr`.
     let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
     let size = size_of_val(&attr);
     // SAFETY: `attr` is writable and `size` bytes long.
     let known = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) } == 0;
     if known && attr.sched_policy == libc::SCHED_OTHER as u32 {
-        attr.sched_runtime = 100_000;
+        change(&mut attr);
         // SAFETY: `attr` was filled by the kernel, its size included. Failure changes nothing.
         unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) };
     }

@@ -15,7 +15,7 @@ fn copy(bench: &Bench, sources: &[&str]) {
 pub fn python(bench: &Bench) {
     let [python, spy] =
         ["runtimes/numpy/bin/python3", "py-spy/py-spy"].map(|name| checker(name).unwrap());
-    let spy = format!("{} record --native --rate 307 --format raw -o spy.txt --", spy.display());
+    let spy = format!("{} record --native --rate 211 --format raw -o spy.txt --", spy.display());
     copy(bench, &["runtimes/shares.py", "runtimes/gaps.py", "runtimes/turns.c"]);
     bench.run("cc -O2 -shared -fPIC turns.c -o libturns.so");
     // Unlike the wall time of the others, this does not drift with the machine's speed.

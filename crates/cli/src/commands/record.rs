@@ -49,7 +49,7 @@ pub struct Arguments {
     /// Where to write; an earlier recording is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING, value_parser = PathBufValueParser::new().try_map(not_a_dash))]
     output: PathBuf,
-    /// Samples a second for each running thread [default: 997, 307 while Python runs, 241 through ptrace]
+    /// Samples a second for each running thread [default: 997, 211 while Python runs, 241 through ptrace]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=100_000))]
     frequency: Option<u64>,
     /// Wait this long before recording, such as 2s

@@ -38,16 +38,32 @@ fn a_crowd_of_threads_under_large_frames_has_whole_stacks_and_right_shares() {
 #[test]
 fn a_stack_that_no_copy_holds_is_marked_with_the_cause() {
     let lab = Lab::with(&["frames"]);
-    for (shape, cause) in
-        [("two-large", "deeper than the stack copy"), ("untouched", "untouched stack page")]
-    {
-        lab.record(&format!("-- ./frames {shape} 200"))
-            .folded("")
-            .assert_most(0.9, &[&format!("frames;[cut: {cause}];"), "large;leaf"]);
-        let report = lab.report("");
-        report.assert_warns(cause);
-        assert!(report.total("cut_stacks") * 10 >= report.total("selected_samples") * 9);
-    }
+    let cause = "deeper than the stack copy";
+    lab.record("-- ./frames two-large 200")
+        .folded("")
+        .assert_most(0.9, &[&format!("frames;[cut: {cause}];"), "large;leaf"]);
+    let report = lab.report("");
+    report.assert_warns(cause);
+    assert!(report.total("cut_stacks") * 10 >= report.total("selected_samples") * 9);
+}
+
+#[test]
+fn a_buffer_that_was_never_written_cuts_only_the_first_stacks() {
+    let stacks = Lab::with(&["frames"]).record("-- ./frames untouched 1500").folded("");
+    stacks.assert_count(1, &["frames;[cut: untouched stack page];", "large;leaf"]);
+    stacks.assert_most(0.5, &["frames;_start;", ";main;large;leaf"]);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn assembly_whose_rule_omits_its_pushes_is_unwound_by_its_instructions() {
+    let lab = Lab::with(&[]);
+    let source = r#"asm(".type count, @function; count: .cfi_startproc; push %rdi; push %rdi;"
+        "1: dec %rdi; jnz 1b; pop %rdi; pop %rdi; ret; .cfi_endproc; .size count, . - count");
+        void count(long);
+        int main(void) { count(1000000000); return 0; }"#;
+    lab.compile("careless", "-O2", source);
+    lab.record("-- ./careless").folded("").assert_most(0.9, &["careless;_start;", ";main;count"]);
 }
 
 #[test]

@@ -187,11 +187,13 @@ pub enum Cut {
     Skid = 12,
     /// An interpreter was running a script, whose frames could not be read at that moment.
     CallsUnmatched = 13,
+    /// A virtual thread has been resumed, and the JVM has yet to bring its outer frames back.
+    CallersOnHeap = 14,
 }
 
 impl Cut {
     /// Those with which frames are missing.
-    pub const SHORT: [Self; 11] = [
+    pub const SHORT: [Self; 12] = [
         Self::CopyTooSmall,
         Self::UntouchedPage,
         Self::NoUnwindInfo,
@@ -203,6 +205,7 @@ impl Cut {
         Self::ChainEnds,
         Self::Skid,
         Self::CallsUnmatched,
+        Self::CallersOnHeap,
     ];
 
     /// The cause in a few words, if frames are missing.
@@ -219,6 +222,7 @@ impl Cut {
             Self::ChainEnds => "frame pointers end",
             Self::Skid => "stack taken after the sample",
             Self::CallsUnmatched => "Python frames not matched",
+            Self::CallersOnHeap => "virtual thread's callers on the heap",
             Self::OtherStack => "caller on another stack",
         })
     }

@@ -12,7 +12,7 @@ mod structures;
 use code_cache::{CodeCache, Kind};
 use coreglass_linux::memory as target;
 use coreglass_model::caveat::RuntimeFault;
-use coreglass_model::event::Arch;
+use coreglass_model::event::{Arch, Cut};
 use coreglass_symbols::Symbol;
 use coreglass_symbols::unwind::{FrameLayout, Visit};
 pub use structures::Build;
@@ -75,9 +75,9 @@ impl Reader for Machine {
             Kind::Stub if frame.is_innermost => running_stub(cache, frame),
             Kind::Stub => Some(FrameLayout::Linked { stack_pointer_at: None }),
             // The callers that are still on the heap would be skipped.
-            Kind::Thaw => None,
+            Kind::Thaw => Some(FrameLayout::Lost(Cut::CallersOnHeap)),
         };
-        let layout = Some(layout.unwrap_or(FrameLayout::Unknown));
+        let layout = Some(layout.unwrap_or(FrameLayout::Lost(Cut::NoUnwindInfo)));
         Ok(Generated { code: Some(blob.function), interpreted, layout })
     }
 }

@@ -8,6 +8,7 @@ mod signal_frame;
 mod step;
 mod tables;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use coreglass_isa::Registers;
@@ -97,8 +98,8 @@ pub enum FrameLayout {
     },
     /// This function's unwind table says.
     Described(Arc<JitFunction>),
-    /// It cannot be told, and the frame pointer would mislead.
-    Unknown,
+    /// It cannot be found, for this reason, and the frame pointer would mislead.
+    Lost(Cut),
 }
 
 /// What is known of a [`Visit`].
@@ -119,6 +120,8 @@ pub struct Unwound {
     pub needed_bytes: u64,
     /// Where each frame starts, as far as the copy has shown that.
     pub stack_pointers: Vec<u64>,
+    /// The part of a frame that the copy lacks, if it is cut at [`Cut::UntouchedPage`].
+    pub untouched: Option<RangeInclusive<u64>>,
 }
 
 /// A module, and an address of its own.
@@ -201,7 +204,7 @@ impl Unwinder {
                 break Cut::Whole;
             }
             let rule = match &layout {
-                Some(FrameLayout::Unknown) => break Cut::NoUnwindInfo,
+                &Some(FrameLayout::Lost(cut)) => break cut,
                 Some(layout) => Rule::of_layout(registers.arch, layout, address).map(Arc::new),
                 None => self.rule(code),
             };
@@ -212,11 +215,11 @@ impl Unwinder {
                 stub.flatten()
                     .map_or_else(|| step::by_frame_pointer(registers, &stack, innermost), Ok)
             };
+            let next = code_at(registers.instruction);
             let caller = match (&rule, origin) {
                 (_, Some(Origin::Go { switches_stacks: true, .. })) => Err(Cut::OtherStack),
                 (_, None | Some(Origin::Code)) if is_entry_point(code) => Ok(Caller::None),
                 (None, _) | (_, Some(Origin::Code)) => {
-                    let next = code_at(registers.instruction);
                     if !innermost && step::halts(next) {
                         break Cut::Whole;
                     }
@@ -225,6 +228,14 @@ impl Unwinder {
                             step::by_likely_rule(&rule, &mut registers, &stack, &code_at)
                         })
                         .unwrap_or_else(|| without_rule(&mut registers))
+                }
+                // Assembly often has an entry in the table that omits its pushes.
+                (Some(rule), _) if rule.is_as_at_entry(registers.arch) => {
+                    let mut by =
+                        |rule: &Rule| step::by_likely_rule(rule, &mut registers, &stack, &code_at);
+                    by(rule)
+                        .or_else(|| self.likely_rules(next, None).find_map(|rule| by(&rule)))
+                        .unwrap_or_else(|| step::by_rule(rule, &mut registers, &stack))
                 }
                 (Some(rule), _) => {
                     step::recover_frame_pointer(rule, code, &mut registers, &stack, &code_at);
@@ -248,7 +259,8 @@ impl Unwinder {
                     let needed_bytes =
                         if enough { stack.used() } else { snapshot.stack.len() as u64 + 1 };
                     let cut = if whole { Cut::Whole } else { cut };
-                    return Unwound { cut, needed_bytes, stack_pointers };
+                    let untouched = stack.untouched().filter(|_| cut == Cut::UntouchedPage);
+                    return Unwound { cut, needed_bytes, stack_pointers, untouched };
                 }
                 // The function may be one that never returns, as those that run `main` and a thread are. If
                 // nothing lies between it and a root, that is its caller.
@@ -269,6 +281,7 @@ impl Unwinder {
             cut: if is_whole { Cut::Whole } else { cut },
             needed_bytes: stack.used(),
             stack_pointers,
+            untouched: None,
         }
     }
 

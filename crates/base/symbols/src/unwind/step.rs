@@ -1,6 +1,7 @@
 //! Going from one frame to its caller. On failure the registers are left as they were.
 
 use std::cell::Cell;
+use std::ops::RangeInclusive;
 
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::{Arch, Cut};
@@ -27,16 +28,23 @@ pub struct StackCopy<'a> {
     snapshot: &'a Snapshot,
     start: u64,
     used: Cell<u64>,
+    /// The furthest word that was asked for past a copy that had stopped early.
+    missed: Cell<Option<u64>>,
 }
 
 impl<'a> StackCopy<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let start = snapshot.registers.stack_pointer().unwrap_or(0);
-        Self { snapshot, start, used: Cell::new(0) }
+        Self { snapshot, start, used: Cell::new(0), missed: Cell::new(None) }
     }
 
     pub fn used(&self) -> u64 {
         self.used.get()
+    }
+
+    /// From where the copy stopped early to the last word that was wanted of it.
+    pub fn untouched(&self) -> Option<RangeInclusive<u64>> {
+        Some(self.start.wrapping_add(self.snapshot.stack.len() as u64)..=self.missed.get()?)
     }
 
     fn read(&self, address: u64) -> Result<u64, Cut> {
@@ -50,7 +58,10 @@ impl<'a> StackCopy<'a> {
                     .set(self.used().max(offset + Roles::of(self.snapshot.registers.arch).word));
                 Ok(word)
             }
-            None if self.snapshot.stopped_early => Err(Cut::UntouchedPage),
+            None if self.snapshot.stopped_early => {
+                self.missed.set(self.missed.get().max(Some(address)));
+                Err(Cut::UntouchedPage)
+            }
             None => Err(Cut::CopyTooSmall),
         }
     }

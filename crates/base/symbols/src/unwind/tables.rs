@@ -141,10 +141,19 @@ impl Rule {
             FrameLayout::Described(ref function) => {
                 return UnwindTables::rule_of(arch, function, address);
             }
-            FrameLayout::Unknown => return None,
+            FrameLayout::Lost(_) => return None,
         };
         let saved = Vec::from_iter(saved.map(|formula| (frame_pointer, formula)));
         Some(Self { function_start: address, cfa, return_address, saved, origin: Origin::Layout })
+    }
+
+    /// Whether an x86 function's table says that it has pushed nothing.
+    pub fn is_as_at_entry(&self, arch: Arch) -> bool {
+        let Roles { stack_pointer, word, .. } = Roles::of(arch);
+        self.origin == Origin::Dwarf
+            && bitness(arch).is_some()
+            && self.cfa == Formula::RegisterPlus(stack_pointer, word as i64)
+            && self.return_address == Formula::StoredAtCfaPlus(-(word as i64))
     }
 
     /// Where the caller's frame pointer is kept, relative to the CFA.

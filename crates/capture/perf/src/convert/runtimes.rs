@@ -1,7 +1,9 @@
 //! Follows the runtimes that live processes load, and adds what they know to stacks.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use coreglass_linux::memory;
 use coreglass_model::caveat::{Caveat, RuntimeFault};
 use coreglass_model::event::{Cut, Toolchain};
 use coreglass_runtimes::{Calls, Reader, Runtime};
@@ -16,6 +18,8 @@ use super::weave::{Native, place};
 
 /// A runtime that has failed so often, and more often than not, is read no further.
 const MANY_FAULTS: u64 = 20;
+/// The kernel copies no more of a stack.
+const LARGEST_COPY: u64 = 64 << 10;
 /// Now and then a thread is caught halfway through changing its frames.
 const NOTABLE_SHARE: f64 = 0.05;
 
@@ -114,6 +118,16 @@ impl Process {
     }
 }
 
+/// The kernel's copy of a stack takes no page fault, so it stops at a page that was never written, as
+/// in a large unused buffer. Reading that page maps the shared page of zeros there, which costs the target
+/// no memory, and later copies go through.
+fn make_readable(tid: u32, untouched: RangeInclusive<u64>) {
+    let length = untouched.end().saturating_sub(*untouched.start()) + 1;
+    if length <= LARGEST_COPY {
+        memory::read(tid, *untouched.start(), length as usize);
+    }
+}
+
 /// A native stack in user mode, innermost first.
 pub struct Unwoven<'a> {
     pub addresses: &'a [u64],
@@ -173,7 +187,12 @@ impl Converter {
             let layout = answer.layout.or_else(|| described().cloned().map(FrameLayout::Described));
             GeneratedFrame { layout, interpreted }
         };
-        unwinder.unwind_generated(snapshot, kernel_walk, |at| code_at(&regions, at), ask, addresses)
+        let code_at = |at| code_at(&regions, at);
+        let unwound = unwinder.unwind_generated(snapshot, kernel_walk, code_at, ask, addresses);
+        if let Some(untouched) = unwound.untouched.clone().filter(|_| context.is_live()) {
+            make_readable(task.tid, untouched);
+        }
+        unwound
     }
 
     /// Adds an interpreter's calls to a stack, or else says that they are missing. With the

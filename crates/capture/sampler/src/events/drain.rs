@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use coreglass_linux::perf::Ring;
-use coreglass_linux::system::monotonic_ns;
+use coreglass_linux::system::{self, monotonic_ns};
 use coreglass_model::event::{self, Event, LossCause};
 use coreglass_model::text::base_name;
 use coreglass_model::units::MILLISECOND;
@@ -342,6 +342,8 @@ impl<'a> PerfCapture<'a> {
 
 impl Source for PerfCapture<'_> {
     fn begin(&mut self, run: &mut Run) -> Result<(), Error> {
+        // The gaps that a full ring leaves are long enough to hide a phase of a crowd's work.
+        system::prefer_cpu_time();
         self.start(run.recording.start_ns()).map_err(Error::while_trying("start sampling"))
     }
 

@@ -19,7 +19,7 @@ use foldhash::HashMap;
 use super::sample_ring::SampleRing;
 
 /// Prime, like the ordinary rate.
-pub const DEFAULT_RATE_HZ: u64 = 307;
+pub const DEFAULT_RATE_HZ: u64 = 211;
 /// The share of interpreters is judged after so many samples.
 const WINDOW: u64 = 200;
 const LEAST_IN_WINDOW: u64 = 2;

@@ -66,7 +66,7 @@ fn a_virtual_threads_stack_is_cut_where_its_callers_are_on_the_heap() {
     let skips = |stack: &str| {
         stack.contains("Virtual.spin")
             && !stack.contains("Virtual.serve")
-            && !stack.contains("[cut")
+            && !stack.contains("[cut: virtual thread's callers on the heap]")
     };
     assert!(spinning > 50 && folded.count(skips) * 20 < spinning, "{folded:#?}");
 }

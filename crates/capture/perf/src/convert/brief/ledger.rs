@@ -1,6 +1,7 @@
 //! Holds samples of time until it is known what they weigh.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use coreglass_model::event::{Cut, Sample, Thread};
 use coreglass_model::units::{MILLISECOND, SECOND};
@@ -55,6 +56,8 @@ pub struct Ledger {
     dead: Vec<Dead>,
     families: Families,
     in_burst: bool,
+    /// From the first burst of the latest series of them to the last.
+    bursts_ns: Option<Range<u64>>,
     /// Records were lost since weights were last settled.
     has_lost: bool,
     /// Samples were left out since then. A thread may have none, as others stand for its time.
@@ -83,6 +86,7 @@ impl Ledger {
             dead,
             families,
             in_burst: false,
+            bursts_ns: None,
             has_lost: false,
             is_thinned: false,
             paused: HashMap::default(),
@@ -134,6 +138,8 @@ impl Ledger {
     pub fn burst(&mut self, time_ns: u64, is_on: bool) {
         self.cut_stays(time_ns);
         self.in_burst = is_on;
+        let series = self.bursts_ns.take().filter(|series| time_ns < series.end + PATIENCE_NS);
+        self.bursts_ns = Some(series.map_or(time_ns, |series| series.start)..time_ns);
     }
 
     /// Any stay may have ended unseen.
@@ -153,12 +159,16 @@ impl Ledger {
 
     pub fn end(&mut self, died_ns: u64, member: Member) {
         self.stop(died_ns, member.thread.tid);
-        let Some(account) = self.accounts.remove(&member.thread.tid) else { return };
+        let Some(mut account) = self.accounts.remove(&member.thread.tid) else { return };
         if self.is_within(YOUNG_PERIODS, &account) {
             self.deaths = (self.deaths.0 + 1, died_ns);
             self.recent_ns[0] += self.timing.period_ns as f64;
         }
-        if self.is_within(BRIEF_PERIODS, &account) && self.can_be_placed(&account) {
+        // Bursts can have met only the end of a life that began before they did, as a crowd's lives do.
+        let is_older = account.born_ns < self.bursts_ns.as_ref().map(|series| series.start);
+        if is_older && !account.ordinary.is_empty() {
+            account.from_bursts.clear();
+        } else if self.is_within(BRIEF_PERIODS, &account) && self.can_be_placed(&account) {
             self.families.add(&member, &account);
         }
         self.dead.push(Dead { member, died_ns, account });
