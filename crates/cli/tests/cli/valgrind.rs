@@ -226,6 +226,7 @@ fn collection_ends_with_a_throw_or_a_jump_and_follows_coroutines_and_children() 
         ("throws", 1.0),
         ("jumps", 1.0),
         ("yields", 2.0),
+        ("passes_on", 2.0),
         ("forks", 2.0),
         ("overloaded", 3.0),
         ("overloaded(int)", 1.0),

@@ -9,8 +9,8 @@
 
 static volatile long sink;
 static std::jmp_buf place;
-static ucontext_t scheduler, coroutine;
-static char stack[1 << 16];
+static ucontext_t scheduler, coroutine, peer;
+static char stacks[2][1 << 16];
 
 extern "C" {
 KEPT void work(long units) {
@@ -23,6 +23,11 @@ KEPT void jumps() { work(1), std::longjmp(place, 1); }
 
 // It works before and after it has been away.
 KEPT void yields() { work(1), swapcontext(&coroutine, &scheduler), work(1), sink = 0; }
+
+// The same, but it is away on a lower stack.
+KEPT void passes_on() { work(1), swapcontext(&coroutine, &peer), work(1), sink = 0; }
+
+KEPT void passes_back() { work(5), swapcontext(&peer, &coroutine); }
 
 // The child works too.
 KEPT void forks() {
@@ -40,6 +45,13 @@ KEPT void overloaded(double) { work(2), sink = 0; }
 
 template <typename Number> KEPT Number generic(Number number) { return work(1), number; }
 
+static void prepare(ucontext_t *context, char *stack, void (*function)()) {
+    getcontext(context);
+    context->uc_stack = {stack, 0, sizeof stacks[0]};
+    context->uc_link = &scheduler;
+    makecontext(context, function, 0);
+}
+
 int main() {
     try {
         throws();
@@ -49,10 +61,9 @@ int main() {
     work(2);
     if (setjmp(place) == 0) jumps(), sink = 1;
     work(2);
-    getcontext(&coroutine);
-    coroutine.uc_stack = {stack, 0, sizeof stack};
-    coroutine.uc_link = &scheduler;
-    makecontext(&coroutine, yields, 0);
+    prepare(&coroutine, stacks[1], passes_on), prepare(&peer, stacks[0], passes_back);
+    swapcontext(&scheduler, &coroutine);
+    prepare(&coroutine, stacks[0], yields);
     for (int round = 0; round < 2; round++) swapcontext(&scheduler, &coroutine), work(2);
     forks();
     work(2);

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{PartEnd, Region};
 use foldhash::{HashMap, HashSet};
-use iced_x86::{Decoder, DecoderOptions, FlowControl};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, OpKind};
 
 use super::Space;
-use super::switch::{Entered, Switch};
+use super::switch::{Entered, Landing, Switch};
 use crate::calls::{text_at, word};
 
 const RUNNING_ON_VALGRIND: u64 = 0x1001;
@@ -32,8 +32,8 @@ pub struct Regions {
     pub entries: HashSet<u64>,
     /// Where calls of those have been made from.
     returns: HashSet<u64>,
-    /// The instructions that follow loads of the stack pointer, each with how far it moves until the next jump.
-    landings: HashMap<u64, i64>,
+    /// The instructions that follow loads of the stack pointer.
+    landings: HashMap<u64, Landing>,
     /// The process is not instrumented.
     is_off: bool,
     part: u32,
@@ -97,17 +97,22 @@ impl Space {
         translator.regions.switches.entry(tid).and_modify(|switch| switch.loaded_at = stack);
         let length = translator.code.peek(address, &mut code);
         let mut decoder = Decoder::with_ip(64, &code[..length], address, DecoderOptions::NONE);
-        let (next, mut change) = (decoder.decode().next_ip(), 0);
-        for one in decoder
-            .iter()
-            .take_while(|one| matches!(one.flow_control(), FlowControl::Next | FlowControl::Return))
-        {
-            change += i64::from(one.stack_pointer_increment());
-            if one.flow_control() == FlowControl::Return {
-                break;
+        let (load, mut change) = (decoder.decode(), 0);
+        let end = decoder.iter().map(|one| (one.flow_control(), one)).find_map(|(flow, one)| {
+            if matches!(flow, FlowControl::Next | FlowControl::Return) {
+                change += i64::from(one.stack_pointer_increment());
             }
-        }
-        if translator.regions.landings.insert(next, change).is_none() {
+            (flow != FlowControl::Next).then_some(flow)
+        });
+        let is_switch = match end {
+            // Callgrind takes all that runs on a lower stack to have been called.
+            _ if self.shared.setup.collection.is_valgrind => false,
+            Some(FlowControl::Return | FlowControl::IndirectBranch) => true,
+            Some(FlowControl::Call | FlowControl::IndirectCall) => false,
+            _ => load.op1_kind() == OpKind::Memory,
+        };
+        let next = load.next_ip();
+        if translator.regions.landings.insert(next, Landing { change, is_switch }).is_none() {
             translator.cache.retire(next..next + 1);
         }
     }
@@ -119,8 +124,8 @@ impl Space {
         let is_covered = regions.covers(address);
         let Some(switch) = regions.switches.get_mut(&tid).filter(|_| is_covered) else { return };
         let word = |at| word(&|at, bytes| translator.code.peek(at, bytes), at);
-        if let Some(&change) = regions.landings.get(&address) {
-            switch.land(stack, stack.wrapping_add_signed(change), word);
+        if let Some(&landing) = regions.landings.get(&address) {
+            switch.land(stack, landing, word);
         }
         // A jump back to a function's start, or to another's, is no further call.
         let is_entry = regions.entries.contains(&address);

@@ -18,6 +18,15 @@ pub struct Entered {
     pub back: u64,
 }
 
+/// What follows a load of the stack pointer.
+#[derive(Clone, Copy)]
+pub struct Landing {
+    /// How far the pointer moves until the next jump.
+    pub change: i64,
+    /// The thread goes on in another context. Otherwise it may only be making room, or calling on another stack.
+    pub is_switch: bool,
+}
+
 #[derive(Clone, Default)]
 pub struct Switch {
     /// It has been flipped an odd number of times.
@@ -53,10 +62,14 @@ impl Switch {
         is_outermost
     }
 
-    /// The thread has loaded its `stack` pointer, and will go on with it at `landing`, as after `longjmp`, a throw
-    /// or a switch of coroutines. `word` reads its memory.
-    pub fn land(&mut self, stack: u64, landing: u64, word: impl Fn(u64) -> Option<u64>) {
-        let ended = Vec::from_iter(self.calls.extract_if(.., |call| call.stack < landing));
+    /// The thread has loaded its `stack` pointer, as in `longjmp`, a throw or a switch of coroutines. `word`
+    /// reads its memory.
+    pub fn land(&mut self, stack: u64, how: Landing, word: impl Fn(u64) -> Option<u64>) {
+        let landing = stack.wrapping_add_signed(how.change);
+        // No frame of this stack lies below its pointer.
+        let leaves_stack = how.is_switch && stack < self.loaded_at;
+        let ended =
+            Vec::from_iter(self.calls.extract_if(.., |call| leaves_stack || call.stack < landing));
         let resumed = self.left.iter().rposition(|(at, calls)| {
             at.abs_diff(stack) <= NEAR
                 && calls
