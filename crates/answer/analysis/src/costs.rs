@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use coreglass_isa::{Flow, Instruction};
-use coreglass_model::costs::{Calls, Counter, Routine, Sheet, Spot};
+use coreglass_model::costs::{Calls, Costs, Counter, Routine, Sheet, Spot};
 use coreglass_model::event::{Served, Simulated};
 use coreglass_model::flow::{RoundsByPlace, Tallies};
 use coreglass_model::stacks::Frame;
@@ -75,7 +75,10 @@ impl<'a> Selection<'a> {
                     sheet.add_calls(
                         caller,
                         callee,
-                        Calls { count: stack.samples.unwrap_or(1), inclusive: stack.weight },
+                        Calls {
+                            count: stack.samples.unwrap_or(1),
+                            inclusive: Costs::from_values(&[stack.weight]),
+                        },
                     );
                 }
             }
@@ -124,13 +127,8 @@ impl<'a> Selection<'a> {
             for Served { module, address, reads, writes, counts, .. } in
                 by_instruction.iter().chain(fetches)
             {
-                let counters = match (reads, writes) {
-                    (false, false) => [None, Some(Counter::I1mr), Some(Counter::ILmr)],
-                    (true, _) if !(*writes && modifying_is_writing) => {
-                        [Counter::Dr, Counter::D1mr, Counter::DLmr].map(Some)
-                    }
-                    _ => [Counter::Dw, Counter::D1mw, Counter::DLmw].map(Some),
-                };
+                let counters =
+                    Counter::of_access(*reads, *writes && (modifying_is_writing || !*reads));
                 for (counter, nearer) in counters.into_iter().zip([0, 1, levels]) {
                     let amount = counts
                         .iter()
@@ -143,9 +141,20 @@ impl<'a> Selection<'a> {
             }
             for wrong in mispredicted {
                 let at = (wrong.module, wrong.address);
-                let is_computed =
-                    runs.get(&at).is_some_and(|(one, _)| !matches!(one.flow, Flow::Branch(_)));
+                // A computed call is judged only after it, which may be when collection has begun.
+                let Some((branch, _)) = runs.get(&at) else { continue };
+                let is_computed = !matches!(branch.flow, Flow::Branch(_));
                 add(at, if is_computed { Counter::Bim } else { Counter::Bcm }, wrong.times);
+            }
+        }
+        for calls in simulated.iter().flat_map(|simulated| &simulated.calls) {
+            let place =
+                |module, offset| namer.place(&self.frames.at(Address { module, offset }), offset);
+            let (count, inclusive) = (calls.count, Costs::from_values(&calls.costs));
+            let callee = place(calls.callee_module, calls.callee_address).0;
+            if self.functions.is_none() && inclusive[Counter::Ir] > 0 {
+                let caller = place(calls.module, calls.address);
+                sheet.add_calls(caller, callee, Calls { count, inclusive });
             }
         }
         sheet

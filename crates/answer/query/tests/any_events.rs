@@ -114,6 +114,14 @@ fn event() -> impl Strategy<Value = Event> {
                         time_ns: e,
                         by_instruction: vec![served.clone()],
                         fetches: vec![served.clone()],
+                        calls: vec![SimulatedCalls {
+                            module: b,
+                            address: f,
+                            callee_module: c,
+                            callee_address: e,
+                            count: e,
+                            costs: served.counts.clone(),
+                        }],
                         by_page: vec![served],
                         mispredicted: vec![Mispredicted { module: b, address: f, times: e }],
                     }

@@ -124,7 +124,7 @@ impl Heading {
                             calls.count.max(1),
                             self.position(Spot { line, ..Spot::default() })
                         )?;
-                        writeln!(out, "{} {}", self.position(spot), calls.inclusive)?;
+                        writeln!(out, "{} {}", self.position(spot), self.values(&calls.inclusive))?;
                     }
                 }
             }

@@ -47,6 +47,16 @@ impl Counter {
     ];
     /// Those of the predictor.
     pub const OF_BRANCHES: [Self; 4] = [Self::Bc, Self::Bcm, Self::Bi, Self::Bim];
+
+    /// Those that count such an access, its miss of the first level, and of the last. A fetch neither reads nor writes.
+    #[inline]
+    pub fn of_access(reads: bool, writes: bool) -> [Option<Self>; 3] {
+        match (reads, writes) {
+            (false, false) => [None, Some(Self::I1mr), Some(Self::ILmr)],
+            (true, false) => [Self::Dr, Self::D1mr, Self::DLmr].map(Some),
+            (_, true) => [Self::Dw, Self::D1mw, Self::DLmw].map(Some),
+        }
+    }
 }
 
 /// A value for each [`Counter`].
@@ -54,12 +64,30 @@ impl Counter {
 pub struct Costs([u64; 13]);
 
 impl Costs {
+    /// Those that are missing are 0.
+    pub fn from_values(values: &[u64]) -> Self {
+        Self(std::array::from_fn(|index| values.get(index).copied().unwrap_or(0)))
+    }
+
+    /// In the order of the counters.
+    pub fn values(self) -> [u64; 13] {
+        self.0
+    }
+
+    /// What has been added to an `earlier` state.
+    #[inline]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].wrapping_sub(earlier.0[index])))
+    }
+
     /// Adds to one.
+    #[inline]
     pub fn add(&mut self, counter: Counter, amount: u64) {
         self.0[counter as usize] = self[counter].saturating_add(amount);
     }
 
     /// Adds to all.
+    #[inline]
     pub fn merge(&mut self, other: &Self) {
         self.0.iter_mut().zip(other.0).for_each(|(own, more)| *own = own.saturating_add(more));
     }
@@ -68,6 +96,7 @@ impl Costs {
 impl std::ops::Index<Counter> for Costs {
     type Output = u64;
 
+    #[inline]
     fn index(&self, counter: Counter) -> &u64 {
         &self.0[counter as usize]
     }
@@ -102,8 +131,8 @@ pub struct Spot<'a> {
 pub struct Calls {
     /// How many they were, or how many samples fell in them.
     pub count: u64,
-    /// Their [`Counter::Ir`], with all that they called.
-    pub inclusive: u64,
+    /// Their costs, with all that they called.
+    pub inclusive: Costs,
 }
 
 /// All that a function did.
@@ -134,7 +163,7 @@ impl<'a> Sheet<'a> {
     ) {
         let calls = self.0.entry(caller).or_default().calls.entry((spot, callee)).or_default();
         calls.count = calls.count.saturating_add(more.count);
-        calls.inclusive = calls.inclusive.saturating_add(more.inclusive);
+        calls.inclusive.merge(&more.inclusive);
     }
 
     /// Adds another, whose places become what `place` makes of them.

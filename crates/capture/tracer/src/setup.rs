@@ -17,6 +17,8 @@ pub struct Setup {
     pub cpu: Option<Level>,
     /// Which of its work counts.
     pub collection: Collection,
+    /// A simulation also adds up the costs of each call.
+    pub simulates_calls: bool,
 }
 
 /// A thread is *collected* while its process is instrumented and the thread itself is switched on. The terms

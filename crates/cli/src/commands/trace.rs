@@ -52,6 +52,9 @@ pub struct Arguments {
     /// Count as --counts does, and simulate caches and a branch predictor
     #[arg(long, group = "counting", conflicts_with_all = ["timed", "trigger", "ring"])]
     memory: bool,
+    /// Also add up what each call costs, for `export --to callgrind`
+    #[arg(long, requires = "memory")]
+    calls: bool,
     /// The caches to simulate, nearest first, such as 32K:8,1M:16,i1=32K:8,line=64 [default: this machine's]
     #[arg(long, value_name = "SIZE:WAYS,...", requires = "memory")]
     cache: Option<Geometry>,
@@ -179,6 +182,7 @@ impl Arguments {
                 trigger: self.trigger.as_ref().map(trigger),
                 is_repeatable: self.repeatable,
                 cpu: self.level(),
+                simulates_calls: self.calls,
                 collection: Collection {
                     functions: self.within.clone(),
                     starts_off: !self.within.is_empty(),

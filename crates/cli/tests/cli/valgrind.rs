@@ -50,10 +50,45 @@ fn a_function_has_exactly_callgrinds_instructions_accesses_and_calls() {
     }
     let [ours, theirs] = ["./valgrind", "valgrind"].map(|tool| {
         let accesses = run(tool, "--toggle-collect=work --cache-sim=yes")[1..3].to_vec();
-        run(tool, "");
-        (accesses, ["work", "clear"].map(|function| inclusive(&lab, "out", function)))
+        let calls = ["", "--cache-sim=yes"].map(|options| {
+            run(tool, options);
+            ["work", "clear"].map(|function| inclusive(&lab, "out", function))
+        });
+        (accesses, calls)
     });
     assert_eq!(ours, theirs);
+}
+
+#[test]
+fn a_simulated_call_costs_all_that_is_counted_within_it() {
+    let lab = need!(linked());
+    let options = "--tool=callgrind --callgrind-out-file=out --cache-sim=yes --branch-sim=yes";
+    let command = format!("./valgrind {options} --D1=1024,2,64 --toggle-collect=main ./marked");
+    let totals = figures(&lab, &command, "totals").remove(0).1;
+    let call = lab.run("grep -A2 -x cfn=main out | tail -1");
+    let costs =
+        Vec::from_iter(call.split_whitespace().skip(1).map(|word| word.parse::<u64>().unwrap()));
+    assert!(totals.len() == 13 && totals.iter().all(|&total| total > 0), "{totals:?}");
+    // A call's costs lack the few system calls that are made in place.
+    assert!(totals[0] - costs[0] < 5 && costs[1..] == totals[1..], "{costs:?} for {totals:?}");
+}
+
+#[test]
+fn a_separate_thread_dumps_and_zeroes_only_its_own_costs() {
+    let lab = need!(linked());
+    let source = "#include <pthread.h>
+        #include <valgrind/callgrind.h>
+        static void *work(void *units) { for (volatile long i = 0; i < 1000000 * (long)units; i++); return 0; }
+        static void *dumps(void *_) { work((void *)1); CALLGRIND_ZERO_STATS; work((void *)2); CALLGRIND_DUMP_STATS; return _; }
+        int main(void) { pthread_t thread; work((void *)4); pthread_create(&thread, 0, dumps, 0); return pthread_join(thread, 0); }";
+    lab.compile("apart", "-O1 -pthread", source);
+    let [ours, theirs] = ["./valgrind", "valgrind"].map(|tool| {
+        let options = "--tool=callgrind --callgrind-out-file=out --separate-threads=yes";
+        let files = figures(&lab, &format!("{tool} {options} ./apart"), "totals").into_iter();
+        let millions = files.map(|(name, totals)| (name, totals[0] / 1_000_000));
+        Vec::from_iter(millions.filter(|&(_, millions)| millions > 0))
+    });
+    assert!(ours.len() == 2 && ours == theirs, "{ours:?} for {theirs:?}");
 }
 
 #[test]

@@ -79,7 +79,8 @@ impl CallCosts<'_> {
     fn charge(account: &mut Account, OpenCall { call, count, since, .. }: OpenCall, clock: u64) {
         if let Some(call) = call.filter(|_| clock > since) {
             let calls = account.calls.entry(call).or_default();
-            (calls.count, calls.inclusive) = (calls.count + count, calls.inclusive + clock - since);
+            calls.count += count;
+            calls.inclusive.add(Counter::Ir, clock - since);
         }
     }
 

@@ -24,8 +24,8 @@ pub const AT_EXIT: &str = "Program termination";
 pub struct Dump<'a> {
     /// What caused it.
     pub trigger: String,
-    /// Each thread's, in the order of their births.
-    pub threads: Vec<Sheet<'a>>,
+    /// Each thread's, with its number in the order of their births, from 1.
+    pub threads: Vec<(u32, Sheet<'a>)>,
 }
 
 /// A process that was traced.
@@ -50,12 +50,20 @@ pub struct Costing<'a> {
     pub caveats: Vec<Caveat>,
 }
 
-/// Gives `then` the costs of a trace. With `modifying_is_writing`, accesses count as under Callgrind, and else as
-/// under Cachegrind.
+/// Where Valgrind's tools and their options differ.
+#[derive(Clone, Copy)]
+pub struct Conventions {
+    /// An access that reads and writes counts as under Callgrind, and else as under Cachegrind.
+    pub modifying_is_writing: bool,
+    /// A thread dumps or zeroes only its own costs.
+    pub separates_threads: bool,
+}
+
+/// Gives `then` the costs of a trace.
 pub fn with_costs<T>(
     input: &mut Input,
     options: Options,
-    modifying_is_writing: bool,
+    Conventions { modifying_is_writing, separates_threads }: Conventions,
     then: impl FnOnce(Costing) -> Result<T>,
 ) -> Result<T> {
     let cannot = format!("cannot export {}", input.path.display());
@@ -75,7 +83,7 @@ pub fn with_costs<T>(
                 heading.descriptions.push("Calls: a count of calls is one of samples".into());
                 let dumps = vec![Dump {
                     trigger: AT_EXIT.into(),
-                    threads: vec![selection.sampled_costs()],
+                    threads: vec![(1, selection.sampled_costs())],
                 }];
                 let processes =
                     vec![Costed { pid: 0, parent: None, command: heading.command.clone(), dumps }];
@@ -106,7 +114,11 @@ pub fn with_costs<T>(
                 (traced.call_costs().map_err(plain)?, traced.caveats())
             }
         };
-        then(Costing { heading, processes: by_process(profile, sheets), caveats })
+        then(Costing {
+            heading,
+            processes: by_process(profile, sheets, separates_threads),
+            caveats,
+        })
     })
 }
 
@@ -163,6 +175,7 @@ fn describe(Caches { line_size, levels, instructions }: &Caches, heading: &mut H
 fn by_process<'a>(
     profile: &coreglass_analysis::Profile,
     mut sheets: Sheets<'a>,
+    separates_threads: bool,
 ) -> Vec<Costed<'a>> {
     let mut by_pid = Vec::<(u32, Vec<u32>)>::new();
     let mut indices = BTreeMap::new();
@@ -185,14 +198,24 @@ fn by_process<'a>(
                 format!("Client Request: {label}")
             }
         };
-        let dumped = ends.filter_map(|end| Some((end.part, trigger(end.label.as_ref()?))));
-        let dump = |(part, trigger): (u32, String)| {
+        let ends = ends.map(|end| (end.part, Some(end.thread), end.label.as_deref().map(trigger)));
+        // By thread, what it has cost since it was last dumped or zeroed.
+        let (mut pending, mut dumps) = (BTreeMap::<u32, Sheet>::new(), Vec::new());
+        let mut numbers = BTreeMap::new();
+        for (part, asker, trigger) in ends.chain([(last, None, Some(AT_EXIT.into()))]) {
             // The threads of an earlier program have no share in this part.
             let is_in_part = |thread: &&u32| part == 0 || parts_of(thread).any(|own| own == part);
-            let sheet = |&thread: &u32| sheets.remove(&(thread, part)).unwrap_or_default();
-            Dump { trigger, threads: threads.iter().filter(is_in_part).map(sheet).collect() }
-        };
-        let dumps = dumped.chain([(last, AT_EXIT.into())]).map(dump).collect();
+            for &thread in threads.iter().filter(is_in_part) {
+                let (sum, next) = (pending.entry(thread).or_default(), numbers.len() as u32 + 1);
+                sheets.remove(&(thread, part)).iter().for_each(|own| sum.merge(own, |spot| spot));
+                numbers.entry(thread).or_insert(next);
+            }
+            let is_meant =
+                |thread: &u32| !separates_threads || asker.is_none_or(|asker| asker == *thread);
+            let taken = pending.extract_if(.., |thread, _| is_meant(thread));
+            let threads = taken.map(|(thread, sheet)| (numbers[&thread], sheet)).collect();
+            dumps.extend(trigger.map(|trigger| Dump { trigger, threads }));
+        }
         let process = described.get(&pid);
         let parent = process
             .and_then(|process| profile.processes.get(&process.parent))
@@ -211,14 +234,15 @@ pub fn export(
     options: Options,
     destination: &dyn Destination,
 ) -> Result<Vec<Caveat>> {
-    with_costs(input, options, true, |Costing { mut heading, processes, caveats }| {
+    let conventions = Conventions { modifying_is_writing: true, separates_threads: false };
+    with_costs(input, options, conventions, |Costing { mut heading, processes, caveats }| {
         let (mut sheets, mut rest) = (Vec::new(), Sheet::default());
         for Dump { trigger, threads } in processes.iter().flat_map(|process| &process.dumps) {
             let mut own = Sheet::default();
             let sheet = if trigger == AT_EXIT { &mut rest } else { &mut own };
             threads
                 .iter()
-                .for_each(|thread| sheet.merge(thread, |spot| Spot { address: 0, ..spot }));
+                .for_each(|(_, thread)| sheet.merge(thread, |spot| Spot { address: 0, ..spot }));
             sheets.extend((trigger != AT_EXIT).then_some((&trigger[..], own)));
         }
         sheets.push((AT_EXIT, rest));

@@ -253,6 +253,33 @@ pub struct Simulated {
     /// The branches that were mispredicted.
     #[prost(message, repeated, tag = 6)]
     pub mispredicted: Vec<Mispredicted>,
+    /// What calls have cost, if that was asked for.
+    #[prost(message, repeated, tag = 7)]
+    pub calls: Vec<SimulatedCalls>,
+}
+
+/// A row of [`Simulated`]: the calls from one place to one function.
+#[derive(Clone, PartialEq, Message)]
+pub struct SimulatedCalls {
+    /// The [`Module`](super::Module) of the call or jump.
+    #[prost(uint32, tag = 1)]
+    pub module: u32,
+    /// Its address in its module.
+    #[prost(uint64, tag = 2)]
+    pub address: u64,
+    /// The module that it leads to.
+    #[prost(uint32, tag = 3)]
+    pub callee_module: u32,
+    /// The address there.
+    #[prost(uint64, tag = 4)]
+    pub callee_address: u64,
+    /// How many began.
+    #[prost(uint64, tag = 5)]
+    pub count: u64,
+    /// With all that they called, in the order of [`Counter`](crate::costs::Counter). An access that reads and writes
+    /// is a write.
+    #[prost(uint64, repeated, tag = 6)]
+    pub costs: Vec<u64>,
 }
 
 /// A row of [`Simulated`].

@@ -31,7 +31,7 @@ pub use guest::{
 };
 pub use memory::{
     Access, AddressOrigin, CacheLevel, Caches, Level, Mispredicted, Node, Object, ObjectKind,
-    Served, Simulated, Topology, Touched, TouchedRegion, Traffic,
+    Served, Simulated, SimulatedCalls, Topology, Touched, TouchedRegion, Traffic,
 };
 pub use run::{
     Finish, Loss, LossCause, Process, ProcessEnd, Progress, Session, Thread, WaitMethod,

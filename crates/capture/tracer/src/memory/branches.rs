@@ -61,7 +61,8 @@ impl Branches {
 
 impl Predictions {
     /// The thread has entered a fragment at `start`, and has passed `count` of its conditional branches, the last
-    /// perhaps the other way. With `is_whole` it has run all of the path.
+    /// perhaps the other way. With `is_whole` it has run all of the path. Gives how many of those
+    /// it has mispredicted, and how many computed ones.
     #[inline(always)]
     pub fn run(
         &mut self,
@@ -69,16 +70,19 @@ impl Predictions {
         start: u64,
         (count, turned): (u8, bool),
         is_whole: bool,
-    ) {
+    ) -> [u64; 2] {
+        let mut wrong = [0; 2];
         if let Some((address, place)) = self.open.take()
             && self.predictor.computed(address, start)
         {
             self.note_computed(address, place);
+            wrong[1] = 1;
         }
         if let [earlier @ .., last] = &mut branches.conditional[..count.into()] {
             let mut pass = |branch: &mut Branch, turned: bool| {
-                branch.wrong +=
-                    u64::from(self.predictor.branch(branch.address.into(), branch.taken != turned));
+                let is_wrong = self.predictor.branch(branch.address.into(), branch.taken != turned);
+                branch.wrong += u64::from(is_wrong);
+                wrong[0] += u64::from(is_wrong);
             };
             earlier.iter_mut().for_each(|branch| pass(branch, false));
             pass(last, turned);
@@ -86,6 +90,7 @@ impl Predictions {
         if let Some(address) = branches.computed.filter(|_| is_whole) {
             self.open = branches.places.last().map(|&place| (address, place));
         }
+        wrong
     }
 
     fn note_computed(&mut self, address: u64, place: Frame) {

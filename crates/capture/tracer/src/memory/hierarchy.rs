@@ -8,8 +8,10 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 
 use coreglass_memory::caches::{Cache, Geometry};
+use coreglass_model::costs::Counter;
 use foldhash::HashMap;
 
+use super::inclusive::{Inclusive, Mark};
 use super::tally::{Key, Tally};
 use crate::Output;
 
@@ -38,11 +40,12 @@ pub struct What {
 pub struct Batch {
     pub accesses: Box<[Access]>,
     pub length: usize,
+    pub marks: Vec<Mark>,
 }
 
 impl Batch {
     pub fn new() -> Self {
-        Self { accesses: vec![Access::default(); BATCH].into(), length: 0 }
+        Self { accesses: vec![Access::default(); BATCH].into(), length: 0, marks: Vec::new() }
     }
 }
 
@@ -83,19 +86,28 @@ impl Conveyor {
             let mut hierarchy = Hierarchy::new(geometry);
             for order in arriving {
                 match order {
-                    Order::Run { thread, new_rows, batch } => {
+                    Order::Run { thread, new_rows, mut batch } => {
                         new_rows.into_iter().for_each(|key| hierarchy.tally.add_row(key));
                         hierarchy.run(thread, &batch);
+                        batch.marks.clear();
                         let _ = emptied.send(Batch { length: 0, ..batch });
                     }
                     Order::Settle(Settling { empties_caches: true, .. }) => {
-                        hierarchy =
-                            Hierarchy { tally: hierarchy.tally, ..Hierarchy::new(geometry) };
+                        let Hierarchy { tally, calls, .. } = hierarchy;
+                        hierarchy = Hierarchy { tally, calls, ..Hierarchy::new(geometry) };
                     }
                     Order::Settle(_) => {}
-                    Order::End { thread } => drop(hierarchy.cores.remove(&thread)),
+                    Order::End { thread } => {
+                        hierarchy.cores.remove(&thread);
+                        if let Some(mut calls) = hierarchy.calls.remove(&thread) {
+                            calls.flush(thread, &output);
+                        }
+                    }
                     Order::Flush { totals, drops_rows } => {
                         hierarchy.tally.flush(&totals, &output);
+                        for (&thread, calls) in &mut hierarchy.calls {
+                            calls.flush(thread, &output);
+                        }
                         if drops_rows {
                             hierarchy.tally = Tally::default();
                         }
@@ -147,6 +159,7 @@ struct Hierarchy {
     /// There is none if the first level is the only one.
     last_level: Option<Cache>,
     tally: Tally,
+    calls: HashMap<u32, Inclusive>,
 }
 
 /// Calls `keep` with the index of each item that passes. It tests 64 before it keeps any, because
@@ -176,6 +189,7 @@ impl Hierarchy {
             cores: HashMap::default(),
             last_level: geometry.build().skip(1).last(),
             tally: Tally::default(),
+            calls: HashMap::default(),
         }
     }
 
@@ -188,7 +202,10 @@ impl Hierarchy {
         });
         let (mut touches, mut missed, mut misses) = (Vec::new(), Vec::new(), Vec::new());
         let mut depths = [0u8; SLICE];
-        for accesses in batch.accesses[..batch.length].chunks(SLICE) {
+        let mut calls = batch.marks.first().map(|_| self.calls.entry(thread).or_default());
+        let mut marks = batch.marks.iter().peekable();
+        let slices = (0..).step_by(SLICE).zip(batch.accesses[..batch.length].chunks(SLICE));
+        for (start, accesses) in slices {
             misses.clear();
             let mut spanned = Vec::new();
             let lacks = |(index, Access { address, what })| {
@@ -221,12 +238,28 @@ impl Hierarchy {
                 missed.iter().for_each(|touch| depths[touch.index] = depth);
                 std::mem::swap(&mut touches, &mut missed);
             }
+            if calls.is_some() {
+                misses.sort_by_key(|touch| touch.index);
+            }
             // An access that spans lines counts once, at the deepest level that any came from.
             for &Touch { line, index } in &misses {
                 if let depth @ 1.. = std::mem::take(&mut depths[index]) {
-                    self.tally.add_miss(accesses[index].what.row, line << bits, depth.into());
+                    let row = accesses[index].what.row;
+                    self.tally.add_miss(row, line << bits, depth.into());
+                    let Some(calls) = &mut calls else { continue };
+                    while let Some(mark) = marks.next_if(|mark| mark.accesses <= start + index) {
+                        calls.pass(mark);
+                    }
+                    let Key { reads, writes, .. } = self.tally.key(row);
+                    let [_, first, last] = Counter::of_access(reads, writes);
+                    first.into_iter().for_each(|first| calls.costs.add(first, 1));
+                    let is_last = usize::from(depth) >= geometry.depth();
+                    last.into_iter().for_each(|last| calls.costs.add(last, is_last.into()));
                 }
             }
+        }
+        if let Some(calls) = calls {
+            marks.for_each(|mark| calls.pass(mark));
         }
     }
 }

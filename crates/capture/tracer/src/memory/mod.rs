@@ -8,10 +8,12 @@ mod branches;
 mod feed;
 mod heap;
 mod hierarchy;
+mod inclusive;
 mod owners;
 mod ports;
 mod simulator;
 mod tally;
+mod transfers;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -6,10 +6,12 @@ use std::io;
 use std::ops::Range;
 
 use coreglass_memory::caches::Geometry;
+use coreglass_model::costs::{Costs, Counter};
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
 use super::hierarchy::{Access, BATCH, Batch, Conveyor, Order, Settling, What};
+use super::inclusive::{Mark, Transfer};
 use super::owners::Owners;
 use super::tally::Key;
 use crate::Output;
@@ -20,6 +22,9 @@ const RECENT: usize = 1 << 15;
 const MAX_ROWS: usize = 1 << 20;
 /// A string instruction that seems to be longer is one whose record the target has scribbled on.
 const LONGEST_SWEEP: u64 = 1 << 40;
+
+/// A batch is sent once it has so many, as few accesses may pass the filter.
+const MARKS: usize = 2048;
 
 /// The filter has so many places for data, and as many for instructions.
 const FILTER: usize = 128;
@@ -66,10 +71,18 @@ pub struct Ports {
     latest: Box<[u64; 2 * FILTER]>,
     batch: Batch,
     conveyor: Conveyor,
+    /// What has been done since the last mark. It means something only with `has_marks`.
+    pub costs: Costs,
+    pub has_marks: bool,
 }
 
 impl Ports {
-    pub fn start(geometry: Geometry, owners: Owners, output: Output) -> io::Result<Self> {
+    pub fn start(
+        geometry: Geometry,
+        owners: Owners,
+        output: Output,
+        has_marks: bool,
+    ) -> io::Result<Self> {
         let (places, numbers, totals, new) = Default::default();
         let recent = vec![([0; 3], 0); RECENT];
         let firsts = [geometry.build().next(), Some(geometry.build_for_instructions())];
@@ -84,6 +97,8 @@ impl Ports {
             latest: Box::new([u64::MAX; _]),
             batch: Batch::new(),
             conveyor: Conveyor::start(geometry, output)?,
+            costs: Costs::default(),
+            has_marks,
         })
     }
 
@@ -156,6 +171,23 @@ impl Ports {
         batch.length += kept;
     }
 
+    /// Takes an access that is not one of a fragment's plain ones, and so many `more` that are sure to hit.
+    pub fn take_odd(&mut self, port: u32, address: u64, more: u64) {
+        self.take(port, 1, |_| address);
+        let port = &mut self.ports[port as usize];
+        port.count += more;
+        self.costs.add(if port.operand.writes { Counter::Dw } else { Counter::Dr }, 1 + more);
+    }
+
+    /// The thread goes to another function here.
+    #[inline]
+    pub fn mark(&mut self, transfer: Transfer) {
+        self.batch.marks.push(Mark::new(self.batch.length, &mut self.costs, transfer));
+        if self.batch.marks.len() >= MARKS {
+            self.send_batch();
+        }
+    }
+
     /// Only the first element in each line is simulated, as the rest are sure to hit. Gives how
     /// many elements there are.
     pub fn sweep(&mut self, port: u32, from: u64, to: u64) -> u64 {
@@ -165,8 +197,7 @@ impl Ports {
         while left > 0 {
             let room = if to > from { line - address % line } else { address % line + size };
             let count = (room / size).clamp(1, left);
-            self.take(port, 1, |_| address);
-            self.ports[port as usize].count += count - 1;
+            self.take_odd(port, address, count - 1);
             let step = (count * size) as i64;
             address = address.wrapping_add_signed(if to > from { step } else { -step });
             left -= count;
@@ -176,7 +207,10 @@ impl Ports {
 
     #[inline(never)]
     fn send_batch(&mut self) {
-        if self.batch.length > 0 {
+        if self.has_marks && self.costs != Costs::default() {
+            self.batch.marks.push(Mark::new(self.batch.length, &mut self.costs, Transfer::None));
+        }
+        if self.batch.length > 0 || !self.batch.marks.is_empty() {
             let batch = std::mem::replace(&mut self.batch, self.conveyor.empty_batch());
             let (thread, new_rows) = (self.rows.thread, std::mem::take(&mut self.rows.new));
             self.conveyor.send(Order::Run { thread, new_rows, batch });

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use coreglass_memory::caches::Geometry;
+use coreglass_model::costs::Counter;
 use coreglass_model::event::Simulated;
 use coreglass_symbols::data::DataSpace;
 use coreglass_symbols::stacks::Frame;
@@ -13,9 +14,11 @@ use foldhash::HashMap;
 
 use super::branches::{Branches, Predictions};
 use super::heap::Calls;
+use super::inclusive::Transfer;
 use super::owners::Owners;
 use super::ports::Ports;
 use super::tally::ROWS_PER_EVENT;
+use super::transfers::{Outline, Transfers};
 use super::{Description, Job};
 use crate::registers::Registers;
 use crate::runs::Runs;
@@ -78,11 +81,14 @@ struct Fragment {
     start: u64,
     steps: Box<[Step]>,
     branches: Branches,
+    /// It has one only if the costs of calls are wanted.
+    outline: Option<Box<Outline>>,
 }
 
 struct Thread {
     fs_base: u64,
     calls: Calls,
+    transfers: Transfers,
     runs: Runs,
     predictions: Predictions,
     /// A gather that a stop came into, with the mask that it began with. It goes on with what is left.
@@ -108,7 +114,8 @@ impl Simulator {
         used_buffers: SyncSender<Vec<u8>>,
     ) -> io::Result<Self> {
         let owners = Owners::new(shared.clone());
-        let ports = Ports::start(geometry, owners, shared.output.clone())?;
+        let ports =
+            Ports::start(geometry, owners, shared.output.clone(), shared.setup.simulates_calls)?;
         let (fragments, threads, counted) = Default::default();
         Ok(Self { shared, space, ports, fragments, threads, counted, used_buffers })
     }
@@ -139,6 +146,7 @@ impl Simulator {
                 let new = || Thread {
                     fs_base,
                     calls: Calls::default(),
+                    transfers: Transfers::default(),
                     runs: Runs::new(thread, self.space),
                     predictions: Predictions::default(),
                     interrupted: None,
@@ -167,11 +175,14 @@ impl Simulator {
         let (first, mut acts) = (self.ports.next(), Vec::new());
         let mut progress = vec![Progress { words: 1, ..Progress::default() }];
         let mut branches = 0;
+        let outline = || Box::new(Outline::new(&steps, &places, &script.lines, is_predicted));
+        let outline = self.ports.has_marks.then(outline);
         for ((line, &place), step) in script.lines.into_iter().zip(&places).zip(&steps) {
             let last_byte = place.address.wrapping_add(u64::from(step.length) - 1);
             for deed in line.deeds {
                 match deed {
                     Deed::Access(operand) => drop(self.ports.add(operand, place)),
+                    Deed::Begin { .. } => {}
                     Deed::Call { .. } => {
                         acts.push(Act {
                             deed,
@@ -204,6 +215,7 @@ impl Simulator {
             start: steps[0].address,
             branches: Branches::new(&steps, places, is_predicted),
             steps: steps.into(),
+            outline,
         };
     }
 
@@ -275,12 +287,16 @@ impl Simulator {
                 ports.reset(fragment.ports.clone());
             }
             let is_whole = usize::from(passed.steps) == fragment.steps.len();
-            thread.predictions.run(
+            let wrong = thread.predictions.run(
                 &mut fragment.branches,
                 fragment.start,
                 (end.branches, passed.turned),
                 is_whole,
             );
+            if let Some(outline) = &fragment.outline {
+                let stack = outline.begins_function.map(|stack| read(record, stack.word));
+                thread.transfers.run(ports, (outline, passed.steps.into()), stack, wrong);
+            }
             let first = fragment.ports.start;
             ports.take(first, accesses, |operand| address(record, operand));
             for act in &fragment.acts[..end.acts.into()] {
@@ -339,8 +355,14 @@ impl Thread {
     fn perform(&mut self, ports: &mut Ports, act: &Act, record: &Window, epoch: u32) {
         let value = |value: Value| read(record, value.word).wrapping_add_signed(value.moved.into());
         match act.deed {
-            Deed::Call { stack } => self.calls.call(value(stack), act.place),
+            Deed::Call { stack } => {
+                self.calls.call(value(stack), act.place);
+                self.transfers.called = Some(value(stack).wrapping_sub(8));
+            }
             Deed::Return { stack, result } => {
+                if ports.has_marks {
+                    ports.mark(Transfer::Return { slot: value(stack) });
+                }
                 if let Some(change) = self.calls.leave(value(stack), value(result)) {
                     ports.owners().apply(change, self.calls.callers());
                 }
@@ -353,13 +375,17 @@ impl Thread {
             }
             Deed::OddAccess { operand, addressing } => {
                 let address = self.linear(address(record, &operand), addressing);
-                ports.take(act.port, 1, |_| address);
+                ports.take_odd(act.port, address, 0);
             }
-            Deed::Sweep { operand, end, rounds_of, .. } => {
+            Deed::Sweep { operand, end, rounds_of, compares, .. } => {
                 let rounds = ports.sweep(act.port, address(record, &operand), read(record, end));
-                rounds_of
-                    .into_iter()
-                    .for_each(|address| self.runs.add_rounds(address, epoch, rounds));
+                if let Some(address) = rounds_of {
+                    self.runs.add_rounds(address, epoch, rounds);
+                    // Valgrind runs it again for each round, unless that is a comparison's last.
+                    let further = rounds.saturating_sub(compares.into());
+                    ports.costs.add(Counter::Ir, further);
+                    ports.costs.add(Counter::Bc, further);
+                }
             }
             Deed::Gather { operand, addressing, lanes, vectors } => {
                 let (vectors, base) = (logged(record, vectors), address(record, &operand));
@@ -367,10 +393,10 @@ impl Thread {
                 {
                     let address =
                         self.linear(base.wrapping_add_signed(index << operand.shift), addressing);
-                    ports.take(act.port, 1, |_| address);
+                    ports.take_odd(act.port, address, 0);
                 }
             }
-            Deed::Access(_) => {}
+            Deed::Access(_) | Deed::Begin { .. } => {}
         }
     }
 }

@@ -30,6 +30,12 @@ pub struct Key {
     pub writes: bool,
 }
 
+impl Key {
+    fn is_fetch(&self) -> bool {
+        !self.reads && !self.writes
+    }
+}
+
 /// A page's misses, of one thread, object and kind of access.
 #[derive(Clone, Copy, Default)]
 struct PageMisses {
@@ -65,11 +71,13 @@ impl Tally {
     pub fn add_row(&mut self, key: Key) {
         let place = Frame { module: 0, address: 0 };
         let group = *self.groups.entry(Key { place, ..key }).or_insert(self.rows.len() as u32);
-        self.rows.push(Row {
-            counts: Counts::default(),
-            group: (key.reads || key.writes).then_some(group),
-        });
+        self.rows
+            .push(Row { counts: Counts::default(), group: (!key.is_fetch()).then_some(group) });
         self.keys.push(key);
+    }
+
+    pub fn key(&self, row: u32) -> Key {
+        self.keys[row as usize]
     }
 
     /// An access was served at `depth`, beyond the first level.
@@ -96,15 +104,13 @@ impl Tally {
         });
         let rows = self.keys.iter().zip(&mut self.rows).zip(totals).map(|((&key, row), total)| {
             let mut counts = std::mem::take(&mut row.counts);
-            counts[0] =
-                if key.reads || key.writes { total.saturating_sub(counts.iter().sum()) } else { 0 };
+            counts[0] = if key.is_fetch() { 0 } else { total.saturating_sub(counts.iter().sum()) };
             (key, counts)
         });
         let time_ns = output.now_ns();
         let write = |event: Simulated| output.write(Simulated { time_ns, ..event });
-        let (rows, fetches): (Vec<_>, Vec<_>) = rows
-            .filter(|(_, counts)| *counts != [0; _])
-            .partition(|(key, _)| key.reads || key.writes);
+        let (rows, fetches): (Vec<_>, Vec<_>) =
+            rows.filter(|(_, counts)| *counts != [0; _]).partition(|(key, _)| !key.is_fetch());
         in_batches(fetches.into_iter(), |thread, fetches| {
             write(Simulated { thread, fetches, ..Simulated::default() })
         });

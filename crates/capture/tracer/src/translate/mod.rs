@@ -29,7 +29,7 @@ use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Question, Source, Tier, Untranslatable, plan};
 pub use point::{Held, Passed, Point, restore};
-pub use script::{Addressing, Allocator, Deed, Header, Operand, Role, Script, Value};
+pub use script::{Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Value};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -52,6 +52,8 @@ pub trait Source {
     fn signature(&self) -> u32;
     /// Whether a thread must come to the gate before it runs the instruction at `address`.
     fn is_barrier(&self, address: u64) -> bool;
+    /// Whether a function starts at `address`. `None` unless each fragment is to lie within one call.
+    fn begins_function(&self, address: u64) -> Option<bool>;
     /// Whether we are to answer this at `address`.
     fn answers(&self, question: Question, address: u64) -> bool;
     /// What the file whose code is at `code` has for the word at `address`, as far as it has any.
@@ -98,6 +100,8 @@ pub struct Plan {
     pub changeable: bool,
     /// It is the system call with which a library returns from a signal's handler.
     pub ends_handler: bool,
+    /// See [`Source::begins_function`].
+    pub begins_function: bool,
     /// It is that one instruction.
     pub question: Option<Question>,
     branches: usize,
@@ -113,7 +117,8 @@ pub fn plan(
     tier: Tier,
     done: Plan,
 ) -> Result<Plan, Untranslatable> {
-    let mut plan = Plan { next: start, changeable: false, ..done };
+    let begins_function = source.begins_function(start) == Some(true);
+    let mut plan = Plan { next: start, changeable: false, begins_function, ..done };
     plan.steps.clear();
     plan.instructions.clear();
     plan.calls.clear();
@@ -211,6 +216,13 @@ impl Plan {
                 target.is_none() || count == MAX_COMPUTED || !self.has_room_for_another_round()
             }
             StepKind::Computed | StepKind::SystemCall | StepKind::Spin { .. } => true,
+            _ if leaves_line
+                && source
+                    .begins_function(self.next)
+                    .is_some_and(|begins| begins || is_call(instruction)) =>
+            {
+                true
+            }
             // A program that changes its code must jump or serialise before it runs it.
             _ if changeable && (leaves_line || serialises(instruction)) => true,
             StepKind::Jump

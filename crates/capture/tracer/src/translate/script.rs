@@ -82,6 +82,7 @@ pub enum Deed {
         end: u16,
         /// The instruction's address, in the one of its sweeps that counts its rounds.
         rounds_of: Option<u64>,
+        compares: bool,
     },
     /// A gather or a scatter, whose index and mask start at word `vectors`.
     Gather {
@@ -90,7 +91,10 @@ pub enum Deed {
         lanes: Lanes,
         vectors: u16,
     },
-    /// The stack pointer is that before the instruction, here and below.
+    /// A function starts. The stack pointer is that before the instruction, here and below.
+    Begin {
+        stack: Value,
+    },
     Call {
         stack: Value,
     },
@@ -174,6 +178,10 @@ impl Script {
             if instruction.is_vsib() {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
+            }
+            if lines.is_empty() && plan.begins_function {
+                let stack = writer.value(RSP);
+                writer.line.deeds.push(Deed::Begin { stack });
             }
             // A line that the path has been through is sure to be in the cache still.
             let [first, last] =
@@ -289,7 +297,8 @@ impl Writer {
         for (operand, pointer) in swept {
             let operand = Operand { size: instruction.memory_size().size() as u16, ..operand };
             let (end, rounds_of) = (self.line.words, address.take());
-            self.line.deeds.push(Deed::Sweep { operand, pointer, end, rounds_of });
+            let compares = instruction.rflags_written() != 0;
+            self.line.deeds.push(Deed::Sweep { operand, pointer, end, rounds_of, compares });
             self.line.after.push(pointer);
             self.line.words += 1;
         }

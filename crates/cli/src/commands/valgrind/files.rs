@@ -73,13 +73,13 @@ fn write_profiles<'a>(options: &Options, heading: &Heading, process: &Costed<'a>
     let mut sheets = Vec::new();
     for (number, dump) in (1..).zip(&process.dumps) {
         let size = if options.separates_threads { 1 } else { dump.threads.len().max(1) };
-        for (thread, group) in (1..).zip(dump.threads.chunks(size)) {
+        for group in dump.threads.chunks(size) {
             let mut sheet = Sheet::default();
-            group.iter().for_each(|own| sheet.merge(own, place));
+            group.iter().for_each(|(_, own)| sheet.merge(own, place));
             totals.merge(&sheet.totals());
             sheets.push((
                 number,
-                options.separates_threads.then_some(thread),
+                options.separates_threads.then_some(group[0].0),
                 &dump.trigger[..],
                 sheet,
             ));

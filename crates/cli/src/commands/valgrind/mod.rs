@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::caveat::Caveat;
 use coreglass_query::Input;
-use coreglass_query::export::callgrind::with_costs;
+use coreglass_query::export::callgrind::{Conventions, with_costs};
 use coreglass_recorder::{Listener, Outcome, Plan, Target};
 use coreglass_tracer::{Level, Limits, Mode, Setup};
 use options::{Options, Tool, file_name};
@@ -61,9 +61,7 @@ fn stand_in(options: &Options) -> Result<u8> {
             duration_ns: None,
         },
         mode: match options.wants_calls() {
-            _ if options.simulates_caches || options.simulates_branches => {
-                Mode::Memory(options.geometry()?)
-            }
+            _ if options.simulates() => Mode::Memory(options.geometry()?),
             true => Mode::Flow,
             false => Mode::Counts,
         },
@@ -72,6 +70,7 @@ fn stand_in(options: &Options) -> Result<u8> {
             is_repeatable: true,
             cpu: options.cpu.map_or_else(usual, Cpu::level),
             collection: options.collection.clone(),
+            simulates_calls: options.simulates() && options.wants_calls(),
         },
         limits: Limits { file_size: u64::MAX, ring_size: None },
     };
@@ -80,8 +79,10 @@ fn stand_in(options: &Options) -> Result<u8> {
         coreglass_tracer::trace(&tracing, file.try_clone()?, &mut Silent)?;
     write_error.map_or(Ok(()), Err).context("cannot keep the trace in a temporary file")?;
     let input = &mut Input::of(file, Path::new("the trace"));
-    with_costs(input, Default::default(), options.tool == Tool::Callgrind, |costs| {
-        files::write(options, costs)
-    })?;
+    let conventions = Conventions {
+        modifying_is_writing: options.tool == Tool::Callgrind,
+        separates_threads: options.separates_threads,
+    };
+    with_costs(input, Default::default(), conventions, |costs| files::write(options, costs))?;
     Ok(exit.map_or(0, status_of))
 }

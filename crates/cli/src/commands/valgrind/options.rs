@@ -134,11 +134,6 @@ impl Options {
         for flag in &flags {
             options.take(flag).with_context(|| format!("bad option {flag}"))?;
         }
-        let simulates = options.simulates_caches || options.simulates_branches;
-        ensure!(
-            !simulates || options.calls != Some(true),
-            "--calls=yes needs --cache-sim=no and --branch-sim=no"
-        );
         ensure!(!options.command.is_empty(), "no program is named");
         Ok(Some(options))
     }
@@ -207,13 +202,20 @@ impl Options {
         Ok(())
     }
 
-    /// Calls take a replay, which is most of the time. Gungraun reads only totals, unless it draws flame graphs.
+    pub fn simulates(&self) -> bool {
+        self.simulates_caches || self.simulates_branches
+    }
+
+    /// Without a simulation calls take a replay, which is most of the time. Gungraun reads only totals, unless it
+    /// draws flame graphs.
     pub fn wants_calls(&self) -> bool {
         let is_gungraun = |pattern: &String| {
             ["__gungraun_", "__iai_callgrind_"].iter().any(|name| pattern.contains(name))
         };
         self.tool == Tool::Callgrind
-            && self.calls.unwrap_or(!self.collection.functions.iter().any(is_gungraun))
+            && self
+                .calls
+                .unwrap_or(self.simulates() || !self.collection.functions.iter().any(is_gungraun))
     }
 
     pub fn geometry(&self) -> Result<Geometry> {

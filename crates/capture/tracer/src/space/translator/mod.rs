@@ -72,6 +72,18 @@ impl Source for Translator {
             || self.regions.covers(address)
     }
 
+    fn begins_function(&self, address: u64) -> Option<bool> {
+        self.shared.setup.simulates_calls.then(|| {
+            let file = self.code.region(address).and_then(|region| {
+                Some((&region.file.as_ref()?.binary, address.wrapping_sub(region.bias)))
+            });
+            file.is_some_and(|(binary, address)| match binary.symbol(address) {
+                Some(symbol) => symbol.start == address && binary.piece(address).is_none(),
+                None => binary.function_bounds(address).is_some_and(|range| range.start == address),
+            })
+        })
+    }
+
     fn answers(&self, question: Question, address: u64) -> bool {
         match question {
             Question::Cpuid | Question::Xgetbv => self.shared.setup.cpu.is_some(),

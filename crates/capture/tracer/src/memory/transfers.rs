@@ -1,0 +1,79 @@
+//! Tells from a thread's records where it goes from one function to another, and what it has done in between.
+
+use coreglass_model::costs::Counter;
+use coreglass_symbols::stacks::Frame;
+
+use super::inclusive::Transfer;
+use super::ports::Ports;
+use crate::translate::{Deed, Line, Step, StepKind, Value};
+
+/// What matters to calls in a fragment.
+#[derive(Default)]
+pub struct Outline {
+    /// The stack pointer at its start, if that is a function's.
+    pub begins_function: Option<Value>,
+    start: Option<Frame>,
+    /// For each step: its place, and the instructions, plain reads, plain writes and branches up to its end.
+    steps: Box<[(Frame, [u16; 4])]>,
+    is_predicted: bool,
+}
+
+impl Outline {
+    /// With `is_predicted`, the last step is a computed jump or call.
+    pub fn new(steps: &[Step], places: &[Frame], lines: &[Line], is_predicted: bool) -> Self {
+        let (mut sums, mut begins_function) = ([0; 4], None);
+        let sum = |((step, &place), line): ((&Step, &Frame), &Line)| {
+            sums[0] += 1;
+            sums[3] += u16::from(matches!(step.kind, StepKind::Branch { .. }));
+            for deed in &line.deeds {
+                match *deed {
+                    Deed::Begin { stack } => begins_function = Some(stack),
+                    Deed::Access(operand) if !operand.is_fetch() => {
+                        sums[1 + usize::from(operand.writes)] += 1
+                    }
+                    _ => {}
+                }
+            }
+            (place, sums)
+        };
+        let steps = steps.iter().zip(places).zip(lines).map(sum).collect();
+        Self { begins_function, start: places.first().copied(), steps, is_predicted }
+    }
+}
+
+/// One thread's.
+#[derive(Default)]
+pub struct Transfers {
+    /// Its last instruction.
+    last: Option<Frame>,
+    /// Where that has put a return address, if it was a call.
+    pub called: Option<u64>,
+}
+
+impl Transfers {
+    /// The thread has run so many `steps` of a fragment. With `stack`, that begins a function. It has mispredicted
+    /// so many conditional branches there, and computed ones on its way there.
+    pub fn run(
+        &mut self,
+        ports: &mut Ports,
+        (outline, steps): (&Outline, usize),
+        stack: Option<u64>,
+        [conditional, computed]: [u64; 2],
+    ) {
+        ports.costs.add(Counter::Bim, computed);
+        let Some(&(last, sums)) = outline.steps.get(steps.wrapping_sub(1)) else { return };
+        let edge = self.last.replace(last).zip(outline.start);
+        match (edge, self.called.take(), stack) {
+            (Some(edge), Some(slot), _) => ports.mark(Transfer::Call { edge, slot }),
+            (Some(edge), None, Some(slot)) => ports.mark(Transfer::Jump { edge, slot }),
+            _ => {}
+        }
+        let counters = [Counter::Ir, Counter::Dr, Counter::Dw, Counter::Bc];
+        counters
+            .into_iter()
+            .zip(sums)
+            .for_each(|(counter, sum)| ports.costs.add(counter, sum.into()));
+        ports.costs.add(Counter::Bcm, conditional);
+        ports.costs.add(Counter::Bi, (outline.is_predicted && steps == outline.steps.len()).into());
+    }
+}
