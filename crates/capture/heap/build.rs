@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 fn main() {
-    println!("cargo::rerun-if-changed=hook.c");
+    println!("cargo::rerun-if-changed=hook");
     println!("cargo::rerun-if-changed=../recorder/include");
     let library =
         PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it")).join("hook.so");
@@ -14,8 +14,8 @@ fn main() {
         .args(arguments)
         .args(["-O2", "-g0", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-builtin-malloc"])
         // Binding a symbol lazily would take the loader's lock inside malloc.
-        .args(["-U_FORTIFY_SOURCE", "-Wl,-z,now", "hook.c", "-ldl", "-pthread", "-o"])
+        .args(["-U_FORTIFY_SOURCE", "-Wl,-z,now", "hook/hook.c", "-ldl", "-pthread", "-o"])
         .arg(library)
         .status();
-    assert!(status.is_ok_and(|status| status.success()), "the C compiler could not build hook.c");
+    assert!(status.is_ok_and(|status| status.success()), "the C compiler could not build the hook");
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use coreglass_model::event::Cut;
 pub use coreglass_model::stacks::Frame;
 use coreglass_model::stacks::FunctionId;
-use coreglass_model::table::KeyPart;
+use coreglass_model::table::{Cell, KeyPart, StackName};
 use foldhash::HashMap;
 
 use crate::catalog::lines::Line;
@@ -31,6 +31,13 @@ impl<'a> Named<'a> {
 
     pub fn key(&self) -> KeyPart {
         if self.module.is_some() { self.id.into() } else { self.name.into() }
+    }
+
+    /// What matches a stack of `frames`, which are innermost first, and its cell.
+    pub fn stack(frames: &[Frame<'a>], is_own: impl Fn(&Frame) -> bool) -> (KeyPart, Cell) {
+        let name = |frame: &Frame| StackName { name: frame.name.into(), is_own: is_own(frame) };
+        let key = KeyPart::Stack(frames.iter().rev().map(|frame| frame.function).collect());
+        (key, Cell::Stack(frames.iter().rev().map(name).collect()))
     }
 
     pub fn frame(self) -> Frame<'a> {

@@ -14,6 +14,8 @@ use foldhash::HashMap;
 
 use crate::Checkpoints;
 use crate::catalog::{Address, Catalog};
+use crate::heap::Heaps;
+use crate::locks::Locks;
 use crate::memory::working_set::WorkingSet;
 use crate::memory::{Extra, Memory};
 use crate::regions::Regions;
@@ -154,6 +156,8 @@ pub struct Profile {
     /// The CPUs that samples were taken on.
     pub(crate) cpus: BTreeSet<u32>,
     pub(crate) waits: HashMap<WaitKey, WaitTally>,
+    pub(crate) locks: Locks,
+    pub(crate) heaps: Heaps,
     pub(crate) memory: Memory,
     pub(crate) working_set: WorkingSet,
     pub(crate) emulation: Option<Emulation>,
@@ -208,6 +212,15 @@ impl Profile {
                     self.add_wait(&closed);
                 }
             }
+            Event::Lock(lock) => _ = self.locks.all.insert(lock.id, lock),
+            Event::Holding(holding) if self.filter.window_ns.contains(&holding.time_ns) => {
+                self.locks.add_holding(holding);
+            }
+            Event::HeapChange(change) => {
+                self.reach(change.time_ns);
+                self.heaps.add(&change, &self.filter.window_ns);
+            }
+            Event::Placed(placed) => self.working_set.place(placed),
             Event::Loss(loss) => {
                 let total = self.losses.entry(loss.cause()).or_default();
                 *total = total.saturating_add(loss.count);
@@ -289,6 +302,7 @@ impl Profile {
         for wait in self.open_waits.close_all(self.end_ns) {
             self.add_wait(&wait);
         }
+        self.heaps.close(&self.filter.window_ns);
     }
 
     fn reach(&mut self, time_ns: u64) {
@@ -300,14 +314,17 @@ impl Profile {
         if span.is_empty() {
             return;
         }
-        let tally = self
-            .waits
-            .entry(WaitKey { thread: wait.thread, stack: wait.stack, cut: wait.cut() })
-            .or_default();
+        self.locks.add_wait(wait, span.clone());
+        let tally = self.waits.entry(wait.into()).or_default();
         let total = if wait.preempted { &mut tally.preempted_ns } else { &mut tally.blocked_ns };
         *total = total.saturating_add(span.end - span.start);
-        let implied_ns =
-            self.session.look_interval_ns.saturating_sub(wait.duration_ns.unwrap_or(0));
+        let length_ns = wait.duration_ns.unwrap_or(0);
+        let implied_ns = wait
+            .look_interval_ns
+            .unwrap_or(self.session.look_interval_ns)
+            .saturating_sub(length_ns);
         tally.implied_ns = tally.implied_ns.saturating_add(implied_ns);
+        tally.waits += 1;
+        tally.implied_waits += implied_ns as f64 / length_ns.max(1) as f64;
     }
 }

@@ -1,6 +1,6 @@
 //! The keys and sums under which samples and waits are added up.
 
-use coreglass_model::event::{Cut, Sample};
+use coreglass_model::event::{Cut, Sample, Wait};
 
 use crate::catalog::Address;
 
@@ -48,6 +48,13 @@ pub struct WaitKey {
     /// 0 if it was not caught.
     pub stack: u32,
     pub cut: Cut,
+    pub lock: u32,
+}
+
+impl From<&Wait> for WaitKey {
+    fn from(wait: &Wait) -> Self {
+        Self { thread: wait.thread, stack: wait.stack, cut: wait.cut(), lock: wait.lock }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -57,4 +64,7 @@ pub struct WaitTally {
     /// A wait shorter than the time between looks is caught only by chance, and so stands for
     /// others that were missed. This is how much of their time to expect.
     pub implied_ns: u64,
+    /// How many there were, and how many others to expect.
+    pub waits: u64,
+    pub implied_waits: f64,
 }

@@ -1,7 +1,7 @@
 //! The part of a profile that the filters leave, which is what every view is made from.
 
 use coreglass_model::caveat::Caveat;
-use coreglass_model::event::{Counted, Mechanism, Sample, Source, Thread};
+use coreglass_model::event::{Counted, Cut, Mechanism, Sample, Source, Thread};
 use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, Stack};
 use foldhash::HashSet;
@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use crate::catalog::{Address, Catalog};
 use crate::frames::{Frame, Frames};
 use crate::profile::Profile;
-use crate::samples::{SampleKey, Tally, WaitKey};
+use crate::samples::{SampleKey, Tally};
 
 /// `--event` names an event that the recording does not have.
 #[derive(Debug, thiserror::Error)]
@@ -135,10 +135,10 @@ impl<'a> Selection<'a> {
             .is_none_or(|wanted| frames.iter().any(|frame| wanted.contains(&frame.function)))
     }
 
-    /// Innermost first; empty if the stack was not caught.
-    pub(crate) fn wait_frames(&self, key: &WaitKey) -> Vec<Frame<'a>> {
+    /// Those of a node, innermost first; none for a stack that was not caught.
+    pub(crate) fn stack_frames(&self, stack: u32, cut: Cut) -> Vec<Frame<'a>> {
         let mut frames = Vec::new();
-        self.frames.add_stack(key.stack, key.cut, &mut frames);
+        self.frames.add_stack(stack, cut, &mut frames);
         frames
     }
 
@@ -181,7 +181,8 @@ impl<'a> Selection<'a> {
             self.frames.of_sample(key, &mut frames);
             add(&frames);
         }
-        self.profile.waits.keys().for_each(|key| add(&self.wait_frames(key)));
+        self.profile.waits.keys().for_each(|key| add(&self.stack_frames(key.stack, key.cut)));
+        self.profile.heaps.stacks().for_each(|(stack, cut)| add(&self.stack_frames(stack, cut)));
         self.profile.memory.sampled.keys().for_each(|key| add(&self.frames.at(key.sample.leaf)));
         if self.profile.tracing().is_some() {
             seen.extend(

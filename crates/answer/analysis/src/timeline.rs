@@ -16,11 +16,13 @@ use foldhash::HashMap;
 use crate::Selection;
 use crate::catalog::Catalog;
 use crate::frames::{Frame, Named};
-use crate::samples::{SampleKey, WaitKey};
+use crate::samples::SampleKey;
 use crate::waits::{OpenWaits, span_within};
 
 /// Perfetto silently drops slices that are nested deeper than 511.
 pub const MAX_DEPTH: usize = 500;
+/// Lower ids are left to the arrows between enclave calls.
+const FIRST_ARROW: u64 = 1 << 62;
 /// The recorder holds samples back for less than this while it weighs them, but writes waits at once.
 const DISORDER_NS: u64 = 6 * SECOND;
 
@@ -54,11 +56,16 @@ pub struct Timeline<'s, 'a> {
     /// All that is before this time has been shown.
     shown_ns: u64,
     frames: Vec<Frame<'a>>,
+    arrows: u64,
 }
 
 enum Observation {
     Sample(SampleKey, u64),
     Wait(Wait),
+    /// A thread releases a lock that another waits for, which starts the arrow with this id.
+    Release(u32, u64),
+    /// The other wakes, where that arrow ends.
+    Wake(u32, u64),
 }
 
 #[derive(Default)]
@@ -95,6 +102,7 @@ impl<'s, 'a> Timeline<'s, 'a> {
             pending: Vec::new(),
             shown_ns: 0,
             frames: Vec::new(),
+            arrows: FIRST_ARROW,
         }
     }
 
@@ -118,10 +126,46 @@ impl<'s, 'a> Timeline<'s, 'a> {
             _ => return Ok(()),
         };
         self.pending.push((time_ns, observation));
+        if let Event::Wait(wait @ Wait { waker: 1.., .. }) = event {
+            self.add_arrow(wait, time_ns);
+        }
         match time_ns.saturating_sub(self.shown_ns) > 2 * DISORDER_NS {
             true => self.show_until(time_ns - DISORDER_NS),
             false => Ok(()),
         }
+    }
+
+    fn add_arrow(&mut self, wait: &Wait, end_ns: u64) {
+        let (selection, start_ns) =
+            (self.selection, end_ns.saturating_sub(wait.waker_lead_ns.saturating_add(1)));
+        let is_shown =
+            [(wait.waker, start_ns), (wait.thread, end_ns)].iter().all(|(thread, time_ns)| {
+                selection.has_thread(*thread)
+                    && selection.profile.filter.window_ns.contains(time_ns)
+            });
+        if is_shown && selection.functions.is_none() {
+            self.arrows += 1;
+            self.pending.push((start_ns, Observation::Release(wait.waker, self.arrows)));
+            self.pending.push((end_ns, Observation::Wake(wait.thread, self.arrows)));
+        }
+    }
+
+    /// A slice of no length, at which an arrow starts or ends.
+    fn pin(&mut self, thread: u32, time_ns: u64, (arrow, ends): (u64, bool)) -> io::Result<()> {
+        let track = self.track_of(thread);
+        self.introduce(track)?;
+        let open = self.tracks.entry(track).or_default();
+        if time_ns > open.until_ns.saturating_add(self.interval_ns) {
+            open.close_to(0, open.until_ns, track, self.sink)?;
+        }
+        open.written_ns = open.written_ns.max(time_ns);
+        self.sink.arrow(arrow, ends);
+        self.sink.begin(
+            track,
+            open.written_ns,
+            if ends { "[woken]" } else { "[releases lock]" },
+        )?;
+        self.sink.end(track, open.written_ns)
     }
 
     fn is_selected(&self, sample: &Sample) -> bool {
@@ -138,6 +182,12 @@ impl<'s, 'a> Timeline<'s, 'a> {
         std::mem::replace(&mut self.pending, later).iter().try_for_each(|pending| match pending {
             (time_ns, Observation::Sample(key, weight)) => self.sample(*time_ns, key, *weight),
             (_, Observation::Wait(wait)) => self.wait(wait),
+            &(time_ns, Observation::Release(thread, arrow)) => {
+                self.pin(thread, time_ns, (arrow, false))
+            }
+            &(time_ns, Observation::Wake(thread, arrow)) => {
+                self.pin(thread, time_ns, (arrow, true))
+            }
         })
     }
 
@@ -176,11 +226,7 @@ impl<'s, 'a> Timeline<'s, 'a> {
     fn wait(&mut self, wait: &Wait) -> io::Result<()> {
         let selection = self.selection;
         let span = span_within(wait, &selection.profile.filter.window_ns);
-        let frames = selection.wait_frames(&WaitKey {
-            thread: wait.thread,
-            stack: wait.stack,
-            cut: wait.cut(),
-        });
+        let frames = selection.stack_frames(wait.stack, wait.cut());
         if span.is_empty() || !selection.has_thread(wait.thread) || !selection.has_stack(&frames) {
             return Ok(());
         }

@@ -6,15 +6,16 @@ use coreglass_analysis::diff::{Side, TraceCosts};
 
 use crate::study::{Study, if_any};
 use crate::views::{
-    Question, View, enclave, functions, interrupts, memory, mix, off_cpu, sharing, tasks,
+    Question, View, enclave, functions, heap, interrupts, memory, mix, off_cpu, sharing, tasks,
     working_set,
 };
 
 /// What a summary compares, besides functions.
-const SUMMARISED: [&View; 8] = [
+const SUMMARISED: [&View; 9] = [
     &tasks::VIEW,
     &interrupts::VIEW,
     &enclave::VIEW,
+    &heap::VIEW,
     &memory::VIEW,
     &sharing::VIEW,
     &working_set::VIEW,

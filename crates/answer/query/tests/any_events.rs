@@ -23,7 +23,7 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    (0..24u8, prop::array::uniform8(number()), vec(number(), 0..6), vec(any::<u8>(), 0..24))
+    (0..28u8, prop::array::uniform8(number()), vec(number(), 0..6), vec(any::<u8>(), 0..24))
         .prop_map(|(kind, n, list, bytes)| {
             let [a, b, c, d, ..] = n.map(|number| number as u32);
             let [.., e, f, g, h] = n;
@@ -79,8 +79,48 @@ fn event() -> impl Strategy<Value = Event> {
                     preempted: g == 0,
                     stack: b,
                     cut: c as i32,
+                    lock: d,
+                    look_interval_ns: h.checked_sub(1),
+                    waker: c,
+                    waker_lead_ns: g,
                 }
                 .into(),
+                24 => {
+                    Lock { id: a, kind: b as i32, object: c, offset: e.checked_sub(1), address: f }
+                        .into()
+                }
+                25 => Holding {
+                    time_ns: e,
+                    weight_ns: f,
+                    lock: a,
+                    waiter: b,
+                    waiter_stack: c,
+                    holder: d,
+                    stack: g as u32,
+                    cut: 0,
+                    is_inferred: h == 0,
+                }
+                .into(),
+                26 => {
+                    let site = |&bytes: &u64| SiteChange {
+                        thread: b,
+                        stack: c,
+                        allocations: g as f64,
+                        bytes,
+                        frees: f64::from_bits(h),
+                        freed_bytes: f,
+                        variance: f64::from_bits(g),
+                        ..SiteChange::default()
+                    };
+                    HeapChange {
+                        time_ns: e,
+                        heap: a,
+                        sites: list.iter().map(site).collect(),
+                        end: d as i32,
+                    }
+                    .into()
+                }
+                27 => Placed { pid: a, object: b, start: e, size: f }.into(),
                 10 => Loss { time_ns: e, count: f, cause: a as i32 }.into(),
                 11 => {
                     Finish { time_ns: e, user_ns: Some(f), system_ns: Some(g), ..Finish::default() }

@@ -30,6 +30,8 @@ struct Profile {
     duration_ns: u64,
     #[prost(uint64, repeated, tag = 13)]
     comments: Vec<u64>,
+    #[prost(uint64, tag = 14)]
+    default_type: u64,
 }
 
 /// A type and its unit, a label and its text, or a function and a line in it.
@@ -80,6 +82,19 @@ struct Function {
     start_line: u64,
 }
 
+/// What each stack has.
+pub enum Values<'w> {
+    /// This weight, which pprof shows unless it is told to show samples.
+    Ran(&'w Weight),
+    /// Its time off the CPU.
+    Waited,
+    /// The count and the bytes of the blocks that it allocated, those of the live ones, and its bytes at the peak.
+    Allocated {
+        /// Which of the five pprof shows unless it is told otherwise.
+        shown: usize,
+    },
+}
+
 /// Writes one profile.
 pub struct Writer<'a, W: Write> {
     out: GzEncoder<W>,
@@ -95,9 +110,8 @@ pub struct Writer<'a, W: Write> {
 }
 
 impl<'a, W: Write> Writer<'a, W> {
-    /// pprof shows the weight unless it is told to show samples, and is headed by the `program`.
-    /// With no `weight`, stacks weigh their time off the CPU.
-    pub fn new(out: W, weight: Option<&Weight>, program: &'a str) -> Self {
+    /// The profile is headed by the `program`.
+    pub fn new(out: W, values: Values, program: &'a str) -> Self {
         let (pending, strings, mappings, functions, locations) = Default::default();
         let out = GzEncoder::new(out, Compression::fast());
         let (start_line, is_sampled_in_full) = (Box::new(|_| 0), false);
@@ -113,11 +127,19 @@ impl<'a, W: Write> Writer<'a, W> {
         };
         writer.string("");
         writer.mapping(program);
-        let types = match weight {
-            Some(Weight::Nanoseconds) => vec![("samples", "count"), ("cpu", "nanoseconds")],
-            Some(Weight::Events(name)) => vec![("samples", "count"), (name, "count")],
-            Some(Weight::Instructions) => vec![("instructions", "count")],
-            None => vec![("off_cpu", "nanoseconds")],
+        let types = match values {
+            Values::Ran(Weight::Nanoseconds) => vec![("samples", "count"), ("cpu", "nanoseconds")],
+            Values::Ran(Weight::Events(name)) => vec![("samples", "count"), (name, "count")],
+            Values::Ran(Weight::Instructions) => vec![("instructions", "count")],
+            Values::Waited => vec![("off_cpu", "nanoseconds")],
+            Values::Allocated { shown } => {
+                let names =
+                    ["alloc_objects", "alloc_space", "inuse_objects", "inuse_space", "peak_space"];
+                writer.pending.default_type = writer.string(names[shown]);
+                names
+                    .map(|name| (name, if name.ends_with("space") { "bytes" } else { "count" }))
+                    .into()
+            }
         };
         let types = types.iter().map(|(name, unit)| Pair(writer.string(name), writer.string(unit)));
         writer.pending.sample_types = types.collect();
@@ -177,18 +199,18 @@ impl<'a, W: Write> Writer<'a, W> {
 
     /// Adds a stack, labelled with its thread.
     pub fn add(&mut self, stack: Stack<'_, 'a>) -> io::Result<()> {
+        let samples = stack.samples.or(self.is_sampled_in_full.then_some(stack.weight));
+        self.add_values(stack, &Vec::from_iter(samples.into_iter().chain([stack.weight])))
+    }
+
+    /// The same with these in place of its weight.
+    pub fn add_values(&mut self, stack: Stack<'_, 'a>, values: &[u64]) -> io::Result<()> {
         let locations = stack
             .frames
             .split_inclusive(|frame| !frame.inlined)
             .map(|frame| self.location(frame))
             .collect();
-        let weight = stack.weight.min(i64::MAX as u64);
-        let values = stack
-            .samples
-            .or(self.is_sampled_in_full.then_some(weight))
-            .into_iter()
-            .chain([weight])
-            .collect();
+        let values = values.iter().map(|&value| value.min(i64::MAX as u64)).collect();
         let labels = vec![Pair(self.string("thread"), self.string(stack.thread))];
         self.pending.samples.push(Sample { locations, values, labels });
         self.out.write_all(&std::mem::take(&mut self.pending).encode_to_vec())

@@ -84,6 +84,8 @@ pub struct SleepingAt {
     pub stack_pointer: u64,
     /// Its next instruction.
     pub instruction: u64,
+    /// The number and the first three arguments of its system call, if it is in one.
+    pub call: Option<(u64, [u64; 3])>,
 }
 
 impl Procfs {
@@ -213,7 +215,12 @@ impl Procfs {
         let text = self.thread_text(tid, "syscall")?;
         let mut last = text.split_whitespace().rev().map(|word| hex(word.strip_prefix("0x")?));
         let (instruction, stack_pointer) = (last.next()??, last.next()??);
-        (instruction != 0).then_some(SleepingAt { stack_pointer, instruction })
+        let mut words = text.split_whitespace();
+        let number = words.next()?.parse().ok();
+        let mut argument = || hex(words.next()?.strip_prefix("0x")?);
+        let call =
+            number.and_then(|number| Some((number, [argument()?, argument()?, argument()?])));
+        (instruction != 0).then_some(SleepingAt { stack_pointer, instruction, call })
     }
 
     /// The number of the system call that a thread sleeps in.

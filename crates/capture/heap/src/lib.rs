@@ -1,11 +1,11 @@
-//! The hook that logs a launched program's allocations (`hook.c`), and the reader of its log.
+//! The hook that logs a launched program's allocations (in `hook`), and the reader of its log.
 //!
 //! Internal to coreglass; this interface may change in any release.
 #![forbid(unsafe_code)]
 
 mod log;
 
-pub use log::{Entry, Kind, Log};
+pub use log::{Entry, Kind, LINE, Log, Purpose};
 
 /// The hook, as a shared library.
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook.so"));

@@ -8,6 +8,7 @@ pub mod doctor;
 mod enclaves;
 pub mod event_list;
 mod events;
+mod looking;
 mod memory;
 mod pipeline;
 mod ptrace;
@@ -54,6 +55,10 @@ pub struct Options {
     pub asks_runtimes: bool,
     /// Whether and how to record which data is accessed.
     pub memory: Option<Memory>,
+    /// Whether to profile a command's heap.
+    pub heap: bool,
+    /// Which of its blocks are followed for that, or to name its data.
+    pub allocations: Allocations,
     /// How often to count the pages that were touched, if at all.
     pub working_set_interval_ns: Option<u64>,
     /// Whether and how to log what crosses the boundaries of a command's enclaves.

@@ -1,6 +1,6 @@
-//! What `record --memory` needs beside its samples: the heap, the nodes and the controllers.
+//! What the views of memory need beside samples: the heap, the nodes and the controllers.
 
-use coreglass_heap::{LIBRARY, LOG_VARIABLE, Log, NAME};
+use coreglass_heap::{LIBRARY, LOG_VARIABLE, Log, NAME, Purpose};
 use coreglass_linux::error_text;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_linux::system::page_size;
@@ -12,7 +12,7 @@ use coreglass_perf::convert::{MemoryOptions, Placement};
 use coreglass_recorder::preload::Preload;
 use coreglass_recorder::{Error, Recording, Run, Source, Stop};
 
-use crate::Target;
+use crate::{Options, Target};
 
 const TRAFFIC_INTERVAL_NS: u64 = SECOND / 4;
 
@@ -21,8 +21,6 @@ const TRAFFIC_INTERVAL_NS: u64 = SECOND / 4;
 pub struct Memory {
     /// Hardware is to sample only loads that take at least so many cycles.
     pub min_latency: Option<u32>,
-    /// Which heap blocks to follow.
-    pub allocations: Allocations,
 }
 
 /// Which of a command's heap blocks are followed.
@@ -36,34 +34,31 @@ pub enum Allocations {
     All,
 }
 
-/// The log of the target's allocations, or why there is none.
-pub struct Heap(Result<Log, String>);
-
-impl Heap {
-    pub fn prepare(memory: Option<Memory>, target: &Target, preload: &mut Preload) -> Self {
-        let allocations = memory.map_or(Allocations::None, |memory| memory.allocations);
-        Self(match (allocations, target) {
-            (Allocations::None, _) => Err("allocations were not followed".into()),
-            (_, Target::Command(_)) => Log::create(allocations == Allocations::All)
-                .and_then(|(log, file)| {
-                    preload.add(NAME, LIBRARY, LOG_VARIABLE, file).map(|()| log)
-                })
-                .map_err(|error| {
-                    format!("the allocation hook could not be set up ({})", error_text(&error))
-                }),
-            _ => Err("the allocation hook can only be loaded into a command that coreglass starts"
-                .into()),
-        })
-    }
+/// The log of the target's allocations, or why there is none if a view will miss that.
+pub fn prepare_heap(options: &Options, preload: &mut Preload) -> Result<Option<Log>, Caveat> {
+    let purpose = match options {
+        Options { heap: true, .. } => Purpose::Census,
+        Options { memory: Some(_), .. } => Purpose::Sites,
+        Options { working_set_interval_ns: Some(_), .. } => Purpose::LargeSites,
+        _ => return Ok(None),
+    };
+    let log = match (options.allocations, &options.target) {
+        (Allocations::None, _) => Err("allocations were not followed".into()),
+        (allocations, Target::Command(_)) => Log::create(purpose, allocations == Allocations::All)
+            .and_then(|(log, file)| preload.add(NAME, LIBRARY, LOG_VARIABLE, file).map(|()| log))
+            .map_err(|error| {
+                format!("the allocation hook could not be set up ({})", error_text(&error))
+            }),
+        _ => {
+            Err("the allocation hook can only be loaded into a command that coreglass starts"
+                .into())
+        }
+    };
+    log.map(Some).map_err(|cause| Caveat::HeapUnfollowed { cause })
 }
 
 /// What the converter needs. It adds what the recording must say to `opening`.
-pub fn follow(
-    sysfs: &Sysfs,
-    has_accesses: bool,
-    heap: Heap,
-    opening: &mut Vec<Event>,
-) -> MemoryOptions {
+pub fn follow(sysfs: &Sysfs, has_accesses: bool, opening: &mut Vec<Event>) -> MemoryOptions {
     let nodes: Vec<_> = sysfs.nodes().into_iter().map(|(id, cpus)| Node { id, cpus }).collect();
     let placement = match &nodes[..] {
         [only] => Placement::OneNode(only.id),
@@ -71,10 +66,7 @@ pub fn follow(
     };
     let line_size = sysfs.caches().first().and_then(|cache| cache.line_size).unwrap_or(0);
     opening.push(Topology { nodes, line_size, page_size: page_size() as u32 }.into());
-    if let Err(cause) = &heap.0 {
-        opening.push(Caveat::HeapUnfollowed { cause: cause.clone() }.into());
-    }
-    MemoryOptions { computes: !has_accesses, placement, allocations: heap.0.ok() }
+    MemoryOptions { computes: !has_accesses, placement }
 }
 
 /// The memory controllers, each with its counts when it was last read.

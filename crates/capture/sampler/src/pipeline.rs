@@ -8,7 +8,6 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::system::monotonic_ns;
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::Finish;
 use coreglass_model::units::MILLISECOND;
@@ -19,6 +18,7 @@ use foldhash::HashMap;
 
 use crate::asking::Asking;
 use crate::enclaves::Follower;
+use crate::looking::Looking;
 use crate::stack_size::{self, Needs};
 
 /// How often captured records are handed over, and blocked threads looked at.
@@ -29,7 +29,6 @@ pub const BATCH_INTERVAL_NS: u64 = 20 * MILLISECOND;
 pub fn batch_gap_ns(now_ns: u64) -> u64 {
     BATCH_INTERVAL_NS * (1500 + now_ns % 1000) / 2000
 }
-const LOOKS_PER_BATCH: usize = 12;
 /// With this much queued only every second sample is kept, and half as many for each further step.
 const BEHIND_BYTES: usize = 32 << 20;
 const STEP_BYTES: usize = 8 << 20;
@@ -69,6 +68,8 @@ pub struct Outlet {
     gauges: Arc<Gauges>,
     interpreters: Interpreters,
     pub memory: Option<MemoryOptions>,
+    pub heap: Option<coreglass_heap::Log>,
+    pub places_objects: bool,
     pub timing: Option<Timing>,
     pub enclaves: Option<Follower>,
     pub asking: Option<Asking>,
@@ -87,6 +88,8 @@ impl Pipeline {
             gauges: shared,
             interpreters: found,
             memory,
+            heap: None,
+            places_objects: false,
             timing,
             enclaves,
             asking,
@@ -195,27 +198,29 @@ impl Source for Unwinder<'_> {
 
 impl Outlet {
     fn convert(mut self, recording: &Recording, procfs: Procfs) -> Option<Finish> {
+        let mut looking = Looking::new(procfs.clone());
         let mut converter = Converter::live(recording, procfs);
         converter.announce_interpreters(self.interpreters);
         self.timing.into_iter().for_each(|timing| converter.weigh_brief_threads(timing));
         self.memory.into_iter().for_each(|options| converter.follow_memory(options));
+        self.heap.into_iter().for_each(|log| converter.follow_heap(log));
+        if self.places_objects {
+            converter.place_objects();
+        }
         self.enclaves.iter_mut().for_each(|enclaves| enclaves.start_at(recording.start_ns()));
         loop {
-            match self.inbox.recv().ok()? {
+            match looking.while_awaiting(&self.inbox, &mut converter)? {
                 Message::Batch { mut records, bytes, complete_ns } => {
                     if let Some(enclaves) = &mut self.enclaves {
                         recording.write_all(enclaves.read(&mut records, complete_ns));
                     }
                     self.asking.iter_mut().for_each(|asking| asking.see(&mut records));
-                    converter.read_allocations();
+                    converter.read_allocations(complete_ns);
                     records.into_iter().for_each(|record| converter.convert(record));
                     self.gauges.queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                     self.gauges.wants_bursts.store(converter.wants_bursts(), Ordering::Relaxed);
                     let _ = self.needs.send(stack_size::tally(&converter.take_stack_needs()));
-                    // Looks are kept until the records catch up, so none are taken while far behind.
-                    if monotonic_ns().saturating_sub(complete_ns) < 4 * BATCH_INTERVAL_NS {
-                        converter.look_at_blocked_threads(LOOKS_PER_BATCH);
-                    }
+                    looking.after_batch(&mut converter, complete_ns);
                     converter.write_events(complete_ns);
                     recording.reach(converter.elapsed_ns());
                 }

@@ -12,7 +12,7 @@ use coreglass_recorder::{Listener, Outcome, Plan, Run, Source};
 
 use crate::asking::Asking;
 use crate::events::PerfCapture;
-use crate::memory::{self, Controllers, Heap};
+use crate::memory::{self, Controllers};
 use crate::pipeline::{BATCH_INTERVAL_NS, Pipeline, Unwinder};
 use crate::ptrace::PtraceCapture;
 use crate::usage::Usage;
@@ -48,7 +48,7 @@ pub fn record(
     listener: &mut dyn Listener,
 ) -> Result<Outcome, Error> {
     let mut preload = Preload::default();
-    let heap = Heap::prepare(options.memory, &options.target, &mut preload);
+    let heap = memory::prepare_heap(options, &mut preload);
     let pool = options.enclaves.map(|enclaves| enclaves.prepare(&mut preload)).transpose();
     let pool = pool.map_err(Error::while_trying("set up the enclave hook"))?;
     let &Options { delay_ns, duration_ns, .. } = options;
@@ -81,11 +81,12 @@ pub fn record(
     opening.extend(setup.caveats.into_iter().map(Event::from));
     opening.extend(asking.as_ref().map(|asking| asking.caveat().into()));
     (outlet.timing, outlet.asking) = (setup.timing, asking);
+    outlet.heap = heap.map_err(|caveat| opening.push(caveat.into())).unwrap_or_default();
+    outlet.places_objects = options.working_set_interval_ns.is_some();
 
     let mut sources = vec![capture, Box::new(Usage::new(setting))];
     if options.memory.is_some() {
-        outlet.memory =
-            Some(memory::follow(&setting.sysfs, setup.has_accesses, heap, &mut opening));
+        outlet.memory = Some(memory::follow(&setting.sysfs, setup.has_accesses, &mut opening));
         sources.extend(Controllers::start(&setting.sysfs).map(|all| Box::new(all) as _));
     }
     if let Some(interval_ns) = options.working_set_interval_ns {

@@ -10,7 +10,9 @@ use coreglass_model::caveat::Caveat;
 use coreglass_model::flow::Moment;
 use coreglass_model::units::parse_duration;
 use coreglass_perf::file::is_perf_data;
-use coreglass_query::export::{self, Destination, EnclaveFormat, Optimiser, StackFormat};
+use coreglass_query::export::{
+    self, Destination, EnclaveFormat, HeapFigure, Optimiser, StackFormat,
+};
 use coreglass_query::{Input, Options};
 
 use super::DEFAULT_RECORDING;
@@ -23,6 +25,7 @@ Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
   coreglass export --to pprof -o cpu.pb.gz
+  coreglass export --to pprof --heap=live -o heap.pb.gz
   coreglass export --to callgrind -o callgrind.out
   coreglass export --to lcov -o coverage.info
   coreglass export --to llvm-profile -o app.prof
@@ -49,6 +52,9 @@ pub struct Arguments {
     /// For folded and pprof: the time that threads were blocked or preempted, in place of CPU time
     #[arg(long)]
     off_cpu: bool,
+    /// For folded and pprof: the heap of record --heap, in place of CPU time [default: peak]
+    #[arg(long, value_enum, value_name = "FIGURE", num_args = 0..=1, require_equals = true, default_missing_value = "peak", conflicts_with = "off_cpu")]
+    heap: Option<Heap>,
     /// For lcov, bolt and llvm-profile: the program or library, by name or path; repeat it for several [default: all but the system's]
     #[arg(long, value_name = "NAME")]
     module: Vec<String>,
@@ -76,6 +82,18 @@ struct Slices {
     /// What a guest's calls have a track for
     #[arg(long, value_enum, default_value_t = Tracks::Context)]
     tracks: Tracks,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Heap {
+    /// The bytes held at the peak
+    Peak,
+    /// The bytes that were never freed
+    Live,
+    /// All bytes allocated
+    Allocated,
+    /// The number of blocks allocated
+    Allocations,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -150,6 +168,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return Err(wrong_call("--host goes with --to parquet"));
     } else if arguments.off_cpu && !matches!(arguments.to, Format::Folded | Format::Pprof) {
         return Err(wrong_call("--off-cpu goes with --to folded or pprof"));
+    } else if arguments.heap.is_some() && !matches!(arguments.to, Format::Folded | Format::Pprof) {
+        return Err(wrong_call("--heap goes with --to folded or pprof"));
     } else if !arguments.module.is_empty()
         && !matches!(arguments.to, Format::Lcov | Format::Bolt | Format::LlvmProfile)
     {
@@ -174,7 +194,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     options.guest.one_track = arguments.slices.tracks == Tracks::One;
     arguments.check_needs(&options)?;
     let input = &mut Input::open(&arguments.file, &arguments.filters.elf)?;
-    let stacks = if arguments.off_cpu { export::waits } else { export::stacks };
     let caveats = match arguments.to {
         Format::Dot => export::enclave(input, options, EnclaveFormat::Dot, arguments),
         Format::Plots => export::enclave(input, options, EnclaveFormat::Plots, arguments),
@@ -190,8 +209,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Format::LlvmProfile => {
             export::for_optimiser(input, options, (Optimiser::Llvm, &arguments.module), arguments)
         }
-        Format::Folded => stacks(input, options, StackFormat::Folded, arguments),
-        Format::Pprof => stacks(input, options, StackFormat::Pprof, arguments),
+        Format::Folded => export_stacks(input, options, StackFormat::Folded, arguments),
+        Format::Pprof => export_stacks(input, options, StackFormat::Pprof, arguments),
         Format::Perfetto => export::timeline(input, options, arguments.slices.limits(), arguments),
     };
     terminal::say_caveats(&caveats?);
@@ -248,6 +267,23 @@ impl Destination for Arguments {
     fn folder(&self, write: &mut dyn FnMut(&Path) -> io::Result<()>) -> Result<()> {
         destination::write_folder(self.named_output()?, write)
     }
+}
+
+fn export_stacks(
+    input: &mut Input,
+    options: Options,
+    format: StackFormat,
+    arguments: &Arguments,
+) -> Result<Vec<Caveat>> {
+    let figure = match arguments.heap {
+        None if arguments.off_cpu => return export::waits(input, options, format, arguments),
+        None => return export::stacks(input, options, format, arguments),
+        Some(Heap::Peak) => HeapFigure::Peak,
+        Some(Heap::Live) => HeapFigure::Live,
+        Some(Heap::Allocated) => HeapFigure::Allocated,
+        Some(Heap::Allocations) => HeapFigure::Allocations,
+    };
+    export::heap(input, options, (format, figure), arguments)
 }
 
 fn export_packets(

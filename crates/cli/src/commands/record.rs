@@ -20,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass record -- make -j8
   coreglass record -p 4242 --duration 10s
+  coreglass record --heap -- ./server
   coreglass record --memory -- ./server
   coreglass record --working-set -p 4242
   coreglass record --enclave -- ./app
@@ -30,6 +31,7 @@ the command cannot be run and 127 if it is not found.";
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true), after_help = EXAMPLES)]
+#[command(group = ArgGroup::new("data").multiple(true))]
 #[command(
     override_usage = "coreglass record [OPTIONS] (-- COMMAND... | -p PID | --cgroup PATH | --all)"
 )]
@@ -74,16 +76,19 @@ pub struct Arguments {
     #[arg(short, long)]
     quiet: bool,
     /// Record which data is loaded and stored, for the memory and sharing views
-    #[arg(long, help_heading = "Memory")]
+    #[arg(long, help_heading = "Memory", group = "data")]
     memory: bool,
     /// Where hardware samples loads, take only those this slow [default: 30 on Intel, else all]
     #[arg(long, help_heading = "Memory", value_name = "CYCLES", requires = "memory")]
     min_latency: Option<u32>,
+    /// Record which stacks of a command allocate and keep memory, for the heap view
+    #[arg(long, help_heading = "Memory", group = "data", conflicts_with_all = ["pid", "cgroup", "all"])]
+    heap: bool,
     /// Which of a command's heap blocks to follow [default: sampled]
-    #[arg(long, help_heading = "Memory", value_enum, value_name = "WHICH", requires = "memory")]
+    #[arg(long, help_heading = "Memory", value_enum, value_name = "WHICH", requires = "data")]
     allocations: Option<Blocks>,
     /// Count the pages that are touched; SIGUSR1 to coreglass prints the count and resets it
-    #[arg(long, help_heading = "Memory", conflicts_with = "all")]
+    #[arg(long, help_heading = "Memory", group = "data", conflicts_with = "all")]
     working_set: bool,
     /// How often to count them [default: 500ms]
     #[arg(long, help_heading = "Memory", value_name = "TIME", requires = "working_set", value_parser = parse_interval)]
@@ -109,7 +114,7 @@ enum Aex {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Blocks {
-    /// All, but small ones are sampled while a thread allocates very often
+    /// All, but they are sampled while the command allocates very often
     Sampled,
     /// All, whatever that costs
     All,
@@ -165,7 +170,9 @@ impl Arguments {
             duration_ns: self.duration,
             off_cpu: !self.no_off_cpu,
             asks_runtimes: !self.no_runtime_options,
-            memory: self.memory.then_some(Memory { min_latency: self.min_latency, allocations }),
+            memory: self.memory.then_some(Memory { min_latency: self.min_latency }),
+            heap: self.heap,
+            allocations,
             working_set_interval_ns: (self.working_set && !self.enclave)
                 .then(|| self.interval.unwrap_or(DEFAULT_INTERVAL_NS)),
             enclaves: self.enclave.then_some(Enclaves {

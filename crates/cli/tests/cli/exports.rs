@@ -65,7 +65,7 @@ fn slices_have_exactly_the_expected_names_times_and_nesting() {
             thread,
             preempted,
             stack,
-            cut: 0,
+            ..Wait::default()
         }
         .into()
     };

@@ -17,7 +17,7 @@ pub fn heap_log(bytes: &[u8]) {
     const STATES: u64 = 64;
     const FIRST_CHUNK: u64 = 32 << 10;
     let Some((state, chunk)) = bytes.split_at_checked(4) else { return };
-    let (mut log, file) = Log::create(false).unwrap();
+    let (mut log, file) = Log::create(coreglass_heap::Purpose::Sites, false).unwrap();
     file.write_all_at(&[0xff; 8], TICKETS).unwrap();
     let mut heap = Heap::default();
     // The second round rewrites a chunk that has been read in part.

@@ -1,7 +1,7 @@
 //! Names the owners of data as a programmer knows them.
 
 use coreglass_model::allocators::{is_library_source, is_wrapper};
-use coreglass_model::event::{AddressOrigin, Object, ObjectKind};
+use coreglass_model::event::{AddressOrigin, ObjectKind};
 use coreglass_model::table::KeyPart;
 use coreglass_model::text::base_name;
 use coreglass_model::units::size;
@@ -45,7 +45,7 @@ impl<'a> Selection<'a> {
             ObjectKind::Global => (object.name.clone(), "global"),
             ObjectKind::Heap => {
                 let text;
-                (text, key) = self.site(object).unzip();
+                (text, key) = self.site(object.stack).unzip();
                 (format!("heap: {}", text.as_deref().unwrap_or("[unknown]")), "heap")
             }
             ObjectKind::Stack => {
@@ -61,10 +61,10 @@ impl<'a> Selection<'a> {
         }
     }
 
-    /// The first function that is no allocator's wrapper, or failing that the last that is known.
-    fn site(&self, object: &Object) -> Option<(String, KeyPart)> {
+    /// A stack's first function that is no allocator's wrapper, or failing that the last that is known.
+    pub(crate) fn site(&self, stack: u32) -> Option<(String, KeyPart)> {
         let mut found = None;
-        'stack: for address in self.catalog.stack(object.stack) {
+        'stack: for address in self.catalog.stack(stack) {
             for &frame in self.frames.at(address).iter() {
                 found = Some((address, frame));
                 let name = &self.catalog.functions().get(frame.function).name;

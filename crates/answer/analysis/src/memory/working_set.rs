@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coreglass_model::event::{Touched, TouchedRegion};
+use coreglass_model::event::{Placed, Touched, TouchedRegion};
 use foldhash::HashMap;
 
 /// How often each count was seen, for its median.
@@ -67,9 +67,22 @@ pub(crate) struct WorkingSet {
     pub intervals: BTreeMap<u64, Interval>,
     /// `regions` has only what came after so many resets.
     pub resets: u32,
+    /// By process and address, the large object that was last there.
+    pub placed: BTreeMap<(u32, u64), Placed>,
 }
 
 impl WorkingSet {
+    pub fn place(&mut self, new: Placed) {
+        let before_end =
+            self.placed.range((new.pid, 0)..(new.pid, new.start.saturating_add(new.size)));
+        let covered =
+            before_end.rev().take_while(|(_, old)| old.start.saturating_add(old.size) > new.start);
+        for key in Vec::from_iter(covered.map(|(&key, _)| key)) {
+            self.placed.remove(&key);
+        }
+        self.placed.insert((new.pid, new.start), new);
+    }
+
     /// With `heeds_resets`, regions start afresh at each.
     pub fn add(&mut self, touched: Touched, heeds_resets: bool) {
         let Touched { start_ns, end_ns, pid, process, resets, short, .. } = touched;

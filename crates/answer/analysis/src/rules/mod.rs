@@ -18,5 +18,11 @@ pub fn of_samples(selection: &Selection) -> Vec<Finding> {
         found.extend(code::scalar_loops(selection, &routines, "time"));
         found.extend(system::kernel(selection));
     }
-    [found, system::waits(selection)].concat()
+    [
+        crate::locks::findings(selection),
+        crate::heap::findings(selection),
+        found,
+        system::waits(selection),
+    ]
+    .concat()
 }

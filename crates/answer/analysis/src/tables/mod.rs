@@ -33,6 +33,11 @@ impl Selection<'_> {
         !self.profile.memory.traffic.is_empty()
     }
 
+    /// Whether it has a profile of the heap.
+    pub fn has_heap(&self) -> bool {
+        self.profile.heaps.is_recorded()
+    }
+
     /// Whether it has counts of touched pages.
     pub fn has_working_set(&self) -> bool {
         self.profile.working_set.page_size > 0

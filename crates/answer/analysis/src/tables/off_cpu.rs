@@ -11,6 +11,7 @@ use foldhash::HashSet;
 
 use crate::Selection;
 use crate::frames::{Frame, Named};
+use crate::samples::WaitKey;
 
 /// Chance may make the caught waits few; beyond this factor the rest is left unexplained.
 const MOST_EXTRAPOLATION: f64 = 3.0;
@@ -58,15 +59,17 @@ impl Time {
 }
 
 /// One thread's time in one stack, which is empty where it is not known.
-struct Part<'a> {
-    thread: u32,
-    frames: Vec<Frame<'a>>,
-    time: Time,
+pub(crate) struct Part<'a> {
+    pub key: WaitKey,
+    pub frames: Vec<Frame<'a>>,
+    pub time: Time,
+    /// How many waits it stands for, if its stack is known.
+    pub waits: f64,
 }
 
 /// All waits that pass the filters. Short waits that were missed go to the stacks of the short
 /// waits that were caught.
-fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
+pub(crate) fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
     let mut waits: Vec<_> = selection
         .profile
         .waits
@@ -76,7 +79,7 @@ fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
     waits.order_by_key(|&(key, _)| key);
     let mut parts = Vec::new();
     for of_thread in waits.chunk_by(|(a, _), (b, _)| a.thread == b.thread) {
-        let thread = of_thread[0].0.thread;
+        let uncaught = WaitKey { stack: 0, lock: 0, ..*of_thread[0].0 };
         let (missed, caught) =
             of_thread.split_at(of_thread.partition_point(|(key, _)| key.stack == 0));
         let mut unknown = Time::default();
@@ -89,7 +92,7 @@ fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
         }
         let implied_ns: f64 = caught.iter().map(|(_, tally)| tally.implied_ns as f64).sum();
         let scale = (unknown.blocked_ns as f64 / implied_ns.max(1.0)).min(MOST_EXTRAPOLATION);
-        for (key, tally) in caught {
+        for &(&key, tally) in caught {
             let estimated_ns =
                 ((tally.implied_ns as f64 * scale).ceil() as u64).min(unknown.blocked_ns);
             unknown.blocked_ns -= estimated_ns;
@@ -98,9 +101,15 @@ fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
                 preempted_ns: tally.preempted_ns,
                 estimated_ns,
             };
-            parts.push(Part { thread, frames: selection.wait_frames(key), time });
+            let waits = tally.waits as f64 + tally.implied_waits * scale;
+            parts.push(Part {
+                key,
+                frames: selection.stack_frames(key.stack, key.cut),
+                time,
+                waits,
+            });
         }
-        parts.push(Part { thread, frames: Vec::new(), time: unknown });
+        parts.push(Part { key: uncaught, frames: Vec::new(), time: unknown, waits: 0.0 });
     }
     parts.retain(|part| selection.has_stack(&part.frames));
     parts
@@ -119,7 +128,7 @@ pub struct Waiting<'a> {
 /// Each distinct stack that waited.
 pub fn waits<'a>(selection: &Selection<'a>) -> Vec<Waiting<'a>> {
     let mut waits = Vec::new();
-    for Part { thread, frames, time } in parts(selection) {
+    for Part { key: WaitKey { thread, .. }, frames, time, .. } in parts(selection) {
         let blocked = if frames.is_empty() { "[stack not caught]" } else { "[blocked]" };
         for (cause, duration_ns) in [(blocked, time.blocked_ns), ("[preempted]", time.preempted_ns)]
         {
@@ -148,7 +157,9 @@ fn largest_first<K>(times: BTreeMap<K, Time>) -> impl Iterator<Item = (K, Time)>
 
 fn thread_rows(selection: &Selection) -> Vec<Row> {
     let mut times: BTreeMap<u32, Time> = BTreeMap::new();
-    parts(selection).iter().for_each(|part| times.entry(part.thread).or_default().add(part.time));
+    parts(selection)
+        .iter()
+        .for_each(|part| times.entry(part.key.thread).or_default().add(part.time));
     let row = |(id, time): (u32, Time)| {
         let thread = selection.catalog.threads.get(&id);
         let name = selection.catalog.thread_name(id);

@@ -1,6 +1,10 @@
 //! How many pages were touched: by region, or interval by interval.
 
+use std::collections::BTreeMap;
+
 use coreglass_model::caveat::Caveat;
+use coreglass_model::event::{AddressOrigin, TouchedRegion};
+use coreglass_model::order::Order;
 use coreglass_model::table::Exactness::Measured;
 use coreglass_model::table::{Cell, Column, KeyPart, Row, Table};
 use coreglass_model::text::{anonymous_name, base_name};
@@ -8,6 +12,9 @@ use coreglass_model::units::{counted, duration, grouped, size};
 
 use crate::memory::working_set::{Interval, Region, RegionKey, WorkingSet};
 use crate::{Profile, Selection};
+
+/// The kernel merges neighbouring mappings, so a region may have many objects.
+const NAMED_OBJECTS: usize = 3;
 
 /// What a row of the working-set view is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +29,7 @@ pub enum WorkingSetKey {
 pub fn table(selection: &Selection, key: WorkingSetKey) -> Table {
     let set = &selection.profile.working_set;
     let table = match key {
-        WorkingSetKey::Region => by_region(set),
+        WorkingSetKey::Region => by_region(selection, set),
         WorkingSetKey::Interval => by_interval(set),
     };
     let unit = format!("pages of {} touched in an interval", size(set.page_size));
@@ -33,13 +40,54 @@ fn upper_bound(is_shown: bool) -> Column {
     Column::flag("upper_bound").shown_if(is_shown, "upper bound")
 }
 
-fn by_region(set: &WorkingSet) -> Table {
+/// The large objects that fill at least half of a region, the largest first.
+fn objects_in(
+    selection: &Selection,
+    (pid, path, _): &RegionKey,
+    region: &TouchedRegion,
+) -> Option<String> {
+    let (mut sizes, end) =
+        (BTreeMap::<String, u64>::new(), region.start.saturating_add(region.size));
+    for placed in selection
+        .profile
+        .working_set
+        .placed
+        .range((*pid, 0)..=(*pid, u64::MAX))
+        .map(|(_, placed)| placed)
+    {
+        let name = selection.object_name(placed.object, AddressOrigin::Computed);
+        let bytes = match name.module {
+            // A file's mappings are one region, with gaps.
+            Some(module) => placed.size * u64::from(module == base_name(path)),
+            None if path.starts_with('/') => 0,
+            None => placed
+                .start
+                .saturating_add(placed.size)
+                .min(end)
+                .saturating_sub(placed.start.max(region.start)),
+        };
+        let sum = sizes.entry(name.text).or_default();
+        *sum = sum.saturating_add(bytes);
+    }
+    let mut sizes = Vec::from_iter(sizes.into_iter().filter(|&(_, bytes)| bytes > 0));
+    sizes.order_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+    let filled = sizes.iter().fold(0, |sum: u64, &(_, bytes)| sum.saturating_add(bytes));
+    let more = sizes
+        .len()
+        .checked_sub(NAMED_OBJECTS)
+        .filter(|&more| more > 0)
+        .map(|more| format!("{more} more"));
+    let names = sizes.into_iter().take(NAMED_OBJECTS).map(|(name, _)| name).chain(more);
+    (filled > region.size / 2).then(|| Vec::from_iter(names).join(", "))
+}
+
+fn by_region(selection: &Selection, set: &WorkingSet) -> Table {
     let mut regions = Vec::from_iter(&set.regions);
     regions.sort_by_cached_key(|&(key, region)| (std::cmp::Reverse(region.pages.usual()), key));
     let has_several = regions.iter().any(|((pid, ..), _)| *pid != regions[0].0.0);
     let has_huge = regions.iter().any(|(_, region)| region.latest.huge);
-    let row = |((pid, path, _), Region { process, latest, pages }): (&RegionKey, &Region)| {
-        let (name, key) = match path.as_str() {
+    let row = |(id @ (pid, path, _), Region { process, latest, pages }): (&RegionKey, &Region)| {
+        let (mapping, key): (String, _) = match path.as_str() {
             "" => (
                 anonymous_name(&(latest.start..latest.start.saturating_add(latest.size))),
                 KeyPart::Anonymous(size(latest.size)),
@@ -49,7 +97,7 @@ fn by_region(set: &WorkingSet) -> Table {
         Row::keyed(
             [key],
             vec![
-                Cell::Text(name),
+                Cell::Text(objects_in(selection, id, latest).unwrap_or(mapping.clone())),
                 Cell::Count(pages.usual()),
                 Cell::Bytes(pages.usual().saturating_mul(set.page_size)),
                 Cell::Count(pages.peak()),
@@ -60,6 +108,7 @@ fn by_region(set: &WorkingSet) -> Table {
                 process.as_str().into(),
                 Cell::Text(format!("{:#x}", latest.start)),
                 Cell::Bytes(latest.size),
+                Cell::Text(mapping),
             ],
         )
     };
@@ -86,6 +135,7 @@ fn by_region(set: &WorkingSet) -> Table {
             Column::text("process").shown_if(has_several, "process"),
             Column::text("address"),
             Column::bytes("mapped_bytes", Measured),
+            Column::text("mapping"),
         ],
         rows: regions.into_iter().map(row).collect(),
         ..Table::default()

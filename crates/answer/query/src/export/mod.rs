@@ -25,7 +25,7 @@ pub use enclave::{EnclaveFormat, enclave};
 pub use optimisers::{Optimiser, for_optimiser};
 pub use packets::{packets, write_bundle, write_perf_data};
 pub use parquet::parquet;
-pub use stacks::{StackFormat, stacks, waits};
+pub use stacks::{HeapFigure, StackFormat, heap, stacks, waits};
 pub use timeline::{timeline, write_slices};
 
 /// Where an export goes.

@@ -1,6 +1,8 @@
-//! Who waited for a guest's mutexes, and who held them.
+//! Who waited for each lock, and who held it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use coreglass_analysis::Basis;
+use coreglass_analysis::locks::{self, LockKey};
 use coreglass_model::table::Report;
 
 use super::descriptor::{Key, View};
@@ -8,11 +10,20 @@ use crate::study::{Footing, Study};
 
 pub const VIEW: View = View {
     name: "locks",
-    about: "From a guest: who waited for each mutex, and who held it",
+    about: "Who waited for each lock, and who held it",
     needs_function: false,
-    keys: &[Key::new("", answer).on_page("Tasks")],
+    keys: &[
+        Key::new("stack", |study| answer(study, LockKey::Stack)).on_page("Locks"),
+        Key::new("lock", |study| answer(study, LockKey::Lock)),
+        Key::new("kind", |study| answer(study, LockKey::Kind)),
+    ],
 };
 
-fn answer(study: &mut Study) -> Result<Report> {
-    study.counted_report(vec![study.firmware()?.locks()?], Footing::STACKS)
+fn answer(study: &mut Study, key: LockKey) -> Result<Report> {
+    if let Ok(firmware) = study.firmware() {
+        ensure!(key == LockKey::Stack, "a guest's mutexes have no choice of --by");
+        return study.counted_report(vec![firmware.locks()?], Footing::STACKS);
+    }
+    ensure!(study.traced.is_none(), "it is a trace, which does not measure waits; use coreglass record");
+    study.report(vec![locks::table(study.selection, key)], Footing::STACKS.from(Basis::Waits))
 }

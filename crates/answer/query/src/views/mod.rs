@@ -21,10 +21,12 @@ views! {
     annotate,
     processes,
     off_cpu,
+    locks,
     mix,
     calls,
     last_calls,
     branches,
+    heap,
     memory,
     sharing,
     working_set,
@@ -32,7 +34,6 @@ views! {
     advice,
     tasks,
     interrupts,
-    locks,
     objects,
 }
 

@@ -1,7 +1,9 @@
 //! The default view: what stands out, then the top of each other view.
 
 use anyhow::Result;
-use coreglass_analysis::findings::{self, Finding};
+use coreglass_analysis::findings::{self, Finding, Rule};
+use coreglass_analysis::heap::{self, HeapKey};
+use coreglass_analysis::locks::{self, LockKey};
 use coreglass_analysis::mix::Grouping;
 use coreglass_analysis::tables::memory::{self, MemoryKey};
 use coreglass_analysis::tables::off_cpu::{self, OffCpuKey};
@@ -35,6 +37,8 @@ const TOP_FRAMES: usize = 8;
 const TOP_ENCLAVE_CALLS: usize = 8;
 const TOP_OBJECTS: usize = 6;
 const TOP_LINES: usize = 3;
+const TOP_SITES: usize = 6;
+const TOP_LOCKS: usize = 3;
 const TOP_REGIONS: usize = 5;
 /// The tables of code make room for any of enclaves or of data.
 const TOP_BESIDE_DATA: usize = 3;
@@ -52,13 +56,14 @@ fn answer(study: &mut Study) -> Result<Report> {
         tables.push(top(crossed.table(EnclaveKey::Call)?, TOP_ENCLAVE_CALLS));
         tables.push(top(crossed.working_set(WorkingSetKey::Region), TOP_ENCLAVE_CALLS));
     }
-    if selection.has_accesses() || selection.has_working_set() || crossed.is_some() {
+    if selection.has_accesses() || selection.has_working_set() || selection.has_heap() || crossed.is_some() {
         of_code.iter_mut().for_each(|table| table.rows.truncate(TOP_BESIDE_DATA));
     }
     found.extend(
         [sharing::findings(selection), memory::findings(selection), found_in_code].concat(),
     );
     tables.insert(0, findings::table(findings::joined(found)));
+    tables.push(top(heap::table(selection, HeapKey::Site), TOP_SITES));
     tables.push(top(memory::table(selection, MemoryKey::Object), TOP_OBJECTS));
     tables.push(top(sharing::tables(selection, SharingKey::Line).swap_remove(0), TOP_LINES));
     tables.push(top(working_set::table(selection, WorkingSetKey::Region), TOP_REGIONS));
@@ -76,12 +81,17 @@ fn answer(study: &mut Study) -> Result<Report> {
 }
 
 fn of_samples(selection: &Selection) -> (Vec<Finding>, Vec<Table>) {
-    let tables = vec![
+    let found = coreglass_analysis::rules::of_samples(selection);
+    let mut tables = vec![
         top(functions::table(selection, FunctionKey::Function), TOP_FUNCTIONS),
         top(mix::table(selection, Grouping::Class), TOP_CLASSES),
         top(off_cpu::table(selection, OffCpuKey::Thread), TOP_THREADS),
     ];
-    (coreglass_analysis::rules::of_samples(selection), tables)
+    // Any program with threads has a few waits for locks.
+    if found.iter().any(|finding| matches!(finding.rule, Rule::ContendedLock | Rule::Deadlock)) {
+        tables.push(top(locks::table(selection, LockKey::Lock), TOP_LOCKS));
+    }
+    (found, tables)
 }
 
 fn of_trace(study: &mut Study) -> Result<(Vec<Finding>, Vec<Table>)> {

@@ -6,6 +6,7 @@
 //! Times are nanoseconds since the recording began. Ids start at 1, and 0 means "none". Samples
 //! hold addresses only; the names, code and lines for those addresses may come later in the stream.
 
+mod blame;
 mod code;
 mod enclave;
 mod flow;
@@ -15,6 +16,7 @@ mod run;
 mod sample;
 mod upgrade;
 
+pub use blame::{HeapChange, HeapEnd, Holding, Lock, LockKind, Placed, SiteChange};
 pub use code::{
     Arch, Code, Function, Identity, Module, ModuleKind, NameOrigin, SourceMap, Text, Toolchain,
 };
@@ -163,4 +165,8 @@ events! {
     48 => TokenTable,
     49 => Region,
     50 => PartEnd,
+    51 => Lock,
+    52 => Holding,
+    53 => HeapChange,
+    54 => Placed,
 }

@@ -141,6 +141,18 @@ pub struct Wait {
     /// Why that stack stops short.
     #[prost(enumeration = "Cut", tag = 6)]
     pub cut: i32,
+    /// The [`Lock`](super::Lock) that it slept on, if it was caught on one.
+    #[prost(uint32, tag = 7)]
+    pub lock: u32,
+    /// How long before the look that caught it the thread was last looked at, if not as the session has it.
+    #[prost(uint64, optional, tag = 8)]
+    pub look_interval_ns: Option<u64>,
+    /// The thread that ended it by releasing that lock; 0 if that is not known.
+    #[prost(uint32, tag = 9)]
+    pub waker: u32,
+    /// How long before its end that thread was last on a CPU.
+    #[prost(uint64, tag = 10)]
+    pub waker_lead_ns: u64,
 }
 
 /// Why a stack stops short of its thread's first function.

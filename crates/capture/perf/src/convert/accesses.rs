@@ -6,12 +6,11 @@ use coreglass_isa::access::{State, Suspect};
 use coreglass_linux::memory;
 use coreglass_model::event::{Access, AddressOrigin};
 use coreglass_model::units::MILLISECOND;
-use coreglass_symbols::data::{Objects, Owner};
+use coreglass_symbols::data::Owner;
 use coreglass_symbols::unwind::{CodeAt, Snapshot};
 use foldhash::HashMap;
 
 use super::Converter;
-use super::allocations::Allocations;
 use super::tasks::TaskId;
 use crate::record::{Map, RawAccess, RawSample};
 
@@ -42,15 +41,11 @@ pub struct MemoryOptions {
     pub computes: bool,
     /// How to tell nodes.
     pub placement: Placement,
-    /// Where the target's allocations are logged.
-    pub allocations: Option<coreglass_heap::Log>,
 }
 
 pub struct Memory {
     computes: bool,
     placement: Placement,
-    pub objects: Objects,
-    pub allocations: Option<Allocations>,
     /// By module and run-time address.
     suspects: HashMap<(u32, u64), Arc<Suspect>>,
     /// By process and page, for when the process has ended.
@@ -60,24 +55,21 @@ pub struct Memory {
 impl Converter {
     /// Makes it follow data, from before the first record.
     pub fn follow_memory(&mut self, options: MemoryOptions) {
-        let MemoryOptions { computes, placement, allocations } = options;
-        let (objects, suspects, nodes) = Default::default();
-        let allocations = allocations.map(Allocations::new);
-        self.memory = Some(Memory { computes, placement, objects, allocations, suspects, nodes });
+        let MemoryOptions { computes, placement } = options;
+        let (suspects, nodes) = Default::default();
+        self.memory = Some(Memory { computes, placement, suspects, nodes });
     }
 
     pub(super) fn map_data(&mut self, task: TaskId, map: &Map) {
-        if self.memory.is_some() {
-            let data = &mut self.tasks.processes.entry(task.pid).or_default().data;
-            let path = map.file.path.to_string_lossy();
-            let is_log = path.starts_with(&format!("/memfd:{}", coreglass_heap::NAME));
-            let path = if is_log { "[coreglass's allocation log]" } else { &path };
-            Arc::make_mut(data).map(map.start..map.end, path, map.accessible);
-        }
+        let data = &mut self.tasks.processes.entry(task.pid).or_default().data;
+        let path = map.file.path.to_string_lossy();
+        let is_log = path.starts_with(&format!("/memfd:{}", coreglass_heap::NAME));
+        let path = if is_log { "[coreglass's allocation log]" } else { &path };
+        Arc::make_mut(data).map(map.start..map.end, path, map.accessible);
     }
 
     /// Reads a live process's mappings from `/proc` if no record has told of one at `address`.
-    fn ensure_data_mapped(&mut self, task: TaskId, address: u64) {
+    pub(super) fn ensure_data_mapped(&mut self, task: TaskId, address: u64) {
         let process = self.tasks.processes.entry(task.pid).or_default();
         let is_recent =
             process.data_reread_ns.is_some_and(|last| self.now_ns - last < REREAD_INTERVAL_NS);
@@ -125,7 +117,7 @@ impl Converter {
             owner => owner,
         };
         let memory = self.memory.as_mut()?;
-        if let Some((id, object)) = owner.map(|owner| memory.objects.id(&owner)) {
+        if let Some((id, object)) = owner.map(|owner| self.objects.id(&owner)) {
             access.object = id;
             object.into_iter().for_each(|object| self.output.push(object));
         }

@@ -1,14 +1,17 @@
 //! Follows processes through their records, in time order, and writes what it sees as events.
 
 mod accesses;
-mod allocations;
 mod brief;
 mod files;
 mod flow;
+mod heap;
 mod jit;
 mod lineage;
+mod locks;
+mod looks;
 mod modules;
 mod output;
+mod places;
 mod runtimes;
 mod samples;
 mod scripts;
@@ -23,8 +26,9 @@ use std::time::SystemTime;
 pub use accesses::{MemoryOptions, Placement};
 pub use brief::{IN_BURST, Timing};
 use coreglass_linux::procfs::Procfs;
-use coreglass_model::event::{Arch, Event, Loss};
+use coreglass_model::event::{Arch, Event, HeapEnd, Loss};
 use coreglass_recorder::Recording;
+use coreglass_symbols::data::Objects;
 use coreglass_symbols::elf::Binary;
 use coreglass_symbols::unwind::Unwinder;
 pub use files::find_mapped_file;
@@ -106,6 +110,10 @@ pub struct Converter {
     unsampled_module: Option<u32>,
     stack_needs: Vec<u64>,
     memory: Option<accesses::Memory>,
+    objects: Objects,
+    allocations: Option<heap::Allocations>,
+    places: Option<places::Places>,
+    locks: locks::Locks,
     history: Option<flow::History>,
     /// The newest record's time.
     now_ns: u64,
@@ -139,6 +147,10 @@ impl Converter {
             brief: None,
             unsampled_module: None,
             memory: None,
+            objects: Objects::default(),
+            allocations: None,
+            places: None,
+            locks: locks::Locks::default(),
             history: None,
             now_ns: 0,
         }
@@ -157,8 +169,11 @@ impl Converter {
         self.output.start_clock(time_ns);
         // The ptrace sampler dates other records by when it looks, which can be after an `exec` that
         // it has yet to hear of. That would wipe the new program's first blocks.
-        if let Body::Sample(_) | Body::Map(_) | Body::Fork { .. } | Body::Name { exec: true, .. } =
-            body
+        if let Body::Sample(_)
+        | Body::Map(_)
+        | Body::Fork { .. }
+        | Body::Name { exec: true, .. }
+        | Body::Exit = body
         {
             self.apply_allocations(time_ns);
         }
@@ -205,6 +220,13 @@ impl Converter {
         self.apply_allocations(complete_ns);
         self.release_samples(false);
         self.announce_long_waits();
+        self.find_holders(false);
+        let now_ns = self.elapsed_ns();
+        if self.allocations.is_some() {
+            let all =
+                self.tasks.processes.values_mut().filter_map(|process| process.census.as_mut());
+            all.for_each(|census| census.write(&mut self.output, now_ns, None));
+        }
         self.forget_the_dead();
         self.modules.sweep(self.now_ns);
         self.output.write();
@@ -229,14 +251,15 @@ impl Converter {
     pub fn finish(mut self, end_ns: u64) -> Vec<Event> {
         self.now_ns = self.now_ns.max(end_ns);
         self.release_samples(true);
+        self.read_allocations(u64::MAX);
+        self.apply_allocations(end_ns);
         self.end_all_waits(end_ns);
+        self.find_holders(true);
         self.end_lineage(end_ns);
         for process in self.tasks.processes.values_mut() {
-            process.finish(&self.context, &mut self.output);
+            process.finish(&self.context, &mut self.output, HeapEnd::None, end_ns);
         }
-        if let Some(allocations) =
-            self.memory.as_ref().and_then(|memory| memory.allocations.as_ref())
-        {
+        if let Some(allocations) = &self.allocations {
             allocations.caveats().for_each(|caveat| self.output.push(caveat));
         }
         self.write_events(end_ns);

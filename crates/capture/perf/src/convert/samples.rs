@@ -57,6 +57,13 @@ impl Converter {
             let (in_kernel, woven) = (frames.len(), self.weave(task.pid, native, calls));
             frames.extend(woven.0);
             cut = woven.1;
+            if self.locks.is_contended(task.pid, time_ns) && frames.len() > in_kernel {
+                self.locks.note_sample(
+                    task,
+                    time_ns,
+                    (self.output.stack(&frames[in_kernel..]), cut),
+                );
+            }
             if raw.is_switch && frames.len() > in_kernel {
                 self.thread(task).0.wait.leaving =
                     Some((self.output.stack(&frames[in_kernel..]), cut));
@@ -80,14 +87,14 @@ impl Converter {
         }
     }
 
-    /// The id of a sleeping thread's stack.
+    /// The id of a sleeping thread's stack, and the run-time addresses of its native frames.
     pub(super) fn blocked_stack(
         &mut self,
         time_ns: u64,
         task: TaskId,
         snapshot: &Snapshot,
         calls: Option<Calls>,
-    ) -> (u32, Cut) {
+    ) -> ((u32, Cut), Vec<u64>) {
         self.ensure_mapped(time_ns, task, Some(snapshot.registers.instruction));
         let (mut addresses, mut frames) = (Vec::new(), Vec::new());
         let Unwound { cut, stack_pointers, .. } =
@@ -96,7 +103,7 @@ impl Converter {
         let native =
             Unwoven { addresses: &addresses, stack_pointers: &stack_pointers, frames, cut };
         let (frames, cut) = self.weave(task.pid, native, calls.map(|calls| (calls, Vec::new())));
-        (self.output.stack(&frames), cut)
+        ((self.output.stack(&frames), cut), addresses)
     }
 
     /// For a sample in user mode it has at least that one frame. With it comes where its frames start.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use coreglass_linux::files::Root;
 use coreglass_linux::files::undeleted;
-use coreglass_model::event;
+use coreglass_model::event::{self, HeapEnd};
 use coreglass_model::units::SECOND;
 use coreglass_recorder::moved_text::{code_maps, has_copy};
 use coreglass_symbols::AddressSpace;
@@ -15,7 +15,7 @@ use coreglass_symbols::jit::Publisher;
 use coreglass_symbols::unwind::CodeAt;
 use foldhash::HashMap;
 
-use super::allocations::Calls;
+use super::heap::{Calls, Census};
 use super::jit::{Jit, Surroundings};
 use super::modules::LoadedModule;
 use super::output::Output;
@@ -72,10 +72,13 @@ pub enum Region {
 pub struct Process {
     /// Shared with the parent until either changes it.
     pub regions: Arc<AddressSpace<Region>>,
-    /// Likewise. It is empty unless memory is followed.
+    /// Likewise. Unless memory is followed, it has only the files and what a lock has needed.
     pub data: Arc<DataSpace>,
     pub data_reread_ns: Option<u64>,
     pub calls: Calls,
+    pub census: Option<Box<Census>>,
+    /// When the last of its threads ended so far, once its first has.
+    exited_ns: Option<u64>,
     pub root: Arc<Root>,
     pub jit: Option<Box<Jit>>,
     pub runtimes: Vec<Followed>,
@@ -125,7 +128,13 @@ impl Process {
         self.jit.get_or_insert_with(|| Box::new(Jit::new(context, task, self.born)))
     }
 
-    pub fn finish(&mut self, context: &Context, output: &mut Output) {
+    /// Its heap comes to this `end` at `now_ns`, unless it has exited before.
+    pub fn finish(&mut self, context: &Context, output: &mut Output, end: HeapEnd, now_ns: u64) {
+        if let Some(census) = &mut self.census {
+            let (end, end_ns) =
+                self.exited_ns.map_or((end, now_ns), |exited_ns| (HeapEnd::Exit, exited_ns));
+            census.write(output, output.elapsed(end_ns), Some(end));
+        }
         if let Some(jit) = &mut self.jit {
             jit.finish(&Surroundings { context, root: &self.root }, output);
         }
@@ -149,6 +158,12 @@ impl Converter {
         (self.tasks.threads.get_mut(&task.tid).expect("it was just added"), &mut self.output)
     }
 
+    /// Its id in the recording, where it is written on first use.
+    pub(super) fn thread_id(&mut self, task: TaskId) -> u32 {
+        let (thread, output) = self.thread(task);
+        thread.id(output)
+    }
+
     fn start_thread(&mut self, TaskId { pid, tid }: TaskId, name: String) {
         let description =
             event::Thread { id: self.output.recording.new_thread_id(), pid, tid, name };
@@ -167,7 +182,7 @@ impl Converter {
         if let Some(process) = self.tasks.processes.get_mut(&pid) {
             process.known_threads = process.known_threads.saturating_sub(1);
             if process.known_threads == 0 {
-                process.finish(&self.context, &mut self.output);
+                process.finish(&self.context, &mut self.output, HeapEnd::Exit, self.now_ns);
                 self.tasks.processes.remove(&pid);
                 self.announce_interpreter(pid);
             }
@@ -177,7 +192,8 @@ impl Converter {
     /// Gives `pid` a new address space, as `fork` and `exec` do.
     fn replace_process(&mut self, pid: u32, mut new: Process) {
         let old = self.tasks.processes.entry(pid).or_default();
-        old.finish(&self.context, &mut self.output);
+        old.finish(&self.context, &mut self.output, HeapEnd::Exec, self.now_ns);
+        self.locks.forget(pid);
         new.known_threads = old.known_threads;
         *old = new;
         self.announce_interpreter(pid);
@@ -242,6 +258,11 @@ impl Converter {
         self.switch_in(time_ns, task);
         if let Some(thread) = self.tasks.threads.get_mut(&task.tid) {
             thread.exited = true;
+            if let Some(process) = self.tasks.processes.get_mut(&task.pid) {
+                process.exited_ns =
+                    process.exited_ns.or((task.tid == task.pid).then_some(0)).map(|_| time_ns);
+                process.census.iter_mut().for_each(|census| census.forget_thread(task.tid));
+            }
             self.tasks.dead.push_back((time_ns, task.tid, thread.description.id));
         }
     }
@@ -267,7 +288,9 @@ impl Converter {
             self.thread(task);
             self.ensure_mapped(time_ns, task, None);
         }
-        self.map_data(task, map);
+        if self.memory.is_some() {
+            self.map_data(task, map);
+        }
         if !map.executable {
             return;
         }
@@ -276,7 +299,7 @@ impl Converter {
         if Publisher::is_dump(&map.file.path) {
             return process.jit(&self.context, task).publisher.note_mapping(&map.file.path);
         }
-        let mut region = Region::Generated;
+        let (mut region, mut loaded) = (Region::Generated, None);
         let has_file =
             !is_anonymous(&path) && !NO_FILE.iter().any(|prefix| path.starts_with(prefix));
         if (!has_file || undeleted(&map.file.path).1)
@@ -292,7 +315,10 @@ impl Converter {
             );
             self.modules.touch(&module);
             process.program.get_or_insert(module.description.id);
-            if let Some(binary) = module.binary.as_ref().filter(|_| self.memory.is_some()) {
+            process.census.iter_mut().for_each(|census| census.forget_stacks());
+            if let Some(binary) =
+                module.binary.as_ref().filter(|_| self.memory.is_some() || self.context.is_live())
+            {
                 Arc::make_mut(&mut process.data).load(binary, map.start, map.offset);
             }
             let bias = module.binary.as_ref().and_then(|binary| binary.bias(map.start, map.offset));
@@ -305,6 +331,7 @@ impl Converter {
                 process.runtimes.push(new);
                 self.interpreters.set(task.pid, process.interpreter());
             }
+            loaded = module.binary.clone().zip(bias);
             // .NET and others generate code into a memfd, but a memfd may also hold a program.
             if module.is_readable() || !path.starts_with("/memfd:") {
                 region = Region::File { module, to_offset: map.offset.wrapping_sub(map.start) };
@@ -314,6 +341,7 @@ impl Converter {
             .iter_mut()
             .for_each(|history| history.map(task.pid, time_ns, map.start..map.end, &region));
         Arc::make_mut(&mut process.regions).insert(map.start..map.end, region);
+        loaded.into_iter().for_each(|(binary, bias)| self.place_globals(task.pid, &binary, bias));
     }
 
     /// Reads a live process's mappings from `/proc` if none is known at `address`, or none at all.

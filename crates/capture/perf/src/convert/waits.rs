@@ -1,100 +1,58 @@
-//! Time off the CPU, and the stacks in which threads block.
-//!
-//! Switch records give exact times but no stack. So the recorder looks, through `/proc`, at threads
-//! that tend to block, which needs no privilege and costs the thread nothing. A look counts only if
-//! the switch records later show that the thread slept right through it.
+//! Time off the CPU, and the stacks in which threads block, which [looks](super::looks) give.
 
 use std::collections::VecDeque;
 
-use coreglass_linux::memory;
-use coreglass_linux::system::monotonic_ns;
 use coreglass_model::event::{Cut, Wait};
 use coreglass_model::order::Order;
 use coreglass_model::units::MILLISECOND;
-use coreglass_runtimes::Calls;
-use coreglass_symbols::unwind::{CodeAt, Registers, Snapshot};
 
 use super::Converter;
+use super::locks::Contended;
+use super::looks::Look;
 use super::tasks::TaskId;
 
-const STACK_COPY: usize = 64 << 10;
-/// Records come too late to catch a short wait, so a thread that blocks is watched for this long.
-const WATCH_NS: u64 = 2_000 * MILLISECOND;
 /// A wait this long is written while it still goes on, in case the recording is cut.
 const LONG_WAIT_NS: u64 = 250 * MILLISECOND;
 
 #[derive(Default)]
 pub struct WaitState {
-    open: Option<OpenWait>,
+    pub open: Option<OpenWait>,
     /// The stack of a file's sample of the switch whose record comes next.
     pub leaving: Option<(u32, Cut)>,
     /// Looks that the records have not caught up with, oldest first.
-    looks: VecDeque<Look>,
-    last_blocked_ns: u64,
+    pub looks: VecDeque<Look>,
+    pub looked_ns: u64,
+    pub last_blocked_ns: u64,
     /// It is in [`Watchlist::to_look_at`].
-    queued: bool,
+    pub queued: bool,
     /// It is in [`Watchlist::unsettled`].
     listed: bool,
+    /// The id that the thread knows itself by, once that has been needed.
+    pub own_id: Option<u32>,
 }
 
-struct OpenWait {
-    since_ns: u64,
+#[derive(Default)]
+pub struct OpenWait {
+    pub since_ns: u64,
     preempted: bool,
-    stack: Option<(u32, Cut)>,
-    announced: bool,
-}
-
-struct Look {
-    during_ns: std::ops::Range<u64>,
-    snapshot: Snapshot,
-    calls: Option<Calls>,
+    pub stack: Option<(u32, Cut)>,
+    /// That of the look that caught it.
+    look_interval_ns: Option<u64>,
+    /// The id of what it sleeps on.
+    lock: u32,
+    pub contended: Option<Contended>,
+    pub announced: bool,
 }
 
 #[derive(Default)]
 pub struct Watchlist {
     /// Threads that have blocked lately, but not those asleep in a stack that has been caught.
-    to_look_at: VecDeque<TaskId>,
+    pub to_look_at: VecDeque<TaskId>,
     /// Threads with a look to settle or a blocked wait to announce.
     unsettled: Vec<TaskId>,
 }
 
 impl Converter {
-    /// Looks at up to `limit` of the threads that have blocked lately, taking turns.
-    pub fn look_at_blocked_threads(&mut self, limit: usize) {
-        for _ in 0..limit.min(self.waits.to_look_at.len()) {
-            let Some(task) = self.waits.to_look_at.pop_front() else { break };
-            let Some(thread) = self.tasks.threads.get_mut(&task.tid) else { continue };
-            let before_ns = monotonic_ns();
-            let wait = &mut thread.wait;
-            let caught = wait.open.as_ref().is_some_and(|open| open.stack.is_some());
-            let lately =
-                wait.open.is_some() || before_ns.saturating_sub(wait.last_blocked_ns) < WATCH_NS;
-            wait.queued = lately && !caught && !thread.exited;
-            if !wait.queued {
-                continue;
-            }
-            self.waits.to_look_at.push_back(task);
-            if let Some(at) = self.context.procfs.sleeping_at(task.tid) {
-                let stack = memory::read(task.tid, at.stack_pointer, STACK_COPY);
-                let process = self.tasks.processes.get_mut(&task.pid);
-                let arch = match process.as_ref().map(|process| process.code_at(at.instruction)) {
-                    Some(CodeAt::File { binary, .. }) => binary.arch(),
-                    _ => self.context.arch,
-                };
-                let registers = Registers::new(arch, at.instruction, at.stack_pointer);
-                let snapshot =
-                    Snapshot { registers, stopped_early: stack.len() < STACK_COPY, stack };
-                let calls = process.and_then(|process| process.calls(task.tid, at.stack_pointer));
-                thread.wait.looks.push_back(Look {
-                    during_ns: before_ns..monotonic_ns(),
-                    snapshot,
-                    calls,
-                });
-                self.list_as_unsettled(task);
-            }
-        }
-    }
-
     pub(super) fn switch_out(&mut self, time_ns: u64, task: TaskId, preempted: bool) {
         // The idle task, and tasks whose id is already released or is outside our namespace.
         if task.tid == 0 || task.tid == u32::MAX {
@@ -107,7 +65,9 @@ impl Converter {
             return;
         }
         let stack = thread.wait.leaving.take().filter(|_| !preempted);
-        thread.wait.open = Some(OpenWait { since_ns: time_ns, preempted, stack, announced: false });
+        thread.wait.open =
+            Some(OpenWait { since_ns: time_ns, preempted, stack, ..OpenWait::default() });
+        self.locks.note_stay(task, time_ns, false);
         if is_live && !preempted {
             self.watch(time_ns, task);
             self.list_as_unsettled(task);
@@ -121,6 +81,7 @@ impl Converter {
             self.watch(time_ns, task);
         }
         self.write_wait(task, Some(time_ns));
+        self.locks.note_stay(task, time_ns, true);
     }
 
     fn watch(&mut self, blocked_ns: u64, task: TaskId) {
@@ -169,7 +130,7 @@ impl Converter {
         }
     }
 
-    fn list_as_unsettled(&mut self, task: TaskId) {
+    pub(super) fn list_as_unsettled(&mut self, task: TaskId) {
         if !std::mem::replace(&mut self.thread(task).0.wait.listed, true) {
             self.waits.unsettled.push(task);
         }
@@ -181,25 +142,40 @@ impl Converter {
             && let Some(look) = thread.wait.looks.pop_front_if(|look| look.during_ns.end <= time_ns)
         {
             let slept_through =
-                |open: &OpenWait| !open.preempted && open.since_ns <= look.during_ns.start;
-            if thread
-                .wait
-                .open
-                .as_ref()
-                .is_some_and(|open| open.stack.is_none() && slept_through(open))
-            {
-                let stack = self.blocked_stack(time_ns, task, &look.snapshot, look.calls);
-                if let Some(open) = &mut self.thread(task).0.wait.open {
-                    open.stack = Some(stack);
-                }
+                |open: &&OpenWait| !open.preempted && open.since_ns <= look.during_ns.start;
+            let Some(open) = thread.wait.open.as_ref().filter(slept_through) else { continue };
+            if open.stack.is_none() {
+                let (stack, addresses) =
+                    self.blocked_stack(time_ns, task, &look.snapshot, look.calls);
+                let lock = look.futex.map(|futex| {
+                    self.identify_lock(task, &futex, &addresses, look.during_ns.start)
+                });
+                let Some(open) = &mut self.thread(task).0.wait.open else { continue };
+                (open.stack, open.look_interval_ns) = (Some(stack), look.interval_ns);
+                (open.lock, open.contended) = lock.unwrap_or_default();
+            }
+            let thread = self.tasks.threads.get(&task.tid);
+            if let Some(open) = thread.and_then(|thread| thread.wait.open.as_ref()) {
+                self.locks.note_look(
+                    task,
+                    open,
+                    (look.during_ns.start, look.interval_ns),
+                    look.futex,
+                );
             }
         }
     }
 
     /// Writes the open wait, and closes it if it has an end.
     fn write_wait(&mut self, task: TaskId, end_ns: Option<u64>) {
+        let open = self.tasks.threads.get_mut(&task.tid).and_then(|thread| thread.wait.open.take());
+        let Some(open) = open else { return };
+        let waker = end_ns
+            .filter(|_| !open.preempted)
+            .and_then(|end_ns| self.locks.note_wake(task, &open, end_ns));
+        let (waker, waker_lead_ns) =
+            waker.map_or((0, 0), |(waker, lead_ns)| (self.thread_id(waker), lead_ns));
         let Some(thread) = self.tasks.threads.get_mut(&task.tid) else { return };
-        let Some(open) = thread.wait.open.take() else { return };
         let start_ns = self.output.elapsed(open.since_ns);
         let duration_ns = end_ns.map(|end_ns| self.output.elapsed(end_ns).saturating_sub(start_ns));
         // A wait that ended before the recording began has no length.
@@ -213,6 +189,10 @@ impl Converter {
                 preempted: open.preempted,
                 stack,
                 cut: cut.into(),
+                lock: open.lock,
+                look_interval_ns: open.look_interval_ns,
+                waker,
+                waker_lead_ns,
             });
         }
         if end_ns.is_none() {

@@ -299,7 +299,7 @@ impl Importer<'_> {
                 [only] => Placement::OneNode(only.id),
                 _ => std::mem::take(&mut metadata.placement),
             };
-            converter.follow_memory(MemoryOptions { placement, ..MemoryOptions::default() });
+            converter.follow_memory(MemoryOptions { computes: false, placement });
             (self.write)(&Topology { nodes, ..Topology::default() }.into())?;
         }
         Ok(converter)
