@@ -324,7 +324,6 @@ impl Profile {
             .unwrap_or(self.session.look_interval_ns)
             .saturating_sub(length_ns);
         tally.implied_ns = tally.implied_ns.saturating_add(implied_ns);
-        tally.waits += 1;
-        tally.implied_waits += implied_ns as f64 / length_ns.max(1) as f64;
+        tally.waits += u64::from(!wait.preempted);
     }
 }

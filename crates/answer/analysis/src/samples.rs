@@ -49,11 +49,14 @@ pub struct WaitKey {
     pub stack: u32,
     pub cut: Cut,
     pub lock: u32,
+    /// Its duration's class, of which there are three to a doubling.
+    pub length: u8,
 }
 
 impl From<&Wait> for WaitKey {
     fn from(wait: &Wait) -> Self {
-        Self { thread: wait.thread, stack: wait.stack, cut: wait.cut(), lock: wait.lock }
+        let length = (3.0 * (wait.duration_ns.unwrap_or(0) as f64).log2()) as u8;
+        Self { thread: wait.thread, stack: wait.stack, cut: wait.cut(), lock: wait.lock, length }
     }
 }
 
@@ -64,7 +67,6 @@ pub struct WaitTally {
     /// A wait shorter than the time between looks is caught only by chance, and so stands for
     /// others that were missed. This is how much of their time to expect.
     pub implied_ns: u64,
-    /// How many there were, and how many others to expect.
+    /// How many were blocked.
     pub waits: u64,
-    pub implied_waits: f64,
 }

@@ -48,10 +48,19 @@ fn largest_branches(table: &Table, most: usize) -> Vec<Row> {
     kept.into_iter().map(indented).collect()
 }
 
-/// Only the user's own functions of a stack and those that they call, if it has any.
-pub fn own_frames(stack: &[StackName]) -> Option<Cell> {
-    let is_kept =
-        |index: usize| stack[index.saturating_sub(1)..=index].iter().any(|frame| frame.is_own);
+/// Only the user's own functions of a stack and those that they call, if it has any. The callees go too where they
+/// would leave no `room` for the first of the user's.
+pub fn own_frames(stack: &[StackName], room: usize) -> Option<Cell> {
+    let innermost = stack.iter().rposition(|frame| frame.is_own)?;
+    let needed = stack[innermost..]
+        .iter()
+        .take(2)
+        .map(|frame| frame.name.chars().count() + 4)
+        .sum::<usize>();
+    let callees = usize::from(needed <= room);
+    let is_kept = |index: usize| {
+        stack[index.saturating_sub(callees)..=index].iter().any(|frame| frame.is_own)
+    };
     let ellipsis = StackName { name: "…".into(), is_own: false };
     let mut kept = Vec::from_iter(
         (0..stack.len())
@@ -59,5 +68,5 @@ pub fn own_frames(stack: &[StackName]) -> Option<Cell> {
             .cloned(),
     );
     kept.dedup_by(|next, last| *next == ellipsis && *last == ellipsis);
-    stack.iter().any(|frame| frame.is_own).then_some(Cell::Stack(kept))
+    Some(Cell::Stack(kept))
 }

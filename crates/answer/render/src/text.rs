@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use coreglass_model::caveat::Caveat;
 use coreglass_model::order::Order;
-use coreglass_model::table::{Cell, Column, FINDING, Report, TOTAL, Table, Unit};
+use coreglass_model::table::{Cell, Column, FINDING, Report, StackName, TOTAL, Table, Unit};
 use coreglass_model::text::printable;
 use coreglass_model::units::counted;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
@@ -172,8 +172,8 @@ struct TextColumn {
     texts: Vec<String>,
     width: usize,
     numeric: bool,
-    /// For each of those that is a stack, the part of it that matters most.
-    own_frames: Vec<Option<String>>,
+    /// For each of those, its frames if it is a stack.
+    stacks: Vec<Vec<StackName>>,
     /// A stack starts with its innermost frames, so it is its end that can be spared.
     is_stack: bool,
 }
@@ -185,12 +185,12 @@ impl TextColumn {
         heading: &str,
         cells: impl Iterator<Item = Option<&'a Cell>>,
     ) -> Self {
-        let (mut texts, mut own_frames) = (vec![heading.to_owned()], vec![None]);
+        let (mut texts, mut stacks) = (vec![heading.to_owned()], vec![Vec::new()]);
         for cell in cells {
             texts.push(cell.map(Cell::to_string).unwrap_or_default());
-            own_frames.push(match cell {
-                Some(Cell::Stack(stack)) => excerpt::own_frames(stack).map(|own| own.to_string()),
-                _ => None,
+            stacks.push(match cell {
+                Some(Cell::Stack(stack)) => stack.clone(),
+                _ => Vec::new(),
             });
         }
         Self {
@@ -198,14 +198,16 @@ impl TextColumn {
             numeric: column.is_numeric(),
             is_stack: column.unit == Unit::Stack,
             texts,
-            own_frames,
+            stacks,
         }
     }
 
     fn padded(&self, index: usize) -> String {
         let whole = &self.texts[index];
-        let own = self.own_frames[index].as_ref().filter(|_| whole.width() > self.width);
-        let text = match own.unwrap_or(whole) {
+        let own = excerpt::own_frames(&self.stacks[index], self.width)
+            .filter(|_| whole.width() > self.width);
+        let own = own.map(|own| own.to_string());
+        let text = match own.as_ref().unwrap_or(whole) {
             text if self.is_stack && text.width() > self.width => {
                 format!("{}…", fitting(text.chars(), self.width - 1))
             }
@@ -252,7 +254,7 @@ fn fitting(characters: impl Iterator<Item = char>, width: usize) -> String {
 
 #[cfg(test)]
 mod tests {
-    use coreglass_model::table::{Exactness, StackName};
+    use coreglass_model::table::Exactness;
     use proptest::prelude::*;
 
     use super::*;

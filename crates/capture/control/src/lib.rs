@@ -9,7 +9,8 @@ mod session;
 mod traces;
 
 pub use coreglass_perf::convert::Owner;
-pub use coreglass_tracer::HaltCause;
+pub use coreglass_recorder::threads::Watch;
+pub use coreglass_tracer::{HaltCause, LastWrite, Place, Writer};
 pub use debuggee::Engine;
 pub use session::{End, Event, Motion, Session};
 pub use traces::{Config, Error, Part, Recorder, Trace, TraceId, Traces, part_at};

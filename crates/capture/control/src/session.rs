@@ -1,15 +1,16 @@
-//! One process under our control: halting and resuming its threads, and keeping their traces.
+//! A process under our control, with any children that are followed: halting and resuming its threads, and keeping their traces.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use coreglass_linux::ptrace::SignalDetails;
 use coreglass_linux::signals;
 use coreglass_linux::system::{monotonic_ns, wait_readable};
 use coreglass_model::order::Order;
 use coreglass_model::units::{MILLISECOND, SECOND};
-use coreglass_recorder::threads::{Cause, Report};
-use coreglass_tracer::{Halt, HaltCause, Registers};
+use coreglass_recorder::threads::{Birth, Cause, Report, Watch};
+use coreglass_tracer::{Halt, HaltCause, LastWrite, Registers};
 
 use crate::debuggee::Debuggee;
 use crate::{Engine, Error, Recorder, Traces};
@@ -60,13 +61,15 @@ impl std::fmt::Display for End {
 pub enum Event {
     /// A thread has halted, and so have all others.
     Halted(u32, HaltCause),
-    /// The process is gone.
+    /// The last process is gone.
     Ended(End),
+    /// This process is gone, and the threads of the others have halted.
+    ProcessEnded(u32, End),
 }
 
 /// Dropping it lets the process go.
 pub struct Session {
-    /// The process.
+    /// The process that memory and breakpoints are of.
     pub pid: u32,
     /// Signals that are delivered without a halt.
     pub passed_signals: BTreeSet<i32>,
@@ -83,7 +86,14 @@ pub struct Session {
     is_halting: bool,
     /// Whether new threads run too.
     all_run: bool,
-    breakpoints: BTreeSet<u64>,
+    /// Each with its process.
+    breakpoints: BTreeSet<(u32, u64)>,
+    watches: Vec<(u32, Watch)>,
+    follows_forks: bool,
+    /// Forks and watchpoints that the debugger has yet to hear of, each with its thread.
+    untold: Vec<(u32, HaltCause)>,
+    /// The same of processes that have ended while others go on.
+    ended: Vec<(u32, End)>,
     event: Option<(u32, HaltCause)>,
     end: Option<End>,
 }
@@ -105,16 +115,37 @@ impl Session {
             is_halting: true,
             all_run: false,
             breakpoints,
+            watches: Vec::new(),
+            follows_forks: false,
+            untold: Vec::new(),
+            ended: Vec::new(),
             event: None,
             end: None,
         })
     }
 
-    /// In order of id, but for the first thread, which leads.
+    /// In order of id, but for the first thread and its process, which lead.
     pub fn threads(&self) -> Vec<u32> {
         let mut threads = self.debuggee.threads();
-        threads.order_by_key(|&tid| (tid != self.pid, tid));
+        threads.retain(|&tid| !self.is_untold(tid));
+        threads.order_by_key(|&tid| (self.process_of(tid) != Some(self.pid), tid != self.pid, tid));
         threads
+    }
+
+    /// That of a thread.
+    pub fn process_of(&self, tid: u32) -> Option<u32> {
+        self.debuggee.process_of(tid)
+    }
+
+    /// From now on a process that is forked is debugged too, and its parent halts for that.
+    pub fn follow_forks(&mut self) {
+        self.follows_forks = true;
+        self.debuggee.ptrace().stop_at_forks();
+    }
+
+    /// Whether the debugger has yet to hear of the fork that made this thread.
+    fn is_untold(&self, tid: u32) -> bool {
+        self.untold.iter().any(|&(_, cause)| cause == HaltCause::Fork(tid))
     }
 
     /// Why there is no process any more, if that is so.
@@ -138,13 +169,17 @@ impl Session {
     /// Does all that is due. If there is an event, it halts all threads and gives that.
     pub fn attend(&mut self) -> Option<Event> {
         self.pump();
-        if self.event.is_some() {
+        if self.event.is_some() || !self.ended.is_empty() {
             self.halt_all();
         }
-        self.end
-            .clone()
-            .map(Event::Ended)
-            .or_else(|| self.event.take().map(|(tid, cause)| Event::Halted(tid, cause)))
+        if let Some((pid, end)) = self.ended.pop() {
+            return Some(Event::ProcessEnded(pid, end));
+        } else if let Some(end) = &self.end {
+            return Some(Event::Ended(end.clone()));
+        }
+        let (tid, cause) = self.event.take()?;
+        self.untold.retain(|&untold| untold != (tid, cause));
+        Some(Event::Halted(tid, cause))
     }
 
     fn pump(&mut self) {
@@ -158,9 +193,18 @@ impl Session {
                 },
                 _ => None,
             };
-            let last = ending.filter(|&(tid, _)| self.debuggee.threads() == [tid]);
-            self.end = self.end.take().or(last.map(|(_, status)| end_of(status)));
+            ending.into_iter().for_each(|(tid, status)| self.note_end(tid, status));
+            let mut forker = None;
+            if let Report::Born(Birth { parent, pid, shares_memory: false, .. }) = report
+                && self.follows_forks
+                && self.debuggee.threads().contains(&parent)
+            {
+                self.debuggee.follow(pid);
+                self.untold.push((parent, HaltCause::Fork(pid)));
+                forker = Some(parent);
+            }
             self.debuggee.take(report);
+            forker.into_iter().for_each(|parent| self.debuggee.halt(parent));
         }
         let (halts, alive) = (self.debuggee.take_halts(), self.debuggee.threads());
         self.traces.follow(&mut *self.debuggee);
@@ -183,14 +227,35 @@ impl Session {
                 if stepper.is_some()
                     || (self.moving.is_empty() && !self.is_halting && !self.all_run) =>
             {
+                if !self.ended.is_empty() {
+                    return;
+                }
                 self.event.get_or_insert((other, HaltCause::Asked));
             }
             Some(_) => {}
         }
     }
 
-    fn take_halt(&mut self, Halt { tid, cause }: Halt) {
+    /// Before the debuggee hears of it.
+    fn note_end(&mut self, tid: u32, status: i32) {
+        let (threads, pid) = (self.debuggee.threads(), self.process_of(tid));
+        let is_last = threads.iter().filter(|&&other| self.process_of(other) == pid).eq(&[tid]);
+        if threads == [tid] {
+            self.end.get_or_insert(end_of(status));
+            self.pid = pid.unwrap_or(self.pid);
+        } else if let Some(pid) = pid.filter(|_| is_last) {
+            self.ended.extend((!self.is_untold(tid)).then(|| (pid, end_of(status))));
+            self.untold.retain(|&(own, cause)| own != tid && cause != HaltCause::Fork(tid));
+        }
+    }
+
+    fn take_halt(&mut self, Halt { tid, mut cause }: Halt) {
         let motion = self.moving.remove(&tid);
+        match (cause, self.untold.iter().find(|&&(own, _)| own == tid)) {
+            (HaltCause::Asked | HaltCause::Stepped, Some(&(_, untold))) => cause = untold,
+            (HaltCause::Watchpoint(_), _) => self.untold.push((tid, cause)),
+            _ => {}
+        }
         match cause {
             HaltCause::Signal(signal) if self.is_passed(tid, signal) => {
                 self.send_on(tid, motion.unwrap_or(Motion::Run), signal);
@@ -199,12 +264,18 @@ impl Session {
                 }
                 return;
             }
-            HaltCause::Asked if !self.is_halting && (motion.is_some() || self.all_run) => {
+            HaltCause::Asked
+                if !self.is_halting
+                    && (motion.is_some() || self.all_run)
+                    && !self.is_untold(tid) =>
+            {
                 return self.send_on(tid, motion.unwrap_or(Motion::Run), 0);
             }
             HaltCause::Asked => {}
             HaltCause::Exec => {
-                (self.breakpoints, self.event) = (BTreeSet::new(), Some((tid, cause)))
+                self.breakpoints.retain(|&(pid, _)| pid != tid);
+                self.watches.retain(|&(pid, _)| pid != tid);
+                self.event = Some((tid, cause));
             }
             // Another breakpoint is met again on resuming, and another signal is kept.
             _ => _ = self.event.get_or_insert((tid, cause)),
@@ -270,15 +341,28 @@ impl Session {
 
     /// Sends on each thread that `order` gives a motion and a signal for, and with `all_run` new ones.
     pub fn resume(&mut self, order: impl Fn(u32) -> Option<(Motion, i32)>, all_run: bool) {
-        let orders = Vec::from_iter(
-            self.halted.iter().filter_map(|(&tid, &held)| Some((tid, held, order(tid)?))),
-        );
+        if self.event.is_some() {
+            return;
+        }
+        let known = self.halted.iter().filter(|&(&tid, _)| !self.is_untold(tid));
+        let orders =
+            Vec::from_iter(known.filter_map(|(&tid, &held)| Some((tid, held, order(tid)?))));
+        let is_watched = |at| {
+            self.watches
+                .iter()
+                .any(|(_, watch)| (watch.address..watch.address + watch.length).contains(&at))
+        };
+        self.untold
+            .retain(|&(_, cause)| !matches!(cause, HaltCause::Watchpoint(at) if !is_watched(at)));
         for &(tid, held, (_, signal)) in &orders {
             let is_at_breakpoint = || {
-                self.registers(tid)
-                    .is_ok_and(|registers| self.breakpoints.contains(&registers.rip()))
+                self.registers(tid).is_ok_and(|registers| {
+                    self.breakpoints.contains(&(self.process_of(tid).unwrap_or(0), registers.rip()))
+                })
             };
+            let untold = self.untold.iter().find(|&&(own, _)| own == tid);
             let cause = match held {
+                _ if untold.is_some() => untold.map_or(HaltCause::Asked, |&(_, cause)| cause),
                 Some((signal, false)) if self.passed_signals.contains(&signal) => continue,
                 Some((signal, false)) => HaltCause::Signal(signal),
                 _ if signal == 0 && !self.breakpoints.is_empty() && is_at_breakpoint() => {
@@ -286,7 +370,8 @@ impl Session {
                 }
                 _ => continue,
             };
-            self.halted.insert(tid, held.map(|(signal, _)| (signal, true)));
+            self.halted
+                .insert(tid, held.map(|(signal, was_told)| (signal, was_told || untold.is_none())));
             self.event = Some((tid, cause));
             // The signals that others were to get wait for their next run.
             orders
@@ -307,7 +392,10 @@ impl Session {
     }
 
     fn send(&mut self, tid: u32, signal: i32) {
-        if signal != 0 && signals::send_to_thread(self.pid, tid, signal).is_ok() {
+        if signal != 0
+            && signals::send_to_thread(self.process_of(tid).unwrap_or(self.pid), tid, signal)
+                .is_ok()
+        {
             self.sent.push((tid, signal));
         }
     }
@@ -324,13 +412,60 @@ impl Session {
         self.registers(tid).map(|_| self.debuggee.ptrace_mut().set_registers(tid, registers.0))
     }
 
-    /// A halted thread's x87 and SSE registers as `fxsave` lays them out, after setting any `new` ones.
+    /// A halted thread's x87 and vector registers as `xsave` lays them out, after setting any `new` ones.
     pub fn float_registers(&mut self, tid: u32, new: Option<Vec<u8>>) -> io::Result<Vec<u8>> {
         self.registers(tid).and_then(|_| self.debuggee.ptrace_mut().float_registers(tid, new))
     }
 
+    /// What the kernel says of a halted thread's signal, after setting any `new` details.
+    pub fn signal_details(
+        &mut self,
+        tid: u32,
+        new: Option<SignalDetails>,
+    ) -> io::Result<SignalDetails> {
+        self.registers(tid).and_then(|_| self.debuggee.ptrace_mut().signal_details(tid, new))
+    }
+
+    /// Who last wrote to these bytes. `None` if stores are not kept.
+    pub fn last_write(&self, range: std::ops::Range<u64>) -> Option<LastWrite> {
+        self.debuggee.last_write(self.any_halted(), range)
+    }
+
     fn any_halted(&self) -> u32 {
-        self.halted.keys().next().copied().unwrap_or(self.pid)
+        self.halted
+            .keys()
+            .copied()
+            .find(|&tid| self.process_of(tid) == Some(self.pid))
+            .unwrap_or(self.pid)
+    }
+
+    /// Sets or clears a watchpoint for all threads.
+    pub fn set_watchpoint(&mut self, watch: Watch, set: bool) -> io::Result<()> {
+        let tid = self.any_halted();
+        self.debuggee.ptrace_mut().set_watchpoint(tid, watch, set)?;
+        match self.watches.iter().position(|&known| known == (self.pid, watch)) {
+            _ if set => self.watches.push((self.pid, watch)),
+            known => _ = known.map(|index| self.watches.remove(index)),
+        }
+        Ok(())
+    }
+
+    /// Lets go of one process, which is not the last.
+    pub fn detach(&mut self, pid: u32) {
+        let threads = Vec::from_iter(
+            self.halted.keys().copied().filter(|&tid| self.process_of(tid) == Some(pid)),
+        );
+        threads.iter().for_each(|&tid| self.withhold_own_signal(tid));
+        threads.first().into_iter().for_each(|&tid| self.debuggee.detach(tid));
+        self.halted.retain(|tid, _| !threads.contains(tid));
+        self.breakpoints.retain(|&(own, _)| own != pid);
+    }
+
+    /// The guardian delivers the signals that threads have halted for. Those that came of debugging are not the process's due.
+    fn withhold_own_signal(&mut self, tid: u32) {
+        if let Some(Some((libc::SIGINT | libc::SIGTRAP, true))) = self.halted.get(&tid) {
+            self.debuggee.resume(tid, Motion::Run, 0);
+        }
     }
 
     /// As much as can be read, without breakpoints in it.
@@ -350,35 +485,42 @@ impl Session {
         }
         let outcome = self.debuggee.set_breakpoint(self.any_halted(), address, set);
         _ = if set && outcome.is_ok() {
-            self.breakpoints.insert(address)
+            self.breakpoints.insert((self.pid, address))
         } else {
-            self.breakpoints.remove(&address)
+            self.breakpoints.remove(&(self.pid, address))
         };
         outcome
     }
 
-    /// Ends the process, and waits for that.
-    pub fn kill(&mut self) {
-        if self.end.is_none() && signals::send(self.pid, libc::SIGKILL).is_ok() {
-            self.halted.clear();
-            let give_up_ns = monotonic_ns() + PATIENCE_NS;
-            while self.end.is_none() && monotonic_ns() < give_up_ns {
-                self.wait(&[]);
-                self.pump();
-            }
+    /// Ends one process, or with `None` all, and waits for that.
+    pub fn kill(&mut self, only: Option<u32>) {
+        let doomed = |this: &Self| {
+            let all = this
+                .debuggee
+                .threads()
+                .into_iter()
+                .filter_map(|tid| Some((tid, this.process_of(tid)?)));
+            Vec::from_iter(all.filter(|&(_, pid)| only.is_none_or(|only| only == pid)))
+        };
+        for (tid, pid) in doomed(self) {
+            // It fails only if the process has ended.
+            let _ = signals::send(pid, libc::SIGKILL);
+            self.halted.remove(&tid);
         }
+        let give_up_ns = monotonic_ns() + PATIENCE_NS;
+        while !doomed(self).is_empty() && monotonic_ns() < give_up_ns {
+            self.wait(&[]);
+            self.pump();
+        }
+        self.ended.retain(|&(pid, _)| only.is_some_and(|only| only != pid));
     }
 }
 
 impl Drop for Session {
-    /// The guardian delivers the signals that threads have halted for. Those that came of debugging
-    /// are not the process's due.
     fn drop(&mut self) {
-        for (&tid, &held) in &self.halted {
-            if let Some((libc::SIGINT | libc::SIGTRAP, true)) = held {
-                self.debuggee.resume(tid, Motion::Run, 0);
-            }
-        }
+        Vec::from_iter(self.halted.keys().copied())
+            .into_iter()
+            .for_each(|tid| self.withhold_own_signal(tid));
     }
 }
 

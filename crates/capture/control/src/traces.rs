@@ -129,6 +129,10 @@ pub struct Traces {
     pub all: BTreeMap<TraceId, Trace>,
     /// New threads that could not be traced, with why.
     pub warnings: BTreeMap<u32, String>,
+    /// With this, each new thread is traced from its birth, in case the debugger asks for it once it has heard of it.
+    anticipated: Option<Config>,
+    /// The threads that are traced only for that.
+    unclaimed: BTreeSet<u32>,
     last_id: TraceId,
     known: BTreeSet<u32>,
 }
@@ -160,6 +164,12 @@ impl Traces {
     ) -> Result<TraceId, Error> {
         self.follow(recorder);
         let config = config.rounded()?;
+        if let Some(id) = tid
+            .filter(|tid| self.unclaimed.remove(tid))
+            .and_then(|tid| self.id_of(Owner::Thread(tid)))
+        {
+            return Ok(id);
+        }
         let threads = match tid {
             Some(tid) if !self.known.contains(&tid) => return Err(Error::NoSuchThread(tid)),
             Some(_) if config.per_cpu => {
@@ -229,13 +239,28 @@ impl Traces {
         }
     }
 
+    /// Has new threads traced in this way before they are asked for, or with `None` no longer.
+    pub fn anticipate(&mut self, recorder: &mut dyn Recorder, config: Option<Config>) {
+        self.anticipated = config;
+        for tid in self.unclaimed.extract_if(.., |_| config.is_none()).collect::<Vec<_>>() {
+            let _ = self.id_of(Owner::Thread(tid)).map(|id| self.stop(recorder, id, Some(tid)));
+        }
+    }
+
     /// Takes in new threads, and drops those that have ended.
     pub fn follow(&mut self, recorder: &mut dyn Recorder) {
         let alive = ordered_set(recorder.threads());
         let before = std::mem::replace(&mut self.known, alive.clone());
         for &tid in before.difference(&alive) {
             self.warnings.remove(&tid);
+            self.unclaimed.remove(&tid);
             let _ = self.id_of(Owner::Thread(tid)).map(|id| self.stop(recorder, id, Some(tid)));
+        }
+        for (&tid, config) in alive.difference(&before).zip(self.anticipated.into_iter().cycle()) {
+            // If it fails, it will again when the debugger asks, which then hears why.
+            if self.start(recorder, Some(tid), config).is_ok() {
+                self.unclaimed.insert(tid);
+            }
         }
         let Some(trace) =
             self.all.values_mut().find(|trace| trace.is_whole && !trace.config.per_cpu)

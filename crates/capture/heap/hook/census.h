@@ -9,12 +9,16 @@
 #pragma once
 #include "state.h"
 
+enum { ALWAYS_LOGGED = 256 << 10 };
 enum { LINE = 64, LINE_WORDS = LINE / 8, DEEPEST_STACK = 128 << 10 };
 enum { SHADOW_LINES = sizeof((struct chunk *)0)->bytes / LINE };
 /* What an entry and a line of it are taken to cost, and how much may be spent in advance. */
 enum { ENTRY_NS = 40000, LINE_NS = 400, CREDIT_NS = 600000000 };
 /* Strata double for each step by which the credit is overdrawn. */
 enum { SHORTEST_STRATUM = 128, STEP_NS = 4000000, MOST_STEPS = 23 };
+/* But a stratum need not be longer than this, or than so many blocks like the last one, as the hook then costs little beside
+ * the allocator. That doubles for each so many chunks that wait for the recorder. */
+enum { CHEAP_STRATUM = 8 << 10, CHEAP_BLOCKS = 8, BACKLOG = 192 };
 /* An exact census waits for room in so many naps before it gives up. */
 enum { NAP_NS = 1000000, MOST_NAPS = 5000 };
 /* A region of the address space has a bit for each 8 bytes. */
@@ -132,9 +136,12 @@ static bool is_sampled(const struct header *pool, struct entry *entry) {
     uint64_t steps = (uint64_t)overdrawn_ns / STEP_NS < MOST_STEPS ? (uint64_t)overdrawn_ns / STEP_NS : MOST_STEPS;
     uint64_t stratum = settings & LOGS_ALL || overdrawn_ns < 0 ? 0 : (uint64_t)SHORTEST_STRATUM << steps;
     if (entry->size >= LARGE) {
-        if (entry->size >= stratum) return true;
+        if (entry->size >= (stratum < own.stratum ? stratum : own.stratum) || entry->size >= ALWAYS_LOGGED) return true;
         if ((own.until_sample -= (int64_t)entry->size + BLOCK_WEIGHT) >= 0) return false;
     }
+    uint64_t backlog = own.chunk && own.pid == LOAD(process->id) ? (uint64_t)(own.chunk - (const struct chunk *)pool) / BACKLOG : 0;
+    uint64_t cheap = (CHEAP_STRATUM + CHEAP_BLOCKS * entry->size) << backlog;
+    if (stratum > cheap) stratum = cheap;
     /* With no stratum, the block stands for itself. */
     bool is_exact = !own.stratum;
     if (is_exact) own.until_sample = -1, own.rest = 1;

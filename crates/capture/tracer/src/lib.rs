@@ -43,6 +43,7 @@ pub use registers::{Register, Registers};
 pub use repeatable::Level;
 pub use run::{Options, trace};
 pub use setup::{Collection, Setup};
+pub use space::{LastWrite, Place, Writer};
 pub use translate::Mode;
 pub use trigger::Trigger;
 

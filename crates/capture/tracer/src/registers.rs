@@ -83,7 +83,8 @@ impl Registers {
         self.0.0[FLAGS] = flags;
     }
 
-    pub(crate) fn fs_base(&self) -> u64 {
+    /// The thread pointer.
+    pub fn fs_base(&self) -> u64 {
         self.0.0[FS_BASE]
     }
 

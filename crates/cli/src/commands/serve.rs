@@ -24,6 +24,7 @@ use crate::{terminal, wrong_call};
 const EXAMPLES: &str = "\
 Examples:
   gdb -ex 'target remote | coreglass serve -- ./app' -ex 'record btrace pt' ./app
+  gdb -ex 'target remote | coreglass serve --stores -- ./app' ./app      then: monitor last-write ADDRESS
   coreglass serve --listen 2345 -p 4242      then in lldb: gdb-remote 2345, process trace start
   gdb -ex 'target remote | coreglass serve coreglass.rec' -ex 'record btrace pt'
 
@@ -51,6 +52,9 @@ pub struct Arguments {
     /// How to trace
     #[arg(long, value_enum, default_value_t = EngineName::Auto, conflicts_with = "file")]
     engine: EngineName,
+    /// Also keep each thread's latest stores, by translation, for `monitor last-write ADDRESS`
+    #[arg(long, conflicts_with = "file")]
+    stores: bool,
     /// Serve the program of a trace that ran this thread, by id or name [default: the busiest]
     #[arg(long, value_name = "THREAD", value_delimiter = ',', conflicts_with_all = ["command", "pid"])]
     thread: Vec<String>,
@@ -93,15 +97,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         ));
     } else if arguments.listen.is_none() && std::io::IsTerminal::is_terminal(&std::io::stdin()) {
         return Err(wrong_call("standard input is a terminal and no debugger; add --listen PORT"));
+    } else if arguments.stores && matches!(arguments.engine, EngineName::Pt | EngineName::None) {
+        return Err(wrong_call("--stores needs translation, and so --engine software"));
     }
+    let engine = || if arguments.stores { Engine::Stores } else { arguments.engine.choose() };
     let signals = Signals::take_over().context("cannot take over signals")?;
     let listener = arguments.listen.map(listen).transpose()?;
     let streams = listener.is_none().then(system::take_standard_streams).transpose()?;
     let subject = match (&arguments.file, arguments.pid) {
         (Some(file), _) => recorded(file, &arguments.thread)?,
-        (None, Some(pid)) => attach(arguments.engine.choose(), pid)
-            .with_context(|| format!("cannot debug process {pid}"))?,
-        (None, None) => launch(arguments.engine.choose(), &arguments.command, &signals)
+        (None, Some(pid)) => {
+            attach(engine(), pid).with_context(|| format!("cannot debug process {pid}"))?
+        }
+        (None, None) => launch(engine(), &arguments.command, &signals)
             .with_context(|| format!("cannot debug {}", arguments.command[0].to_string_lossy()))?,
     };
     if is_exposed {
@@ -119,7 +127,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 .context("the connection failed")?;
             farewell.iter().for_each(|text| terminal::say(text));
         }
-        (None, Subject::Live(mut session, true)) => session.kill(),
+        (None, Subject::Live(mut session, true)) => session.kill(None),
         (None, _) => {}
     }
     Ok(())
@@ -187,7 +195,7 @@ fn attach(engine: Engine, id: u32) -> Result<Subject> {
 }
 
 fn launch(engine: Engine, command: &[OsString], signals: &Signals) -> Result<Subject> {
-    if engine == Engine::Software {
+    if matches!(engine, Engine::Software | Engine::Stores) {
         coreglass_tracer::check_program(&Procfs::default(), &command[0])
             .map_err(|reason| anyhow::anyhow!("{reason}"))?;
     }
@@ -197,7 +205,7 @@ fn launch(engine: Engine, command: &[OsString], signals: &Signals) -> Result<Sub
     loop {
         match session.attend() {
             Some(Event::Halted(..)) => return Ok(Subject::Live(Box::new(session), true)),
-            Some(Event::Ended(end)) => {
+            Some(Event::Ended(end) | Event::ProcessEnded(_, end)) => {
                 child.exec_outcome().transpose()?;
                 bail!("{end}")
             }

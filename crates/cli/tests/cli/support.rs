@@ -122,6 +122,14 @@ impl Report {
         Some(row["source"].as_str().unwrap_or(""))
     }
 
+    /// The words of a rule's finding, or nothing.
+    pub fn claim(&self, rule: &str) -> &str {
+        self.rows()
+            .iter()
+            .find(|row| row["rule"] == rule)
+            .map_or("", |row| row["name"].as_str().unwrap())
+    }
+
     pub fn total(&self, key: &str) -> u64 {
         self.0["totals"][key].as_u64().unwrap()
     }

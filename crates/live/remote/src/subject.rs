@@ -111,6 +111,11 @@ impl Subject {
         }
     }
 
+    pub(crate) fn process_of(&self, tid: u32) -> u32 {
+        let Self::Live(session, _) = self else { return self.pid() };
+        session.process_of(tid).unwrap_or(session.pid)
+    }
+
     pub(crate) fn threads(&self) -> Vec<u32> {
         match self {
             Self::Live(session, _) => session.threads(),

@@ -8,9 +8,9 @@ use coreglass_model::table::Exactness::Estimated;
 use coreglass_model::table::{Cell, Column, Jitter, KeyPart, Row, StackName, Table, Unit};
 use coreglass_model::units::duration;
 
-use super::{Holder, Share, shares};
+use super::{Holder, Share, is_library, shares};
 use crate::Selection;
-use crate::frames::Named;
+use crate::frames::{Frame, Named};
 
 const WAITED: Column = Column::time("waited_ns", Estimated).shown("waited").compared_with(
     0,
@@ -47,6 +47,7 @@ struct Pair {
 /// Largest first.
 fn pairs<'a>(selection: &Selection<'a>, shares: &[Share<'a>]) -> Vec<Pair> {
     let (mut pairs, is_own) = (BTreeMap::new(), selection.catalog.own_code());
+    let is_own = |frame: &Frame| is_own(frame) && !is_library(frame);
     let mut names = BTreeMap::new();
     let other = |name: &str| {
         (name.into(), Cell::Stack(vec![StackName { name: name.into(), is_own: false }]))
@@ -59,15 +60,13 @@ fn pairs<'a>(selection: &Selection<'a>, shares: &[Share<'a>]) -> Vec<Pair> {
         let held = match holder {
             None => other("[unknown]"),
             Some(Holder { stack: 0, .. }) => other("[stack not caught]"),
-            Some(holder) => {
-                Named::stack(&selection.stack_frames(holder.stack, holder.cut), &is_own)
-            }
+            Some(holder) => Named::stack(&selection.stack_frames(holder.stack, holder.cut), is_own),
         };
         let basis = holder
             .map_or("unknown", |holder| if holder.is_inferred { "inferred" } else { "owner" });
         let holder_thread =
             holder.map(|holder| selection.catalog.thread_name(holder.thread).to_owned());
-        let stacks = [Named::stack(waiter, &is_own), held];
+        let stacks = [Named::stack(waiter, is_own), held];
         let id =
             (name.clone(), stacks[0].0.clone(), stacks[1].0.clone(), basis, holder_thread.clone());
         let new = Pair {

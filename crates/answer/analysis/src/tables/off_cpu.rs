@@ -11,10 +11,13 @@ use foldhash::HashSet;
 
 use crate::Selection;
 use crate::frames::{Frame, Named};
-use crate::samples::WaitKey;
+use crate::samples::{WaitKey, WaitTally};
 
 /// Chance may make the caught waits few; beyond this factor the rest is left unexplained.
 const MOST_EXTRAPOLATION: f64 = 3.0;
+
+/// Missed waits go by at least so many caught ones.
+const LEAST_WITNESSES: u64 = 6;
 
 const NAME: Column = Column::text("name").shown("thread");
 const BLOCKED: Column = Column::time("blocked_ns", Exactness::Measured)
@@ -67,6 +70,42 @@ pub(crate) struct Part<'a> {
     pub waits: f64,
 }
 
+/// For each of one thread's `caught` waits, the time and the number of the `missed` ones that go to its stack.
+///
+/// Waits of one length have one chance of being caught, whatever that is. So each length goes by those nearest to it.
+fn extrapolate(
+    missed: &[(&WaitKey, &WaitTally)],
+    caught: &[(&WaitKey, &WaitTally)],
+) -> Vec<(f64, f64)> {
+    let implied_ns = caught.iter().map(|(_, tally)| tally.implied_ns as f64).sum::<f64>();
+    let missed_ns = missed.iter().map(|(_, tally)| tally.blocked_ns as f64).sum::<f64>();
+    let (scale, mut shares) =
+        ((MOST_EXTRAPOLATION * implied_ns / missed_ns).min(1.0), vec![(0.0, 0.0); caught.len()]);
+    for (lost, tally) in missed.iter().filter(|(_, tally)| tally.blocked_ns > 0) {
+        let mut near =
+            Vec::from_iter(caught.iter().enumerate().filter_map(|(index, (key, own))| {
+                let distance = key.length.abs_diff(lost.length);
+                let weight =
+                    own.implied_ns as f64 + if distance <= 1 { own.blocked_ns as f64 } else { 0.0 };
+                (weight > 0.0).then_some((distance, index, weight, own.waits))
+            }));
+        near.order_by_key(|&(distance, ..)| distance);
+        let mut witnesses = 0;
+        let farthest = near.iter().find_map(|&(distance, .., waits)| {
+            witnesses += waits;
+            (witnesses >= LEAST_WITNESSES).then_some(distance)
+        });
+        near.retain(|&(distance, ..)| farthest.is_none_or(|farthest| distance <= farthest));
+        let whole = near.iter().map(|&(_, _, weight, _)| weight).sum::<f64>();
+        for (_, index, weight, _) in near {
+            let (part, (ns, waits)) = (scale * weight / whole, &mut shares[index]);
+            (*ns, *waits) =
+                (*ns + part * tally.blocked_ns as f64, *waits + part * tally.waits as f64);
+        }
+    }
+    shares
+}
+
 /// All waits that pass the filters. Short waits that were missed go to the stacks of the short
 /// waits that were caught.
 pub(crate) fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
@@ -90,18 +129,17 @@ pub(crate) fn parts<'a>(selection: &Selection<'a>) -> Vec<Part<'a>> {
                 estimated_ns: 0,
             });
         }
-        let implied_ns: f64 = caught.iter().map(|(_, tally)| tally.implied_ns as f64).sum();
-        let scale = (unknown.blocked_ns as f64 / implied_ns.max(1.0)).min(MOST_EXTRAPOLATION);
-        for &(&key, tally) in caught {
-            let estimated_ns =
-                ((tally.implied_ns as f64 * scale).ceil() as u64).min(unknown.blocked_ns);
+        let mut stacks = BTreeMap::<WaitKey, (Time, f64)>::new();
+        for (&(key, tally), (estimated_ns, waits)) in caught.iter().zip(extrapolate(missed, caught))
+        {
+            let estimated_ns = (estimated_ns.ceil() as u64).min(unknown.blocked_ns);
             unknown.blocked_ns -= estimated_ns;
-            let time = Time {
-                blocked_ns: tally.blocked_ns.saturating_add(estimated_ns),
-                preempted_ns: tally.preempted_ns,
-                estimated_ns,
-            };
-            let waits = tally.waits as f64 + tally.implied_waits * scale;
+            let (time, count) = stacks.entry(WaitKey { length: 0, ..*key }).or_default();
+            let blocked_ns = tally.blocked_ns.saturating_add(estimated_ns);
+            time.add(Time { blocked_ns, preempted_ns: tally.preempted_ns, estimated_ns });
+            *count += tally.waits as f64 + waits;
+        }
+        for (key, (time, waits)) in stacks {
             parts.push(Part {
                 key,
                 frames: selection.stack_frames(key.stack, key.cut),

@@ -91,9 +91,15 @@ const SECCOMP_GET_FILTER: u32 = 0x420c;
 /// The most instructions of a seccomp filter, each of which is eight bytes.
 const LONGEST_FILTER: usize = 4096;
 
+const NT_X86_XSTATE: i32 = 0x202;
+/// With AMX it takes 11 KiB.
+const LARGEST_XSAVE: usize = 32 << 10;
+/// Where they are in x86-64's `struct user`.
+const DEBUG_REGISTERS: usize = 848;
+
 /// A `siginfo_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SignalDetails([u64; 16]);
+pub struct SignalDetails(pub [u64; 16]);
 
 impl SignalDetails {
     /// The signal. It is SIGTRAP at a stop that is not for one.
@@ -243,15 +249,44 @@ impl Tracee {
         self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, bytes).map(drop)
     }
 
-    /// On x86-64, its x87 and SSE registers, as `fxsave` lays them out.
-    pub fn float_registers(self) -> io::Result<[u8; 512]> {
-        let mut bytes = [0; 512];
-        self.transfer(libc::PTRACE_GETREGSET as _, libc::NT_PRFPREG, &mut bytes).map(|_| bytes)
+    /// On x86-64, its x87 and vector registers, as `xsave` lays them out, or `fxsave` on a CPU without that.
+    pub fn float_registers(self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; LARGEST_XSAVE];
+        let mut get = |set| self.transfer(libc::PTRACE_GETREGSET as _, set, &mut bytes);
+        let length = get(NT_X86_XSTATE).or_else(|_| get(libc::NT_PRFPREG))?;
+        bytes.truncate(length);
+        Ok(bytes)
     }
 
     /// Changes them.
-    pub fn set_float_registers(self, mut bytes: [u8; 512]) -> io::Result<()> {
-        self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRFPREG, &mut bytes).map(drop)
+    pub fn set_float_registers(self, mut bytes: Vec<u8>) -> io::Result<()> {
+        let set = if bytes.len() > 512 { NT_X86_XSTATE } else { libc::NT_PRFPREG };
+        self.transfer(libc::PTRACE_SETREGSET as _, set, &mut bytes).map(drop)
+    }
+
+    /// One of x86-64's debug registers.
+    pub fn debug_register(self, index: usize) -> io::Result<u64> {
+        let mut value = 0u64;
+        // SAFETY: the system call, unlike the C library's function, writes the word to `value`.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_ptrace,
+                libc::PTRACE_PEEKUSER,
+                self.0,
+                DEBUG_REGISTERS + 8 * index,
+                &raw mut value,
+            )
+        })?;
+        Ok(value)
+    }
+
+    /// Changes it.
+    pub fn set_debug_register(self, index: usize, value: u64) -> io::Result<()> {
+        // SAFETY: this request takes plain numbers and touches none of our memory.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_POKEUSER, self.0, DEBUG_REGISTERS + 8 * index, value)
+        })
+        .map(drop)
     }
 
     /// The programs of its seccomp filters. Only a tracer with `CAP_SYS_ADMIN` may read them.

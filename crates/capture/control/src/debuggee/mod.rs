@@ -5,13 +5,14 @@ mod translated;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_linux::sysfs::Sysfs;
 use coreglass_recorder::threads::{Home, Report, Threads};
 use coreglass_recorder::{Obstacle, access};
-use coreglass_tracer::Halt;
+use coreglass_tracer::{Halt, LastWrite, Mode};
 use native::Native;
 use translated::Translated;
 
@@ -25,6 +26,8 @@ pub enum Engine {
     IntelPt,
     /// The translator.
     Software,
+    /// The same, while it also keeps each thread's stores.
+    Stores,
     /// Nothing, so that a process can only be debugged.
     None,
 }
@@ -57,7 +60,8 @@ impl Engine {
     fn seize_from(self, home: Home, pid: u32, is_child: bool) -> Result<Box<dyn Debuggee>, Error> {
         let unusable = |Obstacle { cause, fix }| Error::Unsupported(format!("{cause}; {fix}"));
         Ok(match self {
-            Self::Software => Box::new(Translated::seize(home, pid, is_child)?),
+            Self::Software => Box::new(Translated::seize(home, pid, is_child, Mode::Flow)?),
+            Self::Stores => Box::new(Translated::seize(home, pid, is_child, Mode::Stores)?),
             Self::None => Box::new(Native::seize(home, pid, is_child, None)?),
             Self::IntelPt => {
                 let unit = Unit::usable(&Sysfs::default(), &Procfs::default()).map_err(unusable)?;
@@ -77,6 +81,15 @@ pub trait Debuggee: Recorder {
     /// The halts since the last call.
     fn take_halts(&mut self) -> Vec<Halt>;
     fn halt(&mut self, tid: u32);
+    fn process_of(&self, tid: u32) -> Option<u32>;
+    /// Takes on a child too, before the report of its birth.
+    fn follow(&mut self, pid: u32);
+    /// Lets go of the process of thread `tid`.
+    fn detach(&mut self, tid: u32);
+    /// `None` if stores are not kept.
+    fn last_write(&self, _tid: u32, _range: Range<u64>) -> Option<LastWrite> {
+        None
+    }
     /// The signal is delivered only if the thread has halted for one.
     fn resume(&mut self, tid: u32, motion: Motion, signal: i32);
     /// `tid` is any halted thread, here and for memory.

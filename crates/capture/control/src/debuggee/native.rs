@@ -20,14 +20,17 @@ enum State {
 }
 
 pub struct Native {
-    pid: u32,
+    /// The processes that are debugged.
+    pids: BTreeSet<u32>,
     ptrace: Threads,
     hardware: Option<Hardware>,
     threads: BTreeMap<u32, State>,
-    /// The byte that each has replaced.
-    breakpoints: BTreeMap<u64, u8>,
-    /// Other processes that share our memory, as after `vfork`. It has no `int3` while there are any.
-    borrowers: BTreeSet<u32>,
+    /// Each of those threads' process.
+    processes: BTreeMap<u32, u32>,
+    /// By process and address, the byte that each has replaced.
+    breakpoints: BTreeMap<(u32, u64), u8>,
+    /// Other processes that share the memory of one of ours, as after `vfork`. It has no `int3` while there are any.
+    borrowers: BTreeMap<u32, u32>,
     halts: Vec<Halt>,
     abandonment: Option<String>,
 }
@@ -42,9 +45,20 @@ impl Native {
         let mut ptrace = Threads::start(home, None)?;
         let tids =
             ptrace.seize(pid, if is_child { Interest::StopsAfterExec } else { Interest::Stops })?;
+        let (pids, processes) = ([pid].into(), tids.iter().map(|&tid| (tid, pid)).collect());
         let threads = tids.into_iter().map(|tid| (tid, State::Halting(HaltCause::Asked))).collect();
         let (breakpoints, borrowers, halts, abandonment) = Default::default();
-        Ok(Self { pid, ptrace, hardware, threads, breakpoints, borrowers, halts, abandonment })
+        Ok(Self {
+            pids,
+            ptrace,
+            hardware,
+            threads,
+            processes,
+            breakpoints,
+            borrowers,
+            halts,
+            abandonment,
+        })
     }
 
     fn hardware(&mut self) -> Result<&mut Hardware, Error> {
@@ -53,20 +67,36 @@ impl Native {
             .ok_or_else(|| Error::Unsupported("the server was started with --engine none".into()))
     }
 
-    /// Plants or lifts all breakpoints, as the borrowers call for.
-    fn plant(&mut self) {
-        let Some(&tid) = self.threads.keys().next() else { return };
-        for &address in self.breakpoints.keys() {
+    fn is_lent(&self, pid: u32) -> bool {
+        self.borrowers.values().any(|&lender| lender == pid)
+    }
+
+    /// Plants or lifts all breakpoints of a process, as the borrowers call for.
+    fn plant(&mut self, pid: u32) {
+        let Some((&tid, _)) = self.processes.iter().find(|&(_, &own)| own == pid) else { return };
+        for (&(_, address), _) in self.breakpoints.range((pid, 0)..=(pid, u64::MAX)) {
             // Its library may have been unloaded.
-            let _ = self.ptrace.set_breakpoint(tid, address, self.borrowers.is_empty());
+            let _ = self.ptrace.set_breakpoint(tid, address, !self.is_lent(pid));
         }
     }
 
     fn forget(&mut self, tid: u32) {
         self.threads.remove(&tid);
-        if self.borrowers.remove(&tid) {
-            self.plant();
+        self.processes.remove(&tid);
+        if let Some(lender) = self.borrowers.remove(&tid) {
+            self.plant(lender);
         }
+    }
+
+    fn forget_process(&mut self, pid: u32) {
+        self.processes.retain(|_, own| *own != pid);
+        self.threads.retain(|tid, _| self.processes.contains_key(tid));
+        self.breakpoints.retain(|&(own, _), _| own != pid);
+    }
+
+    fn add(&mut self, tid: u32, pid: u32, cause: HaltCause) {
+        self.threads.insert(tid, State::Halting(cause));
+        self.processes.insert(tid, pid);
     }
 
     fn stopped(&mut self, &Stopped { tid, cause, .. }: &Stopped) {
@@ -78,10 +108,13 @@ impl Native {
             (Cause::Signal(signal, _), None) => {
                 return self.ptrace.resume(tid, threads::Motion::Pause, signal);
             }
-            (_, None) if self.borrowers.contains(&tid) => return self.send_on(tid, Motion::Run, 0),
+            (_, None) if self.borrowers.contains_key(&tid) => {
+                return self.send_on(tid, Motion::Run, 0);
+            }
             (_, None) => return self.ptrace.release(tid),
             (Cause::Signal(signal, _), _) => HaltCause::Signal(signal),
             (Cause::Breakpoint, _) => HaltCause::Breakpoint,
+            (Cause::Watchpoint(address), _) => HaltCause::Watchpoint(address),
             (Cause::Stepped, _) => HaltCause::Stepped,
             (_, Some(State::Halting(cause))) => cause,
             (_, Some(State::Moving(motion))) => return self.send_on(tid, motion, 0),
@@ -143,18 +176,22 @@ impl Debuggee for Native {
     fn take(&mut self, report: Report) {
         match report {
             Report::Stopped(stop) if self.abandonment.is_none() => self.stopped(&stop),
-            Report::Born(Birth { tid, pid, .. }) if pid == self.pid => {
-                self.threads.insert(tid, State::Halting(HaltCause::Asked));
+            Report::Born(Birth { tid, pid, .. }) if self.pids.contains(&pid) => {
+                self.add(tid, pid, HaltCause::Asked)
             }
-            Report::Born(Birth { tid, shares_memory: true, .. })
+            Report::Born(Birth { parent, tid, shares_memory: true, .. })
                 if !self.breakpoints.is_empty() =>
             {
-                self.borrowers.insert(tid);
-                self.plant();
+                if let Some(lender) =
+                    self.process_of(parent).or(self.borrowers.get(&parent).copied())
+                {
+                    self.borrowers.insert(tid, lender);
+                    self.plant(lender);
+                }
             }
-            Report::Replaced { pid, .. } if pid == self.pid => {
-                self.threads = [(pid, State::Halting(HaltCause::Exec))].into();
-                self.breakpoints.clear();
+            Report::Replaced { pid, .. } if self.pids.contains(&pid) => {
+                self.forget_process(pid);
+                self.add(pid, pid, HaltCause::Exec);
             }
             Report::Replaced { pid: tid, .. } | Report::Ended(tid, _) | Report::Left(tid) => {
                 self.forget(tid)
@@ -179,6 +216,22 @@ impl Debuggee for Native {
         }
     }
 
+    fn process_of(&self, tid: u32) -> Option<u32> {
+        self.processes.get(&tid).copied()
+    }
+
+    fn follow(&mut self, pid: u32) {
+        self.pids.insert(pid);
+    }
+
+    fn detach(&mut self, tid: u32) {
+        if let Some(pid) = self.process_of(tid) {
+            self.pids.remove(&pid);
+            self.forget_process(pid);
+            self.ptrace.leave(tid, false);
+        }
+    }
+
     fn resume(&mut self, tid: u32, motion: Motion, signal: i32) {
         if let Some(state) = self.threads.get_mut(&tid) {
             *state = State::Moving(motion);
@@ -188,23 +241,29 @@ impl Debuggee for Native {
 
     fn set_breakpoint(&mut self, tid: u32, address: u64, set: bool) -> io::Result<()> {
         let byte = self.read_memory(tid, address, 1).first().copied().filter(|_| set);
-        self.breakpoints.remove(&address);
-        self.ptrace.set_breakpoint(tid, address, set && self.borrowers.is_empty())?;
-        self.breakpoints.extend(byte.map(|byte| (address, byte)));
+        let pid = self.process_of(tid).unwrap_or(tid);
+        self.breakpoints.remove(&(pid, address));
+        self.ptrace.set_breakpoint(tid, address, set && !self.is_lent(pid))?;
+        self.breakpoints.extend(byte.map(|byte| ((pid, address), byte)));
         Ok(())
     }
 
     fn read_memory(&self, tid: u32, address: u64, length: usize) -> Vec<u8> {
-        let mut bytes = peek(tid, address, length);
-        for (&at, &byte) in self.breakpoints.range(address..address + bytes.len() as u64) {
+        let (mut bytes, pid) = (peek(tid, address, length), self.process_of(tid).unwrap_or(tid));
+        for (&(_, at), &byte) in
+            self.breakpoints.range((pid, address)..(pid, address + bytes.len() as u64))
+        {
             bytes[(at - address) as usize] = byte;
         }
         bytes
     }
 
     fn write_memory(&mut self, tid: u32, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let covered = self.breakpoints.range(address..address.saturating_add(bytes.len() as u64));
-        let covered = Vec::from_iter(covered.map(|(&at, _)| at));
+        let (pid, end) =
+            (self.process_of(tid).unwrap_or(tid), address.saturating_add(bytes.len() as u64));
+        let covered = Vec::from_iter(
+            self.breakpoints.range((pid, address)..(pid, end)).map(|(&(_, at), _)| at),
+        );
         covered.iter().try_for_each(|&at| self.set_breakpoint(tid, at, false))?;
         let outcome = poke(tid, address, bytes);
         covered.iter().try_for_each(|&at| self.set_breakpoint(tid, at, true)).and(outcome)

@@ -4,21 +4,20 @@ use std::io;
 
 use coreglass_linux::procfs::Procfs;
 use coreglass_recorder::threads::{Home, Report, Threads};
-use coreglass_tracer::{Engine, Halt, Mode, Output, check_process};
+use coreglass_tracer::{Engine, Halt, LastWrite, Mode, Output, check_process};
 
 use super::{Debuggee, poke};
 use crate::{Config, Error, Motion, Owner, Part, Recorder};
 
 pub struct Translated {
-    pid: u32,
     engine: Engine,
     output: Output,
 }
 
 impl Translated {
-    pub fn seize(home: Home, pid: u32, is_child: bool) -> Result<Self, Error> {
+    pub fn seize(home: Home, pid: u32, is_child: bool, mode: Mode) -> Result<Self, Error> {
         let output = Output::in_memory();
-        let mut engine = Engine::new(home, output.clone(), Mode::Flow, Default::default())?;
+        let mut engine = Engine::new(home, output.clone(), mode, Default::default())?;
         engine.debug(pid);
         if is_child {
             engine.adopt(pid)?;
@@ -27,20 +26,24 @@ impl Translated {
                 .map_err(|reason| Error::Unsupported(reason.to_string()))?;
             engine.attach(pid)?;
         }
-        Ok(Self { pid, engine, output })
+        Ok(Self { engine, output })
     }
 }
 
 impl Recorder for Translated {
     fn threads(&self) -> Vec<u32> {
         let mut threads = self.engine.threads();
-        threads.retain(|&tid| self.engine.process_of(tid) == Some(self.pid));
+        threads.retain(|&tid| {
+            self.engine.process_of(tid).is_some_and(|pid| self.engine.is_debugged(pid))
+        });
         threads
     }
 
     fn start(&mut self, owner: Owner, config: &Config) -> Result<(), Error> {
         let Owner::Thread(tid) = owner else { return self.cpus().map(drop) };
         self.output.widen_rings(config.buffer_size as u64);
+        // Where stores are kept there is always a history. This fails for a new thread, which has none.
+        let _ = self.engine.forget_history(tid);
         Ok(self.engine.set_tracing(tid, true)?)
     }
 
@@ -87,6 +90,22 @@ impl Debuggee for Translated {
 
     fn halt(&mut self, tid: u32) {
         let _ = self.engine.halt(tid);
+    }
+
+    fn process_of(&self, tid: u32) -> Option<u32> {
+        self.engine.process_of(tid)
+    }
+
+    fn follow(&mut self, pid: u32) {
+        self.engine.debug(pid);
+    }
+
+    fn detach(&mut self, tid: u32) {
+        self.engine.detach(tid);
+    }
+
+    fn last_write(&self, tid: u32, range: std::ops::Range<u64>) -> Option<LastWrite> {
+        self.engine.last_write(tid, range)
     }
 
     fn resume(&mut self, tid: u32, motion: Motion, signal: i32) {

@@ -28,14 +28,14 @@ use std::time::{Duration, Instant};
 use coreglass_linux::channel::{Channel, Received};
 use coreglass_linux::offshoot::Offshoot;
 use coreglass_linux::procfs::Procfs;
-use coreglass_linux::ptrace::RawRegisters;
+use coreglass_linux::ptrace::{RawRegisters, SignalDetails};
 use coreglass_linux::shared::SharedMemory;
 use coreglass_linux::signals;
 use coreglass_linux::system::{monotonic_ns, wait_readable};
 use coreglass_model::units::MICROSECOND;
 use coreglass_runtimes::Runtime;
 pub use protocol::{
-    Abandonment, Birth, Cause, Fault, Interest, Layout, Motion, Report, Sample, Stopped,
+    Abandonment, Birth, Cause, Fault, Interest, Layout, Motion, Report, Sample, Stopped, Watch,
 };
 use protocol::{Message, Order, Request, encode};
 use serde::de::DeserializeOwned;
@@ -256,7 +256,26 @@ impl Threads {
         self.ask(Request::Breakpoint { tid, address, is_set }).map(|((), _)| ())
     }
 
-    /// A stopped thread's x87 and SSE registers as `fxsave` lays them out, after setting any `new` ones.
+    /// Sets or clears a watchpoint for all threads in the address space of `tid`, from when each next goes on.
+    pub fn set_watchpoint(&mut self, tid: u32, watch: Watch, is_set: bool) -> io::Result<()> {
+        self.ask(Request::Watchpoint { tid, watch, is_set }).map(|((), _)| ())
+    }
+
+    /// From now on a thread that forks stops before its next instruction.
+    pub fn stop_at_forks(&self) {
+        self.remote.send(&Order::StopAtForks);
+    }
+
+    /// What the kernel says of a thread's stop, after setting any `new` details of its signal.
+    pub fn signal_details(
+        &mut self,
+        tid: u32,
+        new: Option<SignalDetails>,
+    ) -> io::Result<SignalDetails> {
+        self.ask(Request::SignalDetails(tid, new.map(Box::new))).map(|(details, _)| details)
+    }
+
+    /// A stopped thread's x87 and vector registers as `xsave` lays them out, after setting any `new` ones.
     pub fn float_registers(&mut self, tid: u32, new: Option<Vec<u8>>) -> io::Result<Vec<u8>> {
         self.ask(Request::FloatRegisters(tid, new)).map(|(registers, _)| registers)
     }

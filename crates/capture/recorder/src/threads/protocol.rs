@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use coreglass_linux::ptrace::RawRegisters;
+use coreglass_linux::ptrace::{RawRegisters, SignalDetails};
 use coreglass_runtimes::{Calls, Runtime};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,8 @@ pub enum Cause {
     Stepped,
     /// Its next instruction has a breakpoint.
     Breakpoint,
+    /// Its last instruction has touched the watched bytes that start here.
+    Watchpoint(u64),
     /// It is about to end, with this status as `wait` has it.
     Exiting(i32),
 }
@@ -58,6 +60,17 @@ pub struct Fault {
     pub code: i32,
     /// That of the data or of the instruction.
     pub address: u64,
+}
+
+/// Bytes that a debugger watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Watch {
+    /// The first.
+    pub address: u64,
+    /// How many.
+    pub length: u64,
+    /// Reads stop a thread too.
+    pub includes_reads: bool,
 }
 
 /// A thread that is stopped.
@@ -196,6 +209,7 @@ pub enum Order {
     LeaveAll,
     Heartbeat,
     PassSignals,
+    StopAtForks,
     Ask(Request),
 }
 
@@ -207,7 +221,9 @@ pub enum Request {
     OpenMemory(u32),
     Filters(u32),
     Breakpoint { tid: u32, address: u64, is_set: bool },
+    Watchpoint { tid: u32, watch: Watch, is_set: bool },
     FloatRegisters(u32, Option<Vec<u8>>),
+    SignalDetails(u32, Option<Box<SignalDetails>>),
 }
 
 /// What the guardian sends.

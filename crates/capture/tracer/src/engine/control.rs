@@ -32,6 +32,10 @@ pub enum HaltCause {
     Signal(i32),
     /// It is at the first instruction of a new program.
     Exec,
+    /// Its last instruction has touched the watched bytes that start here.
+    Watchpoint(u64),
+    /// It has made this process, which is halted too.
+    Fork(u32),
 }
 
 /// What our caller wants of a thread.
@@ -90,10 +94,29 @@ impl Orders {
 }
 
 impl Engine {
-    /// Serves a debugger of one process. Its threads halt when they are new, after `exec` and for
+    /// Serves a debugger of this process, and of any that were named before. Its threads halt when they are new, after `exec` and for
     /// each signal, and start with tracing off. Other processes are let go.
     pub fn debug(&mut self, pid: u32) {
-        self.debugged = Some(pid);
+        self.debugged.get_or_insert_default().insert(pid);
+    }
+
+    /// Whether it does.
+    pub fn is_debugged(&self, pid: u32) -> bool {
+        self.debugged.as_ref().is_some_and(|debugged| debugged.contains(&pid))
+    }
+
+    /// Lets go of the process of thread `tid`.
+    pub fn detach(&mut self, tid: u32) {
+        if let Some(&super::Thread { pid, group, .. }) = self.threads.get(&tid) {
+            self.debugged.iter_mut().for_each(|debugged| _ = debugged.remove(&pid));
+            self.groups.entry(group).and_modify(|group| group.phase = super::Phase::Leaving);
+            self.ptrace.leave(tid, false);
+        }
+    }
+
+    /// Who last wrote to `range` in the memory of `tid`, all of whose threads are halted. `None` if stores are not kept.
+    pub fn last_write(&self, tid: u32, range: std::ops::Range<u64>) -> Option<crate::LastWrite> {
+        self.server_of(tid)?.space().last_write(range)
     }
 
     /// The process of a thread that is traced.
@@ -194,8 +217,7 @@ impl Engine {
 
     /// Halts a thread that has its original registers, if a debugger wants to hear of the signal.
     pub(super) fn halts_for_signal(&mut self, tid: u32, signal: i32) -> bool {
-        let halts =
-            self.debugged.is_some() && self.debugged == self.process_of(tid) && !self.leaving;
+        let halts = self.process_of(tid).is_some_and(|pid| self.is_debugged(pid)) && !self.leaving;
         if halts {
             self.halted(tid, HaltCause::Signal(signal));
         }

@@ -93,7 +93,7 @@ impl Engine {
         let ThreadGroup { server, sandbox, phase, .. } = &self.groups[&old];
         let installed = server.as_ref().map_or(Sandbox::Open, |server| server.space().sandbox);
         let is_unwanted =
-            *phase == Phase::Leaving || self.debugged.is_some_and(|debugged| debugged != pid);
+            *phase == Phase::Leaving || self.debugged.is_some() && !self.is_debugged(pid);
         let id = self.new_group(Some(SystemTime::now()), installed.max(*sandbox));
         let dice = self.groups.get_mut(&old).map(|old| old.dice.split()).unwrap_or_default();
         self.groups.entry(id).and_modify(|group| group.dice = dice);
@@ -118,10 +118,11 @@ impl Engine {
             signal: None,
             entered_at: 0,
             starved_since: None,
-            orders: self
-                .debugged
-                .map(|debugged| Orders::at_birth(debugged == pid))
-                .unwrap_or_default(),
+            orders: if self.debugged.is_some() {
+                Orders::at_birth(self.is_debugged(pid))
+            } else {
+                Orders::default()
+            },
         };
         self.threads.entry(tid).insert_entry(thread).into_mut()
     }
@@ -180,7 +181,7 @@ impl Engine {
             self.threads.entry(tid).and_modify(|thread| thread.recorded = None);
             self.remove(tid);
         }
-        let orders = if self.debugged == Some(pid) { orders.after_exec() } else { orders };
+        let orders = if self.is_debugged(pid) { orders.after_exec() } else { orders };
         let thread = self.add(pid, pid, group);
         (thread.orders, thread.is_vetted) = (orders, is_vetted);
         self.describe_process(pid);

@@ -116,8 +116,8 @@ pub struct Engine {
     groups: BTreeMap<u32, ThreadGroup>,
     groups_made: u32,
     leaving: bool,
-    /// The one process that a debugger wants.
-    debugged: Option<u32>,
+    /// The processes that a debugger wants, if there is one.
+    debugged: Option<BTreeSet<u32>>,
     has_traced: bool,
     /// Why the first process that was let go early was.
     first_reason: Option<Reason>,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use coreglass_recorder::threads::{Cause, Fault, Motion, Report, Stopped};
 
-use super::{Doing, Engine, Phase};
+use super::{Doing, Engine, HaltCause, Phase};
 use crate::Reason;
 use crate::calls::RT_SIGRETURN;
 use crate::registers::Registers;
@@ -97,6 +97,7 @@ impl Engine {
             Cause::Signal(signal, _) if !self.halts_for_signal(tid, signal) => {
                 self.deliver(stop, signal)
             }
+            Cause::Watchpoint(address) => self.halted(tid, HaltCause::Watchpoint(address)),
             Cause::JobControl if !self.halts_suspended(tid) => self.listen(tid),
             Cause::Signal(..) | Cause::JobControl => {}
             _ => self.go_on(tid),

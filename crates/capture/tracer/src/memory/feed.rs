@@ -7,16 +7,17 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use coreglass_linux::procfs::Mapping;
-use coreglass_memory::caches::Geometry;
+use coreglass_linux::system::time_stamp;
 use coreglass_model::order::Order;
 use foldhash::HashSet;
 
 use super::hierarchy::Settling;
 use super::simulator::Simulator;
+use super::stores::{Found, Journal};
 use super::{Description, Inheritance, Job};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
 use crate::registers::{RSP, Registers};
-use crate::translate::{Header, Passed, Point};
+use crate::translate::{Header, Mode, Passed, Point, call_words};
 use crate::{Shared, lock};
 
 /// Batches that may wait. A thread that gets further ahead of the simulator waits in the gate.
@@ -33,13 +34,23 @@ pub struct AccessLog {
     taken: usize,
     /// What it logs is to be simulated.
     pub is_kept: bool,
+    /// That holds whether or not its thread is traced.
+    pub is_always_kept: bool,
     /// It has been let into a call that changes mappings, and has not been seen to come back.
     is_remapping: bool,
 }
 
 impl AccessLog {
-    pub fn new(arena: Arc<Arena>, area: usize, thread: u32) -> Self {
-        let mut log = Self { arena, area, thread, taken: 0, is_kept: false, is_remapping: false };
+    pub fn new(arena: Arc<Arena>, area: usize, thread: u32, is_always_kept: bool) -> Self {
+        let mut log = Self {
+            arena,
+            area,
+            thread,
+            taken: 0,
+            is_kept: is_always_kept,
+            is_always_kept,
+            is_remapping: false,
+        };
         log.rewind();
         log
     }
@@ -53,6 +64,13 @@ impl AccessLog {
     pub fn position(&self) -> usize {
         let position = self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire);
         self.arena.offset(position).clamp(self.taken, self.buffer().end + LOG_SLACK - 16)
+    }
+
+    /// Fills in what a thread would have logged before the system call that it goes on in.
+    pub fn repeat_call(&self, ticks: u64, number: u64) {
+        for (word, value) in [(call_words::STAMPS, ticks), (call_words::NUMBER, number)] {
+            self.arena.write(self.position() + 8 * usize::from(word), &value.to_le_bytes());
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -105,26 +123,38 @@ pub struct Feed {
 }
 
 impl Feed {
+    /// `None` if the mode has no records.
     pub fn start(
         shared: Arc<Shared>,
-        geometry: Geometry,
         space: u32,
         inheritance: Option<Inheritance>,
-    ) -> io::Result<Self> {
+    ) -> io::Result<Option<Self>> {
         let (batches, arriving) = mpsc::sync_channel::<Vec<Job>>(QUEUE);
         let (used, spare) = mpsc::sync_channel(QUEUE);
-        let mut simulator = Simulator::new(shared.clone(), geometry, space, used)?;
-        let thread = std::thread::Builder::new().name("simulator".into()).spawn(move || {
-            let data = inheritance.and_then(|Inheritance(data)| data.recv().ok());
-            data.into_iter().for_each(|data| simulator.inherit(data));
-            arriving.into_iter().flatten().for_each(|job| simulator.work_on(job));
-            simulator.work_on(Job::Flush);
-        })?;
+        let builder = std::thread::Builder::new().name("simulator".into());
+        let thread = match shared.mode {
+            Mode::Memory(geometry) => {
+                let mut simulator = Simulator::new(shared.clone(), geometry, space, used)?;
+                builder.spawn(move || {
+                    let data = inheritance.and_then(|Inheritance(data)| data.recv().ok());
+                    data.into_iter().for_each(|data| simulator.inherit(data));
+                    arriving.into_iter().flatten().for_each(|job| simulator.work_on(job));
+                    simulator.work_on(Job::Flush);
+                })?
+            }
+            Mode::Stores => {
+                let mut journal = Journal::new(used);
+                builder.spawn(move || {
+                    arriving.into_iter().flatten().for_each(|job| journal.work_on(job))
+                })?
+            }
+            _ => return Ok(None),
+        };
         let mut simulations = lock(&shared.simulations);
         simulations.threads.retain(|thread| !thread.is_finished());
         simulations.threads.push(thread);
         drop(simulations);
-        Ok(Self { shared, batches, spare, waiting: Vec::new(), mappings: None })
+        Ok(Some(Self { shared, batches, spare, waiting: Vec::new(), mappings: None }))
     }
 
     fn send(&mut self, last: impl IntoIterator<Item = Job>) {
@@ -155,7 +185,7 @@ impl Feed {
             is_remapped |= log.is_remapping;
             taken.extend(log.take(&self.spare));
         }
-        if is_remapped {
+        if is_remapped && self.shared.mode != Mode::Stores {
             self.tell_of_mappings(tid, look());
         }
         // A thread that has done little may have allocated what the busy ones then used.
@@ -200,7 +230,29 @@ impl Feed {
     /// A thread goes on from a stop. Mappings must be up to date, so that its stack is found.
     pub fn resumes(&mut self, log: &AccessLog, registers: &Registers) {
         let (stack_pointer, fs_base) = (registers[RSP], registers.fs_base());
+        self.note_stop(log.thread, registers.rip());
         self.waiting.push(Job::Resume { thread: log.thread, stack_pointer, fs_base });
+    }
+
+    /// A thread is stopped at `address`. Its log must have been drained.
+    pub fn note_stop(&mut self, thread: u32, address: u64) {
+        self.waiting.push(Job::Stop { thread, address, ticks: time_stamp() });
+    }
+
+    pub fn forget_history(&mut self, thread: u32) {
+        self.waiting.push(Job::ForgetHistory { thread });
+    }
+
+    pub fn history(&mut self, thread: u32, size: usize) -> Vec<u8> {
+        let (reply, answer) = mpsc::channel();
+        self.send([Job::History { thread, size, reply }]);
+        answer.recv().unwrap_or_default()
+    }
+
+    pub fn last_write(&mut self, range: Range<u64>) -> Option<Found> {
+        let (reply, answer) = mpsc::channel();
+        self.send([Job::LastWrite { range, reply }]);
+        answer.recv().ok()
     }
 
     pub fn bequeath(&mut self) -> Inheritance {

@@ -2,7 +2,8 @@
 //!
 //! Each address space has two threads for this. Its [`Feed`] copies the logs to the first, in order
 //! with the changes of mappings that give their addresses a meaning. That one finds each access's
-//! address and owner and predicts the branches, and the second runs the caches.
+//! address and owner and predicts the branches, and the second runs the caches. For a debugger, one thread keeps
+//! the [`stores`] instead.
 
 mod branches;
 mod feed;
@@ -12,6 +13,7 @@ mod inclusive;
 mod owners;
 mod ports;
 mod simulator;
+mod stores;
 mod tally;
 mod transfers;
 
@@ -26,6 +28,7 @@ use coreglass_symbols::elf::Binary;
 use coreglass_symbols::stacks::{Frame, StackTree};
 pub use feed::{AccessLog, Feed};
 pub use heap::Allocators;
+pub use stores::{Found, Write};
 
 use crate::registers::Registers;
 use crate::translate::{Passed, Script, Step};
@@ -75,6 +78,24 @@ enum Job {
         is_midway: bool,
         bytes: Vec<u8>,
         registers: Box<Registers>,
+    },
+    /// A thread has stopped, or goes on after that.
+    Stop {
+        thread: u32,
+        address: u64,
+        ticks: u64,
+    },
+    ForgetHistory {
+        thread: u32,
+    },
+    History {
+        thread: u32,
+        size: usize,
+        reply: Sender<Vec<u8>>,
+    },
+    LastWrite {
+        range: Range<u64>,
+        reply: Sender<Found>,
     },
     Resume {
         thread: u32,

@@ -163,6 +163,10 @@ impl Simulator {
                     ended.send(thread, &self.shared.output);
                 }
             }
+            Job::Stop { .. }
+            | Job::ForgetHistory { .. }
+            | Job::History { .. }
+            | Job::LastWrite { .. } => {}
             Job::Flush => self.flush(),
             Job::Settle(settling) => self.ports.settle_caches(settling),
         }
@@ -396,7 +400,11 @@ impl Thread {
                     ports.take_odd(act.port, address, 0);
                 }
             }
-            Deed::Access(_) | Deed::Begin { .. } => {}
+            Deed::Access(_)
+            | Deed::Begin { .. }
+            | Deed::Atomic { .. }
+            | Deed::Masked { .. }
+            | Deed::SystemCall => {}
         }
     }
 }

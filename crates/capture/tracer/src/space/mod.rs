@@ -23,6 +23,7 @@ mod trail;
 mod translator;
 mod tuning;
 mod watch;
+mod writers;
 
 use std::fs::File;
 use std::io;
@@ -40,6 +41,7 @@ pub use server::Server;
 use thread_area::ThreadArea;
 pub use trail::Trail;
 use translator::{Arrival, Translator};
+pub use writers::{LastWrite, Place, Writer};
 
 use crate::arena::{Arena, BELL, PATIENCE, slot};
 use crate::calls::{self, Call};
@@ -110,6 +112,8 @@ pub struct Space {
     checked_steps: u32,
     /// What the seccomp filters that its threads have installed leave room for.
     pub sandbox: Sandbox,
+    /// Where stores are kept: by their ids in the recording, the id and the last name of the threads that have ended.
+    ended: HashMap<u32, (u32, String)>,
 }
 
 impl Space {
@@ -121,13 +125,10 @@ impl Space {
         tid: u32,
         inheritance: Option<Inheritance>,
     ) -> io::Result<Self> {
-        let feed = match shared.mode {
-            Mode::Memory(geometry) => Some(Feed::start(shared.clone(), geometry, id, inheritance)?),
-            _ => None,
-        };
+        let feed = Feed::start(shared.clone(), id, inheritance)?;
         let wanted = [
             (true, &calls::WATCHED[..]),
-            (feed.is_some(), &[calls::BRK]),
+            (matches!(shared.mode, Mode::Memory(_)), &[calls::BRK]),
             (shared.has_open_memory.load(Ordering::Relaxed), &calls::WRITES),
             (shared.setup.is_repeatable, &[repeatable::GETRANDOM]),
             (shared.has_open_random.load(Ordering::Relaxed), &repeatable::READS),
@@ -154,6 +155,7 @@ impl Space {
             areas_used: 0,
             checked_steps: 0,
             sandbox: Sandbox::Open,
+            ended: HashMap::default(),
         })
     }
 
@@ -194,6 +196,9 @@ impl Space {
         self.translator.regions.forget(tid);
         self.drain_accesses();
         let Some(mut area) = self.areas.remove(&tid) else { return };
+        if self.shared.mode == Mode::Stores {
+            self.ended.insert(area.thread, (tid, self.name_of(tid)));
+        }
         match self.shared.output.is_in_memory() {
             true => area.forget_history(&self.translator.cache),
             false => area.finish(&self.translator.cache),
@@ -248,6 +253,13 @@ impl Space {
         {
             feed.stopped(log, id, point, registers);
         }
+        let call = fragment
+            .path(point.passed)
+            .steps
+            .last()
+            .filter(|step| step.kind == StepKind::SystemCall);
+        let stopped_at = call.map_or(registers.rip(), |call| call.address);
+        self.translator.feed.iter_mut().for_each(|feed| feed.note_stop(area.thread, stopped_at));
         let rounds = point.begun.and_then(|index| {
             let step = fragment.steps[usize::from(index)];
             let StepKind::Repeat { is_narrow } = step.kind else { return None };
@@ -339,6 +351,9 @@ impl Space {
         };
         let area = self.area(tid);
         area.depart(in_call);
+        if let Some((ticks, log)) = in_call.zip(area.accesses().filter(|log| log.is_always_kept)) {
+            log.repeat_call(ticks, registers.call_number().unwrap_or(-1) as u64);
+        }
         if area.is_timed && in_call.is_none() && !resumption.single {
             area.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
         } else if in_call.is_none() {
@@ -395,12 +410,18 @@ impl Space {
 
     /// See [`ThreadArea::history`].
     pub fn history(&mut self, tid: u32, size: usize) -> Vec<u8> {
-        self.areas.get_mut(&tid).map(|area| area.history(size)).unwrap_or_default()
+        match (self.areas.get_mut(&tid), &mut self.translator.feed) {
+            (Some(area), Some(feed)) => feed.history(area.thread, size),
+            (area, _) => area.map(|area| area.history(size)).unwrap_or_default(),
+        }
     }
 
     /// See [`ThreadArea::forget_history`].
     pub fn forget_history(&mut self, tid: u32) {
-        self.areas.entry(tid).and_modify(|area| area.forget_history(&self.translator.cache));
+        if let Some(area) = self.areas.get_mut(&tid) {
+            area.forget_history(&self.translator.cache);
+            self.translator.feed.iter_mut().for_each(|feed| feed.forget_history(area.thread));
+        }
     }
 
     /// Something outside the process has written to `range`.

@@ -75,7 +75,12 @@ impl ThreadArea {
         arena.word(offset + slot::POSITION as usize).store(stamp, Ordering::Relaxed);
         let ledger = match mode {
             Mode::Counts => Ledger::Counters(Counters::new(arena.clone(), offset)),
-            Mode::Memory(_) => Ledger::Accesses(AccessLog::new(arena.clone(), offset, thread)),
+            Mode::Memory(_) | Mode::Stores => Ledger::Accesses(AccessLog::new(
+                arena.clone(),
+                offset,
+                thread,
+                mode == Mode::Stores,
+            )),
             _ => Ledger::Log(Log::new(arena.clone(), output.clone(), offset, thread, space).into()),
         };
         Self {
@@ -343,7 +348,7 @@ impl ThreadArea {
         match &mut self.ledger {
             Ledger::Log(log) => log.stop(&cache.meanings),
             Ledger::Counters(_) => {}
-            Ledger::Accesses(log) => log.is_kept = false,
+            Ledger::Accesses(log) => log.is_kept = log.is_always_kept,
         }
         self.send_counts(cache);
         self.tracing = false;

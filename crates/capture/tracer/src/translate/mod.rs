@@ -29,7 +29,9 @@ use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Question, Source, Tier, Untranslatable, plan};
 pub use point::{Held, Passed, Point, restore};
-pub use script::{Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Value};
+pub use script::{
+    Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Value, call_words,
+};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,12 +44,14 @@ pub enum Mode {
     Counts,
     /// They log what is needed to count, and to run every load and store through such caches.
     Memory(Geometry),
+    /// They log their way, their stores and the times of their atomic instructions, for a debugger.
+    Stores,
 }
 
 impl Mode {
     /// Whether a path may go on through a computed branch. Times and allocations need a record of their own at each return.
     pub fn follows_computed(self) -> bool {
-        matches!(self, Self::Flow | Self::Counts)
+        matches!(self, Self::Flow | Self::Counts | Self::Stores)
     }
 }
 

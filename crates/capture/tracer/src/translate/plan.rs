@@ -237,7 +237,7 @@ impl Plan {
             // Jumps are followed only so that a loop of nothing else is seen whole.
             StepKind::Jump if tier == Tier::Cold => self.branches > 0,
             // A record has room for the vectors of just one.
-            _ if matches!(mode, Mode::Memory(_)) && instruction.is_vsib() => true,
+            _ if matches!(mode, Mode::Memory(_) | Mode::Stores) && instruction.is_vsib() => true,
             StepKind::Plain | StepKind::Repeat { .. } => {
                 instruction.flow_control() != FlowControl::Next
             }

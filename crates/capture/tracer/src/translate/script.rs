@@ -1,10 +1,10 @@
-//! What a fragment logs in [`Mode::Memory`](super::Mode::Memory), and how to read that.
+//! What a fragment logs in [`Mode::Memory`](super::Mode::Memory) and for stores, and how to read that.
 //!
 //! A record is a header and then register values, each taken just before the first instruction
 //! that needs it. A register that has only moved by a constant since is not taken again.
 
 use coreglass_isa::reads_and_writes;
-use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, UsedMemory};
+use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, UsedMemory};
 
 use super::gather::{self, Lanes};
 use super::operands::number;
@@ -13,6 +13,15 @@ use crate::registers::{RAX, RDI, RDX, RSI, RSP, Register};
 
 /// What `xsave` and its like are taken to touch, as their size depends on the CPU's state.
 const SAVE_AREA: u16 = 1024;
+
+/// The record of a system call, where stores are logged. Its first two words are not ours.
+pub mod call_words {
+    /// The times before it and after it.
+    pub const STAMPS: u16 = 2;
+    /// Its number, and then its result and its first three arguments.
+    pub const NUMBER: u16 = 4;
+    pub const END: u16 = 9;
+}
 
 /// A register's value: one of the record's words, and how far it has moved since.
 #[derive(Clone, Copy, Debug, Default)]
@@ -91,6 +100,23 @@ pub enum Deed {
         lanes: Lanes,
         vectors: u16,
     },
+    /// A store that other threads may synchronise by. The times before it and after it start at word `stamps`.
+    Atomic {
+        operand: Operand,
+        addressing: Addressing,
+        stamps: u16,
+    },
+    /// A store of those elements, of so many bytes each, that have their bit in word `mask`.
+    Masked {
+        operand: Operand,
+        addressing: Addressing,
+        mask: u16,
+        element: u16,
+        /// They are moved together.
+        is_packed: bool,
+    },
+    /// It has the [`call_words`].
+    SystemCall,
     /// A function starts. The stack pointer is that before the instruction, here and below.
     Begin {
         stack: Value,
@@ -198,7 +224,60 @@ impl Script {
                 fetched.extend([first, last]);
             }
             writer.add_heap_deeds(instruction, info, role(instruction.ip()));
-            writer.add_accesses(instruction, info);
+            writer.add_accesses(instruction, info, |used| {
+                reads_and_writes(used.access()) != (false, false)
+            });
+            writer.follow_changes(instruction, info);
+            let next = Line { words: writer.line.words, ..Line::default() };
+            lines.push(std::mem::replace(&mut writer.line, next));
+        }
+        Self { lines }
+    }
+
+    /// One with only stores, calls and returns.
+    pub fn of_stores(plan: &Plan) -> Self {
+        let mut writer = Writer { known: [None; 16], line: Line { words: 1, ..Line::default() } };
+        let (mut factory, mut lines) = (InstructionInfoFactory::new(), Vec::new());
+        for instruction in plan.instructions.iter().map(|planned| &planned.instruction) {
+            let (info, extra) = (factory.info(instruction), writer.line.words);
+            let is_store = |used: &UsedMemory| reads_and_writes(used.access()).1;
+            let stores = info.used_memory().iter().any(is_store);
+            let is_atomic = stores
+                && (instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg);
+            let is_masked = stores && !instruction.is_vsib() && instruction.has_op_mask();
+            if stores && instruction.is_vsib() {
+                (writer.line.vectors, writer.line.words) =
+                    (Some(extra), extra + gather::WORDS as u16);
+            }
+            writer.line.words += 2 * u16::from(is_atomic) + u16::from(is_masked);
+            writer.add_accesses(instruction, info, is_store);
+            for deed in &mut writer.line.deeds {
+                let (operand, addressing) = match *deed {
+                    Deed::Access(operand) => (operand, Addressing::default()),
+                    Deed::OddAccess { operand, addressing } => (operand, addressing),
+                    _ => continue,
+                };
+                if is_atomic {
+                    *deed = Deed::Atomic { operand, addressing, stamps: extra };
+                } else if is_masked {
+                    let element =
+                        (instruction.memory_size().element_size() as u16).clamp(1, operand.size);
+                    let is_packed = format!("{:?}", instruction.mnemonic()).contains("compress");
+                    *deed = Deed::Masked { operand, addressing, mask: extra, element, is_packed };
+                }
+            }
+            if instruction.code() == Code::Syscall {
+                writer.line.deeds.push(Deed::SystemCall);
+                writer.line.words = call_words::END;
+            } else if is_call(instruction) || is_return(instruction) {
+                let stack = writer.value(RSP);
+                let result = Value::default();
+                writer.line.deeds.push(if is_call(instruction) {
+                    Deed::Call { stack }
+                } else {
+                    Deed::Return { stack, result }
+                });
+            }
             writer.follow_changes(instruction, info);
             let next = Line { words: writer.line.words, ..Line::default() };
             lines.push(std::mem::replace(&mut writer.line, next));
@@ -267,10 +346,14 @@ impl Writer {
         self.line.deeds.push(deed);
     }
 
-    fn add_accesses(&mut self, instruction: &Instruction, info: &InstructionInfo) {
-        let is_real = |used: &&UsedMemory| reads_and_writes(used.access()) != (false, false);
+    fn add_accesses(
+        &mut self,
+        instruction: &Instruction,
+        info: &InstructionInfo,
+        is_wanted: impl Fn(&UsedMemory) -> bool,
+    ) {
         let mut swept = Vec::new();
-        for used in info.used_memory().iter().filter(is_real) {
+        for used in info.used_memory().iter().filter(|used| is_wanted(used)) {
             let operand = self.operand(used);
             let addressing = Addressing {
                 is_local: used.segment() == iced_x86::Register::FS,

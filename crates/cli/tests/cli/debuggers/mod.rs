@@ -3,9 +3,11 @@
 mod bundles;
 mod gdb;
 mod hardware;
+mod like_gdbserver;
 mod lldb;
 mod perf;
 mod protocol;
+mod stores;
 
 use std::fs::File;
 

@@ -27,10 +27,9 @@ impl Server {
     pub(super) fn btrace_request(&mut self, text: &str) -> Vec<u8> {
         let tid = self.selected.0;
         let (traces, recorder) = self.subject.tracing();
+        let config = Config::of_size(self.btrace.size.unwrap_or(USUAL_SIZE));
         let outcome = match text {
-            "pt" => traces
-                .start(recorder, Some(tid), Config::of_size(self.btrace.size.unwrap_or(USUAL_SIZE)))
-                .map(drop),
+            "pt" => traces.start(recorder, Some(tid), config).map(drop),
             "off" => traces
                 .id_of(Owner::Thread(tid))
                 .ok_or(Error::NotTraced(tid))
@@ -43,6 +42,10 @@ impl Server {
                 None => return complain("only Intel PT's format can be had"),
             },
         };
+        // GDB asks for a new thread's trace only at the next stop, which may be its crash.
+        if outcome.is_ok() {
+            traces.anticipate(recorder, (text == "pt").then_some(config));
+        }
         self.btrace.read.remove(&tid);
         outcome.map_or_else(complain, ok)
     }

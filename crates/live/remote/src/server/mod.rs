@@ -4,16 +4,18 @@ mod btrace;
 mod control;
 mod files;
 mod lldb;
+mod monitor;
 mod queries;
 mod registers;
 mod signals;
+mod thread_locals;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 
-use coreglass_control::{End, Error, Event, HaltCause};
+use coreglass_control::{End, Error, Event, HaltCause, Watch};
 use coreglass_linux::signals::{Request, Signals};
 use coreglass_linux::system::{News, news_of, wait_readable};
 use coreglass_model::bytes::hex;
@@ -53,6 +55,7 @@ struct Client {
     features: Vec<String>,
     skips_acknowledgements: bool,
     wants_error_texts: bool,
+    is_lldb: bool,
     /// Whether the process is to run on if the connection is lost.
     detaches_on_error: Option<bool>,
 }
@@ -77,6 +80,10 @@ struct Server {
     /// The buffers whose sizes LLDB was last told.
     promised: lldb::Promised,
     files: BTreeMap<u64, File>,
+    /// What the debugger is to print.
+    console: Vec<u8>,
+    /// The watchpoints, each with the number by which the protocol says what it is for.
+    watches: Vec<(u8, Watch)>,
 }
 
 /// Serves until the client goes or a signal asks to stop. All of a live subject's threads are halted.
@@ -102,12 +109,14 @@ pub fn serve(
         btrace,
         promised,
         files,
+        console: Vec::new(),
+        watches: Vec::new(),
     };
     let outcome = server.converse(&mut input, &mut output, signals);
     if let (Subject::Live(session, is_ours), false) = (&mut server.subject, server.is_over)
         && !server.client.detaches_on_error.unwrap_or(!*is_ours)
     {
-        session.kill();
+        session.kill(None);
     }
     let farewell = if let Event::Ended(end @ End::LetGo(_)) = &server.last_event {
         Some(end.to_string())
@@ -174,6 +183,10 @@ impl Server {
                     _ => {}
                 }
                 let Some(reply) = self.take(incoming) else { continue };
+                // A command's output comes in packets of its own, before the reply.
+                for part in std::mem::take(&mut self.console).chunks(512) {
+                    output.write_all(&frame(format!("O{}", hex(part)).as_bytes()))?;
+                }
                 last = frame(&reply);
                 if self.is_over {
                     return Ok(last);
@@ -249,24 +262,44 @@ impl Server {
 
     fn thread_name(&self, tid: u32) -> String {
         if self.client.has("multiprocess") {
-            format!("p{:x}.{tid:x}", self.subject.pid())
+            format!("p{:x}.{tid:x}", self.subject.process_of(tid))
         } else {
             format!("{tid:x}")
         }
     }
 
-    /// `None` is any thread, or all.
-    fn parse_thread(&self, text: &str) -> Result<Option<u32>, Failure> {
-        let own = text
+    /// A process and a thread. `None` is any, or all.
+    fn parse_ids(text: &str) -> Result<[Option<u32>; 2], Failure> {
+        let (process, thread) = text
             .strip_prefix('p')
-            .map_or(text, |ids| ids.split_once('.').map_or("-1", |halves| halves.1));
-        let tid = if own == "-1" { 0 } else { needed(u32::from_str_radix(own, 16).ok())? };
-        Ok((tid != 0).then_some(tid))
+            .map_or(("-1", text), |ids| ids.split_once('.').unwrap_or((ids, "-1")));
+        let id = |text| {
+            Ok::<_, Failure>(if text == "-1" {
+                0
+            } else {
+                needed(u32::from_str_radix(text, 16).ok())?
+            })
+        };
+        Ok([id(process)?, id(thread)?].map(|id| (id != 0).then_some(id)))
+    }
+
+    fn is_among(&self, tid: u32, [process, thread]: [Option<u32>; 2]) -> bool {
+        thread.map_or_else(
+            || process.is_none_or(|pid| pid == self.subject.process_of(tid)),
+            |own| own == tid,
+        )
     }
 
     fn existing_thread(&self, text: &str) -> Result<u32, Failure> {
-        let threads = self.subject.threads();
-        let tid = self.parse_thread(text)?.or(threads.first().copied()).unwrap_or(0);
-        if threads.contains(&tid) { Ok(tid) } else { Err(Error::NoSuchThread(tid).into()) }
+        let ids = Self::parse_ids(text)?;
+        let tid = self.subject.threads().into_iter().find(|&tid| self.is_among(tid, ids));
+        Ok(tid.ok_or(Error::NoSuchThread(ids[1].unwrap_or(0)))?)
+    }
+
+    /// Makes it the one that registers are of, and its process the one that memory is of.
+    fn select(&mut self, tid: u32) {
+        let pid = self.subject.process_of(tid);
+        self.selected.0 = tid;
+        self.subject.session().into_iter().for_each(|session| session.pid = pid);
     }
 }

@@ -6,13 +6,12 @@ use coreglass_control::{Event, HaltCause};
 use coreglass_linux::procfs::{Mapping, parse_maps};
 use coreglass_model::bytes::hex;
 
-use super::signals::from_protocol;
 use super::{Failure, Reply, Server, needed, registers};
 use crate::Subject;
 use crate::wire::{MAX_PACKET, numbers, xml};
 
-const FEATURES: &str = "QStartNoAckMode+;QPassSignals+;multiprocess+;swbreak+;exec-events+;vContSupported+;\
-    qXfer:features:read+;qXfer:auxv:read+;qXfer:threads:read+;qXfer:exec-file:read+;qXfer:btrace:read+;qXfer:btrace-conf:read+;\
+const FEATURES: &str = "QStartNoAckMode+;QPassSignals+;multiprocess+;swbreak+;exec-events+;fork-events+;vContSupported+;\
+    qXfer:features:read+;qXfer:auxv:read+;qXfer:siginfo:read+;qXfer:threads:read+;qXfer:exec-file:read+;qXfer:btrace:read+;qXfer:btrace-conf:read+;\
     Qbtrace:pt+;Qbtrace:off+;Qbtrace-conf:pt:size+";
 const TRIPLE: &[u8] = b"x86_64-unknown-linux-gnu";
 
@@ -23,6 +22,9 @@ impl Server {
         let text = match name {
             "qSupported" => {
                 self.client.features = rest.split(';').map(str::to_owned).collect();
+                if self.client.has("fork-events") && self.client.has("multiprocess") {
+                    self.subject.session().into_iter().for_each(|session| session.follow_forks());
+                }
                 // A live process has its own list of libraries, which debuggers read from its memory.
                 let is_live = matches!(self.subject, Subject::Live(..));
                 let libraries = if is_live { "" } else { ";qXfer:libraries-svr4:read+" };
@@ -32,9 +34,17 @@ impl Server {
                 self.set_option(name, rest);
                 "OK".into()
             }
-            "QThreadSuffixSupported" | "qSymbol" => "OK".into(),
+            "QThreadSuffixSupported" => {
+                self.client.is_lldb = true;
+                "OK".into()
+            }
+            "qSymbol" => "OK".into(),
+            "qWatchpointSupportInfo" => "num:4;".into(),
+            "qGetTLSAddr" => return self.thread_local_address(rest),
+            _ if text.starts_with("qRcmd,") => return self.monitor(&text["qRcmd,".len()..]),
             "QPassSignals" => {
-                let signals = rest.split(';').filter_map(from_protocol).collect();
+                let signals =
+                    rest.split(';').filter_map(|text| self.client.parse_signal(text)).collect();
                 let _ = self.subject.session().map(|session| session.passed_signals = signals);
                 "OK".into()
             }
@@ -76,6 +86,28 @@ impl Server {
         let own = Some(self.last_event.clone())
             .filter(|event| matches!(event, Event::Halted(other, _) if *other == tid));
         Ok(self.stop_reply(&own.unwrap_or(Event::Halted(tid, HaltCause::Asked))))
+    }
+
+    /// The selected thread's `siginfo_t`. Translated code halts with no trap, so it gets the one that it would have had.
+    fn signal_details(&mut self) -> Reply {
+        const TRAP_TRACE: u64 = 2;
+        let (tid, session) = (self.selected.0, self.subject.session()?);
+        let (mut words, address) =
+            (session.signal_details(tid, None)?.0, session.registers(tid)?.rip());
+        match self.last_event {
+            Event::Halted(own, cause) if own == tid && words[1] as u32 > libc::SI_KERNEL as u32 => {
+                let (code, address) = if cause == HaltCause::Breakpoint {
+                    (libc::SI_KERNEL as u64, 0)
+                } else {
+                    (TRAP_TRACE, address)
+                };
+                if matches!(cause, HaltCause::Breakpoint | HaltCause::Stepped) {
+                    words[..3].copy_from_slice(&[libc::SIGTRAP as u64, code, address]);
+                }
+            }
+            _ => {}
+        }
+        Ok(words.into_iter().flat_map(u64::to_le_bytes).collect())
     }
 
     fn region_at(&self, address: u64) -> Option<String> {
@@ -123,7 +155,9 @@ impl Server {
         annex: &str,
     ) -> Result<Result<Vec<u8>, Vec<u8>>, Failure> {
         Ok(Ok(match (object, &self.subject) {
-            ("features", _) if annex == "target.xml" => registers::description().into(),
+            ("features", _) if annex == "target.xml" => {
+                registers::description(self.client.has("memory-tagging")).into()
+            }
             ("auxv", Subject::Live(..)) => fs::read(needed(self.subject.proc_file("auxv"))?)?,
             // The entry point tells a debugger where the program was loaded.
             ("auxv", Subject::Recorded(replay, _)) => {
@@ -133,6 +167,7 @@ impl Server {
                     entry.into_iter().flat_map(|entry| [libc::AT_ENTRY, entry]).chain([0, 0]);
                 pairs.flat_map(u64::to_le_bytes).collect()
             }
+            ("siginfo", Subject::Live(..)) => self.signal_details()?,
             ("exec-file", _) => {
                 needed(self.subject.program())?.into_os_string().into_encoded_bytes()
             }

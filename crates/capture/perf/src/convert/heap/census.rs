@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use coreglass_heap::{Entry, Kind};
+use coreglass_heap::{Entry, Kind, NAME};
 use coreglass_linux::system::page_size;
 use coreglass_model::event::{Cut, HeapEnd};
 use coreglass_symbols::AddressSpace;
 use coreglass_symbols::data::{LARGE_BLOCK, Site};
+use coreglass_symbols::unwind::CodeAt;
 use foldhash::HashMap;
 
 use super::ledger::{Amount, Ledger, Origin};
@@ -71,7 +72,7 @@ impl Census {
         (address - start < block.size).then_some((block.site, start))
     }
 
-    fn add(&mut self, time_ns: u64, address: u64, block: Block, amount: Amount) {
+    fn place(&mut self, time_ns: u64, address: u64, block: Block) {
         if block.origin.is_mapped {
             let range = address..address.saturating_add(block.size);
             self.unmap(time_ns, range.clone());
@@ -80,7 +81,6 @@ impl Census {
             // Its end was not logged.
             self.ledger.free(time_ns, old.origin, old.amount());
         }
-        self.ledger.allocate(time_ns, block.origin, amount);
     }
 
     fn unmap(&mut self, time_ns: u64, range: Range<u64>) -> Vec<(u64, Block)> {
@@ -114,7 +114,9 @@ impl Converter {
     pub(super) fn take_into_census(&mut self, entry: &Entry) {
         let time_ns = self.output.elapsed(entry.time_ns);
         let Some(census) = self.census(entry) else { return };
-        let due = census.ledger.take(time_ns, None);
+        // A free can be taken back only until it is written.
+        let due =
+            if entry.kind == Kind::Kept { Vec::new() } else { census.ledger.take(time_ns, None) };
         let thread = census.threads.entry(entry.tid).or_default();
         thread.shadow.update(entry);
         let (address, mut ended) = (entry.address, std::mem::take(&mut thread.ended));
@@ -136,9 +138,12 @@ impl Converter {
                 let data = &mut self.tasks.processes.entry(entry.pid).or_default().data;
                 large.into_iter().for_each(|range| Arc::make_mut(data).heap.forget(range));
             }
-            Kind::Kept => ended
-                .into_iter()
-                .for_each(|(address, block)| census.add(time_ns, address, block, block.amount())),
+            Kind::Kept => {
+                for (address, block) in ended {
+                    census.place(time_ns, address, block);
+                    census.ledger.take_back_free(time_ns, block.origin, block.amount());
+                }
+            }
             // It was a file's, or the allocator's.
             Kind::Remapped if ended.is_empty() => {}
             Kind::Mapped | Kind::Remapped => _ = self.add_block(entry, mapped_size, true),
@@ -155,7 +160,9 @@ impl Converter {
             output.elapsed(entry.time_ns),
         );
         let block = Block { origin, site, size, multiplier: entry.multiplier() };
-        self.census(entry)?.add(time_ns, entry.address, block, block.amount());
+        let census = self.census(entry)?;
+        census.place(time_ns, entry.address, block);
+        census.ledger.allocate(time_ns, origin, block.amount());
         if size >= LARGE_BLOCK || self.memory.is_some() {
             self.note_block(entry, site, block.multiplier.is_some());
         }
@@ -173,11 +180,12 @@ impl Converter {
         let depth =
             self.first_user(entry.pid, &addresses).map_or(addresses.len(), |depth| depth + 1);
         let site = self.node_of(entry.time_ns, task, &addresses[..depth]);
-        let known = (
-            self.node_of(entry.time_ns, task, &addresses),
-            unwound.cut,
-            self.objects.site(site, false),
-        );
+        // The hook stands in for `pthread_create`, and is no part of the program.
+        let process = self.tasks.processes.get(&entry.pid)?;
+        let is_hooks = |at| matches!(process.code_at(at), CodeAt::File { binary, .. } if binary.path().to_string_lossy().contains(NAME));
+        let own = Vec::from_iter(addresses.iter().copied().filter(|&at| !is_hooks(at)));
+        let known =
+            (self.node_of(entry.time_ns, task, &own), unwound.cut, self.objects.site(site, false));
         let Census { shapes, threads, .. } = self.census(entry)?;
         if unwound.cut == Cut::Whole {
             shapes.learn(

@@ -83,6 +83,19 @@ impl Ledger {
         (self.size, self.latest_ns) = (self.size.saturating_sub(amount.bytes), time_ns);
     }
 
+    /// For a block that a failed `realloc` left as it was. If its free is already settled, it counts as new.
+    pub fn take_back_free(&mut self, time_ns: u64, origin: Origin, amount: Amount) {
+        match self.since.get_mut(&origin) {
+            Some([_, freed]) if freed.bytes >= amount.bytes => {
+                freed.bytes -= amount.bytes;
+                freed.blocks = (freed.blocks - amount.blocks).max(0.0);
+                freed.variance = (freed.variance - amount.variance).max(0.0);
+                self.size = self.size.saturating_add(amount.bytes);
+            }
+            _ => self.allocate(time_ns, origin, amount),
+        }
+    }
+
     /// The events that are due at `now_ns`. With an `end`, all are.
     pub fn take(&mut self, now_ns: u64, end: Option<HeapEnd>) -> Vec<HeapChange> {
         let step_ns = (now_ns.saturating_sub(self.born_ns) / STEPS).clamp(STEP_NS[0], STEP_NS[1]);

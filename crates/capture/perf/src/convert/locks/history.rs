@@ -61,12 +61,15 @@ impl History {
         Some(time_ns.saturating_sub(self.0.get(&tid)?.stays.back()?.end))
     }
 
-    /// Those that may have woken a thread that runs now, at `time_ns`.
-    pub fn wakers(&self, time_ns: u64) -> impl Iterator<Item = u32> {
-        let has_just_run = move |&tid: &u32| {
-            self.lead_ns(tid, time_ns).is_some_and(|lead_ns| lead_ns <= WAKE_LATENCY_NS)
-        };
-        self.0.keys().copied().filter(has_just_run)
+    /// The threads that had run just before `time_ns`, and so may have woken one that runs then. With each comes whether it had
+    /// also just come onto a CPU or left one.
+    pub fn wakers(&self, time_ns: u64) -> impl Iterator<Item = (u32, bool)> {
+        let since_ns = time_ns.saturating_sub(WAKE_LATENCY_NS);
+        self.0.iter().filter_map(move |(&tid, Past { stays, .. })| {
+            let stay =
+                stays.get(stays.partition_point(|stay| stay.start <= time_ns).checked_sub(1)?)?;
+            (stay.end >= since_ns).then_some((tid, stay.start >= since_ns || stay.end <= time_ns))
+        })
     }
 
     /// The time around `time_ns` in which none of these `threads` woke.

@@ -55,8 +55,8 @@ struct Sighting {
 #[derive(Default)]
 struct Users {
     waiters: HashSet<u32>,
-    /// By thread, at how many wake-ups it had just run.
-    votes: HashMap<u32, u32>,
+    /// By thread: at how many wake-ups it had just run, and how much more that marks it out there than in the midst of waits.
+    votes: HashMap<u32, (u32, i32)>,
 }
 
 /// One process's.
@@ -81,16 +81,26 @@ pub struct Locks {
 }
 
 impl Users {
-    /// Which of the threads that had just run has woken a waiter, if that can be told.
-    fn choose(&mut self, candidates: &[u32]) -> Option<u32> {
-        candidates.iter().for_each(|&tid| *self.votes.entry(tid).or_default() += 1);
-        let best = *candidates.iter().max_by_key(|tid| self.votes[tid])?;
-        let most = self.votes.values().copied().max()?;
-        let is_rival =
-            |&other: &u32| other != best && 4 * self.votes[&other] > 3 * self.votes[&best];
-        // A thread that is only sometimes there, and never waits for the lock, may be passing by.
-        let is_regular = self.waiters.contains(&best) || 2 * self.votes[&best] > most;
-        (is_regular && !candidates.iter().any(is_rival)).then_some(best)
+    /// Which of the threads that had just run has woken a waiter, if that can be told. `bystanders` are the same in the
+    /// middle of the wait, and show who is there by chance.
+    fn choose(&mut self, candidates: &[(u32, bool)], bystanders: &[(u32, bool)]) -> Option<u32> {
+        for (threads, sign) in [(candidates, 1), (bystanders, -1)] {
+            for &(tid, has_switched) in threads {
+                let (runs, excess) = self.votes.entry(tid).or_default();
+                (*runs, *excess) =
+                    (*runs + u32::from(sign > 0), *excess + sign * (1 + i32::from(has_switched)));
+            }
+        }
+        // A thread that is only sometimes there, and never waits for the lock, is passing by.
+        let most = self.votes.values().map(|&(runs, _)| runs).max()?;
+        let is_regular = |tid: &u32| self.waiters.contains(tid) || 3 * self.votes[tid].0 > 2 * most;
+        let regulars = Vec::from_iter(candidates.iter().map(|&(tid, _)| tid).filter(is_regular));
+        let best = *regulars.iter().max_by_key(|tid| self.votes[tid].1)?;
+        let (runs, excess) = self.votes[&best];
+        let is_rival = |&other: &u32| {
+            other != best && 4 * (excess - self.votes[&other].1) <= runs.max(4) as i32
+        };
+        (!regulars.iter().any(is_rival)).then_some(best)
     }
 }
 
@@ -158,7 +168,9 @@ impl Locks {
         let Contention { history, users, sightings, .. } = self.contention.get_mut(&task.pid)?;
         history.note_wake(task.tid, time_ns);
         let lock = open.contended?.lock;
-        let candidates = Vec::from_iter(history.wakers(time_ns).filter(|&tid| tid != task.tid));
+        let wakers =
+            |time_ns| Vec::from_iter(history.wakers(time_ns).filter(|&(tid, _)| tid != task.tid));
+        let candidates = wakers(time_ns);
         let is_own =
             |sighting: &&Sighting| sighting.waiter == task && sighting.since_ns == open.since_ns;
         let owner = sightings
@@ -168,15 +180,18 @@ impl Locks {
             .and_then(|last| last.holder);
         if let Some(owner) = owner {
             return candidates
-                .contains(&owner.tid)
+                .iter()
+                .any(|&(tid, _)| tid == owner.tid)
                 .then(|| Some((owner, history.lead_ns(owner.tid, time_ns)?)))?;
         }
         let users = users.get_mut(&lock)?;
-        let holder = TaskId { tid: users.choose(&candidates)?, ..task };
+        let holder = TaskId {
+            tid: users.choose(&candidates, &wakers(open.since_ns.midpoint(time_ns)))?,
+            ..task
+        };
         // It is known to have had the lock only since another waiter last woke.
-        let held_ns = history
-            .between_wakes(users.waiters.iter().copied(), time_ns.saturating_sub(MILLISECOND))
-            .start;
+        let held_ns =
+            history.between_wakes(users.waiters.iter().copied(), time_ns.saturating_sub(1)).start;
         for sighting in sightings
             .iter_mut()
             .filter(|sighting| sighting.lock == lock && sighting.holder.is_none())

@@ -117,6 +117,7 @@ impl Guardian {
             stops,
             sampled_at,
             interpreter: None,
+            armed: Vec::new(),
             entered_ns,
         };
         self.threads.insert(tid, thread);
@@ -144,6 +145,9 @@ impl Guardian {
         self.add(tid, pid, space, duty);
         if state.is_translated() {
             self.thread(tid)?.state = State::Translated;
+        }
+        if self.stops_at_forks && !shares_memory && duty == Duty::Report {
+            self.thread(parent)?.want = Want::Stop;
         }
         let borrows = shares_memory && has(libc::CLONE_VFORK);
         let time_ns = monotonic_ns();

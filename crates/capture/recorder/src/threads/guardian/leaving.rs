@@ -7,7 +7,7 @@ use coreglass_linux::system::monotonic_ns;
 use coreglass_model::order::ordered_set;
 use coreglass_model::units::SECOND;
 
-use super::{Duty, Guardian, State, Thread, Want, breakpoints};
+use super::{Duty, Guardian, State, Thread, Want, breakpoints, watchpoints};
 use crate::threads::{Abandonment, Motion, Report};
 
 /// A thread that waits on a disk cannot be stopped, and the others wait for it only so long.
@@ -67,6 +67,7 @@ impl Guardian {
             return;
         };
         space.leaving = Some((monotonic_ns() + PATIENCE_NS, at_once));
+        space.watchpoints.clear();
         let tids = Vec::from_iter(space.threads.iter().copied());
         if space.breakpoints.were_ever_set() {
             let open = |&tid: &u32| breakpoints::open_memory(&self.procfs, tid).ok();
@@ -153,6 +154,7 @@ impl Guardian {
             }
             return self.go(tid, if is_suspended { Motion::Listen } else { Motion::Run }, 0, false);
         }
+        watchpoints::arm(Tracee(tid), &mut thread.armed, Vec::new())?;
         self.note_stray(tid);
         Tracee(tid).detach().map(|()| self.forget(tid, Report::Left(tid)))
     }

@@ -9,6 +9,7 @@ mod inject;
 mod leaving;
 mod resume;
 mod stops;
+mod watchpoints;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::CStr;
@@ -29,6 +30,7 @@ use coreglass_linux::{error_text, offshoot};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_runtimes::{Readers, Runtime};
 use inject::Share;
+use watchpoints::{Armed, Watchpoints};
 
 use super::blocked::Remainder;
 use super::protocol::{Abandonment, Message, Order, Report, Request, encode};
@@ -127,6 +129,7 @@ struct Thread {
     entered_ns: Option<u64>,
     /// Its next sample is to have the calls of this.
     interpreter: Option<Box<Runtime>>,
+    armed: Armed,
 }
 
 /// An address space.
@@ -135,6 +138,7 @@ struct Space {
     threads: BTreeSet<u32>,
     share: Option<Share>,
     breakpoints: Breakpoints,
+    watchpoints: Watchpoints,
     /// When a thread last took a signal that is ignored, and that may have woken another.
     ignored_signal_ns: u64,
     /// Until when more such signals are expected.
@@ -168,6 +172,7 @@ struct Guardian {
     /// The checks since the owner's last heartbeat, once it has given one.
     silence: Option<u64>,
     passes_signals: bool,
+    stops_at_forks: bool,
     is_leaving: bool,
     has_said_done: bool,
 }
@@ -198,6 +203,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>, spinning: S
         serial: 0,
         silence: None,
         passes_signals: false,
+        stops_at_forks: false,
         is_leaving: false,
         has_said_done: false,
     };
@@ -304,6 +310,7 @@ impl Guardian {
             Order::LeaveAll => self.leave_all(),
             Order::Heartbeat => self.silence = Some(0),
             Order::PassSignals => self.passes_signals = true,
+            Order::StopAtForks => self.stops_at_forks = true,
             Order::Ask(request) => {
                 let (answer, file) = match self.answer(request) {
                     Ok((answer, file)) => (Ok(answer), file.map(OwnedFd::from)),
@@ -332,10 +339,24 @@ impl Guardian {
             }
             Request::FloatRegisters(tid, new) => {
                 if let Some(new) = new {
-                    let new = new.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
                     Tracee(tid).set_float_registers(new)?;
                 }
-                encode(&Tracee(tid).float_registers()?.to_vec())
+                encode(&Tracee(tid).float_registers()?)
+            }
+            Request::SignalDetails(tid, new) => {
+                new.map_or(Ok(()), |new| Tracee(tid).set_signal_details(&new))?;
+                encode(&Tracee(tid).signal_details()?)
+            }
+            Request::Watchpoint { tid, watch, is_set } => {
+                let watchpoints = &mut self.space_of(tid)?.watchpoints;
+                watchpoints.set(watch, is_set)?;
+                // A machine that has no debug registers is found out now, while the debugger can be told.
+                let wanted = watchpoints.armed();
+                let outcome = watchpoints::arm(Tracee(tid), &mut self.thread(tid)?.armed, wanted);
+                if outcome.is_err() && is_set {
+                    self.space_of(tid)?.watchpoints.set(watch, false)?;
+                }
+                encode(&outcome?)
             }
         };
         match answer.len() < Channel::LONGEST - 16 {

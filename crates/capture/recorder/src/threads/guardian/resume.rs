@@ -5,7 +5,7 @@ use std::io;
 use coreglass_linux::ptrace::{RawRegisters, Stop, Tracee};
 
 use super::stops::SIGTRAP_BIT;
-use super::{Duty, Guardian, State, Then, Want, gone};
+use super::{Duty, Guardian, State, Then, Want, gone, watchpoints};
 use crate::threads::blocked::Remainder;
 use crate::threads::{Cause, Motion, Report};
 
@@ -55,6 +55,11 @@ impl Guardian {
             return Tracee(tid).detach().map(|()| self.forget(tid, Report::Ended(tid, signal)));
         }
         let (tracee, thread) = (Tracee(tid), self.threads.get_mut(&tid).ok_or_else(gone)?);
+        watchpoints::arm(
+            tracee,
+            &mut thread.armed,
+            self.spaces[&thread.space].watchpoints.armed(),
+        )?;
         let state = match (motion, &mut thread.remainder) {
             (Motion::Listen, _) => {
                 thread.state = State::Listening;

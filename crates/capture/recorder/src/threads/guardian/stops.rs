@@ -6,7 +6,7 @@ use coreglass_linux::memory;
 use coreglass_linux::ptrace::{Change, RawRegisters, Stop, Tracee};
 use coreglass_linux::system::{monotonic_ns, time_stamp};
 
-use super::{Duty, Guardian, State, Thread, Want};
+use super::{Duty, Guardian, State, Thread, Want, watchpoints};
 use crate::threads::blocked::{self, Remainder};
 use crate::threads::{Cause, Fault, Motion, Report, Sample, Stopped};
 
@@ -120,10 +120,11 @@ impl Guardian {
         Ok(())
     }
 
-    /// Whether the SIGTRAP of a step or of a breakpoint waits behind the stop that a thread is in.
+    /// Whether the SIGTRAP of a step, a breakpoint or a watchpoint waits behind the stop that a thread is in.
     fn has_trap_pending(&self, tid: u32) -> bool {
         let thread = &self.threads[&tid];
         (matches!(thread.state, State::Stepping { .. })
+            || self.spaces[&thread.space].watchpoints.were_ever_set
             || self.spaces[&thread.space].breakpoints.were_ever_set())
             && self.procfs.has_signal(tid, "SigPnd", libc::SIGTRAP)
             && !self.procfs.has_signal(tid, "SigBlk", libc::SIGTRAP)
@@ -172,7 +173,8 @@ impl Guardian {
         self.serial += 1;
         let (serial, is_suspended) = (self.serial, cause == Cause::JobControl);
         let thread = self.thread(tid)?;
-        let is_swallowed_trap = matches!(cause, Cause::Stepped | Cause::Breakpoint);
+        let is_swallowed_trap =
+            matches!(cause, Cause::Stepped | Cause::Breakpoint | Cause::Watchpoint(_));
         if std::mem::replace(&mut thread.want, Want::Nothing) == Want::Stop && is_swallowed_trap {
             tracee.interrupt()?;
         }
@@ -258,7 +260,9 @@ impl Guardian {
         if signal == libc::SIGTRAP {
             let address = registers.instruction().wrapping_sub(1);
             let breakpoints = &self.spaces[&thread.space].breakpoints;
-            if details.code() == libc::SI_KERNEL
+            if let Some(address) = watchpoints::hit(Tracee(tid), &thread.armed)? {
+                return Ok(Cause::Watchpoint(address));
+            } else if details.code() == libc::SI_KERNEL
                 && let Some(is_set) = breakpoints.explains_trap(tid, address)
             {
                 registers.set_instruction(address);

@@ -263,6 +263,7 @@ impl Translator {
             Mode::Memory(caches) => {
                 Some(Script::write(&plan, caches.line_bits(), |address| self.role(address)))
             }
+            Mode::Stores => Some(Script::of_stores(&plan)),
             _ => None,
         };
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;

@@ -211,6 +211,7 @@ impl Emitter<'_> {
             if let Some(line) = line {
                 self.log(&line.before, usize::from(line.words) - line.after.len());
                 line.vectors.into_iter().for_each(|word| self.log_vectors(instruction, word));
+                self.log_for_stores(line, instruction, false);
             }
             if step.kind == StepKind::SystemCall {
                 self.system_call(next, passed);
@@ -235,7 +236,10 @@ impl Emitter<'_> {
                 _ => {}
             }
             self.reach(next, passed);
-            line.into_iter().for_each(|line| self.log(&line.after, line.words.into()));
+            if let Some(line) = line {
+                self.log(&line.after, line.words.into());
+                self.log_for_stores(line, instruction, true);
+            }
             if index + 1 == plan.steps.len() {
                 self.exit(stamped);
             }

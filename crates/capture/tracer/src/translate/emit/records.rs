@@ -1,11 +1,13 @@
 //! The code that adds to a thread's log or to its counters.
 
+use iced_x86::Instruction;
+
 use super::{Counted, Emitter, SideExit, Turn};
 use crate::arena::{LOG_BOUNDARY, LOG_SLACK, slot};
 use crate::registers::{R11, RAX, RCX, RDX, Register};
 use crate::tokens::{Kind, PASSING};
 use crate::translate::assembler::Hole;
-use crate::translate::{Mode, Passed, Path, Point, Tier};
+use crate::translate::{Deed, Line, Mode, Passed, Path, Point, Tier};
 
 impl Emitter<'_> {
     /// Makes R11 ours. Unless there is no log, it then has the position.
@@ -111,6 +113,44 @@ impl Emitter<'_> {
         [RAX, RDX].into_iter().for_each(|register| self.code.restore(register));
     }
 
+    /// Puts the time in a word of the record. With `waits`, all earlier instructions are done by then.
+    pub(super) fn stamp_word(&mut self, word: u16, waits: bool) {
+        self.take_r11();
+        [RAX, RDX].into_iter().for_each(|register| self.code.save(register));
+        let [low, high] = [0, 4].map(|half| (8 * u32::from(word) + half).to_le_bytes());
+        let fence: &[u8] = if waits { &[0x0f, 0xae, 0xe8] } else { &[] };
+        // lfence; rdtsc; mov [r11+low], eax; mov [r11+high], edx
+        self.code.put(&[fence, &[0x0f, 0x31, 0x41, 0x89, 0x83], &low, &[0x41, 0x89, 0x93], &high]);
+        [RAX, RDX].into_iter().for_each(|register| self.code.restore(register));
+    }
+
+    /// Logs what a line's stores need besides registers, before its instruction or `is_after` it.
+    pub(super) fn log_for_stores(
+        &mut self,
+        line: &Line,
+        instruction: &Instruction,
+        is_after: bool,
+    ) {
+        for deed in &line.deeds {
+            match *deed {
+                Deed::Atomic { stamps, .. } => {
+                    self.stamp_word(stamps + u16::from(is_after), is_after)
+                }
+                Deed::Masked { operand, mask, element, .. } if !is_after => {
+                    self.take_r11();
+                    // kmovq, or kmovw where that is enough, as the CPU may lack the first: [r11+word], k
+                    let width = if operand.size / element > 16 { 0xf8 } else { 0x78 };
+                    let place = 0x83 | (instruction.op_mask().number() as u8) << 3;
+                    self.code.put(&[
+                        &[0xc4, 0xc1, width, 0x91, place],
+                        &(8 * u32::from(mask)).to_le_bytes(),
+                    ]);
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// Stores registers in the record that is yet to be committed, as its words before `end`.
     pub(super) fn log(&mut self, registers: &[Register], end: usize) {
         for (word, &register) in (end - registers.len()..).zip(registers) {
@@ -121,6 +161,7 @@ impl Emitter<'_> {
                 self.code.store_at(R11, 8 * word as u32, RCX);
                 self.code.restore(RCX);
             } else {
+                self.code.restore(register);
                 self.code.store_at(R11, 8 * word as u32, register);
             }
         }

@@ -3,9 +3,9 @@
 use super::Emitter;
 use crate::arena::{WATCHED_CALLS, slot};
 use crate::calls::RT_SIGRETURN;
-use crate::registers::{ALIGNMENT_CHECK, R11, RAX, RCX, RSP, SYSCALL, TRAP_FLAG};
+use crate::registers::{ALIGNMENT_CHECK, R11, RAX, RCX, RDI, RDX, RSI, RSP, SYSCALL, TRAP_FLAG};
 use crate::tokens::Kind;
-use crate::translate::{Held, Mode, Passed, Point};
+use crate::translate::{Held, Mode, Passed, Point, call_words};
 
 /// The kernel's `ucontext`: its size, and where it has the alternate stack, RIP, the flags and CS.
 const CONTEXT_SIZE: u32 = 0x130;
@@ -32,7 +32,7 @@ impl Emitter<'_> {
         self.code.restore(RCX);
 
         self.out.around_call[0] = self.code.here();
-        self.stamp(0);
+        self.stamp_before_call();
         self.code.restore(R11);
         self.code.put(&[&SYSCALL]);
         self.out.around_call[1] = self.code.here();
@@ -70,7 +70,7 @@ impl Emitter<'_> {
         }
         let after = self.code.forward(&[0x48, 0x8d, 0x0d], 4); // lea rcx, [after]
         self.code.store(slot::CONTEXT + RIP_AT, RCX);
-        self.stamp(0);
+        self.stamp_before_call();
         self.code.load(RCX, slot::AREA);
         self.code.save(RSP);
         self.code.put(&[&[0x48, 0x8d, 0xa1], &slot::CONTEXT.to_le_bytes(), &SYSCALL]); // lea rsp, [rcx+context]
@@ -88,11 +88,22 @@ impl Emitter<'_> {
         (self.code.state, self.has_room) = (before, had_room);
     }
 
+    fn stamp_before_call(&mut self) {
+        self.stamp(0);
+        if self.setting.mode == Mode::Stores {
+            self.stamp_word(call_words::STAMPS, false);
+            self.log(&[RAX], usize::from(call_words::NUMBER) + 1);
+        }
+    }
+
     fn account_for_call(&mut self, kind: Kind) {
         // A thread that goes on after the test of its number has not been through the entry.
         self.has_room = self.setting.mode == Mode::Counts;
         if matches!(self.setting.mode, Mode::Flow | Mode::TimedFlow) {
             self.stamp(1);
+        } else if self.setting.mode == Mode::Stores {
+            self.stamp_word(call_words::STAMPS + 1, true);
+            self.log(&[RAX, RDI, RSI, RDX], call_words::END.into());
         }
         self.account(kind);
     }

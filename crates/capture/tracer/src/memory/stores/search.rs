@@ -1,0 +1,225 @@
+//! Finds the last store to some bytes, among all threads.
+//!
+//! Threads take the time around each atomic instruction and system call, so a store is known to lie between two
+//! such times. Stores under one lock then lie in times that do not overlap. A spin lock is released by a plain
+//! store, which takes no time, so its holders are put in the order in which they took it.
+
+use std::ops::Range;
+
+use super::{Content, Journal, Record, Ring};
+use crate::translate::{Addressing, Deed, call_words, gather};
+
+/// So many of a thread's latest atomic instructions may each have taken a spin lock.
+const MOST_LOCKS: usize = 8;
+
+/// One thread's last store to the bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Write {
+    /// Its id in the recording.
+    pub thread: u32,
+    /// The instruction, and then the calls that it was in, innermost first.
+    pub stack: Vec<u64>,
+    /// All that it wrote.
+    pub bytes: Range<u64>,
+    /// The kernel made it, in the system call with this number.
+    pub call: Option<u64>,
+    ticks: Range<u64>,
+    locks: Vec<Lock>,
+}
+
+/// A word on which a thread has run an atomic instruction.
+#[derive(Clone, Copy, Debug)]
+struct Lock {
+    address: u64,
+    ticks: u64,
+    /// The thread's next store to it was a plain one.
+    is_released: bool,
+}
+
+/// The answer.
+#[derive(Debug, Default)]
+pub struct Found {
+    /// The stores that no other is known to follow. Several race.
+    pub last: Vec<Write>,
+    /// A store that has left its thread's ring may be later than those.
+    pub may_be_lost: bool,
+}
+
+/// The bytes that a system call has filled, if it is one of the common ones that fill any.
+fn filled_by_call(record: &Record) -> Option<Range<u64>> {
+    const STAT: u64 = 144;
+    let [number, result, first, second, third] =
+        [0, 1, 2, 3, 4].map(|index| record.word(call_words::NUMBER + index));
+    let (start, length) = match number as i64 {
+        _ if result.cast_signed() < 0 => return None,
+        // read, pread64, recvfrom, readlink and getdents64
+        0 | 17 | 45 | 89 | 217 => (second, result.min(third)),
+        // getcwd and getrandom
+        79 | 318 => (first, result),
+        // stat, fstat and lstat; newfstatat
+        4..=6 => (second, STAT),
+        262 => (third, STAT),
+        // epoll_wait and epoll_pwait
+        232 | 281 => (second, result.saturating_mul(12)),
+        // pipe and pipe2
+        22 | 293 => (first, 8),
+        _ => return None,
+    };
+    Some(start..start.saturating_add(length))
+}
+
+/// Visits the bytes that a deed has written.
+#[inline(always)]
+pub(super) fn each_store(
+    record: &Record,
+    deed: &Deed,
+    fs_base: u64,
+    mut visit: impl FnMut(Range<u64>),
+) {
+    let linear = |sum: u64, Addressing { is_local, is_narrow }| {
+        (sum & u64::MAX >> (32 * u32::from(is_narrow))).wrapping_add(u64::from(is_local) * fs_base)
+    };
+    let mut store = |start: u64, size: u64| visit(start..start.saturating_add(size));
+    match deed {
+        Deed::Access(operand) => store(record.address(operand), operand.size.into()),
+        Deed::OddAccess { operand, addressing } | Deed::Atomic { operand, addressing, .. } => {
+            store(linear(record.address(operand), *addressing), operand.size.into())
+        }
+        Deed::Sweep { operand, end, .. } => {
+            let (from, to) = (record.address(operand), record.word(*end));
+            store(
+                if to < from { to.wrapping_add(operand.size.into()) } else { from },
+                from.abs_diff(to),
+            );
+        }
+        &Deed::Masked { operand, addressing, mask, element, is_packed } => {
+            let (start, lanes) =
+                (linear(record.address(&operand), addressing), u64::from(operand.size / element));
+            let set = (0..lanes).filter(|lane| record.word(mask) >> lane & 1 == 1);
+            for (count, lane) in (0..).zip(set) {
+                store(
+                    start.wrapping_add(if is_packed { count } else { lane } * u64::from(element)),
+                    element.into(),
+                );
+            }
+        }
+        Deed::Gather { operand, addressing, lanes, vectors } => {
+            let Some(vectors) = record
+                .words
+                .get(usize::from(*vectors)..)
+                .and_then(<[_]>::first_chunk::<{ gather::WORDS }>)
+            else {
+                return;
+            };
+            for index in lanes.indices(vectors, lanes.mask(vectors)) {
+                let sum = record.address(operand).wrapping_add_signed(index << operand.shift);
+                store(linear(sum, *addressing), operand.size.into());
+            }
+        }
+        Deed::SystemCall => filled_by_call(record).into_iter().for_each(visit),
+        _ => {}
+    }
+}
+
+/// Goes through a thread's ring twice, as to keep the stack of each store would take long.
+fn last_of_thread(
+    journal: &Journal,
+    thread: u32,
+    ring: &Ring,
+    wanted: &Range<u64>,
+) -> Option<Write> {
+    let overlaps = |bytes: &Range<u64>| bytes.start < wanted.end && wanted.start < bytes.end;
+    let mut left = 0u64;
+    for piece in &ring.pieces {
+        piece.deeds(&journal.fillings, |record, _, deed| {
+            each_store(record, deed, ring.fs_base, |bytes| left += u64::from(overlaps(&bytes)))
+        });
+    }
+    (left > 0).then_some(())?;
+    let (mut stack, mut locks, mut since_ticks) = (ring.stack.clone(), Vec::<Lock>::new(), 0);
+    let mut found = None::<Write>;
+    for piece in &ring.pieces {
+        match (&piece.content, &mut found) {
+            (&Content::Stop(_, ticks), Some(write)) => write.ticks.end = write.ticks.end.min(ticks),
+            (&Content::Stop(_, ticks), None) => since_ticks = ticks,
+            _ => {}
+        }
+        piece.deeds(&journal.fillings, |record, step, deed| {
+            let stamps = match *deed {
+                Deed::Atomic { stamps, .. } => Some(stamps),
+                Deed::SystemCall => Some(call_words::STAMPS),
+                _ => None,
+            };
+            let during = stamps.map(|stamps| record.word(stamps)..record.word(stamps + 1));
+            if let Some((write, during)) = found.as_mut().zip(during.as_ref()) {
+                write.ticks.end = write.ticks.end.min(during.start);
+            }
+            each_store(record, deed, ring.fs_base, |bytes| {
+                let is_other = |lock: &Lock| lock.address != bytes.start;
+                if let Some(Write { locks, .. }) = &mut found {
+                    locks.retain(|lock| lock.is_released || is_other(lock) || during.is_none());
+                    return locks.iter_mut().for_each(|lock| lock.is_released |= !is_other(lock));
+                }
+                left -= u64::from(overlaps(&bytes));
+                if left == 0 {
+                    let instruction = record.fragment.steps[usize::from(step)].address;
+                    let stack = [instruction]
+                        .into_iter()
+                        .chain(stack.0.iter().rev().map(|&(_, call)| call))
+                        .collect();
+                    let call =
+                        matches!(deed, Deed::SystemCall).then(|| record.word(call_words::NUMBER));
+                    let ticks = during.clone().unwrap_or(since_ticks..u64::MAX);
+                    return found =
+                        Some(Write { thread, stack, bytes, call, ticks, locks: locks.clone() });
+                }
+                locks.retain(is_other);
+                if let (Deed::Atomic { .. }, Some(during)) = (deed, &during) {
+                    locks.push(Lock {
+                        address: bytes.start,
+                        ticks: during.end,
+                        is_released: false,
+                    });
+                    locks.drain(..locks.len().saturating_sub(MOST_LOCKS));
+                }
+            });
+            stack.follow(record, step, deed);
+            since_ticks = during.map_or(since_ticks, |during| during.end);
+        });
+    }
+    found
+}
+
+impl Write {
+    fn is_before(&self, other: &Self) -> bool {
+        let took_later = |own: &Lock| {
+            other.locks.iter().any(|lock| lock.address == own.address && lock.ticks > own.ticks)
+        };
+        self.ticks.end <= other.ticks.start
+            || self.locks.iter().any(|own| own.is_released && took_later(own))
+    }
+}
+
+pub(super) fn last_write(journal: &Journal, range: Range<u64>) -> Found {
+    let all = Vec::from_iter(
+        journal
+            .rings
+            .iter()
+            .filter_map(|(&thread, ring)| last_of_thread(journal, thread, ring, &range)),
+    );
+    let is_last = |write: &&Write| {
+        !all.iter().any(|other| other.thread != write.thread && write.is_before(other))
+    };
+    let last = Vec::from_iter(all.iter().filter(is_last).cloned());
+    let since_ticks = last.iter().map(|write| write.ticks.start).max().unwrap_or(0);
+    let may_be_lost = journal.rings.iter().any(|(thread, ring)| {
+        all.iter().all(|write| write.thread != *thread)
+            && ring.horizon_ticks > since_ticks
+            && range
+                .clone()
+                .step_by(64)
+                .chain([range.end - 1])
+                .any(|address| ring.may_have_lost(address))
+    });
+    Found { last, may_be_lost }
+}

@@ -1,0 +1,113 @@
+//! `serve --stores`, and history from a thread's birth.
+
+use coreglass_testkit::{checker, need};
+
+use super::{assert_has, listed};
+use crate::support::Lab;
+
+fn debug(lab: &Lab, options: &str, command: &str, commands: &str) -> Result<String, String> {
+    let flags = format!("-nx -batch -x commands {}", command.split(' ').next().unwrap());
+    let commands = format!(
+        "set sysroot /\ntarget remote | ./coreglass serve {options} -- {command}\n{commands}"
+    );
+    Ok(lab.debug(&checker("bin/gdb")?, &flags, &commands))
+}
+
+fn last_write(place: &str) -> String {
+    format!("eval \"monitor last-write %p\", {place}")
+}
+
+/// `COREGLASS_SEEDS` asks for more programs.
+#[test]
+fn the_last_of_four_threads_to_store_under_a_lock_is_named() {
+    let lab = Lab::with(&["last_writer"]);
+    let commands = format!("break done\ncontinue\n{}\ncontinue", last_write("&shared"));
+    for seed in 0..std::env::var("COREGLASS_SEEDS").map_or(4, |count| count.parse().unwrap()) {
+        let kind = ["mutex", "spin"][seed % 2];
+        let text =
+            need!(debug(&lab, "--stores", &format!("./last_writer {seed} {kind}"), &commands));
+        let truth = &text.rsplit_once("last store_").expect(&text).1[..1];
+        assert_has(
+            &text,
+            &[
+                "The last write to",
+                "which has ended",
+                "#0",
+                &format!("in store_{truth} at "),
+                "last_writer.c:",
+                "#1",
+                "in work ",
+            ],
+        );
+    }
+    let text = need!(debug(&lab, "--stores", "./last_writer 0 race", &commands));
+    assert_has(&text, &["race, and coreglass cannot order them"]);
+}
+
+#[test]
+fn stores_by_the_kernel_and_by_wide_instructions_count_and_a_lost_one_is_said_to_be() {
+    let source = r#"#include <string.h>
+        #include <unistd.h>
+        char early[4096], text[64], filled[100000], never[64];
+        volatile long busy;
+        void fill(char *bytes, int count) { memset(bytes, 1, count); }
+        void shorter(void) { fill(text, 5); }
+        void done(void) {}
+        int main(int count, char **words) {
+            int ends[2];
+            early[2000] = 1;
+            for (long turn = 0; turn < 200000000; turn++) busy = turn;
+            pipe(ends), write(ends[1], "twelve bytes", 12), read(ends[0], text, 64);
+            shorter(), fill(filled, sizeof filled), done();
+        }"#;
+    let lab = Lab::with(&[]);
+    lab.compile("wide", "-w", source);
+    let places = ["&early[2000]", "&text[4]", "&text[5]", "&text[30]", "&filled[70000]"]
+        .map(last_write)
+        .join("\n");
+    let text = need!(debug(
+        &lab,
+        "--stores",
+        "./wide",
+        &format!("break done\ncontinue\n{places}\nmonitor last-write nowhere")
+    ));
+    let answers = [
+        "does not reach back",
+        " in shorter ",
+        "12 bytes at",
+        "by system call 0",
+        " in main ",
+        "No thread has written",
+        " in fill ",
+        " in main ",
+    ];
+    assert_has(&text, &[&answers[..], &["last-write ADDRESS [LENGTH]"]].concat());
+    assert_has(
+        &need!(debug(&lab, "--engine none", "./wide", "monitor last-write 0x1000")),
+        &["with --stores"],
+    );
+}
+
+#[test]
+fn the_history_is_the_same_where_stores_are_kept() {
+    let lab = Lab::with_history();
+    let ours = lab.trace_history("");
+    let commands = "break *work\nbreak *done\ncontinue\nrecord btrace pt\ncontinue\nset record instruction-history-size unlimited\nrecord instruction-history 1";
+    assert_eq!(
+        listed(&need!(debug(&lab, "--stores", "./history", commands))),
+        lab.work_in(ours.addresses(1))
+    );
+}
+
+#[test]
+fn a_thread_that_starts_after_recording_has_its_history() {
+    let lab = Lab::with(&[]);
+    lab.build("debugged", &["-O0"]);
+    for options in ["--engine software", "--stores"] {
+        let commands = "break main\ncontinue\nrecord btrace pt\nbreak in_thread\ncontinue\ninfo record\nrecord function-call-history 1,1000";
+        assert_has(
+            &need!(debug(&lab, options, "./debugged", commands)),
+            &["(0 gaps) for thread 2", "\tclone3", "\twork"],
+        );
+    }
+}
