@@ -1,9 +1,9 @@
 //! How `report` and `diff` write their answer.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use coreglass_model::page::Page;
 use coreglass_model::table::Report;
@@ -23,7 +23,13 @@ pub struct Output {
     /// Where to write [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Write the page, to coreglass.html unless -o names a file, and open it in your browser
+    #[arg(long)]
+    open: bool,
 }
+
+/// Where --open writes. A browser in a sandbox cannot read the temporary folder.
+const DEFAULT_PAGE: &str = "coreglass.html";
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
@@ -41,21 +47,28 @@ impl Output {
             .as_ref()
             .and_then(|path| path.extension())
             .is_some_and(|extension| extension == "html");
-        self.format.unwrap_or(if is_page { Format::Html } else { Format::Text })
+        self.format.unwrap_or(if is_page || self.open { Format::Html } else { Format::Text })
     }
 
     /// Whether it is a page. That is refused before any work if it would fill a terminal.
     pub fn is_page(&self) -> Result<bool> {
         let is_page = self.format() == Format::Html;
-        if is_page && self.output.is_none() && io::stdout().is_terminal() {
-            return Err(wrong_call("a page is for a browser; name a file with -o"));
+        if self.open && (!is_page || self.output.as_ref().is_some_and(|path| path == "-")) {
+            return Err(wrong_call(
+                "--open writes a page to a file, so it goes with no other format, nor with -o -",
+            ));
+        } else if is_page && !self.open && self.output.is_none() && io::stdout().is_terminal() {
+            return Err(wrong_call("a page is for a browser; use --open, or name a file with -o"));
         }
         Ok(is_page)
     }
 
     pub fn write_page(&self, page: &Page) -> Result<()> {
-        let written =
-            destination::write_to(self.output.as_deref(), |out| Ok(html::write(page, out)?));
+        let path = self.output.as_deref().or(self.open.then_some(Path::new(DEFAULT_PAGE)));
+        let mut written = destination::write_to(path, |out| Ok(html::write(page, out)?));
+        if let Some(path) = path.filter(|_| self.open) {
+            written = written.and_then(|()| show(path));
+        }
         gate(&page.heading, written)
     }
 
@@ -82,6 +95,12 @@ impl Output {
         }
         gate(&report, written)
     }
+}
+
+fn show(page: &Path) -> Result<()> {
+    terminal::say(&format!("wrote {}", page.display()));
+    open::that_detached(std::path::absolute(page)?)
+        .context("cannot start a browser with xdg-open or the like; open that file yourself")
 }
 
 /// A gate fails even if nobody reads the report to its end.

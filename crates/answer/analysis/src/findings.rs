@@ -1,7 +1,7 @@
 //! What stands out in a recording.
 
 use coreglass_model::stacks::{Frame, FunctionId};
-use coreglass_model::table::{Cell, Column, FINDING, Table, Unit};
+use coreglass_model::table::{Cell, Column, FINDING, Row, Table, Unit};
 
 /// Fewer samples than this support no finding.
 pub(crate) const MIN_SAMPLES: u64 = 50;
@@ -118,8 +118,13 @@ pub fn joined(mut all: Vec<Finding>) -> Vec<Finding> {
 /// Findings as rows.
 pub fn table(findings: impl IntoIterator<Item = Finding>) -> Table {
     let row = |Finding { rule, claim, source, action }| {
+        let function =
+            source.as_ref().and_then(|place| place.line).map(|(function, _)| function.into());
         let source = source.map(|place| Cell::Text(place.text));
-        vec![Cell::Text(claim), rule.name().into(), source.into(), Cell::Text(action)].into()
+        Row::keyed(
+            Vec::from_iter(function),
+            vec![Cell::Text(claim), rule.name().into(), source.into(), Cell::Text(action)],
+        )
     };
     Table {
         view: FINDING,

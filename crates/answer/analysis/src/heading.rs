@@ -62,7 +62,8 @@ impl Selection<'_> {
                 finish.recorder_ns.map(|ns| format!("recorder's CPU time {}", duration(ns))),
             );
         }
-        let facts = facts.join(", ") + &self.profile.filter.in_words();
+        let only = self.profile.filter.in_words().map(|words| format!("; only {words}"));
+        let facts = facts.join(", ") + &only.unwrap_or_default();
         Report { target: self.profile.session.target.clone(), facts, totals, ..Report::default() }
     }
 }

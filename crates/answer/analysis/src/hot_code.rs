@@ -1,22 +1,26 @@
 //! The costliest functions, instruction by instruction, whether from samples or from a trace.
 
+use std::collections::BTreeSet;
+
 use coreglass_isa::Instruction;
 use coreglass_model::event::Arch;
-use coreglass_model::stacks::Line;
+use coreglass_model::stacks::{FunctionId, Line};
 
 use crate::Selection;
 use crate::catalog::Address;
 
 /// Which functions are looked into.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum Reach<'r> {
     /// The costliest of the selection.
     Hottest,
     /// All that the filter names, and those that they are inlined into.
     Named,
+    /// These.
+    Among(&'r BTreeSet<FunctionId>),
 }
 
-impl Reach {
+impl Reach<'_> {
     /// How many at most.
     pub fn routines(self) -> usize {
         if self == Self::Hottest { 20 } else { usize::MAX }
@@ -24,7 +28,11 @@ impl Reach {
 
     /// Whether the code at an address counts.
     pub fn covers(self, selection: &Selection, at: Address) -> bool {
-        self == Self::Hottest || selection.has_stack(&selection.frames.at(at))
+        match self {
+            Self::Hottest => true,
+            Self::Named => selection.has_stack(&selection.frames.at(at)),
+            Self::Among(functions) => functions.contains(&selection.catalog.function_id(at)),
+        }
     }
 }
 

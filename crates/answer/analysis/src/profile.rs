@@ -65,8 +65,8 @@ impl Default for Filter {
 }
 
 impl Filter {
-    /// A clause that says which part it keeps, or nothing if that is the whole.
-    pub(crate) fn in_words(&self) -> String {
+    /// Words that say which part it keeps, unless that is the whole.
+    pub fn in_words(&self) -> Option<String> {
         let Range { start, end } =
             if self.region.is_some() { 0..u64::MAX } else { self.window_ns.clone() };
         let any_of = |lead, names: &[String]| {
@@ -80,7 +80,7 @@ impl Filter {
             (end < u64::MAX).then(|| format!("until {}", duration(end))),
         ];
         let parts = Vec::from_iter(parts.into_iter().flatten());
-        if parts.is_empty() { String::new() } else { format!("; only {}", parts.join(", ")) }
+        (!parts.is_empty()).then(|| parts.join(", "))
     }
 }
 

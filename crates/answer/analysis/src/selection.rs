@@ -96,13 +96,17 @@ impl<'a> Selection<'a> {
         sample: &Sample,
         frames: &mut Vec<Frame<'a>>,
     ) -> Option<(&'a str, Option<&'a Thread>)> {
-        let is_wanted = self.reports_on(sample.source)
-            && self.has_thread(sample.thread)
-            && self.profile.filter.window_ns.contains(&sample.time_ns);
-        is_wanted.then(|| self.frames.of_sample(&sample.into(), frames))?;
+        self.has_sample(sample).then(|| self.frames.of_sample(&sample.into(), frames))?;
         let thread =
             (self.catalog.thread_name(sample.thread), self.catalog.threads.get(&sample.thread));
         self.has_stack(frames).then_some(thread)
+    }
+
+    /// Whether all filters but that of functions let a sample through.
+    pub(crate) fn has_sample(&self, sample: &Sample) -> bool {
+        self.reports_on(sample.source)
+            && self.has_thread(sample.thread)
+            && self.profile.filter.window_ns.contains(&sample.time_ns)
     }
 
     /// Visits each distinct sample with its frames, innermost first.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 
-use coreglass_model::event::{Event, Sample, Wait};
+use coreglass_model::event::{Event, Wait};
 use coreglass_model::order::Order;
 use coreglass_model::timeline::{TimelineSink, Track};
 use coreglass_model::units::{MILLISECOND, SECOND};
@@ -116,7 +116,7 @@ impl<'s, 'a> Timeline<'s, 'a> {
     /// Takes the next event.
     pub fn add(&mut self, event: &Event) -> io::Result<()> {
         let (time_ns, observation) = match event {
-            Event::Sample(sample) if self.is_selected(sample) => {
+            Event::Sample(sample) if self.selection.has_sample(sample) => {
                 (sample.time_ns, Observation::Sample(sample.into(), sample.weight))
             }
             Event::Wait(wait) => match self.open_waits.push(*wait) {
@@ -166,12 +166,6 @@ impl<'s, 'a> Timeline<'s, 'a> {
             if ends { "[woken]" } else { "[releases lock]" },
         )?;
         self.sink.end(track, open.written_ns)
-    }
-
-    fn is_selected(&self, sample: &Sample) -> bool {
-        self.selection.reports_on(sample.source)
-            && self.selection.has_thread(sample.thread)
-            && self.selection.profile.filter.window_ns.contains(&sample.time_ns)
     }
 
     fn show_until(&mut self, end_ns: u64) -> io::Result<()> {

@@ -133,8 +133,7 @@ impl Crossed<'_, '_> {
             let usual =
                 Vec::from_iter(points.iter().map(|point| point.1).filter(|&ns| ns <= limit_ns));
             let (width, bins) = bins(&usual, CHART_BINS);
-            let bar =
-                |(from, count): (u64, u64)| ([(from, 0), (from.saturating_add(width), count)], 1.0);
+            let bar = |(from, count): (u64, u64)| [(from, 0), (from.saturating_add(width), count)];
             let groups = points.chunks(points.len().div_ceil(CHART_POINTS));
             let longest =
                 groups.filter_map(|group| group.iter().copied().max_by_key(|point| point.1));
@@ -143,12 +142,12 @@ impl Crossed<'_, '_> {
                     title: format!("Lengths of {}", self.name(call)),
                     method: "the fastest 99% of its runs".into(),
                     axes: [Axis::Nanoseconds("length"), Axis::Count("calls")],
-                    marks: Marks::Boxes(bins.into_iter().map(bar).collect()),
+                    marks: Marks::Bars(bins.into_iter().map(bar).collect()),
                 },
                 Chart {
                     title: format!("Runs of {}", self.name(call)),
                     method: "beyond 1,000 runs, the longest stands for its neighbours".into(),
-                    axes: [Axis::Nanoseconds("ended at"), Axis::Nanoseconds("length")],
+                    axes: [Axis::Time("ended at"), Axis::Nanoseconds("length")],
                     marks: Marks::Points(longest.collect()),
                 },
             ]

@@ -10,7 +10,7 @@ use crate::input::Input;
 use crate::input::cache::Slot;
 use crate::loaded::{Keeps, Loaded, Options};
 use crate::page::{PAGE_KEEPS, page};
-use crate::side::side;
+use crate::side::{Uses, side};
 use crate::sources::SourceSearch;
 use crate::study::Study;
 use crate::views::Question;
@@ -78,11 +78,11 @@ impl Input {
         self.study((options, PAGE_KEEPS), search, page)
     }
 
-    /// What a comparison needs of it. `is_gated` if a gate will look at that.
-    pub fn side(&mut self, options: Options, question: Question, is_gated: bool) -> Result<Side> {
+    /// What a comparison needs of it.
+    pub fn side(&mut self, options: Options, question: Question, uses: Uses) -> Result<Side> {
         let name = self.path.display().to_string();
         self.study((options, question.key.keeps), &SourceSearch::default(), |study| {
-            side(study, name.clone(), question, is_gated)
+            side(study, name.clone(), question, uses)
                 .with_context(|| format!("cannot show that of {name}"))
         })
     }

@@ -19,5 +19,6 @@ pub use input::Input;
 pub use input::formats::{ELF_MAGIC, is_profile};
 pub use loaded::{Keeps, Loaded, Options};
 pub use page::{PAGE_KEEPS, page};
+pub use side::Uses;
 pub use sources::SourceSearch;
 pub use study::Study;

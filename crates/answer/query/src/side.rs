@@ -3,6 +3,7 @@
 use anyhow::Result;
 use coreglass_analysis::FunctionKey;
 use coreglass_analysis::diff::{Side, TraceCosts};
+use coreglass_model::explorer::Grid;
 
 use crate::study::{Study, if_any};
 use crate::views::{
@@ -23,8 +24,26 @@ const SUMMARISED: [&View; 9] = [
     &off_cpu::VIEW,
 ];
 
-/// `is_gated` if a gate will look at it.
-pub fn side(study: &mut Study, name: String, question: Question, is_gated: bool) -> Result<Side> {
+/// What a side is wanted for, besides its tables.
+#[derive(Clone, Copy)]
+pub struct Uses {
+    /// A gate will look at it.
+    pub is_gated: bool,
+    /// A page will show its stacks.
+    pub is_drawn: bool,
+}
+
+pub fn side(
+    study: &mut Study,
+    name: String,
+    question: Question,
+    Uses { is_gated, is_drawn }: Uses,
+) -> Result<Side> {
+    let explorer = is_drawn.then(|| {
+        study.use_grid(Grid::default());
+        study.explorer(Grid::default())
+    });
+    let explorer = explorer.transpose()?.flatten();
     let (selection, is_summary) = (study.selection, question.is_summary());
     let is_by_function = !selection.profile.filter.functions.is_empty();
     if is_summary && is_by_function {
@@ -53,5 +72,7 @@ pub fn side(study: &mut Study, name: String, question: Question, is_gated: bool)
             report.tables.extend(answer.into_iter().flat_map(|answer| answer.tables).take(1));
         }
     }
-    Ok(Side::new(name, selection, report, costs))
+    let mut side = Side::new(name, selection, report, costs);
+    side.explorer = explorer;
+    Ok(side)
 }

@@ -4,10 +4,12 @@ use std::io;
 
 use anyhow::{Context, Result};
 use coreglass_analysis::hot_code::{Reach, Routine};
+use coreglass_analysis::page::explorer::Builder;
 use coreglass_analysis::{Basis, FlowError, Selection, Sum, Traced};
 use coreglass_enclave_analysis::{Crossed, Enclaves, Lacking};
 use coreglass_firmware::Firmware;
 use coreglass_model::caveat::{Caveat, Effect};
+use coreglass_model::explorer::{Explorer, Grid};
 use coreglass_model::recording::Events;
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::{FoldedStack, Report, Table};
@@ -55,6 +57,8 @@ pub struct Study<'s, 'a> {
     pub(crate) selection: &'s Selection<'a>,
     /// Set if it is a trace.
     pub(crate) traced: Option<Traced<'s, 'a>>,
+    /// Set if it is not.
+    pub(crate) events: Option<&'s mut dyn Events>,
     pub(crate) loaded: &'a Loaded,
     pub(crate) sources: Finder<'s>,
 }
@@ -67,10 +71,27 @@ impl<'s, 'a> Study<'s, 'a> {
         events: &'s mut dyn Events,
         search: &'s SourceSearch,
     ) -> Self {
-        let flow = loaded.flow(events);
-        let trace = |tracing| Traced::new(selection, tracing, flow);
-        let sources = search.for_run(&loaded.profile.session);
-        Self { selection, traced: loaded.profile.tracing().map(trace), loaded, sources }
+        let (traced, events) = match loaded.profile.tracing() {
+            Some(tracing) => (Some(Traced::new(selection, tracing, loaded.flow(events))), None),
+            None => (None, Some(events)),
+        };
+        Self { selection, traced, events, loaded, sources: search.for_run(&loaded.profile.session) }
+    }
+
+    /// Has [`Self::explorer`] tell these steps of time apart. It must come before any replay of a trace.
+    pub(crate) fn use_grid(&mut self, grid: Grid) {
+        self.traced.iter_mut().for_each(|traced| traced.grid = Some(grid));
+    }
+
+    /// The stacks by thread and by step of the `grid`, unless there are none. With only one step, it has just what ran.
+    pub(crate) fn explorer(&mut self, grid: Grid) -> Result<Option<Explorer>, FlowError> {
+        let mut builder = Builder::new(self.selection, grid);
+        match (&mut self.traced, &mut self.events) {
+            (Some(traced), _) => builder.add_trace(traced)?,
+            (_, Some(events)) if grid != Grid::default() => builder.add_events(*events)?,
+            _ => builder.add_samples(),
+        }
+        Ok(builder.finish())
     }
 
     pub(crate) fn trace(&mut self) -> Result<&mut Traced<'s, 'a>> {

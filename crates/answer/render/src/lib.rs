@@ -8,6 +8,7 @@ pub mod caveat;
 pub mod csv;
 pub mod dot;
 mod excerpt;
+pub mod firefox;
 mod flat;
 pub mod folded;
 pub mod html;

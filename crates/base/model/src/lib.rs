@@ -9,6 +9,7 @@ pub mod caveat;
 pub mod costs;
 pub mod crossing;
 pub mod event;
+pub mod explorer;
 pub mod flow;
 pub mod graph;
 pub mod interface;

@@ -1,6 +1,10 @@
 //! All that a recording shows, for one page.
 
+use std::ops::Range;
+
+use crate::explorer::Explorer;
 use crate::graph::Graph;
+use crate::stacks::FunctionId;
 use crate::table::{Report, Table};
 
 /// Sections under the heading of a report.
@@ -8,6 +12,10 @@ use crate::table::{Report, Table};
 pub struct Page {
     /// It has no tables of its own.
     pub heading: Report,
+    /// Which part of the recording it is of, in words, unless that is the whole.
+    pub scope: Option<String>,
+    /// The time that its charts cover.
+    pub span_ns: Range<u64>,
     /// None is empty.
     pub sections: Vec<Section>,
 }
@@ -16,7 +24,8 @@ impl From<Report> for Page {
     fn from(mut heading: Report) -> Self {
         let section =
             |table: Table| Section { title: table.title.clone(), parts: vec![Part::Table(table)] };
-        Self { sections: heading.tables.drain(..).map(section).collect(), heading }
+        let sections = heading.tables.drain(..).map(section).collect();
+        Self { sections, scope: None, span_ns: 0..0, heading }
     }
 }
 
@@ -35,36 +44,48 @@ pub struct Section {
 pub enum Part {
     Note(String),
     Table(Table),
-    Flame(Flame),
-    Code(Box<Code>),
+    Finding(Finding),
+    Changes(Changes),
+    Explorer(Box<Explorer>),
     Chart(Chart),
     Graph(Graph),
 }
 
-/// A tree of calls.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Flame {
-    /// How it was made.
-    pub method: String,
-    /// The distinct names.
-    pub names: Vec<String>,
-    /// Each before its callees, from the root: its depth, its name's index, and its weight with theirs.
-    pub nodes: Vec<(u32, u32, u64)>,
-    /// Weights are nanoseconds; or else this names them.
-    pub counts: Option<String>,
+/// Something that stands out, and where its evidence is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    /// What was found.
+    pub claim: String,
+    /// Where in the program.
+    pub source: Option<String>,
+    /// The function of that place.
+    pub function: Option<FunctionId>,
+    /// What to do next.
+    pub action: String,
+    /// The title of the section that has its figures.
+    pub section: Option<String>,
 }
 
-/// One function, by source line and by instruction.
+/// The largest changes in one direction.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Code {
-    /// Its name.
+pub struct Changes {
+    /// Which direction.
+    pub are_worse: bool,
+    /// The largest of each figure come first.
+    pub rows: Vec<Change>,
+}
+
+/// How one row's figure has changed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    /// The row's name.
     pub name: String,
-    /// Its own part of the whole.
-    pub share: f64,
-    /// A row with nothing in it stands for lines that are left out.
-    pub source: Table,
-    /// Likewise.
-    pub assembly: Table,
+    /// Its function in the explorer, if it is one.
+    pub function: Option<FunctionId>,
+    /// By how much, and of what.
+    pub amount: String,
+    /// Its part of the largest change of that figure.
+    pub size: f64,
 }
 
 /// Numbers against two axes.
@@ -86,6 +107,8 @@ pub struct Chart {
 pub enum Axis {
     Count(&'static str),
     Nanoseconds(&'static str),
+    /// Since the recording began. All such axes cover the page's span.
+    Time(&'static str),
     Bytes(&'static str),
 }
 
@@ -94,6 +117,8 @@ pub enum Axis {
 pub enum Marks {
     /// Dots.
     Points(Vec<(u64, u64)>),
-    /// Each from one corner to the other, with its strength from 0 to 1.
-    Boxes(Vec<([(u64, u64); 2], f64)>),
+    /// Each from one corner to the other.
+    Bars(Vec<[(u64, u64); 2]>),
+    /// The same, each with a count of what this names.
+    Heat(&'static str, Vec<([(u64, u64); 2], u64)>),
 }

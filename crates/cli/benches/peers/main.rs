@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bench;
+mod causes;
 mod clients;
 mod enclaves;
 mod guests;
@@ -21,7 +22,7 @@ mod workloads;
 use bench::Bench;
 
 fn main() {
-    let benchmarks: [(_, fn(&Bench)); 28] = [
+    let benchmarks: [(_, fn(&Bench)); 31] = [
         ("slowdown", sampling::slowdown),
         ("slowdown-xz", sampling::slowdown_of_xz),
         ("crowd", sampling::crowd),
@@ -41,6 +42,9 @@ fn main() {
         ("optimisers", clients::optimisers),
         ("memory-record", memory::slowdown),
         ("memory-trace", memory::simulation),
+        ("locks", causes::locks),
+        ("heap", causes::heap),
+        ("stores", causes::stores),
         ("mix-accuracy", watching::accuracy),
         ("watch", watching::cost),
         ("enclave", enclaves::cost),

@@ -46,18 +46,37 @@ fn stretch(bench: &Bench, name: &str, count: u32) {
 }
 
 pub fn page(bench: &Bench) {
-    stretch(bench, "million", 1_000_000);
-    Bench::row(
-        "seconds to write the page of a million samples",
-        bench.time("./coreglass report million -o page.html").wall_s,
-        None,
-    );
-    Bench::row("its MB", bench.size("page.html") / 1e6, None);
-    let [open_ms] = medians(3, || {
-        let seen = Browser::find().unwrap().visit(&bench.scratch.path("page.html"));
-        [serde_json::from_str::<serde_json::Value>(&seen).unwrap()["openMs"].as_f64().unwrap()]
-    });
-    Bench::row("seconds until Chromium has drawn it", open_ms / 1000.0, None);
+    stretch(bench, "samples", 1_000_000);
+    // This program has many more distinct stacks.
+    let source = "#include <stdlib.h>\n#define F(a, b, c) int b(int); int c(int); int a(int n) { return n ? (rand() & 1 ? b : c)(n - 1) + 1 : rand(); }\n\
+        F(f, g, h) F(g, h, f) F(h, f, g) int main(void) { for (int i = 0; i < 1 << 30; i++) f(24); }";
+    std::fs::write(bench.scratch.path("maze.c"), source).unwrap();
+    bench.run("cc -g maze.c -o maze; ./coreglass record -q -F 20000 -o maze.rec -- timeout 55 ./maze || true");
+    bench.run("./coreglass trace -q -o trace.rec -- python3 -c 'import ast, inspect; text = inspect.getsource(inspect); [ast.unparse(ast.parse(text)) for _ in range(30)]'");
+    for (file, what) in [
+        ("samples", "a million samples"),
+        ("maze.rec", "nearly every stack distinct"),
+        ("trace.rec", "CPython's trace"),
+    ] {
+        let written = bench.time(&format!("./coreglass report {file} -o page.html"));
+        println!("{what}: {}", bench.run(&format!("./coreglass report {file} | sed -n 2p")).trim());
+        Bench::row("  seconds to write the page", written.wall_s, None);
+        Bench::row("  its MB", bench.size("page.html") / 1e6, None);
+        let steps = [
+            "time #from=100ms",
+            "time #from=200ms&view=bottom-up",
+            "time #from=300ms&view=functions",
+            "time #from=400ms&view=top-down",
+        ];
+        let [open_ms, answer_ms] = medians(3, || {
+            let seen = Browser::find().unwrap().visit(&bench.scratch.path("page.html"), &steps);
+            let seen = serde_json::from_str::<serde_json::Value>(&seen).unwrap();
+            let answers_ms = seen["seen"].as_array().unwrap().iter().map(|ms| ms.as_f64().unwrap());
+            [seen["openMs"].as_f64().unwrap(), answers_ms.fold(0.0, f64::max)]
+        });
+        Bench::row("  seconds until Chromium has drawn it", open_ms / 1000.0, None);
+        Bench::row("  ms for a new selection, in the slowest view", answer_ms, None);
+    }
 }
 
 /// The peer is the same command on a tenth of the input.

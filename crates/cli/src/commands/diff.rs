@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use coreglass_analysis::diff::{Gate, Gated, Options, compare};
+use coreglass_analysis::diff::{Gate, Gated, Options, compare, page};
 use coreglass_model::units::parse_percent;
-use coreglass_query::Input;
 use coreglass_query::views::Matching;
+use coreglass_query::{Input, Uses};
 
 use crate::filters::Filters;
 use crate::output::Output;
@@ -88,7 +88,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if question.key.matching == Matching::Never {
         return Err(wrong_call("diff cannot compare that view"));
     }
-    output.is_page()?;
+    let is_page = output.is_page()?;
     if before.iter().chain(after).filter(|&path| path == Path::new("-")).count() > 1 {
         return Err(wrong_call("only one of them can be standard input"));
     } else if let Some(gate) = options.guest.any_gate() {
@@ -109,16 +109,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .collect::<Result<Vec<_>>>()
     };
     let inputs = [open(before, &arguments.before_elf)?, open(after, &arguments.after_elf)?];
-    let side = |mut input: Input| input.side(options.clone(), question, gate.is_some());
+    let uses = Uses { is_gated: gate.is_some(), is_drawn: is_page && question.is_summary() };
+    let side = |mut input: Input| input.side(options.clone(), question, uses);
     let sides = inputs.into_iter().flatten().map(side).collect::<Result<Vec<_>>>()?;
     let (is_summary, is_by_line) =
         (question.is_summary(), question.key.matching == Matching::Lines);
-    let report = compare(
-        sides.split_at(before.len()).into(),
-        &Options { is_summary, is_by_line, drift: arguments.drift, gate },
-    )
-    .with_context(|| {
+    let runs = sides.split_at(before.len()).into();
+    let report = compare(runs, &Options { is_summary, is_by_line, drift: arguments.drift, gate })
+        .with_context(|| {
         format!("cannot compare {} with {}", before[0].display(), after[0].display())
     })?;
+    if is_page {
+        return output.write_page(&page(report, runs, arguments.drift));
+    }
     output.write(report, is_summary)
 }

@@ -24,6 +24,7 @@ const EXAMPLES: &str = "\
 Examples:
   coreglass export --to perfetto -o trace.pftrace
   coreglass export --to perfetto --clock instructions --from 1.2s --until 1.3s -o part.pftrace
+  coreglass export --to firefox -o profile.json
   coreglass export --to pprof -o cpu.pb.gz
   coreglass export --to pprof --heap=live -o heap.pb.gz
   coreglass export --to callgrind -o callgrind.out
@@ -132,6 +133,8 @@ impl Slices {
 enum Format {
     /// A timeline for ui.perfetto.dev, with a track for each thread
     Perfetto,
+    /// Samples or a trace's stacks over time, for profiler.firefox.com
+    Firefox,
     /// Stacks with counts of samples or instructions, for flame graph tools and speedscope
     Folded,
     /// Stacks for go tool pprof
@@ -209,6 +212,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Format::LlvmProfile => {
             export::for_optimiser(input, options, (Optimiser::Llvm, &arguments.module), arguments)
         }
+        Format::Firefox => export::firefox(input, options, arguments),
         Format::Folded => export_stacks(input, options, StackFormat::Folded, arguments),
         Format::Pprof => export_stacks(input, options, StackFormat::Pprof, arguments),
         Format::Perfetto => export::timeline(input, options, arguments.slices.limits(), arguments),

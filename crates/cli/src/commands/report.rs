@@ -14,7 +14,8 @@ use crate::views::Views;
 
 const EXAMPLES: &str = "\
 Examples:
-  coreglass report --format html -o report.html
+  coreglass report --open
+  coreglass report -o report.html
   coreglass report --view functions --by line
   coreglass report --view mix --by mnemonic --function deflate
   coreglass report --view tree --by callers

@@ -38,6 +38,11 @@ fn follow(name: &str) {
 }
 
 #[test]
+fn the_walk_through() {
+    follow("walk-through");
+}
+
+#[test]
 fn a_loop_that_was_not_vectorised() {
     follow("scalar-loop");
 }

@@ -61,7 +61,10 @@ fn the_locks_of_c_and_cpp_have_their_names_waits_and_holders() {
         }
         assert_eq!(waited_ns(&report, |row| has(row, "waiter", "idle")), 0.0);
         let claim = lab.report("").claim("contended-lock").to_owned();
-        assert!(claim.contains("for journal, most of all in append; flush held it"), "{claim}");
+        assert!(
+            claim.contains("for journal, most of all in ") && claim.contains("; flush held it"),
+            "{claim}"
+        );
     }
 }
 

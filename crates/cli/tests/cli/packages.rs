@@ -20,6 +20,16 @@ fn both_packages_record_trace_hook_and_profile_a_guest() {
     lab.run("diff -r tar deb/usr && ln -s deb/usr/bin/coreglass .");
     assert!(lab.run("dpkg-deb -f out/*.deb Depends").starts_with("libc6 (>= 2."));
 
+    let readme = include_str!("../../../../README.md")
+        .split("```sh\n")
+        .find(|block| block.starts_with("coreglass record"));
+    let commands = readme.unwrap().split("```").next().unwrap();
+    lab.write("xdg-open", "#!/bin/sh\n");
+    for folder in ["tar", "deb/usr"] {
+        let printed = lab.run(&format!("set -e; exec 2>&1; chmod +x xdg-open; PATH=$PWD/{folder}/bin:$PWD:$PATH\n{commands}rm coreglass.html"));
+        assert!(printed.contains("calendar.py") && printed.contains("format"), "{printed}");
+    }
+
     assert!(
         lab.record("--memory ./objects three 150")
             .report("--view memory")
@@ -48,5 +58,5 @@ fn both_packages_record_trace_hook_and_profile_a_guest() {
         )),
         "diff\n"
     );
-    assert!(lab.run("cat tar/share/doc/coreglass/copyright").contains("==== plotters"));
+    assert!(lab.run("cat tar/share/doc/coreglass/copyright").contains("==== layout-rs"));
 }

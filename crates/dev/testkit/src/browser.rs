@@ -22,14 +22,15 @@ impl Browser {
         })
     }
 
-    /// Uses the page, and gives the JSON that `browser.js` prints.
-    pub fn visit(&self, page: &Path) -> String {
+    /// Takes these steps in the page, and gives the JSON that `browser.js` prints.
+    pub fn visit(&self, page: &Path, steps: &[&str]) -> String {
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("browser.js");
         stdout_of(
             Command::new(&self.node)
                 .env("NODE_PATH", &self.modules)
                 .args([&script, &self.chromium])
-                .arg(page),
+                .arg(page)
+                .args(steps),
         )
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::Weight;
 use coreglass_model::table::{
-    Cell, Column, Exactness, Figure, Jitter, KeyPart, Pooling, Table, Unit,
+    Cell, Column, Exactness, Figure, Jitter, KeyPart, Pooling, Row, Table, Unit,
 };
 use coreglass_model::units::percent;
 
@@ -45,6 +45,8 @@ impl Noise {
 
 pub(super) struct Change {
     is_whole: bool,
+    /// As the two runs share it.
+    key: Vec<KeyPart>,
     name: String,
     module: Option<String>,
     values: [f64; 2],
@@ -161,6 +163,7 @@ impl Comparison {
             let (name, module) = pairing.name(key);
             (figure.pooling != Pooling::Rate || found.iter().all(Option::is_some)).then(|| Change {
                 is_whole: *key == [KeyPart::Whole],
+                key: key.clone(),
                 name,
                 module: module.map(Into::into),
                 values,
@@ -235,19 +238,21 @@ impl Comparison {
 
     pub fn table(&self) -> Table {
         let row = |change @ &Change { values: [before, after], noise, .. }: &Change| {
-            vec![
-                self.view.into(),
-                self.key.into(),
-                change.name.as_str().into(),
-                self.unit.cell(before),
-                self.unit.cell(after),
-                Cell::Change(after < before, self.unit.cell(change.size()).into()),
-                relative(before, after),
-                self.unit.cell(noise),
-                change.verdict().into(),
-                change.module.as_deref().into(),
-            ]
-            .into()
+            Row::keyed(
+                change.key.clone(),
+                vec![
+                    self.view.into(),
+                    self.key.into(),
+                    change.name.as_str().into(),
+                    self.unit.cell(before),
+                    self.unit.cell(after),
+                    Cell::Change(after < before, self.unit.cell(change.size()).into()),
+                    relative(before, after),
+                    self.unit.cell(noise),
+                    change.verdict().into(),
+                    change.module.as_deref().into(),
+                ],
+            )
         };
         let amount = |key| Column::of(key, self.unit).known(self.exactness);
         let has_namesakes =

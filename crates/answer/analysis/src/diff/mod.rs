@@ -3,6 +3,7 @@
 mod closures;
 mod compare;
 mod gate;
+mod page;
 mod pairing;
 mod side;
 
@@ -11,6 +12,7 @@ use coreglass_model::caveat::{self, Caveat};
 use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::table::{Cell, DIFF, Report, Table};
 pub use gate::{Gate, Gated};
+pub use page::page;
 use pairing::Pairing;
 pub use side::{Side, TraceCosts};
 
@@ -87,11 +89,7 @@ pub struct Options {
 /// One table for each figure that the two sides have in common. Each has at least one run. Of several, the
 /// middle one by its total is shown, and the others tell how much of a difference is only their spread.
 pub fn compare(runs: [&[Side]; 2], options: &Options) -> Result<Report, Mismatch> {
-    let sides @ [before, after] = runs.map(|runs| {
-        let mut all = Vec::from_iter(runs);
-        all.order_by_key(|side| (side.heading.totals.instructions, side.heading.totals.samples));
-        all[(all.len() - 1) / 2]
-    });
+    let sides @ [before, after] = runs.map(middle);
     if let Some(other) = runs.into_iter().flatten().find(|other| other.weight != before.weight) {
         let [one, other] = [before, other].map(|side| side.weight.name().to_owned());
         return Err(Mismatch::Weights(one, other));
@@ -149,6 +147,12 @@ pub fn compare(runs: [&[Side]; 2], options: &Options) -> Result<Report, Mismatch
         totals: after.heading.totals.clone(),
         tables: comparisons.iter().map(Comparison::table).collect(),
     })
+}
+
+fn middle(runs: &[Side]) -> &Side {
+    let mut all = Vec::from_iter(runs);
+    all.order_by_key(|side| (side.heading.totals.instructions, side.heading.totals.samples));
+    all[(all.len() - 1) / 2]
 }
 
 /// Those of the tables, and those of the totals.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::caveat::{Caveat, Effect, Ended};
 use coreglass_model::event::{Finish, Kept, ProcessEnd};
+use coreglass_model::explorer::Explorer;
 use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, Weight};
 use coreglass_model::table::{
@@ -33,6 +34,8 @@ pub struct Side {
     pub(super) endings: Vec<Ended>,
     /// What a gate goes by, if it is a trace.
     pub(super) evidence: Option<Evidence>,
+    /// Its stacks, for a page.
+    pub explorer: Option<Explorer>,
 }
 
 /// A trace's costs, and what decides whether they can be trusted.
@@ -83,6 +86,7 @@ impl Side {
             builds,
             features: profile.session.features.clone(),
             endings: endings(profile),
+            explorer: None,
             evidence: costs.map(|costs| Evidence {
                 has_stacks: profile.tracing().is_some_and(|tracing| tracing.kept() != Kept::Counts),
                 setup: (

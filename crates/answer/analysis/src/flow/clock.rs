@@ -60,24 +60,30 @@ impl Timetable {
         }
     }
 
+    pub fn start_ns(&self) -> u64 {
+        self.moments.first().map_or(0, |moment| moment.time_ns)
+    }
+
+    /// The count of instructions at which a time is reached.
+    pub fn count_at(&self, time_ns: u64) -> u64 {
+        let next = self.moments.partition_point(|moment| moment.time_ns < time_ns);
+        match (next.checked_sub(1), self.moments.get(next)) {
+            (_, None) => u64::MAX,
+            (None, _) => 0,
+            (Some(before), Some(after)) => {
+                let (before, span) = (self.moments[before], after.since(self.moments[before]));
+                let part = (time_ns - before.time_ns) as f64 / span.time_ns as f64;
+                before.instructions + (span.instructions as f64 * part) as u64
+            }
+        }
+    }
+
     /// The counts of instructions at which the time is within `window_ns`.
     pub fn within(&self, window_ns: &Range<u64>) -> Range<u64> {
-        let count_at = |time_ns: u64| {
-            let next = self.moments.partition_point(|moment| moment.time_ns < time_ns);
-            match (next.checked_sub(1), self.moments.get(next)) {
-                (None, _) => 0,
-                (_, None) => u64::MAX,
-                (Some(before), Some(after)) => {
-                    let (before, span) = (self.moments[before], after.since(self.moments[before]));
-                    let part = (time_ns - before.time_ns) as f64 / span.time_ns as f64;
-                    before.instructions + (span.instructions as f64 * part) as u64
-                }
-            }
-        };
         if self.moments.is_empty() {
             0..u64::MAX
         } else {
-            count_at(window_ns.start)..count_at(window_ns.end)
+            self.count_at(window_ns.start)..self.count_at(window_ns.end)
         }
     }
 }

@@ -76,11 +76,11 @@ impl Executed {
             }
         };
         let mut sums: BTreeMap<Address, f64> = BTreeMap::new();
-        let places = self.places(selection).into_iter();
-        for (at, count) in places.filter(|&(at, _)| reach.covers(selection, at)) {
+        let places = self.places(selection);
+        let whole: f64 = places.iter().map(|&(_, count)| count as f64).sum();
+        for (at, count) in places.into_iter().filter(|&(at, _)| reach.covers(selection, at)) {
             *sums.entry(owner(at)).or_default() += count as f64;
         }
-        let whole: f64 = sums.values().sum();
         let mut hottest = Vec::from_iter(sums);
         hottest.order_by(|a, b| b.1.total_cmp(&a.1));
         hottest.truncate(reach.routines());

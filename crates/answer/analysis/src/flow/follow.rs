@@ -120,6 +120,9 @@ pub struct Context<'a> {
     pub at: Progress,
     /// The counts of instructions at which the present stretch is within the window of time.
     window: Range<u64>,
+    /// The step of any grid that the thread is in, and the count of instructions at which that ends.
+    pub step: u32,
+    step_end: u64,
     timetable: Timetable,
 }
 
@@ -142,6 +145,26 @@ impl Context<'_> {
     pub fn leave_window(&mut self, time_ns: u64) {
         self.timetable.load(&[Moment { instructions: 0, time_ns }], self.at.instructions, 0);
         (self.at.end_ns, self.window) = (time_ns, 0..0);
+    }
+
+    /// So many instructions have run.
+    #[inline]
+    fn advance(&mut self, instructions: u64) {
+        self.at.instructions += instructions;
+        if self.at.instructions >= self.step_end {
+            self.find_step(self.step);
+        }
+    }
+
+    /// Moves to the step that the thread is in, which is no earlier than `first`.
+    #[cold]
+    fn find_step(&mut self, first: u32) {
+        let Some(grid) = self.places.scope.grid else { return };
+        let ends = (first..grid.steps - 1)
+            .map(|step| (step, self.timetable.count_at(grid.start_ns(step + 1))));
+        (self.step, self.step_end) = { ends }
+            .find(|&(_, end)| end > self.at.instructions)
+            .unwrap_or((grid.steps - 1, u64::MAX));
     }
 
     #[inline]
@@ -183,16 +206,16 @@ impl<'a, M: Measure<'a>> Relay<'a, '_, M> {
 
     #[inline(always)]
     fn step(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
-        let Context { at, window, .. } = &self.context;
+        let Context { at, window, step_end, .. } = &self.context;
         let reaches =
             |edge: u64| edge.wrapping_sub(at.instructions + 1) < spans[id].instructions.into();
-        match reaches(window.start) || reaches(window.end) {
+        match reaches(window.start) || reaches(window.end) || reaches(*step_end) {
             true => self.step_by_blocks(stack, spans, id),
             false => self.step_whole(stack, spans, id),
         }
     }
 
-    /// At an edge of the window, so that what is inside does not depend on how blocks were joined.
+    /// At an edge of the window or of a step, so that what is inside does not depend on how blocks were joined.
     #[cold]
     fn step_by_blocks(&mut self, stack: &mut CallStack, spans: &Spans, id: u32) {
         let blocks = self.context.places.spans.all[id as usize].clone();
@@ -216,14 +239,14 @@ impl<'a, M: Measure<'a>> Relay<'a, '_, M> {
         }
         let whole = context.at.wanted_callers > 0 || context.places.scope.functions.is_none();
         measure.run(context, span, if whole { Part::Whole } else { Part::Matching }, times);
-        context.at.instructions += instructions;
+        context.advance(instructions);
     }
 
     /// So many instructions run outside the window of time.
     #[inline]
     pub fn skip(&mut self, instructions: u64) {
         self.findings.outside_window += instructions;
-        self.context.at.instructions += instructions;
+        self.context.advance(instructions);
     }
 }
 
@@ -298,6 +321,8 @@ impl<'a, 'h, M: Measure<'a>> Follower<'a, 'h, M> {
             places: Places::new(scope),
             at: Progress::default(),
             window: 0..u64::MAX,
+            step: 0,
+            step_end: u64::MAX,
             timetable: Timetable::default(),
         };
         let relay = Relay { context, measure, hints, findings: Findings::default() };
@@ -380,15 +405,18 @@ impl<'a, M: Measure<'a>> Visitor for Follower<'a, '_, M> {
         self.turn_to(stretch.thread);
         self.reach_stretch(stretch.sequence, stretch.time_ns[0]);
         self.relay.measure.stretch(&mut self.relay.context, &stretch);
-        let Context { places, at, window, timetable } = &mut self.relay.context;
+        let Context { places, at, window, timetable, .. } = &mut self.relay.context;
         let ends = stretch.time_ns.map(|time_ns| Moment { instructions: 0, time_ns });
-        let needs_ends = stretch.moments.is_empty() && places.scope.has_window();
+        let needs_ends = stretch.moments.is_empty()
+            && (places.scope.has_window() || places.scope.grid.is_some());
         timetable.load(
             if needs_ends { &ends } else { stretch.moments },
             at.instructions,
             at.end_ns,
         );
         (at.end_ns, *window) = (timetable.end_ns(), timetable.within(&places.scope.window_ns));
+        let first = places.scope.step_at(timetable.start_ns());
+        self.relay.context.find_step(first);
     }
 
     fn run(&mut self, block: u32) {

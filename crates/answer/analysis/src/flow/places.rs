@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use coreglass_isa::Category;
+use coreglass_model::explorer::Grid;
 use coreglass_model::flow::{Block, Exit};
 use coreglass_model::order::Order;
 use coreglass_model::stacks::{FunctionId, ReturnAddress};
@@ -27,9 +28,11 @@ pub struct Scope<'a> {
     /// A stack passes through one of those even after that has made a tail call.
     pub tail_calls: bool,
     pub window_ns: Range<u64>,
+    /// The steps of time that stacks are counted in, if they are.
+    pub grid: Option<Grid>,
 }
 
-/// How much of a stretch is within the window of time.
+/// How much of a stretch is within the window of time, and within one step of any grid.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Overlap {
     None,
@@ -42,13 +45,17 @@ impl Scope<'_> {
         self.window_ns != (0..u64::MAX)
     }
 
+    pub fn step_at(&self, time_ns: u64) -> u32 {
+        self.grid.map_or(0, |grid| grid.step_at(time_ns))
+    }
+
     pub fn overlap(&self, [start_ns, end_ns]: [u64; 2]) -> Overlap {
         let window_ns = &self.window_ns;
         match window_ns.contains(&start_ns) && (end_ns < window_ns.end || window_ns.end == u64::MAX)
         {
-            true => Overlap::All,
+            true if self.step_at(start_ns) == self.step_at(end_ns) => Overlap::All,
             false if end_ns < window_ns.start || start_ns >= window_ns.end => Overlap::None,
-            false => Overlap::Some,
+            _ => Overlap::Some,
         }
     }
 }

@@ -14,7 +14,7 @@ use super::checkpoints::{Checkpointing, Checkpoints};
 use super::digest::{Condenser, Detail, Renumbering};
 use super::executed::Executed;
 use super::follow::{Context, Follower, Measure};
-use super::places::Part;
+use super::places::{Part, Scope};
 use super::totals::{Counted, Totals};
 use super::tree::Tree;
 use super::{FlowError, Traced};
@@ -125,7 +125,8 @@ impl<'a> Traced<'_, 'a> {
         tree: bool,
         calls: bool,
     ) -> io::Result<()> {
-        let (scope, mut hints) = (self.scope(), self.early_hints()?);
+        let (scope, mut hints) =
+            (Scope { grid: self.grid.filter(|_| tree), ..self.scope() }, self.early_hints()?);
         let wanted = &|thread| self.selection.has_thread(thread);
         let detail = Detail {
             lines: keys.contains(&Some(FunctionKey::Line)) || tree && self.stacks_have_lines,
@@ -139,7 +140,7 @@ impl<'a> Traced<'_, 'a> {
         let (together, places, lengths) = loop {
             let together = Together {
                 totals: keys.iter().copied().map(Totals::new).collect(),
-                tree: tree.then(|| Tree::new(self.stacks_have_lines)),
+                tree: tree.then(|| Tree::new(self.stacks_have_lines, scope.grid.is_some())),
                 calls: calls.then(|| Calls::new(self.tracing.timed)),
             };
             let checkpointing = match is_first {
@@ -252,7 +253,7 @@ impl<'a> Traced<'_, 'a> {
         if self.sums.tree.is_none() {
             self.add_up(&[], true, false)?;
         }
-        Ok(self.sums.tree.clone().unwrap_or_else(|| Tree::new(false).into()))
+        Ok(self.sums.tree.clone().unwrap_or_else(|| Tree::new(false, false).into()))
     }
 
     /// Each function's calls, from the whole flow.

@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use coreglass_model::caveat::{self, Caveat};
 use coreglass_model::event::{Kept, Tracing};
+use coreglass_model::explorer::Grid;
 use coreglass_model::flow::{Flow, Gap};
 use coreglass_model::order::{Order, ordered_map};
 use coreglass_model::stacks::{Frame, Stack};
@@ -27,6 +28,8 @@ use crate::catalog::Address;
 use crate::frames::Named;
 use crate::hot_code::{Reach, Routine};
 use crate::mix::Grouping;
+use crate::page::explorer::Numbers;
+use crate::page::weights::{Cells, Paths};
 use crate::tables::functions::{self, Cost, RowKey};
 use crate::tables::{callers, mix};
 use crate::{FunctionKey, Selection};
@@ -59,6 +62,8 @@ pub struct Traced<'s, 'a> {
     pub(super) sums: Sums<'a>,
     /// Frames of stacks have their lines. Set it before asking for any.
     pub stacks_have_lines: bool,
+    /// Stacks are also counted by thread and by these steps of time. Likewise.
+    pub grid: Option<Grid>,
 }
 
 impl<'s, 'a> Traced<'s, 'a> {
@@ -73,6 +78,7 @@ impl<'s, 'a> Traced<'s, 'a> {
             notes: Vec::new(),
             sums: Sums::default(),
             stacks_have_lines: false,
+            grid: None,
         }
     }
 
@@ -123,6 +129,23 @@ impl<'s, 'a> Traced<'s, 'a> {
         })?)
     }
 
+    /// The same by thread and by step of the grid.
+    pub(crate) fn weights(&mut self, numbers: &mut Numbers) -> Result<(Paths, Cells), FlowError> {
+        Ok(self.tree("a timeline")?.weights(numbers))
+    }
+
+    /// Visits each instruction that ran, with the frames there and how often it did.
+    pub(crate) fn each_instruction(
+        &mut self,
+        visit: &mut dyn FnMut(&[Frame<'a>], u64),
+    ) -> Result<(), FlowError> {
+        let selection = self.selection;
+        self.counted(None)?
+            .executed
+            .for_each(selection, |at, _, runs| visit(&selection.frames.at(at), runs));
+        Ok(())
+    }
+
     /// The costliest functions, or those that the filter names, instruction by instruction.
     pub fn hot_code(&mut self, reach: Reach) -> Result<Vec<Routine>, FlowError> {
         Ok(self.counted(None)?.executed.hot_code(self.selection, reach))
@@ -167,6 +190,7 @@ impl<'s, 'a> Traced<'s, 'a> {
             functions: functions.clone(),
             tail_calls: profile.filter.tail_calls,
             window_ns: profile.filter.window_ns.clone(),
+            grid: None,
         }
     }
 

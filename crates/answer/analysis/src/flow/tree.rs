@@ -4,6 +4,7 @@
 //! function always stays, so that no cost is ever given to a caller. Depth counts afresh from the outermost
 //! function that a filter names.
 
+use coreglass_model::explorer::Weighed;
 use coreglass_model::flow::Moment;
 use coreglass_model::order::Order;
 use coreglass_model::stacks::Line;
@@ -13,6 +14,8 @@ use super::follow::{Context, Measure};
 use super::places::{Lazily, Numbering, Part};
 use crate::call_stack::Frame;
 use crate::frames::{self, Named};
+use crate::page::explorer::Numbers;
+use crate::page::weights::{Cells, Paths};
 
 /// A mutual recursion can have more distinct stacks than memory holds.
 const MAX_NODES: usize = 2_000_000;
@@ -102,6 +105,8 @@ pub struct Tree<'a> {
     unplaced: Vec<Option<u32>>,
     /// Each function's name.
     callees: Lazily<u32>,
+    /// The same counts by thread and step, where there is a grid.
+    cells: Option<Cells>,
 }
 
 /// A function. In a tree with lines it has its line, and whether it is inlined.
@@ -122,8 +127,15 @@ fn chain<'a>(
     frames.iter().rev().map(|frame| names.id(of(frame))).collect()
 }
 
+#[inline]
+fn note(cells: &mut Option<Cells>, context: &Context, node: u32, weights: [u64; 2]) {
+    if let Some(cells) = cells {
+        cells.add(Weighed { thread: context.at.thread, step: context.step, node, weights });
+    }
+}
+
 impl<'a> Tree<'a> {
-    pub fn new(has_lines: bool) -> Self {
+    pub fn new(has_lines: bool, has_grid: bool) -> Self {
         let root = Node { parent: ROOT, name: 0, depth: 0, instructions: 0, calls: 0 };
         let (sites, spans, stack, unplaced, callees) = Default::default();
         let mut names = Numbering::default();
@@ -137,6 +149,7 @@ impl<'a> Tree<'a> {
             stack,
             unplaced,
             callees,
+            cells: has_grid.then(Cells::default),
         }
     }
 
@@ -175,6 +188,20 @@ impl<'a> Tree<'a> {
             pending.extend(children(id));
         }
         Ok(())
+    }
+
+    /// Its counts by thread and step, with stacks that have no thread's name on top.
+    pub fn weights(&self, numbers: &mut Numbers) -> (Paths, Cells) {
+        let functions = Vec::from_iter(self.names.all.iter().map(|&(named, ..)| numbers.of(named)));
+        let (mut paths, mut nodes) = (Paths::default(), Vec::with_capacity(self.nodes.all.len()));
+        for &Node { parent, name, depth, .. } in &self.nodes.all {
+            nodes.push(if depth <= 1 {
+                ROOT
+            } else {
+                paths.child(nodes[parent as usize], functions[name as usize])
+            });
+        }
+        (paths, self.cells.as_ref().map(|cells| cells.moved(&nodes)).unwrap_or_default())
     }
 
     /// The node of the innermost frame's caller.
@@ -227,6 +254,7 @@ impl<'a> Measure<'a> for Tree<'a> {
                 &[*self.callees.get(frame.function, || self.names.id(label(named)))],
             );
             self.nodes.all[callee as usize].calls += calls;
+            note(&mut self.cells, context, callee, [0, calls]);
         }
     }
 
@@ -261,8 +289,9 @@ impl<'a> Measure<'a> for Tree<'a> {
             if leaf.last.0 != caller {
                 leaf.last = (caller, self.nodes.descend(caller, &leaf.chain));
             }
-            self.nodes.all[leaf.last.1 as usize].instructions +=
-                u64::from(leaf.instructions) * times;
+            let instructions = u64::from(leaf.instructions) * times;
+            self.nodes.all[leaf.last.1 as usize].instructions += instructions;
+            note(&mut self.cells, context, leaf.last.1, [instructions, 0]);
         }
     }
 }

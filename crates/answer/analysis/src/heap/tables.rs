@@ -35,6 +35,8 @@ const fn figures(known: Exactness) -> [Column; 4] {
 pub struct HeapStack<'a> {
     /// Its name.
     pub thread: &'a str,
+    /// Its id in the recording.
+    pub thread_id: u32,
     /// Innermost first.
     pub frames: Vec<Frame<'a>>,
     /// How much.
@@ -63,6 +65,7 @@ pub(super) fn selected<'a>(
 pub fn stacks<'a>(selection: &Selection<'a>) -> Vec<HeapStack<'a>> {
     let stack = |(_, origin, site, frames): (_, Origin, &Site, _)| HeapStack {
         thread: selection.catalog.thread_name(origin.thread),
+        thread_id: origin.thread,
         frames,
         figures: site.figures,
     };

@@ -110,7 +110,7 @@ fn shares<'a>(selection: &Selection<'a>) -> Vec<Share<'a>> {
 
 impl<'a> Selection<'a> {
     /// A lock's name, and what matches it with one of another run. One that has only an address goes by its `waiter`.
-    fn lock_name(&self, lock: &Lock, waiter: &[Frame<'a>]) -> (String, KeyPart) {
+    pub(crate) fn lock_name(&self, lock: &Lock, waiter: &[Frame<'a>]) -> (String, KeyPart) {
         let object = self.object_name(lock.object, AddressOrigin::Computed);
         if matches!(
             self.catalog.objects.get(&lock.object).map(|object| object.kind()),

@@ -1,17 +1,21 @@
-//! The hottest functions' source and assembly, with each line's cost.
+//! The costliest functions' source and assembly, with each line's cost.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use coreglass_model::event::Arch;
+use coreglass_model::explorer::Explorer;
 use coreglass_model::order::{Order, ordered_set};
-use coreglass_model::page::{Code, Part};
-use coreglass_model::stacks::{Line, Weight};
+use coreglass_model::stacks::{Frame, FunctionId, Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
 
-use crate::Selection;
-use crate::hot_code::{Routine, Spot, share_of};
+use super::weights::whole_figures;
+use crate::hot_code::{Reach, Routine, Spot};
+use crate::{FlowError, Selection, Traced};
 
-/// A function with less than this share is left out.
-const LEAST: f64 = 0.005;
+/// So many functions have listings for their own costs, and as many for their totals.
+const FUNCTIONS: usize = 150;
+/// A function is shown in so many of those that it is inlined in.
+const HOSTS: usize = 6;
 /// A function of up to so many instructions is shown whole.
 const WHOLE: usize = 150;
 /// Otherwise the costliest lines and instructions are, each with so many on either side.
@@ -28,10 +32,10 @@ fn cost(share: f64) -> Cell {
     (share > 0.0).then(|| Cell::share(share, 1.0)).into()
 }
 
-fn share_column(selection: &Selection) -> Column {
+fn share_column(selection: &Selection, heading: &'static str) -> Column {
     let is_exact = selection.profile.tracing().is_some();
-    Column::share("share", if is_exact { Exactness::Exact } else { Exactness::Sampled })
-        .shown("share")
+    Column::share(heading, if is_exact { Exactness::Exact } else { Exactness::Sampled })
+        .shown(heading)
 }
 
 fn costliest<K: Copy>(costs: impl Iterator<Item = (K, f64)>) -> impl Iterator<Item = K> {
@@ -52,18 +56,14 @@ fn with_gaps(rows: impl Iterator<Item = (u64, Vec<Cell>)>) -> Vec<Row> {
     all
 }
 
-/// What is inlined counts on the line that calls it, and on its own.
-fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -> Table {
-    let mut costs: BTreeMap<Line, f64> = BTreeMap::new();
-    for spot in &routine.spots {
-        let lines =
-            ordered_set(selection.frames.at(routine.address(spot)).iter().map(|frame| frame.line));
-        for line in lines.into_iter().filter(|line| !line.file.is_empty() && line.number > 0) {
-            *costs.entry(line).or_default() += spot.share;
-        }
-    }
+/// `costs` are each line's total and its own share.
+fn source(
+    selection: &Selection,
+    costs: &BTreeMap<Line, [f64; 2]>,
+    sources: &mut dyn Sources,
+) -> Table {
     let (mut shown, mut causes) = (BTreeMap::new(), BTreeSet::new());
-    for line in costliest(costs.iter().map(|(&line, &share)| (line, share))) {
+    for line in costliest(costs.iter().map(|(&line, &[total, _])| (line, total))) {
         shown.entry(line).or_insert(None);
         match sources.lines(line.file) {
             Ok(texts) => {
@@ -81,13 +81,18 @@ fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -
         causes.insert("there are no lines; build with -g".into());
     }
     let row = |(line, text): (Line, Option<String>)| {
-        let share = cost(costs.get(&line).copied().unwrap_or(0.0));
-        (line.number.into(), vec![share, Cell::Text(line.to_string()), text.map(Cell::Text).into()])
+        let [total, own] = costs.get(&line).copied().unwrap_or_default().map(cost);
+        (
+            line.number.into(),
+            vec![total, own, Cell::Text(line.to_string()), text.map(Cell::Text).into()],
+        )
     };
     Table {
+        title: "Source".into(),
         method: Vec::from_iter(causes).join("; "),
         columns: vec![
-            share_column(selection),
+            share_column(selection, "total"),
+            share_column(selection, "self"),
             Column::text("line").shown("line"),
             Column::text("text").shown("source"),
         ],
@@ -96,13 +101,16 @@ fn source(selection: &Selection, routine: &Routine, sources: &mut dyn Sources) -
     }
 }
 
-fn assembly(selection: &Selection, routine: &Routine) -> Table {
+/// Of the instructions of a routine that have these `indices`.
+fn assembly(selection: &Selection, title: String, routine: &Routine, indices: &[usize]) -> Table {
     let (spots, around) = (&routine.spots, AROUND as usize);
-    let hot = costliest(spots.iter().map(|spot| spot.share).enumerate());
+    let hot = costliest(indices.iter().map(|&index| spots[index].share).enumerate());
     let mut shown =
-        ordered_set(hot.flat_map(|at| at.saturating_sub(around)..spots.len().min(at + around + 1)));
-    shown.extend((0..spots.len()).filter(|_| spots.len() <= WHOLE));
-    let row = |index: usize| {
+        ordered_set(hot.flat_map(|at| {
+            &indices[at.saturating_sub(around)..indices.len().min(at + around + 1)]
+        }));
+    shown.extend(indices.iter().filter(|_| indices.len() <= WHOLE));
+    let row = |&index: &usize| {
         let spot @ Spot { instruction, share, runs, .. } = &spots[index];
         let line = selection.frames.at(routine.address(spot))[0].line;
         let cells = vec![
@@ -115,8 +123,9 @@ fn assembly(selection: &Selection, routine: &Routine) -> Table {
         (index as u64, cells)
     };
     Table {
+        title,
         columns: vec![
-            share_column(selection),
+            share_column(selection, "share"),
             Column::count("runs", Exactness::Exact).shown_if(spots[0].runs.is_some(), "runs"),
             Column::text("address").shown("address"),
             Column::text("text").shown("instruction"),
@@ -127,30 +136,92 @@ fn assembly(selection: &Selection, routine: &Routine) -> Table {
     }
 }
 
-/// A listing for each routine.
-pub fn parts(selection: &Selection, routines: &[Routine], sources: &mut dyn Sources) -> Vec<Part> {
-    let has_code =
-        |routine: &&Routine| routine.spots[0].arch != coreglass_model::event::Arch::Counted;
-    let hot = routines.iter().filter(has_code).filter(|routine| share_of(&routine.spots) >= LEAST);
-    let mut parts = Vec::from_iter(hot.map(|routine| {
-        Part::Code(Box::new(Code {
-            name: selection.frames.function_at(routine.address(&routine.spots[0])).name.into(),
-            share: share_of(&routine.spots),
-            source: source(selection, routine, sources),
-            assembly: assembly(selection, routine),
-        }))
-    }));
-    let method = match selection.weight() {
-        Weight::Instructions => {
-            "Exact shares of all instructions; those that never ran are not listed.".into()
-        }
-        other => format!(
-            "Shares of all {}. Unless the hardware names the instruction, a sample is blamed on the one before it.",
-            other.name()
-        ),
-    };
-    if !parts.is_empty() {
-        parts.insert(0, Part::Note(method + " A line's share includes what is inlined there."));
+/// The functions that cost most, by themselves or with what they call.
+fn costliest_functions(explorer: &Explorer) -> BTreeSet<FunctionId> {
+    let mut all = Vec::from_iter(whole_figures(&explorer.measures[0].stacks));
+    all.retain(|(id, _)| explorer.functions[id].1.is_some());
+    let mut chosen = BTreeSet::new();
+    for figure in 0..2 {
+        all.order_by_key(|(_, figures)| std::cmp::Reverse(figures[figure]));
+        chosen.extend(all.iter().take(FUNCTIONS).map(|&(id, _)| FunctionId(id)));
     }
-    parts
+    chosen
+}
+
+/// Gives an explorer its listings.
+pub fn add_listings<'a>(
+    explorer: &mut Explorer,
+    selection: &Selection<'a>,
+    traced: Option<&mut Traced<'_, 'a>>,
+    sources: &mut dyn Sources,
+) -> Result<(), FlowError> {
+    let chosen = costliest_functions(explorer);
+    let mut lines =
+        BTreeMap::from_iter(chosen.iter().map(|&id| (id, BTreeMap::<Line, [f64; 2]>::new())));
+    let (mut whole, mut seen) = (0.0, Vec::new());
+    let mut add = |frames: &[Frame<'a>], weight: f64| {
+        whole += weight;
+        seen.clear();
+        for (depth, frame) in frames
+            .iter()
+            .enumerate()
+            .filter(|(_, frame)| frame.line.number > 0 && !frame.line.file.is_empty())
+        {
+            // A recursion counts once.
+            let Some(costs) = lines
+                .get_mut(&frame.function)
+                .filter(|_| !seen.contains(&(frame.function, frame.line)))
+            else {
+                continue;
+            };
+            seen.push((frame.function, frame.line));
+            let [total, own] = costs.entry(frame.line).or_default();
+            (*total, *own) = (*total + weight, *own + if depth == 0 { weight } else { 0.0 });
+        }
+    };
+    let routines = match traced {
+        Some(traced) => {
+            traced.each_instruction(&mut |frames, runs| add(frames, runs as f64))?;
+            traced.hot_code(Reach::Among(&chosen))?
+        }
+        None => {
+            selection.for_each_stack(|_, frames, tally| add(frames, tally.weight));
+            selection.hot_code(Reach::Among(&chosen))
+        }
+    };
+    for (FunctionId(id), mut costs) in lines {
+        costs.values_mut().flatten().for_each(|weight| *weight /= whole);
+        explorer.listings.insert(id, vec![source(selection, &costs, sources)]);
+    }
+    for routine in routines.iter().filter(|routine| routine.spots[0].arch != Arch::Counted) {
+        let (host, mut indices) = (
+            selection.frames.function_at(routine.address(&routine.spots[0])),
+            BTreeMap::<_, Vec<_>>::new(),
+        );
+        for (index, spot) in routine.spots.iter().enumerate() {
+            for function in ordered_set(
+                selection.frames.at(routine.address(spot)).iter().map(|frame| frame.function),
+            ) {
+                indices.entry(function).or_default().push(index);
+            }
+        }
+        for (function, indices) in indices {
+            let Some(tables) =
+                explorer.listings.get_mut(&function.0).filter(|tables| tables.len() <= HOSTS)
+            else {
+                continue;
+            };
+            let title = if function == host.id {
+                "Assembly".into()
+            } else {
+                format!("Inlined in {}", host.name)
+            };
+            tables.push(assembly(selection, title, routine, &indices));
+        }
+    }
+    explorer.listing_method = match selection.weight() {
+        Weight::Instructions => "Source and assembly are of the whole page, whatever is selected. They have exact shares of all instructions, and leave out those that never ran. A line's total includes what is inlined there.".into(),
+        other => format!("Source and assembly are of the whole page, whatever is selected. They have shares of all {}. A line's total includes what it calls. Unless the hardware names the instruction, a sample is blamed on the one before it.", other.name()),
+    };
+    Ok(())
 }

@@ -56,25 +56,25 @@ fn map(title: String, mut touches: Vec<&Touch>, start_ns: u64, length_ns: u64) -
     let grain = if is_simulated { 4096 } else { 4 };
     let (width, height) =
         (length_ns / COLUMNS + 1, (offsets[offsets.len() - 1] / ROWS + 1).next_multiple_of(grain));
-    let mut cells: BTreeMap<(u64, u64), f64> = BTreeMap::new();
+    let mut cells: BTreeMap<(u64, u64), u64> = BTreeMap::new();
     for (touch, offset) in touches.iter().zip(offsets) {
         let column = (touch.time_ns.saturating_sub(start_ns) / width).min(COLUMNS - 1);
-        *cells.entry((column, offset / height)).or_default() += touch.count as f64;
+        let count = cells.entry((column, offset / height)).or_default();
+        *count = count.saturating_add(touch.count);
     }
-    let most = cells.values().copied().fold(1.0, f64::max);
     let corner = |column: u64, row: u64| {
         (start_ns.saturating_add(column.saturating_mul(width)), row * height)
     };
-    let cell = |((column, row), count): ((u64, u64), f64)| {
-        ([corner(column, row), corner(column + 1, row + 1)], count / most)
+    let cell = |((column, row), count): ((u64, u64), u64)| {
+        ([corner(column, row), corner(column + 1, row + 1)], count)
     };
-    let what = if is_simulated { "simulated misses of L1, by page" } else { "sampled accesses" };
+    let what = if is_simulated { "simulated misses of L1" } else { "sampled accesses" };
     Chart {
         title,
         method: format!(
-            "{what}, stronger where there are more; from {lowest:#x}, with gaps over 16 MiB closed"
+            "a sample of its accesses, by offset from {lowest:#x}, with gaps over 16 MiB closed"
         ),
-        axes: [Axis::Nanoseconds("time"), Axis::Bytes("offset")],
-        marks: Marks::Boxes(cells.into_iter().map(cell).collect()),
+        axes: [Axis::Time("time"), Axis::Bytes("offset")],
+        marks: Marks::Heat(what, cells.into_iter().map(cell).collect()),
     }
 }

@@ -1,5 +1,7 @@
 //! The parts of a page that are not tables.
 
 pub mod annotated;
-pub mod flame;
+mod events;
+pub mod explorer;
 pub mod heat;
+pub(crate) mod weights;

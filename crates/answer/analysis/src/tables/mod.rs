@@ -75,7 +75,7 @@ impl Selection<'_> {
 
     /// The weight of the samples that hold most of the whole. A counter that is to fire at some rate
     /// starts with many light ones, so the plain mean would be too low.
-    pub(crate) fn usual_weight(&self) -> f64 {
+    pub fn usual_weight(&self) -> f64 {
         let sampled = self.samples.iter().filter(|(_, tally)| tally.count > 0);
         let squares: f64 =
             sampled.map(|(_, tally)| tally.weight * tally.weight / tally.count as f64).sum();
@@ -83,7 +83,7 @@ impl Selection<'_> {
     }
 
     /// The CPU time that a unit of weight stands for, if that is known.
-    pub(crate) fn weight_ns(&self) -> Option<f64> {
+    pub fn weight_ns(&self) -> Option<f64> {
         let source = self.sources.first()?;
         match source.counted() {
             Counted::Nanoseconds => Some(1.0),

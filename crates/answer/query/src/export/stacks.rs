@@ -137,7 +137,7 @@ pub fn heap(
         let (selection, heading) =
             (study.selection, heap::answer(study, HeapKey::Site).context(cannot)?);
         let all = coreglass_analysis::heap::stacks(selection);
-        let stacks = all.iter().map(|HeapStack { thread, frames, figures }| {
+        let stacks = all.iter().map(|HeapStack { thread, frames, figures, .. }| {
             (
                 Stack { thread, frames, samples: None, weight: values(*figures)[shown] },
                 values(*figures),

@@ -16,7 +16,6 @@ pub const VIEW: View = View {
     keys: &[
         Key::new("function", |study| answer(study, FunctionKey::Function))
             .summing(Sum::Totals(FunctionKey::Function))
-            .on_page("Functions")
             .exported("functions", &EXPORTED),
         Key::new("line", |study| answer(study, FunctionKey::Line))
             .summing(Sum::Totals(FunctionKey::Line))
@@ -24,7 +23,7 @@ pub const VIEW: View = View {
             .exported("lines", &EXPORTED_BY_LINE),
         Key::new("module", |study| answer(study, FunctionKey::Module))
             .summing(Sum::Totals(FunctionKey::Module)),
-        Key::new("thread", |study| answer(study, FunctionKey::Thread)).on_page("Functions"),
+        Key::new("thread", |study| answer(study, FunctionKey::Thread)).on_page("Threads"),
     ],
 };
 

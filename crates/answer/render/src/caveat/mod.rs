@@ -165,6 +165,7 @@ pub fn words(caveat: &Caveat) -> String {
 
         C::RuntimeAsked { language, options } => format!("{} was started with {options}, so that it names its code; record --no-runtime-options leaves it as it is", phrases::language(*language)),
         C::ManySlices { slices } => format!("{} may be more than the viewer opens; narrow it with --from, --until or --thread", counted(*slices, "slice")),
+        C::StacksThinned { instructions } => format!("stacks with fewer than {} in a step of time are sampled; narrow it with --from, --until or --thread to have them all", counted(*instructions, "instruction")),
         C::OtherEvents { names } => format!("--event chooses among the other events: {}", names.join(", ")),
         C::AlsoSamples => "the file also holds samples, which --event shows".into(),
         C::TraceUndecoded { bytes } => format!("the file also holds {} of hardware trace, of which nothing could be decoded", size(*bytes)),

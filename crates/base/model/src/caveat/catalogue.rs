@@ -335,6 +335,8 @@ caveats! {
         RuntimeAsked { language: Toolchain, options: String },
         /// A timeline may be too large for the viewer.
         ManySlices { slices: u64 },
+        /// An export has only some of the stacks that are lighter than this, each standing for others.
+        StacksThinned { instructions: u64 },
         /// There are other events to report on.
         OtherEvents { names: Vec<String> },
         /// A file with Intel PT has samples too.

@@ -35,6 +35,14 @@ impl Row {
     pub fn keyed(key: impl Into<Vec<KeyPart>>, cells: Vec<Cell>) -> Self {
         Self { key: key.into(), cells }
     }
+
+    /// The function that it is about, if there is one.
+    pub fn function(&self) -> Option<FunctionId> {
+        self.key.iter().find_map(|part| match part {
+            KeyPart::Function(id) | KeyPart::Heap(id, _) => Some(*id),
+            _ => None,
+        })
+    }
 }
 
 impl From<Vec<Cell>> for Row {

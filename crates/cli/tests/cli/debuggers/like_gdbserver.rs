@@ -33,24 +33,17 @@ fn comparable(text: &str) -> Vec<String> {
         ];
         line.trim().is_empty() || starts.iter().any(|start| line.starts_with(start))
     };
-    let mask = |word: &str| {
-        let digits = word.chars().filter(char::is_ascii_digit).count();
-        if digits >= 3
-            && (word.contains("0x")
-                || word.contains(['.', ']', ')'])
-                || word.len() == digits && digits > 4)
-        {
-            "N"
-        } else {
-            word
-        }
-        .to_owned()
+    let mask = |line: &str| {
+        let most_digits = if line.starts_with('$') { 5 } else { 2 };
+        let is_kept = |word: &str| word.chars().filter(char::is_ascii_digit).count() <= most_digits;
+        Vec::from_iter(line.split_whitespace().map(|word| if is_kept(word) { word } else { "N" }))
+            .join(" ")
     };
     let lines = text
         .lines()
         .skip_while(|line| !line.starts_with("Breakpoint 1,"))
         .filter(|line| !is_noise(line));
-    lines.map(|line| Vec::from_iter(line.split_whitespace().map(mask)).join(" ")).collect()
+    lines.map(mask).collect()
 }
 
 #[test]

@@ -121,15 +121,36 @@ impl Traced<'_, '_> {
             all.retain(|_, branch| {
                 self.cost(&Branch { mispredictions: most(branch.runs), ..*branch }).is_some()
             });
-            let sample = if all.is_empty() { Branches::new() } else { self.sampled_branches()? };
-            for (at, branch) in &mut all {
-                let rate = sample
-                    .get(at)
-                    .map_or(0.0, |seen| seen.mispredictions as f64 / seen.runs.times as f64);
-                branch.mispredictions = (rate * branch.runs.times as f64) as u64;
-            }
+            self.estimate_mispredictions(&mut all)?;
         }
         Ok(self.findings_among(&all))
+    }
+
+    /// The view's table at little cost: from flow, mispredictions are at the rates of a sample of its stretches.
+    pub fn branches_in_brief(&mut self) -> Result<Table, FlowError> {
+        if self.tracing.kept() == Kept::Counts {
+            return self.branches();
+        }
+        let mut all = self.counted_branches()?;
+        self.estimate_mispredictions(&mut all)?;
+        let trips = mean_trips(self.selection, self.counted(None)?.executed.blocks());
+        let table = table(self.selection, all, &trips, true);
+        Ok(Table {
+            method: table.method
+                + "; here mispredictions are estimated from a sample, and --view branches has them all",
+            ..table
+        })
+    }
+
+    fn estimate_mispredictions(&mut self, all: &mut Branches) -> Result<(), FlowError> {
+        let sample = if all.is_empty() { Branches::new() } else { self.sampled_branches()? };
+        for (at, branch) in all {
+            let rate = sample
+                .get(at)
+                .map_or(0.0, |seen| seen.mispredictions as f64 / seen.runs.times as f64);
+            branch.mispredictions = (rate * branch.runs.times as f64).round() as u64;
+        }
+        Ok(())
     }
 
     fn has_predictions(&self) -> bool {

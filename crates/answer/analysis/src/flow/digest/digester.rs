@@ -55,8 +55,8 @@ pub struct Condenser<'a> {
     states: Numbering<(u32, Departure)>,
     transitions: Transitions,
 
-    /// The thread at hand, and how much of its stretch is wanted.
-    stretch: Option<(u32, Overlap)>,
+    /// The thread at hand, its step of time, and how much of its stretch is wanted.
+    stretch: Option<(u32, u32, Overlap)>,
     sequence: u64,
     state: u32,
     last_path: u32,
@@ -234,7 +234,7 @@ impl<'a> Condenser<'a> {
         self.end_episode();
         let instructions = self.spans.instructions_of(path);
         if self.thrift.rests(instructions.into())
-            || self.stretch.is_none_or(|(_, overlap)| overlap == Overlap::Some)
+            || self.stretch.is_none_or(|(.., overlap)| overlap == Overlap::Some)
         {
             return self.digest.list(self.spans.of_path(path));
         }
@@ -344,14 +344,15 @@ impl Visitor for Condenser<'_> {
 
     fn stretch(&mut self, Stretch { thread, sequence, time_ns, moments, .. }: Stretch) {
         let overlap = self.places.scope.overlap(time_ns);
+        let kind = Some((thread, self.places.scope.step_at(time_ns[0]), overlap));
         let follows_leap =
             sequence.saturating_sub(std::mem::replace(&mut self.sequence, sequence)) > 1;
-        if self.wants_time(time_ns) || follows_leap || self.stretch != Some((thread, overlap)) {
+        if self.wants_time(time_ns) || follows_leap || self.stretch != kind {
             self.end_episode();
             let whole = moments.last().zip(moments.first()).map(|(end, start)| end.since(*start));
             self.books.pace_ns = whole.filter(|_| self.detail.times).map(pace_ns);
             self.books.are_closed = overlap == Overlap::None;
-            self.stretch = Some((thread, overlap));
+            self.stretch = kind;
             self.digest.steps.push(Step::Stretch {
                 thread,
                 sequence,

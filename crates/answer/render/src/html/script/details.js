@@ -1,0 +1,69 @@
+// The chosen function: its callers, callees, source and assembly.
+import { element } from "./elements.js";
+import { figureColumns, ranked, withNames } from "./figures.js";
+import { SortedTable, cellOf, storedColumns } from "./table.js";
+import { amount, named, percent } from "./units.js";
+
+/** @param {import("./data.js").Table} table @param {import("./names.js").Names} names */
+function listing(table, names) {
+  const columns = storedColumns(table, names).map((column, index) => ({ ...column, text: (/** @type {number} */ row) => (table.rows[row][index] === null ? "" : column.text(row)) }));
+  const rows = table.rows.map((cells, row) => {
+    const isGap = cells.every((cell) => cell === null);
+    return element("tr", {}, isGap ? element("td", { class: "gap", colspan: columns.length }, "⋯") : columns.map((column) => cellOf(column, row)));
+  });
+  const head = element("tr", {}, columns.map(({ heading, kind }) => element("th", { class: kind, scope: "col" }, heading)));
+  const frame = element("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": table.title }, element("table", {}, [element("thead", {}, head), element("tbody", {}, rows)]));
+  const costs = table.rows.map((_, row) => columns[0].value?.(row) ?? 0);
+  const costliest = rows[costs.indexOf(Math.max(...costs))];
+  costliest?.classList.add("costliest");
+  return element("div", { class: "listing" }, [element("h4", {}, table.title), element("p", { class: "method" }, table.method), rows.length > 0 && frame]);
+}
+
+export class Details {
+  /** @param {import("./names.js").Names} names @param {import("./data.js").Explorer} explorer */
+  constructor(names, explorer) {
+    this.names = names;
+    this.explorer = explorer;
+    this.heading = element("h3", { tabindex: -1 });
+    this.figures = element("p");
+    /** @type {SortedTable<import("./figures.js").Figures>[]} */
+    this.tables = [new SortedTable("Callers", 6, false), new SortedTable("Callees", 6, false)];
+    this.neighbours = element("div", { class: "panes neighbours" }, this.tables.map((table) => table.element));
+    this.method = element("p", { class: "method" });
+    this.code = element("div", { class: "panes" });
+    /** @type {number | undefined} */
+    this.listed = undefined;
+    this.element = element("div", { class: "details" }, [this.heading, this.figures, this.neighbours, this.method, this.code]);
+  }
+
+  /** With no function chosen, it shows the costliest. @param {import("./tally.js").Tally} tally */
+  show(tally) {
+    const { selfOf, totalOf, whole, before, measure } = tally;
+    const size = (/** @type {number} */ id) => Math.abs(selfOf[id] - (before?.selfOf[id] ?? 0));
+    const id = this.names.chosen() ?? this.names.ids.reduce((best, id) => (size(id) > size(best) ? id : best), this.names.ids[0]);
+    this.element.hidden = id === undefined;
+    if (id === undefined) return;
+    const figure = (/** @type {string} */ name, /** @type {number} */ now, /** @type {number | undefined} */ then) =>
+      then === undefined ? `${name} ${percent(now / whole)}, ${named(now, measure.unit)}` : `${name} from ${amount(then, measure.unit)} to ${named(now, measure.unit)}`;
+    this.heading.replaceChildren(element("code", {}, this.names.name(id)), " ", element("small", {}, this.names.module(id)));
+    this.figures.textContent = figure("self", selfOf[id], before?.selfOf[id]) + (measure.hasStacks ? `; ${figure("total", totalOf[id], before?.totalOf[id])}` : "");
+    this.neighbours.hidden = !measure.hasStacks;
+    Object.entries(tally.neighbours(id)).forEach(([heading, sums], index) => {
+      const rows = [...sums].map(([id, [total, then]]) => ({ id, total, before: before && then }));
+      this.tables[index].fill(withNames(this.names, heading, figureColumns(tally, ["total"])).slice(0, -1), ranked(rows, "total"));
+    });
+    if (id !== this.listed) this.list(id);
+  }
+
+  /** @param {number} id */
+  list(id) {
+    const { listings, listingMethod } = this.explorer;
+    this.listed = id;
+    this.method.textContent = listings[id] ? listingMethod : listingMethod && this.names.module(id) && "The page has the code of the costliest functions only; report --view annotate --function NAME shows any other.";
+    this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(table, this.names)));
+    for (const row of this.code.querySelectorAll(".costliest")) {
+      const frame = /** @type {HTMLElement} */ (row.closest(".scroll"));
+      frame.scrollTop = row.getBoundingClientRect().top - frame.getBoundingClientRect().top - frame.clientHeight / 2;
+    }
+  }
+}
