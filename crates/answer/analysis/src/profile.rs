@@ -65,6 +65,30 @@ impl Default for Filter {
 }
 
 impl Filter {
+    /// The options that give it, each with any value.
+    pub(crate) fn options(&self) -> Vec<(&'static str, Option<String>)> {
+        let Range { start, end } = self.window_ns;
+        let times = [("--from", start), ("--until", end)]
+            .into_iter()
+            .filter(|&(_, ns)| ns > 0 && ns < u64::MAX);
+        let names = [
+            ("--thread", &self.threads[..]),
+            ("--function", &self.functions),
+            ("--event", self.event.as_slice()),
+        ];
+        let names = names
+            .into_iter()
+            .flat_map(|(option, all)| all.iter().map(move |name| (option, Some(name.clone()))));
+        let flags = [("--no-inline", !self.inlined), ("--interpreter", self.interpreter)]
+            .into_iter()
+            .filter(|&(_, is_set)| is_set);
+        times
+            .map(|(option, ns)| (option, Some(format!("{ns}ns"))))
+            .chain(names)
+            .chain(flags.map(|(option, _)| (option, None)))
+            .collect()
+    }
+
     /// Words that say which part it keeps, unless that is the whole.
     pub fn in_words(&self) -> Option<String> {
         let Range { start, end } =

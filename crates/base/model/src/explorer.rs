@@ -17,10 +17,8 @@ pub struct Explorer {
     pub threads: Vec<Thread>,
     /// At least one. The first is what ran.
     pub measures: Vec<Measure>,
-    /// By function, its source and then its assembly. A row with nothing in it stands for lines that are left out.
-    pub listings: BTreeMap<u32, Vec<Table>>,
-    /// What the shares in those are of.
-    pub listing_method: String,
+    /// The options of `report` that the page was made with, each with any value.
+    pub filters: Vec<(&'static str, Option<String>)>,
     /// In a comparison: the weight of one sample, and the part by which times drift between runs.
     pub noise: Option<(f64, f64)>,
 }
@@ -111,6 +109,10 @@ pub struct Measure {
     pub second: Option<Second>,
     /// The weights.
     pub stacks: Stacks,
+    /// By function, its source and then any assembly. A row with nothing in it stands for lines that are left out.
+    pub listings: BTreeMap<u32, Vec<Table>>,
+    /// What the shares in those are of.
+    pub listing_method: String,
 }
 
 /// What a measure has beside its own weights.

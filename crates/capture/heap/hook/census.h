@@ -159,7 +159,7 @@ static bool is_sampled(const struct header *pool, struct entry *entry) {
 static void log_in_census(struct header *pool, struct entry *entry) {
     entry->time_ns = monotonic_ns();
     if (entry->kind == ALLOCATED && !is_sampled(pool, entry)) return;
-    bool has_stack = entry->kind == ALLOCATED || entry->kind == MAPPED || entry->kind == REMAPPED;
+    bool has_stack = entry->kind == ALLOCATED || entry->kind == MAPPED || entry->kind == REMAPPED || entry->kind == OPENED;
     /* The first call also finds out about a fork, after which the shadow is the parent's. */
     int lines = !await_room(pool, sizeof *entry) ? -1 : has_stack ? send_stack(pool, entry) : 0;
     bool is_block = entry->kind == ALLOCATED || (entry->kind == KEPT && entry->address);

@@ -37,10 +37,12 @@ static bool find_allocator(void) {
     FIND(aligned_alloc);
     FIND(memalign);
     FIND(valloc);
+    FIND(pvalloc);
     FIND(posix_memalign);
     FIND(mmap);
     FIND(mremap);
     FIND(munmap);
+    FIND(mprotect);
     dl_iterate_phdr(note_allocator, NULL);
     FIND(free);
     own.is_busy = false;
@@ -144,6 +146,8 @@ EXPORTED void *memalign(size_t alignment, size_t size) {
 
 EXPORTED void *valloc(size_t size) { return find_allocator() ? logged(TRY(next.valloc(size)), size) : NULL; }
 
+EXPORTED void *pvalloc(size_t size) { return find_allocator() && next.pvalloc ? logged(TRY(next.pvalloc(size)), size) : NULL; }
+
 EXPORTED int posix_memalign(void **block, size_t alignment, size_t size) {
     int error = find_allocator() ? next.posix_memalign(block, alignment, size) : ENOMEM;
     if (RARELY(error == ENOMEM) && lacks_room() && make_way()) error = next.posix_memalign(block, alignment, size);
@@ -172,7 +176,7 @@ EXPORTED void *mmap(void *place, size_t size, int protection, int flags, int des
     if (start == MAP_FAILED || !(settings & TAKES_CENSUS)) return start;
     if (flags & MAP_FIXED) log_unmapping(start, size);
     bool is_allocators = (uintptr_t)__builtin_return_address(0) - allocator_start < allocator_size;
-    if (flags & MAP_ANONYMOUS && protection != PROT_NONE && find_allocator() && !is_allocators) log_call(MAPPED, start, size);
+    if (flags & MAP_ANONYMOUS && find_allocator() && !is_allocators) log_call(protection == PROT_NONE ? RESERVED : MAPPED, start, size);
     return start;
 }
 
@@ -181,8 +185,17 @@ EXPORTED __attribute__((alias("mmap"))) void *mmap64(void *, size_t, int, int, i
 #endif
 
 EXPORTED int munmap(void *start, size_t size) {
-    if ((uintptr_t)start % PAGE == 0) log_unmapping(start, size);
-    return LOAD(next.munmap) ? next.munmap(start, size) : (int)syscall(SYS_munmap, start, size);
+    log_unmapping(start, size);
+    int result = LOAD(next.munmap) ? next.munmap(start, size) : (int)syscall(SYS_munmap, start, size);
+    if (result && settings & TAKES_CENSUS) log_entry((struct entry){.kind = KEPT});
+    return result;
+}
+
+/* Addresses that were only reserved count once they can be used. */
+EXPORTED int mprotect(void *start, size_t size, int protection) {
+    int result = LOAD(next.mprotect) ? next.mprotect(start, size, protection) : (int)syscall(SYS_mprotect, start, size, protection);
+    if (!result && settings & TAKES_CENSUS) log_call(protection == PROT_NONE ? CLOSED : OPENED, start, size);
+    return result;
 }
 
 EXPORTED void *mremap(void *old, size_t old_size, size_t size, int flags, ...) {
@@ -193,21 +206,30 @@ EXPORTED void *mremap(void *old, size_t old_size, size_t size, int flags, ...) {
     log_unmapping(old, old_size);
     void *start = LOAD(next.mremap) ? next.mremap(old, old_size, size, flags, place)
                                     : (void *)syscall(SYS_mremap, old, old_size, size, flags, place);
-    if (settings & TAKES_CENSUS && start == MAP_FAILED) log_entry((struct entry){.kind = KEPT});
-    else if (settings & TAKES_CENSUS) log_call(REMAPPED, start, size);
+    enum { DOES_NOT_UNMAP = 4 };
+    if (settings & TAKES_CENSUS && (start == MAP_FAILED || flags & DOES_NOT_UNMAP)) log_entry((struct entry){.kind = KEPT});
+    if (settings & TAKES_CENSUS && start != MAP_FAILED) log_call(REMAPPED, start, size);
     return start;
 }
 
-struct birth {
+/* What new threads are to run. It is not on the heap, as to free it would give a thread an arena that it may never need. */
+static struct birth {
     void *(*routine)(void *), *argument;
     size_t stack_size;
-};
+    bool is_taken;
+} births[1024];
+
+static struct birth *take_birth(void) {
+    for (struct birth *birth = births; birth < births + sizeof births / sizeof *births; birth++)
+        if (!LOAD(birth->is_taken) && !__atomic_exchange_n(&birth->is_taken, true, __ATOMIC_ACQUIRE)) return birth;
+    return NULL;
+}
 
 /* It ends in a jump, and so leaves no frame. The C library keeps its own state at the top of a thread's stack. */
 static void *begin_thread(void *given) {
     enum { STARTING_FRAMES = 512 };
     struct birth birth = *(struct birth *)given;
-    next.free(given);
+    __atomic_store_n(&((struct birth *)given)->is_taken, false, __ATOMIC_RELEASE);
     uintptr_t highest = (uintptr_t)pthread_self() > (uintptr_t)&own ? (uintptr_t)pthread_self() : (uintptr_t)&own;
     own.stack_floor = highest + PAGE - birth.stack_size;
     own.stack_top = (uintptr_t)__builtin_dwarf_cfa() + STARTING_FRAMES;
@@ -219,15 +241,15 @@ static void *begin_thread(void *given) {
 EXPORTED int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*routine)(void *), void *argument) {
     static __typeof__(pthread_create) *create;
     if (!LOAD(create)) STORE(create, (__typeof__(create))dlsym(RTLD_NEXT, "pthread_create"));
-    struct birth *birth = settings & TAKES_CENSUS && find_allocator() ? next.malloc(sizeof *birth) : NULL;
+    struct birth *birth = settings & TAKES_CENSUS ? take_birth() : NULL;
     if (!birth) return create(thread, attributes, routine, argument);
     pthread_attr_t usual;
     pthread_attr_init(&usual);
-    *birth = (struct birth){routine, argument, 0};
+    *birth = (struct birth){routine, argument, 0, true};
     pthread_attr_getstacksize(attributes ?: &usual, &birth->stack_size);
     pthread_attr_destroy(&usual);
     int error = create(thread, attributes, begin_thread, birth);
-    if (error) next.free(birth);
+    if (error) __atomic_store_n(&birth->is_taken, false, __ATOMIC_RELEASE);
     return error;
 }
 

@@ -24,7 +24,7 @@
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 
 enum { PAGE = 4096, USUAL_STACK = 8 << 20 };
-enum { ALLOCATED, SAMPLED, FREED, KEPT, MAPPED, REMAPPED, UNMAPPED };
+enum { ALLOCATED, SAMPLED, FREED, KEPT, MAPPED, REMAPPED, UNMAPPED, RESERVED, OPENED, CLOSED };
 /* What the header's own words are. The low half of the first is how many seccomp filters the recorder is under. */
 enum { SETTINGS, LOADS, SPENT_NS };
 /* Its high half. */
@@ -51,10 +51,12 @@ static struct {
     void *(*aligned_alloc)(size_t, size_t);
     void *(*memalign)(size_t, size_t);
     void *(*valloc)(size_t);
+    void *(*pvalloc)(size_t);
     int (*posix_memalign)(void **, size_t, size_t);
     void *(*mmap)(void *, size_t, int, int, int, off_t);
     void *(*mremap)(void *, size_t, size_t, int, ...);
     int (*munmap)(void *, size_t);
+    int (*mprotect)(void *, size_t, int);
     void (*free)(void *);
 } next = {.free = free_first};
 

@@ -48,6 +48,12 @@ pub enum Kind {
     Remapped,
     /// These addresses are about to be unmapped.
     Unmapped,
+    /// They are anonymous, and were mapped with no access.
+    Reserved,
+    /// They were given access.
+    Opened,
+    /// That was taken away.
+    Closed,
 }
 
 /// One call to the allocator.
@@ -150,10 +156,13 @@ fn read_entry(
     (pid, tid): (u32, u32),
     purpose: Purpose,
 ) -> Option<Entry> {
-    use Kind::{Allocated, Freed, Kept, Mapped, Remapped, Sampled, Unmapped};
+    use Kind::{
+        Allocated, Closed, Freed, Kept, Mapped, Opened, Remapped, Reserved, Sampled, Unmapped,
+    };
     let (address, size, caller) = (fields.u64()?, fields.u64()?, ReturnAddress(fields.u64()?));
     let (stack_pointer, frame_pointer, weight) = (fields.u64()?, fields.u64()?, fields.u64()?);
-    let kinds = [Allocated, Sampled, Freed, Kept, Mapped, Remapped, Unmapped];
+    let kinds =
+        [Allocated, Sampled, Freed, Kept, Mapped, Remapped, Unmapped, Reserved, Opened, Closed];
     let (kind, stack_size) = (*kinds.get(fields.u32()? as usize)?, fields.u32()?);
     let (stack, depth) = match purpose {
         Purpose::Census => (Vec::new(), (stack_size as usize).min(MOST_LINES * LINE)),

@@ -67,6 +67,35 @@ fn sampled_figures_are_near_and_growth_and_churn_are_found() {
 }
 
 #[test]
+fn mappings_count_while_they_can_be_used_and_idle_threads_get_no_arena() {
+    let source = "#define _GNU_SOURCE
+        #include <malloc.h>
+        #include <pthread.h>
+        #include <sys/mman.h>
+        #include <sys/resource.h>
+        #include <unistd.h>
+        enum { MIB = 1 << 20 };
+        char *reserve(int protection) { return mmap(0, 8 * MIB, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+        void commit(char *start) { mprotect(start, 5 * MIB, PROT_WRITE), mprotect(start, MIB, PROT_NONE); }
+        void *paged(void) { return pvalloc(3 * MIB); }
+        void *rest(void *_) { return pause(), _; }
+        int main(void) {
+            pthread_t thread;
+            commit(reserve(PROT_NONE)), munmap(reserve(PROT_WRITE), 1ul << 62), paged();
+            for (int count = 0; count < 12; count++) pthread_create(&thread, 0, rest, 0);
+            usleep(100000), setrlimit(RLIMIT_AS, &(struct rlimit){600 * MIB, 600 * MIB});
+            return !malloc(300 * MIB);
+        }";
+    let lab = Lab::with(&[]);
+    lab.compile("mapper", "-w -pthread", source);
+    let report = lab.record("--heap --allocations all -- ./mapper").report("--view heap");
+    assert_eq!(
+        ["commit", "reserve", "paged"].map(|function| figures(&report, function)[3] / MIB),
+        [4.0, 8.0, 3.0]
+    );
+}
+
+#[test]
 fn peaks_and_leaks_equal_heaptracks() {
     let (heaptrack, lab) = (need!(checker("bin/heaptrack")), Lab::with(&[]));
     let source = r#"#include <stdlib.h>

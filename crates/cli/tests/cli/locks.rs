@@ -111,3 +111,46 @@ fn a_deadlock_is_named_with_its_locks_and_the_program_keeps_its_status() {
         "{claim}"
     );
 }
+
+#[test]
+fn a_timeout_is_no_deadlock_but_locking_twice_is_and_an_idle_pool_is_no_contention() {
+    let source = "#include <pthread.h>
+        #include <time.h>
+        #include <unistd.h>
+        pthread_mutex_t left, right;
+        static pthread_barrier_t both;
+        void *ask(void *_) {
+            pthread_mutex_lock(&left), pthread_barrier_wait(&both);
+            pthread_mutex_timedlock(&right, &(struct timespec){time(0) + 2}), pthread_mutex_unlock(&left);
+            return _;
+        }
+        int main(int count, char **words) {
+            pthread_t thread;
+            if (count > 1) alarm(2), pthread_mutex_lock(&left), pthread_mutex_lock(&left);
+            pthread_barrier_init(&both, 0, 2), pthread_create(&thread, 0, ask, 0);
+            return pthread_mutex_lock(&right), pthread_barrier_wait(&both), pthread_mutex_lock(&left);
+        }";
+    let lab = Lab::with(&[]);
+    lab.compile("stuck", "-pthread", source);
+    let summary = lab.record("-- ./stuck").report("");
+    assert!(summary.finding("deadlock").is_none() && summary.finding("contended-lock").is_some());
+    assert!(
+        lab.record("-- ./stuck twice || true")
+            .report("")
+            .claim("deadlock")
+            .contains("waits in main for left")
+    );
+    let pool = "use std::sync::{Mutex, mpsc};
+        fn main() {
+            let (jobs, queue) = mpsc::channel();
+            let queue = Mutex::new(queue);
+            std::thread::scope(|scope| {
+                (0..4).for_each(|_| drop(scope.spawn(|| while queue.lock().unwrap().recv().is_ok() {})));
+                (0..3).for_each(|job| (std::thread::sleep(std::time::Duration::from_millis(700)), jobs.send(job).unwrap()).1);
+                drop(jobs);
+            });
+        }";
+    lab.write("pool.rs", pool);
+    lab.run("rustc --edition 2024 -O -g pool.rs");
+    assert_eq!(lab.record("-- ./pool").report("").claim("contended-lock"), "");
+}

@@ -139,6 +139,7 @@ fn explorer(sides: [&Side; 2], drift: f64) -> Option<Explorer> {
         has_stacks,
         second: Some(Second::Before),
         stacks,
+        ..Measure::default()
     };
     let drift = if sides[0].weight == Weight::Instructions { 0.0 } else { drift };
     Some(Explorer {

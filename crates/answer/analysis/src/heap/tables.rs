@@ -141,7 +141,7 @@ fn by_origin(selection: &Selection, key: HeapKey, known: Exactness) -> Table {
     ];
     let peak = match &Vec::from_iter(selection.profile.heaps.heaps.values())[..] {
         [Heap { peak: Some((_, peak_ns)), .. }] => format!("the peak at {}", duration(*peak_ns)),
-        _ => "each process's own peak".into(),
+        _ => "each program's own peak".into(),
     };
     let [at_peak, at_end] = [total.peak, total.live].map(|amount| size(amount.bytes as u64));
     Table {

@@ -36,7 +36,7 @@ fn own_frames<'a>(selection: &Selection<'a>, frames: &[Frame<'a>]) -> Vec<Frame<
 
 fn contention(selection: &Selection) -> Option<Finding> {
     let mut by_name = BTreeMap::<String, Vec<Share>>::new();
-    for share in shares(selection).into_iter().filter(|share| share.lock.kind().is_contention()) {
+    for share in shares(selection).into_iter().filter(|share| share.kind.is_contention()) {
         by_name.entry(selection.lock_name(share.lock, &share.waiter).0).or_default().push(share);
     }
     let sum = |shares: &[Share]| shares.iter().map(|share| share.waited_ns).sum::<f64>();
@@ -87,10 +87,21 @@ fn contention(selection: &Selection) -> Option<Finding> {
             held.unwrap_or_default()
         ),
         source: None,
-        action:
-            "Do less while it is held, or split it. --view locks shows who waited and who held it."
-                .into(),
+        action: match blamed {
+            Some(_) => "Do less while it is held, or split it. --view locks shows who waited and who held it.",
+            None => "Its holder was not seen. Check that every path releases it, and do less while it is held. --view locks shows who waited.",
+        }.into(),
     })
+}
+
+/// A thread that waits in this stack will give up by itself.
+fn has_timeout(frames: &[Frame]) -> bool {
+    let is_timed = |name: &str| {
+        name.contains("pthread_")
+            && (name.contains("_timed") || name.contains("_clock"))
+            && name.contains("lock")
+    };
+    frames.iter().any(|frame| is_timed(frame.name))
 }
 
 fn deadlock(selection: &Selection) -> Option<Finding> {
@@ -101,6 +112,7 @@ fn deadlock(selection: &Selection) -> Option<Finding> {
             span.contains(&holding.time_ns)
                 && span.end - span.start >= STUCK_NS
                 && !holding.is_inferred
+                && !has_timeout(&selection.stack_frames(holding.waiter_stack, Cut::Whole))
         };
         Some((holding.filter(is_stuck)?, span))
     };
@@ -136,6 +148,10 @@ fn deadlock(selection: &Selection) -> Option<Finding> {
             cycle.iter().map(step).collect::<Option<Vec<_>>>()?.join("; ")
         ),
         source: None,
-        action: "Take those locks in one order everywhere. --view locks shows the stacks.".into(),
+        action: match cycle.len() {
+            1 => "It takes a lock that it already holds. Release that first, or make it recursive.",
+            _ => "Take those locks in one order everywhere. --view locks shows the stacks.",
+        }
+        .into(),
     })
 }

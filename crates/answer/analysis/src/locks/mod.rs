@@ -1,15 +1,17 @@
 //! Shares the time that threads waited for each lock among the stacks that were seen to hold it.
 
 mod findings;
+mod pools;
 mod tables;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use coreglass_model::event::{AddressOrigin, Cut, Holding, Lock, ObjectKind, Wait};
+use coreglass_model::event::{AddressOrigin, Cut, Holding, Lock, LockKind, ObjectKind, Wait};
 use coreglass_model::table::KeyPart;
 pub use findings::findings;
 use foldhash::HashMap;
+pub(crate) use pools::idle_locks;
 pub use tables::{LockKey, table};
 
 use crate::Selection;
@@ -60,6 +62,7 @@ impl Locks {
 /// Part of the time for which a thread waited on a lock in one stack.
 struct Share<'a> {
     lock: &'a Lock,
+    kind: LockKind,
     waiter: Vec<Frame<'a>>,
     holder: Option<Holder>,
     waited_ns: f64,
@@ -94,11 +97,14 @@ fn split(seen: Option<&BTreeMap<Holder, u64>>, waited_ns: u64) -> Vec<(Option<Ho
 /// All waits on a futex that pass the filters.
 fn shares<'a>(selection: &Selection<'a>) -> Vec<Share<'a>> {
     let (locks, mut shares) = (&selection.profile.locks, Vec::new());
-    for Part { key, frames, time, waits } in parts(selection) {
+    let parts = parts(selection);
+    let idle = idle_locks(selection, &parts);
+    for Part { key, frames, time, waits } in parts {
         let Some(lock) = locks.all.get(&key.lock) else { continue };
         let seen = locks.holders.get(&(key.lock, key.thread, key.stack));
         shares.extend(split(seen, time.blocked_ns).into_iter().map(|(holder, part)| Share {
             lock,
+            kind: if idle.contains(&key.lock) { LockKind::Other } else { lock.kind() },
             waiter: frames.clone(),
             holder,
             waited_ns: time.blocked_ns as f64 * part,

@@ -52,8 +52,8 @@ fn pairs<'a>(selection: &Selection<'a>, shares: &[Share<'a>]) -> Vec<Pair> {
     let other = |name: &str| {
         (name.into(), Cell::Stack(vec![StackName { name: name.into(), is_own: false }]))
     };
-    for Share { lock, waiter, holder, waited_ns, waits } in
-        shares.iter().filter(|share| share.lock.kind().is_contention())
+    for Share { lock, kind, waiter, holder, waited_ns, waits } in
+        shares.iter().filter(|share| share.kind.is_contention())
     {
         let (name, key) =
             names.entry(lock.id).or_insert_with(|| selection.lock_name(lock, waiter)).clone();
@@ -72,7 +72,7 @@ fn pairs<'a>(selection: &Selection<'a>, shares: &[Share<'a>]) -> Vec<Pair> {
         let new = Pair {
             name,
             key,
-            kind: lock.kind(),
+            kind: *kind,
             stacks,
             holder_thread,
             basis,
@@ -100,7 +100,7 @@ pub fn table(selection: &Selection, key: LockKey) -> Table {
     let shares = shares(selection);
     let mut kinds = BTreeMap::<LockKind, (f64, f64)>::new();
     for share in &shares {
-        let (waited_ns, waits) = kinds.entry(share.lock.kind()).or_default();
+        let (waited_ns, waits) = kinds.entry(share.kind).or_default();
         (*waited_ns, *waits) = (*waited_ns + share.waited_ns, *waits + share.waits);
     }
     let idle_ns =

@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::event::Arch;
-use coreglass_model::explorer::Explorer;
+use coreglass_model::explorer::{Explorer, Measure};
 use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::{Frame, FunctionId, Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
+use foldhash::HashSet;
 
+use super::events::each_stack;
 use super::weights::whole_figures;
 use crate::hot_code::{Reach, Routine, Spot};
 use crate::{FlowError, Selection, Traced};
 
-/// So many functions have listings for their own costs, and as many for their totals.
-const FUNCTIONS: usize = 150;
+/// So many functions have listings for their own costs, and as many for their totals: by what ran, and by each other measure.
+const FUNCTIONS: [usize; 2] = [150, 50];
 /// A function is shown in so many of those that it is inlined in.
 const HOSTS: usize = 6;
 /// A function of up to so many instructions is shown whole.
@@ -136,63 +138,80 @@ fn assembly(selection: &Selection, title: String, routine: &Routine, indices: &[
     }
 }
 
-/// The functions that cost most, by themselves or with what they call.
-fn costliest_functions(explorer: &Explorer) -> BTreeSet<FunctionId> {
-    let mut all = Vec::from_iter(whole_figures(&explorer.measures[0].stacks));
-    all.retain(|(id, _)| explorer.functions[id].1.is_some());
-    let mut chosen = BTreeSet::new();
-    for figure in 0..2 {
-        all.order_by_key(|(_, figures)| std::cmp::Reverse(figures[figure]));
-        chosen.extend(all.iter().take(FUNCTIONS).map(|&(id, _)| FunctionId(id)));
-    }
-    chosen
+/// Each line's total and own weight, in the functions that cost most by one measure.
+struct Lines<'a> {
+    costs: BTreeMap<FunctionId, BTreeMap<Line<'a>, [f64; 2]>>,
+    whole: f64,
 }
 
-/// Gives an explorer its listings.
+impl<'a> Lines<'a> {
+    /// For so many functions by their own cost, and as many by their total.
+    fn of_costliest(selection: &Selection, measure: &Measure, count: usize) -> Self {
+        let (mut all, mut costs) =
+            (Vec::from_iter(whole_figures(&measure.stacks)), BTreeMap::new());
+        all.retain(|&(id, _)| (id as usize) < selection.catalog.functions().all().len());
+        for figure in 0..2 {
+            all.order_by_key(|(_, figures)| std::cmp::Reverse(figures[figure]));
+            costs.extend(all.iter().take(count).map(|&(id, _)| (FunctionId(id), BTreeMap::new())));
+        }
+        Self { costs, whole: 0.0 }
+    }
+
+    fn add(&mut self, frames: &[Frame<'a>], weight: f64) {
+        self.whole += weight;
+        // A recursion counts once.
+        let mut seen = HashSet::default();
+        for (depth, frame) in frames
+            .iter()
+            .enumerate()
+            .filter(|(_, frame)| frame.line.number > 0 && !frame.line.file.is_empty())
+        {
+            let is_new = |_: &_| frames.len() == 1 || seen.insert((frame.function, frame.line));
+            let Some(costs) = self.costs.get_mut(&frame.function).filter(is_new) else { continue };
+            let [total, own] = costs.entry(frame.line).or_default();
+            (*total, *own) = (*total + weight, *own + if depth == 0 { weight } else { 0.0 });
+        }
+    }
+
+    fn tables(self, selection: &Selection, sources: &mut dyn Sources) -> BTreeMap<u32, Vec<Table>> {
+        let table = |(FunctionId(id), mut costs): (_, BTreeMap<_, [f64; 2]>)| {
+            costs.values_mut().flatten().for_each(|weight| *weight /= self.whole);
+            (id, vec![source(selection, &costs, sources)])
+        };
+        self.costs.into_iter().map(table).collect()
+    }
+}
+
+/// Gives an explorer's measures their listings.
 pub fn add_listings<'a>(
     explorer: &mut Explorer,
     selection: &Selection<'a>,
     traced: Option<&mut Traced<'_, 'a>>,
     sources: &mut dyn Sources,
 ) -> Result<(), FlowError> {
-    let chosen = costliest_functions(explorer);
-    let mut lines =
-        BTreeMap::from_iter(chosen.iter().map(|&id| (id, BTreeMap::<Line, [f64; 2]>::new())));
-    let (mut whole, mut seen) = (0.0, Vec::new());
-    let mut add = |frames: &[Frame<'a>], weight: f64| {
-        whole += weight;
-        seen.clear();
-        for (depth, frame) in frames
-            .iter()
-            .enumerate()
-            .filter(|(_, frame)| frame.line.number > 0 && !frame.line.file.is_empty())
-        {
-            // A recursion counts once.
-            let Some(costs) = lines
-                .get_mut(&frame.function)
-                .filter(|_| !seen.contains(&(frame.function, frame.line)))
-            else {
-                continue;
-            };
-            seen.push((frame.function, frame.line));
-            let [total, own] = costs.entry(frame.line).or_default();
-            (*total, *own) = (*total + weight, *own + if depth == 0 { weight } else { 0.0 });
-        }
-    };
+    let Some((ran, others)) = explorer.measures.split_first_mut() else { return Ok(()) };
+    for measure in others {
+        let mut lines = Lines::of_costliest(selection, measure, FUNCTIONS[1]);
+        each_stack(selection, measure.key, &mut |frames, weight| lines.add(frames, weight));
+        measure.listings = lines.tables(selection, sources);
+        measure.listing_method = format!(
+            "Source is of the whole page, whatever is selected. It has shares of all {}, and a line's total includes what it calls.",
+            measure.title
+        );
+    }
+    let mut lines = Lines::of_costliest(selection, ran, FUNCTIONS[0]);
+    let chosen = BTreeSet::from_iter(lines.costs.keys().copied());
     let routines = match traced {
         Some(traced) => {
-            traced.each_instruction(&mut |frames, runs| add(frames, runs as f64))?;
+            traced.each_instruction(&mut |frames, runs| lines.add(frames, runs as f64))?;
             traced.hot_code(Reach::Among(&chosen))?
         }
         None => {
-            selection.for_each_stack(|_, frames, tally| add(frames, tally.weight));
+            selection.for_each_stack(|_, frames, tally| lines.add(frames, tally.weight));
             selection.hot_code(Reach::Among(&chosen))
         }
     };
-    for (FunctionId(id), mut costs) in lines {
-        costs.values_mut().flatten().for_each(|weight| *weight /= whole);
-        explorer.listings.insert(id, vec![source(selection, &costs, sources)]);
-    }
+    ran.listings = lines.tables(selection, sources);
     for routine in routines.iter().filter(|routine| routine.spots[0].arch != Arch::Counted) {
         let (host, mut indices) = (
             selection.frames.function_at(routine.address(&routine.spots[0])),
@@ -207,7 +226,7 @@ pub fn add_listings<'a>(
         }
         for (function, indices) in indices {
             let Some(tables) =
-                explorer.listings.get_mut(&function.0).filter(|tables| tables.len() <= HOSTS)
+                ran.listings.get_mut(&function.0).filter(|tables| tables.len() <= HOSTS)
             else {
                 continue;
             };
@@ -219,7 +238,7 @@ pub fn add_listings<'a>(
             tables.push(assembly(selection, title, routine, &indices));
         }
     }
-    explorer.listing_method = match selection.weight() {
+    ran.listing_method = match selection.weight() {
         Weight::Instructions => "Source and assembly are of the whole page, whatever is selected. They have exact shares of all instructions, and leave out those that never ran. A line's total includes what is inlined there.".into(),
         other => format!("Source and assembly are of the whole page, whatever is selected. They have shares of all {}. A line's total includes what it calls. Unless the hardware names the instruction, a sample is blamed on the one before it.", other.name()),
     };

@@ -1,16 +1,19 @@
 //! Reads a sampled recording a second time, for when its samples, waits and allocations were.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::io;
 
-use coreglass_model::event::{Cut, Event, HeapChange, Sample, Wait};
+use coreglass_model::event::{Cut, Event, HeapChange, Lock, Sample, Wait};
 use coreglass_model::explorer::Weighed;
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
 use super::explorer::{Builder, Draft};
-use crate::frames::Named;
-use crate::heap;
+use crate::Selection;
+use crate::frames::{Frame, Named};
+use crate::heap::{self, HeapStack};
+use crate::locks::idle_locks;
 use crate::samples::{SampleKey, WaitKey};
 use crate::tables::off_cpu::{Part, parts};
 use crate::waits::{OpenWaits, span_within};
@@ -126,13 +129,10 @@ impl Builder<'_, '_> {
         for (&key, tally) in &selection.profile.waits {
             *measured_ns.entry(part_of(key)).or_default() += tally.blocked_ns as f64;
         }
+        let parts = parts(selection);
+        let idle = idle_locks(selection, &parts);
         let waited = |Part { key, frames, time, .. }| {
-            let lock = selection
-                .profile
-                .locks
-                .all
-                .get(&key.lock)
-                .filter(|lock| lock.kind().is_contention());
+            let lock = contended(selection, key.lock, &idle);
             let locked = lock.map(|lock| {
                 let name = format!("[lock {}]", selection.lock_name(lock, &frames).0);
                 self.drafts[LOCKED].node(
@@ -151,7 +151,7 @@ impl Builder<'_, '_> {
                 },
             )
         };
-        parts(selection).into_iter().map(waited).collect()
+        parts.into_iter().map(waited).collect()
     }
 
     fn add_wait(&mut self, wait: &Wait, nodes: &Nodes) {
@@ -209,16 +209,52 @@ impl Builder<'_, '_> {
             let mut draft = Draft::new(key, title, "bytes", method);
             draft.measure.is_timed = false;
             for stack in &stacks {
-                let held = if key == "peak" { stack.figures.peak } else { stack.figures.live };
                 let node = draft.node(&stack.frames, &mut self.numbers);
                 draft.cells.add(Weighed {
                     thread: stack.thread_id,
                     step: 0,
                     node,
-                    weights: [held.bytes.round() as u64, 0],
+                    weights: [heap_bytes(stack, key).round() as u64, 0],
                 });
             }
             self.drafts.push(draft);
         }
+    }
+}
+
+/// Visits the stacks of the measure with this key, other than what ran, each with its lines and its weight in all.
+pub fn each_stack<'a>(
+    selection: &Selection<'a>,
+    key: &str,
+    visit: &mut dyn FnMut(&[Frame<'a>], f64),
+) {
+    if let "blocked" | "locks" = key {
+        let parts = parts(selection);
+        let idle = idle_locks(selection, &parts);
+        let counts =
+            |part: &&Part| key == "blocked" || contended(selection, part.key.lock, &idle).is_some();
+        return parts
+            .iter()
+            .filter(counts)
+            .for_each(|part| visit(&part.frames, part.time.blocked_ns as f64));
+    }
+    heap::stacks(selection).iter().for_each(|stack| visit(&stack.frames, heap_bytes(stack, key)));
+}
+
+/// The lock with this id, if waiting for it is contention.
+fn contended<'a>(selection: &Selection<'a>, id: u32, idle: &BTreeSet<u32>) -> Option<&'a Lock> {
+    selection
+        .profile
+        .locks
+        .all
+        .get(&id)
+        .filter(|lock| lock.kind().is_contention() && !idle.contains(&id))
+}
+
+fn heap_bytes(HeapStack { figures, .. }: &HeapStack, key: &str) -> f64 {
+    match key {
+        "peak" => figures.peak.bytes,
+        "live" => figures.live.bytes,
+        _ => figures.allocated.bytes,
     }
 }

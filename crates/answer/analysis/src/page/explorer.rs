@@ -211,7 +211,8 @@ impl<'s, 'a> Builder<'s, 'a> {
             grid: self.grid,
             threads,
             measures,
-            ..Explorer::default()
+            filters: self.selection.profile.filter.options(),
+            noise: None,
         };
         (!explorer.functions.is_empty()).then_some(explorer)
     }

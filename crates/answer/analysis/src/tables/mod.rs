@@ -82,6 +82,14 @@ impl Selection<'_> {
         (squares / self.total.weight).max(1.0)
     }
 
+    /// Whether each sample weighs the usual, to a hundredth.
+    pub fn has_equal_weights(&self) -> bool {
+        let usual = self.usual_weight();
+        self.samples
+            .iter()
+            .all(|(_, tally)| (tally.weight / usual / tally.count as f64 - 1.0).abs() < 0.01)
+    }
+
     /// The CPU time that a unit of weight stands for, if that is known.
     pub fn weight_ns(&self) -> Option<f64> {
         let source = self.sources.first()?;

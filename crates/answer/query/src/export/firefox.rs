@@ -52,6 +52,8 @@ fn add_samples(
 ) -> std::io::Result<()> {
     let (usual, weight_ns, mut frames) =
         (selection.usual_weight(), selection.weight_ns().unwrap_or(0.0), Vec::new());
+    // The format's weights are whole numbers, so unequal ones are given in hundredths.
+    let unit = if selection.has_equal_weights() { usual } else { usual / 100.0 };
     events.read(&mut |event| match event {
         Event::Sample(sample) if selection.stack_of(&sample, &mut frames).is_some() => {
             let (weight, stack) = (
@@ -62,7 +64,7 @@ fn add_samples(
                 track(selection.catalog, sample.thread),
                 sample.time_ns,
                 stack,
-                weight / usual,
+                weight / unit,
                 (weight * weight_ns) as u64,
             );
         }

@@ -60,8 +60,7 @@ struct ExplorerData {
     grid: Value,
     threads: Vec<Value>,
     measures: Vec<MeasureData>,
-    listings: BTreeMap<u32, Vec<TableData>>,
-    listing_method: String,
+    filters: Value,
     noise: Option<Value>,
 }
 
@@ -74,6 +73,7 @@ struct MeasureData {
     functions: Vec<u32>,
     cells: BTreeMap<&'static str, Vec<i64>>,
     unthinned: Vec<[u64; 4]>,
+    listings: BTreeMap<u32, Vec<TableData>>,
 }
 
 /// A share's bar is full at `full_share`.
@@ -145,7 +145,18 @@ fn kept_rows<'t>(table: &'t Table, figures: &[usize]) -> Vec<&'t Row> {
 }
 
 fn measure(
-    Measure { key, title, unit, method, is_timed, has_stacks, second, stacks }: &Measure,
+    Measure {
+        key,
+        title,
+        unit,
+        method,
+        is_timed,
+        has_stacks,
+        second,
+        stacks,
+        listings,
+        listing_method,
+    }: &Measure,
 ) -> MeasureData {
     let column = |of: &dyn Fn(&Weighed) -> u64| {
         stacks.cells.iter().map(|cell| of(cell).min(i64::MAX as u64) as i64).collect()
@@ -156,7 +167,7 @@ fn measure(
     let has_seconds = second.is_some() && stacks.floor == 0;
     let second = second.map(|second| if second == Second::Calls { "calls" } else { "before" });
     MeasureData {
-        facts: json!({ "key": key, "title": inert(title), "unit": inert(unit), "method": printable(method), "isTimed": is_timed, "hasStacks": has_stacks, "second": second }),
+        facts: json!({ "key": key, "title": inert(title), "unit": inert(unit), "method": printable(method), "isTimed": is_timed, "hasStacks": has_stacks, "second": second, "listingMethod": printable(listing_method) }),
         depths: stacks.nodes.iter().map(|&(depth, _)| depth).collect(),
         functions: stacks.nodes.iter().map(|&(_, function)| function).collect(),
         cells: BTreeMap::from([
@@ -166,6 +177,10 @@ fn measure(
             ("weights", column(&|cell| cell.weights[0])),
             ("seconds", if has_seconds { column(&|cell| cell.weights[1]) } else { Vec::new() }),
         ]),
+        listings: listings
+            .iter()
+            .map(|(&id, tables)| (id, tables.iter().map(listing).collect()))
+            .collect(),
         unthinned: stacks
             .unthinned
             .iter()
@@ -174,9 +189,7 @@ fn measure(
     }
 }
 
-fn explorer(
-    Explorer { grid, threads, measures, listings, listing_method, noise, .. }: &Explorer,
-) -> ExplorerData {
+fn explorer(Explorer { grid, threads, measures, filters, noise, .. }: &Explorer) -> ExplorerData {
     let threads = threads.iter().map(|thread| {
         let percents = |kind: usize| Vec::from_iter(thread.waits_ns.iter().map(|ns| (100.0 * ns[kind] as f64 / grid.step_ns as f64).round() as u8));
         json!({ "pid": thread.pid, "tid": thread.tid, "process": inert(&thread.process), "name": inert(&thread.name), "blocked": percents(0), "preempted": percents(1) })
@@ -185,11 +198,10 @@ fn explorer(
         grid: json!({ "first": grid.first, "steps": grid.steps, "stepNs": grid.step_ns }),
         threads: threads.collect(),
         measures: measures.iter().map(measure).collect(),
-        listings: listings
+        filters: filters
             .iter()
-            .map(|(&id, tables)| (id, tables.iter().map(listing).collect()))
+            .map(|(option, value)| json!([option, value.as_deref().map(printable)]))
             .collect(),
-        listing_method: printable(listing_method).into(),
         noise: noise
             .map(|(sample_weight, drift)| json!({ "sampleWeight": sample_weight, "drift": drift })),
     }

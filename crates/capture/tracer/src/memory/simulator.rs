@@ -350,7 +350,7 @@ impl Thread {
         self.interrupted.take_if(|(gather, _)| *gather == place).map_or(mask, |(_, mask)| mask)
     }
 
-    fn linear(&self, sum: u64, Addressing { is_local, is_narrow }: Addressing) -> u64 {
+    fn linear(&self, sum: u64, Addressing { is_local, is_narrow, .. }: Addressing) -> u64 {
         (sum & u64::MAX >> (32 * u32::from(is_narrow)))
             .wrapping_add(u64::from(is_local) * self.fs_base)
     }
@@ -404,7 +404,8 @@ impl Thread {
             | Deed::Begin { .. }
             | Deed::Atomic { .. }
             | Deed::Masked { .. }
-            | Deed::SystemCall => {}
+            | Deed::SystemCall
+            | Deed::Vague { .. } => {}
         }
     }
 }

@@ -32,8 +32,8 @@ pub struct Writer {
     pub has_ended: bool,
     /// All that it wrote.
     pub bytes: Range<u64>,
-    /// The kernel made it, in the system call with this number.
-    pub call: Option<u64>,
+    /// The kernel made it, in this system call.
+    pub call: Option<&'static str>,
     /// Innermost first, with inlined functions.
     pub stack: Vec<Place>,
 }
@@ -43,6 +43,8 @@ pub struct Writer {
 pub struct LastWrite {
     /// The stores that no other is known to follow. Several race.
     pub writers: Vec<Writer>,
+    /// What may have written there since, but does not say where it writes.
+    pub suspects: Vec<Writer>,
     /// A store that has left its thread's ring may be later than those.
     pub may_be_lost: bool,
 }
@@ -55,9 +57,10 @@ impl Space {
     /// All threads must be halted. `None` if stores are not kept.
     pub fn last_write(&mut self, range: Range<u64>) -> Option<LastWrite> {
         self.drain_accesses();
-        let Found { last, may_be_lost } = self.translator.feed.as_mut()?.last_write(range)?;
+        let Found { last, suspects, may_be_lost } =
+            self.translator.feed.as_mut()?.last_write(range)?;
         let mut readers = BTreeMap::new();
-        let writer = |Write { thread, stack, bytes, call, .. }| {
+        let mut writer = |Write { thread, stack, bytes, call, .. }| {
             let living = self
                 .areas
                 .iter()
@@ -70,7 +73,9 @@ impl Space {
                 stack.into_iter().flat_map(|address| self.places(address, &mut readers)).collect();
             Writer { tid, name, has_ended, bytes, call, stack }
         };
-        Some(LastWrite { writers: last.into_iter().map(writer).collect(), may_be_lost })
+        let [writers, suspects] =
+            [last, suspects].map(|all| all.into_iter().map(&mut writer).collect());
+        Some(LastWrite { writers, suspects, may_be_lost })
     }
 
     /// Innermost first. `readers` are by module.

@@ -30,7 +30,7 @@ pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Question, Source, Tier, Untranslatable, plan};
 pub use point::{Held, Passed, Point, restore};
 pub use script::{
-    Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Value, call_words,
+    Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Test, Value, call_words,
 };
 
 /// What fragments do besides running the program.

@@ -13,14 +13,16 @@ use crate::registers::{RAX, RDI, RDX, RSI, RSP, Register};
 
 /// What `xsave` and its like are taken to touch, as their size depends on the CPU's state.
 const SAVE_AREA: u16 = 1024;
+/// The most that they write, with AVX-512 but without AMX.
+const LARGEST_SAVE_AREA: u16 = 2696;
 
 /// The record of a system call, where stores are logged. Its first two words are not ours.
 pub mod call_words {
     /// The times before it and after it.
     pub const STAMPS: u16 = 2;
-    /// Its number, and then its result and its first three arguments.
+    /// Its number, and then its result and its six arguments.
     pub const NUMBER: u16 = 4;
-    pub const END: u16 = 9;
+    pub const END: u16 = 12;
 }
 
 /// A register's value: one of the record's words, and how far it has moved since.
@@ -55,6 +57,8 @@ pub struct Addressing {
     pub is_local: bool,
     /// It has 32 bits.
     pub is_narrow: bool,
+    /// The word that has the number of a bit, as for `bts`, which may lie far from it. Only stores have that.
+    pub bit: u16,
 }
 
 /// How an allocator's function takes its arguments.
@@ -74,6 +78,32 @@ pub struct Role {
     pub entry_of: Option<Allocator>,
     /// It is in a function that hands out its block by a store.
     pub stores_block: bool,
+}
+
+/// Which flag says that an atomic instruction has taken a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Test {
+    /// The zero flag, without which it has stored nothing.
+    Exchanged,
+    /// The zero flag.
+    ReachedZero,
+    /// The carry flag, by being clear.
+    WasClear,
+}
+
+impl Test {
+    fn of(instruction: &Instruction) -> Option<Self> {
+        match instruction.mnemonic() {
+            Mnemonic::Cmpxchg | Mnemonic::Cmpxchg8b | Mnemonic::Cmpxchg16b => Some(Self::Exchanged),
+            Mnemonic::Dec | Mnemonic::Sub => Some(Self::ReachedZero),
+            Mnemonic::Bts => Some(Self::WasClear),
+            _ => None,
+        }
+    }
+
+    pub fn passes(self, flags: u64) -> bool {
+        if self == Self::WasClear { flags & 1 == 0 } else { flags & 0x40 != 0 }
+    }
 }
 
 /// Something that an instruction does.
@@ -105,8 +135,16 @@ pub enum Deed {
         operand: Operand,
         addressing: Addressing,
         stamps: u16,
+        /// If it can fail, the word after the times says whether it has worked.
+        test: Option<Test>,
     },
-    /// A store of those elements, of so many bytes each, that have their bit in word `mask`.
+    /// It writes some of these bytes, but which is not known.
+    Vague {
+        operand: Operand,
+        addressing: Addressing,
+    },
+    /// A store of those elements, of so many bytes each, that have their bit in word `mask`, or their
+    /// highest bit in the `vector` register that starts there.
     Masked {
         operand: Operand,
         addressing: Addressing,
@@ -114,6 +152,7 @@ pub enum Deed {
         element: u16,
         /// They are moved together.
         is_packed: bool,
+        vector: Option<iced_x86::Register>,
     },
     /// It has the [`call_words`].
     SystemCall,
@@ -244,12 +283,25 @@ impl Script {
             let stores = info.used_memory().iter().any(is_store);
             let is_atomic = stores
                 && (instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg);
-            let is_masked = stores && !instruction.is_vsib() && instruction.has_op_mask();
+            let vector = vector_mask(instruction).filter(|_| stores);
+            let is_masked =
+                vector.is_some() || stores && !instruction.is_vsib() && instruction.has_op_mask();
+            let test = Test::of(instruction).filter(|_| is_atomic);
             if stores && instruction.is_vsib() {
                 (writer.line.vectors, writer.line.words) =
                     (Some(extra), extra + gather::WORDS as u16);
             }
-            writer.line.words += 2 * u16::from(is_atomic) + u16::from(is_masked);
+            writer.line.words += 2 * u16::from(is_atomic) + u16::from(test.is_some());
+            writer.line.words += vector.map_or(is_masked.into(), |vector| vector.size() as u16 / 8);
+            let is_bit =
+                matches!(instruction.mnemonic(), Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
+            let bit = number(instruction.op1_register()).filter(|_| stores && is_bit).map_or(
+                0,
+                |register| {
+                    writer.known[usize::from(register.0)] = None;
+                    writer.value(register).word
+                },
+            );
             writer.add_accesses(instruction, info, is_store);
             for deed in &mut writer.line.deeds {
                 let (operand, addressing) = match *deed {
@@ -257,13 +309,31 @@ impl Script {
                     Deed::OddAccess { operand, addressing } => (operand, addressing),
                     _ => continue,
                 };
+                let (addressing, name) =
+                    (Addressing { bit, ..addressing }, format!("{:?}", instruction.mnemonic()));
                 if is_atomic {
-                    *deed = Deed::Atomic { operand, addressing, stamps: extra };
+                    *deed = Deed::Atomic { operand, addressing, stamps: extra, test };
+                } else if name.starts_with("Xsave") || name == "Maskmovq" {
+                    let size = if name == "Maskmovq" { operand.size } else { LARGEST_SAVE_AREA };
+                    *deed = Deed::Vague { operand: Operand { size, ..operand }, addressing };
+                } else if bit > 0 {
+                    *deed = Deed::OddAccess { operand, addressing };
                 } else if is_masked {
-                    let element =
-                        (instruction.memory_size().element_size() as u16).clamp(1, operand.size);
-                    let is_packed = format!("{:?}", instruction.mnemonic()).contains("compress");
-                    *deed = Deed::Masked { operand, addressing, mask: extra, element, is_packed };
+                    let element = match name.ends_with("askmovdqu") {
+                        true => 1,
+                        false => {
+                            (instruction.memory_size().element_size() as u16).clamp(1, operand.size)
+                        }
+                    };
+                    let is_packed = name.contains("compress");
+                    *deed = Deed::Masked {
+                        operand,
+                        addressing,
+                        mask: extra,
+                        element,
+                        is_packed,
+                        vector,
+                    };
                 }
             }
             if instruction.code() == Code::Syscall {
@@ -358,6 +428,7 @@ impl Writer {
             let addressing = Addressing {
                 is_local: used.segment() == iced_x86::Register::FS,
                 is_narrow: used.base().size() == 4 || used.index().size() == 4,
+                bit: 0,
             };
             if let Some(pointer) = number(used.base()).filter(|_| repeats(instruction)) {
                 swept.push((operand, pointer));
@@ -399,6 +470,16 @@ impl Writer {
         if let Some((register, value)) = moved {
             self.known[usize::from(register.0)] = Some(value);
         }
+    }
+}
+
+/// The register that masks a store of SSE or AVX.
+fn vector_mask(instruction: &Instruction) -> Option<iced_x86::Register> {
+    use Mnemonic::{Maskmovdqu, Vmaskmovdqu, Vmaskmovpd, Vmaskmovps, Vpmaskmovd, Vpmaskmovq};
+    match instruction.mnemonic() {
+        Maskmovdqu | Vmaskmovdqu => Some(instruction.op2_register()),
+        Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq => Some(instruction.op1_register()),
+        _ => None,
     }
 }
 

@@ -75,7 +75,7 @@ fn stores_by_the_kernel_and_by_wide_instructions_count_and_a_lost_one_is_said_to
         "does not reach back",
         " in shorter ",
         "12 bytes at",
-        "by system call 0",
+        "by the system call read",
         " in main ",
         "No thread has written",
         " in fill ",
@@ -85,6 +85,63 @@ fn stores_by_the_kernel_and_by_wide_instructions_count_and_a_lost_one_is_said_to
     assert_has(
         &need!(debug(&lab, "--engine none", "./wide", "monitor last-write 0x1000")),
         &["with --stores"],
+    );
+}
+
+#[test]
+fn only_what_was_really_written_is_blamed() {
+    let source = r#"#define _GNU_SOURCE
+        #include <immintrin.h>
+        #include <poll.h>
+        #include <pthread.h>
+        #include <sys/mman.h>
+        #include <sys/uio.h>
+        #include <unistd.h>
+        int lanes[8]; char bytes[16], *page, list[8]; long bits[4], word; struct pollfd polled; volatile int guarded, step; pthread_spinlock_t lock;
+        void first(void) { lanes[1] = bytes[5] = bits[0] = word = *page = *list = 7; }
+        void masked(void) {
+            _mm256_maskstore_epi32(lanes, _mm256_set_epi32(-1, 0, 0, 0, 0, 0, 0, -1), _mm256_set1_epi32(9));
+            _mm_maskmoveu_si128(_mm_set1_epi8(9), _mm_set_epi32(0, 0, 0x80, 0), bytes);
+        }
+        void atomic(void) { asm volatile("lock btsq %1, %0" : "+m"(*bits) : "r"(200L) : "memory"); __sync_bool_compare_and_swap(&word, 1, 2); }
+        void *try(void *_) { while (step != 1); if (pthread_spin_trylock(&lock)) guarded = 1; for (step = 2; step != 3;); return _; }
+        void hold(void) { pthread_spin_lock(&lock); for (step = 1; step != 2;); guarded = 2; pthread_spin_unlock(&lock); step = 3; }
+        void done(void) {}
+        int main(void) {
+            int ends[2]; pthread_t thread;
+            page = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            first(), masked(), atomic(), madvise(page, 4096, MADV_DONTNEED), pipe(ends), write(ends[1], "x", 1), polled.fd = *ends, poll(&polled, 1, 0);
+            pthread_spin_init(&lock, 0), pthread_create(&thread, 0, try, 0), hold(), pthread_join(thread, 0), done();
+            readv(*ends, &(struct iovec){list, 8}, 1), done();
+        }"#;
+    let lab = Lab::with(&[]);
+    lab.compile("exact", "-w -mavx2 -pthread", source);
+    let truths = [
+        ("&lanes[1]", " in first "),
+        ("&lanes[7]", " in masked "),
+        ("&bytes[5]", " in first "),
+        ("&bytes[4]", " in masked "),
+        ("&bits[0]", " in first "),
+        ("&bits[3]", " in atomic "),
+        ("&word", " in first "),
+        ("page", "system call madvise"),
+        ("&polled.revents", "system call poll"),
+        ("&guarded", " in hold "),
+    ];
+    let asks = truths.map(|(place, _)| format!("echo ==\n{}", last_write(place))).join("\n");
+    let text = need!(debug(
+        &lab,
+        "--stores",
+        "./exact",
+        &format!("break done\ncontinue\n{asks}\necho ==\ncontinue\n{}", last_write("list"))
+    ));
+    let answers = Vec::from_iter(text.split("==").skip(1));
+    for ((place, truth), answer) in truths.iter().zip(&answers) {
+        assert!(answer.contains(truth) && !answer.contains("may have"), "{place}: {answer}");
+    }
+    assert_has(
+        answers[truths.len()],
+        &["is known", " in first ", "may have written there since, by the system call readv"],
     );
 }
 

@@ -91,6 +91,22 @@ fn a_mouse_narrows_it_and_back_and_the_fragment_restore_that() {
 }
 
 #[test]
+fn the_options_that_a_filtered_page_shows_include_its_own() {
+    let (lab, browser) = (Lab::with(&["phases"]), need!(Browser::find()));
+    let visit = visit(
+        lab.record("-- ./phases 5000"),
+        &browser,
+        "report --from 3ms --thread server --no-inline",
+        &[FUNCTIONS, "drag 0 0.7", "see"],
+    );
+    assert_has(
+        &visit["seen"][0]["filters"],
+        &["--until ", "--from 3ms --thread server --no-inline"],
+    );
+    assert_agrees(&lab, &visit["seen"][0]);
+}
+
+#[test]
 fn keys_alone_narrow_it_and_reach_each_view() {
     let browser = need!(Browser::find());
     let steps = [
@@ -194,14 +210,16 @@ fn waits_locks_and_the_heap_are_measures_and_a_finding_leads_to_its_evidence() {
     let steps = [
         "open #view=functions&measure=locks",
         "see",
-        "open #view=functions&measure=live",
+        "open #view=functions&measure=live&until=100ms",
+        "see",
+        "click section[data-title='Heap'] a:has-text('make_cache')",
         "see",
         "open #",
         "click a:text('See Locks')",
         "see",
     ];
     let visit = visit(lab.record("--heap -- ./three 300000 3"), &browser, "report", &steps);
-    let [locks, heap, evidence] = list(&visit["seen"]) else { panic!() };
+    let [locks, heap, site, evidence] = list(&visit["seen"]) else { panic!() };
     let own = |seen: &Value, name: &str, column: &str| {
         list(&seen["tables"]["Functions"])
             .iter()
@@ -221,6 +239,8 @@ fn waits_locks_and_the_heap_are_measures_and_a_finding_leads_to_its_evidence() {
             && evidence["focused"]["top"].as_f64() < Some(900.0)
             && evidence["scrollY"].as_f64() > Some(0.0)
     );
+    assert_has(&heap["selected"], &["in all"]);
+    assert_has(&site["tables"]["Source"], &["malloc(sizeof *lock)"]);
     assert_has(&visit["sections"]["Heap"], &["Heap over time", "make_cache"]);
 }
 

@@ -32,7 +32,8 @@ impl Server {
             ["last-write", address, length] => self.last_write(address, length),
             _ => None,
         };
-        Ok(ok(self.console.extend(text.as_deref().unwrap_or(HELP).bytes())))
+        self.console.extend(text.as_deref().unwrap_or(HELP).bytes());
+        Ok(ok(()))
     }
 
     fn last_write(&mut self, address: &str, length: &str) -> Option<String> {
@@ -41,12 +42,15 @@ impl Server {
             parse_number(length).filter(|length| (1..=LONGEST).contains(length))?,
         );
         let range = address..address.checked_add(length)?;
-        let Some(LastWrite { writers, may_be_lost }) =
+        let Some(LastWrite { writers, suspects, may_be_lost }) =
             self.subject.session().ok().and_then(|session| session.last_write(range))
         else {
             return Some("Stores are not kept; start coreglass serve with --stores.\n".into());
         };
         let mut text = match (writers.len(), may_be_lost) {
+            (0, false) if !suspects.is_empty() => {
+                format!("No thread is known to have written to {address:#x}.\n")
+            }
             (0, false) => format!(
                 "No thread has written to {address:#x} since coreglass took hold of the program.\n"
             ),
@@ -56,27 +60,41 @@ impl Server {
             (_, true) => format!(
                 "The ring of stores may not reach back to the last write to {address:#x}. The last that it has:\n"
             ),
+            (1, false) if !suspects.is_empty() => {
+                format!("The last write that is known to be to {address:#x}:\n")
+            }
             (1, false) => format!("The last write to {address:#x}:\n"),
             (count, false) => {
                 format!("{count} stores to {address:#x} race, and coreglass cannot order them:\n")
             }
         };
-        writers.iter().for_each(|writer| describe(writer, &mut text));
+        for writer @ Writer { bytes, .. } in &writers {
+            describe(
+                writer,
+                &format!(
+                    "wrote {} at {:#x}",
+                    counted(bytes.end - bytes.start, "byte"),
+                    bytes.start
+                ),
+                &mut text,
+            );
+        }
+        suspects
+            .iter()
+            .for_each(|suspect| describe(suspect, "may have written there since", &mut text));
         Some(text)
     }
 }
 
-fn describe(Writer { tid, name, has_ended, bytes, call, stack }: &Writer, text: &mut String) {
+fn describe(
+    Writer { tid, name, has_ended, call, stack, .. }: &Writer,
+    deed: &str,
+    text: &mut String,
+) {
     let ended = if *has_ended { ", which has ended," } else { "" };
-    let how = call.map(|number| format!(" by system call {number}")).unwrap_or_default();
-    let size = counted(bytes.end - bytes.start, "byte");
+    let how = call.map(|name| format!(", by the system call {name}")).unwrap_or_default();
     // Writing to a string cannot fail.
-    let _ = writeln!(
-        text,
-        "Thread {tid} \"{}\"{ended} wrote {size} at {:#x}{how}",
-        printable(name),
-        bytes.start
-    );
+    let _ = writeln!(text, "Thread {tid} \"{}\"{ended} {deed}{how}", printable(name));
     for (depth, Place { address, function, source }) in stack.iter().enumerate().take(MOST_FRAMES) {
         let line = source
             .as_ref()

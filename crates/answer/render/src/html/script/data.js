@@ -20,13 +20,14 @@
  * @property {number[]} functions Likewise.
  * @property {{threads: number[], steps: number[], nodes: number[], weights: number[], seconds: number[]}} cells
  * @property {[id: number, self: number, total: number, calls: number][]} unthinned Empty unless cells were thinned.
+ * @property {Record<number, Table[]>} listings By function.
+ * @property {string} listingMethod
  *
  * @typedef {object} Explorer
  * @property {Grid} grid
  * @property {Thread[]} threads
  * @property {Measure[]} measures
- * @property {Record<number, Table[]>} listings By function.
- * @property {string} listingMethod
+ * @property {[option: string, value: string | null][]} filters Those that the page was made with.
  * @property {null | {sampleWeight: number, drift: number}} noise
  *
  * @typedef {object} Chart

@@ -20,10 +20,9 @@ function listing(table, names) {
 }
 
 export class Details {
-  /** @param {import("./names.js").Names} names @param {import("./data.js").Explorer} explorer */
-  constructor(names, explorer) {
+  /** @param {import("./names.js").Names} names */
+  constructor(names) {
     this.names = names;
-    this.explorer = explorer;
     this.heading = element("h3", { tabindex: -1 });
     this.figures = element("p");
     /** @type {SortedTable<import("./figures.js").Figures>[]} */
@@ -31,8 +30,7 @@ export class Details {
     this.neighbours = element("div", { class: "panes neighbours" }, this.tables.map((table) => table.element));
     this.method = element("p", { class: "method" });
     this.code = element("div", { class: "panes" });
-    /** @type {number | undefined} */
-    this.listed = undefined;
+    this.listed = "";
     this.element = element("div", { class: "details" }, [this.heading, this.figures, this.neighbours, this.method, this.code]);
   }
 
@@ -40,7 +38,8 @@ export class Details {
   show(tally) {
     const { selfOf, totalOf, whole, before, measure } = tally;
     const size = (/** @type {number} */ id) => Math.abs(selfOf[id] - (before?.selfOf[id] ?? 0));
-    const id = this.names.chosen() ?? this.names.ids.reduce((best, id) => (size(id) > size(best) ? id : best), this.names.ids[0]);
+    const costliest = this.names.ids.reduce((best, id) => (size(id) > size(best) ? id : best), this.names.ids[0]);
+    const id = this.names.chosen() ?? (size(costliest) > 0 ? costliest : undefined);
     this.element.hidden = id === undefined;
     if (id === undefined) return;
     const figure = (/** @type {string} */ name, /** @type {number} */ now, /** @type {number | undefined} */ then) =>
@@ -52,14 +51,13 @@ export class Details {
       const rows = [...sums].map(([id, [total, then]]) => ({ id, total, before: before && then }));
       this.tables[index].fill(withNames(this.names, heading, figureColumns(tally, ["total"])).slice(0, -1), ranked(rows, "total"));
     });
-    if (id !== this.listed) this.list(id);
+    if (this.listed !== `${id} ${measure.key}`) this.list(id, measure);
   }
 
-  /** @param {number} id */
-  list(id) {
-    const { listings, listingMethod } = this.explorer;
-    this.listed = id;
-    this.method.textContent = listings[id] ? listingMethod : listingMethod && this.names.module(id) && "The page has the code of the costliest functions only; report --view annotate --function NAME shows any other.";
+  /** @param {number} id @param {import("./data.js").Measure} measure */
+  list(id, { key, title, listings, listingMethod }) {
+    this.listed = `${id} ${key}`;
+    this.method.textContent = listings[id] ? listingMethod : listingMethod && this.names.module(id) && `The page has the code only of the functions with most ${title}. One that is made with --function has this one's.`;
     this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(table, this.names)));
     for (const row of this.code.querySelectorAll(".costliest")) {
       const frame = /** @type {HTMLElement} */ (row.closest(".scroll"));

@@ -7,17 +7,22 @@ import { choose, chosen, follow } from "./state.js";
 import { Stacks, Tally } from "./tally.js";
 import { Timeline } from "./timeline.js";
 import { Tree } from "./tree.js";
-import { exactTime, named, percent } from "./units.js";
+import { exactTime, named, parseTime, percent } from "./units.js";
 
 /** @type {import("./state.js").Field[]} */
 const NARROWING = ["from", "until", "threads", "measure"];
 
-/** The options of `report` that select the same. @param {Timeline} timeline */
-function filtersOf(timeline) {
+/** The options of `report` that select the same, or nothing if that is the whole page.
+ * @param {Timeline} timeline @param {import("./data.js").Explorer["filters"]} pages Its own. @param {boolean} isTimed */
+function filtersOf(timeline, pages, isTimed) {
   const { from, until, threads } = timeline.selection();
-  const tids = [...threads].map((thread) => timeline.threads[thread].tid).join(",");
-  const filters = [from > 0 && `--from ${exactTime(timeline.timeOf(from))}`, until < timeline.grid.steps && `--until ${exactTime(timeline.timeOf(until))}`, tids && `--thread ${tids}`];
-  return filters.filter(Boolean).join(" ");
+  const own = new Map();
+  if (isTimed && from > 0) own.set("--from", exactTime(timeline.timeOf(from)));
+  if (isTimed && until < timeline.grid.steps) own.set("--until", exactTime(timeline.timeOf(until)));
+  if (threads.size > 0) own.set("--thread", [...threads].map((thread) => timeline.threads[thread].tid).join(","));
+  const kept = pages.filter(([option]) => !own.has(option)).map(([option, value]) => [option, ["--from", "--until"].includes(option) ? exactTime(parseTime(value ?? "")) : value]);
+  const quoted = (/** @type {string} */ word) => (/^[\w.,:-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  return own.size > 0 ? [...own, ...kept].flat().filter(Boolean).map(quoted).join(" ") : "";
 }
 
 /** @param {Element} place @param {import("./data.js").Explorer} explorer @param {import("./names.js").Names} names */
@@ -39,7 +44,7 @@ export function explore(place, explorer, names) {
   const search = element("input", { type: "search", placeholder: "Search functions and modules", "aria-label": "Search functions and modules" });
   const [selected, matched, method] = ["selected", "matched method", "method"].map((name) => element("output", { class: name }));
   const all = button("Select all", () => choose({ from: "", until: "", threads: "" }));
-  const details = new Details(names, explorer);
+  const details = new Details(names);
   place.append(
     ...(timeline ? [timeline.element] : []),
     element("div", { class: "controls" }, [picker, selected, all]),
@@ -53,13 +58,14 @@ export function explore(place, explorer, names) {
   let tally;
   follow(NARROWING, () => {
     const index = [measures.findIndex(({ key }) => key === chosen("measure")), measures.findIndex(({ cells }) => cells.weights.length > 0)].find((index) => index >= 0) ?? 0;
-    const [measure, filters] = [measures[index], timeline ? filtersOf(timeline) : ""];
+    const measure = measures[index];
+    const [filters, allFilters] = [measure.isTimed, true].map((isTimed) => (timeline ? filtersOf(timeline, explorer.filters, isTimed) : ""));
     tally = new Tally(stacksOf(index), timeline?.selection() ?? { from: 0, until: Infinity, threads: new Set() }, !filters);
-    [picker.value, all.hidden, method.textContent] = [measure.key, !filters, measure.method];
+    [picker.value, all.hidden, all.ariaDisabled, method.textContent] = [measure.key, !timeline, String(!allFilters), measure.method];
     selected.hidden = Boolean(tally.before);
     selected.replaceChildren(`${named(tally.whole, measure.unit)} ${filters ? "selected: " : "in all"}`, element("code", {}, filters));
-    document.body.classList.toggle("is-narrowed", Boolean(filters));
-    for (const code of document.querySelectorAll(".unnarrowed code")) code.textContent = filters;
+    document.body.classList.toggle("is-narrowed", Boolean(allFilters));
+    for (const code of document.querySelectorAll(".unnarrowed code")) code.textContent = allFilters;
   });
   follow([...NARROWING, "view", "function", "module", "search", "zoom"], () => {
     views.forEach(([, , other], index) => {
@@ -69,14 +75,15 @@ export function explore(place, explorer, names) {
     view().show(tally);
   });
   follow([...NARROWING, "function", "module"], () => {
-    timeline?.show(names.chosen());
+    const id = names.chosen();
+    timeline?.show(id === undefined ? undefined : [tally.stacks, id]);
     details.show(tally);
   });
   const matches = () => [...names.matches()].filter((id) => tally.totalOf[id] || tally.before?.totalOf[id]).sort((a, b) => tally.totalOf[b] - tally.totalOf[a]);
   follow([...NARROWING, "search"], () => {
     const ids = matches();
     const weight = ids.length > 0 ? tally.stacks.under(new Set(ids)).reduce((sum, isUnder, node) => sum + isUnder * tally.own[node], 0) : 0;
-    const found = `${ids.length === 1 ? "1 function matches" : `${ids.length.toLocaleString("en")} functions match`}, with ${percent(weight / tally.total[0])}; Enter goes to each`;
+    const found = `${ids.length === 1 ? "1 function matches" : `${ids.length.toLocaleString("en")} functions match`}${tally.before ? "" : `, with ${percent(weight / tally.total[0])}`}; Enter goes to each`;
     search.value = chosen("search");
     matched.textContent = search.value.trim() && (ids.length > 0 ? found : "Nothing in the selection matches");
   });

@@ -39,7 +39,10 @@ async function main() {
     }
     // What is outside the explorer is of the whole run.
     const isInside = place?.contains(link);
-    choose({ ...names.choice(Number(link.dataset.function)), ...(isInside ? {} : { from: "", until: "", threads: "", at: "" }) });
+    const id = Number(link.dataset.function);
+    const having = data.explorer?.measures.filter(({ functions }) => functions.includes(id, 1)).map(({ key }) => key) ?? [];
+    const isOfHeap = ["Heap", "Locks"].includes(link.closest("section")?.dataset.title ?? "") && having.includes("allocated");
+    choose({ ...names.choice(id), ...(isInside ? {} : { from: "", until: "", threads: "", at: "", zoom: "", measure: isOfHeap ? "allocated" : having[0] }) });
     visit(details?.heading, isInside ? "nearest" : "start");
   });
   document.getElementById("theme")?.addEventListener("click", () => {

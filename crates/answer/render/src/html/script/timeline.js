@@ -19,16 +19,15 @@ export class Timeline {
     this.grid = grid;
     this.threads = threads;
     this.ran = ran;
-    this.use = this.byThread(undefined);
+    this.use = this.byThread(ran, undefined);
     this.sums = this.use.map((steps) => steps.reduce((sum, weight) => sum + weight, 0));
-    // A full row is one CPU, where that is known.
-    this.most = ran.measure.unit === "nanoseconds" ? grid.stepNs : this.use.reduce((most, steps) => Math.max(most, ...steps), 1);
+    this.most = this.fullest(this.use, ran.measure.unit);
     this.shown = FIRST_THREADS;
     /** @type {Map<number, {box: HTMLInputElement, share: Element}>} */
     this.drawn = new Map();
     /** @type {[HTMLInputElement, number[]][]} */
     this.groups = [];
-    /** @type {number | undefined} */
+    /** @type {[import("./tally.js").Stacks, number] | undefined} */
     this.marked = undefined;
     this.rows = element("div", { class: "tracks" });
     this.axis = element("div", { class: "axis", "aria-hidden": "true" });
@@ -58,14 +57,20 @@ export class Timeline {
     this.draw(FIRST_THREADS);
   }
 
-  /** The weights of each thread's steps, in all nodes or in those that are marked. @param {Uint8Array | undefined} marks */
-  byThread(marks) {
-    const { threads, steps, weights } = this.ran.measure.cells;
+  /** The weights of each thread's steps, in all nodes or in those that are marked.
+   * @param {import("./tally.js").Stacks} stacks @param {Uint8Array | undefined} marks */
+  byThread(stacks, marks) {
+    const { threads, steps, weights } = stacks.measure.cells;
     const all = this.threads.map(() => new Float64Array(this.grid.steps));
     for (let cell = 0; cell < weights.length; cell++) {
-      if (!marks || marks[this.ran.cellNodes[cell]]) all[threads[cell]][steps[cell]] += weights[cell];
+      if (!marks || marks[stacks.cellNodes[cell]]) all[threads[cell]][steps[cell]] += weights[cell];
     }
     return all;
+  }
+
+  /** The weight that fills a row, which for a time is the whole step. @param {Float64Array[]} rows @param {string} unit */
+  fullest(rows, unit) {
+    return unit === "nanoseconds" ? this.grid.stepNs : rows.reduce((most, steps) => Math.max(most, ...steps), 1);
   }
 
   /** @param {number} step */
@@ -180,14 +185,15 @@ export class Timeline {
     this.show(this.marked);
   }
 
-  /** Shows the selection, and when a function ran. @param {number | undefined} id */
-  show(id) {
+  /** Shows the selection, and when a function had its weight. @param {Timeline["marked"]} choice */
+  show(choice) {
     const { from, until, threads } = this.selection();
-    this.marked = id;
+    this.marked = choice;
     if ([...threads].some((thread) => !this.drawn.has(thread))) return void this.draw(this.shown);
-    const marked = id === undefined ? undefined : this.byThread(this.ran.under(new Set([id])));
+    const marked = choice?.[0].measure.isTimed && this.byThread(choice[0], choice[0].under(new Set([choice[1]])));
+    const most = marked && choice[0].measure.unit !== this.ran.measure.unit ? this.fullest(marked, choice[0].measure.unit) : this.most;
     for (const [thread, { box, share }] of this.drawn) {
-      share.setAttribute("d", marked ? bars(marked[thread], this.most) : "");
+      share.setAttribute("d", marked ? bars(marked[thread], most) : "");
       box.closest(".track")?.classList.toggle("left-out", threads.size > 0 && !threads.has(thread));
     }
     for (const [box, members] of this.groups) box.checked = members.every((member) => threads.has(member));

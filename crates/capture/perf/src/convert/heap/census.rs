@@ -38,6 +38,8 @@ pub struct Census {
     blocks: HashMap<u64, Block>,
     /// Their sizes are those of their ranges, as parts may be unmapped.
     mappings: AddressSpace<Block>,
+    /// Anonymous addresses that cannot be used as yet.
+    reserved: AddressSpace<()>,
     threads: HashMap<u32, Thread>,
     /// Each stack's node, its cut and its site.
     shapes: Shapes<(u32, Cut, Site)>,
@@ -121,11 +123,34 @@ impl Converter {
         thread.shadow.update(entry);
         let (address, mut ended) = (entry.address, std::mem::take(&mut thread.ended));
         let mapped_size = entry.size.checked_next_multiple_of(page_size() as u64).unwrap_or(0);
+        let range = address..address.saturating_add(mapped_size);
         match entry.kind {
+            Kind::Reserved => census.reserved.insert(range, ()),
+            Kind::Closed => {
+                for (start, block) in census.unmap(time_ns, range) {
+                    census.reserved.insert(start..start + block.size, ());
+                }
+            }
+            Kind::Opened => {
+                let parts = census
+                    .reserved
+                    .overlapping(range.clone())
+                    .map(|(whole, ())| whole.start.max(range.start)..whole.end.min(range.end));
+                let parts = Vec::from_iter(parts.filter(|part| !part.is_empty()));
+                parts.iter().for_each(|part| census.reserved.remove(part.clone()));
+                for part in parts {
+                    self.add_block(
+                        &Entry { address: part.start, ..entry.clone() },
+                        part.end - part.start,
+                        true,
+                    );
+                }
+            }
             Kind::Freed | Kind::Unmapped => {
                 ended.clear();
                 if entry.kind == Kind::Unmapped {
-                    ended = census.unmap(time_ns, address..address.saturating_add(mapped_size));
+                    ended = census.unmap(time_ns, range.clone());
+                    (!range.is_empty()).then(|| census.reserved.remove(range));
                 } else if let Some(block) = census.blocks.remove(&address) {
                     census.ledger.free(time_ns, block.origin, block.amount());
                     ended.push((address, block));
@@ -139,10 +164,12 @@ impl Converter {
                 large.into_iter().for_each(|range| Arc::make_mut(data).heap.forget(range));
             }
             Kind::Kept => {
-                for (address, block) in ended {
+                for &(address, block) in &ended {
                     census.place(time_ns, address, block);
                     census.ledger.take_back_free(time_ns, block.origin, block.amount());
                 }
+                // A remapping may follow.
+                census.threads.entry(entry.tid).or_default().ended = ended;
             }
             // It was a file's, or the allocator's.
             Kind::Remapped if ended.is_empty() => {}

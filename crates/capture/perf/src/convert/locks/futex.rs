@@ -100,6 +100,8 @@ pub struct Futex {
     pub address: u64,
     /// Only a mutex is waited for in this way.
     is_surely_mutex: bool,
+    /// No mutex is waited for in this way.
+    expects_zero: bool,
     /// The owner if it is a mutex, and the writer if it is a read-write lock.
     owners: [Option<TaskId>; 2],
 }
@@ -121,24 +123,23 @@ impl Futex {
         let bytes = memory::read(tid, address, WRITER as usize);
         let word =
             |offset: u64| Some(u32::from_le_bytes(*bytes.get(offset as usize..)?.first_chunk()?));
-        let mut other = |id: Option<u32>| {
-            thread(id.filter(|&id| id > 0)? & OWNER_BITS).filter(|owner| owner.tid != tid)
-        };
+        let mut known = |id: Option<u32>| thread(id.filter(|&id| id > 0)? & OWNER_BITS);
         let is_in_word = matches!(command, LOCK_PI | LOCK_PI2) || expected & HAS_WAITERS != 0;
-        let owner = other(word(if is_in_word { 0 } else { 8 }));
-        let writer = other(word(WRITER - 8 - address % 8));
+        let owner = known(word(if is_in_word { 0 } else { 8 }));
+        let writer = known(word(WRITER - 8 - address % 8)).filter(|writer| writer.tid != tid);
         let is_surely_mutex =
             owner.is_some() && (is_in_word || command == WAIT && expected == CONTENDED);
-        Some(Self { address, is_surely_mutex, owners: [owner, writer] })
+        let expects_zero = matches!(command, WAIT | WAIT_BITSET) && expected == 0;
+        Some(Self { address, is_surely_mutex, expects_zero, owners: [owner, writer] })
     }
 
     /// `named` is what its waiter's stack says.
     pub fn layout(&self, named: impl FnOnce() -> Option<Layout>) -> Layout {
         // A thread that is done with a condition variable takes its mutex again in the same call.
-        if self.is_surely_mutex {
-            Layout::Mutex
-        } else {
-            named().unwrap_or(Layout::Plain(LockKind::Other))
+        match if self.is_surely_mutex { Some(Layout::Mutex) } else { named() } {
+            // The C library sleeps on a word of its own once the kernel has found a deadlock.
+            Some(Layout::Mutex) if self.expects_zero => Layout::Parked(LockKind::Mutex),
+            layout => layout.unwrap_or(Layout::Plain(LockKind::Other)),
         }
     }
 

@@ -248,7 +248,7 @@ impl Converter {
         if id > known {
             *last_id = id;
             let (owner, offset) =
-                (address != 0).then(|| self.owner_of(task, address, time_ns)).unwrap_or_default();
+                if address == 0 { (None, None) } else { self.owner_of(task, address, time_ns) };
             let object = owner.map_or(0, |owner| self.object_id(&owner));
             self.output.push(Lock { id, kind: kind.into(), object, offset, address });
         }

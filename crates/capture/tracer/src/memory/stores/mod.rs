@@ -3,6 +3,7 @@
 //! Records are read only when they are asked about, and when they leave the ring. They then leave behind the calls
 //! that are still open, and a note of which lines they wrote, so that a busy thread does not hide a quiet one's store.
 
+mod calls;
 mod history;
 mod search;
 
@@ -12,6 +13,7 @@ use std::sync::mpsc::SyncSender;
 use coreglass_linux::system::time_stamp;
 pub use search::{Found, Write};
 
+use self::calls::Certainty;
 use super::{Description, Job};
 use crate::registers::Registers;
 use crate::translate::{Deed, Header, Line, Operand, Passed, Step, Value};
@@ -174,7 +176,7 @@ impl Ring {
         let Self { stack, written, fs_base, .. } = self;
         piece.deeds(fillings, |record, step, deed| {
             stack.follow(record, step, deed);
-            search::each_store(record, deed, *fs_base, |range| {
+            search::each_store(record, deed, *fs_base, Certainty::Sure, |range| {
                 for line in (range.start / 64..range.end.div_ceil(64)).take(FILTER_BITS as usize) {
                     written[(line % FILTER_BITS / 64) as usize] |= 1 << (line % 64);
                 }
@@ -254,12 +256,17 @@ impl Journal {
         let lines = &self.fillings.last()?.get(id as usize)?.as_ref()?.lines;
         let begun = Passed { steps: passed.steps + u8::from(is_midway), ..passed };
         for deed in &lines.get(usize::from(begun.steps).checked_sub(1)?)?.deeds {
-            let (word, value) = match *deed {
-                Deed::Sweep { pointer, end, .. } => (end, registers[pointer]),
-                Deed::Atomic { stamps, .. } => (stamps + 1, time_stamp()),
+            let late = match *deed {
+                Deed::Sweep { pointer, end, .. } => [Some((end, registers[pointer])), None],
+                Deed::Atomic { stamps, test, .. } => [
+                    Some((stamps + 1, time_stamp())),
+                    test.map(|test| (stamps + 2, test.passes(registers.flags()).into())),
+                ],
                 _ => continue,
             };
-            *bytes.as_chunks_mut().0.get_mut(usize::from(word))? = value.to_le_bytes();
+            for (word, value) in late.into_iter().flatten() {
+                *bytes.as_chunks_mut().0.get_mut(usize::from(word))? = value.to_le_bytes();
+            }
         }
         let record = |passed: Passed| {
             let words = lines.get(usize::from(passed.steps).checked_sub(1)?)?.words;

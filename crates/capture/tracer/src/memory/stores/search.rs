@@ -6,8 +6,9 @@
 
 use std::ops::Range;
 
+use super::calls::{self, Certainty};
 use super::{Content, Journal, Record, Ring};
-use crate::translate::{Addressing, Deed, call_words, gather};
+use crate::translate::{Addressing, Deed, Test, call_words, gather};
 
 /// So many of a thread's latest atomic instructions may each have taken a spin lock.
 const MOST_LOCKS: usize = 8;
@@ -21,9 +22,11 @@ pub struct Write {
     pub stack: Vec<u64>,
     /// All that it wrote.
     pub bytes: Range<u64>,
-    /// The kernel made it, in the system call with this number.
-    pub call: Option<u64>,
+    /// The kernel made it, in this system call.
+    pub call: Option<&'static str>,
     ticks: Range<u64>,
+    /// How many deeds of its thread's ring came before it.
+    position: u64,
     locks: Vec<Lock>,
 }
 
@@ -34,6 +37,8 @@ struct Lock {
     ticks: u64,
     /// The thread's next store to it was a plain one.
     is_released: bool,
+    /// The flags said that it was taken. A failed try is an atomic instruction too.
+    has_passed: bool,
 }
 
 /// The answer.
@@ -41,49 +46,58 @@ struct Lock {
 pub struct Found {
     /// The stores that no other is known to follow. Several race.
     pub last: Vec<Write>,
+    /// What may have written there since, but does not say where it writes.
+    pub suspects: Vec<Write>,
     /// A store that has left its thread's ring may be later than those.
     pub may_be_lost: bool,
 }
 
-/// The bytes that a system call has filled, if it is one of the common ones that fill any.
-fn filled_by_call(record: &Record) -> Option<Range<u64>> {
-    const STAT: u64 = 144;
-    let [number, result, first, second, third] =
-        [0, 1, 2, 3, 4].map(|index| record.word(call_words::NUMBER + index));
-    let (start, length) = match number as i64 {
-        _ if result.cast_signed() < 0 => return None,
-        // read, pread64, recvfrom, readlink and getdents64
-        0 | 17 | 45 | 89 | 217 => (second, result.min(third)),
-        // getcwd and getrandom
-        79 | 318 => (first, result),
-        // stat, fstat and lstat; newfstatat
-        4..=6 => (second, STAT),
-        262 => (third, STAT),
-        // epoll_wait and epoll_pwait
-        232 | 281 => (second, result.saturating_mul(12)),
-        // pipe and pipe2
-        22 | 293 => (first, 8),
-        _ => return None,
-    };
-    Some(start..start.saturating_add(length))
+/// Gives the call's name.
+fn each_fill(record: &Record, visit: impl FnMut(Certainty, Range<u64>)) -> Option<&'static str> {
+    let [number, result, arguments @ ..]: [u64; 8] =
+        std::array::from_fn(|index| record.word(call_words::NUMBER + index as u16));
+    calls::each_fill(number, result, arguments, visit)
 }
 
-/// Visits the bytes that a deed has written.
+/// Whether an atomic instruction has passed its test, if it has one. Only the word's first byte is written.
+fn passed(record: &Record, deed: &Deed) -> Option<bool> {
+    let Deed::Atomic { stamps, test: Some(_), .. } = *deed else { return None };
+    Some(record.word(stamps + 2) as u8 != 0)
+}
+
+/// Visits the bytes that a deed has written, or those that it only may have.
 #[inline(always)]
 pub(super) fn each_store(
     record: &Record,
     deed: &Deed,
     fs_base: u64,
+    wanted: Certainty,
     mut visit: impl FnMut(Range<u64>),
 ) {
-    let linear = |sum: u64, Addressing { is_local, is_narrow }| {
+    let linear = |sum: u64, Addressing { is_local, is_narrow, .. }| {
         (sum & u64::MAX >> (32 * u32::from(is_narrow))).wrapping_add(u64::from(is_local) * fs_base)
     };
+    if let Deed::SystemCall = deed {
+        each_fill(record, |certainty, bytes| _ = (certainty == wanted).then(|| visit(bytes)));
+        return;
+    } else if matches!(deed, Deed::Vague { .. }) != (wanted == Certainty::Maybe) {
+        return;
+    }
     let mut store = |start: u64, size: u64| visit(start..start.saturating_add(size));
     match deed {
         Deed::Access(operand) => store(record.address(operand), operand.size.into()),
-        Deed::OddAccess { operand, addressing } | Deed::Atomic { operand, addressing, .. } => {
-            store(linear(record.address(operand), *addressing), operand.size.into())
+        Deed::Atomic { test: Some(Test::Exchanged), .. } if passed(record, deed) == Some(false) => {
+        }
+        Deed::OddAccess { operand, addressing }
+        | Deed::Vague { operand, addressing }
+        | Deed::Atomic { operand, addressing, .. } => {
+            // A bit's number is signed, and as wide as the operand.
+            let bits = 8 * u32::from(operand.size.clamp(1, 8));
+            let words = (record.word(addressing.bit) << (64 - bits)).cast_signed()
+                >> (64 - bits)
+                >> bits.ilog2();
+            let sum = record.address(operand).wrapping_add_signed(words * i64::from(bits / 8));
+            store(linear(sum, *addressing), operand.size.into())
         }
         Deed::Sweep { operand, end, .. } => {
             let (from, to) = (record.address(operand), record.word(*end));
@@ -92,10 +106,15 @@ pub(super) fn each_store(
                 from.abs_diff(to),
             );
         }
-        &Deed::Masked { operand, addressing, mask, element, is_packed } => {
+        &Deed::Masked { operand, addressing, mask, element, is_packed, vector } => {
             let (start, lanes) =
                 (linear(record.address(&operand), addressing), u64::from(operand.size / element));
-            let set = (0..lanes).filter(|lane| record.word(mask) >> lane & 1 == 1);
+            let bit = |lane: u64| {
+                if vector.is_some() { 8 * u64::from(element) * (lane + 1) - 1 } else { lane }
+            };
+            let set = (0..lanes).filter(|&lane| {
+                record.word(mask + (bit(lane) / 64) as u16) >> (bit(lane) % 64) & 1 == 1
+            });
             for (count, lane) in (0..).zip(set) {
                 store(
                     start.wrapping_add(if is_packed { count } else { lane } * u64::from(element)),
@@ -116,7 +135,6 @@ pub(super) fn each_store(
                 store(linear(sum, *addressing), operand.size.into());
             }
         }
-        Deed::SystemCall => filled_by_call(record).into_iter().for_each(visit),
         _ => {}
     }
 }
@@ -127,17 +145,20 @@ fn last_of_thread(
     thread: u32,
     ring: &Ring,
     wanted: &Range<u64>,
+    certainty: Certainty,
 ) -> Option<Write> {
     let overlaps = |bytes: &Range<u64>| bytes.start < wanted.end && wanted.start < bytes.end;
     let mut left = 0u64;
     for piece in &ring.pieces {
         piece.deeds(&journal.fillings, |record, _, deed| {
-            each_store(record, deed, ring.fs_base, |bytes| left += u64::from(overlaps(&bytes)))
+            each_store(record, deed, ring.fs_base, certainty, |bytes| {
+                left += u64::from(overlaps(&bytes))
+            })
         });
     }
     (left > 0).then_some(())?;
     let (mut stack, mut locks, mut since_ticks) = (ring.stack.clone(), Vec::<Lock>::new(), 0);
-    let mut found = None::<Write>;
+    let (mut found, mut position) = (None::<Write>, 0);
     for piece in &ring.pieces {
         match (&piece.content, &mut found) {
             (&Content::Stop(_, ticks), Some(write)) => write.ticks.end = write.ticks.end.min(ticks),
@@ -154,7 +175,7 @@ fn last_of_thread(
             if let Some((write, during)) = found.as_mut().zip(during.as_ref()) {
                 write.ticks.end = write.ticks.end.min(during.start);
             }
-            each_store(record, deed, ring.fs_base, |bytes| {
+            each_store(record, deed, ring.fs_base, certainty, |bytes| {
                 let is_other = |lock: &Lock| lock.address != bytes.start;
                 if let Some(Write { locks, .. }) = &mut found {
                     locks.retain(|lock| lock.is_released || is_other(lock) || during.is_none());
@@ -167,11 +188,19 @@ fn last_of_thread(
                         .into_iter()
                         .chain(stack.0.iter().rev().map(|&(_, call)| call))
                         .collect();
-                    let call =
-                        matches!(deed, Deed::SystemCall).then(|| record.word(call_words::NUMBER));
+                    let call = matches!(deed, Deed::SystemCall)
+                        .then(|| each_fill(record, |_, _| ()))
+                        .flatten();
                     let ticks = during.clone().unwrap_or(since_ticks..u64::MAX);
-                    return found =
-                        Some(Write { thread, stack, bytes, call, ticks, locks: locks.clone() });
+                    return found = Some(Write {
+                        thread,
+                        stack,
+                        bytes,
+                        call,
+                        ticks,
+                        position,
+                        locks: locks.clone(),
+                    });
                 }
                 locks.retain(is_other);
                 if let (Deed::Atomic { .. }, Some(during)) = (deed, &during) {
@@ -179,11 +208,13 @@ fn last_of_thread(
                         address: bytes.start,
                         ticks: during.end,
                         is_released: false,
+                        has_passed: passed(record, deed) == Some(true),
                     });
                     locks.drain(..locks.len().saturating_sub(MOST_LOCKS));
                 }
             });
             stack.follow(record, step, deed);
+            position += 1;
             since_ticks = during.map_or(since_ticks, |during| during.end);
         });
     }
@@ -193,20 +224,28 @@ fn last_of_thread(
 impl Write {
     fn is_before(&self, other: &Self) -> bool {
         let took_later = |own: &Lock| {
-            other.locks.iter().any(|lock| lock.address == own.address && lock.ticks > own.ticks)
+            other.locks.iter().any(|lock| {
+                lock.address == own.address
+                    && lock.ticks > own.ticks
+                    && (lock.is_released || lock.has_passed)
+            })
         };
+        if self.thread == other.thread {
+            return self.position <= other.position;
+        }
         self.ticks.end <= other.ticks.start
             || self.locks.iter().any(|own| own.is_released && took_later(own))
     }
 }
 
 pub(super) fn last_write(journal: &Journal, range: Range<u64>) -> Found {
-    let all = Vec::from_iter(
-        journal
-            .rings
-            .iter()
-            .filter_map(|(&thread, ring)| last_of_thread(journal, thread, ring, &range)),
-    );
+    let of_each =
+        |certainty| {
+            Vec::from_iter(journal.rings.iter().filter_map(|(&thread, ring)| {
+                last_of_thread(journal, thread, ring, &range, certainty)
+            }))
+        };
+    let all = of_each(Certainty::Sure);
     let is_last = |write: &&Write| {
         !all.iter().any(|other| other.thread != write.thread && write.is_before(other))
     };
@@ -221,5 +260,7 @@ pub(super) fn last_write(journal: &Journal, range: Range<u64>) -> Found {
                 .chain([range.end - 1])
                 .any(|address| ring.may_have_lost(address))
     });
-    Found { last, may_be_lost }
+    let mut suspects = of_each(Certainty::Maybe);
+    suspects.retain(|suspect| !all.iter().any(|write| suspect.is_before(write)));
+    Found { last, suspects, may_be_lost }
 }

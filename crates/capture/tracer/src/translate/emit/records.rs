@@ -7,7 +7,7 @@ use crate::arena::{LOG_BOUNDARY, LOG_SLACK, slot};
 use crate::registers::{R11, RAX, RCX, RDX, Register};
 use crate::tokens::{Kind, PASSING};
 use crate::translate::assembler::Hole;
-use crate::translate::{Deed, Line, Mode, Passed, Path, Point, Tier};
+use crate::translate::{Deed, Line, Mode, Passed, Path, Point, Test, Tier};
 
 impl Emitter<'_> {
     /// Makes R11 ours. Unless there is no log, it then has the position.
@@ -133,8 +133,28 @@ impl Emitter<'_> {
     ) {
         for deed in &line.deeds {
             match *deed {
-                Deed::Atomic { stamps, .. } => {
-                    self.stamp_word(stamps + u16::from(is_after), is_after)
+                Deed::Atomic { stamps, test, .. } => {
+                    self.stamp_word(stamps + u16::from(is_after), is_after);
+                    if let Some(test) = test.filter(|_| is_after) {
+                        // setnc or setz [r11+word]
+                        let condition = if test == Test::WasClear { 0x93 } else { 0x94 };
+                        self.code.put(&[
+                            &[0x41, 0x0f, condition, 0x83],
+                            &(8 * u32::from(stamps + 2)).to_le_bytes(),
+                        ]);
+                    }
+                }
+                Deed::Masked { mask, vector: Some(vector), .. } if !is_after => {
+                    self.take_r11();
+                    // movdqu, or for a wider one vmovdqu: [r11+word], vector
+                    let (high, place) =
+                        (vector.number() as u8 >> 3, 0x83 | (vector.number() as u8 & 7) << 3);
+                    let start = if vector.is_xmm() {
+                        [0xf3, 0x41 | high << 2, 0x0f]
+                    } else {
+                        [0xc4, 0xc1 ^ high << 7, 0x7e]
+                    };
+                    self.code.put(&[&start, &[0x7f, place], &(8 * u32::from(mask)).to_le_bytes()]);
                 }
                 Deed::Masked { operand, mask, element, .. } if !is_after => {
                     self.take_r11();

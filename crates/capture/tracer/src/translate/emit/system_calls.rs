@@ -3,7 +3,9 @@
 use super::Emitter;
 use crate::arena::{WATCHED_CALLS, slot};
 use crate::calls::RT_SIGRETURN;
-use crate::registers::{ALIGNMENT_CHECK, R11, RAX, RCX, RDI, RDX, RSI, RSP, SYSCALL, TRAP_FLAG};
+use crate::registers::{
+    ALIGNMENT_CHECK, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP, SYSCALL, TRAP_FLAG,
+};
 use crate::tokens::Kind;
 use crate::translate::{Held, Mode, Passed, Point, call_words};
 
@@ -103,7 +105,7 @@ impl Emitter<'_> {
             self.stamp(1);
         } else if self.setting.mode == Mode::Stores {
             self.stamp_word(call_words::STAMPS + 1, true);
-            self.log(&[RAX, RDI, RSI, RDX], call_words::END.into());
+            self.log(&[RAX, RDI, RSI, RDX, R10, R8, R9], call_words::END.into());
         }
         self.account(kind);
     }
