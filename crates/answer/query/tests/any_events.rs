@@ -9,10 +9,14 @@ use std::io;
 use coreglass_analysis::{Clock, Filter, SliceLimits};
 use coreglass_model::crossing::{Call, Step, StepWriter};
 use coreglass_model::event::*;
+use coreglass_model::explorer::Stacks;
+use coreglass_model::page::Part;
 use coreglass_model::table::{Cell, Table};
 use coreglass_model::timeline::{TimelineSink, Track};
 use coreglass_query::export::write_slices;
-use coreglass_query::{EnclaveOptions, Keeps, Loaded, Options};
+use coreglass_query::{
+    EnclaveOptions, Keeps, Loaded, Options, PAGE_KEEPS, SourceSearch, Study, page,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use support::{ask, folded_sum, questions};
@@ -350,6 +354,52 @@ fn process() -> impl Strategy<Value = Event> {
     )
 }
 
+fn lock_or_heap_event() -> impl Strategy<Value = Event> {
+    (0..5u8, prop::array::uniform8(number())).prop_map(|(kind, n)| {
+        let ([a, b, c, d, ..], [.., e, f, g, h]) = (n.map(|number| number as u32), n);
+        match kind {
+            0 => Lock { id: a, kind: b as i32, object: c, offset: Some(e), address: f }.into(),
+            1 => Holding {
+                time_ns: e,
+                weight_ns: f,
+                lock: a,
+                waiter: b,
+                waiter_stack: c,
+                holder: d,
+                stack: g as u32,
+                cut: 0,
+                is_inferred: h == 1,
+            }
+            .into(),
+            2 => Wait {
+                thread: a,
+                start_ns: e,
+                duration_ns: Some(f),
+                stack: b,
+                lock: c,
+                waker: d,
+                waker_lead_ns: g,
+                ..Wait::default()
+            }
+            .into(),
+            3 => Placed { pid: a, object: b, start: e, size: f }.into(),
+            _ => {
+                let site = SiteChange {
+                    thread: b,
+                    stack: c,
+                    allocations: g as f64,
+                    bytes: f,
+                    frees: h as f64,
+                    freed_bytes: g,
+                    variance: h as f64,
+                    ..SiteChange::default()
+                };
+                HeapChange { time_ns: e, heap: a, sites: vec![site], end: d as i32 }.into()
+            }
+        }
+    })
+}
+
 proptest! {
     #![proptest_config(coreglass_testkit::seeded(1500))]
 
@@ -383,6 +433,21 @@ proptest! {
     fn views_of_data_are_well_formed_or_refused(mut events in vec(event(), 0..80), choice: prop::sample::Index) {
         let question = *choice.get(&questions(&["memory", "sharing", "working-set", "summary"]));
         ask(&mut events, &Options::default(), question).iter().for_each(|report| assert_well_formed(&report.tables));
+    }
+
+    #[test]
+    fn any_events_make_a_page(mut events in vec(prop_oneof![2 => event(), 1 => lock_or_heap_event()], 0..60), start_ns in 0..2u64) {
+        let options = Options { filter: Filter { window_ns: start_ns..u64::MAX, ..Filter::default() }, ..Options::default() };
+        let (loaded, search) = (Loaded::read(&mut events, options.clone(), PAGE_KEEPS).unwrap(), SourceSearch::default());
+        let page = page(&mut Study::new(&loaded, &loaded.select().unwrap(), &mut events, &search)).unwrap();
+        for part in page.sections.iter().flat_map(|section| &section.parts) {
+            let Part::Explorer(explorer) = part else { continue };
+            for Stacks { nodes, cells, .. } in explorer.measures.iter().map(|measure| &measure.stacks) {
+                prop_assert!(nodes[1..].iter().all(|(_, function)| explorer.functions.contains_key(function)));
+                prop_assert!(cells.iter().all(|cell| (cell.node as usize) < nodes.len() && (cell.thread as usize) < explorer.threads.len() && cell.step < explorer.grid.steps));
+            }
+        }
+        assert_slices_nest(&mut events, &options, 9);
     }
 
     #[test]

@@ -80,6 +80,7 @@ fn by_site(folded: &str) -> BTreeMap<String, f64> {
     for (stack, bytes) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
         let name =
             stack.trim_end_matches(';').rsplit(';').next().unwrap().split(" (").next().unwrap();
+        let name = name.trim_start_matches("__GI_").trim_start_matches('_');
         let is_named = !name.contains("0x") && name != "??";
         *sites.entry(if is_named { name } else { "" }.to_owned()).or_default() +=
             bytes.parse::<f64>().unwrap();

@@ -32,7 +32,7 @@ pub struct Scope<'a> {
     pub grid: Option<Grid>,
 }
 
-/// How much of a stretch is within the window of time, and within one step of any grid.
+/// How much of a stretch is within the window of time.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Overlap {
     None,
@@ -53,9 +53,9 @@ impl Scope<'_> {
         let window_ns = &self.window_ns;
         match window_ns.contains(&start_ns) && (end_ns < window_ns.end || window_ns.end == u64::MAX)
         {
-            true if self.step_at(start_ns) == self.step_at(end_ns) => Overlap::All,
+            true => Overlap::All,
             false if end_ns < window_ns.start || start_ns >= window_ns.end => Overlap::None,
-            _ => Overlap::Some,
+            false => Overlap::Some,
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::{FlowError, FunctionKey, Selection, Traced};
 /// For what ran, and for each other measure. Together they keep a page under 10 MB.
 const ROOMS: [Room; 2] =
     [Room { nodes: 250_000, cells: 600_000 }, Room { nodes: 40_000, cells: 150_000 }];
-/// The most steps of samples, and of a trace. A stretch of flow that crosses a step's end is slow to replay.
+/// The most steps of samples, and of a trace. A trace has far more stacks in each.
 const MOST_STEPS: [u64; 2] = [500, 100];
 /// Many threads have fewer steps, so that all together have about so many.
 const THREADS_STEPS: u64 = 100_000;

@@ -8,7 +8,7 @@ use crate::support::Lab;
 const FLAGS: &str = "-nx -batch -x commands ./debugged";
 const ENGINES: [&str; 3] = ["--engine none", "--engine software", "--stores"];
 const SCRIPT: &str = "break main\ncontinue\nprint own\nwatch watched\ncontinue\nprint own\nprint errno
-    print $_siginfo.si_signo\nawatch copy\ncontinue\nbacktrace 2\ndelete 3\ninfo threads\nthread 1\nprint own\ncontinue\ndelete
+    print $_siginfo.si_signo\nawatch copy\ncontinue\nbacktrace 2\ndelete 3\nthread apply all -q print own\ncontinue\ndelete
     continue\nprint $_siginfo.si_signo\nprint $_siginfo.si_code\nset $xmm3.v4_float[2] = 1.5\nprint $xmm3.v4_float[2]
     print $ftag\nprint $mxcsr\nbreak after_child\nbreak in_child";
 /// What follows that, for each way of dealing with the fork.
@@ -61,7 +61,9 @@ fn one_script_gives_the_same_output_as_through_gdbserver() {
             &["$1 = 5", "New value = 1", "$2 = 42", "$3 = 33", "SIGUSR1"],
         );
         for engine in ENGINES {
-            assert_eq!(debug(format!("./coreglass serve {engine} --")), theirs, "{engine}");
+            let ours = debug(format!("./coreglass serve {engine} --"));
+            let first = ours.iter().zip(&theirs).find(|(ours, theirs)| ours != theirs);
+            assert!(ours == theirs, "{engine}: {first:?} in {ours:#?}");
         }
     }
 }

@@ -10,6 +10,7 @@ use super::transitions::{Activation, Books, LengthsKept, Move, Plan, Transitions
 use super::{Digest, Episode, OpenFrame, Step, pace_ns};
 use crate::call_stack::Plain;
 use crate::flow::calls::Lengths;
+use crate::flow::clock::Timetable;
 use crate::flow::places::{Lazily, Numbering, Overlap, Places, Scope};
 use crate::flow::spans::Spans;
 use crate::frames::Named;
@@ -62,7 +63,12 @@ pub struct Condenser<'a> {
     last_path: u32,
     /// The episode's instructions so far.
     clock: u64,
-    /// How many of them `thrift` knows of.
+    /// It must end before it has so many.
+    room: u64,
+    /// The stretch's instructions before the episode, and those at which its steps end, the last first.
+    passed: u64,
+    step_ends: Vec<u64>,
+    /// How many of the episode's instructions `thrift` knows of.
     billed: u64,
     frames: Vec<Activation>,
     left_at: Option<u64>,
@@ -100,6 +106,9 @@ impl<'a> Condenser<'a> {
             state: NO_EPISODE,
             last_path: 0,
             clock: 0,
+            room: u64::MAX,
+            passed: 0,
+            step_ends: Vec::new(),
             billed: 0,
             frames,
             left_at: None,
@@ -234,8 +243,10 @@ impl<'a> Condenser<'a> {
         self.end_episode();
         let instructions = self.spans.instructions_of(path);
         if self.thrift.rests(instructions.into())
+            || u64::from(instructions) >= self.room
             || self.stretch.is_none_or(|(.., overlap)| overlap == Overlap::Some)
         {
+            self.pass(instructions.into());
             return self.digest.list(self.spans.of_path(path));
         }
         let (head, tail) =
@@ -243,6 +254,7 @@ impl<'a> Condenser<'a> {
         // A tail that is not plain after all is listed whole.
         self.splits.extend(tail.map(|tail| (tail, (tail, None))));
         self.digest.list(self.spans.of_path(head));
+        self.pass(self.spans.instructions_of(head).into());
         if self.transitions.is_full() {
             (self.books.contexts, self.states, self.transitions) = Default::default();
         }
@@ -258,6 +270,13 @@ impl<'a> Condenser<'a> {
         self.state = self.state_after(context, inside);
         self.frames.splice(.., [Activation::default()]);
         tail.into_iter().for_each(|tail| self.run_path(tail));
+    }
+
+    /// So many instructions of the stretch have been handed to the follower.
+    fn pass(&mut self, instructions: u64) {
+        self.passed += instructions;
+        while self.step_ends.pop_if(|end| *end <= self.passed).is_some() {}
+        self.room = self.step_ends.last().map_or(u64::MAX, |end| end - self.passed);
     }
 
     /// Gives whether they could be made. If not, none has been.
@@ -326,12 +345,16 @@ impl<'a> Condenser<'a> {
             .push(Step::Episode(Episode { instructions, visits, left_at, frames, last }.into()));
         self.thrift.earn(instructions - std::mem::take(&mut self.billed));
         self.thrift.spend_on_episode(distinct);
+        self.pass(instructions);
     }
 }
 
 impl Visitor for Condenser<'_> {
     fn wants_time(&self, time_ns: [u64; 2]) -> bool {
-        self.detail.times || self.places.scope.overlap(time_ns) == Overlap::Some
+        let scope = &self.places.scope;
+        self.detail.times
+            || scope.overlap(time_ns) == Overlap::Some
+            || scope.step_at(time_ns[0]) != scope.step_at(time_ns[1])
     }
 
     fn define(&mut self, block: &Block) {
@@ -353,6 +376,16 @@ impl Visitor for Condenser<'_> {
             self.books.pace_ns = whole.filter(|_| self.detail.times).map(pace_ns);
             self.books.are_closed = overlap == Overlap::None;
             self.stretch = kind;
+            (self.passed, self.step_ends) = (0, Vec::new());
+            if let Some(grid) = self.places.scope.grid {
+                let (mut timetable, [first, last]) =
+                    (Timetable::default(), time_ns.map(|ns| grid.step_at(ns)));
+                timetable.load(moments, 0, 0);
+                self.step_ends.extend(
+                    (first..last).rev().map(|step| timetable.count_at(grid.start_ns(step + 1))),
+                );
+            }
+            self.pass(0);
             self.digest.steps.push(Step::Stretch {
                 thread,
                 sequence,
@@ -372,7 +405,8 @@ impl Visitor for Condenser<'_> {
     fn run_path(&mut self, path: u32) {
         let Ok(slot) = self.transitions.find(self.state, path) else { return self.learn(path) };
         let moves @ [start, end] = self.transitions.slots[slot].moves;
-        if start != end && !self.make_moves(moves) {
+        let fits = self.clock + u64::from(self.transitions.slots[slot].instructions) < self.room;
+        if !fits || start != end && !self.make_moves(moves) {
             return self.list(path);
         }
         let transition = &mut self.transitions.slots[slot];

@@ -16,7 +16,8 @@
 //! checkpoint, from which it shows the tree to its measure and moves on to the episode's last frames.
 //! The measure must only add up, as it sees calls neither in order nor one by one.
 //!
-//! Outside the window of time an episode counts nothing, and only brings the stack up to date.
+//! Outside the window of time an episode counts nothing, and only brings the stack up to date. Where there
+//! is a grid of time, a path that crosses the end of a step is listed, so that each episode lies within one step.
 
 mod contexts;
 mod digester;

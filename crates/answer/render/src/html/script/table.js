@@ -45,11 +45,12 @@ export class SortedTable {
     });
     this.element = element("div", { class: "sorted" }, [this.filter, this.frame, element("div", { class: "controls" }, [this.count, this.more, this.fewer])]);
     this.filter.addEventListener("input", () => {
-      // A page that shrank would scroll the box away from under the reader.
-      this.element.style.minHeight = `${Math.min(this.element.offsetHeight, innerHeight)}px`;
+      // A table that shrank would move the box away from under the reader.
+      const { offsetWidth, offsetHeight, style } = this.element;
+      style.cssText ||= `width:${offsetWidth}px;max-width:100%;min-height:${Math.min(offsetHeight, innerHeight)}px`;
       this.show(this.shown);
     });
-    this.filter.addEventListener("blur", () => this.filter.value || this.element.style.removeProperty("min-height"));
+    this.filter.addEventListener("blur", () => this.filter.value || this.element.removeAttribute("style"));
   }
 
   /** The reader's order stays. @param {Column<Row>[]} columns @param {Row[]} rows */

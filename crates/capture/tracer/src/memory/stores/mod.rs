@@ -22,6 +22,7 @@ use crate::translate::{Deed, Header, Line, Operand, Passed, Step, Value};
 const RING_SIZES: [usize; 2] = [64 << 20, 512 << 20];
 /// A line of 64 bytes shares its bit with those that are a multiple of 64 MiB away.
 const FILTER_BITS: u64 = 1 << 20;
+const LINE: u16 = 64;
 /// A deeper stack loses its outer half.
 const MOST_CALLS: usize = 1 << 16;
 
@@ -30,6 +31,50 @@ struct Fragment {
     /// Each with its step.
     deeds: Box<[(u8, Deed)]>,
     lines: Box<[Line]>,
+    /// The same for when a record leaves the ring, which nearly all do: its plain stores, with neighbours joined, and the rest.
+    spans: Box<[(u8, Operand)]>,
+    others: Box<[(u8, Deed)]>,
+}
+
+impl Fragment {
+    fn new(steps: Vec<Step>, lines: Vec<Line>) -> Self {
+        let deeds = Vec::from_iter(
+            (0..)
+                .zip(&lines)
+                .flat_map(|(step, line)| line.deeds.iter().map(move |&deed| (step, deed))),
+        );
+        let (mut spans, mut others) = (Vec::<(u8, Operand)>::new(), Vec::new());
+        for &(step, deed) in &deeds {
+            let Deed::Access(new @ Operand { size: ..=LINE, .. }) = deed else {
+                others.push((step, deed));
+                continue;
+            };
+            // A span may cover more than was written, as the filter only has to miss nothing.
+            let joined = |old: &Operand| {
+                let from = new.offset.wrapping_sub(old.offset).cast_signed();
+                let size = i64::from(old.size)
+                    .max(from.checked_add(new.size.into())?)
+                    .checked_sub(from.min(0))?;
+                let is_near = (old.base, old.index, old.shift) == (new.base, new.index, new.shift)
+                    && size <= LINE.into();
+                is_near.then(|| Operand {
+                    offset: old.offset.wrapping_add_signed(from.min(0)),
+                    size: size as u16,
+                    ..*old
+                })
+            };
+            if !spans.iter_mut().any(|(_, old)| joined(old).map(|span| *old = span).is_some()) {
+                spans.push((step, new));
+            }
+        }
+        Self {
+            steps: steps.into(),
+            deeds: deeds.into(),
+            lines: lines.into(),
+            spans: spans.into(),
+            others: others.into(),
+        }
+    }
 }
 
 enum Content {
@@ -174,14 +219,29 @@ impl Ring {
         let piece = self.pieces.pop_front()?;
         self.written.resize(FILTER_BITS as usize / 64, 0);
         let Self { stack, written, fs_base, .. } = self;
-        piece.deeds(fillings, |record, step, deed| {
-            stack.follow(record, step, deed);
-            search::each_store(record, deed, *fs_base, Certainty::Sure, |range| {
-                for line in (range.start / 64..range.end.div_ceil(64)).take(FILTER_BITS as usize) {
-                    written[(line % FILTER_BITS / 64) as usize] |= 1 << (line % 64);
+        let mut mark = |line: u64| written[(line % FILTER_BITS / 64) as usize] |= 1 << (line % 64);
+        // The calls of a record that has only begun are in the piece before.
+        let has_calls = !matches!(piece.content, Content::Begun(_));
+        for record in piece.records(fillings) {
+            let Fragment { spans, others, .. } = record.fragment;
+            for (_, span) in spans.iter().take_while(|(step, _)| *step < record.passed.steps) {
+                let start = record.address(span);
+                mark(start / 64);
+                mark(start.wrapping_add(u64::from(span.size) - 1) / 64);
+            }
+            for (step, deed) in others.iter().take_while(|(step, _)| *step < record.passed.steps) {
+                match deed {
+                    Deed::Call { .. } | Deed::Return { .. } if has_calls => {
+                        stack.follow(&record, *step, deed)
+                    }
+                    _ => search::each_store(&record, deed, *fs_base, Certainty::Sure, |range| {
+                        (range.start / 64..range.end.div_ceil(64))
+                            .take(FILTER_BITS as usize)
+                            .for_each(&mut mark);
+                    }),
                 }
-            });
-        });
+            }
+        }
         (self.size, self.dropped, self.horizon_ticks) =
             (self.size - piece.size(), self.dropped + 1, piece.ticks);
         if let Content::Records(bytes) = piece.content { Some(bytes) } else { None }
@@ -234,11 +294,7 @@ impl Journal {
     }
 
     fn learn(&mut self, Description { id, steps, script, .. }: Description) {
-        let deeds = (0..)
-            .zip(&script.lines)
-            .flat_map(|(step, line)| line.deeds.iter().map(move |&deed| (step, deed)));
-        let fragment =
-            Fragment { steps: steps.into(), deeds: deeds.collect(), lines: script.lines.into() };
+        let fragment = Fragment::new(steps.into(), script.lines);
         let Some(fragments) = self.fillings.last_mut() else { return };
         fragments.resize_with(fragments.len().max(id as usize + 1), || None);
         fragments[id as usize] = Some(fragment);
