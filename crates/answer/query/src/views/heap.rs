@@ -30,8 +30,15 @@ pub fn answer(study: &mut Study, key: HeapKey) -> Result<Report> {
             Caveat::HeapUnfollowed { cause } => Some(format!("; {cause}")),
             _ => None,
         });
-        bail!("it has no profile of the heap, which takes record --heap and a command that allocates{}", cause.unwrap_or_default());
+        bail!(
+            "it has no profile of the heap, which takes record --heap and a command that allocates{}",
+            cause.unwrap_or_default()
+        );
     }
-    study.report(vec![heap::table(selection, key)], Footing::doubting(DOUBTS).from(Basis::Counts))
-        .map(|report| Report { method: "calls to the allocator, logged by a hook in the command".into(), ..report })
+    study
+        .report(vec![heap::table(selection, key)], Footing::doubting(DOUBTS).from(Basis::Counts))
+        .map(|report| Report {
+            method: "calls to the allocator, logged by a hook in the command".into(),
+            ..report
+        })
 }

@@ -24,6 +24,9 @@ fn answer(study: &mut Study, key: LockKey) -> Result<Report> {
         ensure!(key == LockKey::Stack, "a guest's mutexes have no choice of --by");
         return study.counted_report(vec![firmware.locks()?], Footing::STACKS);
     }
-    ensure!(study.traced.is_none(), "it is a trace, which does not measure waits; use coreglass record");
+    ensure!(
+        study.traced.is_none(),
+        "it is a trace, which does not measure waits; use coreglass record"
+    );
     study.report(vec![locks::table(study.selection, key)], Footing::STACKS.from(Basis::Waits))
 }

@@ -56,7 +56,11 @@ fn answer(study: &mut Study) -> Result<Report> {
         tables.push(top(crossed.table(EnclaveKey::Call)?, TOP_ENCLAVE_CALLS));
         tables.push(top(crossed.working_set(WorkingSetKey::Region), TOP_ENCLAVE_CALLS));
     }
-    if selection.has_accesses() || selection.has_working_set() || selection.has_heap() || crossed.is_some() {
+    if selection.has_accesses()
+        || selection.has_working_set()
+        || selection.has_heap()
+        || crossed.is_some()
+    {
         of_code.iter_mut().for_each(|table| table.rows.truncate(TOP_BESIDE_DATA));
     }
     found.extend(

@@ -62,7 +62,8 @@ fn main() {
                 HOLDERS.fetch_sub(1, Relaxed);
             });
         }
-        for (name, job) in [("append", append as fn() -> _), ("look_up", look_up), ("route", route)] {
+        for (name, job) in [("append", append as fn() -> _), ("look_up", look_up), ("route", route)]
+        {
             threads.spawn(move || {
                 let mut waited = Duration::ZERO;
                 while HOLDERS.load(Relaxed) > 0 {

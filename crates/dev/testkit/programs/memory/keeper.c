@@ -21,7 +21,7 @@ KEPT void spike(void) { free(kept = calloc(8, 1 << 20)), kept = NULL; }
 /* The last resizing fails, and leaves the block. */
 KEPT void resize(void) {
     void *block = NULL;
-    for (size_t size = 1; size <= 65536; size *= 2) block = realloc(block, size);
+    for (size_t size = 1; size <= 65536; size *= 2) kept = realloc(block, size), block = kept;
     kept = realloc(block, SIZE_MAX / 2);
 }
 
