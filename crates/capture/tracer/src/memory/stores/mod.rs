@@ -294,7 +294,7 @@ impl Journal {
     }
 
     fn learn(&mut self, Description { id, steps, script, .. }: Description) {
-        let fragment = Fragment::new(steps.into(), script.lines);
+        let fragment = Fragment::new(steps, script.lines);
         let Some(fragments) = self.fillings.last_mut() else { return };
         fragments.resize_with(fragments.len().max(id as usize + 1), || None);
         fragments[id as usize] = Some(fragment);
