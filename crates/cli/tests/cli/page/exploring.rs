@@ -159,9 +159,12 @@ fn keys_alone_narrow_it_and_reach_each_view() {
             let mut rows =
                 list(&seen["tables"][title]).iter().filter(|row| row["total"].is_number());
             assert!(rows.all(|row| tree.rows().iter().any(|other| is_there(row, other))), "{seen}");
-            assert_eq!(seen["chosen"], "render");
-            assert_has(&seen["tables"][title], &["render"]);
         }
+        // Which caller has more samples is up to the machine.
+        let caller = text(&bottom_up["tables"]["Bottom-up tree"][1]["function"]);
+        assert!(["parse", "render"].contains(&caller) && bottom_up["chosen"] == caller, "{bottom_up}");
+        assert_eq!(top_down["chosen"], "render");
+        assert_has(&top_down["tables"]["Top-down tree"], &["render"]);
     });
 }
 
