@@ -58,6 +58,11 @@ pub enum Body {
     Pause,
     /// It came back onto a CPU.
     SwitchIn,
+    /// The recorder changed its ordinary timer; no thread is meant.
+    Timer {
+        /// How long a new thread now runs before its first sample.
+        period_ns: u64,
+    },
     /// The recorder began or ended a burst of samples; no thread is meant.
     Burst {
         /// Which of the two.

@@ -198,7 +198,11 @@ impl Converter {
             Body::SwitchOut { preempted } if self.keeps_waits() => {
                 self.switch_out(time_ns, task, preempted)
             }
-            Body::SwitchOut { .. } | Body::Pause | Body::Burst { .. } | Body::Thinned { .. } => {}
+            Body::SwitchOut { .. }
+            | Body::Pause
+            | Body::Timer { .. }
+            | Body::Burst { .. }
+            | Body::Thinned { .. } => {}
             Body::Command(_) | Body::Status(_) => {}
             Body::SwitchIn => self.switch_in(time_ns, task),
             Body::Lost { count, cause } => {

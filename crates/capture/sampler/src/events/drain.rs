@@ -56,6 +56,8 @@ pub(super) struct Parts {
     pub lookout: Option<Lookout>,
     /// The time between samples: as a rule, and while interpreters are read.
     pub periods_ns: [u64; 2],
+    /// How many timers share the second of those, and so its weight.
+    pub reading_timers: u64,
     /// The sources of time at the second of those.
     pub slower: Vec<event::Source>,
 }
@@ -143,7 +145,14 @@ impl<'a> PerfCapture<'a> {
         let now_ns = monotonic_ns();
         let (mut records, was_full) =
             self.sample_rings[index].1.take(is_reading.then_some(interpreters));
-        let Parts { duplicates, decoder, bursts, periods_ns, .. } = &mut self.parts;
+        let Parts { duplicates, decoder, bursts, periods_ns, reading_timers, .. } = &mut self.parts;
+        for Record { body, .. } in &mut records {
+            if let Body::Sample(sample) = body
+                && duplicates.role(decoder, sample) == Some(Role::Time(FOR_INTERPRETERS))
+            {
+                sample.weight /= *reading_timers;
+            }
+        }
         records.retain(|record| match &record.body {
             Body::Sample(sample) if !duplicates.keeps(decoder, record, sample) => false,
             Body::Sample(sample) => {
@@ -277,6 +286,15 @@ impl<'a> PerfCapture<'a> {
             self.start_readers()?;
         }
         self.parts.descriptors.set_enabled(Role::Time(choice), true)?;
+        let Parts { periods_ns: [usual_ns, reading_ns], reading_timers, .. } = self.parts;
+        let period_ns =
+            if choice == FOR_INTERPRETERS { reading_ns * reading_timers } else { usual_ns };
+        self.sorter.push(Record {
+            time_ns: monotonic_ns(),
+            pid: 0,
+            tid: 0,
+            body: Body::Timer { period_ns },
+        });
         match self.running.replace(choice) {
             None => self.start_precise_events()?,
             Some(old) if old != choice => {

@@ -41,6 +41,10 @@ impl Duplicates {
         }
     }
 
+    pub fn role(&self, decoder: &Decoder, sample: &RawSample) -> Option<Role> {
+        decoder.event_of(sample.event_id).map(|event| self.roles[event])
+    }
+
     pub fn keeps(&mut self, decoder: &Decoder, record: &Record, sample: &RawSample) -> bool {
         let Some(event) = decoder.event_of(sample.event_id) else { return true };
         !matches!(self.roles[event], Role::Time(size) if !self.current_ns[size].contains(&record.time_ns))

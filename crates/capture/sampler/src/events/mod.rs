@@ -113,6 +113,13 @@ impl<'a> PerfCapture<'a> {
         let counts_cycles = describe_event(0, &events.time[0].attr, Some(&events.time[0].name))
             .counted()
             == Counted::Cycles;
+        // The kernel keeps changing the period of cycles, which has the same effect as a second timer.
+        let reading_timers_hz = match options.rate_hz {
+            None if !counts_cycles && reading_hz == readers::DEFAULT_RATE_HZ => {
+                &readers::TIMERS_HZ[..]
+            }
+            _ => &[reading_hz],
+        };
         let (mut sources, mut bursts) = (Vec::new(), None);
         let mut source = |attr: &Attr, name: &str| {
             sources.push(describe_event(sources.len() as u32 + 1, attr, Some(name)));
@@ -124,9 +131,11 @@ impl<'a> PerfCapture<'a> {
                 let attr = Attr { sample_stack_user, ..event.attr };
                 blueprints.push((id, plain(event, attr, Role::Time(index))));
             }
-            let period = if event.attr.has(flag::FREQ) { reading_hz } else { SECOND / reading_hz };
-            let attr = Attr { sample_stack_user: SIZES[sizer.largest()], period, ..event.attr };
-            blueprints.push((id, plain(event, attr, Role::Time(FOR_INTERPRETERS))));
+            for &timer_hz in reading_timers_hz {
+                let period = if event.attr.has(flag::FREQ) { timer_hz } else { SECOND / timer_hz };
+                let attr = Attr { sample_stack_user: SIZES[sizer.largest()], period, ..event.attr };
+                blueprints.push((id, plain(event, attr, Role::Time(FOR_INTERPRETERS))));
+            }
             if let Some(burst_period_ns) = burst_period_ns {
                 let attr = burst::event(event.attr, counts_cycles, burst_period_ns, ring_size);
                 let deep = Attr { sample_stack_user: SIZES[sizer.largest()], ..attr };
@@ -190,6 +199,7 @@ impl<'a> PerfCapture<'a> {
             bursts,
             lookout,
             periods_ns,
+            reading_timers: reading_timers_hz.len() as u64,
             slower,
         };
         let capture = Self::new(setting, parts, cpus, rings)

@@ -18,8 +18,10 @@ use foldhash::HashMap;
 
 use super::sample_ring::SampleRing;
 
-/// Prime, like the ordinary rate.
-pub const DEFAULT_RATE_HZ: u64 = 211;
+/// Two timers share the default rate. A reading is long enough to reset the phase of a loop that goes by the
+/// clock, so one timer would meet such a loop at the same point each time. Between two, the gaps all differ.
+pub const TIMERS_HZ: [u64; 2] = [102, 109];
+pub const DEFAULT_RATE_HZ: u64 = TIMERS_HZ[0] + TIMERS_HZ[1];
 /// The share of interpreters is judged after so many samples.
 const WINDOW: u64 = 200;
 const LEAST_IN_WINDOW: u64 = 2;

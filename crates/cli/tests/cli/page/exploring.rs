@@ -162,7 +162,10 @@ fn keys_alone_narrow_it_and_reach_each_view() {
         }
         // Which caller has more samples is up to the machine.
         let caller = text(&bottom_up["tables"]["Bottom-up tree"][1]["function"]);
-        assert!(["parse", "render"].contains(&caller) && bottom_up["chosen"] == caller, "{bottom_up}");
+        assert!(
+            ["parse", "render"].contains(&caller) && bottom_up["chosen"] == caller,
+            "{bottom_up}"
+        );
         assert_eq!(top_down["chosen"], "render");
         assert_has(&top_down["tables"]["Top-down tree"], &["render"]);
     });

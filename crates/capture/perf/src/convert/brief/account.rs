@@ -52,6 +52,11 @@ pub struct Account {
 }
 
 impl Account {
+    /// Whether it was born in the recording, and has been on the CPU for less than `age_ns`.
+    pub fn is_younger(&self, age_ns: u64) -> bool {
+        self.born_ns.is_some() && self.life_ns < age_ns
+    }
+
     /// Adds a stay that lasted until `end_ns`, in a burst if that has a period.
     pub fn add(&mut self, stay: Stay, end_ns: u64, burst_period_ns: Option<u64>) {
         let length_ns = end_ns.saturating_sub(stay.since_ns);

@@ -49,6 +49,8 @@ pub struct Settled {
 /// Threads go by their tids, and times are the recording's.
 pub struct Ledger {
     pub timing: Timing,
+    /// The period of the ordinary timer that now runs, which is longer while interpreters are read.
+    pub timer_ns: u64,
     accounts: HashMap<u32, Account>,
     stays: HashMap<u32, Stay>,
     /// Accounts with something to settle.
@@ -79,6 +81,7 @@ impl Ledger {
     pub fn new(timing: Timing) -> Self {
         let (accounts, stays, open, dead, families, deaths, recent_ns, paces) = Default::default();
         Self {
+            timer_ns: timing.period_ns,
             timing,
             accounts,
             stays,
@@ -160,15 +163,15 @@ impl Ledger {
     pub fn end(&mut self, died_ns: u64, member: Member) {
         self.stop(died_ns, member.thread.tid);
         let Some(mut account) = self.accounts.remove(&member.thread.tid) else { return };
-        if self.is_within(YOUNG_PERIODS, &account) {
+        if account.is_younger(YOUNG_PERIODS * self.timer_ns) {
             self.deaths = (self.deaths.0 + 1, died_ns);
-            self.recent_ns[0] += self.timing.period_ns as f64;
+            self.recent_ns[0] += self.timer_ns as f64;
         }
         // Bursts can have met only the end of a life that began before they did, as a crowd's lives do.
         let is_older = account.born_ns < self.bursts_ns.as_ref().map(|series| series.start);
         if is_older && !account.ordinary.is_empty() {
             account.from_bursts.clear();
-        } else if self.is_within(BRIEF_PERIODS, &account) && self.can_be_placed(&account) {
+        } else if self.is_brief(&account) && self.can_be_placed(&account) {
             self.families.add(&member, &account);
         }
         self.dead.push(Dead { member, died_ns, account });
@@ -179,8 +182,9 @@ impl Ledger {
         account.life_ns >= self.timing.burst_period_ns
     }
 
-    fn is_within(&self, periods: u64, account: &Account) -> bool {
-        account.born_ns.is_some() && account.life_ns < periods * self.timing.period_ns
+    /// A thread that outlives two periods of a slower timer has samples of its own, which are better than its kin's.
+    fn is_brief(&self, account: &Account) -> bool {
+        account.is_younger((BRIEF_PERIODS * self.timing.period_ns).max(2 * self.timer_ns))
     }
 
     pub fn hold(&mut self, tid: u32, mut sample: Sample, is_from_burst: bool) {
@@ -237,7 +241,7 @@ impl Ledger {
         for tid in std::mem::take(&mut self.open) {
             let Some(mut account) = self.accounts.remove(&tid) else { continue };
             let is_new = account.born_ns.is_some_and(|born_ns| now_ns < born_ns + EPOCH_NS);
-            if is_new && self.is_within(BRIEF_PERIODS, &account) && !is_end {
+            if is_new && self.is_brief(&account) && !is_end {
                 // It may yet turn out to be brief.
                 self.open.insert(tid);
             } else {
@@ -246,7 +250,7 @@ impl Ledger {
             self.accounts.insert(tid, account);
         }
         for mut dead in std::mem::take(&mut self.dead) {
-            let Some(pace) = pace.filter(|_| self.is_within(BRIEF_PERIODS, &dead.account)) else {
+            let Some(pace) = pace.filter(|_| self.is_brief(&dead.account)) else {
                 self.weigh_own(&mut dead.account, own_pace, &mut settled);
                 continue;
             };

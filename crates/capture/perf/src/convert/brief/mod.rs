@@ -89,6 +89,7 @@ impl Converter {
                 ledger.burst(time_ns, is_on);
                 ledger.timing.burst_period_ns = period_ns;
             }
+            Body::Timer { period_ns } => ledger.timer_ns = period_ns,
             Body::Lost { .. } => ledger.lose(),
             Body::Thinned { .. } => ledger.thin(),
             _ => {}
