@@ -103,6 +103,8 @@ pub(crate) struct Spot {
     pub share: f64,
     /// In a trace, how often it ran.
     pub runs: Option<u64>,
+    /// Where its cost was seen: each address, whether that was exact, and the part of the weight there.
+    pub blamed: Vec<(u64, bool, f32)>,
 }
 
 impl Spot {
@@ -110,7 +112,7 @@ impl Spot {
     pub fn new(arch: Arch, code: &[u8], start: u64, instruction: Instruction) -> Self {
         let from = code.iter().skip(instruction.address.wrapping_sub(start) as usize);
         let code = from.take(instruction.length.into()).copied().collect();
-        Self { instruction, arch, code, share: 0.0, runs: None }
+        Self { instruction, arch, code, share: 0.0, runs: None, blamed: Vec::new() }
     }
 
     pub fn assembly(&self) -> String {

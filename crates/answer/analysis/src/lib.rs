@@ -33,7 +33,7 @@ mod selection;
 pub mod tables;
 pub mod timeline;
 mod toolchain;
-mod waits;
+pub mod waits;
 
 pub use flow::calls::COLUMNS as CALL_COLUMNS;
 pub use flow::{Checkpoints, Clock, FlowError, SliceLimits, Sum, Traced, Transfer};

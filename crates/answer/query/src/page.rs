@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::Result;
 use coreglass_analysis::heap::HeapKey;
-use coreglass_analysis::page::{annotated, heat};
+use coreglass_analysis::page::heat;
 use coreglass_analysis::tables::working_set::WorkingSetKey;
 use coreglass_analysis::{Detail, Extra, FunctionKey, Sum};
 use coreglass_model::caveat::{self, Caveat};
@@ -93,13 +93,10 @@ pub fn page(study: &mut Study) -> Result<Page> {
     ORDER.into_iter().for_each(|title| _ = draft.parts(title));
     let mut heading = Question::SUMMARY.ask(study)?;
 
-    if let Some(mut explorer) = if_any(study.explorer(grid))?.flatten() {
-        annotated::add_listings(
-            &mut explorer,
-            selection,
-            study.traced.as_mut(),
-            &mut study.sources,
-        )?;
+    let explored = study
+        .explore(grid)
+        .and_then(|builder| builder.finish_with_code(study.traced.as_mut(), &mut study.sources));
+    if let Some(explorer) = if_any(explored)?.flatten() {
         draft.parts("Explore").push(Part::Explorer(explorer.into()));
     }
     if let Some(traced) = study.traced.as_mut().filter(|_| !selection.profile.is_emulated()) {

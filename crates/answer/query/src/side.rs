@@ -41,7 +41,7 @@ pub fn side(
 ) -> Result<Side> {
     let explorer = is_drawn.then(|| {
         study.use_grid(Grid::default());
-        study.explorer(Grid::default())
+        study.explore(Grid::default()).map(|builder| builder.finish())
     });
     let explorer = explorer.transpose()?.flatten();
     let (selection, is_summary) = (study.selection, question.is_summary());

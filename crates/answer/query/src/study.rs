@@ -9,7 +9,7 @@ use coreglass_analysis::{Basis, FlowError, Selection, Sum, Traced};
 use coreglass_enclave_analysis::{Crossed, Enclaves, Lacking};
 use coreglass_firmware::Firmware;
 use coreglass_model::caveat::{Caveat, Effect};
-use coreglass_model::explorer::{Explorer, Grid};
+use coreglass_model::explorer::Grid;
 use coreglass_model::recording::Events;
 use coreglass_model::stacks::Stack;
 use coreglass_model::table::{FoldedStack, Report, Table};
@@ -78,20 +78,20 @@ impl<'s, 'a> Study<'s, 'a> {
         Self { selection, traced, events, loaded, sources: search.for_run(&loaded.profile.session) }
     }
 
-    /// Has [`Self::explorer`] tell these steps of time apart. It must come before any replay of a trace.
+    /// Has [`Self::explore`] tell these steps of time apart. It must come before any replay of a trace.
     pub(crate) fn use_grid(&mut self, grid: Grid) {
         self.traced.iter_mut().for_each(|traced| traced.grid = Some(grid));
     }
 
-    /// The stacks by thread and by step of the `grid`, unless there are none. With only one step, it has just what ran.
-    pub(crate) fn explorer(&mut self, grid: Grid) -> Result<Option<Explorer>, FlowError> {
+    /// The stacks by thread and by step of the `grid`. With only one step, it has just what ran.
+    pub(crate) fn explore(&mut self, grid: Grid) -> Result<Builder<'s, 'a>, FlowError> {
         let mut builder = Builder::new(self.selection, grid);
         match (&mut self.traced, &mut self.events) {
             (Some(traced), _) => builder.add_trace(traced)?,
             (_, Some(events)) if grid != Grid::default() => builder.add_events(*events)?,
             _ => builder.add_samples(),
         }
-        Ok(builder.finish())
+        Ok(builder)
     }
 
     pub(crate) fn trace(&mut self) -> Result<&mut Traced<'s, 'a>> {

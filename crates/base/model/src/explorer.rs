@@ -109,10 +109,28 @@ pub struct Measure {
     pub second: Option<Second>,
     /// The weights.
     pub stacks: Stacks,
-    /// By function, its source and then any assembly. A row with nothing in it stands for lines that are left out.
-    pub listings: BTreeMap<u32, Vec<Table>>,
+    /// The code of its costliest functions.
+    pub code: Code,
+}
+
+/// Source and assembly, with weights that follow a selection.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Code {
+    /// By function, its source and then any assembly.
+    pub listings: BTreeMap<u32, Vec<Listing>>,
     /// What the shares in those are of.
-    pub listing_method: String,
+    pub method: String,
+    /// The node of each is the number of a *series*: the weights of a line or an instruction, by thread and step.
+    pub cells: Vec<Weighed>,
+}
+
+/// Some of a function's lines or instructions.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    /// It has the figures of the whole page. A row with nothing in it stands for lines that are left out.
+    pub table: Table,
+    /// For each row, the series of its first two columns. Series 0 has no weights.
+    pub series: Vec<[u32; 2]>,
 }
 
 /// What a measure has beside its own weights.
@@ -135,6 +153,18 @@ pub struct Stacks {
     pub floor: u64,
     /// If so, each function with its own weight, its total and its second weight, as they were before that.
     pub unthinned: Vec<(u32, [u64; 3])>,
+}
+
+impl Stacks {
+    /// Each node's caller. The root is its own.
+    pub fn parents(&self) -> Vec<u32> {
+        let mut path = Vec::new();
+        let parent = |(node, &(depth, _)): (u32, &(u32, u32))| {
+            path.splice(depth as usize.., [node]);
+            path[depth.saturating_sub(1) as usize]
+        };
+        (0..).zip(&self.nodes).map(parent).collect()
+    }
 }
 
 /// The weights of one stack, in one thread and step.

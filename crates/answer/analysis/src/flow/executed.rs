@@ -21,6 +21,20 @@ pub struct Executed {
     pub threads: HashMap<u32, u64>,
 }
 
+/// Those of a block that a function filter lets through, each with its address.
+pub fn selected_instructions(
+    selection: &Selection,
+    block: &Block,
+    part: Part,
+) -> impl Iterator<Item = (Address, Instruction)> {
+    let all = coreglass_isa::decode_all(block.arch, &block.code, block.address);
+    let is_whole = part == Part::Whole || selection.functions.is_none();
+    all.map(|instruction| {
+        (Address { module: block.module, offset: instruction.address }, instruction)
+    })
+    .filter(move |&(at, _)| is_whole || selection.has_stack(&selection.frames.at(at)))
+}
+
 impl Executed {
     pub fn new(mut runs: Vec<(Block, Part, Runs)>, mut threads: HashMap<u32, u64>) -> Self {
         threads.retain(|_, &mut instructions| instructions > 0);
@@ -54,14 +68,8 @@ impl Executed {
         mut visit: impl FnMut(&Block, Address, &Instruction, u64),
     ) {
         for (block, part, runs) in self.runs.iter().filter(|(block, ..)| wanted(block)) {
-            for instruction in coreglass_isa::decode_all(block.arch, &block.code, block.address) {
-                let at = Address { module: block.module, offset: instruction.address };
-                if *part == Part::Whole
-                    || selection.functions.is_none()
-                    || selection.has_stack(&selection.frames.at(at))
-                {
-                    visit(block, at, &instruction, runs.times);
-                }
+            for (at, instruction) in selected_instructions(selection, block, *part) {
+                visit(block, at, &instruction, runs.times);
             }
         }
     }
@@ -95,7 +103,10 @@ impl Executed {
             selection,
             |block| rank(block).is_some(),
             |block, at, &instruction, runs| {
-                let new = || Spot::new(block.arch, &block.code, block.address, instruction);
+                let new = || Spot {
+                    blamed: vec![(at.offset, true, 1.0)],
+                    ..Spot::new(block.arch, &block.code, block.address, instruction)
+                };
                 let spot = spots
                     .entry((rank(block), at.module))
                     .or_default()

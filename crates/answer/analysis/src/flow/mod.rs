@@ -4,6 +4,7 @@
 //! on the stack needs a replay, in which a [`follow::Follower`] drives a [`follow::Measure`].
 //! Measures that only add up share one replay, of [`digest`]s. Those that need order get every span.
 
+mod block_steps;
 mod branches;
 mod call_costs;
 pub(crate) mod calls;
@@ -29,6 +30,8 @@ mod transfers;
 mod tree;
 
 pub use checkpoints::Checkpoints;
+pub(crate) use executed::selected_instructions;
+pub(crate) use places::Part;
 pub use slices::{Clock, SliceLimits};
 pub use sums::Sum;
 pub use traced::{FlowError, Traced};

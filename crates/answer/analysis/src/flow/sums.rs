@@ -9,6 +9,7 @@ use coreglass_model::event::{Engine, Kept};
 use coreglass_model::flow::{Block, Moment};
 use foldhash::HashMap;
 
+use super::block_steps::BlockSteps;
 use super::calls::{Calls, Lengths};
 use super::checkpoints::{Checkpointing, Checkpoints};
 use super::digest::{Condenser, Detail, Renumbering};
@@ -22,6 +23,7 @@ use crate::FunctionKey;
 use crate::call_stack::Frame;
 use crate::catalog::Address;
 use crate::frames::{Frames, Named};
+use crate::page::origins::Origins;
 
 /// Something that a replay adds up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +42,8 @@ pub(super) struct Sums<'a> {
     /// Each with the key of its totals, if it has those.
     counted: Vec<(Option<FunctionKey>, Rc<Counted<'a>>)>,
     pub tree: Option<Rc<Tree<'a>>>,
+    /// It comes with a tree that has a grid.
+    pub origins: Option<Origins<'a>>,
     calls: Option<HashMap<Named<'a>, Lengths>>,
 }
 
@@ -49,6 +53,7 @@ pub(super) struct Together<'a> {
     totals: Vec<Totals<'a>>,
     tree: Option<Tree<'a>>,
     calls: Option<Calls>,
+    blocks: Option<BlockSteps>,
 }
 
 /// Calls a method of each measure.
@@ -90,6 +95,9 @@ impl<'a> Measure<'a> for Together<'a> {
     #[inline]
     fn run(&mut self, context: &mut Context<'a>, span: u32, part: Part, times: u64) {
         each!(self.run(context, span, part, times));
+        if let Some(blocks) = &mut self.blocks {
+            blocks.run(&context.places, (context.at.thread, context.step), (span, part), times);
+        }
     }
 }
 
@@ -142,6 +150,7 @@ impl<'a> Traced<'_, 'a> {
                 totals: keys.iter().copied().map(Totals::new).collect(),
                 tree: tree.then(|| Tree::new(self.stacks_have_lines, scope.grid.is_some())),
                 calls: calls.then(|| Calls::new(self.tracing.timed)),
+                blocks: scope.grid.map(|_| BlockSteps::default()),
             };
             let checkpointing = match is_first {
                 true => Checkpointing::Notes(Checkpoints::default()),
@@ -182,6 +191,7 @@ impl<'a> Traced<'_, 'a> {
         if let Some(tree) = together.tree {
             self.notes.extend(tree.is_cut().then_some(Caveat::TreeCut));
             self.sums.tree = Some(tree.into());
+            self.sums.origins = together.blocks.map(|blocks| blocks.finish(&places));
         }
         if let Some(calls) = together.calls {
             self.sums.calls = Some(merged(

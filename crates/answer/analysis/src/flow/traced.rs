@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use coreglass_model::caveat::{self, Caveat};
 use coreglass_model::event::{Kept, Tracing};
-use coreglass_model::explorer::Grid;
+use coreglass_model::explorer::{Grid, Weighed};
 use coreglass_model::flow::{Flow, Gap};
 use coreglass_model::order::{Order, ordered_map};
 use coreglass_model::stacks::{Frame, Stack};
@@ -29,6 +29,7 @@ use crate::frames::Named;
 use crate::hot_code::{Reach, Routine};
 use crate::mix::Grouping;
 use crate::page::explorer::Numbers;
+use crate::page::origins::{Origin, Origins};
 use crate::page::weights::{Cells, Paths};
 use crate::tables::functions::{self, Cost, RowKey};
 use crate::tables::{callers, mix};
@@ -134,16 +135,17 @@ impl<'s, 'a> Traced<'s, 'a> {
         Ok(self.tree("a timeline")?.weights(numbers))
     }
 
-    /// Visits each instruction that ran, with the frames there and how often it did.
-    pub(crate) fn each_instruction(
-        &mut self,
-        visit: &mut dyn FnMut(&[Frame<'a>], u64),
-    ) -> Result<(), FlowError> {
-        let selection = self.selection;
-        self.counted(None)?
-            .executed
-            .for_each(selection, |at, _, runs| visit(&selection.frames.at(at), runs));
-        Ok(())
+    /// The blocks that ran. They are by thread and step if [`Self::weights`] were.
+    pub(crate) fn origins(&mut self) -> Result<Origins<'a>, FlowError> {
+        if let Some(origins) = self.sums.origins.take() {
+            return Ok(origins);
+        }
+        let mut origins = Origins::default();
+        for (block, part, runs) in self.counted(None)?.executed.blocks() {
+            let node = origins.push(Origin::Block(block.clone(), part));
+            origins.cells.add(Weighed { node, weights: [runs.times, 0], ..Weighed::default() });
+        }
+        Ok(origins)
     }
 
     /// The costliest functions, or those that the filter names, instruction by instruction.

@@ -41,7 +41,7 @@ impl Listing {
     /// Passes on each instruction with the time that it held, and gives how much of that time
     /// could have belonged to more than one.
     pub fn blame_time(&self, hits: &[Hit], mut credit: impl FnMut(&Instruction, f64)) -> f64 {
-        self.blame(hits, |culprit, weight| match culprit {
+        self.blame(hits, |culprit, _, weight| match culprit {
             Culprit::Listed(index) => credit(&self.instructions[index], weight),
             Culprit::Elsewhere(flow, _) => coreglass_isa::typical(self.arch, flow)
                 .iter()
@@ -49,12 +49,15 @@ impl Listing {
         })
     }
 
-    /// The time that each instruction held. What belongs to an unknown one stays where it fell.
-    pub(super) fn time_by_instruction(&self, hits: &[Hit]) -> Vec<f64> {
-        let mut times = vec![0.0; self.instructions.len()];
-        self.blame(hits, |(Culprit::Listed(index) | Culprit::Elsewhere(_, index)), weight| {
-            times[index] += weight;
-        });
+    /// The time that each instruction held, by the hit that it is from. What belongs to an unknown one stays where it fell.
+    pub(super) fn time_by_instruction(&self, hits: &[Hit]) -> Vec<Vec<(Hit, f64)>> {
+        let mut times = vec![Vec::new(); self.instructions.len()];
+        self.blame(
+            hits,
+            |(Culprit::Listed(index) | Culprit::Elsewhere(_, index)), &hit, weight| {
+                times[index].push((hit, weight));
+            },
+        );
         times
     }
 
@@ -74,7 +77,7 @@ impl Listing {
     }
 
     /// Where several instructions lead to the sampled one, each is blamed by how hot its block is.
-    fn blame(&self, hits: &[Hit], mut blame: impl FnMut(Culprit, f64)) -> f64 {
+    fn blame(&self, hits: &[Hit], mut blame: impl FnMut(Culprit, &Hit, f64)) -> f64 {
         let mut heat: BTreeMap<usize, f64> = BTreeMap::new();
         for hit in hits {
             *heat.entry(self.block(hit.index).start).or_default() += hit.samples;
@@ -95,18 +98,18 @@ impl Listing {
                 self.predecessors(hit.index).map(|index| (index, heat_of(index))).collect();
             let total: f64 = candidates.iter().map(|&(_, heat)| heat).sum();
             if hit.exact || self.instructions[hit.index].repeats {
-                blame(Culprit::Listed(hit.index), hit.samples);
+                blame(Culprit::Listed(hit.index), hit, hit.samples);
             } else if follows_call && total < 1.0 {
-                blame(Culprit::Elsewhere(Flow::Return, hit.index), hit.samples);
+                blame(Culprit::Elsewhere(Flow::Return, hit.index), hit, hit.samples);
             } else if total < 1e-9 {
                 let flow = if hit.index == 0 { Flow::Call(None) } else { Flow::Jump(None) };
-                blame(Culprit::Elsewhere(flow, hit.index), hit.samples);
+                blame(Culprit::Elsewhere(flow, hit.index), hit, hit.samples);
             } else {
                 if candidates.len() + usize::from(follows_call || hit.index == 0) > 1 {
                     ambiguous += hit.samples;
                 }
                 for (index, heat) in candidates {
-                    blame(Culprit::Listed(index), hit.samples * heat / total);
+                    blame(Culprit::Listed(index), hit, hit.samples * heat / total);
                 }
             }
         }

@@ -160,8 +160,16 @@ impl Selection<'_> {
         listings.order_by(|(_, (_, a)), (_, (_, b))| samples(b).total_cmp(&samples(a)));
         let routine = |(start, (listing, hits)): (Address, (Rc<Listing>, Vec<Hit>))| {
             let code = self.catalog.code(start)?;
-            let spot = |(&instruction, time): (&Instruction, f64)| Spot {
-                share: time * unit / self.total.weight,
+            let spot = |(&instruction, parts): (&Instruction, Vec<(Hit, f64)>)| Spot {
+                share: parts.iter().fold(0.0, |sum, (_, time)| sum + time) * unit
+                    / self.total.weight,
+                blamed: Vec::from_iter(parts.iter().map(|(hit, time)| {
+                    (
+                        listing.instructions[hit.index].address,
+                        hit.exact,
+                        (time / hit.samples) as f32,
+                    )
+                })),
                 ..Spot::new(listing.arch, &code.bytes, code.start, instruction)
             };
             let timed = listing.instructions.iter().zip(listing.time_by_instruction(&hits));

@@ -3,19 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use coreglass_model::event::Arch;
-use coreglass_model::explorer::{Explorer, Measure};
+use coreglass_model::explorer::{Code, Listing, Measure};
 use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::{Frame, FunctionId, Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
-use super::events::each_stack;
+use super::origins::{Origins, Seen, Series, Terms};
 use super::weights::whole_figures;
+use crate::catalog::Address;
 use crate::hot_code::{Reach, Routine, Spot};
 use crate::{FlowError, Selection, Traced};
 
 /// So many functions have listings for their own costs, and as many for their totals: by what ran, and by each other measure.
 const FUNCTIONS: [usize; 2] = [150, 50];
+/// The weights by thread and step that listings keep, likewise.
+const CELLS: [usize; 2] = [400_000, 80_000];
 /// A function is shown in so many of those that it is inlined in.
 const HOSTS: usize = 6;
 /// A function of up to so many instructions is shown whole.
@@ -47,25 +50,33 @@ fn costliest<K: Copy>(costs: impl Iterator<Item = (K, f64)>) -> impl Iterator<It
 }
 
 /// Puts an empty row wherever the numbers skip.
-fn with_gaps(rows: impl Iterator<Item = (u64, Vec<Cell>)>) -> Vec<Row> {
+fn with_gaps(rows: impl Iterator<Item = (u64, Vec<Cell>, [u32; 2])>) -> (Vec<Row>, Vec<[u32; 2]>) {
     let (mut all, mut expected) = (Vec::new(), None);
-    for (number, row) in rows {
+    for (number, row, series) in rows {
         if expected.replace(number + 1).is_some_and(|expected| expected != number) {
-            all.push(vec![Cell::Missing; row.len()].into());
+            all.push((Row::from(vec![Cell::Missing; row.len()]), [0; 2]));
         }
-        all.push(row.into());
+        all.push((row.into(), series));
     }
-    all
+    all.into_iter().unzip()
 }
 
-/// `costs` are each line's total and its own share.
-fn source(
+/// A line's total weight, and its own.
+#[derive(Default)]
+struct LineCost {
+    sums: [f64; 2],
+    terms: [Terms; 2],
+}
+
+/// `whole` is the weight of the whole page.
+fn source<'a>(
     selection: &Selection,
-    costs: &BTreeMap<Line, [f64; 2]>,
+    (mut costs, whole): (BTreeMap<Line<'a>, LineCost>, f64),
     sources: &mut dyn Sources,
-) -> Table {
+    series: &mut Series,
+) -> Listing {
     let (mut shown, mut causes) = (BTreeMap::new(), BTreeSet::new());
-    for line in costliest(costs.iter().map(|(&line, &[total, _])| (line, total))) {
+    for line in costliest(costs.iter().map(|(&line, cost)| (line, cost.sums[0]))) {
         shown.entry(line).or_insert(None);
         match sources.lines(line.file) {
             Ok(texts) => {
@@ -82,14 +93,17 @@ fn source(
     if costs.is_empty() {
         causes.insert("there are no lines; build with -g".into());
     }
-    let row = |(line, text): (Line, Option<String>)| {
-        let [total, own] = costs.get(&line).copied().unwrap_or_default().map(cost);
+    let row = |(line, text): (Line<'a>, Option<String>)| {
+        let LineCost { sums, terms } = costs.remove(&line).unwrap_or_default();
+        let [total, own] = sums.map(|sum| cost(sum / whole));
         (
             line.number.into(),
             vec![total, own, Cell::Text(line.to_string()), text.map(Cell::Text).into()],
+            terms.map(|terms| series.of(terms)),
         )
     };
-    Table {
+    let (rows, series) = with_gaps(shown.into_iter().map(row));
+    let table = Table {
         title: "Source".into(),
         method: Vec::from_iter(causes).join("; "),
         columns: vec![
@@ -98,13 +112,20 @@ fn source(
             Column::text("line").shown("line"),
             Column::text("text").shown("source"),
         ],
-        rows: with_gaps(shown.into_iter().map(row)),
+        rows,
         ..Table::default()
-    }
+    };
+    Listing { table, series }
 }
 
 /// Of the instructions of a routine that have these `indices`.
-fn assembly(selection: &Selection, title: String, routine: &Routine, indices: &[usize]) -> Table {
+fn assembly(
+    selection: &Selection,
+    title: String,
+    routine: &Routine,
+    indices: &[usize],
+    series_of: &mut dyn FnMut(&Spot) -> u32,
+) -> Listing {
     let (spots, around) = (&routine.spots, AROUND as usize);
     let hot = costliest(indices.iter().map(|&index| spots[index].share).enumerate());
     let mut shown =
@@ -122,9 +143,10 @@ fn assembly(selection: &Selection, title: String, routine: &Routine, indices: &[
             Cell::Text(spot.assembly()),
             (!line.file.is_empty()).then(|| Cell::Text(line.to_string())).into(),
         ];
-        (index as u64, cells)
+        (index as u64, cells, [series_of(spot); 2])
     };
-    Table {
+    let (rows, series) = with_gaps(shown.into_iter().map(row));
+    let table = Table {
         title,
         columns: vec![
             share_column(selection, "share"),
@@ -133,114 +155,163 @@ fn assembly(selection: &Selection, title: String, routine: &Routine, indices: &[
             Column::text("text").shown("instruction"),
             Column::text("line").shown("line"),
         ],
-        rows: with_gaps(shown.into_iter().map(row)),
+        rows,
         ..Table::default()
-    }
+    };
+    Listing { table, series }
 }
 
-/// Each line's total and own weight, in the functions that cost most by one measure.
-struct Lines<'a> {
-    costs: BTreeMap<FunctionId, BTreeMap<Line<'a>, [f64; 2]>>,
+/// What one measure has in the functions that cost most by it.
+#[derive(Default)]
+struct Costs<'a> {
+    lines: BTreeMap<FunctionId, BTreeMap<Line<'a>, LineCost>>,
+    /// The origins that were seen at each instruction.
+    seen: HashMap<Seen, Vec<u32>>,
     whole: f64,
 }
 
-impl<'a> Lines<'a> {
+impl<'a> Costs<'a> {
     /// For so many functions by their own cost, and as many by their total.
-    fn of_costliest(selection: &Selection, measure: &Measure, count: usize) -> Self {
+    fn new(
+        selection: &Selection<'a>,
+        measure: &Measure,
+        origins: &Origins<'a>,
+        count: usize,
+    ) -> Self {
         let (mut all, mut costs) =
-            (Vec::from_iter(whole_figures(&measure.stacks)), BTreeMap::new());
+            (Vec::from_iter(whole_figures(&measure.stacks)), Self::default());
         all.retain(|&(id, _)| (id as usize) < selection.catalog.functions().all().len());
         for figure in 0..2 {
             all.order_by_key(|(_, figures)| std::cmp::Reverse(figures[figure]));
-            costs.extend(all.iter().take(count).map(|&(id, _)| (FunctionId(id), BTreeMap::new())));
+            costs
+                .lines
+                .extend(all.iter().take(count).map(|&(id, _)| (FunctionId(id), BTreeMap::new())));
         }
-        Self { costs, whole: 0.0 }
+        for (index, origin) in (0..).zip(&origins.all) {
+            origin.for_each(selection, &mut |frames, seen| {
+                costs.add(frames, index, origins.cells.sum(index) as f64);
+                seen.into_iter().for_each(|seen| costs.seen.entry(seen).or_default().push(index));
+            });
+        }
+        costs
     }
 
-    fn add(&mut self, frames: &[Frame<'a>], weight: f64) {
+    fn add(&mut self, frames: &[Frame<'a>], origin: u32, weight: f64) {
         self.whole += weight;
         // A recursion counts once.
-        let mut seen = HashSet::default();
-        for (depth, frame) in frames
-            .iter()
-            .enumerate()
-            .filter(|(_, frame)| frame.line.number > 0 && !frame.line.file.is_empty())
-        {
-            let is_new = |_: &_| frames.len() == 1 || seen.insert((frame.function, frame.line));
-            let Some(costs) = self.costs.get_mut(&frame.function).filter(is_new) else { continue };
-            let [total, own] = costs.entry(frame.line).or_default();
-            (*total, *own) = (*total + weight, *own + if depth == 0 { weight } else { 0.0 });
+        let mut counted = HashSet::default();
+        let has_line =
+            |(_, frame): &(_, &Frame)| frame.line.number > 0 && !frame.line.file.is_empty();
+        for (depth, frame) in frames.iter().enumerate().filter(has_line) {
+            let is_new = |_: &_| frames.len() == 1 || counted.insert((frame.function, frame.line));
+            let Some(lines) = self.lines.get_mut(&frame.function).filter(is_new) else { continue };
+            let LineCost { sums, terms } = lines.entry(frame.line).or_default();
+            for column in 0..=usize::from(depth == 0) {
+                sums[column] += weight;
+                terms[column].add(origin, 1.0);
+            }
         }
     }
 
-    fn tables(self, selection: &Selection, sources: &mut dyn Sources) -> BTreeMap<u32, Vec<Table>> {
-        let table = |(FunctionId(id), mut costs): (_, BTreeMap<_, [f64; 2]>)| {
-            costs.values_mut().flatten().for_each(|weight| *weight /= self.whole);
-            (id, vec![source(selection, &costs, sources)])
-        };
-        self.costs.into_iter().map(table).collect()
+    fn terms_of(&self, module: u32, spot: &Spot) -> Terms {
+        let mut terms = Terms::default();
+        for &(offset, is_exact, part) in &spot.blamed {
+            let origins = self.seen.get(&(Address { module, offset }, is_exact));
+            origins.into_iter().flatten().for_each(|&origin| terms.add(origin, part));
+        }
+        terms
     }
 }
 
-/// Gives an explorer's measures their listings.
-pub fn add_listings<'a>(
-    explorer: &mut Explorer,
-    selection: &Selection<'a>,
-    traced: Option<&mut Traced<'_, 'a>>,
-    sources: &mut dyn Sources,
-) -> Result<(), FlowError> {
-    let Some((ran, others)) = explorer.measures.split_first_mut() else { return Ok(()) };
-    for measure in others {
-        let mut lines = Lines::of_costliest(selection, measure, FUNCTIONS[1]);
-        each_stack(selection, measure.key, &mut |frames, weight| lines.add(frames, weight));
-        measure.listings = lines.tables(selection, sources);
-        measure.listing_method = format!(
-            "Source is of the whole page, whatever is selected. It has shares of all {}, and a line's total includes what it calls.",
-            measure.title
-        );
-    }
-    let mut lines = Lines::of_costliest(selection, ran, FUNCTIONS[0]);
-    let chosen = BTreeSet::from_iter(lines.costs.keys().copied());
-    let routines = match traced {
-        Some(traced) => {
-            traced.each_instruction(&mut |frames, runs| lines.add(frames, runs as f64))?;
-            traced.hot_code(Reach::Among(&chosen))?
-        }
-        None => {
-            selection.for_each_stack(|_, frames, tally| lines.add(frames, tally.weight));
-            selection.hot_code(Reach::Among(&chosen))
-        }
-    };
-    ran.listings = lines.tables(selection, sources);
-    for routine in routines.iter().filter(|routine| routine.spots[0].arch != Arch::Counted) {
-        let (host, mut indices) = (
-            selection.frames.function_at(routine.address(&routine.spots[0])),
-            BTreeMap::<_, Vec<_>>::new(),
-        );
-        for (index, spot) in routine.spots.iter().enumerate() {
-            for function in ordered_set(
-                selection.frames.at(routine.address(spot)).iter().map(|frame| frame.function),
-            ) {
-                indices.entry(function).or_default().push(index);
+/// Gives an explorer's measures their code.
+pub(super) struct Annotator<'s, 'a> {
+    pub selection: &'s Selection<'a>,
+    pub sources: &'s mut dyn Sources,
+    /// Each thread's row of the timeline.
+    pub rows: HashMap<u32, u32>,
+    pub steps: u32,
+}
+
+impl<'a> Annotator<'_, 'a> {
+    /// Source and assembly.
+    pub fn what_ran(
+        &mut self,
+        measure: &Measure,
+        origins: Origins<'a>,
+        traced: Option<&mut Traced<'_, 'a>>,
+    ) -> Result<Code, FlowError> {
+        let selection = self.selection;
+        let mut costs = Costs::new(selection, measure, &origins, FUNCTIONS[0]);
+        let chosen = BTreeSet::from_iter(costs.lines.keys().copied());
+        let routines = match traced {
+            Some(traced) => traced.hot_code(Reach::Among(&chosen))?,
+            None => selection.hot_code(Reach::Among(&chosen)),
+        };
+        let (mut listings, mut series) = self.sources(&mut costs, origins);
+        for routine in routines.iter().filter(|routine| routine.spots[0].arch != Arch::Counted) {
+            let host = selection.frames.function_at(routine.address(&routine.spots[0]));
+            let mut indices = BTreeMap::<_, Vec<_>>::new();
+            for (index, spot) in routine.spots.iter().enumerate() {
+                let frames = selection.frames.at(routine.address(spot));
+                for function in ordered_set(frames.iter().map(|frame| frame.function)) {
+                    indices.entry(function).or_default().push(index);
+                }
+            }
+            for (function, indices) in indices {
+                let Some(own) = listings.get_mut(&function.0).filter(|own| own.len() <= HOSTS)
+                else {
+                    continue;
+                };
+                let title = if function == host.id {
+                    "Assembly".into()
+                } else {
+                    format!("Inlined in {}", host.name)
+                };
+                own.push(assembly(selection, title, routine, &indices, &mut |spot| {
+                    series.of(costs.terms_of(routine.module, spot))
+                }));
             }
         }
-        for (function, indices) in indices {
-            let Some(tables) =
-                ran.listings.get_mut(&function.0).filter(|tables| tables.len() <= HOSTS)
-            else {
-                continue;
-            };
-            let title = if function == host.id {
-                "Assembly".into()
-            } else {
-                format!("Inlined in {}", host.name)
-            };
-            tables.push(assembly(selection, title, routine, &indices));
-        }
+        let method = match selection.weight() {
+            Weight::Instructions => "Shares are of all selected instructions. Those that never ran are left out. A line's total includes what is inlined there.".into(),
+            other => format!("Shares are of all selected {}. A line's total includes what it calls. Unless the hardware names the instruction, a sample is blamed on the one before it.", other.name()),
+        };
+        Ok(code(listings, method, series, CELLS[0]))
     }
-    ran.listing_method = match selection.weight() {
-        Weight::Instructions => "Source and assembly are of the whole page, whatever is selected. They have exact shares of all instructions, and leave out those that never ran. A line's total includes what is inlined there.".into(),
-        other => format!("Source and assembly are of the whole page, whatever is selected. They have shares of all {}. A line's total includes what it calls. Unless the hardware names the instruction, a sample is blamed on the one before it.", other.name()),
-    };
-    Ok(())
+
+    /// Source alone.
+    pub fn other(&mut self, measure: &Measure, origins: Origins<'a>) -> Code {
+        let (listings, series) =
+            self.sources(&mut Costs::new(self.selection, measure, &origins, FUNCTIONS[1]), origins);
+        let method = format!(
+            "Shares are of all selected {}. A line's total includes what it calls.",
+            measure.title
+        );
+        code(listings, method, series, CELLS[1])
+    }
+
+    fn sources(
+        &mut self,
+        costs: &mut Costs<'a>,
+        origins: Origins,
+    ) -> (BTreeMap<u32, Vec<Listing>>, Series) {
+        let mut series = Series::new(origins, &self.rows, self.steps);
+        let listing = |(FunctionId(id), lines)| {
+            (id, vec![source(self.selection, (lines, costs.whole), self.sources, &mut series)])
+        };
+        (std::mem::take(&mut costs.lines).into_iter().map(listing).collect(), series)
+    }
+}
+
+fn code(
+    listings: BTreeMap<u32, Vec<Listing>>,
+    mut method: String,
+    series: Series,
+    most: usize,
+) -> Code {
+    let (cells, is_thinned) = series.finish(most);
+    if is_thinned {
+        method += " To keep the page small, small figures were thinned, so those of a selection are estimates.";
+    }
+    Code { listings, method, cells }
 }

@@ -1,7 +1,6 @@
 //! Reads a sampled recording a second time, for when its samples, waits and allocations were.
 
 use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
 use std::io;
 
 use coreglass_model::event::{Cut, Event, HeapChange, Lock, Sample, Wait};
@@ -9,9 +8,10 @@ use coreglass_model::explorer::Weighed;
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
 
-use super::explorer::{Builder, Draft};
+use super::explorer::{Builder, Draft, Place};
+use super::origins::Origin;
 use crate::Selection;
-use crate::frames::{Frame, Named};
+use crate::frames::Named;
 use crate::heap::{self, HeapStack};
 use crate::locks::idle_locks;
 use crate::samples::{SampleKey, WaitKey};
@@ -26,19 +26,19 @@ const ALLOCATED: usize = 3;
 
 /// What the waits of one [`Part`] add to.
 struct Waited {
-    blocked: u32,
+    blocked: Place,
     /// Only if they are contention.
-    locked: Option<u32>,
+    locked: Option<Place>,
     /// Waits that were caught stand for some that were missed, which then count for less.
     scale: f64,
 }
 
-/// The nodes of what has been seen. There is none for what the function filter rejects.
+/// The places of what has been seen. There is none for what the function filter rejects.
 #[derive(Default)]
 struct Nodes {
-    samples: HashMap<SampleKey, Option<u32>>,
+    samples: HashMap<SampleKey, Option<Place>>,
     waits: HashMap<WaitKey, Waited>,
-    sites: HashMap<(u32, Cut), Option<u32>>,
+    sites: HashMap<(u32, Cut), Option<Place>>,
 }
 
 /// The key of the [`Part`] that has a wait.
@@ -103,24 +103,23 @@ impl Builder<'_, '_> {
         if !selection.has_sample(sample) {
             return;
         }
-        let node = match nodes.samples.entry(SampleKey { thread: 0, ..sample.into() }) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(new) => {
+        let place = *nodes
+            .samples
+            .entry(SampleKey { thread: 0, ..sample.into() })
+            .or_insert_with_key(|key| {
                 let mut frames = Vec::new();
-                selection.frames.of_sample(new.key(), &mut frames);
-                *new.insert(
-                    selection.has_stack(&frames).then(|| ran.node(&frames, &mut self.numbers)),
-                )
-            }
-        };
-        if let Some(node) = node {
-            let step = self.grid.step_at(sample.time_ns);
-            ran.cells.add(Weighed {
-                thread: sample.thread,
-                step,
-                node,
-                weights: [sample.weight.max(1), 0],
+                selection.frames.of_sample(key, &mut frames);
+                selection.has_stack(&frames).then(|| Place {
+                    node: ran.node(&frames, &mut self.numbers),
+                    origin: ran.origins.push(Origin::Sample(*key)),
+                })
             });
+        if let Some(place) = place {
+            ran.add(
+                place,
+                (sample.thread, self.grid.step_at(sample.time_ns)),
+                sample.weight.max(1),
+            );
         }
     }
 
@@ -135,17 +134,21 @@ impl Builder<'_, '_> {
             let lock = contended(selection, key.lock, &idle);
             let locked = lock.map(|lock| {
                 let name = format!("[lock {}]", selection.lock_name(lock, &frames).0);
-                self.drafts[LOCKED].node(
+                let node = self.drafts[LOCKED].node(
                     &[&[Named::other(&name).frame()], &frames[..]].concat(),
                     &mut self.numbers,
-                )
+                );
+                Place {
+                    node,
+                    origin: self.drafts[LOCKED].origins.push(Origin::Stack(frames.clone())),
+                }
             });
             let scale = time.blocked_ns as f64
                 / measured_ns.get(&part_of(key)).map_or(1.0, |ns| ns.max(1.0));
             (
                 part_of(key),
                 Waited {
-                    blocked: self.drafts[BLOCKED].node(&frames, &mut self.numbers),
+                    blocked: self.drafts[BLOCKED].place(frames, &mut self.numbers),
                     locked,
                     scale,
                 },
@@ -168,11 +171,11 @@ impl Builder<'_, '_> {
         for (step, ns) in self.grid.split(span_ns) {
             let sum = &mut steps[step as usize][usize::from(wait.preempted)];
             *sum = sum.saturating_add(ns);
-            let weights = [if wait.preempted { 0 } else { (ns as f64 * scale).round() as u64 }, 0];
-            for (draft, node) in
-                [(BLOCKED, blocked)].into_iter().chain(locked.map(|node| (LOCKED, node)))
+            let weight = if wait.preempted { 0 } else { (ns as f64 * scale).round() as u64 };
+            for (draft, place) in
+                [(BLOCKED, blocked)].into_iter().chain(locked.map(|place| (LOCKED, place)))
             {
-                self.drafts[draft].cells.add(Weighed { thread: wait.thread, step, node, weights });
+                self.drafts[draft].add(place, (wait.thread, step), weight);
             }
         }
     }
@@ -183,18 +186,12 @@ impl Builder<'_, '_> {
         for site in
             change.sites.iter().filter(|site| is_within && selection.has_thread(site.thread))
         {
-            let node = *nodes.sites.entry((site.stack, site.cut())).or_insert_with(|| {
+            let place = *nodes.sites.entry((site.stack, site.cut())).or_insert_with(|| {
                 let frames = selection.stack_frames(site.stack, site.cut());
-                selection.has_stack(&frames).then(|| allocated.node(&frames, &mut self.numbers))
+                selection.has_stack(&frames).then(|| allocated.place(frames, &mut self.numbers))
             });
-            if let Some(node) = node {
-                let step = self.grid.step_at(change.time_ns);
-                allocated.cells.add(Weighed {
-                    thread: site.thread,
-                    step,
-                    node,
-                    weights: [site.bytes, 0],
-                });
+            if let Some(place) = place {
+                allocated.add(place, (site.thread, self.grid.step_at(change.time_ns)), site.bytes);
             }
         }
     }
@@ -205,40 +202,19 @@ impl Builder<'_, '_> {
             heap::stacks(self.selection),
             "This is of one moment, so a range of time does not narrow it.",
         );
-        for (key, title) in [("peak", "heap at the peak"), ("live", "heap at the end")] {
+        for (moment, (key, title)) in
+            [("peak", "heap at the peak"), ("live", "heap at the end")].into_iter().enumerate()
+        {
             let mut draft = Draft::new(key, title, "bytes", method);
             draft.measure.is_timed = false;
-            for stack in &stacks {
-                let node = draft.node(&stack.frames, &mut self.numbers);
-                draft.cells.add(Weighed {
-                    thread: stack.thread_id,
-                    step: 0,
-                    node,
-                    weights: [heap_bytes(stack, key).round() as u64, 0],
-                });
+            for HeapStack { frames, thread_id, figures, .. } in &stacks {
+                let bytes = [figures.peak.bytes, figures.live.bytes][moment];
+                let place = draft.place(frames.clone(), &mut self.numbers);
+                draft.add(place, (*thread_id, 0), bytes.round() as u64);
             }
             self.drafts.push(draft);
         }
     }
-}
-
-/// Visits the stacks of the measure with this key, other than what ran, each with its lines and its weight in all.
-pub fn each_stack<'a>(
-    selection: &Selection<'a>,
-    key: &str,
-    visit: &mut dyn FnMut(&[Frame<'a>], f64),
-) {
-    if let "blocked" | "locks" = key {
-        let parts = parts(selection);
-        let idle = idle_locks(selection, &parts);
-        let counts =
-            |part: &&Part| key == "blocked" || contended(selection, part.key.lock, &idle).is_some();
-        return parts
-            .iter()
-            .filter(counts)
-            .for_each(|part| visit(&part.frames, part.time.blocked_ns as f64));
-    }
-    heap::stacks(selection).iter().for_each(|stack| visit(&stack.frames, heap_bytes(stack, key)));
 }
 
 /// The lock with this id, if waiting for it is contention.
@@ -249,12 +225,4 @@ fn contended<'a>(selection: &Selection<'a>, id: u32, idle: &BTreeSet<u32>) -> Op
         .all
         .get(&id)
         .filter(|lock| lock.kind().is_contention() && !idle.contains(&id))
-}
-
-fn heap_bytes(HeapStack { figures, .. }: &HeapStack, key: &str) -> f64 {
-    match key {
-        "peak" => figures.peak.bytes,
-        "live" => figures.live.bytes,
-        _ => figures.allocated.bytes,
-    }
 }

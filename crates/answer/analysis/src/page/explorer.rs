@@ -10,6 +10,8 @@ use coreglass_model::table::KeyPart;
 use coreglass_model::units::{counted, duration, size};
 use foldhash::{HashMap, HashSet};
 
+use super::annotated::{Annotator, Sources};
+use super::origins::{Origin, Origins};
 use super::weights::{Cells, Paths, ROOT, Room};
 use crate::frames::Named;
 use crate::timeline::track;
@@ -66,13 +68,21 @@ impl Numbers {
 
 /// A measure whose weights are still being added.
 #[derive(Default)]
-pub(super) struct Draft {
+pub(super) struct Draft<'a> {
     pub measure: Measure,
     pub paths: Paths,
     pub cells: Cells,
+    pub origins: Origins<'a>,
 }
 
-impl Draft {
+/// Where the weights of one stack go in a [`Draft`].
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub node: u32,
+    pub origin: u32,
+}
+
+impl<'a> Draft<'a> {
     pub fn new(key: &'static str, title: &str, unit: &str, method: &str) -> Self {
         let (title, unit, method) = (title.into(), unit.into(), method.into());
         Self {
@@ -99,6 +109,19 @@ impl Draft {
         let names = top.map(Named::other).into_iter().chain(frames.iter().rev().map(Named::from));
         names.fold(ROOT, |node, named| self.paths.child(node, numbers.of(named)))
     }
+
+    /// That of a stack of waits or of allocations.
+    pub fn place(&mut self, frames: Vec<Frame<'a>>, numbers: &mut Numbers) -> Place {
+        Place {
+            node: self.node(&frames, numbers),
+            origin: self.origins.push(Origin::Stack(frames)),
+        }
+    }
+
+    pub fn add(&mut self, Place { node, origin }: Place, (thread, step): (u32, u32), weight: u64) {
+        self.cells.add(Weighed { thread, step, node, weights: [weight, 0] });
+        self.origins.cells.add(Weighed { thread, step, node: origin, weights: [weight, 0] });
+    }
 }
 
 /// An explorer in the making.
@@ -107,7 +130,7 @@ pub struct Builder<'s, 'a> {
     pub(super) grid: Grid,
     pub(super) numbers: Numbers,
     /// What ran comes first.
-    pub(super) drafts: Vec<Draft>,
+    pub(super) drafts: Vec<Draft<'a>>,
     /// By the recording's threads, as in [`Thread::waits_ns`].
     pub(super) waits_ns: HashMap<u32, Vec<[u64; 2]>>,
 }
@@ -186,21 +209,48 @@ impl<'s, 'a> Builder<'s, 'a> {
     }
 
     /// The explorer, unless there is nothing to explore.
-    pub fn finish(mut self) -> Option<Explorer> {
+    pub fn finish(self) -> Option<Explorer> {
+        self.parts().map(|(explorer, ..)| explorer)
+    }
+
+    /// The same with the source and assembly of the costliest functions.
+    pub fn finish_with_code(
+        mut self,
+        mut traced: Option<&mut Traced<'_, 'a>>,
+        sources: &mut dyn Sources,
+    ) -> Result<Option<Explorer>, FlowError> {
+        if let Some(traced) = &mut traced {
+            self.drafts[0].origins = traced.origins()?;
+        }
+        let selection = self.selection;
+        let Some((mut explorer, origins, rows)) = self.parts() else { return Ok(None) };
+        let mut annotator = Annotator { selection, sources, rows, steps: explorer.grid.steps };
+        for (index, (measure, origins)) in explorer.measures.iter_mut().zip(origins).enumerate() {
+            measure.code = match index {
+                0 => annotator.what_ran(measure, origins, traced.take())?,
+                _ => annotator.other(measure, origins),
+            };
+        }
+        Ok(Some(explorer))
+    }
+
+    /// With each measure's origins, and each of the recording's threads' row.
+    fn parts(mut self) -> Option<(Explorer, Vec<Origins<'a>>, HashMap<u32, u32>)> {
         let (threads, rows) = self.threads();
         let (known, others) = (self.selection.catalog.functions().all(), &self.numbers.others);
         let named = |number: u32| match known.get(number as usize) {
             Some(known) => (known.label.as_str(), known.module.as_deref()),
             None => (others[number as usize - known.len()].as_str(), None),
         };
-        let finish = |(index, Draft { mut measure, paths, cells }): (usize, Draft)| {
+        let finish = |(index, Draft { mut measure, paths, cells, origins }): (usize, Draft<'a>)| {
             let row = |thread| rows.get(&thread).copied().unwrap_or(0);
             measure.stacks =
                 cells.finish(&paths, ROOMS[index.min(1)], &|number| named(number).0, &row);
             measure.method += &thinning(&measure);
-            (index == 0 || !measure.stacks.cells.is_empty()).then_some(measure)
+            (index == 0 || !measure.stacks.cells.is_empty()).then_some((measure, origins))
         };
-        let measures = Vec::from_iter(self.drafts.into_iter().enumerate().filter_map(finish));
+        let (measures, origins): (Vec<_>, Vec<_>) =
+            self.drafts.into_iter().enumerate().filter_map(finish).unzip();
         let used =
             HashSet::from_iter(measures.iter().flat_map(|measure| used_functions(&measure.stacks)));
         let functions = used
@@ -214,7 +264,7 @@ impl<'s, 'a> Builder<'s, 'a> {
             filters: self.selection.profile.filter.options(),
             noise: None,
         };
-        (!explorer.functions.is_empty()).then_some(explorer)
+        (!explorer.functions.is_empty()).then_some((explorer, origins, rows))
     }
 }
 

@@ -4,4 +4,5 @@ pub mod annotated;
 mod events;
 pub mod explorer;
 pub mod heat;
+pub(crate) mod origins;
 pub(crate) mod weights;

@@ -128,6 +128,17 @@ impl Cells {
         self.all.iter().map(|cell| cell.thread)
     }
 
+    /// A node's weight in all, which thinning does not affect.
+    pub fn sum(&self, node: u32) -> u64 {
+        self.by_node.get(node as usize).map_or(0, |&([own, _], _)| own)
+    }
+
+    /// Up to `most` of them, in order, and the floor that leaves so few.
+    pub fn into_list(mut self, most: usize) -> (Vec<Weighed>, u64) {
+        self.settle(most, &|_, _| true);
+        (self.all, self.floor)
+    }
+
     /// The same with the numbers that `nodes` gives, which several may share.
     pub fn moved(&self, nodes: &[u32]) -> Self {
         let count = nodes.iter().max().map_or(0, |&last| last as usize + 1);
@@ -236,12 +247,11 @@ pub fn whole_figures(stacks: &Stacks) -> BTreeMap<u32, [u64; 3]> {
     if stacks.floor > 0 {
         return stacks.unthinned.iter().copied().collect();
     }
-    let (mut weights, mut path) = (vec![[0; 2]; stacks.nodes.len()], Vec::new());
+    let mut weights = vec![[0; 2]; stacks.nodes.len()];
     stacks.cells.iter().for_each(|cell| add_to(&mut weights[cell.node as usize], cell.weights));
-    let nodes = Vec::from_iter((0..).zip(&stacks.nodes).map(|(node, &(depth, function))| {
-        path.splice(depth as usize.., [node]);
-        (path[depth.saturating_sub(1) as usize], function)
-    }));
+    let nodes = Vec::from_iter(
+        stacks.parents().into_iter().zip(stacks.nodes.iter().map(|&(_, function)| function)),
+    );
     by_function(&nodes, weights.into_iter()).into_iter().collect()
 }
 

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use coreglass_analysis::Selection;
 use coreglass_analysis::timeline::track;
+use coreglass_analysis::waits::{OpenWaits, span_within};
 use coreglass_model::caveat::Caveat;
-use coreglass_model::event::Event;
+use coreglass_model::event::{Event, Wait};
 use coreglass_model::explorer::Explorer;
 use coreglass_model::recording::Events;
 use coreglass_model::timeline::Track;
@@ -35,7 +36,7 @@ pub fn firefox(
             selection.caveats(true)
         } else {
             study.use_grid(grid);
-            let explorer = study.explorer(grid).map_err(plain)?;
+            let explorer = study.explore(grid).map_err(plain)?.finish();
             let floor = explorer.map_or(0, |explorer| add_steps(&explorer, &mut writer));
             let thinned = (floor > 0).then_some(Caveat::StacksThinned { instructions: floor });
             study.trace()?.caveats().into_iter().chain(thinned).collect()
@@ -54,6 +55,11 @@ fn add_samples(
         (selection.usual_weight(), selection.weight_ns().unwrap_or(0.0), Vec::new());
     // The format's weights are whole numbers, so unequal ones are given in hundredths.
     let unit = if selection.has_equal_weights() { usual } else { usual / 100.0 };
+    let add_wait = |writer: &mut Writer, wait: Wait| {
+        let span_ns = span_within(&wait, &selection.profile.filter.window_ns);
+        writer.add_wait(track(selection.catalog, wait.thread), span_ns, wait.preempted);
+    };
+    let mut open = OpenWaits::default();
     events.read(&mut |event| match event {
         Event::Sample(sample) if selection.stack_of(&sample, &mut frames).is_some() => {
             let (weight, stack) = (
@@ -69,17 +75,12 @@ fn add_samples(
             );
         }
         Event::Wait(wait) if selection.has_thread(wait.thread) => {
-            let window_ns = &selection.profile.filter.window_ns;
-            let end_ns =
-                wait.start_ns.saturating_add(wait.duration_ns.unwrap_or(0)).min(window_ns.end);
-            writer.add_wait(
-                track(selection.catalog, wait.thread),
-                wait.start_ns.max(window_ns.start)..end_ns,
-                wait.preempted,
-            );
+            open.push(wait).into_iter().for_each(|wait| add_wait(writer, wait));
         }
         _ => {}
-    })
+    })?;
+    open.close_all(selection.profile.end_ns).into_iter().for_each(|wait| add_wait(writer, wait));
+    Ok(())
 }
 
 /// Gives the weight below which stacks were thinned.
@@ -87,11 +88,7 @@ fn add_steps(
     Explorer { functions, grid, threads, measures, .. }: &Explorer,
     writer: &mut Writer,
 ) -> u64 {
-    let (stacks, mut path) = (&measures[0].stacks, Vec::new());
-    let parents = Vec::from_iter(stacks.nodes.iter().enumerate().map(|(node, &(depth, _))| {
-        path.splice(depth as usize.., [node]);
-        path[depth.saturating_sub(1) as usize]
-    }));
+    let (stacks, parents) = (&measures[0].stacks, measures[0].stacks.parents());
     for cells in stacks.cells.chunk_by(|a, b| (a.thread, a.step) == (b.thread, b.step)) {
         let (thread, mut done) = (&threads[cells[0].thread as usize], 0.0);
         let track = Track {
@@ -106,8 +103,10 @@ fn add_steps(
             grid.step_ns as f64 / cells.iter().map(|cell| cell.weights[0] as f64).sum::<f64>();
         for cell in cells.iter().filter(|cell| cell.weights[0] > 0) {
             let nodes = Vec::from_iter(
-                std::iter::successors(Some(cell.node as usize), |&node| Some(parents[node]))
-                    .take_while(|&node| node > 0),
+                std::iter::successors(Some(cell.node as usize), |&node| {
+                    Some(parents[node] as usize)
+                })
+                .take_while(|&node| node > 0),
             );
             let stack = nodes
                 .iter()

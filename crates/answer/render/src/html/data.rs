@@ -5,7 +5,7 @@ use std::io::{self, BufWriter};
 use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use coreglass_model::explorer::{Explorer, Measure, Second, Weighed};
+use coreglass_model::explorer::{Explorer, Listing, Measure, Second, Weighed};
 use coreglass_model::order::Order;
 use coreglass_model::page::{Axis, Chart, Marks};
 use coreglass_model::table::{Cell, Row, Table, Unit};
@@ -52,6 +52,8 @@ struct TableData {
     columns: Vec<(&'static str, &'static str)>,
     rows: Vec<Vec<CellData>>,
     functions: Vec<Option<u32>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    series: Vec<[u32; 2]>,
 }
 
 #[derive(Serialize)]
@@ -74,6 +76,7 @@ struct MeasureData {
     cells: BTreeMap<&'static str, Vec<i64>>,
     unthinned: Vec<[u64; 4]>,
     listings: BTreeMap<u32, Vec<TableData>>,
+    listed: BTreeMap<&'static str, Vec<i64>>,
 }
 
 /// A share's bar is full at `full_share`.
@@ -120,13 +123,17 @@ fn table(
             .map(|row| columns.iter().map(|&(index, ..)| cell(&row[index], full_share)).collect())
             .collect(),
         functions: Vec::new(),
+        series: Vec::new(),
     }
 }
 
-fn listing(listing: &Table) -> TableData {
+fn listing(Listing { table: listing, series }: &Listing) -> TableData {
     let most =
         listing.rows.iter().filter_map(|row| row[0].number()).fold(f64::MIN_POSITIVE, f64::max);
-    table(listing, &shown(listing), &Vec::from_iter(&listing.rows), most)
+    TableData {
+        series: series.clone(),
+        ..table(listing, &shown(listing), &Vec::from_iter(&listing.rows), most)
+    }
 }
 
 /// All of a table's rows, or if they are too many the largest by each of these columns.
@@ -144,40 +151,36 @@ fn kept_rows<'t>(table: &'t Table, figures: &[usize]) -> Vec<&'t Row> {
     kept.into_iter().map(|row| &table.rows[row]).collect()
 }
 
-fn measure(
-    Measure {
-        key,
-        title,
-        unit,
-        method,
-        is_timed,
-        has_stacks,
-        second,
-        stacks,
-        listings,
-        listing_method,
-    }: &Measure,
-) -> MeasureData {
+/// Each node is given as its distance from the one before, which packs well.
+fn columns(cells: &[Weighed], has_seconds: bool) -> BTreeMap<&'static str, Vec<i64>> {
     let column = |of: &dyn Fn(&Weighed) -> u64| {
-        stacks.cells.iter().map(|cell| of(cell).min(i64::MAX as u64) as i64).collect()
+        cells.iter().map(|cell| of(cell).min(i64::MAX as u64) as i64).collect()
     };
-    let distances = stacks.cells.iter().scan(0, |last, cell| {
+    let distances = cells.iter().scan(0, |last, cell| {
         Some(i64::from(cell.node) - std::mem::replace(last, cell.node.into()))
     });
+    BTreeMap::from([
+        ("threads", column(&|cell| cell.thread.into())),
+        ("steps", column(&|cell| cell.step.into())),
+        ("nodes", distances.collect()),
+        ("weights", column(&|cell| cell.weights[0])),
+        ("seconds", if has_seconds { column(&|cell| cell.weights[1]) } else { Vec::new() }),
+    ])
+}
+
+fn measure(
+    Measure { key, title, unit, method, is_timed, has_stacks, second, stacks, code }: &Measure,
+) -> MeasureData {
     let has_seconds = second.is_some() && stacks.floor == 0;
     let second = second.map(|second| if second == Second::Calls { "calls" } else { "before" });
     MeasureData {
-        facts: json!({ "key": key, "title": inert(title), "unit": inert(unit), "method": printable(method), "isTimed": is_timed, "hasStacks": has_stacks, "second": second, "listingMethod": printable(listing_method) }),
+        facts: json!({ "key": key, "title": inert(title), "unit": inert(unit), "method": printable(method), "isTimed": is_timed, "hasStacks": has_stacks, "second": second, "listingMethod": printable(&code.method) }),
         depths: stacks.nodes.iter().map(|&(depth, _)| depth).collect(),
         functions: stacks.nodes.iter().map(|&(_, function)| function).collect(),
-        cells: BTreeMap::from([
-            ("threads", column(&|cell| cell.thread.into())),
-            ("steps", column(&|cell| cell.step.into())),
-            ("nodes", distances.collect()),
-            ("weights", column(&|cell| cell.weights[0])),
-            ("seconds", if has_seconds { column(&|cell| cell.weights[1]) } else { Vec::new() }),
-        ]),
-        listings: listings
+        cells: columns(&stacks.cells, has_seconds),
+        listed: columns(&code.cells, false),
+        listings: code
+            .listings
             .iter()
             .map(|(&id, tables)| (id, tables.iter().map(listing).collect()))
             .collect(),

@@ -91,6 +91,48 @@ fn a_mouse_narrows_it_and_back_and_the_fragment_restore_that() {
 }
 
 #[test]
+fn source_and_assembly_follow_the_selection() {
+    let browser = need!(Browser::find());
+    let steps = ["see", "drag 0.2 0.7", "see", "click .track:has-text('server') input", "see"];
+    both_kinds(|lab| {
+        for seen in list(&visit(lab, &browser, "report", &steps)["seen"]) {
+            let filters = text(&seen["filters"]);
+            let total =
+                lab.report(&format!("--view functions {filters}")).value("churn", "total_share");
+            let report =
+                lab.report(&format!("--view annotate --function churn --top 1000 {filters}"));
+            let figure = |value: &Value| value.as_f64().unwrap_or(0.0);
+            let mut sums = [0.0; 2];
+            for (title, kind, key, column, slack) in [
+                ("Source", "source", ["line", "place"], "total", 1e-6),
+                // A sample after a jump is shared out by how hot each way there is in the whole page.
+                ("Inlined in parse", "instruction", ["address"; 2], "share", 0.02),
+                ("Inlined in render", "instruction", ["address"; 2], "share", 0.02),
+            ] {
+                for row in list(&seen["tables"][title]) {
+                    let is_same =
+                        |other: &&Value| other["kind"] == kind && other[key[1]] == row[key[0]];
+                    let theirs = report.rows().iter().find(is_same).unwrap_or(&Value::Null);
+                    assert!(
+                        (figure(&row[column]) - total * figure(&theirs["share"])).abs() < slack,
+                        "{filters}: {row} for {theirs}"
+                    );
+                    assert!(
+                        kind == "source" || figure(&row["runs"]) == figure(&theirs["instructions"]),
+                        "{filters}: {row} for {theirs}"
+                    );
+                    sums[usize::from(kind != "source")] += figure(&row[column]);
+                }
+            }
+            assert!(
+                sums.iter().all(|sum| (sum - total).abs() < 0.02),
+                "{filters}: {sums:?} for {total}"
+            );
+        }
+    });
+}
+
+#[test]
 fn the_options_that_a_filtered_page_shows_include_its_own() {
     let (lab, browser) = (Lab::with(&["phases"]), need!(Browser::find()));
     let visit = visit(

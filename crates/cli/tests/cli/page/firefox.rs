@@ -42,3 +42,20 @@ fn the_firefox_profiler_gives_the_shares_of_samples_and_the_counts_of_a_trace() 
         }
     }
 }
+
+#[test]
+fn a_wait_that_never_ends_lasts_until_the_end() {
+    let lab = Lab::with(&[]);
+    lab.run("./coreglass record -q --duration 500ms -- sleep 2; ./coreglass export --to firefox -o profile.json");
+    let profile = Report::parse(&lab.run("cat profile.json")).0;
+    let markers = &profile["threads"][0]["markers"];
+    let spans = list(&markers["startTime"]).iter().zip(list(&markers["endTime"]));
+    let longest_ms = spans
+        .map(|(start, end)| end.as_f64().unwrap() - start.as_f64().unwrap())
+        .fold(0.0, f64::max);
+    let blocked_ms = lab.report("--view off-cpu").value("sleep", "blocked_ns") / 1e6;
+    assert!(
+        longest_ms > 0.5 * blocked_ms && longest_ms < blocked_ms + 1.0,
+        "{longest_ms} for {blocked_ms}"
+    );
+}

@@ -4,6 +4,8 @@
  * @typedef {null | string | [text: string, value: number, bar?: number]} Cell
  * @typedef {"number" | "text" | "sentence"} Kind
  * @typedef {{title: string, method: string, columns: [heading: string, kind: Kind][], rows: Cell[][], functions: (number | null)[]}} Table
+ * @typedef {Table & {series?: [number, number][]}} Listing The first two columns of each row are sums of these series.
+ * @typedef {{threads: number[], steps: number[], nodes: number[], weights: number[], seconds: number[]}} Cells Each node is given as its distance from the one before.
  * @typedef {{pid: number, tid: number, process: string, name: string, blocked: number[], preempted: number[]}} Thread
  * @typedef {{first: number, steps: number, stepNs: number}} Grid
  * @typedef {[unit: string, label: string]} Axis
@@ -18,9 +20,10 @@
  * @property {null | "calls" | "before"} second What the second weight of each cell is.
  * @property {number[]} depths Of the nodes, each of which comes before its callees. The first is the root.
  * @property {number[]} functions Likewise.
- * @property {{threads: number[], steps: number[], nodes: number[], weights: number[], seconds: number[]}} cells
+ * @property {Cells} cells
  * @property {[id: number, self: number, total: number, calls: number][]} unthinned Empty unless cells were thinned.
- * @property {Record<number, Table[]>} listings By function.
+ * @property {Record<number, Listing[]>} listings By function.
+ * @property {Cells} listed Its nodes are the series of those.
  * @property {string} listingMethod
  *
  * @typedef {object} Explorer

@@ -4,6 +4,18 @@ import { figureColumns, ranked, withNames } from "./figures.js";
 import { SortedTable, cellOf, storedColumns } from "./table.js";
 import { amount, named, percent } from "./units.js";
 
+/** With the figures of the selection.
+ * @param {import("./data.js").Listing} table @param {import("./tally.js").Tally} tally @returns {import("./data.js").Table} */
+function narrowed(table, { series: sums, whole }) {
+  const { series, columns } = table;
+  if (!sums || !series) return table;
+  const most = series.reduce((most, [first]) => Math.max(most, sums[first] ?? 0), 0);
+  /** @param {number} weight @param {string} heading @returns {import("./data.js").Cell} */
+  const figure = (weight, heading) => (heading === "runs" ? [amount(weight, ""), weight] : [percent(weight / whole), weight / whole, weight / most]);
+  const cell = (/** @type {number} */ weight, /** @type {number} */ index) => (weight ? figure(weight, columns[index][0]) : null);
+  return { ...table, rows: table.rows.map((cells, row) => cells.map((old, index) => (columns[index][1] === "number" ? cell(sums[series[row][index]], index) : old))) };
+}
+
 /** @param {import("./data.js").Table} table @param {import("./names.js").Names} names */
 function listing(table, names) {
   const columns = storedColumns(table, names).map((column, index) => ({ ...column, text: (/** @type {number} */ row) => (table.rows[row][index] === null ? "" : column.text(row)) }));
@@ -30,7 +42,8 @@ export class Details {
     this.neighbours = element("div", { class: "panes neighbours" }, this.tables.map((table) => table.element));
     this.method = element("p", { class: "method" });
     this.code = element("div", { class: "panes" });
-    this.listed = "";
+    /** @type {[id?: number, tally?: import("./tally.js").Tally]} */
+    this.listed = [];
     this.element = element("div", { class: "details" }, [this.heading, this.figures, this.neighbours, this.method, this.code]);
   }
 
@@ -51,14 +64,15 @@ export class Details {
       const rows = [...sums].map(([id, [total, then]]) => ({ id, total, before: before && then }));
       this.tables[index].fill(withNames(this.names, heading, figureColumns(tally, ["total"])).slice(0, -1), ranked(rows, "total"));
     });
-    if (this.listed !== `${id} ${measure.key}`) this.list(id, measure);
+    if (this.listed[0] !== id || this.listed[1] !== tally) this.list(id, tally);
   }
 
-  /** @param {number} id @param {import("./data.js").Measure} measure */
-  list(id, { key, title, listings, listingMethod }) {
-    this.listed = `${id} ${key}`;
+  /** @param {number} id @param {import("./tally.js").Tally} tally */
+  list(id, tally) {
+    const { title, listings, listingMethod } = tally.measure;
+    this.listed = [id, tally];
     this.method.textContent = listings[id] ? listingMethod : listingMethod && this.names.module(id) && `The page has the code only of the functions with most ${title}. One that is made with --function has this one's.`;
-    this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(table, this.names)));
+    this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(narrowed(table, tally), this.names)));
     for (const row of this.code.querySelectorAll(".costliest")) {
       const frame = /** @type {HTMLElement} */ (row.closest(".scroll"));
       frame.scrollTop = row.getBoundingClientRect().top - frame.getBoundingClientRect().top - frame.clientHeight / 2;

@@ -2,6 +2,21 @@
 
 /** @typedef {{from: number, until: number, threads: Set<number>}} Selection Steps of the grid, and no threads for all. */
 
+/** @param {import("./data.js").Cells} cells */
+function nodesOf({ nodes }) {
+  let node = 0;
+  return Int32Array.from(nodes, (distance) => (node += distance));
+}
+
+/** Adds the selected ones of these `weights` to the `sums` of their `nodes`.
+ * @param {Float64Array} sums @param {import("./data.js").Cells} cells @param {Int32Array} nodes @param {number[]} weights @param {Selection} selection */
+function addUp(sums, { steps, threads: owners }, nodes, weights, { from, until, threads }) {
+  for (let cell = 0; cell < weights.length; cell++) {
+    if (steps[cell] >= from && steps[cell] < until && (threads.size === 0 || threads.has(owners[cell]))) sums[nodes[cell]] += weights[cell];
+  }
+  return sums;
+}
+
 /** A measure's tree of stacks. A node's subtree is the run of nodes from it to its end. */
 export class Stacks {
   /** @param {import("./data.js").Measure} measure @param {number} functionCount */
@@ -24,9 +39,8 @@ export class Stacks {
       this.isOutermost[node] = Number(open[functions[node]]++ === 0);
       path.push(node);
     }
-    // Each is stored as its distance from the one before, which packs well.
-    let node = 0;
-    this.cellNodes = Int32Array.from(cells.nodes, (distance) => (node += distance));
+    this.cellNodes = nodesOf(cells);
+    this.listedNodes = nodesOf(measure.listed);
   }
 
   /** @param {number} node */
@@ -58,14 +72,9 @@ export class Stacks {
 /** One weight of the selected cells, by node and by function. */
 class Sums {
   /** @param {Stacks} stacks @param {number[]} weights @param {Selection} selection */
-  constructor(stacks, weights, { from, until, threads }) {
+  constructor(stacks, weights, selection) {
     const { measure, parents, functions, cellNodes, isOutermost } = stacks;
-    const { steps, threads: owners } = measure.cells;
-    this.own = new Float64Array(parents.length);
-    for (let cell = 0; cell < weights.length; cell++) {
-      const isWithin = !measure.isTimed || (steps[cell] >= from && steps[cell] < until);
-      if (isWithin && (threads.size === 0 || threads.has(owners[cell]))) this.own[cellNodes[cell]] += weights[cell];
-    }
+    this.own = addUp(new Float64Array(parents.length), measure.cells, cellNodes, weights, selection);
     this.total = this.own.slice();
     this.selfOf = new Float64Array(stacks.functionCount);
     this.totalOf = new Float64Array(stacks.functionCount);
@@ -79,10 +88,14 @@ class Sums {
 }
 
 export class Tally extends Sums {
-  /** @param {Stacks} stacks @param {Selection} selection @param {boolean} isAll Nothing is left out by it. */
-  constructor(stacks, selection, isAll) {
-    const { cells, second, unthinned } = stacks.measure;
+  /** @param {Stacks} stacks @param {Selection} chosen @param {boolean} isAll Nothing is left out by it. */
+  constructor(stacks, chosen, isAll) {
+    const { cells, second, unthinned, isTimed, listed } = stacks.measure;
+    const selection = isTimed ? chosen : { ...chosen, from: 0, until: Infinity };
     super(stacks, cells.weights, selection);
+    const seriesCount = stacks.listedNodes.reduce((most, node) => Math.max(most, node), 0) + 1;
+    /** The weight of each series of the listings, unless their own figures hold. */
+    this.series = isAll ? undefined : addUp(new Float64Array(seriesCount), listed, stacks.listedNodes, listed.weights, selection);
     this.stacks = stacks;
     this.measure = stacks.measure;
     const other = cells.seconds.length > 0 ? new Sums(stacks, cells.seconds, selection) : undefined;
