@@ -65,6 +65,7 @@ pub struct Costs([u64; 13]);
 
 impl Costs {
     /// Those that are missing are 0.
+    #[inline]
     pub fn from_values(values: &[u64]) -> Self {
         Self(std::array::from_fn(|index| values.get(index).copied().unwrap_or(0)))
     }
@@ -74,10 +75,16 @@ impl Costs {
         self.0
     }
 
-    /// What has been added to an `earlier` state.
+    /// Each value less the other's.
     #[inline]
-    pub fn since(&self, earlier: &Self) -> Self {
-        Self(std::array::from_fn(|index| self.0[index].wrapping_sub(earlier.0[index])))
+    pub fn wrapping_sub(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].wrapping_sub(other.0[index])))
+    }
+
+    /// Each value plus the other's.
+    #[inline]
+    pub fn wrapping_add(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].wrapping_add(other.0[index])))
     }
 
     /// Adds to one.

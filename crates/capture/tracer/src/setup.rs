@@ -19,6 +19,10 @@ pub struct Setup {
     pub collection: Collection,
     /// A simulation also adds up the costs of each call.
     pub simulates_calls: bool,
+    /// A simulation predicts no branches, which saves time.
+    pub omits_branches: bool,
+    /// A simulation does not tell which object an address is in, likewise.
+    pub omits_objects: bool,
 }
 
 /// A thread is *collected* while its process is instrumented and the thread itself is switched on. The terms

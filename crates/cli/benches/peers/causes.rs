@@ -65,7 +65,7 @@ pub fn locks(bench: &Bench) {
         }
     }
     let source = "#include <pthread.h>\npthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;\n\
-        void *work(void *_) { for (int i = 0; i < 4000; i++) { pthread_mutex_lock(&lock); for (volatile int n = 0; n < 60000; n++); \
+        void *work(void *_) { for (int i = 0; i < 16000; i++) { pthread_mutex_lock(&lock); for (volatile int n = 0; n < 60000; n++); \
         pthread_mutex_unlock(&lock); for (volatile int n = 0; n < 60000; n++); } return _; }\n\
         int main(void) { pthread_t all[4]; for (int i = 0; i < 4; i++) pthread_create(all + i, 0, work, 0); for (int i = 0; i < 4; i++) pthread_join(all[i], 0); }";
     std::fs::write(bench.scratch.path("contend.c"), source).unwrap();

@@ -188,6 +188,7 @@ impl Arguments {
                     starts_off: !self.within.is_empty(),
                     ..Collection::default()
                 },
+                ..Setup::default()
             },
             limits: Limits {
                 file_size: self.max_size,

@@ -43,8 +43,9 @@ impl Engine {
         if procfs.descriptors(pid).into_iter().any(|number| is_open_memory(procfs, pid, number)) {
             self.shared.has_open_memory.store(true, Ordering::Relaxed);
         }
-        // While it still runs, so that it need not wait for this.
+        // While it still runs, so that it need not wait for these.
         self.shared.modules().open_all(pid);
+        crate::translate::build_tables();
         let (seized, group) =
             (self.ptrace.seize(pid, Interest::Stops)?, self.new_group(None, Sandbox::Open));
         for tid in seized {

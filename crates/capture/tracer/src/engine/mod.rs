@@ -149,7 +149,7 @@ impl Engine {
                 procfs.clone(),
                 output.clone(),
                 setup.clone(),
-                matches!(mode, Mode::Memory(_)),
+                matches!(mode, Mode::Memory(_)) && !setup.omits_objects,
             )),
             setup,
             simulations: Mutex::default(),

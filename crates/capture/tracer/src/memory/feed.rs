@@ -185,7 +185,7 @@ impl Feed {
             is_remapped |= log.is_remapping;
             taken.extend(log.take(&self.spare));
         }
-        if is_remapped && self.shared.mode != Mode::Stores {
+        if is_remapped && self.shared.mode != Mode::Stores && !self.shared.setup.omits_objects {
             self.tell_of_mappings(tid, look());
         }
         // A thread that has done little may have allocated what the busy ones then used.

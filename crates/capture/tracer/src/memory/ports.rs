@@ -6,16 +6,15 @@ use std::io;
 use std::ops::Range;
 
 use coreglass_memory::caches::Geometry;
-use coreglass_model::costs::{Costs, Counter};
 use coreglass_symbols::stacks::Frame;
 use foldhash::HashMap;
 
 use super::hierarchy::{Access, BATCH, Batch, Conveyor, Order, Settling, What};
-use super::inclusive::{Mark, Transfer};
+use super::inclusive::{Done, Mark, Transfer};
 use super::owners::Owners;
 use super::tally::Key;
-use crate::Output;
 use crate::translate::Operand;
+use crate::{Output, Setup};
 
 const RECENT: usize = 1 << 15;
 /// Threads that come and go leave rows behind, which are dropped once there are so many.
@@ -24,7 +23,7 @@ const MAX_ROWS: usize = 1 << 20;
 const LONGEST_SWEEP: u64 = 1 << 40;
 
 /// A batch is sent once it has so many, as few accesses may pass the filter.
-const MARKS: usize = 2048;
+const MARKS: usize = 8192;
 
 /// The filter has so many places for data, and as many for instructions.
 const FILTER: usize = 128;
@@ -50,6 +49,7 @@ struct Port {
 
 struct Rows {
     owners: Owners,
+    has_objects: bool,
     thread: u32,
     /// By port.
     places: Vec<Frame>,
@@ -71,8 +71,8 @@ pub struct Ports {
     latest: Box<[u64; 2 * FILTER]>,
     batch: Batch,
     conveyor: Conveyor,
-    /// What has been done since the last mark. It means something only with `has_marks`.
-    pub costs: Costs,
+    /// Since the last mark. It means something only with `has_marks`.
+    pub done: Done,
     pub has_marks: bool,
 }
 
@@ -81,7 +81,7 @@ impl Ports {
         geometry: Geometry,
         owners: Owners,
         output: Output,
-        has_marks: bool,
+        setup: &Setup,
     ) -> io::Result<Self> {
         let (places, numbers, totals, new) = Default::default();
         let recent = vec![([0; 3], 0); RECENT];
@@ -91,19 +91,32 @@ impl Ports {
         });
         Ok(Self {
             ports: Vec::new(),
-            rows: Rows { owners, thread: 0, places, numbers, recent, totals, new },
+            rows: Rows {
+                owners,
+                has_objects: !setup.omits_objects,
+                thread: 0,
+                places,
+                numbers,
+                recent,
+                totals,
+                new,
+            },
             line_bits: geometry.line_bits(),
             masks,
             latest: Box::new([u64::MAX; _]),
             batch: Batch::new(),
             conveyor: Conveyor::start(geometry, output)?,
-            costs: Costs::default(),
-            has_marks,
+            done: Done::default(),
+            has_marks: setup.simulates_calls,
         })
     }
 
     pub fn owners(&mut self) -> &mut Owners {
         &mut self.rows.owners
+    }
+
+    pub fn has_objects(&self) -> bool {
+        self.rows.has_objects
     }
 
     /// The number that the next port gets.
@@ -176,13 +189,18 @@ impl Ports {
         self.take(port, 1, |_| address);
         let port = &mut self.ports[port as usize];
         port.count += more;
-        self.costs.add(if port.operand.writes { Counter::Dw } else { Counter::Dr }, 1 + more);
+        let [reads, writes] = if port.operand.writes { [0, 1 + more] } else { [1 + more, 0] };
+        self.done.add_steps([0, reads, writes, 0]);
     }
 
     /// The thread goes to another function here.
-    #[inline]
+    #[inline(always)]
     pub fn mark(&mut self, transfer: Transfer) {
-        self.batch.marks.push(Mark::new(self.batch.length, &mut self.costs, transfer));
+        self.batch.marks.push(Mark {
+            accesses: self.batch.length,
+            done: std::mem::take(&mut self.done),
+            transfer,
+        });
         if self.batch.marks.len() >= MARKS {
             self.send_batch();
         }
@@ -207,8 +225,13 @@ impl Ports {
 
     #[inline(never)]
     fn send_batch(&mut self) {
-        if self.has_marks && self.costs != Costs::default() {
-            self.batch.marks.push(Mark::new(self.batch.length, &mut self.costs, Transfer::None));
+        if self.has_marks && self.done != Done::default() {
+            let done = std::mem::take(&mut self.done);
+            self.batch.marks.push(Mark {
+                accesses: self.batch.length,
+                done,
+                transfer: Transfer::None,
+            });
         }
         if self.batch.length > 0 || !self.batch.marks.is_empty() {
             let batch = std::mem::replace(&mut self.batch, self.conveyor.empty_batch());
@@ -266,8 +289,11 @@ impl Rows {
     /// Gives a port the row for `address`.
     #[inline(never)]
     fn retune(&mut self, port: &mut Port, number: u32, address: u64) {
-        let (object, same) =
-            if port.operand.is_fetch() { (0, 0..u64::MAX) } else { self.owners.object(address) };
+        let (object, same) = if port.operand.is_fetch() || !self.has_objects {
+            (0, 0..u64::MAX)
+        } else {
+            self.owners.object(address)
+        };
         (port.start, port.length) = (same.start, same.end - same.start);
         if object != port.object {
             self.settle(port);

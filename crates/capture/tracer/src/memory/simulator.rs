@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use coreglass_memory::caches::Geometry;
-use coreglass_model::costs::Counter;
 use coreglass_model::event::Simulated;
 use coreglass_symbols::data::DataSpace;
 use coreglass_symbols::stacks::Frame;
@@ -114,8 +113,7 @@ impl Simulator {
         used_buffers: SyncSender<Vec<u8>>,
     ) -> io::Result<Self> {
         let owners = Owners::new(shared.clone());
-        let ports =
-            Ports::start(geometry, owners, shared.output.clone(), shared.setup.simulates_calls)?;
+        let ports = Ports::start(geometry, owners, shared.output.clone(), &shared.setup)?;
         let (fragments, threads, counted) = Default::default();
         Ok(Self { shared, space, ports, fragments, threads, counted, used_buffers })
     }
@@ -270,6 +268,7 @@ impl Simulator {
             self.ports.switch_to(thread);
         }
         let Some(thread) = self.threads.get_mut(&thread) else { return };
+        let omits_branches = self.shared.setup.omits_branches;
         // So that every record has a whole window, and there is none after the last.
         bytes.resize(bytes.len() + 8 * (WINDOW - 1), 0);
         let (ports, log, mut at) = (&mut self.ports, bytes.as_chunks_mut().0, 0);
@@ -290,16 +289,21 @@ impl Simulator {
                 fragment.generation = ports.owners().generation;
                 ports.reset(fragment.ports.clone());
             }
-            let is_whole = usize::from(passed.steps) == fragment.steps.len();
-            let wrong = thread.predictions.run(
-                &mut fragment.branches,
-                fragment.start,
-                (end.branches, passed.turned),
-                is_whole,
-            );
+            let (is_whole, way) =
+                (usize::from(passed.steps) == fragment.steps.len(), (end.branches, passed.turned));
+            let wrong = match omits_branches {
+                true => [0; 2],
+                false => {
+                    thread.predictions.run(&mut fragment.branches, fragment.start, way, is_whole)
+                }
+            };
             if let Some(outline) = &fragment.outline {
-                let stack = outline.begins_function.map(|stack| read(record, stack.word));
-                thread.transfers.run(ports, (outline, passed.steps.into()), stack, wrong);
+                thread.transfers.run(
+                    ports,
+                    (outline, passed.steps.into()),
+                    |word| read(record, word),
+                    wrong,
+                );
             }
             let first = fragment.ports.start;
             ports.take(first, accesses, |operand| address(record, operand));
@@ -360,14 +364,18 @@ impl Thread {
         let value = |value: Value| read(record, value.word).wrapping_add_signed(value.moved.into());
         match act.deed {
             Deed::Call { stack } => {
-                self.calls.call(value(stack), act.place);
+                if ports.has_objects() {
+                    self.calls.call(value(stack), act.place);
+                }
                 self.transfers.called = Some(value(stack).wrapping_sub(8));
             }
             Deed::Return { stack, result } => {
                 if ports.has_marks {
                     ports.mark(Transfer::Return { slot: value(stack) });
                 }
-                if let Some(change) = self.calls.leave(value(stack), value(result)) {
+                if ports.has_objects()
+                    && let Some(change) = self.calls.leave(value(stack), value(result))
+                {
                     ports.owners().apply(change, self.calls.callers());
                 }
             }
@@ -387,8 +395,7 @@ impl Thread {
                     self.runs.add_rounds(address, epoch, rounds);
                     // Valgrind runs it again for each round, unless that is a comparison's last.
                     let further = rounds.saturating_sub(compares.into());
-                    ports.costs.add(Counter::Ir, further);
-                    ports.costs.add(Counter::Bc, further);
+                    ports.done.add_steps([further, 0, 0, further]);
                 }
             }
             Deed::Gather { operand, addressing, lanes, vectors } => {

@@ -1,6 +1,5 @@
 //! Tells from a thread's records where it goes from one function to another, and what it has done in between.
 
-use coreglass_model::costs::Counter;
 use coreglass_symbols::stacks::Frame;
 
 use super::inclusive::Transfer;
@@ -11,7 +10,7 @@ use crate::translate::{Deed, Line, Step, StepKind, Value};
 #[derive(Default)]
 pub struct Outline {
     /// The stack pointer at its start, if that is a function's.
-    pub begins_function: Option<Value>,
+    begins_function: Option<Value>,
     start: Option<Frame>,
     /// For each step: its place, and the instructions, plain reads, plain writes and branches up to its end.
     steps: Box<[(Frame, [u16; 4])]>,
@@ -51,29 +50,31 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    /// The thread has run so many `steps` of a fragment. With `stack`, that begins a function. It has mispredicted
+    /// The thread has run so many `steps` of a fragment, whose record has these `word`s. It has mispredicted
     /// so many conditional branches there, and computed ones on its way there.
+    #[inline(always)]
     pub fn run(
         &mut self,
         ports: &mut Ports,
         (outline, steps): (&Outline, usize),
-        stack: Option<u64>,
+        word: impl Fn(u16) -> u64,
         [conditional, computed]: [u64; 2],
     ) {
-        ports.costs.add(Counter::Bim, computed);
+        ports.done.add_branches([0, 0, computed]);
         let Some(&(last, sums)) = outline.steps.get(steps.wrapping_sub(1)) else { return };
         let edge = self.last.replace(last).zip(outline.start);
-        match (edge, self.called.take(), stack) {
+        match (edge, self.called.take(), outline.begins_function) {
             (Some(edge), Some(slot), _) => ports.mark(Transfer::Call { edge, slot }),
-            (Some(edge), None, Some(slot)) => ports.mark(Transfer::Jump { edge, slot }),
+            (Some(edge), None, Some(stack)) => {
+                ports.mark(Transfer::Jump { edge, slot: word(stack.word) })
+            }
             _ => {}
         }
-        let counters = [Counter::Ir, Counter::Dr, Counter::Dw, Counter::Bc];
-        counters
-            .into_iter()
-            .zip(sums)
-            .for_each(|(counter, sum)| ports.costs.add(counter, sum.into()));
-        ports.costs.add(Counter::Bcm, conditional);
-        ports.costs.add(Counter::Bi, (outline.is_predicted && steps == outline.steps.len()).into());
+        ports.done.add_steps(sums.map(u64::from));
+        ports.done.add_branches([
+            conditional,
+            (outline.is_predicted && steps == outline.steps.len()).into(),
+            0,
+        ]);
     }
 }

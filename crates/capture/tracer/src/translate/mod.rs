@@ -27,7 +27,7 @@ use coreglass_pt::packet::{Address, Outcomes, Packet};
 pub use emit::{Counted, Emitted, Setting, TARGETS, emit};
 use iced_x86::{Code, Instruction};
 pub use landing::{Landing, emit_landing};
-pub use plan::{Plan, Question, Source, Tier, Untranslatable, plan};
+pub use plan::{Plan, Question, Source, Tier, Untranslatable, build_tables, plan};
 pub use point::{Held, Passed, Point, restore};
 pub use script::{
     Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Test, Value, call_words,

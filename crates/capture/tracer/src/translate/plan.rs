@@ -374,3 +374,8 @@ fn uses_gs(instruction: &Instruction) -> bool {
         || instruction.op0_register() == GS && instruction.mnemonic() != Mnemonic::Push
         || matches!(instruction.mnemonic(), Mnemonic::Rdgsbase | Mnemonic::Wrgsbase | Mnemonic::Lgs)
 }
+
+/// The decoder builds its tables when it is first used, which takes a millisecond.
+pub fn build_tables() {
+    std::hint::black_box(Decoder::new(64, &[], DecoderOptions::AMD));
+}

@@ -71,6 +71,8 @@ fn stand_in(options: &Options) -> Result<u8> {
             cpu: options.cpu.map_or_else(usual, Cpu::level),
             collection: options.collection.clone(),
             simulates_calls: options.simulates() && options.wants_calls(),
+            omits_branches: !options.simulates_branches,
+            omits_objects: true,
         },
         limits: Limits { file_size: u64::MAX, ring_size: None },
     };

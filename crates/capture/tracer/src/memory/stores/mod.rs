@@ -219,7 +219,14 @@ impl Ring {
         let piece = self.pieces.pop_front()?;
         self.written.resize(FILTER_BITS as usize / 64, 0);
         let Self { stack, written, fs_base, .. } = self;
-        let mut mark = |line: u64| written[(line % FILTER_BITS / 64) as usize] |= 1 << (line % 64);
+        let written = &mut written[..FILTER_BITS as usize / 64];
+        let mut mark = |line: u64| {
+            // Nearly all are set already, and a store to the word would stall the next.
+            let (word, bit) = (&mut written[(line % FILTER_BITS / 64) as usize], 1 << (line % 64));
+            if *word & bit == 0 {
+                *word |= bit;
+            }
+        };
         // The calls of a record that has only begun are in the piece before.
         let has_calls = !matches!(piece.content, Content::Begun(_));
         for record in piece.records(fillings) {

@@ -4,6 +4,7 @@
 //! ways out of the fragment that was asked for.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -16,8 +17,8 @@ use crate::translate::{Tier, is_call};
 
 /// Unless both sides spin, a visit to the gate costs about as much as making so many fragments.
 const GUESSES: usize = 8;
-/// How far along a trail to go while the thread waits.
-const STEPS_AT_ONCE: usize = 128;
+/// How far along a trail to go while the thread waits, at least and at most.
+const STRIDES: [u32; 2] = [8, 256];
 /// While it runs, a trail is followed until so many fragments in a row are unused.
 const LEAD: u32 = 1024;
 
@@ -38,6 +39,8 @@ pub struct Foresight {
     cursors: Vec<Cursor>,
     /// Where a thread may go after the fragments of the present request.
     likely: VecDeque<Start>,
+    /// By module, the last stride along its trail, and the fragments that it made.
+    strides: HashMap<u32, (u32, Range<u32>)>,
 }
 
 impl Translator {
@@ -48,9 +51,11 @@ impl Translator {
         let address = start.wrapping_sub(region.bias);
         if region.file.as_ref().is_some_and(|file| lock(&file.trail).after(address).is_some()) {
             self.foresight.cursors.retain(|cursor| cursor.region.module != region.module);
+            let module = region.module;
             self.foresight.cursors.push(Cursor { region, address, credit: LEAD, first: id });
-            let steps = if self.is_prompt { 0 } else { STEPS_AT_ONCE };
-            let _ = (0..steps).all(|_| self.follow_trail(others_epoch));
+            if !self.is_prompt {
+                self.stride(module, others_epoch);
+            }
         } else if !self.is_prompt {
             self.foresight.likely.clear();
             self.note_ways_out(id);
@@ -64,6 +69,19 @@ impl Translator {
                 }
             }
         }
+    }
+
+    /// Follows a trail further than the last time if most of that was of use, and otherwise less far. A server that
+    /// has been running for long does not go the way that a new process does.
+    fn stride(&mut self, module: u32, others_epoch: u32) {
+        let [least, most] = STRIDES;
+        let steps = self.foresight.strides.get(&module).map_or(least, |(steps, made)| {
+            let unused = made.clone().filter(|&id| self.cache.is_unused(id)).count();
+            if 2 * unused <= made.len() { 2 * steps } else { steps / 2 }.clamp(least, most)
+        });
+        let first = self.cache.fragments.len() as u32;
+        let _ = (0..steps).all(|_| self.follow_trail(others_epoch));
+        self.foresight.strides.insert(module, (steps, first..self.cache.fragments.len() as u32));
     }
 
     /// Of the fragment that was made last.

@@ -134,7 +134,7 @@ impl Translator {
 
     /// The names for the old one must have been asked for.
     pub fn replace_cache(&mut self, cache: Cache) {
-        (self.cache, self.unnamed) = (cache, Vec::new());
+        (self.cache, self.unnamed, self.foresight) = (cache, Vec::new(), Foresight::default());
     }
 
     /// For all new code that may have run, or that a thread may still run `within` a range. A name can cost a tenth of a
