@@ -182,9 +182,8 @@ impl Ledger {
         account.life_ns >= self.timing.burst_period_ns
     }
 
-    /// A thread that outlives two periods of a slower timer has samples of its own, which are better than its kin's.
     fn is_brief(&self, account: &Account) -> bool {
-        account.is_younger((BRIEF_PERIODS * self.timing.period_ns).max(2 * self.timer_ns))
+        account.is_younger(BRIEF_PERIODS * self.timer_ns)
     }
 
     pub fn hold(&mut self, tid: u32, mut sample: Sample, is_from_burst: bool) {

@@ -61,7 +61,7 @@ impl Machine {
                 if std::mem::replace(&mut self.in_burst, wanted) != wanted {
                     self.ledger.burst(self.now_ns, wanted);
                 }
-                for (timer, period_ns) in [1_000_000, burst_period_ns]
+                for (timer, period_ns) in [self.ledger.timer_ns, burst_period_ns]
                     .into_iter()
                     .enumerate()
                     .take(1 + usize::from(wanted))
@@ -140,6 +140,16 @@ fn threads_of_any_length_get_their_share_with_or_without_the_kernel() {
             }
             machine.assert_true();
         }
+    }
+}
+
+#[test]
+fn the_start_of_a_life_gets_its_share_under_the_slower_timer_of_an_interpreter() {
+    for us in [13_000, 32_000, 60_000] {
+        let mut machine = Machine::new(true, 1);
+        machine.ledger.timer_ns = 9_500_000;
+        (0..150).for_each(|_| machine.child("worker", &[(1, 8_000), (2, us)]));
+        machine.assert_true();
     }
 }
 
