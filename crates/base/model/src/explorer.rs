@@ -131,6 +131,8 @@ pub struct Listing {
     pub table: Table,
     /// For each row, the series of its first two columns. Series 0 has no weights.
     pub series: Vec<[u32; 2]>,
+    /// Its last row has the sums of all that is left out.
+    pub has_rest: bool,
 }
 
 /// What a measure has beside its own weights.

@@ -7,6 +7,7 @@ use coreglass_model::explorer::{Code, Listing, Measure};
 use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::stacks::{Frame, FunctionId, Line, Weight};
 use coreglass_model::table::{Cell, Column, Exactness, Row, Table};
+use coreglass_model::units::counted;
 use foldhash::{HashMap, HashSet};
 
 use super::origins::{Origins, Seen, Series, Terms};
@@ -23,9 +24,9 @@ const CELLS: [usize; 2] = [400_000, 80_000];
 const HOSTS: usize = 6;
 /// A function of up to so many instructions is shown whole.
 const WHOLE: usize = 150;
-/// Otherwise the costliest lines and instructions are, each with so many on either side.
-const COSTLIEST: usize = 50;
+/// Otherwise the costliest lines and instructions are, each with so many on either side, until there are so many rows.
 const AROUND: u32 = 3;
+const ROWS: usize = 400;
 
 /// Gives source code, which a recording does not hold.
 pub trait Sources {
@@ -43,22 +44,41 @@ fn share_column(selection: &Selection, heading: &'static str) -> Column {
         .shown(heading)
 }
 
-fn costliest<K: Copy>(costs: impl Iterator<Item = (K, f64)>) -> impl Iterator<Item = K> {
-    let mut costs = Vec::from_iter(costs.filter(|&(_, share)| share > 0.0));
-    costs.order_by(|a, b| b.1.total_cmp(&a.1));
-    costs.into_iter().take(COSTLIEST).map(|(key, _)| key)
+/// In turn by their cost in all and by that in any one step, as a selection may be of that step.
+fn costliest<K: Copy>(costs: impl Iterator<Item = (K, [f64; 2])>) -> impl Iterator<Item = K> {
+    let costs = Vec::from_iter(costs.filter(|&(_, [cost, _])| cost > 0.0));
+    let [in_all, in_step] = [0, 1].map(|figure| {
+        let mut costs = costs.clone();
+        costs.order_by(|a, b| b.1[figure].total_cmp(&a.1[figure]));
+        costs
+    });
+    in_all.into_iter().zip(in_step).flat_map(|(one, other)| [one.0, other.0])
 }
 
+/// A row's cells and its series.
+type Listed = (Vec<Cell>, [u32; 2]);
+
 /// Puts an empty row wherever the numbers skip.
-fn with_gaps(rows: impl Iterator<Item = (u64, Vec<Cell>, [u32; 2])>) -> (Vec<Row>, Vec<[u32; 2]>) {
-    let (mut all, mut expected) = (Vec::new(), None);
-    for (number, row, series) in rows {
+fn listing(
+    table: Table,
+    rows: impl Iterator<Item = (u64, Listed)>,
+    rest: Option<Listed>,
+) -> Listing {
+    let (mut all, mut expected, has_rest) = (Vec::new(), None, rest.is_some());
+    for (number, row) in rows {
         if expected.replace(number + 1).is_some_and(|expected| expected != number) {
-            all.push((Row::from(vec![Cell::Missing; row.len()]), [0; 2]));
+            all.push((vec![Cell::Missing; row.0.len()], [0; 2]));
         }
-        all.push((row.into(), series));
+        all.push(row);
     }
-    all.into_iter().unzip()
+    let (rows, series) =
+        all.into_iter().chain(rest).map(|(cells, series)| (Row::from(cells), series)).unzip();
+    Listing { table: Table { rows, ..table }, series, has_rest }
+}
+
+/// What the last row stands for.
+fn others(count: usize, noun: &str) -> Cell {
+    Cell::Text(counted(count as u64, &format!("other {noun}")))
 }
 
 /// A line's total weight, and its own.
@@ -76,7 +96,12 @@ fn source<'a>(
     series: &mut Series,
 ) -> Listing {
     let (mut shown, mut causes) = (BTreeMap::new(), BTreeSet::new());
-    for line in costliest(costs.iter().map(|(&line, cost)| (line, cost.sums[0]))) {
+    for line in costliest(
+        costs.iter().map(|(&line, cost)| (line, [cost.sums[0], series.peak(&cost.terms[0])])),
+    ) {
+        if shown.len() >= ROWS {
+            break;
+        }
         shown.entry(line).or_insert(None);
         match sources.lines(line.file) {
             Ok(texts) => {
@@ -93,16 +118,26 @@ fn source<'a>(
     if costs.is_empty() {
         causes.insert("there are no lines; build with -g".into());
     }
-    let row = |(line, text): (Line<'a>, Option<String>)| {
-        let LineCost { sums, terms } = costs.remove(&line).unwrap_or_default();
+    let mut row = |LineCost { sums, terms }, line: Cell, text: Cell| {
         let [total, own] = sums.map(|sum| cost(sum / whole));
+        (vec![total, own, line, text], terms.map(|terms| series.of(terms)))
+    };
+    let rows = Vec::from_iter(shown.into_iter().map(|(line, text): (Line<'a>, Option<String>)| {
         (
             line.number.into(),
-            vec![total, own, Cell::Text(line.to_string()), text.map(Cell::Text).into()],
-            terms.map(|terms| series.of(terms)),
+            row(
+                costs.remove(&line).unwrap_or_default(),
+                Cell::Text(line.to_string()),
+                text.map(Cell::Text).into(),
+            ),
         )
-    };
-    let (rows, series) = with_gaps(shown.into_iter().map(row));
+    }));
+    costs.retain(|_, cost| cost.sums[0] > 0.0);
+    let rest = (!costs.is_empty()).then(|| {
+        let sums = [0, 1].map(|column| costs.values().map(|cost| cost.sums[column]).sum());
+        let terms = [0, 1].map(|column| costs.values().map(|cost| &cost.terms[column]).collect());
+        row(LineCost { sums, terms }, Cell::Missing, others(costs.len(), "line"))
+    });
     let table = Table {
         title: "Source".into(),
         method: Vec::from_iter(causes).join("; "),
@@ -112,27 +147,46 @@ fn source<'a>(
             Column::text("line").shown("line"),
             Column::text("text").shown("source"),
         ],
-        rows,
         ..Table::default()
     };
-    Listing { table, series }
+    listing(table, rows.into_iter(), rest)
 }
 
-/// Of the instructions of a routine that have these `indices`.
+/// Of the instructions of a routine that have these `indices`. It has `terms` for each of its own.
 fn assembly(
     selection: &Selection,
     title: String,
-    routine: &Routine,
+    (routine, terms): (&Routine, &[Terms]),
     indices: &[usize],
-    series_of: &mut dyn FnMut(&Spot) -> u32,
+    series: &mut Series,
 ) -> Listing {
     let (spots, around) = (&routine.spots, AROUND as usize);
-    let hot = costliest(indices.iter().map(|&index| spots[index].share).enumerate());
-    let mut shown =
-        ordered_set(hot.flat_map(|at| {
-            &indices[at.saturating_sub(around)..indices.len().min(at + around + 1)]
-        }));
-    shown.extend(indices.iter().filter(|_| indices.len() <= WHOLE));
+    let mut shown = BTreeSet::from_iter(indices.iter().filter(|_| indices.len() <= WHOLE));
+    for at in costliest(
+        indices.iter().map(|&index| [spots[index].share, series.peak(&terms[index])]).enumerate(),
+    ) {
+        if shown.len() < ROWS {
+            shown.extend(&indices[at.saturating_sub(around)..indices.len().min(at + around + 1)]);
+        }
+    }
+    let hidden = Vec::from_iter(
+        indices.iter().filter(|&index| !shown.contains(index) && spots[*index].share > 0.0),
+    );
+    let rest = (!hidden.is_empty()).then(|| {
+        let spots = || hidden.iter().map(|&&index| &spots[index]);
+        let (share, runs) = (
+            spots().map(|spot| spot.share).sum(),
+            spots().map(|spot| spot.runs).sum::<Option<u64>>(),
+        );
+        let cells = vec![
+            cost(share),
+            runs.map(Cell::Count).into(),
+            Cell::Missing,
+            others(hidden.len(), "instruction"),
+            Cell::Missing,
+        ];
+        (cells, [series.of(hidden.iter().map(|&&index| &terms[index]).collect()); 2])
+    });
     let row = |&index: &usize| {
         let spot @ Spot { instruction, share, runs, .. } = &spots[index];
         let line = selection.frames.at(routine.address(spot))[0].line;
@@ -143,9 +197,8 @@ fn assembly(
             Cell::Text(spot.assembly()),
             (!line.file.is_empty()).then(|| Cell::Text(line.to_string())).into(),
         ];
-        (index as u64, cells, [series_of(spot); 2])
+        (index as u64, (cells, [series.of(terms[index].clone()); 2]))
     };
-    let (rows, series) = with_gaps(shown.into_iter().map(row));
     let table = Table {
         title,
         columns: vec![
@@ -155,10 +208,9 @@ fn assembly(
             Column::text("text").shown("instruction"),
             Column::text("line").shown("line"),
         ],
-        rows,
         ..Table::default()
     };
-    Listing { table, series }
+    listing(table, shown.into_iter().map(row), rest)
 }
 
 /// What one measure has in the functions that cost most by it.
@@ -257,19 +309,22 @@ impl<'a> Annotator<'_, 'a> {
                     indices.entry(function).or_default().push(index);
                 }
             }
+            let terms = Vec::from_iter(
+                routine.spots.iter().map(|spot| costs.terms_of(routine.module, spot)),
+            );
             for (function, indices) in indices {
-                let Some(own) = listings.get_mut(&function.0).filter(|own| own.len() <= HOSTS)
-                else {
+                let Some(own) = listings.get_mut(&function.0) else { continue };
+                if own.len() > HOSTS {
+                    own[HOSTS].table.method =
+                        "It is also inlined in other functions, which are not shown.".into();
                     continue;
-                };
+                }
                 let title = if function == host.id {
                     "Assembly".into()
                 } else {
                     format!("Inlined in {}", host.name)
                 };
-                own.push(assembly(selection, title, routine, &indices, &mut |spot| {
-                    series.of(costs.terms_of(routine.module, spot))
-                }));
+                own.push(assembly(selection, title, (routine, &terms), &indices, &mut series));
             }
         }
         let method = match selection.weight() {

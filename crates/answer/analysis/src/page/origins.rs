@@ -78,6 +78,16 @@ impl Terms {
     }
 }
 
+impl<'t> FromIterator<&'t Terms> for Terms {
+    fn from_iter<All: IntoIterator<Item = &'t Terms>>(all: All) -> Self {
+        let mut sum = Self::default();
+        all.into_iter()
+            .flat_map(|terms| &terms.0)
+            .for_each(|&(origin, bits)| sum.add(origin, f32::from_bits(bits)));
+        sum
+    }
+}
+
 /// Adds up [`Terms`] by thread and step. Equal ones, as those of a block's instructions are, share a series.
 pub(super) struct Series {
     /// By origin, each of its weights with its place in `sums`.
@@ -109,6 +119,13 @@ impl Series {
             cells: Cells::default(),
             floor,
         }
+    }
+
+    /// The most that they may have in one thread and step.
+    pub fn peak(&self, terms: &Terms) -> f64 {
+        let most =
+            |origin: u32| self.weights[origin as usize].iter().map(|&(_, weight)| weight).max();
+        terms.iter().map(|(origin, factor)| factor * most(origin).unwrap_or(0) as f64).sum()
     }
 
     pub fn of(&mut self, terms: Terms) -> u32 {

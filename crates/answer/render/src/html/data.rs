@@ -54,6 +54,8 @@ struct TableData {
     functions: Vec<Option<u32>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     series: Vec<[u32; 2]>,
+    #[serde(rename = "hasRest", skip_serializing_if = "std::ops::Not::not")]
+    has_rest: bool,
 }
 
 #[derive(Serialize)]
@@ -124,14 +126,16 @@ fn table(
             .collect(),
         functions: Vec::new(),
         series: Vec::new(),
+        has_rest: false,
     }
 }
 
-fn listing(Listing { table: listing, series }: &Listing) -> TableData {
+fn listing(Listing { table: listing, series, has_rest }: &Listing) -> TableData {
     let most =
         listing.rows.iter().filter_map(|row| row[0].number()).fold(f64::MIN_POSITIVE, f64::max);
     TableData {
         series: series.clone(),
+        has_rest: *has_rest,
         ..table(listing, &shown(listing), &Vec::from_iter(&listing.rows), most)
     }
 }

@@ -133,6 +133,27 @@ fn source_and_assembly_follow_the_selection() {
 }
 
 #[test]
+fn a_long_listing_sums_up_the_rest() {
+    let (lab, browser) = (Lab::with(&[]), need!(Browser::find()));
+    let spin = |turns: u32| format!("for (volatile int n = 0; n < {turns}; n++);\n");
+    lab.compile("long", "-O0", &format!("int main(void) {{\n{}}}", spin(100_000).repeat(600)));
+    let visit = visit(lab.trace("./long"), &browser, "report", &["see", "drag 0.5 0.9", "see"]);
+    for seen in list(&visit["seen"]) {
+        let own = lab
+            .report(&format!("--view functions {}", text(&seen["filters"])))
+            .value("main", "self_share");
+        for (title, column, rest) in
+            [("Source", "self", "other lines"), ("Assembly", "share", "other instructions")]
+        {
+            let rows = list(&seen["tables"][title]);
+            let sum = rows.iter().filter_map(|row| row[column].as_f64()).sum::<f64>();
+            assert!((sum - own).abs() < 1e-3, "{title}: {sum} for {own}");
+            assert_has(rows.last().unwrap(), &[rest]);
+        }
+    }
+}
+
+#[test]
 fn the_options_that_a_filtered_page_shows_include_its_own() {
     let (lab, browser) = (Lab::with(&["phases"]), need!(Browser::find()));
     let visit = visit(

@@ -4,7 +4,7 @@
  * @typedef {null | string | [text: string, value: number, bar?: number]} Cell
  * @typedef {"number" | "text" | "sentence"} Kind
  * @typedef {{title: string, method: string, columns: [heading: string, kind: Kind][], rows: Cell[][], functions: (number | null)[]}} Table
- * @typedef {Table & {series?: [number, number][]}} Listing The first two columns of each row are sums of these series.
+ * @typedef {Table & {series?: [number, number][], hasRest?: boolean}} Listing The first two columns of each row are sums of these series. A last row may stand for the rest.
  * @typedef {{threads: number[], steps: number[], nodes: number[], weights: number[], seconds: number[]}} Cells Each node is given as its distance from the one before.
  * @typedef {{pid: number, tid: number, process: string, name: string, blocked: number[], preempted: number[]}} Thread
  * @typedef {{first: number, steps: number, stepNs: number}} Grid

@@ -1,11 +1,12 @@
 // The chosen function: its callers, callees, source and assembly.
 import { element } from "./elements.js";
 import { figureColumns, ranked, withNames } from "./figures.js";
+import { chosen } from "./state.js";
 import { SortedTable, cellOf, storedColumns } from "./table.js";
 import { amount, named, percent } from "./units.js";
 
 /** With the figures of the selection.
- * @param {import("./data.js").Listing} table @param {import("./tally.js").Tally} tally @returns {import("./data.js").Table} */
+ * @param {import("./data.js").Listing} table @param {import("./tally.js").Tally} tally @returns {import("./data.js").Listing} */
 function narrowed(table, { series: sums, whole }) {
   const { series, columns } = table;
   if (!sums || !series) return table;
@@ -16,7 +17,7 @@ function narrowed(table, { series: sums, whole }) {
   return { ...table, rows: table.rows.map((cells, row) => cells.map((old, index) => (columns[index][1] === "number" ? cell(sums[series[row][index]], index) : old))) };
 }
 
-/** @param {import("./data.js").Table} table @param {import("./names.js").Names} names */
+/** @param {import("./data.js").Listing} table @param {import("./names.js").Names} names */
 function listing(table, names) {
   const columns = storedColumns(table, names).map((column, index) => ({ ...column, text: (/** @type {number} */ row) => (table.rows[row][index] === null ? "" : column.text(row)) }));
   const rows = table.rows.map((cells, row) => {
@@ -25,7 +26,8 @@ function listing(table, names) {
   });
   const head = element("tr", {}, columns.map(({ heading, kind }) => element("th", { class: kind, scope: "col" }, heading)));
   const frame = element("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": table.title }, element("table", {}, [element("thead", {}, head), element("tbody", {}, rows)]));
-  const costs = table.rows.map((_, row) => columns[0].value?.(row) ?? 0);
+  if (table.hasRest) rows.at(-1)?.classList.add("rest");
+  const costs = table.rows.slice(0, table.hasRest ? -1 : undefined).map((_, row) => columns[0].value?.(row) ?? 0);
   const costliest = rows[costs.indexOf(Math.max(...costs))];
   costliest?.classList.add("costliest");
   return element("div", { class: "listing" }, [element("h4", {}, table.title), element("p", { class: "method" }, table.method), rows.length > 0 && frame]);
@@ -58,6 +60,7 @@ export class Details {
     const figure = (/** @type {string} */ name, /** @type {number} */ now, /** @type {number | undefined} */ then) =>
       then === undefined ? `${name} ${percent(now / whole)}, ${named(now, measure.unit)}` : `${name} from ${amount(then, measure.unit)} to ${named(now, measure.unit)}`;
     this.heading.replaceChildren(element("code", {}, this.names.name(id)), " ", element("small", {}, this.names.module(id)));
+    if (chosen("function") && this.names.chosen() === undefined) this.heading.prepend(`This page has no function ${chosen("function")}. Its costliest is `);
     this.figures.textContent = figure("self", selfOf[id], before?.selfOf[id]) + (measure.hasStacks ? `; ${figure("total", totalOf[id], before?.totalOf[id])}` : "");
     this.neighbours.hidden = !measure.hasStacks;
     Object.entries(tally.neighbours(id)).forEach(([heading, sums], index) => {
@@ -71,7 +74,8 @@ export class Details {
   list(id, tally) {
     const { title, listings, listingMethod } = tally.measure;
     this.listed = [id, tally];
-    this.method.textContent = listings[id] ? listingMethod : listingMethod && this.names.module(id) && `The page has the code only of the functions with most ${title}. One that is made with --function has this one's.`;
+    const isLeftOut = listingMethod && this.names.module(id) && tally.totalOf[id] > 0;
+    this.method.textContent = listings[id] ? listingMethod : isLeftOut ? `The page has the code only of the functions with most ${title}. One that is made with --function has this one's.` : "";
     this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(narrowed(table, tally), this.names)));
     for (const row of this.code.querySelectorAll(".costliest")) {
       const frame = /** @type {HTMLElement} */ (row.closest(".scroll"));

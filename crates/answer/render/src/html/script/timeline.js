@@ -154,7 +154,7 @@ export class Timeline {
     });
     this.groups.push([box, members]);
     const share = percent(members.reduce((sum, member) => sum + this.sums[member], 0) / this.sums.reduce((sum, weight) => sum + weight));
-    return { box, label: element("label", { title: `${words} ${id}` }, [box, element("span", {}, words), element("small", {}, `${id} ${share}`)]) };
+    return { box, label: element("label", { title: `${words} ${id}` }, [box, element("span", {}, words), element("small", { class: "id" }, id), element("small", {}, share)]) };
   }
 
   /** Draws the busiest threads, and those that are picked, by process. @param {number} count */
@@ -167,7 +167,7 @@ export class Timeline {
     const rows = [];
     for (const [pid, members] of processes) {
       const family = families.get(pid) ?? [];
-      if (families.size > 1 && family.length > 1) rows.push(element("div", { class: "track process" }, this.picker(family, this.threads[members[0]].process, `process ${pid}`).label));
+      if (families.size > 1 && family.length > 1) rows.push(element("div", { class: "track process" }, this.picker(family, this.threads[members[0]].process, `pid ${pid}`).label));
       for (const thread of members) {
         const { name, tid, blocked, preempted } = this.threads[thread];
         const { box, label } = this.picker([thread], name, String(tid));
