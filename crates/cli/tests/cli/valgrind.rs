@@ -26,7 +26,7 @@ fn figures(lab: &Lab, command: &str, key: &str) -> Vec<(String, Vec<u64>)> {
 fn inclusive(lab: &Lab, file: &str, function: &str) -> u64 {
     let listing =
         lab.run(&format!("callgrind_annotate --inclusive=yes --threshold=100 --auto=no {file}"));
-    let line = listing.lines().find(|line| line.contains(&format!("marked.c:{function} [")));
+    let line = listing.lines().find(|line| line.contains(&format!(":{function} [")));
     line.expect(&listing).split_whitespace().next().unwrap().replace(',', "").parse().unwrap()
 }
 
@@ -71,6 +71,47 @@ fn a_simulated_call_costs_all_that_is_counted_within_it() {
     assert!(totals.len() == 13 && totals.iter().all(|&total| total > 0), "{totals:?}");
     // A call's costs lack the few system calls that are made in place.
     assert!(totals[0] - costs[0] < 5 && costs[1..] == totals[1..], "{costs:?} for {totals:?}");
+}
+
+#[test]
+fn a_simulated_call_ends_with_a_jump_or_a_handler_and_has_no_part_of_the_branch_to_it() {
+    let lab = need!(linked());
+    let source = "#include <setjmp.h>
+        #include <signal.h>
+        jmp_buf place;
+        void fails(void) { __builtin_longjmp((void **)place, 1); }
+        void handles(int number) {}
+        void other(void) {}
+        void (*targets[])() = {other, handles};
+        int main(void) {
+            if (!__builtin_setjmp((void **)place)) fails();
+            for (int turn = 0; turn < 100000; turn++);
+            signal(SIGTRAP, handles);
+            asm(\"int3\");
+            for (int turn = 0; turn < 100000; turn++);
+            for (int turn = 0; turn < 100; turn++) targets[turn % 2]();
+        }";
+    lab.compile("leaps", "-w -O0 -static", source);
+    let run = |options: &str| {
+        let command =
+            format!("./valgrind --tool=callgrind --callgrind-out-file=out {options} ./leaps");
+        figures(&lab, &command, "totals").remove(0).1
+    };
+    let [replayed, simulated] = ["", "--branch-sim=yes"].map(|options| {
+        run(options);
+        ["fails", "__restore_rt"].map(|function| inclusive(&lab, "out", function))
+    });
+    assert!(
+        simulated == replayed && replayed.iter().all(|&cost| cost < 20),
+        "{simulated:?} for {replayed:?}"
+    );
+    let mispredicted = lab.run("grep -A2 -x cfn=fails out | tail -1");
+    assert!(mispredicted.trim().ends_with(" 1 1"), "{mispredicted}");
+    let totals = run("--branch-sim=yes --toggle-collect=other");
+    let call = lab.run("grep -A2 -x cfn=main out | tail -1");
+    let costs =
+        Vec::from_iter(call.split_whitespace().skip(1).map(|word| word.parse::<u64>().unwrap()));
+    assert_eq!(costs.iter().sum::<u64>(), totals.iter().sum::<u64>(), "{costs:?} for {totals:?}");
 }
 
 #[test]

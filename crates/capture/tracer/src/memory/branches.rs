@@ -71,13 +71,7 @@ impl Predictions {
         (count, turned): (u8, bool),
         is_whole: bool,
     ) -> [u64; 2] {
-        let mut wrong = [0; 2];
-        if let Some((address, place)) = self.open.take()
-            && self.predictor.computed(address, start)
-        {
-            self.note_computed(address, place);
-            wrong[1] = 1;
-        }
+        let mut wrong = [0, self.reach(start).into()];
         if let [earlier @ .., last] = &mut branches.conditional[..count.into()] {
             let mut pass = |branch: &mut Branch, turned: bool| {
                 let is_wrong = self.predictor.branch(branch.address.into(), branch.taken != turned);
@@ -91,6 +85,14 @@ impl Predictions {
             self.open = branches.places.last().map(|&place| (address, place));
         }
         wrong
+    }
+
+    /// The thread has come to `target`. Gives whether that was by a computed branch which it has mispredicted.
+    #[inline(always)]
+    pub fn reach(&mut self, target: u64) -> bool {
+        let wrong =
+            self.open.take().filter(|&(address, _)| self.predictor.computed(address, target));
+        wrong.map(|(address, place)| self.note_computed(address, place)).is_some()
     }
 
     fn note_computed(&mut self, address: u64, place: Frame) {

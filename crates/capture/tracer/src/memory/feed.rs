@@ -239,6 +239,11 @@ impl Feed {
         self.waiting.push(Job::Stop { thread, address, ticks: time_stamp() });
     }
 
+    /// Likewise, where a thread is about to run the instruction at `address`.
+    pub fn note_reached(&mut self, thread: u32, address: u64) {
+        self.waiting.push(Job::Reach { thread, address });
+    }
+
     pub fn forget_history(&mut self, thread: u32) {
         self.waiting.push(Job::ForgetHistory { thread });
     }

@@ -85,6 +85,11 @@ enum Job {
         address: u64,
         ticks: u64,
     },
+    /// A thread runs the instruction at `address` next. So the cost of its last branch is known.
+    Reach {
+        thread: u32,
+        address: u64,
+    },
     ForgetHistory {
         thread: u32,
     },

@@ -13,7 +13,6 @@ use foldhash::HashMap;
 
 use super::branches::{Branches, Predictions};
 use super::heap::Calls;
-use super::inclusive::Transfer;
 use super::owners::Owners;
 use super::ports::Ports;
 use super::tally::ROWS_PER_EVENT;
@@ -160,6 +159,14 @@ impl Simulator {
                 if let Some(mut ended) = self.threads.remove(&thread) {
                     ended.send(thread, &self.shared.output);
                 }
+            }
+            Job::Reach { thread, address } => {
+                self.replay(thread, &mut Vec::new());
+                let is_wrong = self
+                    .threads
+                    .get_mut(&thread)
+                    .is_some_and(|thread| thread.predictions.reach(address));
+                self.ports.done.add_branches([0, 0, is_wrong.into()]);
             }
             Job::Stop { .. }
             | Job::ForgetHistory { .. }
@@ -371,7 +378,7 @@ impl Thread {
             }
             Deed::Return { stack, result } => {
                 if ports.has_marks {
-                    ports.mark(Transfer::Return { slot: value(stack) });
+                    self.transfers.leave(ports, value(stack).wrapping_add(8));
                 }
                 if ports.has_objects()
                     && let Some(change) = self.calls.leave(value(stack), value(result))
@@ -379,6 +386,8 @@ impl Thread {
                     ports.owners().apply(change, self.calls.callers());
                 }
             }
+            Deed::Leap { stack } => self.transfers.leapt = Some(value(stack)),
+            Deed::EndHandler => self.transfers.leave_innermost(ports),
             Deed::Enter { allocator, stack, arguments } => {
                 self.calls.enter(allocator, value(stack), arguments.map(value));
             }

@@ -47,9 +47,26 @@ pub struct Transfers {
     last: Option<Frame>,
     /// Where that has put a return address, if it was a call.
     pub called: Option<u64>,
+    /// The stack pointer, if it was a computed jump. The calls that it ends bear its misprediction, so they stay open until that is known.
+    pub leapt: Option<u64>,
+    /// No open call has its return address below this.
+    floor: u64,
 }
 
 impl Transfers {
+    /// Ends the calls whose return addresses lie below `stack`. Most computed jumps end none, and need no mark.
+    #[inline(always)]
+    pub fn leave(&mut self, ports: &mut Ports, stack: u64) {
+        if stack > self.floor {
+            self.floor = stack;
+            ports.mark(Transfer::Return { slot: stack - 1 });
+        }
+    }
+
+    pub fn leave_innermost(&mut self, ports: &mut Ports) {
+        self.leave(ports, self.floor.saturating_add(1));
+    }
+
     /// The thread has run so many `steps` of a fragment, whose record has these `word`s. It has mispredicted
     /// so many conditional branches there, and computed ones on its way there.
     #[inline(always)]
@@ -61,12 +78,19 @@ impl Transfers {
         [conditional, computed]: [u64; 2],
     ) {
         ports.done.add_branches([0, 0, computed]);
+        if let Some(stack) = self.leapt.take() {
+            self.leave(ports, stack);
+        }
         let Some(&(last, sums)) = outline.steps.get(steps.wrapping_sub(1)) else { return };
         let edge = self.last.replace(last).zip(outline.start);
         match (edge, self.called.take(), outline.begins_function) {
-            (Some(edge), Some(slot), _) => ports.mark(Transfer::Call { edge, slot }),
+            (Some(edge), Some(slot), _) => {
+                self.floor = slot;
+                ports.mark(Transfer::Call { edge, slot })
+            }
             (Some(edge), None, Some(stack)) => {
-                ports.mark(Transfer::Jump { edge, slot: word(stack.word) })
+                self.floor = word(stack.word);
+                ports.mark(Transfer::Jump { edge, slot: self.floor })
             }
             _ => {}
         }

@@ -196,7 +196,13 @@ impl Space {
             }
         }
         self.drain_accesses();
-        self.translator.feed.iter_mut().for_each(|feed| feed.settle(empties_caches));
+        if let Some(feed) = &mut self.translator.feed {
+            self.areas
+                .get(&tid)
+                .into_iter()
+                .for_each(|area| feed.note_reached(area.thread, address));
+            feed.settle(empties_caches);
+        }
     }
 
     /// Writes the regions that have begun.

@@ -101,7 +101,7 @@ pub struct Plan {
     /// It is the system call with which a library returns from a signal's handler.
     pub ends_handler: bool,
     /// See [`Source::begins_function`].
-    pub begins_function: bool,
+    pub begins_function: Option<bool>,
     /// It is that one instruction.
     pub question: Option<Question>,
     branches: usize,
@@ -117,7 +117,7 @@ pub fn plan(
     tier: Tier,
     done: Plan,
 ) -> Result<Plan, Untranslatable> {
-    let begins_function = source.begins_function(start) == Some(true);
+    let begins_function = source.begins_function(start);
     let mut plan = Plan { next: start, changeable: false, begins_function, ..done };
     plan.steps.clear();
     plan.instructions.clear();

@@ -160,6 +160,12 @@ pub enum Deed {
     Begin {
         stack: Value,
     },
+    /// Calls whose return addresses lie below this are over, as after `longjmp`.
+    Leap {
+        stack: Value,
+    },
+    /// The function that returns from a signal's handler is over. A system call has no values of before it.
+    EndHandler,
     Call {
         stack: Value,
     },
@@ -244,9 +250,15 @@ impl Script {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
             }
-            if lines.is_empty() && plan.begins_function {
+            if lines.is_empty() && plan.begins_function == Some(true) {
                 let stack = writer.value(RSP);
                 writer.line.deeds.push(Deed::Begin { stack });
+            }
+            if plan.begins_function.is_some() && instruction.is_jmp_near_indirect() {
+                let stack = writer.value(RSP);
+                writer.line.deeds.push(Deed::Leap { stack });
+            } else if plan.begins_function.is_some() && plan.ends_handler {
+                writer.line.deeds.push(Deed::EndHandler);
             }
             // A line that the path has been through is sure to be in the cache still.
             let [first, last] =

@@ -168,3 +168,33 @@ fn a_thread_that_starts_after_recording_has_its_history() {
         );
     }
 }
+
+#[test]
+fn what_may_have_written_is_not_forgotten_when_it_leaves_the_ring() {
+    let source = r#"#include <fcntl.h>
+        #include <pthread.h>
+        #include <sys/ioctl.h>
+        #include <sys/uio.h>
+        int listed[1024], asked[1024];
+        void *overwrite(void *_) {
+            readv(open("/dev/zero", O_RDONLY), &(struct iovec){listed, 4}, 1), ioctl(open("vague", O_RDONLY), FIONREAD, asked + 512);
+            for (volatile long turn = 0; turn < 200000000; turn++);
+        }
+        void done(void) {}
+        int main(void) { pthread_t thread; *listed = 1, pthread_create(&thread, 0, overwrite, 0), pthread_join(thread, 0), done(); }"#;
+    let lab = Lab::with(&[]);
+    lab.compile("vague", "-w -pthread", source);
+    let places = ["listed", "&asked[512]"].map(last_write).join("\n");
+    let text =
+        need!(debug(&lab, "--stores", "./vague", &format!("break done\ncontinue\n{places}")));
+    assert_has(
+        &text,
+        &[
+            "is known to be",
+            " in main ",
+            "since, by the system call readv",
+            " in overwrite ",
+            "does not reach back",
+        ],
+    );
+}

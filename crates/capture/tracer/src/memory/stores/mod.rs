@@ -108,6 +108,8 @@ struct Ring {
     /// As those have left them.
     stack: Stack,
     written: Vec<u64>,
+    /// The last of them that may have written anywhere.
+    suspect: Option<Write>,
     horizon_ticks: u64,
 }
 
@@ -218,7 +220,7 @@ impl Ring {
     fn drop_oldest(&mut self, fillings: &[Vec<Option<Fragment>>]) -> Option<Vec<u8>> {
         let piece = self.pieces.pop_front()?;
         self.written.resize(FILTER_BITS as usize / 64, 0);
-        let Self { stack, written, fs_base, .. } = self;
+        let Self { stack, written, suspect, fs_base, .. } = self;
         let written = &mut written[..FILTER_BITS as usize / 64];
         let mut mark = |line: u64| {
             // Nearly all are set already, and a store to the word would stall the next.
@@ -241,11 +243,21 @@ impl Ring {
                     Deed::Call { .. } | Deed::Return { .. } if has_calls => {
                         stack.follow(&record, *step, deed)
                     }
-                    _ => search::each_store(&record, deed, *fs_base, Certainty::Sure, |range| {
-                        (range.start / 64..range.end.div_ceil(64))
-                            .take(FILTER_BITS as usize)
-                            .for_each(&mut mark);
-                    }),
+                    _ => {
+                        for certainty in [Certainty::Sure, Certainty::Maybe] {
+                            search::each_store(&record, deed, *fs_base, certainty, |bytes| {
+                                match bytes.end {
+                                    u64::MAX if certainty == Certainty::Maybe => {
+                                        *suspect =
+                                            Some(Write::new(&record, (*step, deed), stack, bytes))
+                                    }
+                                    end => (bytes.start / 64..end.div_ceil(64))
+                                        .take(FILTER_BITS as usize)
+                                        .for_each(&mut mark),
+                                }
+                            });
+                        }
+                    }
                 }
             }
         }
@@ -295,6 +307,7 @@ impl Journal {
             | Job::Unmap(_)
             | Job::Bequeath(_)
             | Job::End { .. }
+            | Job::Reach { .. }
             | Job::Flush
             | Job::Settle(_) => {}
         }

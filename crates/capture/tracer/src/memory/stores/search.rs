@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::calls::{self, Certainty};
-use super::{Content, Journal, Record, Ring};
+use super::{Content, Journal, Record, Ring, Stack};
 use crate::translate::{Addressing, Deed, Test, call_words, gather};
 
 /// So many of a thread's latest atomic instructions may each have taken a spin lock.
@@ -63,6 +63,16 @@ fn each_fill(record: &Record, visit: impl FnMut(Certainty, Range<u64>)) -> Optio
 fn passed(record: &Record, deed: &Deed) -> Option<bool> {
     let Deed::Atomic { stamps, test: Some(_), .. } = *deed else { return None };
     Some(record.word(stamps + 2) as u8 != 0)
+}
+
+/// The times before and after a deed, if it takes them.
+fn ticks_of(record: &Record, deed: &Deed) -> Option<Range<u64>> {
+    let stamps = match *deed {
+        Deed::Atomic { stamps, .. } => stamps,
+        Deed::SystemCall => call_words::STAMPS,
+        _ => return None,
+    };
+    Some(record.word(stamps)..record.word(stamps + 1))
 }
 
 /// Visits the bytes that a deed has written, or those that it only may have.
@@ -166,12 +176,7 @@ fn last_of_thread(
             _ => {}
         }
         piece.deeds(&journal.fillings, |record, step, deed| {
-            let stamps = match *deed {
-                Deed::Atomic { stamps, .. } => Some(stamps),
-                Deed::SystemCall => Some(call_words::STAMPS),
-                _ => None,
-            };
-            let during = stamps.map(|stamps| record.word(stamps)..record.word(stamps + 1));
+            let during = ticks_of(record, deed);
             if let Some((write, during)) = found.as_mut().zip(during.as_ref()) {
                 write.ticks.end = write.ticks.end.min(during.start);
             }
@@ -183,24 +188,10 @@ fn last_of_thread(
                 }
                 left -= u64::from(overlaps(&bytes));
                 if left == 0 {
-                    let instruction = record.fragment.steps[usize::from(step)].address;
-                    let stack = [instruction]
-                        .into_iter()
-                        .chain(stack.0.iter().rev().map(|&(_, call)| call))
-                        .collect();
-                    let call = matches!(deed, Deed::SystemCall)
-                        .then(|| each_fill(record, |_, _| ()))
-                        .flatten();
                     let ticks = during.clone().unwrap_or(since_ticks..u64::MAX);
-                    return found = Some(Write {
-                        thread,
-                        stack,
-                        bytes,
-                        call,
-                        ticks,
-                        position,
-                        locks: locks.clone(),
-                    });
+                    let write = Write::new(record, (step, deed), &stack, bytes);
+                    return found =
+                        Some(Write { thread, ticks, position, locks: locks.clone(), ..write });
                 }
                 locks.retain(is_other);
                 if let (Deed::Atomic { .. }, Some(during)) = (deed, &during) {
@@ -222,6 +213,26 @@ fn last_of_thread(
 }
 
 impl Write {
+    /// It is of no thread yet, and comes before all that its ring has.
+    pub(super) fn new(
+        record: &Record,
+        (step, deed): (u8, &Deed),
+        calls: &Stack,
+        bytes: Range<u64>,
+    ) -> Self {
+        let instruction = record.fragment.steps[usize::from(step)].address;
+        Self {
+            stack: [instruction]
+                .into_iter()
+                .chain(calls.0.iter().rev().map(|&(_, call)| call))
+                .collect(),
+            bytes,
+            call: matches!(deed, Deed::SystemCall).then(|| each_fill(record, |_, _| ())).flatten(),
+            ticks: ticks_of(record, deed).unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
     fn is_before(&self, other: &Self) -> bool {
         let took_later = |own: &Lock| {
             other.locks.iter().any(|lock| {
@@ -239,12 +250,13 @@ impl Write {
 }
 
 pub(super) fn last_write(journal: &Journal, range: Range<u64>) -> Found {
-    let of_each =
-        |certainty| {
-            Vec::from_iter(journal.rings.iter().filter_map(|(&thread, ring)| {
-                last_of_thread(journal, thread, ring, &range, certainty)
-            }))
-        };
+    let of_each = |certainty| {
+        Vec::from_iter(journal.rings.iter().filter_map(|(&thread, ring)| {
+            let dropped = ring.suspect.as_ref().filter(|_| certainty == Certainty::Maybe);
+            last_of_thread(journal, thread, ring, &range, certainty)
+                .or_else(|| Some(Write { thread, ..dropped?.clone() }))
+        }))
+    };
     let all = of_each(Certainty::Sure);
     let is_last = |write: &&Write| {
         !all.iter().any(|other| other.thread != write.thread && write.is_before(other))
