@@ -25,20 +25,26 @@ pub enum Role {
     /// With the stack size of this index. The kernel cannot change the size of an open event, so
     /// there is one for each size and only one of them runs. The last index is [`FOR_INTERPRETERS`].
     Time(usize),
-    /// Samples time more finely, for a moment now and then. One that is deep copies as much of the stack as can be.
-    Burst {
-        is_deep: bool,
-    },
+    /// Samples time more finely, for a moment now and then.
+    Burst(Burst),
     /// Reports context switches where nothing else needs them, once threads are seen to be brief.
     Switches,
 }
 
-impl Role {
-    pub const BURSTS: [Self; 2] = [Self::Burst { is_deep: false }, Self::Burst { is_deep: true }];
+/// Each is an event of its own. The kernel ignores a new period once a thread has ended with the original event, as it may after a swap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Burst {
+    Plain,
+    /// It copies as much of the stack as can be.
+    Deep,
+    /// It is deep, and each sample wakes a reader, which must have done before the next one comes.
+    Read,
+}
 
+impl Role {
     /// Whether it writes to the rings for samples of time.
     pub fn samples_time(self) -> bool {
-        matches!(self, Self::Time(_) | Self::Burst { .. })
+        matches!(self, Self::Time(_) | Self::Burst(_))
     }
 }
 

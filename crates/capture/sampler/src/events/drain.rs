@@ -18,7 +18,7 @@ use coreglass_recorder::{Error, Run, Source, Stop};
 use coreglass_runtimes::Runtime;
 
 use super::burst::Bursts;
-use super::descriptors::{Descriptors, FOR_INTERPRETERS, Role};
+use super::descriptors::{Burst, Descriptors, FOR_INTERPRETERS, Role};
 use super::duplicates::Duplicates;
 use super::lookout::Lookout;
 use super::pauses::Pauses;
@@ -74,8 +74,6 @@ pub struct PerfCapture<'a> {
     sorter: Sorter,
     demand: Demand,
     readers: Option<Readers>,
-    /// Bursts wake the readers too.
-    reads_bursts: bool,
     pauses: Pauses,
     /// How many samples were taken at each of the two periods.
     taken: [u64; 2],
@@ -117,7 +115,6 @@ impl<'a> PerfCapture<'a> {
             sorter: Sorter::default(),
             demand: Demand::default(),
             readers: None,
-            reads_bursts: false,
             pauses: Pauses::default(),
             taken: [0; 2],
             exits: 0,
@@ -238,23 +235,10 @@ impl<'a> PerfCapture<'a> {
 
     fn steer_bursts(&mut self, is_wanted: bool) {
         let period_ns = self.parts.periods_ns[usize::from(self.is_reading())];
-        let reads_bursts = self.is_reading() && self.demand.has_brief_threads(monotonic_ns());
+        let is_read = self.is_reading() && self.demand.has_brief_threads(monotonic_ns());
         let Parts { bursts, descriptors, sizer, .. } = &mut self.parts;
-        if std::mem::replace(&mut self.reads_bursts, reads_bursts) != reads_bursts {
-            let tids = self
-                .readers
-                .as_ref()
-                .filter(|_| reads_bursts)
-                .map(|readers| readers.tids.clone())
-                .unwrap_or_default();
-            // If it fails, the samples of brief threads say that their calls are missing.
-            for role in Role::BURSTS {
-                let _ = descriptors.nudge(role, &tids);
-            }
-            bursts.iter_mut().for_each(|bursts| bursts.set_read(descriptors, reads_bursts));
-        }
         let change = bursts.as_mut().and_then(|bursts| {
-            bursts.steer(descriptors, is_wanted, period_ns, sizer.likely_need())
+            bursts.steer(descriptors, is_wanted, period_ns, sizer.likely_need(), is_read)
         });
         change.into_iter().for_each(|record| self.sorter.push(record));
     }
@@ -277,7 +261,9 @@ impl<'a> PerfCapture<'a> {
             .readers
             .insert(Readers::start(&self.sample_rings, &self.setting.pipeline.interpreters));
         self.parts.descriptors.set_enabled(Role::Switches, true)?;
-        self.parts.descriptors.nudge(Role::Time(FOR_INTERPRETERS), &readers.tids)
+        [Role::Time(FOR_INTERPRETERS), Role::Burst(Burst::Read)]
+            .into_iter()
+            .try_for_each(|role| self.parts.descriptors.nudge(role, &readers.tids))
     }
 
     /// Starts the chosen events of time before stopping the others, so that there is no gap.

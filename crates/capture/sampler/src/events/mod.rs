@@ -137,12 +137,17 @@ impl<'a> PerfCapture<'a> {
                 blueprints.push((id, plain(event, attr, Role::Time(FOR_INTERPRETERS))));
             }
             if let Some(burst_period_ns) = burst_period_ns {
-                let attr = burst::event(event.attr, counts_cycles, burst_period_ns, ring_size);
-                let deep = Attr { sample_stack_user: SIZES[sizer.largest()], ..attr };
-                for (attr, role) in [attr, deep].into_iter().zip(Role::BURSTS) {
-                    blueprints.push((id | IN_BURST, plain(event, attr, role)));
+                let kinds = burst::events(
+                    event.attr,
+                    counts_cycles,
+                    burst_period_ns,
+                    ring_size,
+                    SIZES[sizer.largest()],
+                );
+                for (kind, attr) in kinds {
+                    blueprints.push((id | IN_BURST, plain(event, attr, Role::Burst(kind))));
                 }
-                bursts = Some(Bursts::new(&attr, burst_period_ns, planner.cpus().len()));
+                bursts = Some(Bursts::new(&kinds[0].1, burst_period_ns, planner.cpus().len()));
             }
         }
         for event in &events.instructions {

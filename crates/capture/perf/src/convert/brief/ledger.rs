@@ -14,7 +14,7 @@ use super::kin::{Families, Member, Relation};
 /// A thread that dies within so many periods has lost a part of its samples that matters.
 const YOUNG_PERIODS: u64 = 25;
 /// Within so many, its ordinary samples also fall at too few points of its life to stand for it.
-const BRIEF_PERIODS: u64 = 8;
+const BRIEF_PERIODS: u64 = 12;
 /// Any script runs a command or two before the real work.
 const LEAST_DEATHS: u64 = 4;
 /// Bursts that have met fewer threads may all have met one part of a life. A thread's own samples are then better.
@@ -314,18 +314,20 @@ impl Ledger {
         }
         // A burst may copy less of the stack, and may not read an interpreter. To drop only the samples that
         // this cuts would favour the others.
-        if !account.ordinary.is_empty()
-            && account
-                .from_bursts
-                .iter()
-                .any(|sample| matches!(sample.cut(), Cut::CopyTooSmall | Cut::CallsUnmatched))
-        {
+        let cut = |why| account.from_bursts.iter().filter(|sample| sample.cut() == why).count();
+        let is_unread = 4 * cut(Cut::CallsUnmatched) > account.from_bursts.len();
+        if !account.ordinary.is_empty() && (cut(Cut::CopyTooSmall) > 0 || is_unread) {
             account.from_bursts.clear();
         }
+        // Only bursts see the start of a life, which is much of a young one.
+        let has_start =
+            account.is_younger(YOUNG_PERIODS * self.timer_ns) && !account.from_bursts.is_empty();
         let sampled = account.ordinary.iter().map(|sample| sample.weight as f64).sum::<f64>();
         let owed = pace.map(|pace| account.owed_ns as f64 * pace);
-        let is_off =
-            |owed: &f64| *owed > 0.0 && !(NEARLY_ALL..1.0 / NEARLY_ALL).contains(&(sampled / owed));
+        let is_off = |owed: &f64| {
+            *owed > 0.0
+                && (has_start || !(NEARLY_ALL..1.0 / NEARLY_ALL).contains(&(sampled / owed)))
+        };
         match owed.filter(is_off).zip(self.share(account.ticks)) {
             Some((owed, share)) => settled.samples.extend(account.spread(owed * share)),
             None => settled.samples.extend(account.as_sampled()),

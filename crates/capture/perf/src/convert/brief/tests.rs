@@ -145,7 +145,7 @@ fn threads_of_any_length_get_their_share_with_or_without_the_kernel() {
 
 #[test]
 fn the_start_of_a_life_gets_its_share_under_the_slower_timer_of_an_interpreter() {
-    for us in [13_000, 32_000, 60_000] {
+    for us in [13_000, 32_000, 92_000, 122_000] {
         let mut machine = Machine::new(true, 1);
         machine.ledger.timer_ns = 9_500_000;
         (0..150).for_each(|_| machine.child("worker", &[(1, 8_000), (2, us)]));
