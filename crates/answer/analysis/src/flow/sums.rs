@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use coreglass_model::caveat::Caveat;
 use coreglass_model::event::{Engine, Kept};
-use coreglass_model::flow::{Block, Moment};
+use coreglass_model::flow::{Block, Moment, Tallies};
 use foldhash::HashMap;
 
 use super::block_steps::BlockSteps;
@@ -41,10 +41,19 @@ pub enum Sum {
 pub(super) struct Sums<'a> {
     /// Each with the key of its totals, if it has those.
     counted: Vec<(Option<FunctionKey>, Rc<Counted<'a>>)>,
+    /// The counts that were made with no replay.
+    tallied: Option<Rc<Counted<'a>>>,
     pub tree: Option<Rc<Tree<'a>>>,
     /// It comes with a tree that has a grid.
     pub origins: Option<Origins<'a>>,
     calls: Option<HashMap<Named<'a>, Lengths>>,
+}
+
+impl From<Tallies> for Counted<'_> {
+    fn from(tallies: Tallies) -> Self {
+        let runs = tallies.runs.into_iter().map(|(block, runs)| (block, Part::Matching, runs));
+        Self { executed: Executed::new(runs.collect(), tallies.threads), ..Self::default() }
+    }
 }
 
 /// Any of the measures that only add up, or none.
@@ -201,9 +210,11 @@ impl<'a> Traced<'_, 'a> {
         Ok(())
     }
 
-    fn keep(&mut self, key: Option<FunctionKey>, counted: Counted<'a>) {
+    fn keep(&mut self, key: Option<FunctionKey>, counted: Counted<'a>) -> Rc<Counted<'a>> {
         self.places = counted.executed.places(self.selection);
-        self.sums.counted.push((key, counted.into()));
+        let counted = Rc::new(counted);
+        self.sums.counted.push((key, counted.clone()));
+        counted
     }
 
     /// Counts instructions, and with a `key` also each of its rows' totals.
@@ -228,6 +239,17 @@ impl<'a> Traced<'_, 'a> {
         Ok(self.sums.counted[index].1.clone())
     }
 
+    /// Counts that also say how often each branch was taken, which a replay does not. Those of filtered flow lack that.
+    pub(super) fn counted_with_taken(&mut self) -> Result<Rc<Counted<'a>>, FlowError> {
+        let counted = self.counted(None)?;
+        if self.sums.tallied.is_none() && !self.is_filtered() {
+            let has_thread = |thread| self.selection.has_thread(thread);
+            let tallies = self.flow.tally(&has_thread, &|block| block.instructions)?;
+            self.sums.tallied = Some(Counted::from(tallies).into());
+        }
+        Ok(self.sums.tallied.clone().unwrap_or(counted))
+    }
+
     /// Without stacks, a function filter can only select the function's own instructions.
     fn tally(&mut self) -> io::Result<()> {
         let scope = self.scope();
@@ -243,17 +265,16 @@ impl<'a> Traced<'_, 'a> {
             let all = coreglass_isa::decode_all(block.arch, &block.code, block.address);
             all.filter(|instruction| is_wanted(instruction.address)).count() as u32
         };
-        let tallies = self.flow.tally(&|thread| self.selection.has_thread(thread), &selected)?;
+        let mut tallies =
+            self.flow.tally(&|thread| self.selection.has_thread(thread), &selected)?;
         let all = tallies
             .runs
             .iter()
             .map(|(block, runs)| runs.times.saturating_mul(block.instructions.into()));
         self.findings.instructions = all.fold(0, u64::saturating_add);
-        self.findings.gaps = tallies.gaps.into_iter().collect();
+        self.findings.gaps = std::mem::take(&mut tallies.gaps).into_iter().collect();
         self.notes.extend(self.is_filtered().then_some(Caveat::CountsLackStacks));
-        let runs = tallies.runs.into_iter().map(|(block, runs)| (block, Part::Matching, runs));
-        let executed = Executed::new(runs.collect(), tallies.threads);
-        self.keep(None, Counted { executed, ..Counted::default() });
+        self.sums.tallied = Some(self.keep(None, tallies.into()));
         Ok(())
     }
 

@@ -118,7 +118,7 @@ impl Traced<'_, '_> {
 
     /// Each block of the selected threads, with its runs and how many of those took its branch.
     pub fn block_runs(&mut self) -> Result<Vec<(Block, Runs)>, FlowError> {
-        let counted = self.counted(None)?;
+        let counted = self.counted_with_taken()?;
         Ok(counted.executed.blocks().map(|(block, _, runs)| (block.clone(), runs)).collect())
     }
 }

@@ -32,6 +32,17 @@ fn a_finding_leads_to_its_code_and_a_filter_is_announced() {
 }
 
 #[test]
+fn branches_have_the_biases_the_trips_and_the_finding_of_their_view() {
+    let (lab, browser) = (Lab::with(&["guesses"]), need!(Browser::find()));
+    lab.trace("./guesses");
+    for filter in ["", "--function main"] {
+        let page = visit(&lab, &browser, &format!("report {filter}"), &[]);
+        assert_has(&page["sections"]["Findings"], &["A branch is mispredicted"]);
+        assert_has(&page["sections"]["Branches"], &["50.0%", "65536.0"]);
+    }
+}
+
+#[test]
 fn all_rows_are_sorted_and_filtered_and_the_reader_keeps_their_place() {
     let (lab, browser) = (Lab::with(&[]), need!(Browser::find()));
     let leaves = String::from_iter((0..400).map(|at| {

@@ -126,14 +126,14 @@ impl Traced<'_, '_> {
         Ok(self.findings_among(&all))
     }
 
-    /// The view's table at little cost: from flow, mispredictions are at the rates of a sample of its stretches.
+    /// The view's table at little cost: from unfiltered flow, mispredictions are at the rates of a sample of its stretches.
     pub fn branches_in_brief(&mut self) -> Result<Table, FlowError> {
-        if self.tracing.kept() == Kept::Counts {
+        if self.tracing.kept() == Kept::Counts || self.is_filtered() {
             return self.branches();
         }
         let mut all = self.counted_branches()?;
         self.estimate_mispredictions(&mut all)?;
-        let trips = mean_trips(self.selection, self.counted(None)?.executed.blocks());
+        let trips = mean_trips(self.selection, self.counted_with_taken()?.executed.blocks());
         let table = table(self.selection, all, &trips, true);
         Ok(Table {
             method: table.method
@@ -161,7 +161,7 @@ impl Traced<'_, '_> {
 
     /// With the mispredictions that the recording has.
     fn counted_branches(&mut self) -> Result<Branches, FlowError> {
-        let (selection, counted) = (self.selection, self.counted(None)?);
+        let (selection, counted) = (self.selection, self.counted_with_taken()?);
         let mut all = branches(
             selection,
             counted.executed.blocks().map(|(block, part, runs)| (block, part, runs, 0)),
