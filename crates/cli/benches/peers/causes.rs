@@ -45,13 +45,20 @@ pub fn locks(bench: &Bench) {
                         .filter(|row| has(row, "waiter", waiter) && has(row, "holder", holder));
                     rows.map(|row| row["waited_ns"].as_f64().unwrap()).sum()
                 };
-                let each = truth.lines().zip(["flush", "evict", "reload"]).map(|(line, holder)| {
-                    let (waiter, ns) = line.split_once(' ').unwrap();
-                    [
-                        (waited_ns(waiter, "") / ns.parse::<f64>().unwrap() - 1.0).abs(),
-                        waited_ns(waiter, holder) / waited_ns(waiter, ""),
-                    ]
-                });
+                let each = [("append", "flush"), ("look_up", "evict"), ("route", "reload")]
+                    .into_iter()
+                    .map(|(waiter, holder)| {
+                        // Threads print as they end.
+                        let ns = truth
+                            .lines()
+                            .find_map(|line| line.strip_prefix(waiter))
+                            .unwrap()
+                            .trim();
+                        [
+                            (waited_ns(waiter, "") / ns.parse::<f64>().unwrap() - 1.0).abs(),
+                            waited_ns(waiter, holder) / waited_ns(waiter, ""),
+                        ]
+                    });
                 each.fold([0.0, 1.0], |[error, holder]: [f64; 2], own| {
                     [error.max(own[0]), holder.min(own[1])]
                 })
