@@ -135,6 +135,16 @@ pub struct Emulation {
     pub unexplained_end: Option<Address>,
 }
 
+/// A thread's packets.
+#[derive(Default)]
+pub(crate) struct Packed {
+    pub bytes: u64,
+    /// When the last of them ends.
+    pub end_ns: u64,
+    /// The numbers of those stretches that the filter's window of time touches.
+    pub sequences: Vec<u64>,
+}
+
 /// A recording, added up.
 #[derive(Default)]
 pub struct Profile {
@@ -159,8 +169,8 @@ pub struct Profile {
     /// How many records were lost, by cause.
     pub losses: BTreeMap<LossCause, u64>,
     tracing: Option<Tracing>,
-    /// By thread, the size of its packets and when the last of them ends.
-    pub(crate) packed: HashMap<u32, (u64, u64)>,
+    /// By thread.
+    pub(crate) packed: HashMap<u32, Packed>,
     /// What replays of those packets have learnt, which may be handed on to another profile of them.
     pub checkpoints: RefCell<Checkpoints>,
     /// What the program, or whoever traced it, has marked.
@@ -269,7 +279,14 @@ impl Profile {
             Event::Tracing(tracing) => self.tracing = Some(tracing),
             Event::Packets(packets) => {
                 self.reach(packets.end_ns);
-                let (bytes, end_ns) = self.packed.entry(packets.thread).or_default();
+                let Packed { bytes, end_ns, sequences } =
+                    self.packed.entry(packets.thread).or_default();
+                let window_ns = &self.filter.window_ns;
+                if packets.start_ns < window_ns.end
+                    && packets.end_ns.max(packets.start_ns) >= window_ns.start
+                {
+                    sequences.push(packets.sequence);
+                }
                 *bytes += packets.packed.len() as u64;
                 *end_ns = packets.end_ns.max(packets.start_ns).max(*end_ns);
                 self.tracing.get_or_insert_default();

@@ -191,7 +191,7 @@ impl<'a> Traced<'_, 'a> {
             self.widen(&checkpoints);
         }
         drop(checkpoints);
-        let end_ns = |thread| profile.packed.get(&thread).map_or(0, |&(_, end_ns)| end_ns);
+        let end_ns = |thread| profile.packed.get(&thread).map_or(0, |packed| packed.end_ns);
         let noted = std::mem::take(&mut self.findings.checkpoints);
         profile.checkpoints.borrow_mut().add(noted, &hints, &end_ns);
         for (&key, totals) in keys.iter().zip(together.totals) {

@@ -249,7 +249,7 @@ impl<'s, 'a> Traced<'s, 'a> {
             return Ok(self.selection.profile.checkpoints.borrow().hints());
         }
         let mut threads = Vec::from_iter(
-            self.selection.profile.packed.iter().map(|(&thread, &(bytes, _))| (bytes, thread)),
+            self.selection.profile.packed.iter().map(|(&thread, packed)| (packed.bytes, thread)),
         );
         threads.order();
         let mut room = threads.iter().map(|&(bytes, _)| bytes).sum::<u64>() / BRIEF_PART;
@@ -422,6 +422,9 @@ impl<'s, 'a> Traced<'s, 'a> {
         wanted: &dyn Fn(u32) -> bool,
     ) -> Result<Vec<Table>, FlowError> {
         let (profile, timed) = (self.selection.profile, self.tracing.timed);
+        // These replays are of some threads only, and must not pass for the whole.
+        self.counted(None)?;
+        let whole = std::mem::take(&mut self.findings);
         let (parts, _) =
             self.follow(wanted, None, || LastCalls::new(timed), |last, _| last.ends)?;
         let ends = ordered_map(parts.into_iter().flatten());
@@ -444,6 +447,7 @@ impl<'s, 'a> Traced<'s, 'a> {
             || SlowCalls::new(&slow),
             |calls, places| calls.rows(&places),
         )?;
+        self.findings = whole;
         let mut rows = ordered_map(parts.into_iter().flatten());
         for (index, call) in profile.slow_calls.iter().enumerate() {
             if call.first_stretch == call.end_stretch {

@@ -43,6 +43,17 @@ fn branches_have_the_biases_the_trips_and_the_finding_of_their_view() {
 }
 
 #[test]
+fn the_last_calls_of_a_crash_leave_the_count_of_instructions_alone() {
+    let (lab, browser) = (Lab::with(&[]), need!(Browser::find()));
+    lab.compile("crash", "-O0", "int main(void) { *(volatile int *)0 = 1; }");
+    lab.run("./coreglass trace -q ./crash; true");
+    let count = |view: &str| lab.report(view).0["totals"]["instructions"].as_u64().unwrap();
+    assert_eq!(count("--view last-calls"), count("--view mix"));
+    let page = visit(&lab, &browser, "report", &[]);
+    assert_has(&page["header"], &[&coreglass_model::units::grouped(count("--view mix"))]);
+}
+
+#[test]
 fn all_rows_are_sorted_and_filtered_and_the_reader_keeps_their_place() {
     let (lab, browser) = (Lab::with(&[]), need!(Browser::find()));
     let leaves = String::from_iter((0..400).map(|at| {

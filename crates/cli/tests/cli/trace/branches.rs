@@ -70,6 +70,26 @@ fn trips_are_those_of_the_calls_that_a_filter_passes() {
 }
 
 #[test]
+fn a_finding_has_the_rate_of_the_whole_run_whichever_phase_is_random() {
+    let lab = Lab::with(&[]);
+    let source = "volatile long sum; unsigned long state = 88172645463325252;
+        __attribute__((noipa)) void guess(int mask) {
+            for (long turn = 0; turn < 20000000; turn++) {
+                state ^= state << 13, state ^= state >> 7, state ^= state << 17;
+                if (state & mask) sum++;
+            }
+        }
+        int main(int count, char **words) { guess(count > 1 ? 256 : 0), guess(count > 1 ? 0 : 256); }";
+    lab.compile("phases", "-O1", source);
+    for order in ["", "first"] {
+        let summary = lab.trace(&format!("./phases {order}")).run("./coreglass report");
+        let (_, rest) = summary.split_once("mispredicted in about ").expect(&summary);
+        let percent: f64 = rest.split('%').next().unwrap().parse().unwrap();
+        assert!((percent - 25.0).abs() < 3.0, "{summary}");
+    }
+}
+
+#[test]
 fn a_branch_on_random_data_is_a_finding_and_one_on_sorted_data_is_not() {
     let lab = Lab::with(&["guesses"]);
     for mode in ["", "--memory"] {

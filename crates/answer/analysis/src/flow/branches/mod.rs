@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use coreglass_isa::{Flow, Instruction};
 use coreglass_model::event::Kept;
 use coreglass_model::flow::{Block, Runs};
-use coreglass_model::order::Order;
+use coreglass_model::order::{Order, ordered_set};
 use coreglass_model::table::{Cell, Column, Exactness, Jitter, KeyPart, Row, Table, Unit};
 use coreglass_model::units::{grouped, percent};
 use foldhash::HashMap;
@@ -21,6 +21,7 @@ use crate::Selection;
 use crate::catalog::Address;
 use crate::findings::{Finding, Place, Rule};
 use crate::frames::Named;
+use crate::profile::Packed;
 
 /// A misprediction takes about as long as so many instructions.
 const PENALTY: f64 = 30.0;
@@ -28,6 +29,8 @@ const PENALTY: f64 = 30.0;
 const NOTABLE: f64 = 0.2;
 /// Fewer take too little time to matter.
 const LEAST_MISPREDICTIONS: f64 = 100_000.0;
+/// An estimate is from about so many stretches at most, and one of each thread.
+const SAMPLED: usize = 48;
 
 #[derive(Clone, Copy, Default)]
 struct Branch {
@@ -174,19 +177,16 @@ impl Traced<'_, '_> {
         Ok(all)
     }
 
-    /// From each thread's first stretches, and ever fewer of its later ones.
+    /// From stretches that are spread evenly over the run, as a branch may be hard to predict in one phase only.
     fn sampled_branches(&mut self) -> Result<Branches, FlowError> {
-        let numbers =
-            std::iter::successors(Some(0u64), |number| number.checked_add(1 + number / 4));
-        let stretches = Vec::from_iter(numbers.map(|number| number..number + 1));
-        self.flow.narrow(Some(
-            self.selection
-                .profile
-                .packed
-                .keys()
-                .map(|&thread| (thread, stretches.clone()))
-                .collect(),
-        ));
+        let packed = &self.selection.profile.packed;
+        let selected = || packed.iter().filter(|&(&thread, _)| self.selection.has_thread(thread));
+        let stride = selected().map(|(_, own)| own.sequences.len()).sum::<usize>() / SAMPLED + 1;
+        let sample = |own: &Packed| {
+            let numbers = ordered_set(own.sequences.iter().copied()).into_iter().step_by(stride);
+            Vec::from_iter(numbers.map(|number| number..number.saturating_add(1)))
+        };
+        self.flow.narrow(Some(selected().map(|(&thread, own)| (thread, sample(own))).collect()));
         let predicted = self.predict();
         self.flow.narrow(None);
         Ok(branches(
@@ -230,7 +230,7 @@ impl Traced<'_, '_> {
             Finding {
             rule: Rule::MispredictedBranch,
             claim: format!(
-                "A branch is mispredicted in {} of its {} runs (simulated), which would take about {:.0}% of the time",
+                "A branch is mispredicted in about {} of its {} runs (simulated), which would take about {:.0}% of the time",
                 percent(branch.mispredictions as f64 / branch.runs.times as f64),
                 grouped(branch.runs.times),
                 100.0 * share
