@@ -11,7 +11,7 @@ use coreglass_model::event::{AddressOrigin, Cut, Holding, Lock, LockKind, Object
 use coreglass_model::table::KeyPart;
 pub use findings::findings;
 use foldhash::HashMap;
-pub(crate) use pools::idle_locks;
+pub(crate) use pools::IdleLocks;
 pub use tables::{LockKey, table};
 
 use crate::Selection;
@@ -98,13 +98,13 @@ fn split(seen: Option<&BTreeMap<Holder, u64>>, waited_ns: u64) -> Vec<(Option<Ho
 fn shares<'a>(selection: &Selection<'a>) -> Vec<Share<'a>> {
     let (locks, mut shares) = (&selection.profile.locks, Vec::new());
     let parts = parts(selection);
-    let idle = idle_locks(selection, &parts);
+    let idle = IdleLocks::find(selection, &parts);
     for Part { key, frames, time, waits } in parts {
         let Some(lock) = locks.all.get(&key.lock) else { continue };
         let seen = locks.holders.get(&(key.lock, key.thread, key.stack));
         shares.extend(split(seen, time.blocked_ns).into_iter().map(|(holder, part)| Share {
             lock,
-            kind: if idle.contains(&key.lock) { LockKind::Other } else { lock.kind() },
+            kind: idle.kind_of(lock),
             waiter: frames.clone(),
             holder,
             waited_ns: time.blocked_ns as f64 * part,

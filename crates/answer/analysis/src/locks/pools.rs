@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use coreglass_model::event::LockKind;
+use coreglass_model::event::{Lock, LockKind};
 
 use super::is_library;
 use crate::Selection;
@@ -15,42 +15,55 @@ use crate::tables::off_cpu::Part;
 const SLACK: f64 = 1.25;
 
 /// The locks whose waiters are only idle.
-pub fn idle_locks(selection: &Selection, parts: &[Part]) -> BTreeSet<u32> {
-    let is_own = selection.catalog.own_code();
-    let (mut asleep_ns, mut locks) =
-        (BTreeMap::<_, f64>::new(), BTreeMap::<_, (BTreeSet<_>, f64)>::new());
-    for Part { key, frames, time, .. } in parts {
-        let function = frames
-            .iter()
-            .find(|frame| is_own(frame) && !is_library(frame))
-            .map(|frame| frame.function);
-        let kind = selection.profile.locks.all.get(&key.lock).map(|lock| lock.kind());
-        match (kind, function) {
-            (Some(LockKind::Other), Some(function)) => {
-                *asleep_ns.entry((key.thread, function)).or_default() += time.blocked_ns as f64
-            }
-            (Some(LockKind::Mutex), Some(function)) => {
-                let (places, waited_ns) = locks.entry(key.lock).or_default();
-                places.insert((key.thread, function));
-                *waited_ns += time.blocked_ns as f64;
-            }
-            _ => {}
-        }
+pub struct IdleLocks(BTreeSet<u32>);
+
+impl IdleLocks {
+    /// What waiting for a lock amounts to.
+    pub fn kind_of(&self, lock: &Lock) -> LockKind {
+        if self.0.contains(&lock.id) { LockKind::Other } else { lock.kind() }
     }
-    locks.retain(|_, (places, waited_ns)| {
-        // The thread that has the mutex may never have waited for it.
-        let functions = BTreeSet::from_iter(places.iter().map(|&(_, function)| function));
-        let processes =
-            BTreeSet::from_iter(places.iter().map(|&(thread, _)| selection.catalog.pid(thread)));
-        let mut idle_ns = 0.0;
-        for (&place @ (thread, function), ns) in &asleep_ns {
-            if functions.contains(&function) && processes.contains(&selection.catalog.pid(thread)) {
-                places.insert(place);
-                idle_ns += ns;
+
+    pub fn find(selection: &Selection, parts: &[Part]) -> Self {
+        let is_own = selection.catalog.own_code();
+        let (mut asleep_ns, mut locks) =
+            (BTreeMap::<_, f64>::new(), BTreeMap::<_, (BTreeSet<_>, f64)>::new());
+        for Part { key, frames, time, .. } in parts {
+            let function = frames
+                .iter()
+                .find(|frame| is_own(frame) && !is_library(frame))
+                .map(|frame| frame.function);
+            let kind = selection.profile.locks.all.get(&key.lock).map(|lock| lock.kind());
+            match (kind, function) {
+                (Some(LockKind::Other), Some(function)) => {
+                    *asleep_ns.entry((key.thread, function)).or_default() += time.blocked_ns as f64
+                }
+                (Some(LockKind::Mutex), Some(function)) => {
+                    let (places, waited_ns) = locks.entry(key.lock).or_default();
+                    places.insert((key.thread, function));
+                    *waited_ns += time.blocked_ns as f64;
+                }
+                _ => {}
             }
         }
-        let ratio = *waited_ns / (idle_ns * (places.len() - 1) as f64);
-        (1.0 / SLACK..SLACK).contains(&ratio) && idle_ns < SLACK * selection.selected_ns() as f64
-    });
-    locks.into_keys().collect()
+        locks.retain(|_, (places, waited_ns)| {
+            // The thread that has the mutex may never have waited for it.
+            let functions = BTreeSet::from_iter(places.iter().map(|&(_, function)| function));
+            let processes = BTreeSet::from_iter(
+                places.iter().map(|&(thread, _)| selection.catalog.pid(thread)),
+            );
+            let mut idle_ns = 0.0;
+            for (&place @ (thread, function), ns) in &asleep_ns {
+                if functions.contains(&function)
+                    && processes.contains(&selection.catalog.pid(thread))
+                {
+                    places.insert(place);
+                    idle_ns += ns;
+                }
+            }
+            let ratio = *waited_ns / (idle_ns * (places.len() - 1) as f64);
+            (1.0 / SLACK..SLACK).contains(&ratio)
+                && idle_ns < SLACK * selection.selected_ns() as f64
+        });
+        Self(locks.into_keys().collect())
+    }
 }

@@ -1,9 +1,8 @@
 //! Reads a sampled recording a second time, for when its samples, waits and allocations were.
 
-use std::collections::BTreeSet;
 use std::io;
 
-use coreglass_model::event::{Cut, Event, HeapChange, Lock, Sample, Wait};
+use coreglass_model::event::{Cut, Event, HeapChange, Sample, Wait};
 use coreglass_model::explorer::Weighed;
 use coreglass_model::recording::Events;
 use foldhash::HashMap;
@@ -13,7 +12,7 @@ use super::origins::Origin;
 use crate::Selection;
 use crate::frames::Named;
 use crate::heap::{self, HeapStack};
-use crate::locks::idle_locks;
+use crate::locks::IdleLocks;
 use crate::samples::{SampleKey, WaitKey};
 use crate::tables::off_cpu::{Part, parts};
 use crate::waits::{OpenWaits, span_within};
@@ -129,9 +128,10 @@ impl Builder<'_, '_> {
             *measured_ns.entry(part_of(key)).or_default() += tally.blocked_ns as f64;
         }
         let parts = parts(selection);
-        let idle = idle_locks(selection, &parts);
+        let idle = IdleLocks::find(selection, &parts);
         let waited = |Part { key, frames, time, .. }| {
-            let lock = contended(selection, key.lock, &idle);
+            let lock = selection.profile.locks.all.get(&key.lock);
+            let lock = lock.filter(|lock| idle.kind_of(lock).is_contention());
             let locked = lock.map(|lock| {
                 let name = format!("[lock {}]", selection.lock_name(lock, &frames).0);
                 let node = self.drafts[LOCKED].node(
@@ -215,14 +215,4 @@ impl Builder<'_, '_> {
             self.drafts.push(draft);
         }
     }
-}
-
-/// The lock with this id, if waiting for it is contention.
-fn contended<'a>(selection: &Selection<'a>, id: u32, idle: &BTreeSet<u32>) -> Option<&'a Lock> {
-    selection
-        .profile
-        .locks
-        .all
-        .get(&id)
-        .filter(|lock| lock.kind().is_contention() && !idle.contains(&id))
 }
