@@ -9,7 +9,6 @@ use foldhash::HashMap;
 
 use super::explorer::{Builder, Draft, Place};
 use super::origins::Origin;
-use crate::Selection;
 use crate::frames::Named;
 use crate::heap::{self, HeapStack};
 use crate::locks::IdleLocks;
