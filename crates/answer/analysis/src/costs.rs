@@ -49,8 +49,8 @@ impl<'a> Namer<'a> {
     }
 }
 
-/// What a `rep` instruction's rounds add to its one run. Valgrind runs it again for each, and once more to find
-/// that none is left, unless a comparison has ended it.
+/// What a `rep` instruction's rounds add to its one run. Valgrind runs it for each, and once more to find
+/// that none is left. A comparison may end without that, so the translator counts it among its rounds.
 pub(crate) fn further_runs(instruction: &Instruction, rounds: u64, runs: u64) -> u64 {
     let compares =
         ["cmps", "scas"].iter().any(|start| instruction.mnemonic.to_lowercase().starts_with(start));

@@ -15,7 +15,7 @@ const UNFINISHED: u64 = 1 << 63;
 pub struct Repetition {
     /// The instruction's run-time address.
     pub address: u64,
-    /// How many rounds it made.
+    /// How many rounds it made. A comparison that runs out has one more, which finds that none is left.
     pub rounds: u64,
     /// Whether that was all.
     pub is_finished: bool,

@@ -60,6 +60,27 @@ fn a_function_has_exactly_callgrinds_instructions_accesses_and_calls() {
 }
 
 #[test]
+fn a_repeated_comparison_costs_what_it_does_in_callgrind_however_it_ends() {
+    let lab = need!(linked());
+    let source = r#"#define COMPARE(how, count) { const char *a = "abcdefgh", *b = "abcdXfgh"; long left = count; \
+            asm volatile("cmp %4, %%rsp; " how : "+S"(a), "+D"(b), "+c"(left) : "a"('X'), "r"(flags) : "cc"); }
+        __attribute__((noinline)) void compare(long count, long flags) {
+            COMPARE("repe cmpsb", count) COMPARE("repne scasb", count) COMPARE("repe scasb", count) COMPARE("repe cmpsw", count / 2)
+        }
+        int main(void) { for (long turn = 0; turn < 9000; turn++) compare(turn % 9, turn); }"#;
+    lab.compile("strings", "-O1", source);
+    let run = |tool: &str, options: &str| {
+        let usual = "--tool=callgrind --callgrind-out-file=out --toggle-collect=compare";
+        let total = figures(&lab, &format!("{tool} {usual} {options} ./strings"), "totals")[0].1[0];
+        [total, inclusive(&lab, "out", "compare")]
+    };
+    let theirs = run("valgrind", "");
+    for options in ["", "--calls=no", "--cache-sim=yes"] {
+        assert_eq!(run("./valgrind", options), theirs, "{options}");
+    }
+}
+
+#[test]
 fn a_simulated_call_costs_all_that_is_counted_within_it() {
     let lab = need!(linked());
     let options = "--tool=callgrind --callgrind-out-file=out --cache-sim=yes --branch-sim=yes";

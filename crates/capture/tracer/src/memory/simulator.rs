@@ -21,12 +21,14 @@ use super::{Description, Job};
 use crate::registers::Registers;
 use crate::runs::Runs;
 use crate::translate::{
-    Addressing, Deed, Header, Operand, Passed, Path, Step, StepKind, Value, gather,
+    Addressing, Comparison, Deed, Header, Operand, Passed, Path, Step, StepKind, Value, gather,
 };
 use crate::{Output, Shared};
 
 /// The words that a record may have.
 const WINDOW: usize = 1024;
+/// In the word of a [`Comparison`] that a stop has come in the middle of.
+const INTERRUPTED: u8 = 2;
 
 /// A record, and whatever follows it.
 type Window = [[u8; 8]; WINDOW];
@@ -244,8 +246,15 @@ impl Simulator {
         let [.., before, after] = fragment.progress.get(..=begun)? else { return None };
         let last_acts = usize::from(before.acts)..after.acts.into();
         for act in &fragment.acts[last_acts.clone()] {
-            if let Deed::Sweep { pointer, end, .. } = act.deed {
+            if let Deed::Sweep { pointer, end, comparison, .. } = act.deed {
                 *record.get_mut(usize::from(end))? = registers[pointer].to_le_bytes();
+                if let Some(Comparison { until, word }) = comparison {
+                    record.get_mut(usize::from(word))?[0] = if is_midway {
+                        INTERRUPTED
+                    } else {
+                        until.is_met(registers.flags()).into()
+                    };
+                }
             }
         }
         let Progress { words, accesses, .. } = fragment.progress[usize::from(passed.steps)];
@@ -398,12 +407,16 @@ impl Thread {
                 let address = self.linear(address(record, &operand), addressing);
                 ports.take_odd(act.port, address, 0);
             }
-            Deed::Sweep { operand, end, rounds_of, compares, .. } => {
+            Deed::Sweep { operand, end, rounds_of, comparison, .. } => {
                 let rounds = ports.sweep(act.port, address(record, &operand), read(record, end));
                 if let Some(address) = rounds_of {
-                    self.runs.add_rounds(address, epoch, rounds);
-                    // Valgrind runs it again for each round, unless that is a comparison's last.
-                    let further = rounds.saturating_sub(compares.into());
+                    let is_met = comparison
+                        .map(|comparison| read(record, comparison.word) as u8)
+                        .filter(|&byte| byte != INTERRUPTED)
+                        .map(|byte| byte != 0 && rounds > 0);
+                    self.runs.add_rounds(address, epoch, rounds + u64::from(is_met == Some(false)));
+                    // Valgrind runs it again after each round, unless that has ended a comparison.
+                    let further = rounds - u64::from(is_met == Some(true));
                     ports.done.add_steps([further, 0, 0, further]);
                 }
             }

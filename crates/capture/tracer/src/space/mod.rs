@@ -262,13 +262,16 @@ impl Space {
         self.translator.feed.iter_mut().for_each(|feed| feed.note_stop(area.thread, stopped_at));
         let rounds = point.begun.and_then(|index| {
             let step = fragment.steps[usize::from(index)];
-            let StepKind::Repeat { is_narrow } = step.kind else { return None };
+            let StepKind::Repeat { is_narrow, until } = step.kind else { return None };
             let rounds = area.read(slot::ROUNDS).wrapping_sub(registers[RCX])
                 & u64::MAX >> (32 * u32::from(is_narrow));
+            let is_finished = index < point.passed.steps;
+            let ran_out = is_finished
+                && until.is_some_and(|until| rounds == 0 || !until.is_met(registers.flags()));
             Some(Repetition {
                 address: step.address,
-                rounds,
-                is_finished: index < point.passed.steps,
+                rounds: rounds + u64::from(ran_out),
+                is_finished,
             })
         });
         area.stopped(

@@ -30,7 +30,8 @@ pub use landing::{Landing, emit_landing};
 pub use plan::{Plan, Question, Source, Tier, Untranslatable, build_tables, plan};
 pub use point::{Held, Passed, Point, restore};
 pub use script::{
-    Addressing, Allocator, Deed, Header, Line, Operand, Role, Script, Test, Value, call_words,
+    Addressing, Allocator, Comparison, Deed, Header, Line, Operand, Role, Script, Test, Value,
+    call_words,
 };
 
 /// What fragments do besides running the program.
@@ -64,6 +65,32 @@ fn repeats(instruction: &Instruction) -> bool {
         && instruction.is_string_instruction()
 }
 
+/// What ends a repeated comparison before its count does.
+///
+/// One that runs out instead has one more round, which finds that none is left. So it always has as many as Valgrind runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Until {
+    Different,
+    Equal,
+}
+
+impl Until {
+    fn of(instruction: &Instruction) -> Option<Self> {
+        let until = if instruction.has_repne_prefix() { Self::Equal } else { Self::Different };
+        (repeats(instruction) && instruction.rflags_written() != 0).then_some(until)
+    }
+
+    /// Its number in `jcc` and `setcc`.
+    fn condition(self) -> u8 {
+        if self == Self::Equal { 4 } else { 5 }
+    }
+
+    /// Whether these flags say so. They say nothing after no round at all.
+    pub fn is_met(self, flags: u64) -> bool {
+        (flags & 0x40 != 0) == (self == Self::Equal)
+    }
+}
+
 pub fn is_return(instruction: &Instruction) -> bool {
     matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16)
 }
@@ -82,6 +109,7 @@ pub enum StepKind {
     /// A string instruction with `rep`, which counts in ECX if it is narrow.
     Repeat {
         is_narrow: bool,
+        until: Option<Until>,
     },
     /// A direct jump or call.
     Jump,

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::{Mode, Step, StepKind, is_call, is_return, repeats, sequences};
+use super::{Mode, Step, StepKind, Until, is_call, is_return, repeats, sequences};
 use crate::Reason;
 use crate::calls::RT_SIGRETURN;
 
@@ -318,6 +318,7 @@ impl Plan {
                 is_narrow: instruction
                     .op_kinds()
                     .any(|kind| matches!(kind, OpKind::MemorySegESI | OpKind::MemoryESEDI)),
+                until: Until::of(instruction),
             },
             _ => match instruction.flow_control() {
                 FlowControl::Exception | FlowControl::Interrupt => StepKind::Plain,

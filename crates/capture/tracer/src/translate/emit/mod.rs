@@ -225,7 +225,9 @@ impl Emitter<'_> {
                     self.take_answer()
                 }
                 StepKind::Plain => self.copy(planned, next, passed)?,
-                StepKind::Repeat { is_narrow } => self.repeat(planned, is_narrow, next, passed),
+                StepKind::Repeat { is_narrow, until } => {
+                    self.repeat(planned, (is_narrow, until), next, passed)
+                }
                 StepKind::Branch { taken } => self.branch(planned, taken, next, passed),
                 StepKind::Computed if index + 1 < plan.steps.len() => self.expect(planned, next),
                 StepKind::Computed => {
@@ -238,6 +240,7 @@ impl Emitter<'_> {
             self.reach(next, passed);
             if let Some(line) = line {
                 self.log(&line.after, line.words.into());
+                line.comparison.into_iter().for_each(|comparison| self.log_comparison(comparison));
                 self.log_for_stores(line, instruction, true);
             }
             if index + 1 == plan.steps.len() {

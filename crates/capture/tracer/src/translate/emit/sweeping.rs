@@ -8,7 +8,7 @@ use crate::arena::slot;
 use crate::registers::{R11, RAX, RCX};
 use crate::tokens::{Kind, PASSING};
 use crate::translate::plan::Planned;
-use crate::translate::{Mode, Passed, gather};
+use crate::translate::{Comparison, Mode, Passed, Until, gather};
 
 impl Emitter<'_> {
     pub(super) fn log_vectors(&mut self, gather: &Instruction, word: u16) {
@@ -17,8 +17,20 @@ impl Emitter<'_> {
         self.code.state.begun = Some(self.code.state.passed.steps);
     }
 
+    pub(super) fn log_comparison(&mut self, Comparison { until, word }: Comparison) {
+        // setcc [r11+word]
+        let opcode = [0x41, 0x0f, 0x90 | until.condition(), 0x83];
+        self.code.put(&[&opcode, &(8 * u32::from(word)).to_le_bytes()]);
+    }
+
     /// Runs a `rep` instruction, and accounts for its rounds at once, whatever path comes after.
-    pub(super) fn repeat(&mut self, planned: &Planned, is_narrow: bool, next: u64, passed: Passed) {
+    pub(super) fn repeat(
+        &mut self,
+        planned: &Planned,
+        (is_narrow, until): (bool, Option<Until>),
+        next: u64,
+        passed: Passed,
+    ) {
         let step = self.code.state.passed.steps;
         self.code.store(slot::ROUNDS, RCX);
         self.code.state.begun = Some(step);
@@ -35,6 +47,11 @@ impl Emitter<'_> {
         // not rcx; lea rax, [rax+rcx+1]: a subtraction that leaves the flags alone.
         let width = if is_narrow { 0x40 } else { 0x48 };
         self.code.put(&[&[0x48, 0xf7, 0xd1, width, 0x8d, 0x44, 0x08, 0x01]]);
+        if let Some(until) = until {
+            // mov rcx, rax; jrcxz more; jcc done; more: lea rax, [rax+1]; done:
+            let tests = [0x48, 0x89, 0xc1, 0xe3, 2, 0x70 | until.condition(), 4];
+            self.code.put(&[&tests, &[0x48, 0x8d, 0x40, 0x01]]);
+        }
         if self.setting.mode == Mode::Counts {
             let counter = self.new_counter(Counted::Rounds(step));
             self.code.load(RCX, counter);

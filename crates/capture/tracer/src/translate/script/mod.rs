@@ -7,8 +7,8 @@ mod writer;
 
 use iced_x86::{Instruction, Mnemonic};
 
-use super::Passed;
 use super::gather::Lanes;
+use super::{Passed, Until};
 use crate::registers::Register;
 
 /// The record of a system call, where stores are logged. Its first two words are not ours.
@@ -101,6 +101,13 @@ impl Test {
     }
 }
 
+/// A repeated comparison. The lowest byte of its `word` says whether its condition has ended it.
+#[derive(Clone, Copy, Debug)]
+pub struct Comparison {
+    pub until: Until,
+    pub word: u16,
+}
+
 /// Something that an instruction does.
 #[derive(Clone, Copy, Debug)]
 pub enum Deed {
@@ -116,7 +123,7 @@ pub enum Deed {
         end: u16,
         /// The instruction's address, in the one of its sweeps that counts its rounds.
         rounds_of: Option<u64>,
-        compares: bool,
+        comparison: Option<Comparison>,
     },
     /// A gather or a scatter, whose index and mask start at word `vectors`.
     Gather {
@@ -188,6 +195,7 @@ pub struct Line {
     pub after: Vec<Register>,
     /// The word at which a gather's vectors are logged before it.
     pub vectors: Option<u16>,
+    pub comparison: Option<Comparison>,
     /// The length of the record once it has run, with the header.
     pub words: u16,
 }

@@ -3,11 +3,11 @@
 use coreglass_isa::reads_and_writes;
 use iced_x86::{Code, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, UsedMemory};
 
-use super::{Addressing, Deed, Line, Operand, Role, Script, Test, Value, call_words};
+use super::{Addressing, Comparison, Deed, Line, Operand, Role, Script, Test, Value, call_words};
 use crate::registers::{RAX, RDI, RDX, RSI, RSP, Register};
 use crate::translate::gather::{self, Lanes};
 use crate::translate::operands::number;
-use crate::translate::{Plan, is_call, is_return, repeats};
+use crate::translate::{Plan, Until, is_call, is_return, repeats};
 
 /// What `xsave` and its like are taken to touch, as their size depends on the CPU's state.
 const SAVE_AREA: u16 = 1024;
@@ -30,6 +30,9 @@ impl Script {
             if instruction.is_vsib() {
                 writer.line.vectors = Some(writer.line.words);
                 writer.line.words += gather::WORDS as u16;
+            } else if let Some(until) = Until::of(instruction) {
+                writer.line.comparison = Some(Comparison { until, word: writer.line.words });
+                writer.line.words += 1;
             }
             if lines.is_empty() && plan.begins_function == Some(true) {
                 let stack = writer.value(RSP);
@@ -237,8 +240,8 @@ impl Writer {
         for (operand, pointer) in swept {
             let operand = Operand { size: instruction.memory_size().size() as u16, ..operand };
             let (end, rounds_of) = (self.line.words, address.take());
-            let compares = instruction.rflags_written() != 0;
-            self.line.deeds.push(Deed::Sweep { operand, pointer, end, rounds_of, compares });
+            let comparison = self.line.comparison;
+            self.line.deeds.push(Deed::Sweep { operand, pointer, end, rounds_of, comparison });
             self.line.after.push(pointer);
             self.line.words += 1;
         }
