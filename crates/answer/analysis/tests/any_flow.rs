@@ -357,7 +357,8 @@ proptest! {
         let selection = Selection::new(&profile, &[]).unwrap();
         let traced = || Traced::new(&selection, Tracing::default(), Box::new(Made::of(&steps)));
         let stacks = stacks_of(&mut traced());
-        let table = traced().functions(FunctionKey::Function).unwrap();
+        let mut counted = traced();
+        let table = counted.functions(FunctionKey::Function).unwrap();
         let column = |key| table.columns.iter().position(|column| column.key == key).unwrap();
         for row in &table.rows {
             let Cell::Text(name) = &row[0] else { unreachable!() };
@@ -365,7 +366,7 @@ proptest! {
             prop_assert_eq!(&row[column("instructions")], &sum(&|stack| stack.last() == Some(name)));
             prop_assert_eq!(&row[column("total_instructions")], &sum(&|stack| stack.contains(name)));
         }
-        for table in [traced().calls().unwrap(), traced().callers().unwrap()].into_iter().chain(traced().last_calls().unwrap()) {
+        for table in [traced().calls().unwrap(), traced().callers().unwrap()].into_iter().chain(counted.last_calls().unwrap()) {
             prop_assert!(table.rows.iter().all(|row| row.len() == table.columns.len()));
         }
         let limits = SliceLimits { clock: if wall { Clock::Wall } else { Clock::Instructions }, floor: Moment::default(), most };
