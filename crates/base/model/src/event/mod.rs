@@ -88,6 +88,13 @@ macro_rules! events {
         })*
 
         impl Event {
+            /// The bytes that it takes in a recording, before compression.
+            pub fn size(&self) -> usize {
+                let mut bytes = Vec::new();
+                self.encode(&mut bytes);
+                bytes.len()
+            }
+
             /// Appends the event's kind, length and fields.
             pub(crate) fn encode(&self, out: &mut Vec<u8>) {
                 match self {

@@ -57,7 +57,7 @@ impl Output {
     }
 
     /// Writes what `program` has found out.
-    pub fn describe(&mut self, program: &mut Program) {
+    pub fn describe(&mut self, program: &mut Program) -> Option<End> {
         let events = std::mem::take(&mut program.events);
         for event in &events {
             if let (Event::GuestBlock(block), Some(Goal { name, addresses })) = (event, &self.goal)
@@ -69,7 +69,18 @@ impl Output {
                 self.goal_blocks.insert(block.id);
             }
         }
-        self.recording.write_all(events);
+        self.write_descriptions(events)
+    }
+
+    /// Steps refer to these, so none may be stored once one of them has not fitted.
+    fn write_descriptions(&self, events: Vec<Event>) -> Option<End> {
+        for event in events {
+            if !self.has_room(event.size() as u64) {
+                return Some(End::Full);
+            }
+            self.recording.write(event);
+        }
+        None
     }
 
     fn has_room(&self, size: u64) -> bool {
@@ -92,9 +103,14 @@ impl Output {
             if std::mem::take(&mut self.has_skipped) { kernel.restate() } else { Vec::new() };
         let mut meant = Vec::with_capacity(steps.len());
         kernel.interpret(steps, &mut meant);
-        self.recording.write_all(kernel.news.events.drain(..));
-        self.write(&restated)?;
-        self.write(&meant)
+        let news = std::mem::take(&mut kernel.news.events);
+        let mut end = self.write_descriptions(news);
+        for steps in [restated, meant] {
+            if end.is_none() {
+                end = self.write(&steps)?;
+            }
+        }
+        Ok(end)
     }
 
     fn write(&mut self, mut steps: &[u8]) -> io::Result<Option<End>> {

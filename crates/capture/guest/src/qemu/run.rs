@@ -94,8 +94,8 @@ impl<'a> Follower<'a> {
             self.guest.marks_cuts = true;
             run.recording.write(self.guest.clone());
         }
-        self.output.describe(self.feed.program());
-        if run.is_past_delay() {
+        self.end = self.output.describe(self.feed.program());
+        if self.end.is_none() && run.is_past_delay() {
             self.end = self.output.store(&self.steps)?;
         } else {
             self.output.skip(&self.steps);
@@ -134,7 +134,7 @@ impl<'a> Follower<'a> {
         } else {
             Vec::new()
         };
-        self.output.describe(self.feed.program());
+        self.end = self.end.or_else(|| self.output.describe(self.feed.program()));
         for steps in leftovers {
             self.end = self.end.map_or_else(|| self.output.store(&steps), |end| Ok(Some(end)))?;
         }

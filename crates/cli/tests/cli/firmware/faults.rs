@@ -19,8 +19,12 @@ fn firmware_that_never_exits_is_ended_by_a_function_a_time_or_a_size() {
         (1.0, &bench.guest("--stop-at finish").report("--view functions"))
     );
     assert_two_tasks(bench.guest("--duration 3s"), "");
-    bench.guest("--max-size 64K").report("").assert_warns("--max-size");
-    assert!((32 << 10..=64 << 10).contains(&bench.read("coreglass.rec").len()));
+    // The smaller is full before the code that runs first has been described.
+    for limit in [4 << 10, 64 << 10] {
+        bench.guest(&format!("--max-size {limit}")).report("").assert_warns("--max-size");
+        let size = bench.read("coreglass.rec").len();
+        assert!((limit / 2..=limit).contains(&size), "{size} bytes of {limit}");
+    }
     let late = bench.guest("--delay 3s --duration 200ms").report("--view functions");
     assert!(
         late.value("a_mid", "calls") == 0.0 && late.value("xPortSysTickHandler", "calls") > 0.0
