@@ -82,6 +82,8 @@ pub struct Change {
     pub name: String,
     /// Its function in the explorer, if it is one.
     pub function: Option<FunctionId>,
+    /// The title of the section that has its row.
+    pub section: String,
     /// By how much, and of what.
     pub amount: String,
     /// Its part of the largest change of that figure.

@@ -15,10 +15,11 @@ use crate::page::weights::{Cells, Paths, ROOT, Room, whole_figures};
 const MOST_CHANGES: usize = 6;
 
 /// `report` is what [`super::compare`] made of these `runs`, and `drift` what it allowed for.
-pub fn page(report: Report, runs: [&[Side]; 2], drift: f64) -> Page {
+pub fn page(mut report: Report, runs: [&[Side]; 2], drift: f64) -> Page {
     let changes = [true, false].map(|are_worse| {
         Part::Changes(Changes { are_worse, rows: changes(&report.tables, are_worse) })
     });
+    report.tables.iter_mut().for_each(put_change_first);
     let explorer =
         explorer(runs.map(middle), drift).map(|explorer| Part::Explorer(explorer.into()));
     let (mut page, mut sections) =
@@ -32,6 +33,16 @@ pub fn page(report: Report, runs: [&[Side]; 2], drift: f64) -> Page {
         }
     }
     Page { sections, ..page }
+}
+
+/// A narrow window has room for a row's name and two numbers.
+fn put_change_first(table: &mut Table) {
+    let [Some(first), Some(last)] = ["before", "change_share"].map(|key| table.position(key))
+    else {
+        return;
+    };
+    table.columns[first..=last].rotate_right(2);
+    table.rows.iter_mut().for_each(|row| row.cells[first..=last].rotate_right(2));
 }
 
 /// By each view's first figure. A mix, or a share of vector instructions, is neither better nor worse.
@@ -58,6 +69,7 @@ fn changes(tables: &[Table], are_worse: bool) -> Vec<Change> {
                             String::new()
                         },
                         function: row.function(),
+                        section: table.title.clone(),
                         amount: format!(
                             "{} {}{}",
                             table.cell(row, "change"),

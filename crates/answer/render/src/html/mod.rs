@@ -181,8 +181,15 @@ fn changes(Changes { are_worse, rows }: &Changes, data: &Data) -> Markup {
         div.changes.worse[*are_worse] {
             h3 { @if *are_worse { "Worse" } @else { "Better" } }
             @if rows.is_empty() { p.method { "Nothing, beyond noise." } }
-            @for Change { name, function, amount, size } in rows {
-                p style={ "--bar:" (format!("{:.1}%", 100.0 * size)) } { (function_link(name, *function, data)) span { (printable(amount)) } }
+            @for Change { name, function, section, amount, size } in rows {
+                p style={ "--bar:" (format!("{:.1}%", 100.0 * size)) } {
+                    span {
+                        (function_link(name, *function, data))
+                        // A thread or an object may have a function's name.
+                        @if function.is_none() { " " small { (link_to(section, section)) } }
+                    }
+                    span { (printable(amount)) }
+                }
             }
         }
     }

@@ -334,6 +334,10 @@ fn a_comparison_says_what_got_worse_and_colours_it() {
             && !(worse.to_owned() + better).contains("stays"),
         "{visit}"
     );
+    assert_has(&visit["sections"]["By function"], &["name\tchange\tby\tbefore\tafter"]);
+    let threads =
+        self::visit(&lab, &browser, "diff old.rec coreglass.rec --view functions --by thread", &[]);
+    assert_has(&threads["sections"]["At a glance"], &["app By thread"]);
     let [flame, table] = list(&visit["seen"]) else { panic!() };
     for (name, colour) in [
         (": grows", "--hue:4;--strength:0.77"),
