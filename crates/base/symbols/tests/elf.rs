@@ -74,6 +74,26 @@ fn lines_and_inlined_calls_are_those_that_addr2line_gives() {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_thread_that_has_just_been_made_has_a_whole_stack_and_its_parent_has_not() {
+    let (objdump, scratch) = (need!(installed("objdump")), Scratch::default());
+    let program = scratch.build_with("cc", "threads.c", &["-static"]);
+    let binary = Binary::open(&program).unwrap();
+    let listing = stdout_of(scratch.command(&objdump).arg("--disassemble=__clone3").arg(&program));
+    let next =
+        listing.lines().skip_while(|line| !line.ends_with("syscall")).nth(1).expect(&listing);
+    let address = u64::from_str_radix(next.split(':').next().unwrap().trim(), 16).unwrap();
+    let cut = |result| {
+        let mut registers = Registers::new(Arch::X86_64, address, 0x7000);
+        registers.set(0, Some(result));
+        let snapshot = Snapshot { registers, stack: Vec::new(), stopped_early: true };
+        let code_at = |address| CodeAt::File { key: 1, binary: &binary, address };
+        Unwinder::default().unwind(&snapshot, &[], code_at, &mut Vec::new()).cut
+    };
+    assert_eq!([cut(0), cut(4242)], [Cut::Whole, Cut::UntouchedPage]);
+}
+
 #[test]
 fn a_damaged_binary_and_a_stack_of_rubbish_give_bounded_answers() {
     let original = std::fs::read(Scratch::default().build("frames", &["-gz"])).unwrap();

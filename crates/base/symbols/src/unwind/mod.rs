@@ -218,7 +218,11 @@ impl Unwinder {
             let next = code_at(registers.instruction);
             let caller = match (&rule, origin) {
                 (_, Some(Origin::Go { switches_stacks: true, .. })) => Err(Cut::OtherStack),
-                (_, None | Some(Origin::Code)) if is_entry_point(code) => Ok(Caller::None),
+                (_, None | Some(Origin::Code))
+                    if is_entry_point(code) || innermost && is_new_thread(code, &registers) =>
+                {
+                    Ok(Caller::None)
+                }
                 (None, _) | (_, Some(Origin::Code)) => {
                     if !innermost && step::halts(next) {
                         break Cut::Whole;
@@ -389,6 +393,24 @@ fn is_entry_point(code: CodeAt) -> bool {
     let is_start_up =
         |symbol: crate::Symbol| symbol.start <= binary.entry() || symbol.name.starts_with('_');
     address.wrapping_sub(binary.entry()) < 64 && binary.symbol(address).is_none_or(is_start_up)
+}
+
+/// Whether `clone` or `clone3` has just returned in the child, on a stack of its own. glibc has no unwind rule
+/// for those instructions, as the parent runs them too.
+fn is_new_thread(code: CodeAt, registers: &Registers) -> bool {
+    // mov $number, %eax; syscall
+    const CLONES: [&[u8]; 2] = [b"\xb8\x38\0\0\0\x0f\x05", b"\xb8\xb3\x01\0\0\x0f\x05"];
+    // The test of the result, and its two jumps.
+    const SHARED_BYTES: u64 = 7;
+    let CodeAt::File { binary, address, .. } = code else { return false };
+    // RAX, and RSI, which a call that only forks leaves at zero.
+    let [result, stack] = [0, 4].map(|number| registers.get(number));
+    let before =
+        || binary.code(address.saturating_sub(CLONES[0].len() as u64 + SHARED_BYTES)..address);
+    registers.arch == Arch::X86_64
+        && result == Some(0)
+        && stack != Some(0)
+        && before().windows(CLONES[0].len()).any(|bytes| CLONES.contains(&bytes))
 }
 
 /// The C library's start-up code keeps no frame pointers, so a chain can get no further than this.
