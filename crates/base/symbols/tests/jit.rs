@@ -24,8 +24,8 @@ fn summary(functions: &[JitFunction]) -> Vec<String> {
         .collect()
 }
 
-/// Lines for a function, the function, a kind from the future, and the function's move.
-fn jitdump() -> Vec<u8> {
+/// Lines in `file` for a function, the function, a kind from the future, and the function's move.
+fn jitdump(file: &str) -> Vec<u8> {
     let words =
         |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
     let record = |kind: u64, body: Vec<u8>| {
@@ -36,10 +36,15 @@ fn jitdump() -> Vec<u8> {
         words(&[0x1_4a69_5444, 40, 0xdead_beef, 0, 0]),
         record(
             2,
-            [words(&[0x100, 2, 0x140, 7]), b"a.js\0".into(), words(&[0x141, 9]), b"\xff\0".into()]
-                .concat(),
+            [
+                words(&[0x100, 2, 0x140, 7]),
+                format!("{file}\0").into(),
+                words(&[0x141, 9]),
+                b"\xff\0".into(),
+            ]
+            .concat(),
         ),
-        record(0, [words(&[0, 0x100, 0x100, 2, 1]), b"f\0\x90\xc3".into()].concat()),
+        record(0, [words(&[0, 0x100, 0x100, 2, 1]), b"f a.js:7\0\x90\xc3".into()].concat()),
         record(77, vec![1, 2, 3]),
         record(1, words(&[0, 0x200, 0x100, 0x200, 2, 1])),
     ]
@@ -48,10 +53,10 @@ fn jitdump() -> Vec<u8> {
 
 #[test]
 fn a_jitdump_reads_the_same_wherever_its_writer_had_got_to() {
-    let bytes = jitdump();
+    let bytes = jitdump("a.js");
     for split in 0..bytes.len() {
         let functions = read(JitFile::jitdump(), &bytes, split);
-        assert_eq!(summary(&functions), ["100 2 f", "200 2 f"]);
+        assert_eq!(summary(&functions), ["100 2 f a.js:7", "200 2 f a.js:7"]);
         let JitFunction { code, time_ns, rows, .. } = &functions[0];
         let lines: Vec<_> =
             rows.iter().map(|row| (row.range.start, &*row.source.file, row.source.line)).collect();
@@ -59,6 +64,13 @@ fn a_jitdump_reads_the_same_wherever_its_writer_had_got_to() {
             (&code[..], *time_ns, &lines[..]),
             (&[0x90, 0xc3][..], 55, &[(0x100, "a.js", 7), (0x101, "a.js", 9)][..])
         );
+    }
+}
+
+#[test]
+fn bytes_of_a_pointer_are_no_files_name_even_if_they_read_as_text() {
+    for (file, lines) in [("\u{713}", 0), ("Q7", 0), ("s", 0), ("/app/inlined.js", 2)] {
+        assert_eq!(read(JitFile::jitdump(), &jitdump(file), 0)[0].rows.len(), lines, "{file}");
     }
 }
 
@@ -88,7 +100,7 @@ proptest! {
 
     #[test]
     fn damage_gives_only_functions_that_make_sense(damages: [(u8, u32, u8); 2], text in "[0-9a-fx \r\n]{0,80}") {
-        let mut bytes = jitdump();
+        let mut bytes = jitdump("a.js");
         damages.into_iter().for_each(|damage| coreglass_testkit::damage(&mut bytes, damage));
         for JitFunction { symbol, rows, .. } in [read(JitFile::jitdump(), &bytes, 0), read(JitFile::perf_map(), text.as_bytes(), 0)].concat() {
             let end = symbol.start.checked_add(symbol.size).filter(|&end| end > symbol.start).unwrap();

@@ -110,7 +110,9 @@ impl Parser {
                 self.names.insert(index, name.clone());
                 let code = body.take(size).unwrap_or_default().to_vec();
                 let (described, lines) = std::mem::take(&mut self.lines);
-                let lines = if described == start { lines } else { Vec::new() };
+                let is_damaged = self.line_offset == V8_LINE_OFFSET
+                    && lines.iter().any(|(_, source)| may_be_pointer(&source.file, &name));
+                let lines = if described == start && !is_damaged { lines } else { Vec::new() };
                 let rows = rows(lines, start..start.saturating_add(size));
                 let (symbol, unwind_table) =
                     (Symbol { start, size, name }, std::mem::take(&mut self.unwind_table));
@@ -145,6 +147,12 @@ fn read_lines(mut body: Cursor, offset: u64) -> Option<Vec<(u64, SourceLine)>> {
 
 fn is_file_name(text: &str) -> bool {
     !text.is_empty() && !text.contains(char::is_control)
+}
+
+/// The stray bytes that V8 writes are of a pointer, and now and then read as text. So a file's name that is no
+/// longer than a pointer counts only if the function's name has it too, as in `JS:*f a.js:7:1`.
+fn may_be_pointer(file: &str, function: &str) -> bool {
+    file.len() <= 8 && !function.contains(&format!(" {file}:"))
 }
 
 fn rows(mut lines: Vec<(u64, SourceLine)>, function: std::ops::Range<u64>) -> Vec<SourceRow> {
