@@ -97,8 +97,9 @@ fn source_and_assembly_follow_the_selection() {
     both_kinds(|lab| {
         for seen in list(&visit(lab, &browser, "report", &steps)["seen"]) {
             let filters = text(&seen["filters"]);
-            let total =
-                lab.report(&format!("--view functions {filters}")).value("churn", "total_share");
+            let functions = lab.report(&format!("--view functions {filters}"));
+            let [total, own] =
+                ["total_share", "self_share"].map(|key| functions.value("churn", key));
             let report =
                 lab.report(&format!("--view annotate --function churn --top 1000 {filters}"));
             let figure = |value: &Value| value.as_f64().unwrap_or(0.0);
@@ -109,12 +110,14 @@ fn source_and_assembly_follow_the_selection() {
                 ("Inlined in parse", "instruction", ["address"; 2], "share", 0.02),
                 ("Inlined in render", "instruction", ["address"; 2], "share", 0.02),
             ] {
+                // A line's total has the interrupts that came in it, and an instruction's share has not.
+                let whole = if kind == "source" { total } else { own };
                 for row in list(&seen["tables"][title]) {
                     let is_same =
                         |other: &&Value| other["kind"] == kind && other[key[1]] == row[key[0]];
                     let theirs = report.rows().iter().find(is_same).unwrap_or(&Value::Null);
                     assert!(
-                        (figure(&row[column]) - total * figure(&theirs["share"])).abs() < slack,
+                        (figure(&row[column]) - whole * figure(&theirs["share"])).abs() < slack,
                         "{filters}: {row} for {theirs}"
                     );
                     assert!(
@@ -125,8 +128,8 @@ fn source_and_assembly_follow_the_selection() {
                 }
             }
             assert!(
-                sums.iter().all(|sum| (sum - total).abs() < 0.02),
-                "{filters}: {sums:?} for {total}"
+                (sums[0] - total).abs() < 0.02 && (sums[1] - own).abs() < 0.02,
+                "{filters}: {sums:?} for {total} and {own}"
             );
         }
     });
