@@ -17,12 +17,12 @@ const UNIQUE_SUFFIXES: [&str; 3] = [".lto_priv.", ".llvm.", ".__uniq."];
 fn suffix_at(raw: &str, suffixes: &[&str]) -> Option<usize> {
     let is_suffix = |at: usize, suffix: &str| {
         // A Go function may well be called `pkg.coldStart`.
-        suffix.ends_with('.') || !raw[at + suffix.len()..].starts_with(char::is_alphanumeric)
+        let is_end = |rest: &str| suffix.ends_with('.') || !rest.starts_with(char::is_alphanumeric);
+        raw[at..].strip_prefix(suffix).is_some_and(is_end)
     };
-    let starts = suffixes.iter().filter_map(|suffix| {
-        raw.match_indices(suffix).map(|(at, _)| at).find(|&at| at > 0 && is_suffix(at, suffix))
-    });
-    starts.min()
+    // Each starts with a dot, which few names have.
+    let mut dots = raw.match_indices('.').map(|(at, _)| at);
+    dots.find(|&at| at > 0 && suffixes.iter().any(|suffix| is_suffix(at, suffix)))
 }
 
 /// A piece of a function that a compiler has given a symbol of its own. Entering one is no further call.

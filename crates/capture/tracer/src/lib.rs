@@ -26,7 +26,7 @@ mod tokens;
 mod translate;
 mod trigger;
 
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, RwLock};
 
 pub use admission::{check_process, check_program};
@@ -71,6 +71,8 @@ struct Shared {
     has_regions: AtomicBool,
     /// The signature that a program has registered for restartable sequences, or else the usual one.
     signature: AtomicU32,
+    /// The memory of the fragments that are kept for other processes.
+    kept_bytes: AtomicUsize,
     remote: Remote,
     /// Each server reads this until it has left its trails.
     serving: RwLock<()>,

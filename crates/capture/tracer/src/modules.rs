@@ -2,7 +2,8 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::SystemTime;
 
 use coreglass_linux::files::undeleted;
@@ -16,7 +17,7 @@ use foldhash::quality::RandomState;
 use crate::memory::Allocators;
 use crate::output::Output;
 use crate::space::Trail;
-use crate::{Reason, Setup, lock};
+use crate::{Reason, Setup};
 
 /// A program lists them in a section of their own, so that debuggers can avoid them.
 pub fn has_restartable_sequences(binary: &Binary) -> bool {
@@ -45,7 +46,19 @@ pub struct LoadedFile {
     pub collected: Vec<u64>,
     /// They are looked for only if accesses are simulated.
     pub allocators: Allocators,
-    pub trail: Mutex<Trail>,
+    trail: RwLock<Trail>,
+    /// How often an address space has come to its code.
+    pub users: AtomicU32,
+}
+
+impl LoadedFile {
+    pub fn trail(&self) -> RwLockReadGuard<'_, Trail> {
+        self.trail.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn trail_mut(&self) -> RwLockWriteGuard<'_, Trail> {
+        self.trail.write().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// With the time of modification, which a rebuild changes.
@@ -71,7 +84,7 @@ impl Modules {
 
     /// Keeps the files' trails for later runs.
     pub fn save_trails(&self) {
-        self.files.values().flat_map(|(_, file)| file).for_each(|file| lock(&file.trail).save());
+        self.files.values().flat_map(|(_, file)| file).for_each(|file| file.trail().save());
     }
 
     /// Whether any module so far has the trigger function.
@@ -125,6 +138,7 @@ impl Modules {
             });
             return Region { range, changeable, module, bias: 0, file: None, obstacle };
         };
+        file.iter().for_each(|file| _ = file.users.fetch_add(1, Ordering::Relaxed));
         let offset = address - mapping.start + mapping.offset;
         let in_module = file.as_ref().and_then(|file| file.binary.address_of_offset(offset));
         Region {
@@ -172,8 +186,9 @@ impl Modules {
             } else {
                 Allocators::default()
             },
-            trail: Trail::open(binary.cache_file("trail").filter(|_| !self.output.is_in_memory()))
+            trail: Trail::open(binary.cache_file("stops").filter(|_| !self.output.is_in_memory()))
                 .into(),
+            users: 0.into(),
             binary,
         });
         Some(self.files.entry(identity).or_insert((module, file.map(Arc::new))).clone())

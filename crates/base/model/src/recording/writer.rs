@@ -9,6 +9,8 @@ use crate::event::{Event, TALLY, encode_record};
 /// A chunk is closed once it holds this much.
 const CHUNK_TARGET: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 3;
+/// For machine code, which a traced thread waits for. The other takes twice as long, and saves a twentieth.
+const QUICK_ZSTD_LEVEL: i32 = 1;
 /// Smaller stretches of a trace resemble one another, and gain from being compressed again.
 const WELL_PACKED: usize = 2048;
 
@@ -18,6 +20,8 @@ pub struct Writer<W> {
     pending: Vec<u8>,
     /// How much of that is not worth compressing.
     packed: usize,
+    /// How much of it is machine code.
+    code: usize,
     records: u64,
     compressor: zstd::bulk::Compressor<'static>,
 }
@@ -30,6 +34,7 @@ impl<W: Write> Writer<W> {
             out,
             pending: Vec::new(),
             packed: 0,
+            code: 0,
             records: 0,
             compressor: zstd::bulk::Compressor::new(ZSTD_LEVEL)?,
         })
@@ -50,6 +55,9 @@ impl<W: Write> Writer<W> {
             return Err(io::Error::other("an event is larger than a chunk may be"));
         }
         self.records += 1;
+        if let Event::Content(content) = event {
+            self.code += content.bytes.len();
+        }
         self.packed += match event {
             Event::Packets(stretch) if stretch.packed.len() >= WELL_PACKED => stretch.packed.len(),
             // They come too fast to be compressed, and are soon replaced.
@@ -66,7 +74,7 @@ impl<W: Write> Writer<W> {
 
     /// Forgets all events after the first `count`, which were flushed. Gives the output, to be cut too.
     pub fn rewind(&mut self, count: u64) -> &mut W {
-        (self.records, self.packed) = (count, 0);
+        (self.records, self.packed, self.code) = (count, 0, 0);
         self.pending.clear();
         &mut self.out
     }
@@ -83,6 +91,12 @@ impl<W: Write> Writer<W> {
         }
         let raw_size = self.pending.len();
         let mostly_packed = std::mem::take(&mut self.packed) > raw_size / 4 * 3;
+        let is_code = std::mem::take(&mut self.code) > raw_size / 4;
+        self.compressor.set_compression_level(if is_code {
+            QUICK_ZSTD_LEVEL
+        } else {
+            ZSTD_LEVEL
+        })?;
         let packed =
             if mostly_packed { Vec::new() } else { self.compressor.compress(&self.pending)? };
         let worthwhile = packed.len() < raw_size && packed.len() * MAX_RATIO >= raw_size;

@@ -162,6 +162,7 @@ impl Engine {
             parts: 0.into(),
             has_regions: false.into(),
             signature: USUAL_SIGNATURE.into(),
+            kept_bytes: 0.into(),
             remote: ptrace.remote.clone(),
             serving: RwLock::default(),
         });

@@ -21,8 +21,8 @@ use crate::tokens::Meanings;
 use crate::translate::Counted;
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Mode, Passed, Path, Plan, Point, Question, Script, Setting, Step, Tier, emit,
-    emit_landing,
+    Emitted, Mode, Passed, Path, Plan, Point, Question, Script, Setting, Site, Step, Template,
+    Tier, emit, emit_landing,
 };
 
 /// More than any one request can add.
@@ -30,6 +30,8 @@ const CODE_MARGIN: usize = 2 << 20;
 const POINT_MARGIN: usize = 1 << 18;
 /// Code gets memory in steps of this size.
 const CODE_STEP: usize = 64 << 10;
+/// About as many as a small program has. Tables start with room for those.
+const USUAL_FRAGMENTS: usize = 4096;
 const COUNTER_MARGIN: usize = 4096;
 /// So many runs of a branch say which way it usually goes.
 const TELLING_RUNS: i64 = 64;
@@ -38,7 +40,7 @@ pub struct Fragment {
     base: u32,
     entry: u32,
     around_call: [u32; 2],
-    pub steps: Box<[Step]>,
+    steps: Range<u32>,
     pub changeable: bool,
     pub question: Option<Question>,
     /// The epoch of its code.
@@ -70,8 +72,9 @@ impl Fragment {
         self.links.start as usize..self.links.end as usize
     }
 
-    pub fn path(&self, Passed { steps, turned }: Passed) -> Path<'_> {
-        Path { steps: &self.steps[..steps.into()], turned }
+    /// Its part of `all` fragments' steps.
+    fn steps<'a>(&self, all: &'a [Step]) -> &'a [Step] {
+        &all[self.steps.start as usize..self.steps.end as usize]
     }
 }
 
@@ -121,6 +124,8 @@ pub struct Cache {
     tuning: Tuning,
     /// In order of address. The gate and separate landings are fragments with no steps.
     pub fragments: Vec<Fragment>,
+    /// Those of all fragments, in order.
+    steps: Vec<Step>,
     /// The fragment of each counter or stored token, and what it counts there.
     pub counters: Vec<(u32, Counted)>,
     places: ByAddress<Place>,
@@ -144,8 +149,7 @@ impl Cache {
     pub fn new(arena: Arc<Arena>, mode: Mode, has_rdtscp: bool) -> Self {
         let (gate, code) = gate::build(&arena, has_rdtscp);
         arena.clear_points();
-        let (fragments, counters, places, singles, warm, meanings, emitted, by_page) =
-            Default::default();
+        let (counters, singles, warm, meanings, emitted, by_page) = Default::default();
         let mut cache = Self {
             tuning: Tuning::default(),
             heat: Heat::new(arena.clone()),
@@ -154,17 +158,19 @@ impl Cache {
             mode,
             gate,
             end: CODE,
-            fragments,
+            fragments: Vec::with_capacity(USUAL_FRAGMENTS),
+            steps: Vec::with_capacity(10 * USUAL_FRAGMENTS),
             counters,
-            places,
+            places: ByAddress::with_capacity_and_hasher(USUAL_FRAGMENTS, <_>::default()),
             singles,
             warm,
             meanings,
-            links: vec![Link::default()],
+            links: Vec::with_capacity(3 * USUAL_FRAGMENTS),
             emitted,
             prepared: CODE,
             by_page,
         };
+        cache.links.push(Link::default());
         cache.append(code);
         cache
     }
@@ -185,13 +191,21 @@ impl Cache {
         }
     }
 
+    pub fn steps(&self, id: u32) -> &[Step] {
+        self.fragments[id as usize].steps(&self.steps)
+    }
+
+    pub fn path(&self, id: u32, Passed { steps, turned }: Passed) -> Path<'_> {
+        Path { steps: &self.steps(id)[..steps.into()], turned }
+    }
+
     /// The fragment and point at a target's address, if that is in translated code.
     pub fn locate(&self, address: u64) -> Option<(u32, Point)> {
         let offset = Some(self.arena.offset(address)).filter(|at| (CODE..self.end).contains(at))?;
         let id = self.fragments.partition_point(|fragment| fragment.base as usize <= offset) - 1;
         let (mut point, mut further) = Point::find(&self.arena, address)?;
         while further > 0 {
-            let step = self.fragments[id].steps.get(usize::from(point.passed.steps))?;
+            let step = self.steps(id as u32).get(usize::from(point.passed.steps))?;
             (further, point.passed.steps) =
                 (further.saturating_sub(step.length.into()), point.passed.steps + 1);
         }
@@ -200,9 +214,8 @@ impl Cache {
 
     /// Translates the plan. Gives `None` if it cannot be.
     pub fn add(&mut self, plan: &Plan, script: Option<&Script>, order: Order) -> Option<u32> {
-        let (start, id) = (plan.steps[0].address, self.fragments.len() as u32);
-        let single = order.tier == Tier::Single;
-        let linked = !single && !order.barred;
+        let id = self.fragments.len() as u32;
+        let linked = order.tier != Tier::Single && !order.barred;
         let heat = match order.tier {
             _ if !linked => None,
             Tier::Cold => Some(self.heat.allot(&plan.steps)),
@@ -212,16 +225,14 @@ impl Cache {
         if order.tier == Tier::Hot {
             self.end = self.end.next_multiple_of(32);
         }
-        // A fragment that could not be finished has used up some tokens.
-        self.counters
-            .resize(self.counters.len().max(self.meanings.stored_count()), (0, Counted::Rounds(0)));
+        let first_counter = self.next_counter();
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
             mode: self.mode,
             base: self.end,
             script: script.map(|script| (id, script)),
-            first_counter: self.counters.len(),
+            first_counter,
             least_epoch: if order.guarded { order.epoch } else { 0 },
             with_landing: order.with_landing && linked,
             with_loop: order.with_loop,
@@ -229,16 +240,62 @@ impl Cache {
             heat,
         };
         let emitted = emit(plan, &setting, &mut self.meanings, &mut self.emitted)?;
+        self.install(emitted, &plan.steps, (order.epoch, order.tier), linked);
+        let fragment = &mut self.fragments[id as usize];
+        (fragment.changeable, fragment.question) = (plan.changeable, plan.question);
+        Some(id)
+    }
+
+    /// Adds a cold fragment with these `steps`, which are the template's. Gives `None` if that does not fit here.
+    pub fn add_copy(&mut self, template: &Template, steps: &[Step], epoch: u32) -> Option<u32> {
+        self.end = template.base_from(self.end);
+        let site = Site {
+            start: steps[0].address,
+            arena: self.arena.address(0),
+            base: self.end,
+            heat: self.heat.allot(steps),
+            first_counter: self.next_counter(),
+        };
+        let emitted = template.copy(site, &mut self.meanings, &mut self.emitted)?;
+        Some(self.install(emitted, steps, (epoch, Tier::Cold), true))
+    }
+
+    /// That of the fragment or the landing that was added last.
+    pub fn last_code(&self) -> &Emitted {
+        &self.emitted
+    }
+
+    /// How many bytes of code there are.
+    pub fn size(&self) -> usize {
+        self.end - CODE
+    }
+
+    fn next_counter(&mut self) -> usize {
+        // A fragment that could not be finished has used up some tokens.
+        let next = self.counters.len().max(self.meanings.stored_count());
+        self.counters.resize(next, (0, Counted::Rounds(0)));
+        next
+    }
+
+    /// Makes new code the fragment at its address. Unless it is `linked`, threads come to it only by the gate.
+    fn install(
+        &mut self,
+        emitted: Emitted,
+        steps: &[Step],
+        (epoch, tier): (u32, Tier),
+        linked: bool,
+    ) -> u32 {
+        let (start, id) = (steps[0].address, self.fragments.len() as u32);
         self.counters.extend(emitted.counters.iter().map(|&counted| (id, counted)));
-        let landing = emitted.landing;
+        let (landing, heat) = (emitted.landing, NonZeroU32::new(emitted.site.heat as u32));
+        let first = self.steps.len() as u32;
+        self.steps.extend_from_slice(steps);
         let fragment = self.append(emitted);
-        (fragment.steps, fragment.changeable) = (plan.steps[..].into(), plan.changeable);
-        (fragment.epoch, fragment.tier, fragment.question) =
-            (order.epoch, order.tier, plan.question);
-        fragment.heat = heat.and_then(|words| NonZeroU32::new(words as u32));
-        if single {
+        fragment.steps = first..first + steps.len() as u32;
+        (fragment.epoch, fragment.tier, fragment.heat) = (epoch, tier, heat);
+        if tier == Tier::Single {
             self.singles.insert(start, id);
-            return Some(id);
+            return id;
         }
         let entry = NonZeroU32::new(fragment.entry).filter(|_| linked);
         for index in fragment.links() {
@@ -251,13 +308,13 @@ impl Cache {
         }
         let place = self.lead(start, entry);
         place.fragment = NonZeroU32::new(id);
-        match (heat, order.tier) {
+        match (heat, tier) {
             (Some(_), Tier::Cold) => place.cold = place.fragment,
             (Some(_), _) => _ = self.warm.insert(start, id),
             (None, _) => {}
         }
         landing.into_iter().for_each(|landing| self.landings.add(landing));
-        Some(id)
+        id
     }
 
     /// Whether a fragment is known not to have run yet. A system call can be entered after its count.
@@ -274,15 +331,16 @@ impl Cache {
 
     /// Where the cold fragments that have run start, in the order in which they were made.
     pub fn starts_run(&self) -> impl Iterator<Item = Start> {
-        let has_run = |fragment: &&Fragment| {
-            fragment.tier == Tier::Cold
-                && fragment.heat().is_some_and(|words| self.heat.runs(words) > 0)
-        };
-        let start = |fragment: &Fragment| Start {
-            address: fragment.steps[0].address,
-            is_computed: fragment.is_computed,
-        };
-        self.fragments.iter().filter(has_run).map(start)
+        let cold = self.fragments.iter().filter(|fragment| fragment.tier == Tier::Cold);
+        cold.filter_map(|fragment| {
+            let words = fragment.heat().filter(|&words| self.heat.runs(words) > 0)?;
+            let steps = fragment.steps(&self.steps);
+            Some(Start {
+                address: steps[0].address,
+                is_computed: fragment.is_computed,
+                branches: self.heat.branches_reached(words, steps),
+            })
+        })
     }
 
     /// Goes by the cold fragments that start nearest to the branch on the path.
@@ -296,7 +354,7 @@ impl Cache {
         for start in [address].into_iter().chain(path.iter().rev().map(|step| step.address)) {
             let Some(cold) = self.places.get(&start).and_then(|place| place.cold) else { continue };
             let cold = &self.fragments[cold.get() as usize];
-            let more = self.heat.ways(cold.heat()?, &cold.steps, address);
+            let more = self.heat.ways(cold.heat()?, cold.steps(&self.steps), address);
             ways = [ways[0] + more[0], ways[1] + more[1]];
             if ways[0] + ways[1] >= TELLING_RUNS {
                 break;
@@ -310,7 +368,7 @@ impl Cache {
         (0..path.len()).find_map(|first| {
             let warm = &self.fragments[*self.warm.get(&path[first].address)? as usize];
             let is_same = warm
-                .steps
+                .steps(&self.steps)
                 .iter()
                 .map(|step| step.address)
                 .eq(path[first..].iter().map(|step| step.address));
@@ -349,8 +407,9 @@ impl Cache {
 
     pub fn tune(&mut self, sample: Sample) {
         for ((id, passed), times) in sample {
-            if let Some(Fragment { tier: Tier::Hot, live: true, steps, .. }) =
+            if let Some(hot @ Fragment { tier: Tier::Hot, live: true, .. }) =
                 self.fragments.get(id as usize)
+                && let steps = hot.steps(&self.steps)
                 && (1..=steps.len()).contains(&passed.steps.into())
                 && self.tuning.note(id, steps, passed, times)
             {
@@ -364,7 +423,7 @@ impl Cache {
         let (indexed, by_page) = &mut self.by_page;
         for (id, fragment) in (*indexed as u32..).zip(&self.fragments[*indexed..]) {
             let pages = fragment
-                .steps
+                .steps(&self.steps)
                 .iter()
                 .flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]);
             let mut last = None;
@@ -379,7 +438,7 @@ impl Cache {
         for (_, ids) in by_page.range_mut(range.start / PAGE..range.end.div_ceil(PAGE)) {
             ids.retain(|&id| {
                 let fragment = &mut self.fragments[id as usize];
-                if fragment.live && fragment.steps.iter().any(overlaps) {
+                if fragment.live && fragment.steps(&self.steps).iter().any(overlaps) {
                     fragment.live = false;
                     retired.push(id);
                 }
@@ -392,7 +451,7 @@ impl Cache {
     fn unlink(&mut self, id: u32) {
         let fragment = &mut self.fragments[id as usize];
         fragment.live = false;
-        let start = fragment.steps[0].address;
+        let start = fragment.steps(&self.steps)[0].address;
         self.links[fragment.links()].iter().for_each(|link| link.lead(&self.arena, None));
         if fragment.tier == Tier::Single {
             self.singles.remove(&start);
@@ -440,7 +499,7 @@ impl Cache {
             base: base as u32,
             entry: emitted.entry as u32,
             around_call: emitted.around_call.map(|offset| offset as u32),
-            steps: Box::default(),
+            steps: 0..0,
             changeable: false,
             question: None,
             epoch: 0,

@@ -31,6 +31,8 @@ struct Page {
     place: (u32, u64),
     /// It cannot change, and `bytes` are all that it holds.
     settled: bool,
+    /// The id of `bytes` in the recording, if that has them in one piece.
+    content: Option<u32>,
 }
 
 pub struct Code {
@@ -155,6 +157,12 @@ impl Code {
         (length, changeable)
     }
 
+    /// An id that two pages have only if they hold the same. A page that can change has none.
+    pub fn content(&mut self, number: u64) -> Option<u32> {
+        let settled = |code: &Self| code.pages.get(&number).filter(|page| page.settled)?.content;
+        settled(self).or_else(|| self.page(number).map(drop).and_then(|()| settled(self)))
+    }
+
     fn page(&mut self, number: u64) -> Option<(&PageBytes, bool)> {
         if self.pages.get(&number).is_some_and(|page| page.settled) {
             return Some((&self.pages[&number].bytes, false));
@@ -203,8 +211,14 @@ impl Code {
         let Some(region) = self.regions.get(start) else { return };
         let (first, offset) = (start - start % PAGE, (start % PAGE) as usize);
         let place = (region.module, first.wrapping_sub(region.bias));
-        let new =
-            || Page { bytes: Box::new([0; _]), known: [0; _], epoch: 0, place, settled: false };
+        let new = || Page {
+            bytes: Box::new([0; _]),
+            known: [0; _],
+            epoch: 0,
+            place,
+            settled: false,
+            content: None,
+        };
         let page = self.pages.entry(start / PAGE).or_insert_with(new);
         let within = offset..offset + bytes.len();
         let is_known = |page: &Page, at: usize| page.known[at / 64] >> (at % 64) & 1 == 1;
@@ -235,6 +249,7 @@ impl Code {
         }
         let (module, address) = (place.0, place.1.wrapping_add(offset as u64));
         let content = self.shared.modules().content(bytes);
+        page.content = (bytes.len() as u64 == PAGE).then_some(content);
         self.shared.output.write(Mapped {
             space: self.space,
             epoch: page.epoch,

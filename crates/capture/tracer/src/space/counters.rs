@@ -26,7 +26,7 @@ impl Counters {
     pub fn read(&mut self, cache: &Cache, runs: &mut Runs) {
         // A cache that has been emptied counts on from the old values.
         self.seen.resize(cache.counters.len().max(self.seen.len()), 0);
-        for (index, &(fragment, counted)) in cache.counters.iter().enumerate() {
+        for (index, &(id, counted)) in cache.counters.iter().enumerate() {
             let counter = self.arena.word(self.area + slot::COUNTERS as usize + 8 * index);
             let now = counter.load(Ordering::Relaxed);
             let times = now.wrapping_sub(std::mem::replace(&mut self.seen[index], now));
@@ -35,14 +35,12 @@ impl Counters {
                     .extend(cache.way_out(index).map(|way| (way, times / SPARSENESS as u64)));
             }
             if times > 0 {
-                let fragment = &cache.fragments[fragment as usize];
+                let epoch = cache.fragments[id as usize].epoch;
                 match counted {
-                    Counted::Path(passed) => runs.add(fragment.path(passed), fragment.epoch, times),
-                    Counted::Rounds(step) => runs.add_rounds(
-                        fragment.steps[usize::from(step)].address,
-                        fragment.epoch,
-                        times,
-                    ),
+                    Counted::Path(passed) => runs.add(cache.path(id, passed), epoch, times),
+                    Counted::Rounds(step) => {
+                        runs.add_rounds(cache.steps(id)[usize::from(step)].address, epoch, times)
+                    }
                 }
             }
         }

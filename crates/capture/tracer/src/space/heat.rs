@@ -81,6 +81,17 @@ impl Heat {
         i64::from(HOT_AFTER) - self.read(words)
     }
 
+    /// See [`super::trail::Start::branches`].
+    pub fn branches_reached(&self, words: usize, steps: &[Step]) -> u8 {
+        let branches = steps.iter().filter(|step| matches!(step.kind, StepKind::Branch { .. }));
+        let mut left = self.runs(words);
+        let is_last = |&count: &u8| {
+            left -= self.read(words + 4 * usize::from(count));
+            left <= 0
+        };
+        (1..=branches.count() as u8).find(is_last).unwrap_or(0)
+    }
+
     /// How often the branch at `address` has not been taken and has been, in the fragment with these steps.
     pub fn ways(&self, words: usize, steps: &[Step], address: u64) -> [i64; 2] {
         let (mut left, mut word) = (self.runs(words), words);

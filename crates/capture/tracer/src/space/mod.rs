@@ -237,7 +237,8 @@ impl Space {
         else {
             return Whereabouts::default();
         };
-        let fragment = &self.translator.cache.fragments[id as usize];
+        let cache = &self.translator.cache;
+        let (steps, path) = (cache.steps(id), cache.path(id, point.passed));
         // It may have rung the bell and not yet woken the server, which no later ring would do.
         if point.held == Held::InGate {
             self.arena.wake(BELL);
@@ -245,23 +246,19 @@ impl Space {
         let whereabouts = Whereabouts {
             is_escalated: area.escalated,
             is_guarding: point.flags_saved,
-            has_returned: point.held == Held::InGate && !fragment.steps.is_empty(),
+            has_returned: point.held == Held::InGate && !steps.is_empty(),
         };
         // A system call is a fragment of its own, and is not counted until it is sure to be over.
         if let Some((feed, log)) = self.translator.feed.as_mut().zip(area.accesses())
-            && fragment.steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
+            && steps.first().is_some_and(|step| step.kind != StepKind::SystemCall)
         {
             feed.stopped(log, id, point, registers);
         }
-        let call = fragment
-            .path(point.passed)
-            .steps
-            .last()
-            .filter(|step| step.kind == StepKind::SystemCall);
+        let call = path.steps.last().filter(|step| step.kind == StepKind::SystemCall);
         let stopped_at = call.map_or(registers.rip(), |call| call.address);
         self.translator.feed.iter_mut().for_each(|feed| feed.note_stop(area.thread, stopped_at));
         let rounds = point.begun.and_then(|index| {
-            let step = fragment.steps[usize::from(index)];
+            let step = steps[usize::from(index)];
             let StepKind::Repeat { is_narrow, until } = step.kind else { return None };
             let rounds = area.read(slot::ROUNDS).wrapping_sub(registers[RCX])
                 & u64::MAX >> (32 * u32::from(is_narrow));
@@ -275,11 +272,11 @@ impl Space {
             })
         });
         area.stopped(
-            fragment.path(point.passed),
+            path,
             rounds,
-            fragment.epoch,
+            cache.fragments[id as usize].epoch,
             (registers.rip(), ticks),
-            &self.translator.cache,
+            cache,
         );
         whereabouts
     }
@@ -336,9 +333,9 @@ impl Space {
             area.release();
         }
         area.arrive(address, code.epoch, !resumption.untraced, cache);
-        let fragment = &cache.fragments[found? as usize];
-        let leave = cache.gate.leave;
-        let mut entry = match (fragment.steps[0].kind, in_call) {
+        let id = found?;
+        let (fragment, leave) = (&cache.fragments[id as usize], cache.gate.leave);
+        let mut entry = match (cache.steps(id)[0].kind, in_call) {
             (StepKind::SystemCall, Some(_)) => fragment.around_call()[1],
             (StepKind::SystemCall, None) => {
                 let (permitted, call) =

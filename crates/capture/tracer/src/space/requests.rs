@@ -87,7 +87,7 @@ impl Space {
         self.judge(tid, &Call { number: (saved(RAX) as i32).into(), arguments }).ok()?;
         let id = self.fragment(tid, address, arrival, None).ok()?;
         let fragment = &self.translator.cache.fragments[id as usize];
-        Some(if fragment.steps[0].kind == StepKind::SystemCall {
+        Some(if self.translator.cache.steps(id)[0].kind == StepKind::SystemCall {
             fragment.around_call()[0]
         } else {
             fragment.entry()

@@ -191,6 +191,14 @@ impl Meanings {
         }
     }
 
+    /// The meaning of a token, if it is a passing one.
+    #[inline(always)]
+    fn passing(&self, token: [u8; PASSING]) -> Option<Meaning> {
+        let token = u32::from_le_bytes(token) as usize;
+        let number = (token as u16 >= OTHER).then_some((token >> 16) * BESIDE + token % BESIDE)?;
+        self.tables[1].get(number).map(|(meaning, _)| meaning)
+    }
+
     /// The meaning of the token that `log` starts with, the chunk with its packets, and the token's size.
     #[inline(always)]
     fn find(&self, log: &[u8]) -> Option<(Meaning, &Chunk, usize)> {

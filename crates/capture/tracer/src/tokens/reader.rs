@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use coreglass_pt::packet::{Address, Packet, WHOLE_TIP};
+use coreglass_pt::packet::{Address, Packet, WHOLE_TIP, WHOLE_TIP_SIZE};
 use coreglass_pt::tokens::{NONSENSE, OTHER, WIDE, read_token, run_of_tokens, write_plain};
 
-use super::{Kind, Meanings, WORD};
+use super::{Kind, Meaning, Meanings, PASSING, WORD};
 use crate::registers::SYSCALL_LENGTH;
 
 /// A stretch ends at the first chance once it is this long.
 const STRETCH_SIZE: usize = 1 << 20;
+/// So many simple tokens are expanded at a time.
+const BATCH: usize = 64;
 
 /// What the last token has left open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +62,8 @@ pub struct Reader<'a> {
     /// The next, once it has been looked for.
     later: (usize, u64),
     end_ticks: u64,
+    /// Only a buffer.
+    batch: [u8; BATCH * (WHOLE_TIP_SIZE + 1) + 8],
 }
 
 impl<'a> Reader<'a> {
@@ -67,11 +71,20 @@ impl<'a> Reader<'a> {
     pub fn new(meanings: &'a Meanings, log: &'a [u8], between: Between, ticks: Range<u64>) -> Self {
         let (log, start) = (&log[..log.len() / WORD * WORD], (0, ticks.start));
         let end_ticks = ticks.end.max(ticks.start);
-        Self { meanings, log, offset: 0, between, earlier: start, later: start, end_ticks }
+        Self {
+            meanings,
+            log,
+            offset: 0,
+            between,
+            earlier: start,
+            later: start,
+            end_ticks,
+            batch: [0; _],
+        }
     }
 
-    /// Appends packets until the stretch is long enough to end, or the log has ended. With each place at which
-    /// it could end, it calls `passed` with the stretch's size and the thread's address.
+    /// Appends packets until the stretch is long enough to end, or the log has ended. With some places at which
+    /// it could end, among them the last, it calls `passed` with the stretch's size and the thread's address.
     pub fn expand(&mut self, out: &mut Vec<u8>, mut passed: impl FnMut(usize, u64)) -> Option<Cut> {
         while !self.is_at_end() {
             if out.len() >= STRETCH_SIZE
@@ -79,7 +92,7 @@ impl<'a> Reader<'a> {
             {
                 return Some(cut);
             }
-            self.expand_one(out, &mut passed);
+            self.expand_some(out, &mut passed);
         }
         None
     }
@@ -89,7 +102,7 @@ impl<'a> Reader<'a> {
         while !self.is_at_end() {
             let rest = &self.log[self.offset..];
             if is_passing(rest) {
-                self.expand_one(&mut packets, |_, _| {});
+                self.expand_some(&mut packets, |_, _| {});
                 continue;
             }
             let stored = &rest[..run_of_tokens(rest)];
@@ -126,7 +139,42 @@ impl<'a> Reader<'a> {
         self.offset == self.log.len()
     }
 
+    /// Expands at least one token.
+    ///
+    /// Nearly all passing ones are of cold fragments, with a byte of packets and perhaps a TIP before. No predictor
+    /// can tell which, so this writes both and keeps what is needed. Its cache misses then overlap too.
     #[inline(always)]
+    fn expand_some(&mut self, out: &mut Vec<u8>, mut passed: impl FnMut(usize, u64)) {
+        let (packets, mut size) = (&mut self.batch, 0);
+        let (mut count, mut last) = (0, (0, 0));
+        let mut is_open = self.between == Between::BranchAndTarget;
+        let most = if is_open || self.between == Between::Fragments { BATCH } else { 0 };
+        for &token in self.log[self.offset..].as_chunks().0.iter().take(most) {
+            let Some(Meaning {
+                start: start @ ..0x8000_0000_0000,
+                head: [packet, _],
+                length: length @ ..=1,
+                kind: Kind::Exit { is_computed, is_stamped: false },
+                ..
+            }) = self.meanings.passing(token)
+            else {
+                break;
+            };
+            packets[size..][..8]
+                .copy_from_slice(&(start << 8 | u64::from(WHOLE_TIP)).to_le_bytes());
+            size += WHOLE_TIP_SIZE * usize::from(std::mem::replace(&mut is_open, is_computed));
+            (packets[size], last) = (packet, (size, start));
+            (size, count) = (size + usize::from(length), count + 1);
+        }
+        if count == 0 {
+            return self.expand_one(out, passed);
+        }
+        passed(out.len() + last.0, last.1);
+        out.extend_from_slice(&packets[..size]);
+        self.offset += count * PASSING;
+        self.between = if is_open { Between::BranchAndTarget } else { Between::Fragments };
+    }
+
     fn expand_one(&mut self, out: &mut Vec<u8>, mut passed: impl FnMut(usize, u64)) {
         let Some((meaning, chunk, size)) = self.meanings.find(&self.log[self.offset..]) else {
             (self.offset, self.between) = (self.offset + WORD, Between::Fragments);

@@ -1,5 +1,7 @@
 //! The few instructions that added code is made of, each with the [`Point`] that holds before it.
 
+use super::point::PackedPoint;
+use super::template::{Field, Relocation};
 use super::{Emitted, Point};
 use crate::arena::slot;
 use crate::registers::{R11, Register};
@@ -15,27 +17,18 @@ pub struct Hole {
     size: usize,
 }
 
-/// A point as the arena keeps it.
-pub type PackedPoint = [[u8; 8]; 2];
-
 pub struct Assembler {
     /// The arena's offset of the first byte.
     base: usize,
     pub bytes: Vec<u8>,
-    pub points: Vec<PackedPoint>,
+    points: Vec<PackedPoint>,
+    relocations: Vec<Relocation>,
     /// What holds before the next instruction.
     pub state: Point,
-    last: LastPoint,
-}
-
-/// What the last point serves for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum LastPoint {
-    Nothing,
-    /// Added code in this state.
-    Added(Point),
-    /// Original instructions up to this address, with these registers saved.
-    Verbatim(u64, u16),
+    /// If the last point is for added code, its packed state.
+    added: Option<[u64; 2]>,
+    /// If it is for original instructions, the address after them and the registers that are saved.
+    verbatim: Option<(u64, u16)>,
 }
 
 impl Assembler {
@@ -45,7 +38,26 @@ impl Assembler {
             (std::mem::take(&mut done.bytes), std::mem::take(&mut done.points));
         bytes.clear();
         points.clear();
-        Self { base, bytes, points, state, last: LastPoint::Nothing }
+        let mut relocations = std::mem::take(&mut done.relocations);
+        relocations.clear();
+        Self { base, bytes, points, relocations, state, added: None, verbatim: None }
+    }
+
+    /// Its code, with all else from `rest`.
+    pub fn finish(self, rest: Emitted) -> Emitted {
+        Emitted { bytes: self.bytes, points: self.points, relocations: self.relocations, ..rest }
+    }
+
+    /// Says what the last 4 bytes hold, or if it `is_wide` the last 8.
+    #[inline(always)]
+    pub fn note(&mut self, field: Field, is_wide: bool) {
+        self.note_at(self.bytes.len(), field, is_wide);
+    }
+
+    /// The same for a field that ends so far into the code.
+    #[inline(always)]
+    pub fn note_at(&mut self, end: usize, field: Field, is_wide: bool) {
+        self.relocations.push(Relocation { end: end as u32, is_wide, field });
     }
 
     /// The arena's offset of the next byte.
@@ -63,10 +75,16 @@ impl Assembler {
     }
 
     fn note_state(&mut self) {
-        if self.last != LastPoint::Added(self.state) {
-            self.last = LastPoint::Added(self.state);
-            self.points.push(self.state.pack(self.here(), false));
+        let packed = self.state.pack(false);
+        if self.added != Some(packed) {
+            (self.added, self.verbatim) = (Some(packed), None);
+            self.add_point(packed);
         }
+    }
+
+    #[inline(always)]
+    fn add_point(&mut self, packed: [u64; 2]) {
+        self.points.push(Point::shift(packed.map(u64::to_le_bytes), 0, self.here() as i64));
     }
 
     /// Appends what stands for the original instruction at the state's address: the first `length` of
@@ -75,13 +93,10 @@ impl Assembler {
     #[inline(always)]
     pub fn put_original(&mut self, bytes: &[u8; 16], length: usize, goes_on: bool) {
         let Point { address, saved, .. } = self.state;
-        if self.last != LastPoint::Verbatim(address, saved) {
-            self.points.push(self.state.pack(self.here(), true));
+        if self.verbatim != Some((address, saved)) {
+            self.add_point(self.state.pack(true));
         }
-        self.last = match goes_on {
-            true => LastPoint::Verbatim(address + length as u64, saved),
-            false => LastPoint::Nothing,
-        };
+        (self.added, self.verbatim) = (None, goes_on.then_some((address + length as u64, saved)));
         // A copy of a fixed size needs no call.
         let end = self.bytes.len() + length;
         self.bytes.extend_from_slice(bytes);
@@ -146,6 +161,12 @@ impl Assembler {
         }
     }
 
+    /// The same for an address, or a value that is made from one.
+    pub fn set_address(&mut self, register: Register, value: u64, field: Field) {
+        self.set(register, value);
+        self.note(field, value >> 32 != 0);
+    }
+
     /// `mov [base + offset], register`, for a base other than RSP and R12.
     pub fn store_at(&mut self, Register(base): Register, offset: u32, Register(source): Register) {
         let (rex, fields) =
@@ -187,7 +208,10 @@ impl Assembler {
     pub fn fill(&mut self, Hole { at, size }: Hole, target: usize) {
         let distance = target as i64 - (self.base + at + size) as i64;
         assert!(size == 4 || i8::try_from(distance).is_ok(), "a short jump does not reach");
-        self.bytes[at..at + size].copy_from_slice(&distance.to_le_bytes()[..size]);
+        match size {
+            4 => self.bytes[at..at + 4].copy_from_slice(&(distance as i32).to_le_bytes()),
+            _ => self.bytes[at] = distance as u8,
+        }
     }
 
     pub fn jump(&mut self, target: usize) {
@@ -195,10 +219,23 @@ impl Assembler {
         self.fill(hole, target);
     }
 
+    pub fn jump_to_gate(&mut self, way_in: usize) {
+        self.jump(way_in);
+        self.note(Field::ToGate, false);
+    }
+
+    /// An instruction that ends in the distance to a word of heat.
+    #[inline(always)]
+    pub fn with_heat(&mut self, opcode: &[u8], word: usize) {
+        let hole = self.forward(opcode, 4);
+        self.fill(hole, word);
+        self.note(Field::ToHeat, false);
+    }
+
     /// Goes to one of the gate's ways in, for an original `address`.
     pub fn visit_gate(&mut self, address: u64, way_in: usize) {
-        self.set(R11, address);
-        self.jump(way_in);
+        self.set_address(R11, address, Field::Original);
+        self.jump_to_gate(way_in);
     }
 
     /// A jump to the next instruction that can be redirected while threads run through it, because

@@ -89,10 +89,7 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     KEPT.into_iter().filter(|&kept| kept != R11).for_each(|register| code.restore(register));
     code.load(R11, slot::POSITION);
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
-    (
-        Gate { enter, enter_without_rcx, system_call, miss, leave },
-        Emitted { bytes: code.bytes, points: code.points, ..Emitted::default() },
-    )
+    (Gate { enter, enter_without_rcx, system_call, miss, leave }, code.finish(Emitted::default()))
 }
 
 fn take_time(code: &mut Assembler, instruction: &[u8], slot: u32) {

@@ -1,6 +1,7 @@
 //! Where the jump table leads: code that goes on if RAX is its target, and else tries the next.
 
 use super::assembler::Assembler;
+use super::template::Field;
 use super::{Emitted, Point};
 use crate::registers::{RAX, RCX};
 
@@ -20,7 +21,7 @@ pub fn emit_landing(base: usize, target: u64, entry: usize, done: &mut Emitted) 
     let landing = Some(write(&mut code, target, false));
     [RCX, RAX].into_iter().for_each(|register| code.restore(register));
     code.jump(entry);
-    Emitted { bytes: code.bytes, points: code.points, entry, landing, ..Emitted::default() }
+    code.finish(Emitted { entry, landing, ..Emitted::default() })
 }
 
 /// `loop` is the one test that needs no flags and runs straight on for a match. It is quick only
@@ -45,12 +46,15 @@ pub fn write(code: &mut Assembler, target: u64, with_loop: bool) -> Landing {
     Landing { target, start, next_link }
 }
 
-/// Puts the sum in RCX.
+/// Puts the sum in RCX. The `addend` is made from an original address, by negating that.
 pub fn add_to_rax(code: &mut Assembler, addend: u64) {
     match i32::try_from(addend as i64) {
-        Ok(short) => code.put(&[&[0x48, 0x8d, 0x88], &short.to_le_bytes()]), // lea rcx, [rax+addend]
+        Ok(short) => {
+            code.put(&[&[0x48, 0x8d, 0x88], &short.to_le_bytes()]); // lea rcx, [rax+addend]
+            code.note(Field::NegatedOriginal, false);
+        }
         Err(_) => {
-            code.set(RCX, addend);
+            code.set_address(RCX, addend, Field::NegatedOriginal);
             code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
         }
     }

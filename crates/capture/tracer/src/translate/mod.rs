@@ -21,6 +21,7 @@ mod plan;
 mod point;
 mod script;
 pub mod sequences;
+mod template;
 
 use coreglass_memory::caches::Geometry;
 use coreglass_pt::packet::{Address, Outcomes, Packet};
@@ -33,6 +34,7 @@ pub use script::{
     Addressing, Allocator, Comparison, Deed, Header, Line, Operand, Role, Script, Test, Value,
     call_words,
 };
+pub use template::{Site, Template, Templates};
 
 /// What fragments do besides running the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +98,7 @@ pub fn is_return(instruction: &Instruction) -> bool {
 }
 
 /// One original instruction on a fragment's path.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
     pub address: u64,
     pub length: u8,

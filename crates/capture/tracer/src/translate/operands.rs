@@ -9,6 +9,7 @@ use iced_x86::{
 
 use super::assembler::Assembler;
 use super::plan::Planned;
+use super::template::Field;
 use crate::registers::{R11, Register};
 
 /// The number of a general register of any width.
@@ -167,7 +168,7 @@ pub fn load_target(
     let (prefixes, operand) = (&padded[..opcode], &padded[opcode + 1..instruction.len()]);
     let segment = &[FS][..usize::from(instruction.segment_prefix() == iced_x86::Register::FS)];
     if instruction.is_ip_rel_memory_operand() {
-        code.set(into, instruction.ip_rel_memory_address());
+        code.set_address(into, instruction.ip_rel_memory_address(), Field::Original);
         code.put(&[segment, &[0x48, 0x8b, into.0 * 9]]);
     } else if number(instruction.op0_register()) != Some(into) {
         let extensions =

@@ -105,16 +105,18 @@ pub struct Plan {
     /// It is that one instruction.
     pub question: Option<Question>,
     branches: usize,
+    /// It ends after so many conditional branches, unless that is 0.
+    most_branches: usize,
     /// The return addresses of the path's calls that it has not come back from.
     calls: Vec<u64>,
 }
 
-/// It takes over the buffers of a plan that is `done` with.
+/// It ends after so many conditional `branches`, unless that is 0. It takes over the buffers of a plan that is `done` with.
 pub fn plan(
     source: &mut impl Source,
     start: u64,
-    mode: Mode,
-    tier: Tier,
+    (mode, tier): (Mode, Tier),
+    branches: u8,
     done: Plan,
 ) -> Result<Plan, Untranslatable> {
     let begins_function = source.begins_function(start);
@@ -122,7 +124,7 @@ pub fn plan(
     plan.steps.clear();
     plan.instructions.clear();
     plan.calls.clear();
-    plan.branches = 0;
+    (plan.branches, plan.most_branches) = (0, branches.into());
     let mut code = [0; WINDOW + 16];
     loop {
         // Only the first instruction may reach into another page, which may be of another kind.
@@ -232,7 +234,7 @@ impl Plan {
                 true
             }
             StepKind::Branch { taken } if tier == Tier::Cold => {
-                taken || self.branches == MAX_COLD_BRANCHES
+                taken || [MAX_COLD_BRANCHES, self.most_branches].contains(&self.branches)
             }
             // Jumps are followed only so that a loop of nothing else is seen whole.
             StepKind::Jump if tier == Tier::Cold => self.branches > 0,

@@ -14,6 +14,9 @@ use crate::registers::{R11, RAX, RCX, Register, Registers};
 const LOW_FLAGS: u64 = 0xd5;
 const OVERFLOW: u64 = 1 << 11;
 
+/// A point as the arena keeps it.
+pub type PackedPoint = [[u8; 8]; 2];
+
 /// Where the address of the next original instruction is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Held {
@@ -66,10 +69,10 @@ impl Point {
         self.saved & register.bit() != 0
     }
 
-    /// As [`Arena`] keeps it, for the code from `offset`. If that `is_verbatim`, it is original instructions
+    /// As [`Arena`] keeps it, but for the code's offset. If that code `is_verbatim`, it is original instructions
     /// one after another, and this one point serves for them all.
     #[inline(always)]
-    pub fn pack(self, offset: usize, is_verbatim: bool) -> [[u8; 8]; 2] {
+    pub fn pack(&self, is_verbatim: bool) -> [u64; 2] {
         let Passed { steps, turned } = self.passed;
         let begun = self.begun.map_or(0, |step| u64::from(step) + 1);
         let flags =
@@ -77,9 +80,16 @@ impl Point {
         let small = (self.held as u64) << 3 | flags;
         [
             self.address << 14 | begun << 5 | u64::from(self.borrowed),
-            (offset as u64) << 32 | u64::from(self.saved) << 16 | u64::from(steps) << 8 | small,
+            u64::from(self.saved) << 16 | u64::from(steps) << 8 | small,
         ]
-        .map(u64::to_le_bytes)
+    }
+
+    /// A packed point, with its offset and any original address moved by so much.
+    #[inline(always)]
+    pub fn shift(packed: PackedPoint, address: i64, offset: i64) -> PackedPoint {
+        let [first, second] = packed.map(i64::from_le_bytes);
+        let address = if second as u8 >> 3 <= Held::KnownAndDueInRcx as u8 { address } else { 0 };
+        [first.wrapping_add(address << 14), second.wrapping_add(offset << 32)].map(i64::to_le_bytes)
     }
 
     /// The point that holds at a target's `address`, if that is in translated code. With it comes the length

@@ -178,6 +178,33 @@ fn an_interpreter_comes_to_the_same_result_by_the_operations_that_it_was_given()
     }
 }
 
+/// From the third on, a process runs fragments that were made for another, at other addresses.
+#[test]
+fn processes_that_share_translations_each_run_what_single_stepping_gives() {
+    let lab = Lab::with(&["stepper"]);
+    lab.build_with("cc", "shapes.c", &["-static-pie", "-DSTATIC"]);
+    let command = "env -i ./shapes signals";
+    lab.run("env -i ./stepper steps ./shapes signals");
+    let stepped = String::from_utf8(lab.read("steps")).unwrap().lines().count() as f64;
+    for mode in ["", "--counts", "--timed"] {
+        let log = lab.run(&format!(
+            "COREGLASS_LOG=debug ./coreglass trace -q {mode} sh -c '{}' 2>&1",
+            [command; 6].join("; ")
+        ));
+        let is_many = |line: &&str| {
+            line.split(' ').rev().nth(2).and_then(|count| count.parse().ok()) > Some(200)
+        };
+        let copiers = log.lines().filter(|line| line.ends_with("were copied")).filter(is_many);
+        assert!(copiers.count() >= 6, "{log}");
+        let report = lab.report("--view functions");
+        let rows = report.rows().iter().filter(|row| row["module"] == "shapes");
+        let total: f64 = rows.map(|row| row["instructions"].as_f64().unwrap()).sum();
+        // A few depend on where the stack is.
+        assert!((total / 6.0 / stepped - 1.0).abs() < 0.01, "{mode}: {total} against {stepped}");
+        assert_eq!(report.value("on_signal", "calls"), 60.0, "{mode}");
+    }
+}
+
 /// Each call of `mix` runs the same instructions, however often it is interrupted.
 #[test]
 fn no_instruction_is_lost_or_doubled_at_a_signal() {

@@ -75,8 +75,11 @@ impl Guardian {
             Interest::StopsAfterExec => Duty::ReportAfterExec,
             Interest::Samples => Duty::Pass,
         };
+        // Before any is stopped, so that none waits for this.
+        let sleeps = Vec::from_iter(seized.iter().map(|&tid| Sleep::of(&self.procfs, tid)));
+        let mut sleeps = sleeps.into_iter();
         seized.retain(|&tid| {
-            let sleep = Sleep::of(&self.procfs, tid);
+            let sleep = sleeps.next().flatten();
             if duty == Duty::Report && Tracee(tid).interrupt().is_err() {
                 return false;
             } else if !self.threads.contains_key(&tid) {

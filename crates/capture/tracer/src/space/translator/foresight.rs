@@ -10,9 +10,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{Arrival, Translator};
-use crate::lock;
 use crate::modules::Region;
-use crate::space::trail::Start;
+use crate::space::trail::{Hint, Start};
 use crate::translate::{Tier, is_call};
 
 /// Unless both sides spin, a visit to the gate costs about as much as making so many fragments.
@@ -37,6 +36,7 @@ struct Cursor {
 pub struct Foresight {
     /// The one that was last asked about is last.
     cursors: Vec<Cursor>,
+    pub hint: Hint,
     /// Where a thread may go after the fragments of the present request.
     likely: VecDeque<Start>,
     /// By module, the last stride along its trail, and the fragments that it made.
@@ -46,10 +46,15 @@ pub struct Foresight {
 impl Translator {
     /// The cold fragment `id` has just been made for a thread that waits.
     pub(super) fn foresee(&mut self, id: u32, others_epoch: u32) {
-        let start = self.cache.fragments[id as usize].steps[0].address;
+        let start = self.cache.steps(id)[0].address;
         let Some(region) = self.code.region(start).cloned() else { return };
         let address = start.wrapping_sub(region.bias);
-        if region.file.as_ref().is_some_and(|file| lock(&file.trail).after(address).is_some()) {
+        if region
+            .file
+            .as_ref()
+            .and_then(|file| file.trail().after(address, &mut Hint::default()))
+            .is_some()
+        {
             self.foresight.cursors.retain(|cursor| cursor.region.module != region.module);
             let module = region.module;
             self.foresight.cursors.push(Cursor { region, address, credit: LEAD, first: id });
@@ -86,13 +91,16 @@ impl Translator {
 
     /// Of the fragment that was made last.
     fn note_ways_out(&mut self, id: u32) {
-        let likely = &mut self.foresight.likely;
-        // A cold fragment ends at its first call, which will nearly always return.
-        if let Some(last) = self.plan.instructions.last().filter(|last| is_call(&last.instruction))
+        let (likely, steps) = (&mut self.foresight.likely, self.cache.steps(id));
+        let start = |address, is_computed| Start { address, is_computed, branches: 0 };
+        // A cold fragment ends at its first call, which will nearly always return. A copy has no plan.
+        if let Some(last) = self.plan.instructions.last().map(|last| &last.instruction)
+            && is_call(last)
+            && steps.last().is_some_and(|step| step.address == last.ip())
         {
-            likely.push_front(Start { address: last.instruction.next_ip(), is_computed: true });
+            likely.push_front(start(last.next_ip(), true));
         }
-        likely.extend(self.cache.targets(id).map(|address| Start { address, is_computed: false }));
+        likely.extend(self.cache.targets(id).map(|address| start(address, false)));
     }
 
     pub fn has_trail(&self) -> bool {
@@ -111,7 +119,7 @@ impl Translator {
             .file
             .as_ref()
             .filter(|_| *credit > 0)
-            .and_then(|file| lock(&file.trail).after(*address));
+            .and_then(|file| file.trail().after(*address, &mut self.foresight.hint));
         let Some(next) = next else {
             self.foresight.cursors.pop();
             return self.has_trail();
@@ -127,7 +135,7 @@ impl Translator {
     /// Gives the fragment, if it has made one.
     fn try_guess(
         &mut self,
-        Start { address, is_computed }: Start,
+        Start { address, is_computed, .. }: Start,
         others_epoch: u32,
     ) -> Option<u32> {
         // What follows in changeable memory may not be code yet.
@@ -147,6 +155,8 @@ impl Translator {
 
     /// Tells each file which way the process went through it.
     pub fn leave_trails(&self) {
+        let (made, bytes) = (self.cache.fragments.len(), self.cache.size());
+        log::debug!("{made} fragments in {bytes} bytes, of which {} were copied", self.reused);
         let mut by_module = HashMap::<u32, (_, Vec<Start>)>::default();
         for start in self.cache.starts_run() {
             let Some(region) = self.code.region(start.address) else { continue };
@@ -154,6 +164,6 @@ impl Translator {
             let start = Start { address: start.address.wrapping_sub(region.bias), ..start };
             by_module.entry(region.module).or_insert((file, Vec::new())).1.push(start);
         }
-        by_module.values().for_each(|(file, starts)| lock(&file.trail).learn(starts));
+        by_module.values().for_each(|(file, starts)| file.trail_mut().learn(starts));
     }
 }

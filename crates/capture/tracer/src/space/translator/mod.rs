@@ -1,6 +1,7 @@
 //! Makes the fragment that a thread needs.
 
 mod foresight;
+mod reuse;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -49,6 +50,8 @@ pub struct Translator {
     pub feed: Option<Feed>,
     /// The server has a CPU to itself, so that threads get their answers quickly and run while it works.
     pub is_prompt: bool,
+    /// How many fragments have been copied from other address spaces.
+    pub reused: usize,
     /// The last one, for its buffers.
     plan: Plan,
 }
@@ -128,6 +131,7 @@ impl Translator {
             foresight,
             feed,
             is_prompt: false,
+            reused: 0,
             plan,
         }
     }
@@ -140,7 +144,7 @@ impl Translator {
     /// For all new code that may have run, or that a thread may still run `within` a range. A name can cost a tenth of a
     /// second, if it is the first that needs debug information.
     pub fn ask_for_names(&mut self, within: Range<u64>) {
-        let steps = |id: u32| &self.cache.fragments[id as usize].steps;
+        let steps = |id: u32| self.cache.steps(id);
         let new = self.unnamed.extract_if(.., |&mut id| {
             !self.cache.is_unused(id) || within.contains(&steps(id)[0].address)
         });
@@ -203,9 +207,9 @@ impl Translator {
     /// The fragment at `address`, whose region must have been discovered.
     pub fn fragment(&mut self, address: u64, mut arrival: Arrival) -> Result<u32, Need> {
         self.code.look_again();
-        if let Some(fragment) =
-            self.cache.find(address, arrival.single).map(|id| &self.cache.fragments[id as usize])
-            && let Some(last) = fragment.steps.last().filter(|_| fragment.changeable)
+        if let Some(id) = self.cache.find(address, arrival.single)
+            && self.cache.fragments[id as usize].changeable
+            && let Some(last) = self.cache.steps(id).last()
         {
             self.code.record(address..last.end());
             self.retire_changed();
@@ -239,9 +243,14 @@ impl Translator {
         tier: Tier,
         arrival: Arrival,
     ) -> Result<u32, Untranslatable> {
+        let branches = match (tier == Tier::Cold).then(|| self.reuse(address, arrival)) {
+            Some(Ok(id)) => return Ok(id),
+            Some(Err(branches)) => branches,
+            None => 0,
+        };
         let mode = self.shared.mode;
         let done = std::mem::take(&mut self.plan);
-        let planned = plan(self, address, mode, tier, done);
+        let planned = plan(self, address, (mode, tier), branches, done);
         if let Ok(Plan { steps, changeable: true, .. }) = &planned {
             self.code.record(address..steps.last().map_or(address, |last| last.end()));
         }
@@ -249,8 +258,7 @@ impl Translator {
         let plan = planned?;
         let has_more_to_learn = plan.ends_computed() && mode.follows_computed() && !plan.changeable;
         let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
-        let ends = plan.steps.iter().flat_map(|step| [step.address, step.end() - 1]);
-        let epoch = self.code.latest_epoch(ends);
+        let epoch = self.epoch_of(&plan.steps);
         let order = Order {
             epoch,
             guarded: epoch > arrival.others_epoch,
@@ -267,10 +275,19 @@ impl Translator {
             _ => None,
         };
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
-        script.into_iter().for_each(|script| self.describe(id, script, &plan));
+        if let Some(script) = script {
+            self.describe(id, script, &plan);
+        } else if tier == Tier::Cold && !order.guarded && !order.barred && !plan.changeable {
+            self.keep(&plan.steps, arrival.computed);
+        }
         self.unnamed.push(id);
         self.plan = plan;
         Ok(id)
+    }
+
+    /// The epoch in which the code of any of these last changed.
+    fn epoch_of(&self, steps: &[Step]) -> u32 {
+        self.code.latest_epoch(steps.iter().flat_map(|step| [step.address, step.end() - 1]))
     }
 
     fn role(&self, address: u64) -> Role {
@@ -288,8 +305,8 @@ impl Translator {
                 self.code.region(address).map_or((0, 0), |region| (region.module, region.bias));
             Frame { module, address: address.wrapping_sub(bias) }
         };
-        let places = fragment.steps.iter().map(|step| place(step.address)).collect();
-        let (epoch, steps) = (fragment.epoch, fragment.steps.to_vec());
+        let places = plan.steps.iter().map(|step| place(step.address)).collect();
+        let (epoch, steps) = (fragment.epoch, plan.steps.clone());
         let is_predicted = plan.ends_computed()
             && plan.instructions.last().is_some_and(|last| !is_return(&last.instruction));
         if let Some(feed) = &mut self.feed {

@@ -7,6 +7,7 @@ use crate::arena::JUMP_TABLE;
 use crate::registers::{R11, RAX, RCX};
 use crate::tokens::Kind;
 use crate::translate::plan::Planned;
+use crate::translate::template::Field;
 use crate::translate::{Passed, Point, Tier, is_return, landing, operands};
 
 impl Emitter<'_> {
@@ -77,18 +78,15 @@ impl Emitter<'_> {
     /// Adds one to a word of heat.
     fn count_turn(&mut self, word: usize) {
         self.code.save(R11);
-        let load = self.code.forward(&[0x44, 0x8b, 0x1d], 4); // mov r11d, [word]
-        self.code.fill(load, word);
+        self.code.with_heat(&[0x44, 0x8b, 0x1d], word); // mov r11d, [word]
         // lea r11d, [r11+1]; mov [word], r11d
-        let store = self.code.forward(&[0x45, 0x8d, 0x5b, 0x01, 0x44, 0x89, 0x1d], 4);
-        self.code.fill(store, word);
+        self.code.with_heat(&[0x45, 0x8d, 0x5b, 0x01, 0x44, 0x89, 0x1d], word);
         self.reload_position();
     }
 
     /// Puts RAX in a warm fragment's ring, at the place that the count of its runs gives.
     fn note_target(&mut self, heat: usize) {
-        let count = self.code.forward(&[0x0f, 0xb6, 0x0d], 4); // movzx ecx, byte [heat]
-        self.code.fill(count, heat);
+        self.code.with_heat(&[0x0f, 0xb6, 0x0d], heat); // movzx ecx, byte [heat]
         self.code.set(R11, self.setting.arena.address(heat + 8));
         self.code.put(&[&[0x49, 0x89, 0x04, 0xcb]]); // mov [r11+rcx*8], rax
         self.reload_position();
@@ -145,12 +143,13 @@ impl Emitter<'_> {
     pub(super) fn dispatch(&mut self) {
         let full = (!self.has_room).then(|| self.test_room_by_rcx());
         if self.setting.tier != Tier::Single {
-            self.code.set(RCX, self.setting.arena.address(JUMP_TABLE) / 8);
+            let table = self.setting.arena.address(JUMP_TABLE);
+            self.code.set_address(RCX, table >> 3, Field::InArena(3));
             // mov cx, ax; jmp [rcx*8]
             self.code.put(&[&[0x66, 0x89, 0xc1, 0xff, 0x24, 0xcd, 0, 0, 0, 0]]);
         }
         if full.map(|hole| self.code.land(hole)).is_some() || self.setting.tier == Tier::Single {
-            self.code.jump(self.setting.gate.miss);
+            self.code.jump_to_gate(self.setting.gate.miss);
         }
     }
 }

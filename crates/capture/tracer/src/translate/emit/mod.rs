@@ -7,11 +7,13 @@ mod system_calls;
 
 use iced_x86::{Code, Instruction};
 
-use super::assembler::{Assembler, Hole, PackedPoint};
+use super::assembler::{Assembler, Hole};
 use super::gate::Gate;
 use super::landing::{self, Landing};
 use super::operands::{self, Relocated, Uses};
 use super::plan::{Plan, Planned, Question, Tier};
+use super::point::PackedPoint;
+use super::template::{Field, Relocation, Site};
 use super::{Mode, Passed, Point, Script, StepKind, guard, is_call, is_return};
 use crate::arena::{Arena, slot};
 use crate::registers::{R11, RAX, RBX, RCX, RDX, Register};
@@ -49,8 +51,10 @@ pub struct Setting<'a> {
 /// A fragment's code, and the arena's offsets of the places in it that matter.
 #[derive(Default)]
 pub struct Emitted {
+    pub site: Site,
     pub bytes: Vec<u8>,
     pub points: Vec<PackedPoint>,
+    pub relocations: Vec<Relocation>,
     pub entry: usize,
     pub landing: Option<Landing>,
     /// Each direct way out: its link, and the original address that it leads to.
@@ -65,7 +69,7 @@ pub struct Emitted {
 }
 
 /// What a counter counts.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Counted {
     /// The times that a thread went this far.
     Path(Passed),
@@ -121,7 +125,10 @@ pub fn emit(
 ) -> Option<Emitted> {
     let start = plan.steps[0].address;
     let code = Assembler::new(setting.base, Point::at(start), done);
-    let mut out = Emitted { landing: None, around_call: [0; 2], ..std::mem::take(done) };
+    let &Setting { base, first_counter, .. } = setting;
+    let (arena, heat) = (setting.arena.address(0), setting.heat.unwrap_or(0));
+    let site = Site { start, arena, base, heat, first_counter };
+    let mut out = Emitted { site, landing: None, around_call: [0; 2], ..std::mem::take(done) };
     out.links.clear();
     out.counters.clear();
     let has_room = setting.mode == Mode::Counts;
@@ -146,8 +153,9 @@ pub fn emit(
         code.bytes.resize(code.here().next_multiple_of(8) - setting.base, 0xcc);
         code.land(hole);
         code.bytes.extend(value.to_le_bytes());
+        code.note(Field::Original, true);
     }
-    Some(Emitted { bytes: code.bytes, points: code.points, ..out })
+    Some(code.finish(out))
 }
 
 impl Emitter<'_> {
@@ -181,11 +189,9 @@ impl Emitter<'_> {
     /// Threads share the words of heat, and may lose one another's changes. That does no harm.
     fn cool_down(&mut self, heat: usize, to_gate: usize) {
         self.code.save(RCX);
-        let load = self.code.forward(&[0x8b, 0x0d], 4); // mov ecx, [heat]
-        self.code.fill(load, heat);
+        self.code.with_heat(&[0x8b, 0x0d], heat); // mov ecx, [heat]
         // lea ecx, [rcx-1]; mov [heat], ecx
-        let store = self.code.forward(&[0x8d, 0x49, 0xff, 0x89, 0x0d], 4);
-        self.code.fill(store, heat);
+        self.code.with_heat(&[0x8d, 0x49, 0xff, 0x89, 0x0d], heat);
         let hot = self.code.if_rcx_is_zero();
         self.code.fill(hot, to_gate);
         if self.may_test_room_early() {
@@ -289,17 +295,26 @@ impl Emitter<'_> {
             (&planned.instruction, self.setting.arena.address(self.code.here()));
         let address = instruction.ip_rel_memory_address();
         if instruction.code() == Code::Lea_r64_m {
-            self.code.set(operands::number(instruction.op0_register())?, address);
+            self.code.set_address(
+                operands::number(instruction.op0_register())?,
+                address,
+                Field::Original,
+            );
             return Some(());
         }
         let Relocated { bytes, length, base } = operands::relocate(planned, here)?;
         let Some(base) = base else {
-            self.code.put_original(&bytes, length, length == instruction.len());
+            // An absolute address takes a byte more than a distance, just before it.
+            let is_near = length == instruction.len();
+            let end = self.code.bytes.len() + usize::from(planned.displacement_at) + 4;
+            let field = if is_near { Field::ToOriginal } else { Field::Original };
+            self.code.put_original(&bytes, length, is_near);
+            self.code.note_at(end + usize::from(!is_near), field, false);
             return Some(());
         };
         if base == R11 {
             self.code.save(R11);
-            self.code.set(R11, address);
+            self.code.set_address(R11, address, Field::Original);
             self.code.put(&[&bytes[..length]]);
             self.reach(next, passed);
             self.reload_position();
@@ -307,7 +322,7 @@ impl Emitter<'_> {
         }
         self.code.store(slot::BORROWED, base);
         self.code.state.borrowed = base.0 + 1;
-        self.code.set(base, address);
+        self.code.set_address(base, address, Field::Original);
         self.code.put(&[&bytes[..length]]);
         self.reach(next, passed);
         self.code.state.borrowed = base.0 + 1;
@@ -332,7 +347,10 @@ impl Emitter<'_> {
 
     fn push(&mut self, address: u64) {
         match i32::try_from(address) {
-            Ok(short) => self.code.put(&[&[0x68], &short.to_le_bytes()]),
+            Ok(short) => {
+                self.code.put(&[&[0x68], &short.to_le_bytes()]);
+                self.code.note(Field::Original, false);
+            }
             Err(_) => {
                 self.out.scratch.literals.push((self.code.forward(&[0xff, 0x35], 4), address))
             }

@@ -7,6 +7,7 @@ use crate::arena::{LOG_BOUNDARY, LOG_SLACK, slot};
 use crate::registers::{R11, RAX, RCX, RDX, Register};
 use crate::tokens::{Kind, PASSING};
 use crate::translate::assembler::Hole;
+use crate::translate::template::Field;
 use crate::translate::{Deed, Line, Mode, Passed, Path, Point, Test, Tier};
 
 impl Emitter<'_> {
@@ -59,10 +60,7 @@ impl Emitter<'_> {
         self.take_r11();
         let Point { passed, address, .. } = self.code.state;
         if self.setting.mode == Mode::Counts {
-            let counter = self.new_counter(Counted::Path(passed));
-            self.code.load(R11, counter);
-            self.code.add(R11, 1);
-            self.code.store(counter, R11);
+            self.count(Counted::Path(passed), R11, &[0x4d, 0x8d, 0x5b, 1]); // lea r11, [r11+1]
         } else if let Some((id, script)) = self.setting.script {
             let header = script.header(id, passed);
             self.write(0, header.pack() as u32);
@@ -79,13 +77,21 @@ impl Emitter<'_> {
 
     /// Logs a new token, whose packets are what `write` appends. Any payload is in place.
     pub(super) fn log_token(&mut self, kind: Kind, write: impl FnOnce(&mut Vec<u8>)) {
-        let known = self.meanings.stored_count();
+        let (known, mut field) = (self.meanings.stored_count(), Field::LongToken);
+        let write = |out: &mut Vec<u8>| {
+            let before = out.len();
+            write(out);
+            if out.len() <= before + 1 {
+                field = Field::Token(kind, out.get(before).copied());
+            }
+        };
         let (token, size) =
             self.meanings.add(self.plan.steps[0].address, kind, self.setting.tier, write);
         if self.meanings.stored_count() > known {
             self.out.counters.push(Counted::Path(self.code.state.passed));
         }
         self.write(0, token);
+        self.code.note(field, false);
         self.commit(size + kind.payload());
     }
 
@@ -187,9 +193,15 @@ impl Emitter<'_> {
         }
     }
 
-    /// Gives its slot.
-    pub(super) fn new_counter(&mut self, counted: Counted) -> u32 {
+    /// Adds to a new counter, by an instruction that `adds` to a register.
+    pub(super) fn count(&mut self, counted: Counted, register: Register, adds: &[u8; 4]) {
+        let number = self.setting.first_counter + self.out.counters.len();
+        let counter = slot::COUNTERS + 8 * number as u32;
         self.out.counters.push(counted);
-        slot::COUNTERS + 8 * (self.setting.first_counter + self.out.counters.len() - 1) as u32
+        self.code.load(register, counter);
+        self.code.note(Field::Counter, false);
+        self.code.put(&[adds]);
+        self.code.store(counter, register);
+        self.code.note(Field::Counter, false);
     }
 }

@@ -53,10 +53,7 @@ impl Emitter<'_> {
             self.code.put(&[&tests, &[0x48, 0x8d, 0x40, 0x01]]);
         }
         if self.setting.mode == Mode::Counts {
-            let counter = self.new_counter(Counted::Rounds(step));
-            self.code.load(RCX, counter);
-            self.code.put(&[&[0x48, 0x8d, 0x0c, 0x01]]); // lea rcx, [rcx+rax]
-            self.code.store(counter, RCX);
+            self.count(Counted::Rounds(step), RCX, &[0x48, 0x8d, 0x0c, 0x01]); // lea rcx, [rcx+rax]
         } else {
             self.code.store_at(R11, PASSING as u32, RAX);
             self.log_token(Kind::Rounds, |out| {

@@ -7,6 +7,7 @@ use crate::registers::{
     ALIGNMENT_CHECK, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP, SYSCALL, TRAP_FLAG,
 };
 use crate::tokens::Kind;
+use crate::translate::template::Field;
 use crate::translate::{Held, Mode, Passed, Point, call_words};
 
 /// The kernel's `ucontext`: its size, and where it has the alternate stack, RIP, the flags and CS.
@@ -26,7 +27,7 @@ impl Emitter<'_> {
         if self.plan.ends_handler {
             self.return_from_handler(passed);
         }
-        self.code.set(RCX, self.setting.arena.address(WATCHED_CALLS));
+        self.code.set_address(RCX, self.setting.arena.address(WATCHED_CALLS), Field::InArena(0));
         self.code.put(&[&[0x66, 0x89, 0xc1, 0x0f, 0xb6, 0x09]]); // mov cx, ax; movzx ecx, byte [rcx]
         let unwatched = self.code.if_rcx_is_zero();
         self.code.visit_gate(start, self.setting.gate.system_call);
@@ -40,7 +41,7 @@ impl Emitter<'_> {
         self.out.around_call[1] = self.code.here();
         self.reach(next, passed);
         self.code.state.held = Held::KnownAndDueInRcx;
-        self.code.set(RCX, next);
+        self.code.set_address(RCX, next, Field::Original);
         self.reach(next, passed);
         self.account_for_call(Kind::SystemCall);
         self.leave();
