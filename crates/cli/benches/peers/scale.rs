@@ -52,7 +52,7 @@ pub fn page(bench: &Bench) {
         F(f, g, h) F(g, h, f) F(h, f, g) int main(void) { for (int i = 0; i < 1 << 30; i++) f(24); }";
     std::fs::write(bench.scratch.path("maze.c"), source).unwrap();
     bench.run("cc -g maze.c -o maze; ./coreglass record -q -F 20000 -o maze.rec -- timeout 55 ./maze || true");
-    bench.run("./coreglass trace -q -o trace.rec -- python3 -c 'import ast, inspect; text = inspect.getsource(inspect); [ast.unparse(ast.parse(text)) for _ in range(30)]'");
+    bench.run("./coreglass trace -q -o trace.rec -- /usr/bin/python3 -c 'import ast, inspect; text = inspect.getsource(inspect); [ast.unparse(ast.parse(text)) for _ in range(42)]'");
     for (file, what) in [
         ("samples", "a million samples"),
         ("maze.rec", "nearly every stack distinct"),

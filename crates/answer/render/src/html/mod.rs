@@ -13,7 +13,7 @@ use data::Data;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 /// The script's modules, each after those that it imports. Without their imports they are one module, which needs no build.
-const MODULES: [&str; 16] = [
+const MODULES: &[&str] = &[
     include_str!("script/data.js"),
     include_str!("script/elements.js"),
     include_str!("script/units.js"),
@@ -26,6 +26,7 @@ const MODULES: [&str; 16] = [
     include_str!("script/flame.js"),
     include_str!("script/tree.js"),
     include_str!("script/functions.js"),
+    include_str!("script/listing.js"),
     include_str!("script/details.js"),
     include_str!("script/explorer.js"),
     include_str!("script/chart.js"),

@@ -1,37 +1,10 @@
 // The chosen function: its callers, callees, source and assembly.
 import { element } from "./elements.js";
 import { figureColumns, ranked, withNames } from "./figures.js";
+import { Listing } from "./listing.js";
 import { chosen } from "./state.js";
-import { SortedTable, cellOf, storedColumns } from "./table.js";
+import { SortedTable } from "./table.js";
 import { amount, named, percent } from "./units.js";
-
-/** With the figures of the selection.
- * @param {import("./data.js").Listing} table @param {import("./tally.js").Tally} tally @returns {import("./data.js").Listing} */
-function narrowed(table, { series: sums, whole }) {
-  const { series, columns } = table;
-  if (!sums || !series) return table;
-  const most = series.reduce((most, [first]) => Math.max(most, sums[first] ?? 0), 0);
-  /** @param {number} weight @param {string} heading @returns {import("./data.js").Cell} */
-  const figure = (weight, heading) => (heading === "runs" ? [amount(weight, ""), weight] : [percent(weight / whole), weight / whole, weight / most]);
-  const cell = (/** @type {number} */ weight, /** @type {number} */ index) => (weight ? figure(weight, columns[index][0]) : null);
-  return { ...table, rows: table.rows.map((cells, row) => cells.map((old, index) => (columns[index][1] === "number" ? cell(sums[series[row][index]], index) : old))) };
-}
-
-/** @param {import("./data.js").Listing} table @param {import("./names.js").Names} names */
-function listing(table, names) {
-  const columns = storedColumns(table, names).map((column, index) => ({ ...column, text: (/** @type {number} */ row) => (table.rows[row][index] === null ? "" : column.text(row)) }));
-  const rows = table.rows.map((cells, row) => {
-    const isGap = cells.every((cell) => cell === null);
-    return element("tr", {}, isGap ? element("td", { class: "gap", colspan: columns.length }, "⋯") : columns.map((column) => cellOf(column, row)));
-  });
-  const head = element("tr", {}, columns.map(({ heading, kind }) => element("th", { class: kind, scope: "col" }, heading)));
-  const frame = element("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": table.title }, element("table", {}, [element("thead", {}, head), element("tbody", {}, rows)]));
-  if (table.hasRest) rows.at(-1)?.classList.add("rest");
-  const costs = table.rows.slice(0, table.hasRest ? -1 : undefined).map((_, row) => columns[0].value?.(row) ?? 0);
-  const costliest = rows[costs.indexOf(Math.max(...costs))];
-  costliest?.classList.add("costliest");
-  return element("div", { class: "listing" }, [element("h4", {}, table.title), element("p", { class: "method" }, table.method), rows.length > 0 && frame]);
-}
 
 export class Details {
   /** @param {import("./names.js").Names} names */
@@ -46,6 +19,8 @@ export class Details {
     this.code = element("div", { class: "panes" });
     /** @type {[id?: number, tally?: import("./tally.js").Tally]} */
     this.listed = [];
+    /** @type {Listing[]} */
+    this.listings = [];
     this.element = element("div", { class: "details" }, [this.heading, this.figures, this.neighbours, this.method, this.code]);
   }
 
@@ -76,10 +51,11 @@ export class Details {
     this.listed = [id, tally];
     const isLeftOut = listingMethod && this.names.module(id) && tally.totalOf[id] > 0;
     this.method.textContent = listings[id] ? listingMethod : isLeftOut ? `The page has the code only of the functions with most ${title}. One that is made with --function has this one's.` : "";
-    this.code.replaceChildren(...(listings[id] ?? []).map((table) => listing(narrowed(table, tally), this.names)));
-    for (const row of this.code.querySelectorAll(".costliest")) {
-      const frame = /** @type {HTMLElement} */ (row.closest(".scroll"));
-      frame.scrollTop = row.getBoundingClientRect().top - frame.getBoundingClientRect().top - frame.clientHeight / 2;
+    if (this.listings[0]?.table !== listings[id]?.[0]) {
+      this.listings = (listings[id] ?? []).map((table) => new Listing(table, this.names));
+      this.code.replaceChildren(...this.listings.map((listing) => listing.element));
     }
+    for (const listing of this.listings) listing.show(tally);
+    for (const listing of this.listings) listing.centre();
   }
 }

@@ -75,13 +75,14 @@ export class Flame {
     const [matches, picked, whole] = [this.names.matches(), this.names.chosen(), tally.width(zoomed)];
     const callers = stacks.callers(zoomed).slice(-CALLERS);
     const queue = [...callers, zoomed].map((node, level) => ({ node, level, left: 0, width: 1 }));
+    const pixels = this.area.clientWidth;
     let isCut = false;
     // Level by level, so that it is the deepest that are left out if there are too many.
     for (let at = callers.length; at < queue.length; at++) {
       let { left } = queue[at];
       for (const node of stacks.children(queue[at].node)) {
         const [level, width] = [queue[at].level + 1, tally.width(node) / whole];
-        if (width * this.area.clientWidth >= NARROWEST) {
+        if (width * pixels >= NARROWEST) {
           if (level < this.levels && queue.length < (MOST_BOXES * this.levels) / LEVELS) queue.push({ node, level, left, width });
           else isCut = true;
         }

@@ -11,8 +11,9 @@ function nodesOf({ nodes }) {
 /** Adds the selected ones of these `weights` to the `sums` of their `nodes`.
  * @param {Float64Array} sums @param {import("./data.js").Cells} cells @param {Int32Array} nodes @param {number[]} weights @param {Selection} selection */
 function addUp(sums, { steps, threads: owners }, nodes, weights, { from, until, threads }) {
+  const hasAllThreads = threads.size === 0;
   for (let cell = 0; cell < weights.length; cell++) {
-    if (steps[cell] >= from && steps[cell] < until && (threads.size === 0 || threads.has(owners[cell]))) sums[nodes[cell]] += weights[cell];
+    if (steps[cell] >= from && steps[cell] < until && (hasAllThreads || threads.has(owners[cell]))) sums[nodes[cell]] += weights[cell];
   }
   return sums;
 }
@@ -41,6 +42,7 @@ export class Stacks {
     }
     this.cellNodes = nodesOf(cells);
     this.listedNodes = nodesOf(measure.listed);
+    this.seriesCount = this.listedNodes.reduce((most, node) => Math.max(most, node), 0) + 1;
   }
 
   /** @param {number} node */
@@ -93,9 +95,8 @@ export class Tally extends Sums {
     const { cells, second, unthinned, isTimed, listed } = stacks.measure;
     const selection = isTimed ? chosen : { ...chosen, from: 0, until: Infinity };
     super(stacks, cells.weights, selection);
-    const seriesCount = stacks.listedNodes.reduce((most, node) => Math.max(most, node), 0) + 1;
     /** The weight of each series of the listings, unless their own figures hold. */
-    this.series = isAll ? undefined : addUp(new Float64Array(seriesCount), listed, stacks.listedNodes, listed.weights, selection);
+    this.series = isAll ? undefined : addUp(new Float64Array(stacks.seriesCount), listed, stacks.listedNodes, listed.weights, selection);
     this.stacks = stacks;
     this.measure = stacks.measure;
     const other = cells.seconds.length > 0 ? new Sums(stacks, cells.seconds, selection) : undefined;
@@ -132,8 +133,11 @@ export class Tally extends Sums {
     const [callers, callees] = [new Map(), new Map()];
     /** @param {typeof callers} sums @param {number} other @param {number} now @param {number} before */
     const add = (sums, other, now, before = 0) => {
+      if (now + before === 0) return;
       const sum = sums.get(other) ?? [0, 0];
-      if (now + before > 0) sums.set(other, [sum[0] + now, sum[1] + before]);
+      sum[0] += now;
+      sum[1] += before;
+      sums.set(other, sum);
     };
     const calleeOf = new Int32Array(parents.length).fill(-1);
     for (let node = 1; node < parents.length; node++) {

@@ -5,8 +5,8 @@ import { choose } from "./state.js";
 import { cellOf } from "./table.js";
 
 /**
- * @typedef {import("./figures.js").Figures & {path: string, level: number, places: [leaf: number, node: number][]}} Branch
- * Top down, it is one node. Bottom up, it is the nodes that are so many calls above some leaves.
+ * @typedef {import("./figures.js").Figures & {path: string, level: number, leaves: number[], nodes: number[]}} Branch
+ * Top down, it is one node. Bottom up, it is the nodes that are so many calls above some leaves, each at the index of its leaf.
  */
 
 const FIRST_BRANCHES = 25;
@@ -42,15 +42,20 @@ export class Tree {
     /** @type {Map<number, Branch>} */
     const found = new Map();
     const add = (/** @type {number} */ leaf, /** @type {number} */ node) => {
-      const [now, then] = this.isTopDown ? [total[node], before?.total[node]] : [own[leaf], before?.own[leaf]];
+      const now = this.isTopDown ? total[node] : own[leaf];
+      const then = this.isTopDown ? before?.total[node] : before?.own[leaf];
       if (node === 0 || !(now || then)) return;
       const id = stacks.functions[node];
-      const branch = found.get(id) ?? { id, total: 0, self: 0, before: 0, path: `${path}/${id}`, level, places: [] };
-      found.set(id, Object.assign(branch, { total: branch.total + now, self: own[node], before: (branch.before ?? 0) + (then ?? 0) }));
-      branch.places.push([leaf, node]);
+      const branch = found.get(id) ?? { id, total: 0, self: 0, before: 0, path: `${path}/${id}`, level, leaves: [], nodes: [] };
+      if (branch.nodes.length === 0) found.set(id, branch);
+      branch.total += now;
+      branch.self = own[node];
+      branch.before = (branch.before ?? 0) + (then ?? 0);
+      branch.leaves.push(leaf);
+      branch.nodes.push(node);
     };
-    if (this.isTopDown) stacks.children(above?.places[0][1] ?? 0).forEach((node) => add(node, node));
-    else if (above) above.places.forEach(([leaf, node]) => add(leaf, stacks.parents[node]));
+    if (this.isTopDown) stacks.children(above?.nodes[0] ?? 0).forEach((node) => add(node, node));
+    else if (above) above.nodes.forEach((node, index) => add(above.leaves[index], stacks.parents[node]));
     else own.forEach((weight, node) => (weight || before?.own[node]) && add(node, node));
     const all = /** @type {Branch[]} */ (ranked([...found.values()], "total"));
     this.known.set(path, all);
@@ -58,9 +63,9 @@ export class Tree {
   }
 
   /** @param {Branch} branch */
-  hasBranches({ places }) {
+  hasBranches({ nodes }) {
     const { stacks } = this.tally;
-    return places.some(([, node]) => (this.isTopDown ? stacks.children(node).some((child) => this.tally.width(child) > 0) : stacks.parents[node] > 0));
+    return nodes.some((node) => (this.isTopDown ? stacks.children(node).some((child) => this.tally.width(child) > 0) : stacks.parents[node] > 0));
   }
 
   /** @param {import("./tally.js").Tally} tally */

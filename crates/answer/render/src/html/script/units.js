@@ -6,6 +6,9 @@ const SCALES = {
   bytes: [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"], [1, "B"]],
 };
 
+/** `toLocaleString` makes one of these each time, which takes longer than all else about a cell. */
+const GROUPED = new Intl.NumberFormat("en");
+
 /** @param {number} value @param {string} unit @returns {[number, string]} */
 const scaleOf = (value, unit) => {
   const scales = Object.hasOwn(SCALES, unit) ? SCALES[unit] : [];
@@ -18,7 +21,7 @@ export const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(1
 /** @param {number} value @param {string} unit */
 export function amount(value, unit) {
   const [size, name] = scaleOf(value, unit);
-  return size === 1 ? `${Math.round(value).toLocaleString("en")} ${name}`.trim() : `${(value / size).toFixed(name === "s" ? 2 : 1)} ${name}`;
+  return size === 1 ? `${GROUPED.format(Math.round(value))} ${name}`.trim() : `${(value / size).toFixed(name === "s" ? 2 : 1)} ${name}`;
 }
 
 /** The same, with the name of a unit that has no symbol. @param {number} value @param {string} unit */
