@@ -91,7 +91,7 @@ impl Default for Chunk {
 }
 
 impl Chunk {
-    fn packets_of(&self, meaning: Meaning) -> &[u8] {
+    fn packets_of(&self, meaning: &Meaning) -> &[u8] {
         &self.packets[meaning.at.into()..][..meaning.length.into()]
     }
 }
@@ -119,12 +119,12 @@ impl Table {
     }
 
     #[inline(always)]
-    fn get(&self, number: usize) -> Option<(Meaning, &Chunk)> {
+    fn get(&self, number: usize) -> Option<(&Meaning, &Chunk)> {
         let chunk = match self.full.get(number / CHUNK) {
             Some(full) => full,
             None => Some(&self.last).filter(|_| number < self.len())?,
         };
-        Some((chunk.meanings[number % CHUNK], chunk))
+        Some((&chunk.meanings[number % CHUNK], chunk))
     }
 }
 
@@ -193,20 +193,19 @@ impl Meanings {
 
     /// The meaning of a token, if it is a passing one.
     #[inline(always)]
-    fn passing(&self, token: [u8; PASSING]) -> Option<Meaning> {
+    fn passing(&self, token: [u8; PASSING]) -> Option<(&Meaning, &Chunk)> {
         let token = u32::from_le_bytes(token) as usize;
         let number = (token as u16 >= OTHER).then_some((token >> 16) * BESIDE + token % BESIDE)?;
-        self.tables[1].get(number).map(|(meaning, _)| meaning)
+        self.tables[1].get(number)
     }
 
     /// The meaning of the token that `log` starts with, the chunk with its packets, and the token's size.
     #[inline(always)]
-    fn find(&self, log: &[u8]) -> Option<(Meaning, &Chunk, usize)> {
+    fn find(&self, log: &[u8]) -> Option<(&Meaning, &Chunk, usize)> {
         if let Some((number, size)) = read_token(log) {
             return self.tables[0].get(number).map(|(meaning, chunk)| (meaning, chunk, size));
         }
-        let token = u32::from_le_bytes(*log.first_chunk()?) as usize;
-        let (meaning, chunk) = self.tables[1].get((token >> 16) * BESIDE + token % BESIDE)?;
+        let (meaning, chunk) = self.passing(*log.first_chunk()?)?;
         (log.len() >= PASSING + meaning.kind.payload()).then_some((meaning, chunk, PASSING))
     }
 }

@@ -150,13 +150,13 @@ impl<'a> Reader<'a> {
         let mut is_open = self.between == Between::BranchAndTarget;
         let most = if is_open || self.between == Between::Fragments { BATCH } else { 0 };
         for &token in self.log[self.offset..].as_chunks().0.iter().take(most) {
-            let Some(Meaning {
+            let Some(&Meaning {
                 start: start @ ..0x8000_0000_0000,
                 head: [packet, _],
                 length: length @ ..=1,
                 kind: Kind::Exit { is_computed, is_stamped: false },
                 ..
-            }) = self.meanings.passing(token)
+            }) = self.meanings.passing(token).map(|(meaning, _)| meaning)
             else {
                 break;
             };
