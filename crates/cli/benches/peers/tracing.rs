@@ -205,10 +205,15 @@ pub fn costs(bench: &Bench) {
                 - bench.time(&format!("{TRACE} ./shapes")).wall_s]
         })[0]
     };
+    bench.scratch.build("relay", &[]);
+    let signals = "./shapes signals 10000";
+    let [relayed_s] = medians(3, || {
+        [bench.time(&format!("./relay {signals}")).wall_s - bench.time(signals).wall_s]
+    });
     Bench::row(
-        "microseconds for each signal that is handled",
-        extra_s("", "./shapes signals 10000") * 1e2,
-        None,
+        "microseconds for a handled signal, beside one bare ptrace stop",
+        extra_s("", signals) * 1e2,
+        Some(relayed_s * 1e2),
     );
     let timing_s =
         extra_s("--timed", "./shapes recursion 33") - extra_s("", "./shapes recursion 33");

@@ -95,7 +95,9 @@ fn threads_and_children_are_followed_and_weighed_by_their_cpu_time() {
 fn a_target_in_its_own_sandbox_survives() {
     let lab = Lab::with(&["calls"]);
     assert!(
-        lab.record("--sampler ptrace -F 5000 -- ./calls sandbox 2000000").report("").total("samples")
+        lab.record("--sampler ptrace -F 5000 -- ./calls sandbox 2000000")
+            .report("")
+            .total("samples")
             > 0
     );
 }

@@ -21,7 +21,8 @@ use super::{Description, Job};
 use crate::registers::Registers;
 use crate::runs::Runs;
 use crate::translate::{
-    Addressing, Comparison, Deed, Header, Operand, Passed, Path, Step, StepKind, Value, gather,
+    Addressing, Comparison, Deed, Header, Operand, Passed, Path, Step, StepKind, Until, Value,
+    gather,
 };
 use crate::{Output, Shared};
 
@@ -410,13 +411,17 @@ impl Thread {
             Deed::Sweep { operand, end, rounds_of, comparison, .. } => {
                 let rounds = ports.sweep(act.port, address(record, &operand), read(record, end));
                 if let Some(address) = rounds_of {
-                    let is_met = comparison
+                    let has_run_out = comparison
                         .map(|comparison| read(record, comparison.word) as u8)
                         .filter(|&byte| byte != INTERRUPTED)
-                        .map(|byte| byte != 0 && rounds > 0);
-                    self.runs.add_rounds(address, epoch, rounds + u64::from(is_met == Some(false)));
+                        .map(|byte| Until::has_run_out(rounds, byte != 0));
+                    self.runs.add_rounds(
+                        address,
+                        epoch,
+                        rounds + u64::from(has_run_out == Some(true)),
+                    );
                     // Valgrind runs it again after each round, unless that has ended a comparison.
-                    let further = rounds - u64::from(is_met == Some(true));
+                    let further = rounds - u64::from(has_run_out == Some(false));
                     ports.done.add_steps([further, 0, 0, further]);
                 }
             }

@@ -48,7 +48,7 @@ use crate::calls::{self, Call};
 use crate::memory::{Feed, Inheritance};
 use crate::registers::{ALIGNMENT_CHECK, RAX, RCX, Registers, SYSCALL_LENGTH, TRAP_FLAG};
 use crate::sandbox::Sandbox;
-use crate::translate::{Held, Mode, StepKind};
+use crate::translate::{Held, Mode, StepKind, Until};
 use crate::{Reason, Shared, repeatable};
 
 const PAGE: u64 = 4096;
@@ -264,7 +264,9 @@ impl Space {
                 & u64::MAX >> (32 * u32::from(is_narrow));
             let is_finished = index < point.passed.steps;
             let ran_out = is_finished
-                && until.is_some_and(|until| rounds == 0 || !until.is_met(registers.flags()));
+                && until.is_some_and(|until| {
+                    Until::has_run_out(rounds, until.is_met(registers.flags()))
+                });
             Some(Repetition {
                 address: step.address,
                 rounds: rounds + u64::from(ran_out),

@@ -91,6 +91,11 @@ impl Until {
     pub fn is_met(self, flags: u64) -> bool {
         (flags & 0x40 != 0) == (self == Self::Equal)
     }
+
+    /// Whether one that has finished after so many `rounds` has run out, given what [`Self::is_met`] says then.
+    pub fn has_run_out(rounds: u64, is_met: bool) -> bool {
+        rounds == 0 || !is_met
+    }
 }
 
 pub fn is_return(instruction: &Instruction) -> bool {

@@ -3,6 +3,9 @@
 //! Code is only ever appended, and links change by single stores, so threads may run throughout.
 //! A retired fragment stays in place for any thread that is still inside.
 
+mod links;
+mod tiers;
+
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -10,12 +13,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::PAGE;
 use super::heat::Heat;
 use super::landings::Landings;
 use super::places::ByAddress;
-use super::trail::Start;
-use super::tuning::{Sample, Tuning};
+use super::tuning::Tuning;
 use crate::arena::{Arena, CODE};
 use crate::tokens::Meanings;
 use crate::translate::Counted;
@@ -33,8 +34,6 @@ const CODE_STEP: usize = 64 << 10;
 /// About as many as a small program has. Tables start with room for those.
 const USUAL_FRAGMENTS: usize = 4096;
 const COUNTER_MARGIN: usize = 4096;
-/// So many runs of a branch say which way it usually goes.
-const TELLING_RUNS: i64 = 64;
 
 pub struct Fragment {
     base: u32,
@@ -317,63 +316,9 @@ impl Cache {
         id
     }
 
-    /// Whether a fragment is known not to have run yet. A system call can be entered after its count.
-    pub fn is_unused(&self, id: u32) -> bool {
-        let fragment = &self.fragments[id as usize];
-        let is_cold = fragment.tier == Tier::Cold && fragment.around_call == [0; 2];
-        is_cold && fragment.heat().is_some_and(|words| self.heat.runs(words) == 0)
-    }
-
     /// The original addresses that a fragment's ways out lead to.
     pub fn targets(&self, id: u32) -> impl Iterator<Item = u64> {
         self.links[self.fragments[id as usize].links()].iter().map(|link| link.target)
-    }
-
-    /// Where the cold fragments that have run start, in the order in which they were made.
-    pub fn starts_run(&self) -> impl Iterator<Item = Start> {
-        let cold = self.fragments.iter().filter(|fragment| fragment.tier == Tier::Cold);
-        cold.filter_map(|fragment| {
-            let words = fragment.heat().filter(|&words| self.heat.runs(words) > 0)?;
-            let steps = fragment.steps(&self.steps);
-            Some(Start {
-                address: steps[0].address,
-                is_computed: fragment.is_computed,
-                branches: self.heat.branches_reached(words, steps),
-            })
-        })
-    }
-
-    /// Goes by the cold fragments that start nearest to the branch on the path.
-    pub fn is_mostly_taken(&self, path: &[Step], address: u64) -> Option<bool> {
-        if let Some(&taken) =
-            self.tuning.biases.get(&(path.first().map_or(address, |first| first.address), address))
-        {
-            return Some(taken);
-        }
-        let mut ways = [0, 0];
-        for start in [address].into_iter().chain(path.iter().rev().map(|step| step.address)) {
-            let Some(cold) = self.places.get(&start).and_then(|place| place.cold) else { continue };
-            let cold = &self.fragments[cold.get() as usize];
-            let more = self.heat.ways(cold.heat()?, cold.steps(&self.steps), address);
-            ways = [ways[0] + more[0], ways[1] + more[1]];
-            if ways[0] + ways[1] >= TELLING_RUNS {
-                break;
-            }
-        }
-        (ways != [0, 0]).then_some(ways[1] > ways[0])
-    }
-
-    /// Goes by the warm fragment that has the most of the path.
-    pub fn usual_target(&self, path: &[Step]) -> Option<u64> {
-        (0..path.len()).find_map(|first| {
-            let warm = &self.fragments[*self.warm.get(&path[first].address)? as usize];
-            let is_same = warm
-                .steps(&self.steps)
-                .iter()
-                .map(|step| step.address)
-                .eq(path[first..].iter().map(|step| step.address));
-            self.heat.usual_target(warm.heat().filter(|_| is_same)?)
-        })
     }
 
     /// Lets computed branches reach the fragment at `target`, unless it is barred.
@@ -387,95 +332,6 @@ impl Cache {
             self.append(emitted);
             landing.into_iter().for_each(|landing| self.landings.add(landing));
         }
-    }
-
-    /// Retires a fragment that has run so often that it is to have the next tier. Gives that, and whether it had a landing.
-    pub fn retire_if_hot(&mut self, id: u32) -> Option<(Tier, bool)> {
-        let fragment = &self.fragments[id as usize];
-        fragment.heat().filter(|&words| self.heat.is_hot(words))?;
-        let had_landing = fragment.is_computed;
-        let tier = if fragment.tier == Tier::Cold { Tier::Warm } else { Tier::Hot };
-        self.unlink(id);
-        Some((tier, had_landing))
-    }
-
-    /// The way out that a counter or a stored token stands for.
-    pub fn way_out(&self, number: usize) -> Option<(u32, Passed)> {
-        let &(id, Counted::Path(passed)) = self.counters.get(number)? else { return None };
-        Some((id, passed))
-    }
-
-    pub fn tune(&mut self, sample: Sample) {
-        for ((id, passed), times) in sample {
-            if let Some(hot @ Fragment { tier: Tier::Hot, live: true, .. }) =
-                self.fragments.get(id as usize)
-                && let steps = hot.steps(&self.steps)
-                && (1..=steps.len()).contains(&passed.steps.into())
-                && self.tuning.note(id, steps, passed, times)
-            {
-                self.unlink(id);
-            }
-        }
-    }
-
-    /// Retires every fragment that has an instruction in `range`.
-    pub fn retire(&mut self, range: Range<u64>) {
-        let (indexed, by_page) = &mut self.by_page;
-        for (id, fragment) in (*indexed as u32..).zip(&self.fragments[*indexed..]) {
-            let pages = fragment
-                .steps(&self.steps)
-                .iter()
-                .flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]);
-            let mut last = None;
-            for page in pages.filter(|&page| last.replace(page) != Some(page)) {
-                let ids = by_page.entry(page).or_default();
-                ids.extend(Some(id).filter(|id| ids.last() != Some(id)));
-            }
-        }
-        *indexed = self.fragments.len();
-        let overlaps = |step: &Step| step.address < range.end && range.start < step.end();
-        let mut retired = Vec::new();
-        for (_, ids) in by_page.range_mut(range.start / PAGE..range.end.div_ceil(PAGE)) {
-            ids.retain(|&id| {
-                let fragment = &mut self.fragments[id as usize];
-                if fragment.live && fragment.steps(&self.steps).iter().any(overlaps) {
-                    fragment.live = false;
-                    retired.push(id);
-                }
-                fragment.live
-            });
-        }
-        retired.into_iter().for_each(|id| self.unlink(id));
-    }
-
-    fn unlink(&mut self, id: u32) {
-        let fragment = &mut self.fragments[id as usize];
-        fragment.live = false;
-        let start = fragment.steps(&self.steps)[0].address;
-        self.links[fragment.links()].iter().for_each(|link| link.lead(&self.arena, None));
-        if fragment.tier == Tier::Single {
-            self.singles.remove(&start);
-        } else {
-            self.lead(start, None).fragment = None;
-            self.landings.remove(start);
-        }
-    }
-
-    /// Makes the links to an original address lead to an entry, or else to the gate.
-    fn lead(&mut self, address: u64, entry: Option<NonZeroU32>) -> &mut Place {
-        let place = self.places.entry(address).or_default();
-        place.entry = entry;
-        // The list is made anew, without the links of fragments that have been retired.
-        let mut next = place.link.take();
-        while let Some(index) = next {
-            let link = &mut self.links[index.get() as usize];
-            next = link.earlier;
-            if self.fragments[link.fragment as usize].live {
-                link.earlier = place.link.replace(index);
-                link.lead(&self.arena, entry);
-            }
-        }
-        place
     }
 
     fn append(&mut self, emitted: Emitted) -> &mut Fragment {
@@ -511,12 +367,5 @@ impl Cache {
         });
         self.emitted = emitted;
         &mut self.fragments[index]
-    }
-}
-
-impl Link {
-    /// Makes it lead to an entry, or else to the gate.
-    fn lead(&self, arena: &Arena, entry: Option<NonZeroU32>) {
-        arena.redirect(self.at as usize, entry.map_or(self.at + 4, u32::from) as usize);
     }
 }
