@@ -46,6 +46,7 @@ pub struct LoadedFile {
     pub collected: Vec<u64>,
     /// They are looked for only if accesses are simulated.
     pub allocators: Allocators,
+    /// It is never locked while [`Modules`] is, as a server may ask that for a page's id while it reads this.
     trail: RwLock<Trail>,
     /// How often an address space has come to its code.
     pub users: AtomicU32,
@@ -82,9 +83,9 @@ impl Modules {
         Self { procfs, output, setup, follows_heap, files, roots, contents, hashers }
     }
 
-    /// Keeps the files' trails for later runs.
-    pub fn save_trails(&self) {
-        self.files.values().flat_map(|(_, file)| file).for_each(|file| file.trail().save());
+    /// All that could be read.
+    pub fn files(&self) -> Vec<Arc<LoadedFile>> {
+        self.files.values().filter_map(|(_, file)| file.clone()).collect()
     }
 
     /// Whether any module so far has the trigger function.

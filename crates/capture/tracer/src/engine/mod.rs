@@ -276,7 +276,8 @@ impl Engine {
         }
         calls.into_iter().for_each(|call| output.write(call));
         drop(self.shared.serving.write());
-        self.shared.modules().save_trails();
+        let files = self.shared.modules().files();
+        files.iter().for_each(|file| file.trail().save());
         guardian_ns
     }
 

@@ -428,9 +428,7 @@ impl Space {
 
     /// Something outside the process has written to `range`.
     pub fn forget_code(&mut self, range: std::ops::Range<u64>) {
-        if self.translator.code.overlaps(&range) {
-            self.translator.forget(range);
-        }
+        self.translator.forget(range);
     }
 
     /// The area of a thread that has been admitted.

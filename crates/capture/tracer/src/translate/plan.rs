@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
-use super::{Mode, Step, StepKind, Until, is_call, is_return, repeats, sequences};
+use super::sequences::{self, Arming};
+use super::{Mode, Step, StepKind, Until, is_call, is_return, repeats};
 use crate::Reason;
 use crate::calls::RT_SIGRETURN;
 
@@ -98,6 +99,8 @@ pub struct Plan {
     pub next: u64,
     /// The code may change at any time. The steps then follow one another in memory.
     pub changeable: bool,
+    /// It is right only for the process's data as that is now, so it must not be made early or copied.
+    pub depends_on_data: bool,
     /// It is the system call with which a library returns from a signal's handler.
     pub ends_handler: bool,
     /// See [`Source::begins_function`].
@@ -120,7 +123,8 @@ pub fn plan(
     done: Plan,
 ) -> Result<Plan, Untranslatable> {
     let begins_function = source.begins_function(start);
-    let mut plan = Plan { next: start, changeable: false, begins_function, ..done };
+    let mut plan =
+        Plan { next: start, changeable: false, depends_on_data: false, begins_function, ..done };
     plan.steps.clear();
     plan.instructions.clear();
     plan.calls.clear();
@@ -167,9 +171,11 @@ impl Plan {
         let Planned { instruction, padded, .. } = &self.instructions[self.steps.len()];
         let is_planted = instruction.code() == Code::Int3
             && source.in_file(self.next, self.next).first().is_some_and(|&byte| byte != padded[0]);
+        let arming = sequences::arming(source, instruction);
+        self.depends_on_data |= arming == Arming::NotYet;
         let kind = if is_planted {
             Err(Untranslatable::Fatal(Reason::Probed))
-        } else if sequences::is_armed_by(source, instruction) {
+        } else if arming == Arming::Yes {
             Err(Untranslatable::Fatal(Reason::UnlistedSequence))
         } else {
             self.kind_of(instruction, changeable)

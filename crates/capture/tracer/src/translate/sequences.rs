@@ -15,15 +15,24 @@ const REACH: u64 = 4096;
 /// How far from there to look for the signature.
 const SIGHT: u64 = 512;
 
+/// Whether an instruction is about to start a sequence.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arming {
+    No,
+    /// It has the address of what may be a descriptor that has not been filled in.
+    NotYet,
+    Yes,
+}
+
 #[inline(always)]
-pub fn is_armed_by(source: &mut impl Source, instruction: &Instruction) -> bool {
+pub fn arming(source: &mut impl Source, instruction: &Instruction) -> Arming {
     match instruction.code() {
-        Code::Mov_rm64_r64 => precedes_signature(source, instruction),
+        Code::Mov_rm64_r64 if precedes_signature(source, instruction) => Arming::Yes,
         _ => names_descriptor(source, instruction),
     }
 }
 
-fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
+fn names_descriptor(source: &impl Source, instruction: &Instruction) -> Arming {
     let address = match instruction.code() {
         Code::Lea_r64_m if instruction.is_ip_rel_memory_operand() => {
             instruction.ip_rel_memory_address()
@@ -33,7 +42,7 @@ fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
             instruction.immediate(1)
         }
         Code::Mov_r64_imm64 => instruction.immediate64(),
-        _ => return false,
+        _ => return Arming::No,
     };
     let mut bytes = [0; DESCRIPTOR_SIZE as usize];
     // Loading leaves the length as it is in the file, which is far quicker to read. It may be set later.
@@ -44,14 +53,20 @@ fn names_descriptor(source: &impl Source, instruction: &Instruction) -> bool {
         || length_in_file().is_some_and(|length| u64::from_le_bytes(length) >= REACH)
         || source.peek(address, &mut bytes) < bytes.len()
     {
-        return false;
+        return Arming::No;
     }
     let [version, start, length, abort] =
         [0, 1, 2, 3].map(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
-    version as u32 == 0
-        && start.abs_diff(instruction.ip()) < REACH
-        && (1..REACH).contains(&length)
+    if version as u32 != 0 || length >= REACH {
+        Arming::No
+    } else if start.abs_diff(instruction.ip()) < REACH
+        && length > 0
         && abort.abs_diff(start) >> 31 == 0
+    {
+        Arming::Yes
+    } else {
+        Arming::NotYet
+    }
 }
 
 /// For a descriptor whose address is in no instruction.

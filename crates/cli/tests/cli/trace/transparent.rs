@@ -98,6 +98,7 @@ fn what_cannot_be_traced_runs_on_untraced_and_is_named() {
         ("breakpoint", "uprobe"),
         ("far_returns", "cannot be translated"),
         ("gs", "GS register"),
+        ("late_sequence", "rseq"),
         ("locked_memory", "mlockall"),
         ("ptrace", "traced by"),
         ("seccomp", "seccomp"),

@@ -12,7 +12,8 @@ int main(void) {
         _exit(run(code) != 1 || pwrite(creat("/proc/self/mem", 0), "\7", 1, (off_t)(uintptr_t)code + 1) != 1 || run(code) != 7);
     CHECK(status_of(child) == 0);
     int memory = open("/proc/self/mem", O_RDWR), file = memfd_create("code", 0);
-    CHECK(pwrite(memory, "\2", 1, (off_t)(uintptr_t)code + 1) == 1 && run(code) == 2);
+    for (char value = 10; value < 14; value++)
+        CHECK(pwrite(memory, &value, 1, (off_t)(uintptr_t)code + 1) == 1 && run(code) == value);
     CHECK(lseek(memory, (off_t)(uintptr_t)code + 1, SEEK_SET) > 0 && write(memory, "\3", 1) == 1 && run(code) == 3);
 
     write_constant(original, 4);

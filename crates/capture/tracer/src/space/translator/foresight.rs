@@ -148,7 +148,7 @@ impl Translator {
         self.translate(
             address,
             Tier::Cold,
-            Arrival { computed: is_computed, single: false, others_epoch },
+            Arrival { computed: is_computed, single: false, is_guess: true, others_epoch },
         )
         .ok()
     }

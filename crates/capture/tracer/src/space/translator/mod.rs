@@ -30,6 +30,8 @@ use crate::trigger::Watch;
 pub struct Arrival {
     pub computed: bool,
     pub single: bool,
+    /// No thread is there yet.
+    pub is_guess: bool,
     /// The earliest epoch that any other thread is in.
     pub others_epoch: u32,
 }
@@ -169,8 +171,10 @@ impl Translator {
         self.shared.output.recording.describe(runs.into_iter().filter_map(request).collect());
     }
 
-    /// The mappings in `range` may no longer be what they were.
-    pub fn forget(&mut self, range: Range<u64>) {
+    /// The memory in a range may no longer be what it was.
+    pub fn forget(&mut self, Range { start, end }: Range<u64>) {
+        // Code is read a page at a time, and would be read from a part that is still known without our knowing the rest.
+        let range = start / PAGE * PAGE..end.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
         if !self.code.overlaps(&range) {
             return;
         }
@@ -184,8 +188,8 @@ impl Translator {
     /// Gets to know the region at `address`, and the next if an instruction there may reach into it.
     pub fn discover(&mut self, address: u64) -> Result<(), Need> {
         self.code.discover(address);
-        if self.code.region(address).is_some_and(|region| region.range.end - address < 15) {
-            self.code.discover(address.next_multiple_of(PAGE));
+        if PAGE - address % PAGE < 15 && self.code.region(address).is_some() {
+            self.code.discover((address + 1).next_multiple_of(PAGE));
         }
         for region in std::mem::take(&mut self.code.found) {
             if let Some(reason) = &region.obstacle {
@@ -256,6 +260,10 @@ impl Translator {
         }
         self.retire_changed();
         let plan = planned?;
+        if plan.depends_on_data && arrival.is_guess {
+            self.plan = plan;
+            return Err(Untranslatable::InPlace);
+        }
         let has_more_to_learn = plan.ends_computed() && mode.follows_computed() && !plan.changeable;
         let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
         let epoch = self.epoch_of(&plan.steps);
@@ -277,7 +285,9 @@ impl Translator {
         let id = self.cache.add(&plan, script.as_ref(), order).ok_or(Untranslatable::InPlace)?;
         if let Some(script) = script {
             self.describe(id, script, &plan);
-        } else if tier == Tier::Cold && !order.guarded && !order.barred && !plan.changeable {
+        } else if tier == Tier::Cold
+            && !(order.guarded || order.barred || plan.changeable || plan.depends_on_data)
+        {
             self.keep(&plan.steps, arrival.computed);
         }
         self.unnamed.push(id);
