@@ -19,8 +19,6 @@ use crate::tokens::PASSING;
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// Where computed branches go, by the low 16 bits of their target.
-pub const JUMP_TABLE: usize = 0;
 /// A byte for each system call number, which is not zero if the call needs the gate.
 pub const WATCHED_CALLS: usize = 512 * KIB;
 /// One of [`bell`].
@@ -44,6 +42,28 @@ const SLOTS: usize = 64 * KIB;
 /// An entry of the table is the two words of a point, the second of which has an offset in the code as
 /// its high half. The first entry is only the number of the others.
 const ENTRY_SIZE: usize = 16;
+
+/// Where computed branches go, by the low bits of their target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum JumpTable {
+    /// By 13 bits.
+    #[default]
+    Small,
+    /// By 16.
+    Large,
+}
+
+impl JumpTable {
+    /// Each is aligned to its size.
+    pub fn offsets(self) -> Range<usize> {
+        if self == Self::Small { 640 * KIB..704 * KIB } else { 0..WATCHED_CALLS }
+    }
+
+    /// The offset of a target's word.
+    pub fn place(self, target: u64) -> usize {
+        self.offsets().start + (target as usize).wrapping_mul(8) % self.offsets().len()
+    }
+}
 
 /// Offsets from the GS base.
 pub mod slot {
@@ -287,11 +307,16 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         word.store(others | distance << shift, Ordering::Release);
     }
 
-    /// Makes every place of the jump table lead to an offset.
-    pub fn fill_jump_table(&self, offset: usize) {
-        let page = self.address(offset).to_le_bytes().repeat(512);
-        self.memory.borrow().populate(self.origin + JUMP_TABLE..self.origin + WATCHED_CALLS);
-        (JUMP_TABLE..WATCHED_CALLS).step_by(page.len()).for_each(|at| self.write(at, &page));
+    /// Makes a place of a jump table lead to an offset.
+    pub fn lead_place(&self, place: usize, offset: usize) {
+        self.word(place).store(self.address(offset), Ordering::Release);
+    }
+
+    /// The same for all its places.
+    pub fn fill_jump_table(&self, table: JumpTable, offset: usize) {
+        let places = table.offsets();
+        self.memory.borrow().populate(self.origin + places.start..self.origin + places.end);
+        places.step_by(8).for_each(|place| self.lead_place(place, offset));
     }
 
     /// Zeroes the area at this offset, and frees its memory.

@@ -12,8 +12,8 @@ use coreglass_linux::shared::OWNER_DIED;
 
 use super::assembler::Assembler;
 use super::point::Held;
-use super::{Emitted, Point};
-use crate::arena::{Arena, BELL, CODE, OWNER, PATIENCE, SPINS, bell, slot};
+use super::{Emitted, Point, landing};
+use crate::arena::{Arena, BELL, CODE, JumpTable, OWNER, PATIENCE, SPINS, bell, slot};
 use crate::registers::SYSCALL;
 use crate::registers::{R8, R10, R11, R14, RAX, RCX, RDI, RDX, RSI, RSP, Register};
 
@@ -48,6 +48,8 @@ pub struct Gate {
     pub system_call: usize,
     /// R11, RCX and RAX are saved, and RAX holds the original address.
     pub miss: usize,
+    /// Likewise. It goes through the large jump table, and is where the small one leads once that is in use.
+    pub large_table: usize,
     /// Its last part, which takes the time and leaves. Those that are [`KEPT`] are saved.
     pub leave: usize,
 }
@@ -67,8 +69,10 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     code.save(RCX);
     let enter_without_rcx = entry(&mut code, Request::Enter);
     let system_call = entry(&mut code, Request::SystemCall);
-    let miss = code.here();
+    let large_table = code.here();
     code.state = Point::landing();
+    code.put(&[&landing::dispatch(JumpTable::Large, arena.address(0))]);
+    let miss = code.here();
     code.put(&[&[0x49, 0x89, 0xc3]]); // mov r11, rax
     code.state.held = Held::InR11;
     code.restore(RAX);
@@ -89,7 +93,10 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     KEPT.into_iter().filter(|&kept| kept != R11).for_each(|register| code.restore(register));
     code.load(R11, slot::POSITION);
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
-    (Gate { enter, enter_without_rcx, system_call, miss, leave }, code.finish(Emitted::default()))
+    (
+        Gate { enter, enter_without_rcx, system_call, miss, large_table, leave },
+        code.finish(Emitted::default()),
+    )
 }
 
 fn take_time(code: &mut Assembler, instruction: &[u8], slot: u32) {

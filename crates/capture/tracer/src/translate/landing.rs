@@ -3,6 +3,7 @@
 use super::assembler::Assembler;
 use super::template::Field;
 use super::{Emitted, Point};
+use crate::arena::JumpTable;
 use crate::registers::{RAX, RCX};
 
 /// The arena's offsets of a landing's parts.
@@ -13,6 +14,22 @@ pub struct Landing {
     pub start: usize,
     /// The link that it takes for any other.
     pub next_link: usize,
+}
+
+/// The code that goes through a table for the address in RAX, and uses RCX. The target has the arena's offset 0 at `arena`.
+pub fn dispatch(table: JumpTable, arena: u64) -> [u8; 20] {
+    let start = arena + table.offsets().start as u64;
+    let (value, rest) = match table {
+        // lea cx, [rax*8]; jmp [rcx]
+        JumpTable::Small => (start, [0x66, 0x8d, 0x0c, 0xc5, 0, 0, 0, 0, 0xff, 0x21]),
+        // mov cx, ax; jmp [rcx*8]
+        JumpTable::Large => (start / 8, [0x66, 0x89, 0xc1, 0xff, 0x24, 0xcd, 0, 0, 0, 0]),
+    };
+    let mut bytes = [0; 20];
+    bytes[..2].copy_from_slice(&[0x48, 0xb9]); // mov rcx, value
+    bytes[2..10].copy_from_slice(&value.to_le_bytes());
+    bytes[10..].copy_from_slice(&rest);
+    bytes
 }
 
 /// A landing for a fragment that was made without one.

@@ -22,8 +22,8 @@ use crate::tokens::Meanings;
 use crate::translate::Counted;
 use crate::translate::gate::{self, Gate};
 use crate::translate::{
-    Emitted, Mode, Passed, Path, Plan, Point, Question, Script, Setting, Site, Step, Template,
-    Tier, emit, emit_landing,
+    Emitted, Mode, Passed, Path, Plan, Point, Question, Script, Setting, Site, Step, StepKind,
+    Template, Tier, emit, emit_landing,
 };
 
 /// More than any one request can add.
@@ -152,7 +152,7 @@ impl Cache {
         let mut cache = Self {
             tuning: Tuning::default(),
             heat: Heat::new(arena.clone()),
-            landings: Landings::new(arena.clone(), gate.miss),
+            landings: Landings::new(arena.clone(), gate),
             arena,
             mode,
             gate,
@@ -223,11 +223,16 @@ impl Cache {
         };
         if order.tier == Tier::Hot {
             self.end = self.end.next_multiple_of(32);
+            // It is never made again, and would have to go through both tables later.
+            if plan.steps.iter().any(|step| step.kind == StepKind::Computed) {
+                self.landings.grow();
+            }
         }
         let first_counter = self.next_counter();
         let setting = Setting {
             arena: &self.arena,
             gate: self.gate,
+            table: self.landings.table,
             mode: self.mode,
             base: self.end,
             script: script.map(|script| (id, script)),
@@ -251,6 +256,7 @@ impl Cache {
         let site = Site {
             start: steps[0].address,
             arena: self.arena.address(0),
+            table: self.landings.table,
             base: self.end,
             heat: self.heat.allot(steps),
             first_counter: self.next_counter(),

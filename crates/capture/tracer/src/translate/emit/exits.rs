@@ -3,7 +3,6 @@
 use iced_x86::Code;
 
 use super::{Emitter, SideExit, Turn};
-use crate::arena::JUMP_TABLE;
 use crate::registers::{R11, RAX, RCX};
 use crate::tokens::Kind;
 use crate::translate::plan::Planned;
@@ -143,10 +142,8 @@ impl Emitter<'_> {
     pub(super) fn dispatch(&mut self) {
         let full = (!self.has_room).then(|| self.test_room_by_rcx());
         if self.setting.tier != Tier::Single {
-            let table = self.setting.arena.address(JUMP_TABLE);
-            self.code.set_address(RCX, table >> 3, Field::InArena(3));
-            // mov cx, ax; jmp [rcx*8]
-            self.code.put(&[&[0x66, 0x89, 0xc1, 0xff, 0x24, 0xcd, 0, 0, 0, 0]]);
+            self.code.put(&[&landing::dispatch(self.setting.table, self.setting.arena.address(0))]);
+            self.code.note(Field::Dispatch, false);
         }
         if full.map(|hole| self.code.land(hole)).is_some() || self.setting.tier == Tier::Single {
             self.code.jump_to_gate(self.setting.gate.miss);

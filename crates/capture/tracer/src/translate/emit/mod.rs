@@ -15,7 +15,7 @@ use super::plan::{Plan, Planned, Question, Tier};
 use super::point::PackedPoint;
 use super::template::{Field, Relocation, Site};
 use super::{Mode, Passed, Point, Script, StepKind, guard, is_call, is_return};
-use crate::arena::{Arena, slot};
+use crate::arena::{Arena, JumpTable, slot};
 use crate::registers::{R11, RAX, RBX, RCX, RDX, Register};
 use crate::tokens::Meanings;
 
@@ -26,6 +26,7 @@ pub const TARGETS: usize = 256;
 pub struct Setting<'a> {
     pub arena: &'a Arena,
     pub gate: Gate,
+    pub table: JumpTable,
     pub mode: Mode,
     /// The arena's offset at which it goes.
     pub base: usize,
@@ -125,9 +126,9 @@ pub fn emit(
 ) -> Option<Emitted> {
     let start = plan.steps[0].address;
     let code = Assembler::new(setting.base, Point::at(start), done);
-    let &Setting { base, first_counter, .. } = setting;
+    let &Setting { table, base, first_counter, .. } = setting;
     let (arena, heat) = (setting.arena.address(0), setting.heat.unwrap_or(0));
-    let site = Site { start, arena, base, heat, first_counter };
+    let site = Site { start, arena, table, base, heat, first_counter };
     let mut out = Emitted { site, landing: None, around_call: [0; 2], ..std::mem::take(done) };
     out.links.clear();
     out.counters.clear();

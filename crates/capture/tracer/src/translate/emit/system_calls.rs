@@ -27,7 +27,7 @@ impl Emitter<'_> {
         if self.plan.ends_handler {
             self.return_from_handler(passed);
         }
-        self.code.set_address(RCX, self.setting.arena.address(WATCHED_CALLS), Field::InArena(0));
+        self.code.set_address(RCX, self.setting.arena.address(WATCHED_CALLS), Field::InArena);
         self.code.put(&[&[0x66, 0x89, 0xc1, 0x0f, 0xb6, 0x09]]); // mov cx, ax; movzx ecx, byte [rcx]
         let unwatched = self.code.if_rcx_is_zero();
         self.code.visit_gate(start, self.setting.gate.system_call);

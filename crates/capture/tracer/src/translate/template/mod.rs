@@ -8,7 +8,8 @@
 mod tests;
 
 use super::point::PackedPoint;
-use super::{Counted, Emitted, Landing, Point, Step, Tier};
+use super::{Counted, Emitted, Landing, Point, Step, Tier, landing};
+use crate::arena::JumpTable;
 use crate::tokens::{Kind, Meanings};
 
 /// All that a fragment's code depends on, but for the original bytes and its tokens.
@@ -18,6 +19,7 @@ pub struct Site {
     pub start: u64,
     /// The target's address of the arena's offset 0.
     pub arena: u64,
+    pub table: JumpTable,
     /// The arena's offsets of its code and of its words of heat.
     pub base: usize,
     pub heat: usize,
@@ -34,8 +36,10 @@ pub enum Field {
     ToOriginal,
     ToGate,
     ToHeat,
-    /// An address in the arena, shifted right by so many bits.
-    InArena(u8),
+    /// An address in the arena.
+    InArena,
+    /// All of a [`landing::dispatch`].
+    Dispatch,
     Counter,
     /// A token that stands for at most one byte of packets.
     Token(Kind, Option<u8>),
@@ -153,7 +157,7 @@ impl Template<'_> {
             let (change, is_address) = match field {
                 Field::Original => (original, true),
                 Field::NegatedOriginal => (-original, true),
-                Field::InArena(shift) => (arena >> shift, true),
+                Field::InArena => (arena, true),
                 Field::ToOriginal => (original - arena - base, false),
                 Field::ToGate => (-base, false),
                 Field::ToHeat => (difference(site.heat, old.site.heat) - base, false),
@@ -164,6 +168,10 @@ impl Template<'_> {
                     let write = |out: &mut Vec<u8>| out.extend(packet);
                     let (token, _) = meanings.add(site.start, kind, Tier::Cold, write);
                     *before.last_chunk_mut()? = token.to_le_bytes();
+                    continue;
+                }
+                Field::Dispatch => {
+                    *before.last_chunk_mut()? = landing::dispatch(site.table, site.arena);
                     continue;
                 }
                 Field::LongToken => return None,

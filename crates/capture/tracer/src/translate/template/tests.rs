@@ -4,7 +4,7 @@ use coreglass_linux::shared::memory_file;
 use coreglass_symbols::elf::Binary;
 
 use super::{Emitted, Meanings, Step, Templates, Tier};
-use crate::arena::{Arena, CODE, Shape};
+use crate::arena::{Arena, CODE, JumpTable, Shape};
 use crate::translate::sequences::USUAL_SIGNATURE;
 use crate::translate::{Mode, Plan, Question, Setting, Source, emit, gate, plan};
 
@@ -71,6 +71,7 @@ impl<'a> Process<'a> {
         let setting = Setting {
             arena: &self.arena,
             gate: gate::build(&self.arena, true).0,
+            table: if before < 10 { JumpTable::Small } else { JumpTable::Large },
             mode,
             base: CODE + 4096 + 296 * before + offset as usize % 8,
             script: None,
