@@ -9,7 +9,7 @@ use crate::event::{Event, TALLY, encode_record};
 /// A chunk is closed once it holds this much.
 const CHUNK_TARGET: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 3;
-/// For machine code, which a traced thread waits for. The other takes twice as long, and saves a twentieth.
+/// For machine code, which a traced thread waits for. The other takes half as long again, and saves a ninth.
 const QUICK_ZSTD_LEVEL: i32 = 1;
 /// Smaller stretches of a trace resemble one another, and gain from being compressed again.
 const WELL_PACKED: usize = 2048;

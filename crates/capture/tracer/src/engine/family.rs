@@ -46,13 +46,13 @@ impl Engine {
         // While it still runs, so that it need not wait for these.
         self.shared.modules().open_all(pid);
         crate::translate::build_tables();
-        self.describe_process(pid);
         let (seized, group) =
             (self.ptrace.seize(pid, Interest::Stops)?, self.new_group(None, Sandbox::Open));
         for tid in seized {
             self.add(tid, pid, group);
         }
         self.ran_before_ns.extend(system::cpu_ns_of(pid).map(|cpu_ns| (pid, cpu_ns)));
+        self.describe_process(pid);
         Ok(())
     }
 
