@@ -14,11 +14,19 @@ use foldhash::HashMap;
 use super::PAGE;
 use crate::Shared;
 use crate::modules::Region;
+use crate::translate::Step;
 
 /// A TIP of six bytes reaches no further.
 const END_OF_CODE: u64 = 1 << 47;
 
 type PageBytes = Box<[u8; PAGE as usize]>;
+
+/// The numbers of the pages that some steps lie in, with one for each time that the path enters a page.
+pub fn pages_of(steps: &[Step]) -> impl Iterator<Item = u64> {
+    let mut last = None;
+    let pages = steps.iter().flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]);
+    pages.filter(move |&page| last.replace(page) != Some(page))
+}
 
 /// What the recording says that a page holds.
 struct Page {
@@ -195,16 +203,16 @@ impl Code {
         }
     }
 
-    /// The epoch in which the code at any of these addresses last changed.
-    pub fn latest_epoch(&self, addresses: impl Iterator<Item = u64>) -> u32 {
+    /// The epoch in which the code of any of these steps last changed.
+    pub fn latest_epoch(&self, steps: &[Step]) -> u32 {
         if self.epoch == 0 {
             return 0;
         }
-        let mut last = None;
-        let pages = addresses
-            .map(|address| address / PAGE)
-            .filter(|&page| last.replace(page) != Some(page));
-        pages.filter_map(|page| self.pages.get(&page)).map(|page| page.epoch).max().unwrap_or(0)
+        pages_of(steps)
+            .filter_map(|page| self.pages.get(&page))
+            .map(|page| page.epoch)
+            .max()
+            .unwrap_or(0)
     }
 
     fn record_in_page(&mut self, start: u64, bytes: &[u8]) {

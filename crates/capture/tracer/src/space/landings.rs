@@ -1,6 +1,6 @@
 //! The jump table, and the chain of landings at each of its places.
 //!
-//! To fill the large table would be a third of what a short process costs, so each starts with the small one.
+//! To fill the large table would be a quarter of what a forked shell costs, so each starts with the small one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

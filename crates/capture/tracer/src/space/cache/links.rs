@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::{Cache, Link, Place};
 use crate::arena::Arena;
 use crate::space::PAGE;
+use crate::space::code::pages_of;
 use crate::translate::{Step, Tier};
 
 impl Cache {
@@ -13,12 +14,7 @@ impl Cache {
     pub fn retire(&mut self, range: Range<u64>) {
         let (indexed, by_page) = &mut self.by_page;
         for (id, fragment) in (*indexed as u32..).zip(&self.fragments[*indexed..]) {
-            let pages = fragment
-                .steps(&self.steps)
-                .iter()
-                .flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]);
-            let mut last = None;
-            for page in pages.filter(|&page| last.replace(page) != Some(page)) {
+            for page in pages_of(fragment.steps(&self.steps)) {
                 let ids = by_page.entry(page).or_default();
                 ids.extend(Some(id).filter(|id| ids.last() != Some(id)));
             }

@@ -223,7 +223,7 @@ impl Cache {
         };
         if order.tier == Tier::Hot {
             self.end = self.end.next_multiple_of(32);
-            // It is never made again, and would have to go through both tables later.
+            // It has no next tier, and would have to go through both tables later.
             if plan.steps.iter().any(|step| step.kind == StepKind::Computed) {
                 self.landings.grow();
             }

@@ -266,7 +266,7 @@ impl Translator {
         }
         let has_more_to_learn = plan.ends_computed() && mode.follows_computed() && !plan.changeable;
         let tier = if tier == Tier::Warm && !has_more_to_learn { Tier::Hot } else { tier };
-        let epoch = self.epoch_of(&plan.steps);
+        let epoch = self.code.latest_epoch(&plan.steps);
         let order = Order {
             epoch,
             guarded: epoch > arrival.others_epoch,
@@ -293,11 +293,6 @@ impl Translator {
         self.unnamed.push(id);
         self.plan = plan;
         Ok(id)
-    }
-
-    /// The epoch in which the code of any of these last changed.
-    fn epoch_of(&self, steps: &[Step]) -> u32 {
-        self.code.latest_epoch(steps.iter().flat_map(|step| [step.address, step.end() - 1]))
     }
 
     fn role(&self, address: u64) -> Role {

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering;
 
 use super::{Arrival, Translator};
-use crate::space::PAGE;
+use crate::space::code::pages_of;
 use crate::space::trail::{Kept, Start};
 use crate::translate::sequences::USUAL_SIGNATURE;
 use crate::translate::{Mode, Source, Step, Template};
@@ -43,7 +43,7 @@ impl Translator {
     ) -> Option<u32> {
         let is_same = self.contents(steps) == Some(contents);
         self.retire_changed();
-        let epoch = self.epoch_of(steps);
+        let epoch = self.code.latest_epoch(steps);
         if !is_same
             || epoch > arrival.others_epoch
             || self.signature() != USUAL_SIGNATURE
@@ -78,13 +78,10 @@ impl Translator {
 
     /// See [`Kept::contents`]. `None` unless the steps lie in at most two pages, neither of which can change.
     fn contents(&mut self, steps: &[Step]) -> Option<[u32; 2]> {
-        let first = steps.first()?.address / PAGE;
-        let mut second = first;
-        for page in steps.iter().flat_map(|step| [step.address / PAGE, (step.end() - 1) / PAGE]) {
-            if page != first && page != second {
-                (std::mem::replace(&mut second, page) == first).then_some(())?;
-            }
-        }
+        let first = pages_of(steps).next()?;
+        let mut others = pages_of(steps).filter(|&page| page != first);
+        let second = others.next().unwrap_or(first);
+        others.all(|page| page == second).then_some(())?;
         let content = self.code.content(first)?;
         Some([content, if second == first { content } else { self.code.content(second)? }])
     }
