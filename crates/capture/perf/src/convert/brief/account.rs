@@ -31,6 +31,8 @@ impl Ticks {
 #[derive(Clone, Copy, Default)]
 pub struct Stay {
     pub since_ns: u64,
+    /// From when its ordinary samples stand as they are.
+    pub steady_ns: u64,
     /// The time of its last sample: an ordinary one, and one of a burst.
     pub sampled_ns: [Option<u64>; 2],
     /// How many samples a burst has taken of it.
@@ -43,7 +45,7 @@ pub struct Account {
     pub born_ns: Option<u64>,
     /// All of its time on the CPU.
     pub life_ns: u64,
-    /// The part of that which no released sample stands for.
+    /// The part of that which was not steady, and which no released sample stands for.
     pub owed_ns: u64,
     pub ticks: Ticks,
     pub ordinary: Vec<Sample>,
@@ -59,8 +61,10 @@ impl Account {
 
     /// Adds a stay that lasted until `end_ns`, in a burst if that has a period.
     pub fn add(&mut self, stay: Stay, end_ns: u64, burst_period_ns: Option<u64>) {
+        self.life_ns += end_ns.saturating_sub(stay.since_ns);
+        let end_ns = end_ns.min(stay.steady_ns);
         let length_ns = end_ns.saturating_sub(stay.since_ns);
-        (self.life_ns, self.owed_ns) = (self.life_ns + length_ns, self.owed_ns + length_ns);
+        self.owed_ns += length_ns;
         let Some(usual_ns) = burst_period_ns else { return };
         if self.born_ns.is_some() && self.life_ns < usual_ns && stay.hits == 0 {
             // Its timer has had no time to fire.
@@ -89,12 +93,22 @@ impl Account {
         self.ticks.add(Ticks { due, sampled });
     }
 
-    /// Gives up its samples, which share `weight` between them.
-    pub fn spread(&mut self, weight: f64) -> impl Iterator<Item = Sample> {
-        let each = weight / (self.ordinary.len() + self.from_bursts.len()) as f64;
+    /// The time that its samples stand for, if each ordinary one counts as one of a burst.
+    pub fn sampled_ns(&self, burst_period_ns: u64) -> u64 {
+        let from_bursts_ns = self.from_bursts.iter().map(|sample| sample.weight).sum::<u64>();
+        from_bursts_ns + self.ordinary.len() as u64 * burst_period_ns
+    }
+
+    /// Gives up its samples, which share `weight` in proportion to that time.
+    pub fn spread(&mut self, weight: f64, burst_period_ns: u64) -> impl Iterator<Item = Sample> {
+        let scale = weight / self.sampled_ns(burst_period_ns) as f64;
         self.owed_ns = 0;
-        let all = self.ordinary.drain(..).chain(self.from_bursts.drain(..));
-        all.map(move |sample| Sample { weight: (each as u64).max(1), ..sample })
+        let ordinary = self.ordinary.drain(..).map(move |sample| (sample, burst_period_ns));
+        let from_bursts = self.from_bursts.drain(..).map(|sample| (sample, sample.weight));
+        ordinary.chain(from_bursts).map(move |(sample, ns)| Sample {
+            weight: ((ns as f64 * scale) as u64).max(1),
+            ..sample
+        })
     }
 
     /// Gives up the samples that it would have had without us.

@@ -28,6 +28,8 @@ const PATIENCE_NS: u64 = 5 * SECOND;
 const MOST_WAITING: usize = 20_000;
 /// A thread whose ordinary samples have this much of its time keeps them as they are.
 const NEARLY_ALL: f64 = 0.95;
+/// So many samples from bursts can stand for a thread without its ordinary ones.
+const LEAST_HITS: usize = 24;
 const PACES: usize = 31;
 
 struct Dead {
@@ -56,10 +58,14 @@ pub struct Ledger {
     /// Accounts with something to settle.
     open: HashSet<u32>,
     dead: Vec<Dead>,
+    /// The samples of steady threads.
+    steady: Vec<Sample>,
     families: Families,
     in_burst: bool,
     /// From the first burst of the latest series of them to the last.
     bursts_ns: Option<Range<u64>>,
+    /// The last record told of a loss.
+    is_losing: bool,
     /// Records were lost since weights were last settled.
     has_lost: bool,
     /// Samples were left out since then. A thread may have none, as others stand for its time.
@@ -88,7 +94,9 @@ impl Ledger {
             open,
             dead,
             families,
+            steady: Vec::new(),
             in_burst: false,
+            is_losing: false,
             bursts_ns: None,
             has_lost: false,
             is_thinned: false,
@@ -108,11 +116,24 @@ impl Ledger {
     }
 
     pub fn run(&mut self, since_ns: u64, tid: u32) {
-        // The samples on either side of a pause still give a pace.
-        let sampled_ns = self.paused.remove(&tid).map_or([None; 2], |(stay, paused_ns)| {
-            stay.sampled_ns.map(|sampled_ns| Some(sampled_ns? + since_ns.saturating_sub(paused_ns)))
-        });
-        self.stays.insert(tid, Stay { since_ns, sampled_ns, hits: 0 });
+        let stay = match self.paused.remove(&tid) {
+            // The samples on either side of a pause still give a pace.
+            Some((stay, paused_ns)) => {
+                let later = |time_ns: u64| time_ns + since_ns.saturating_sub(paused_ns);
+                let sampled_ns = stay.sampled_ns.map(|sampled_ns| sampled_ns.map(later));
+                Stay { since_ns, steady_ns: later(stay.steady_ns), sampled_ns, hits: 0 }
+            }
+            None => {
+                let account = self.accounts.get(&tid).filter(|account| account.born_ns.is_some());
+                let youth_ns = account.map_or(0, |account| {
+                    (YOUNG_PERIODS * self.timer_ns).saturating_sub(account.life_ns)
+                });
+                // A timer that starts afresh then ticks in the middle of each period that follows.
+                let steady_ns = since_ns + youth_ns.max(self.timer_ns) + self.timer_ns / 2;
+                Stay { since_ns, steady_ns, ..Stay::default() }
+            }
+        };
+        self.stays.insert(tid, stay);
     }
 
     pub fn pause(&mut self, time_ns: u64, tid: u32) {
@@ -132,9 +153,9 @@ impl Ledger {
     }
 
     fn cut_stays(&mut self, time_ns: u64) {
-        for tid in Vec::from_iter(self.stays.keys().copied()) {
+        for (tid, Stay { steady_ns, .. }) in self.stays.clone() {
             self.stop(time_ns, tid);
-            self.run(time_ns, tid);
+            self.stays.insert(tid, Stay { since_ns: time_ns, steady_ns, ..Stay::default() });
         }
     }
 
@@ -148,8 +169,15 @@ impl Ledger {
     /// Any stay may have ended unseen.
     pub fn lose(&mut self) {
         self.stays.clear();
-        self.accounts.values_mut().for_each(|account| account.born_ns = None);
-        self.has_lost = true;
+        self.is_losing = true;
+    }
+
+    /// Comes before each record. Accounts are sound if none follows a loss, as at the end.
+    pub fn resume_after_loss(&mut self) {
+        if std::mem::take(&mut self.is_losing) {
+            self.accounts.values_mut().for_each(|account| account.born_ns = None);
+            self.has_lost = true;
+        }
     }
 
     pub fn thin(&mut self) {
@@ -163,13 +191,14 @@ impl Ledger {
     pub fn end(&mut self, died_ns: u64, member: Member) {
         self.stop(died_ns, member.thread.tid);
         let Some(mut account) = self.accounts.remove(&member.thread.tid) else { return };
-        if account.is_younger(YOUNG_PERIODS * self.timer_ns) {
+        let is_young = account.is_younger(YOUNG_PERIODS * self.timer_ns);
+        if is_young {
             self.deaths = (self.deaths.0 + 1, died_ns);
             self.recent_ns[0] += self.timer_ns as f64;
         }
         // Bursts can have met only the end of a life that began before they did, as a crowd's lives do.
         let is_older = account.born_ns < self.bursts_ns.as_ref().map(|series| series.start);
-        if is_older && !account.ordinary.is_empty() {
+        if is_young && is_older && !account.ordinary.is_empty() {
             account.from_bursts.clear();
         } else if self.is_brief(&account) && self.can_be_placed(&account) {
             self.families.add(&member, &account);
@@ -198,6 +227,10 @@ impl Ledger {
             {
                 self.paces.push_front(sample.weight as f64 / (sample.time_ns - before_ns) as f64);
                 self.paces.truncate(PACES);
+            }
+            if sample.time_ns >= stay.steady_ns {
+                self.steady.extend((!is_from_burst).then_some(sample));
+                return;
             }
             stay.hits += usize::from(is_from_burst);
         }
@@ -234,6 +267,7 @@ impl Ledger {
             return settled;
         }
         self.cut_stays(now_ns);
+        settled.samples.append(&mut self.steady);
         let pace = self.pace().filter(|_| self.is_churning() && !self.has_lost);
         let own_pace = pace.filter(|_| !self.is_thinned);
         self.is_thinned = false;
@@ -324,12 +358,19 @@ impl Ledger {
             account.is_younger(YOUNG_PERIODS * self.timer_ns) && !account.from_bursts.is_empty();
         let sampled = account.ordinary.iter().map(|sample| sample.weight as f64).sum::<f64>();
         let owed = pace.map(|pace| account.owed_ns as f64 * pace);
+        // Where relatives take its timer, the ticks that are left fall late in its longest stays.
+        if owed.is_some_and(|owed| 2.0 * sampled < owed) && account.from_bursts.len() >= LEAST_HITS
+        {
+            account.ordinary.clear();
+        }
         let is_off = |owed: &f64| {
             *owed > 0.0
                 && (has_start || !(NEARLY_ALL..1.0 / NEARLY_ALL).contains(&(sampled / owed)))
         };
         match owed.filter(is_off).zip(self.share(account.ticks)) {
-            Some((owed, share)) => settled.samples.extend(account.spread(owed * share)),
+            Some((owed, share)) => {
+                settled.samples.extend(account.spread(owed * share, self.timing.burst_period_ns))
+            }
             None => settled.samples.extend(account.as_sampled()),
         }
     }
@@ -349,10 +390,7 @@ impl Ledger {
         let kin = self.families.kin(member, relation)?;
         (kin.lenders >= LEAST_LENDERS || account.ordinary.is_empty()).then_some(())?;
         let own = account.ordinary.len() + account.from_bursts.len();
-        let from_bursts_ns = account.from_bursts.iter().map(|sample| sample.weight).sum::<u64>();
-        let own_ns = owed_ns.min(
-            (from_bursts_ns + account.ordinary.len() as u64 * self.timing.burst_period_ns) as f64,
-        );
+        let own_ns = owed_ns.min(account.sampled_ns(self.timing.burst_period_ns) as f64);
         let pieces = ((owed_ns - own_ns) / self.timing.period_ns as f64).ceil() as u64;
         let born_ns = account.born_ns?;
         for piece in 1..=pieces {
@@ -367,7 +405,7 @@ impl Ledger {
                 ..lent
             });
         }
-        settled.samples.extend(account.spread(own_ns * pace));
+        settled.samples.extend(account.spread(own_ns * pace, self.timing.burst_period_ns));
         settled.threads.extend((own == 0 && pieces > 0).then(|| thread.clone()));
         Some(())
     }

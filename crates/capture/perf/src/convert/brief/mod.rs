@@ -5,6 +5,9 @@
 //! samples. Switch records have every thread's exact time on the CPU. While brief threads matter,
 //! samples are weighted by that time, and the recorder adds *bursts* of a finer timer. A brief thread
 //! that no burst met borrows the stacks of its *kin*, the threads of its name and program.
+//!
+//! A timer changes hands only at a switch. So a thread that is no longer young and has stayed on its
+//! CPU for a period or two is *steady*, and its samples need no correction until it leaves.
 
 mod account;
 mod kin;
@@ -12,7 +15,7 @@ mod ledger;
 #[cfg(test)]
 mod tests;
 
-use coreglass_model::event::Sample;
+use coreglass_model::event::{LossCause, Sample};
 use coreglass_model::order::Order;
 use kin::Member;
 pub(super) use ledger::Ledger;
@@ -69,6 +72,7 @@ impl Converter {
     pub(super) fn account_for(&mut self, time_ns: u64, task: TaskId, body: &Body) {
         let Some(ledger) = &mut self.brief else { return };
         let time_ns = self.output.elapsed(time_ns);
+        ledger.resume_after_loss();
         match *body {
             Body::SwitchIn => ledger.run(time_ns, task.tid),
             Body::SwitchOut { .. } => ledger.stop(time_ns, task.tid),
@@ -90,7 +94,7 @@ impl Converter {
                 ledger.timing.burst_period_ns = period_ns;
             }
             Body::Timer { period_ns } => ledger.timer_ns = period_ns,
-            Body::Lost { .. } => ledger.lose(),
+            Body::Lost { cause: LossCause::RingFull | LossCause::Malformed, .. } => ledger.lose(),
             Body::Thinned { .. } => ledger.thin(),
             _ => {}
         }

@@ -101,6 +101,15 @@ impl Machine {
         self.ledger.end(self.now_ns, Member { thread, program: "main".into() });
     }
 
+    /// Starts a thread that takes the main thread's timers with it, and then does as much itself.
+    fn lose_timers(&mut self) {
+        self.child("worker", &[(1, 300)]);
+        self.timers = [0; 2];
+        // The ordinary timer fires only in a stay that is drawn out.
+        let kernel_us = if self.last_tid.is_multiple_of(40) { 800 } else { 100 };
+        self.main(&[(2, 250), (KERNEL, kernel_us)]);
+    }
+
     fn settle(&mut self, is_end: bool) {
         let settled = self.ledger.settle(self.now_ns, is_end);
         let unsampled =
@@ -163,6 +172,33 @@ fn stacks_are_borrowed_only_from_threads_that_are_alike_and_in_proportion() {
         machine.child("other", &[(3, 300)]);
         // No timer fires this early in a life.
         (0..10).for_each(|_| machine.child("one", &[(UNSAMPLED, 50)]));
+    }
+    machine.assert_true();
+}
+
+#[test]
+fn a_thread_whose_timers_its_children_take_gets_its_share_to_the_end() {
+    for ending in ["exit", "loss"] {
+        let mut machine = Machine::new(true, 1);
+        machine.ledger.begin(1, MAIN);
+        while machine.now_ns < 490_000_000 {
+            machine.lose_timers();
+        }
+        let thread = Thread { id: MAIN, pid: 1, tid: MAIN, name: "main".into() };
+        match ending {
+            "exit" => machine.ledger.end(machine.now_ns, Member { thread, program: "main".into() }),
+            _ => machine.ledger.lose(),
+        }
+        machine.assert_true();
+    }
+}
+
+#[test]
+fn long_stays_do_not_outweigh_those_in_which_the_timers_were_taken() {
+    let mut machine = Machine::new(true, 1);
+    for _ in 0..30 {
+        (0..100).for_each(|_| machine.lose_timers());
+        machine.main(&[(3, 40_000)]);
     }
     machine.assert_true();
 }
