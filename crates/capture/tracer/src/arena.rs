@@ -97,8 +97,14 @@ pub mod slot {
     pub const ANSWERED: u32 = 344;
     /// That answer: a word for each of the first four registers.
     pub const ANSWER: u32 = 352;
+    /// Where the guardian may send it for a signal's handler, or 0 if it may not.
+    pub const HANDLER_ENTRY: u32 = 384;
+    pub const INTERRUPTIONS_WRITTEN: u32 = 392;
+    pub const INTERRUPTIONS_TAKEN: u32 = 400;
     /// A copy of the `ucontext` with which it returns from a signal's handler.
     pub const CONTEXT: u32 = 1024;
+    /// The ring in which the guardian notes where signals have found it.
+    pub const INTERRUPTIONS: u32 = 1344;
     pub const COUNTERS: u32 = 4096;
 
     /// Where added code keeps a register while it uses it.
@@ -160,12 +166,6 @@ impl Shape {
         [false, true].into_iter().flat_map(Self::choices).find(|shape| shape.layout() == *layout)
     }
 
-    /// Whether an offset is that of a GS base.
-    pub fn is_area(self, offset: usize) -> bool {
-        let index = offset.wrapping_sub(self.area(0)) / self.area;
-        index < self.areas && self.area(index) == offset
-    }
-
     pub fn heat(self) -> Range<usize> {
         CODE + self.code..CODE + self.code + self.heat
     }
@@ -219,6 +219,13 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         address.wrapping_sub(self.address(0)) as usize
     }
 
+    /// The offset of a thread's area, if its GS base is one.
+    pub fn area_at(&self, gs_base: u64) -> Option<usize> {
+        let (offset, shape) = (self.offset(gs_base), self.shape);
+        let index = offset.wrapping_sub(shape.area(0)) / shape.area;
+        (index < shape.areas && shape.area(index) == offset).then_some(offset)
+    }
+
     pub fn half(&self, offset: usize) -> &AtomicU32 {
         self.memory.borrow().half(self.origin + offset)
     }
@@ -236,6 +243,12 @@ impl<Memory: Borrow<SharedMemory>> Arena<Memory> {
         let mut stamp = Vec::new();
         self.read(offset + PASSING..offset + PASSING + 8, &mut stamp);
         stamp.try_into().map_or(0, u64::from_le_bytes)
+    }
+
+    /// The same for the `position` in a thread's slot, which the target may have scribbled on.
+    pub fn stamp_for(&self, position: u64) -> Option<u64> {
+        let offset = self.offset(position);
+        (offset < self.shape.area(self.shape.areas) - 16).then(|| self.stamp_at(offset))
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {

@@ -47,10 +47,19 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Stops that are this close are a run, in which the guardian and its owner both spin for as long.
 const CLOSE_NS: u64 = 150 * MICROSECOND;
 
-/// Gives a thread that has stopped in shared code its original registers, given the memory, where
-/// the process has it, and its layout. If the thread is at a system call, it gives the time-stamp
-/// counter at which that was made, of which only the low 56 bits count.
-pub type Restore = fn(&SharedMemory, u64, &Layout, &mut RawRegisters) -> Option<u64>;
+/// Shared memory, where the process has it, and its layout.
+pub type View<'a> = (&'a SharedMemory, u64, &'a Layout);
+
+/// What the guardian must be able to do with threads that run shared code.
+#[derive(Clone, Copy)]
+pub struct Translation {
+    /// Gives a thread that has stopped there its original registers. If it is at a system call, this
+    /// gives the time-stamp counter at which that was made, of which only the low 56 bits count.
+    pub restore: fn(View, &mut RawRegisters) -> Option<u64>,
+    /// Takes a thread's registers as a signal found them there, and then as its delivery has left them. Gives
+    /// those with which it runs the handler in shared code, or `None` if the owner must see to that.
+    pub enter_handler: fn(View, RawRegisters, RawRegisters) -> Option<RawRegisters>,
+}
 
 /// Where the guardian runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,15 +109,16 @@ pub struct Threads {
 
 impl Threads {
     /// Starts a guardian, with no thread to look after yet. Threads can run shared code only with a
-    /// way to `restore` them.
-    pub fn start(home: Home, restore: Option<Restore>) -> io::Result<Self> {
+    /// `translation`.
+    pub fn start(home: Home, translation: Option<Translation>) -> io::Result<Self> {
         let (ours, theirs) = Channel::pair()?;
         let kept = theirs.as_fd().as_raw_fd();
         // The sampler's stops come by the clock, and nothing is gained by waiting for them awake.
-        let cpus = restore.and(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+        let cpus =
+            translation.and(std::thread::available_parallelism().ok()).map_or(1, usize::from);
         let spinning = Spinning::new(cpus, 1, CLOSE_NS);
         let own = spinning.clone();
-        let guard = move || guardian::guard(theirs, home, restore, own);
+        let guard = move || guardian::guard(theirs, home, translation, own);
         let process = match home {
             Home::Process => Some(Offshoot::start(guardian::NAME, kept, guard)?),
             Home::Thread => {
@@ -222,8 +232,8 @@ impl Threads {
         self.remote.send(&Order::Leave { tid, at_once });
     }
 
-    /// From now on a signal is delivered, by [`Motion::Pause`], as soon as it has been reported. Only a fault that
-    /// added code may have raised waits for us.
+    /// From now on a signal is delivered, by [`Motion::Pause`], at once, and may never be reported. Only a
+    /// fault that added code may have raised waits for us.
     pub fn pass_signals(&self) {
         self.remote.send(&Order::PassSignals);
     }

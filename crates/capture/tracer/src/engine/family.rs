@@ -118,7 +118,7 @@ impl Engine {
             is_vetted: false,
             signal: None,
             entered_at: 0,
-            starved_since: None,
+            storm: Default::default(),
             orders: if self.debugged.is_some() {
                 Orders::at_birth(self.is_debugged(pid))
             } else {

@@ -4,24 +4,25 @@
 //! again. The engine accounts for the way that the thread had come, finds or makes the translation
 //! of where it is, and sends it there. What translated code cannot do, the thread does in place
 //! between two stops: entering a signal handler, a system call that makes a process or runs a program or that
-//! changes code, and an instruction that cannot be copied.
+//! changes code, and an instruction that cannot be copied. Most handlers are entered by the guardian alone.
 
 mod control;
 mod family;
 mod leaving;
 mod resume;
 mod stops;
+mod storm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 pub use control::{Halt, HaltCause};
 use coreglass_linux::procfs::Procfs;
 use coreglass_model::caveat::Caveat;
 use coreglass_recorder::Processes;
-use coreglass_recorder::threads::{Home, Threads};
+use coreglass_recorder::threads::{Home, Threads, Translation};
 use foldhash::HashMap;
 
 use crate::calls::Call;
@@ -30,8 +31,8 @@ use crate::modules::Modules;
 use crate::repeatable::Dice;
 use crate::sandbox::Sandbox;
 use crate::space::{Regions, Server};
-use crate::translate::restore;
 use crate::translate::sequences::USUAL_SIGNATURE;
+use crate::translate::{enter_handler, restore};
 use crate::{Mode, Output, Reason, Setup, Shared, Trigger, lock};
 
 /// Busy threads must not keep the engine's caller from its other work.
@@ -74,8 +75,7 @@ struct Thread {
     signal: Option<(i32, Option<u64>)>,
     /// The translated address at which it was last sent on, or at which it came back from a handler.
     entered_at: u64,
-    /// Since when each signal has come before it could run a single instruction.
-    starved_since: Option<Instant>,
+    storm: storm::Storm,
     orders: control::Orders,
 }
 
@@ -138,7 +138,7 @@ pub struct Engine {
 impl Engine {
     /// Starts with nothing to trace.
     pub fn new(home: Home, output: Output, mode: Mode, setup: Setup) -> io::Result<Self> {
-        let ptrace = Threads::start(home, Some(restore))?;
+        let ptrace = Threads::start(home, Some(Translation { restore, enter_handler }))?;
         let procfs = Procfs::default();
         let shared = Arc::new(Shared {
             mode,

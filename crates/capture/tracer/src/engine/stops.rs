@@ -1,7 +1,5 @@
 //! What each of the guardian's reports calls for.
 
-use std::time::{Duration, Instant};
-
 use coreglass_recorder::threads::{Cause, Fault, Motion, Report, Stopped};
 
 use super::{Doing, Engine, HaltCause, Phase};
@@ -10,7 +8,6 @@ use crate::calls::RT_SIGRETURN;
 use crate::registers::Registers;
 use crate::repeatable::random_buffer;
 
-const LONGEST_STARVATION: Duration = Duration::from_secs(1);
 const SEGV_PKUERR: i32 = 4;
 
 impl Engine {
@@ -53,7 +50,8 @@ impl Engine {
                     }
                     thread.orders.note_stop(whereabouts.is_escalated);
                     let is_asked = cause == Cause::Interrupted && !whereabouts.is_escalated;
-                    thread.starved_since.take_if(|_| is_asked && address != thread.entered_at);
+                    let has_run = is_asked && address != thread.entered_at;
+                    thread.storm.note_progress(whereabouts.handlers_entered + u64::from(has_run));
                 });
             }
             (_, _, Doing::Calling(call)) if cause == Cause::Returned => {
@@ -121,13 +119,12 @@ impl Engine {
         };
         (thread.signal, thread.doing) = (Some((signal, fault)), Doing::AboutToStop);
         self.ptrace.resume(stop.tid, Motion::Pause, signal);
-        // A timer that is quicker than our stops would keep the thread in its handler for ever.
         if fault.is_none() {
             let is_blocked =
                 stop.is_in_call || stop.registers.is_some_and(|raw| Registers(raw).restarts());
-            thread.starved_since = (stop.translated_at == Some(thread.entered_at) && !is_blocked)
-                .then(|| thread.starved_since.unwrap_or_else(Instant::now));
-            if thread.starved_since.is_some_and(|since| since.elapsed() > LONGEST_STARVATION) {
+            if stop.translated_at != Some(thread.entered_at) || is_blocked {
+                thread.storm.note_progress(1);
+            } else if thread.storm.starves(signal, self.last_report_ns) {
                 self.abandon(stop.tid, &Reason::SignalStorm);
             }
         }

@@ -18,7 +18,7 @@ use super::tuning::{self, SPARSENESS, Sample};
 use crate::arena::{Arena, LOG_SLACK, Shape, slot};
 use crate::output::{Loan, Output, Stretch};
 use crate::tokens::{Between, Meanings, Reader};
-use crate::translate::Path;
+use crate::translate::{Interruption, Path};
 
 /// A stretch is closed at the next chance once it holds this much.
 const STRETCH_TARGET: usize = 512 << 10;
@@ -34,7 +34,7 @@ pub struct Log {
     /// The arena's offset up to which tokens have been taken out, what the last of them left open, and when that was.
     taken: usize,
     between: Between,
-    taken_ticks: u64,
+    pub taken_ticks: u64,
     /// The last place at which the open stretch could end: its size there, and the thread's address.
     place: Option<(usize, u64)>,
     /// The open stretch's description and packets. There are none while tracing is off.
@@ -74,8 +74,11 @@ impl Log {
 
     /// The arena's offset at which the thread's next record goes.
     pub fn position(&self) -> usize {
+        self.offset_of(self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire))
+    }
+
+    fn offset_of(&self, position: u64) -> usize {
         let end = Shape::log(self.area, self.buffer).end;
-        let position = self.arena.word(self.area + slot::POSITION as usize).load(Ordering::Acquire);
         // A program that scribbles on the area spoils its trace, and nothing else.
         self.arena.offset(position).clamp(self.taken, end + LOG_SLACK - 16)
     }
@@ -91,7 +94,8 @@ impl Log {
         tuning::count(numbers.filter_map(|number| cache.way_out(number)))
     }
 
-    fn rewind(&mut self) {
+    /// Starts the buffer afresh. All must have been taken from it, and the thread must not be running.
+    pub fn rewind(&mut self) {
         self.taken = Shape::log(self.area, self.buffer).start;
         let position = self.arena.word(self.area + slot::POSITION as usize);
         position.store(self.arena.address(self.taken), Ordering::Release);
@@ -99,9 +103,17 @@ impl Log {
 
     /// Adds what the thread has logged to the open stretch, and to more if there is so much.
     fn take(&mut self, meanings: &Meanings) {
-        let (logged, mut tokens) = (self.taken..self.position(), Vec::new());
-        self.taken = logged.end;
-        let until = self.logged_until();
+        let end = self.position();
+        self.take_until(meanings, end, self.arena.stamp_at(end), time_stamp());
+    }
+
+    /// The same up to the offset `end`, at which the thread was at so many `ticks`. If it was waiting in a
+    /// system call, it had got there by the `stamp` that it left for the call's record.
+    fn take_until(&mut self, meanings: &Meanings, end: usize, stamp: u64, ticks: u64) {
+        let (logged, mut tokens) = (self.taken..end, Vec::new());
+        self.taken = end;
+        let known = self.header.start_ticks.max(self.taken_ticks);
+        let until = if (known..ticks).contains(&stamp) { stamp } else { ticks.max(known) };
         let since = std::mem::replace(&mut self.taken_ticks, until).max(self.header.start_ticks);
         if self.open.is_empty() || logged.is_empty() {
             return;
@@ -175,17 +187,6 @@ impl Log {
         (self.output.now_ns(), time_stamp())
     }
 
-    /// When the thread got as far as it has logged. If it waits in a system call, that is the time
-    /// that it left for the call's record.
-    fn logged_until(&self) -> u64 {
-        let (stamp, now) = (self.arena.stamp_at(self.taken), time_stamp());
-        if (self.header.start_ticks.max(self.taken_ticks)..now).contains(&stamp) {
-            stamp
-        } else {
-            now
-        }
-    }
-
     fn close(&mut self, end_address: Option<u64>, (end_ns, end_ticks): Time, loan: Option<Loan>) {
         let (sequence, packets) = (self.sequence(), std::mem::take(&mut self.open));
         let header = Packets { sequence, end_ns, end_ticks, end_address, ..self.header.clone() };
@@ -250,18 +251,18 @@ impl Log {
         }
     }
 
-    /// The thread has stopped at `address`, after a `path` and `rounds` that it has not logged. It came
-    /// to their fragment at `start`.
-    pub fn stopped(
+    /// The thread was interrupted after a `path` and `rounds` that it has not logged. It came to their
+    /// fragment at `start`.
+    pub fn interrupted(
         &mut self,
         meanings: &Meanings,
-        (start, address): (u64, u64),
+        &Interruption { address, position, call_ticks, ticks, .. }: &Interruption,
+        start: u64,
         path: Path,
         rounds: Option<Repetition>,
     ) {
         self.settle_start();
-        self.take(meanings);
-        self.rewind();
+        self.take_until(meanings, self.offset_of(position), call_ticks, ticks);
         self.arrive(start);
         if !self.open.is_empty() {
             rounds.into_iter().for_each(|rounds| rounds.write(&mut self.open));
@@ -313,13 +314,14 @@ impl Log {
         self.sequence();
     }
 
-    /// Sends what a running thread has logged since before `older_than_ns`, as far as can be done.
-    pub fn flush(&mut self, meanings: &Meanings, older_than_ns: u64) {
+    /// Sends what a running thread has logged up to `position` since before `older_than_ns`, as far as can be done.
+    pub fn flush(&mut self, meanings: &Meanings, position: u64, older_than_ns: u64) {
         if self.open.is_empty() || self.header.start_ns > older_than_ns {
             return;
         }
         self.settle_start();
-        self.take(meanings);
+        let end = self.offset_of(position);
+        self.take_until(meanings, end, self.arena.stamp_at(end), time_stamp());
         if let Some((size, address)) = self.place.take() {
             let rest = self.open.split_off(size);
             self.cut(address, self.header.epoch, [self.time_at(self.taken_ticks); 2], None);

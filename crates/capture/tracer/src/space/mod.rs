@@ -33,7 +33,6 @@ use std::sync::atomic::Ordering;
 use cache::Cache;
 use code::Code;
 use coreglass_linux::system::time_stamp;
-use coreglass_pt::rounds::Repetition;
 use foldhash::HashMap;
 pub use regions::Regions;
 use requests::Seen;
@@ -43,12 +42,12 @@ pub use trail::Trail;
 use translator::{Arrival, Translator};
 pub use writers::{LastWrite, Place, Writer};
 
-use crate::arena::{Arena, BELL, PATIENCE, slot};
+use crate::arena::{Arena, BELL, PATIENCE};
 use crate::calls::{self, Call};
 use crate::memory::{Feed, Inheritance};
-use crate::registers::{ALIGNMENT_CHECK, RAX, RCX, Registers, SYSCALL_LENGTH, TRAP_FLAG};
+use crate::registers::{ALIGNMENT_CHECK, RAX, Registers, SYSCALL_LENGTH, TRAP_FLAG};
 use crate::sandbox::Sandbox;
-use crate::translate::{Held, Mode, StepKind, Until};
+use crate::translate::{Held, Mode, StepKind};
 use crate::{Reason, Shared, repeatable};
 
 const PAGE: u64 = 4096;
@@ -97,6 +96,8 @@ pub struct Whereabouts {
     pub is_guarding: bool,
     /// It had just returned from a signal's handler.
     pub has_returned: bool,
+    /// How many handlers the guardian has sent it into since its last stop.
+    pub handlers_entered: u64,
 }
 
 pub struct Space {
@@ -247,6 +248,7 @@ impl Space {
             is_escalated: area.escalated,
             is_guarding: point.flags_saved,
             has_returned: point.held == Held::InGate && !steps.is_empty(),
+            handlers_entered: 0,
         };
         // A system call is a fragment of its own, and is not counted until it is sure to be over.
         if let Some((feed, log)) = self.translator.feed.as_mut().zip(area.accesses())
@@ -257,30 +259,8 @@ impl Space {
         let call = path.steps.last().filter(|step| step.kind == StepKind::SystemCall);
         let stopped_at = call.map_or(registers.rip(), |call| call.address);
         self.translator.feed.iter_mut().for_each(|feed| feed.note_stop(area.thread, stopped_at));
-        let rounds = point.begun.and_then(|index| {
-            let step = steps[usize::from(index)];
-            let StepKind::Repeat { is_narrow, until } = step.kind else { return None };
-            let rounds = area.read(slot::ROUNDS).wrapping_sub(registers[RCX])
-                & u64::MAX >> (32 * u32::from(is_narrow));
-            let is_finished = index < point.passed.steps;
-            let ran_out = is_finished
-                && until.is_some_and(|until| {
-                    Until::has_run_out(rounds, until.is_met(registers.flags()))
-                });
-            Some(Repetition {
-                address: step.address,
-                rounds: rounds + u64::from(ran_out),
-                is_finished,
-            })
-        });
-        area.stopped(
-            path,
-            rounds,
-            cache.fragments[id as usize].epoch,
-            (registers.rip(), ticks),
-            cache,
-        );
-        whereabouts
+        area.stopped((address, ticks), registers, cache);
+        Whereabouts { handlers_entered: std::mem::take(&mut area.handlers_entered), ..whereabouts }
     }
 
     /// See [`ThreadArea::hold`] and, for `None`, [`ThreadArea::release`].
@@ -336,7 +316,7 @@ impl Space {
         }
         area.arrive(address, code.epoch, !resumption.untraced, cache);
         let id = found?;
-        let (fragment, leave) = (&cache.fragments[id as usize], cache.gate.leave);
+        let (fragment, gate) = (&cache.fragments[id as usize], cache.gate);
         let mut entry = match (cache.steps(id)[0].kind, in_call) {
             (StepKind::SystemCall, Some(_)) => fragment.around_call()[1],
             (StepKind::SystemCall, None) => {
@@ -351,13 +331,16 @@ impl Space {
             (_, Some(_)) => return Err(Need::Leave(Reason::OddSystemCall)),
             (_, None) => fragment.entry(),
         };
+        // A trigger takes our time out of the calls that it times, and a simulator needs all registers.
+        let needs_stops = self.shared.setup.trigger.is_some() || self.translator.feed.is_some();
         let area = self.area(tid);
+        area.let_handlers_in((!needs_stops && !resumption.single).then_some(gate.small_table));
         area.depart(in_call);
         if let Some((ticks, log)) = in_call.zip(area.accesses().filter(|log| log.is_always_kept)) {
             log.repeat_call(ticks, registers.call_number().unwrap_or(-1) as u64);
         }
         if area.is_timed && in_call.is_none() && !resumption.single {
-            area.leave_by_gate(registers, std::mem::replace(&mut entry, leave));
+            area.leave_by_gate(registers, std::mem::replace(&mut entry, gate.leave));
         } else if in_call.is_none() {
             area.take_r11(registers);
         }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use coreglass_linux::system::time_stamp;
-use coreglass_pt::rounds::Repetition;
 
 use super::cache::Cache;
 use super::counters::Counters;
@@ -18,7 +17,7 @@ use crate::registers::{R11, Registers, SYSCALL_LENGTH};
 use crate::runs::Runs;
 use crate::tokens::PASSING;
 use crate::translate::gate::KEPT;
-use crate::translate::{Mode, Path, Step, StepKind};
+use crate::translate::{Interruption, Mode, Path, Step, StepKind};
 use crate::trigger::Reading;
 
 enum Ledger {
@@ -57,6 +56,8 @@ pub struct ThreadArea {
     pub stepping: bool,
     /// It is in a call that is being timed, so its stretches leave out its visits to the gate.
     pub is_timed: bool,
+    /// How many handlers the guardian has sent it into, for whoever takes the count.
+    pub handlers_entered: u64,
     stopwatch: Stopwatch,
     /// Since when it has done nothing but go from one ptrace stop to the next.
     held_since: Option<u64>,
@@ -96,6 +97,7 @@ impl ThreadArea {
             escalated: false,
             stepping: false,
             is_timed: false,
+            handlers_entered: 0,
             stopwatch: Stopwatch::default(),
             held_since: None,
         }
@@ -152,6 +154,7 @@ impl ThreadArea {
     }
 
     fn pass(&mut self, address: u64, epoch: u32, cut_ticks: Option<u64>, cache: &Cache) {
+        self.catch_up(cache);
         self.epoch = epoch;
         self.arena.half(self.offset + slot::EPOCH as usize).store(epoch, Ordering::Release);
         if let Ledger::Log(log) = &mut self.ledger {
@@ -200,41 +203,74 @@ impl ThreadArea {
         self.open_stretch().map_or(0, |(sequence, _)| sequence)
     }
 
-    /// The thread has been taken out of translated code at `address` and at so many `stop_ticks`, after
-    /// `path` and `rounds`.
+    /// The thread has stopped at `translated_at` and at so many `ticks`, and now has its original `registers`.
     pub fn stopped(
         &mut self,
-        mut path: Path,
-        rounds: Option<Repetition>,
-        epoch: u32,
-        (address, stop_ticks): (u64, u64),
+        (translated_at, ticks): (u64, u64),
+        registers: &Registers,
         cache: &Cache,
     ) {
+        self.catch_up(cache);
         if let Some(entered) = self.waiting_since() {
-            self.stopwatch.note_visit([self.read(slot::LEFT), entered, stop_ticks], true);
-            self.pass(address, self.epoch, self.is_timed.then_some(entered), cache);
+            self.stopwatch.note_visit([self.read(slot::LEFT), entered, ticks], true);
+            self.pass(registers.rip(), self.epoch, self.is_timed.then_some(entered), cache);
         }
         self.arena.half(self.offset + slot::WAITING as usize).store(0, Ordering::SeqCst);
-        (self.escalated, self.held_since) = (false, Some(stop_ticks));
+        (self.escalated, self.held_since) = (false, Some(ticks));
+        let now = (translated_at, time_stamp());
+        self.interrupted(&Interruption::of(&self.arena, self.offset, now, registers), cache);
+        match &mut self.ledger {
+            Ledger::Log(log) => log.rewind(),
+            Ledger::Counters(_) => {}
+            Ledger::Accesses(log) => log.rewind(),
+        }
+    }
+
+    /// Lets the guardian send the thread into signal handlers by the arena's offset `entry`, or else not.
+    pub fn let_handlers_in(&self, entry: Option<usize>) {
+        self.write(slot::HANDLER_ENTRY, entry.map_or(0, |entry| self.arena.address(entry)));
+    }
+
+    /// Accounts for the handlers into which the guardian has sent the thread. That may be running.
+    fn catch_up(&mut self, cache: &Cache) {
+        while let Some(interruption) = Interruption::take(&self.arena, self.offset) {
+            self.handlers_entered += 1;
+            self.interrupted(&interruption, cache);
+            let ticks = match &self.ledger {
+                Ledger::Log(log) => log.taken_ticks.max(interruption.ticks),
+                _ => interruption.ticks,
+            };
+            self.enter_kernel(ticks);
+            if let Ledger::Log(log) = &mut self.ledger {
+                log.leave_kernel(interruption.handler, false, ticks);
+            }
+        }
+    }
+
+    /// Brings the account up to where the thread was taken out of translated code.
+    fn interrupted(&mut self, interruption: &Interruption, cache: &Cache) {
+        let &Interruption { translated_at, address, call_ticks, .. } = interruption;
+        let Some((id, point)) = cache.locate(translated_at) else { return };
+        let (mut path, epoch) = (cache.path(id, point.passed), cache.fragments[id as usize].epoch);
+        let rounds = interruption.repetition(point, cache.steps(id));
         let start = path.steps.first().map_or(address, |first| first.address);
         let call = path.steps.last().filter(|step| step.kind == StepKind::SystemCall);
         if call.is_some() {
             path.steps = &[];
         }
-        let ticks = self.arena.stamp_at(self.stamp());
         match &mut self.ledger {
-            Ledger::Log(log) => log.stopped(&cache.meanings, (start, address), path, rounds),
+            Ledger::Log(log) => log.interrupted(&cache.meanings, interruption, start, path, rounds),
             Ledger::Counters(_) => {
                 self.runs.add(path, epoch, 1);
                 rounds.into_iter().for_each(|repetition| {
                     self.runs.add_rounds(repetition.address, epoch, repetition.rounds)
                 });
             }
-            Ledger::Accesses(log) => log.rewind(),
+            Ledger::Accesses(_) => {}
         }
         let address = call.map_or(address, Step::end);
         self.outside =
-            Some(Whereabouts { address, call_ticks: call.map(|_| ticks), skipped: false });
+            Some(Whereabouts { address, call_ticks: call.map(|_| call_ticks), skipped: false });
     }
 
     /// The arena's offset of the record in which the thread takes the time before a system call.
@@ -282,8 +318,8 @@ impl ThreadArea {
         if self.tracing && !traced {
             self.finish(cache);
         } else if let Some(was) = self.outside.filter(moved) {
-            self.enter_kernel();
             let ticks = self.log_ticks();
+            self.enter_kernel(ticks);
             if let Ledger::Log(log) = &mut self.ledger {
                 log.leave_kernel(address, was.skipped, ticks);
             }
@@ -326,9 +362,8 @@ impl ThreadArea {
         );
     }
 
-    fn enter_kernel(&mut self) {
+    fn enter_kernel(&mut self, ticks: u64) {
         let Some(Whereabouts { address, call_ticks, .. }) = self.outside.take() else { return };
-        let ticks = self.log_ticks();
         match &mut self.ledger {
             Ledger::Log(log) => {
                 log.enter_kernel(address, call_ticks.unwrap_or(ticks), call_ticks.is_some())
@@ -344,7 +379,8 @@ impl ThreadArea {
 
     /// Ends the account.
     pub fn finish(&mut self, cache: &Cache) {
-        self.enter_kernel();
+        self.catch_up(cache);
+        self.enter_kernel(self.log_ticks());
         match &mut self.ledger {
             Ledger::Log(log) => log.stop(&cache.meanings),
             Ledger::Counters(_) => {}
@@ -371,8 +407,11 @@ impl ThreadArea {
 
     /// Sends on what has waited since before `older_than_ns`. The thread may be running.
     pub fn flush(&mut self, cache: &Cache, older_than_ns: u64) {
+        // Any interruption before this place is in the ring by now.
+        let position = self.read(slot::POSITION);
+        self.catch_up(cache);
         match &mut self.ledger {
-            Ledger::Log(log) => log.flush(&cache.meanings, older_than_ns),
+            Ledger::Log(log) => log.flush(&cache.meanings, position, older_than_ns),
             _ => self.send_counts(cache),
         }
     }

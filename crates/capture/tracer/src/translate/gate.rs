@@ -50,6 +50,8 @@ pub struct Gate {
     pub miss: usize,
     /// Likewise. It goes through the large jump table, and is where the small one leads once that is in use.
     pub large_table: usize,
+    /// Likewise. It goes through the small table, and so finds any landing.
+    pub small_table: usize,
     /// Its last part, which takes the time and leaves. Those that are [`KEPT`] are saved.
     pub leave: usize,
 }
@@ -69,8 +71,10 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     code.save(RCX);
     let enter_without_rcx = entry(&mut code, Request::Enter);
     let system_call = entry(&mut code, Request::SystemCall);
-    let large_table = code.here();
+    let small_table = code.here();
     code.state = Point::landing();
+    code.put(&[&landing::dispatch(JumpTable::Small, arena.address(0))]);
+    let large_table = code.here();
     code.put(&[&landing::dispatch(JumpTable::Large, arena.address(0))]);
     let miss = code.here();
     code.put(&[&[0x49, 0x89, 0xc3]]); // mov r11, rax
@@ -94,7 +98,7 @@ pub fn build(arena: &Arena, has_rdtscp: bool) -> (Gate, Emitted) {
     code.load(R11, slot::POSITION);
     code.with_slot(false, 0xff, Register(4), slot::RESUME); // jmp
     (
-        Gate { enter, enter_without_rcx, system_call, miss, large_table, leave },
+        Gate { enter, enter_without_rcx, system_call, miss, large_table, small_table, leave },
         code.finish(Emitted::default()),
     )
 }

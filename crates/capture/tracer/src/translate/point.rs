@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use coreglass_linux::ptrace::RawRegisters;
 use coreglass_linux::shared::SharedMemory;
-use coreglass_recorder::threads::Layout;
+use coreglass_recorder::threads::View;
 
 use crate::arena::{Arena, Shape, slot};
 use crate::registers::{R11, RAX, RCX, Register, Registers};
@@ -112,7 +112,7 @@ impl Point {
     }
 
     /// Makes `registers` what they would be without translation. `read` gives a slot's value.
-    fn restore(&self, registers: &mut Registers, read: impl Fn(u32) -> u64) {
+    pub fn restore(&self, registers: &mut Registers, read: impl Fn(u32) -> u64) {
         registers.set_rip(match self.held {
             Held::Known | Held::KnownAndDueInRcx => self.address,
             Held::InRax => registers[RAX],
@@ -138,23 +138,15 @@ impl Point {
     }
 }
 
-/// The guardian's [`coreglass_recorder::threads::Restore`].
-pub fn restore(
-    memory: &SharedMemory,
-    start: u64,
-    layout: &Layout,
-    raw: &mut RawRegisters,
-) -> Option<u64> {
+/// The guardian's [`coreglass_recorder::threads::Translation::restore`].
+pub fn restore((memory, start, layout): View, raw: &mut RawRegisters) -> Option<u64> {
     let (arena, mut registers) = (Arena::new(memory, start, Shape::of(layout)?), Registers(*raw));
-    let area = Some(arena.offset(registers.gs_base())).filter(|&area| arena.shape.is_area(area))?;
+    let area = arena.area_at(registers.gs_base())?;
     let read = |slot: u32| arena.word(area + slot as usize).load(Ordering::Acquire);
     // There is none for a thread that has found nobody at the gate, and has gone on by itself.
     let point = Point::find(&arena, registers.rip()).map(|(point, _)| point);
     point.iter().for_each(|point| point.restore(&mut registers, read));
     registers.set_gs_base(0);
     *raw = registers.0;
-    let stamp = point.map(|_| arena.offset(read(slot::POSITION)));
-    stamp
-        .filter(|&stamp| stamp < arena.shape.area(arena.shape.areas))
-        .map(|stamp| arena.stamp_at(stamp))
+    point.and_then(|_| arena.stamp_for(read(slot::POSITION)))
 }

@@ -223,6 +223,18 @@ fn no_instruction_is_lost_or_doubled_at_a_signal() {
 }
 
 #[test]
+fn few_signals_wait_for_the_recorder() {
+    let lab = Lab::with_shapes();
+    for mode in ["", "--counts"] {
+        let command = format!("./coreglass trace -q {mode} ./shapes signals 1000");
+        let stops =
+            lab.run(&format!("COREGLASS_LOG=trace {command} 2>&1 | grep -c 'cause: Signal'"));
+        assert!((1..100).contains(&stops.trim().parse::<u32>().unwrap()), "{mode}: {stops}");
+        assert_eq!(lab.report("--view functions").value("on_signal", "calls"), 1000.0);
+    }
+}
+
+#[test]
 fn totals_agree_with_callgrind() {
     let (_, lab) = (need!(installed("valgrind")), Lab::with_shapes());
     lab.run("head -c 300000 coreglass > input");

@@ -39,7 +39,7 @@ behaviours! {
     children_of_threads clock descriptors exec_from_thread
     exit_while_busy fault_in_init faults filtered first_thread_ends fork handled_in_mid_call
     ignored_signal instructions job_control many_threads
-    patched_copies patched_while_running reprotected_code restart rewritten_code short_transfers signal_storm signals_from_outside sigsuspend special_sends
+    patched_copies patched_while_running reprotected_code restart rewritten_code short_transfers signal_pairs signal_storm signals_from_outside sigsuspend special_sends
     protected_while_first_run stack_overflow stop_and_continue system_call_registers vfork
     written_through_proc
 }
@@ -103,6 +103,7 @@ fn what_cannot_be_traced_runs_on_untraced_and_is_named() {
         ("ptrace", "traced by"),
         ("seccomp", "seccomp"),
         ("sequences", "rseq"),
+        ("signal_chain", "too fast"),
         ("trap_flag", "single-steps"),
         ("unlisted_sequence", "rseq"),
         ("unmaps_strangers", "did not map"),

@@ -121,6 +121,7 @@ impl Guardian {
             sampled_at,
             interpreter: None,
             armed: Vec::new(),
+            delivery: None,
             entered_ns,
         };
         self.threads.insert(tid, thread);
@@ -180,6 +181,7 @@ impl Guardian {
 
     /// Forgets a thread, and says so unless the owner is done with it.
     pub(super) fn forget(&mut self, tid: u32, report: Report) {
+        self.report_delivery(tid);
         if self.threads.get(&tid).is_some_and(|thread| thread.duty != Duty::Linger) {
             self.report(report);
         }

@@ -11,7 +11,7 @@ use coreglass_linux::shared::SharedMemory;
 use coreglass_model::order::Order;
 
 use super::{Guardian, State, gone};
-use crate::threads::Layout;
+use crate::threads::{Layout, View};
 
 /// x86-64's instruction. Nothing is shared with a process on other machines.
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -26,6 +26,10 @@ pub struct Share {
 }
 
 impl Share {
+    pub fn view(&self) -> View<'_> {
+        (&self.memory, self.start, &self.layout)
+    }
+
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.start) < self.layout.mapped
     }

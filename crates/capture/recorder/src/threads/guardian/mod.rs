@@ -4,6 +4,7 @@
 
 mod breakpoints;
 mod family;
+mod handlers;
 mod ignored_signals;
 mod inject;
 mod leaving;
@@ -29,12 +30,13 @@ use coreglass_linux::system::{self, Ticks, monotonic_ns};
 use coreglass_linux::{error_text, offshoot};
 use coreglass_model::units::{MILLISECOND, SECOND};
 use coreglass_runtimes::{Readers, Runtime};
+use handlers::Delivery;
 use inject::Share;
 use watchpoints::{Armed, Watchpoints};
 
 use super::blocked::Remainder;
 use super::protocol::{Abandonment, Message, Order, Report, Request, encode};
-use super::{Home, Restore};
+use super::{Home, Translation};
 use crate::spinning::Spinning;
 
 /// Neither has "coreglass" in it, so that `pkill coreglass` leaves the guardian to tidy up.
@@ -130,6 +132,8 @@ struct Thread {
     /// Its next sample is to have the calls of this.
     interpreter: Option<Box<Runtime>>,
     armed: Armed,
+    /// The signal that it is being given, if the owner has not heard of that.
+    delivery: Option<Box<Delivery>>,
 }
 
 /// An address space.
@@ -154,7 +158,7 @@ struct Guardian {
     owner: Option<u32>,
     outbox: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
     procfs: Procfs,
-    restore: Option<Restore>,
+    translation: Option<Translation>,
     spinning: Spinning,
     ticks: Ticks,
     cpu_clocks: CpuClocks,
@@ -178,7 +182,7 @@ struct Guardian {
 }
 
 /// Returns when the owner has hung up and no thread is left.
-pub fn guard(channel: Channel, home: Home, restore: Option<Restore>, spinning: Spinning) {
+pub fn guard(channel: Channel, home: Home, translation: Option<Translation>, spinning: Spinning) {
     let signals = (home == Home::Process).then(Signals::take_over).and_then(Result::ok);
     system::prefer_prompt_wakeups();
     let (outbox, threads, spaces, unclaimed, strays, alarms) = Default::default();
@@ -190,7 +194,7 @@ pub fn guard(channel: Channel, home: Home, restore: Option<Restore>, spinning: S
         }),
         outbox,
         procfs: Procfs::default(),
-        restore,
+        translation,
         spinning,
         ticks: Ticks::start(),
         cpu_clocks: CpuClocks::default(),

@@ -14,6 +14,7 @@ const FAULTS: [i32; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFP
 
 impl Guardian {
     pub(super) fn interrupt(&mut self, tid: u32, want: Want) -> io::Result<()> {
+        self.report_delivery(tid);
         let Some(thread) = self.threads.get_mut(&tid) else { return Ok(()) };
         if thread.want == Want::Stop || matches!(thread.state, State::Held { .. } | State::Dying) {
             return Ok(());

@@ -6,6 +6,7 @@ use coreglass_linux::memory;
 use coreglass_linux::ptrace::{Change, RawRegisters, Stop, Tracee};
 use coreglass_linux::system::{monotonic_ns, time_stamp};
 
+use super::handlers::Delivery;
 use super::{Duty, Guardian, State, Thread, Want, watchpoints};
 use crate::threads::blocked::{self, Remainder};
 use crate::threads::{Cause, Fault, Motion, Report, Sample, Stopped};
@@ -147,6 +148,14 @@ impl Guardian {
             (_, Stop::Exiting) => Cause::Exiting(tracee.event_message()? as i32),
             (_, Stop::Interrupted | Stop::Spawned | Stop::Exec) => Cause::Interrupted,
         };
+        if stop == Stop::Interrupted
+            && let Some(entered) = registers.and_then(|now| self.enter_handler(tid, now))
+        {
+            self.thread(tid)?.want = Want::Nothing;
+            tracee.set_registers(entered)?;
+            return self.go(tid, Motion::Run, 0, true);
+        }
+        self.report_delivery(tid);
         if let State::Stepping { blocks_trap } = state {
             if blocks_trap {
                 tracee.block_signals(tracee.blocked_signals()? | SIGTRAP_BIT)?;
@@ -172,10 +181,14 @@ impl Guardian {
         };
         self.serial += 1;
         let (serial, is_suspended) = (self.serial, cause == Cause::JobControl);
+        let may_pass = |signal, fault| owed != 0 || is_plain_segfault(signal, fault);
+        let is_passed = self.passes_signals
+            && matches!(cause, Cause::Signal(signal, fault) if may_pass(signal, fault));
         let thread = self.thread(tid)?;
         let is_swallowed_trap =
             matches!(cause, Cause::Stepped | Cause::Breakpoint | Cause::Watchpoint(_));
-        if std::mem::replace(&mut thread.want, Want::Nothing) == Want::Stop && is_swallowed_trap {
+        let is_wanted = std::mem::replace(&mut thread.want, Want::Nothing) == Want::Stop;
+        if is_wanted && is_swallowed_trap {
             tracee.interrupt()?;
         }
         thread.state = match cause {
@@ -183,15 +196,14 @@ impl Guardian {
             _ => State::Held { serial, owed, is_suspended },
         };
         let (duty, is_in_call) = (thread.duty, thread.remainder.is_some());
-        if let Duty::Report | Duty::Release = duty {
-            let stopped =
-                Stopped { tid, cause, registers, translated_at, is_in_call, ticks, serial };
-            self.report(Report::Stopped(Box::new(stopped)));
+        let stop = Stopped { tid, cause, registers, translated_at, is_in_call, ticks, serial };
+        match (duty, found.filter(|_| is_passed && !is_wanted && translated_at.is_some())) {
+            (Duty::Report, Some(found)) => thread.delivery = Some(Delivery { stop, found }.into()),
+            (Duty::Report | Duty::Release, _) => self.report(Report::Stopped(Box::new(stop))),
+            _ => {}
         }
         match (duty, cause) {
-            (Duty::Report, Cause::Signal(signal, fault))
-                if self.passes_signals && (owed != 0 || is_plain_segfault(signal, fault)) =>
-            {
+            (Duty::Report, Cause::Signal(signal, _)) if is_passed => {
                 self.go(tid, Motion::Pause, signal, false)
             }
             (Duty::Report, _) => Ok(()),
@@ -218,8 +230,8 @@ impl Guardian {
         let share =
             self.spaces[&thread.space].share.as_ref().filter(|_| thread.state.is_translated());
         let translated_at = share.map(|_| registers.instruction());
-        let call_ticks = share
-            .and_then(|share| self.restore?(&share.memory, share.start, &share.layout, registers));
+        let call_ticks =
+            share.and_then(|share| (self.translation?.restore)(share.view(), registers));
         thread.remainder.take_if(|remainder| !remainder.is_at(registers));
         let (sleep, entered_ns) = (thread.sleep.take(), thread.entered_ns.take());
         if RawRegisters::KEEP_CALLS
