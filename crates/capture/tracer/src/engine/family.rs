@@ -31,6 +31,8 @@ impl Engine {
     /// Traces our own child from its next `exec`.
     pub fn adopt(&mut self, pid: u32) -> io::Result<()> {
         self.ptrace.seize(pid, Interest::StopsAfterExec)?;
+        // While the command is being loaded. Failing that, they are built when they are needed.
+        let _ = std::thread::Builder::new().spawn(crate::translate::build_tables);
         let group = self.new_group(None, Sandbox::Open);
         self.add(pid, pid, group).doing = Doing::Starting;
         self.processes.get(pid).start_ns = Some(0);
@@ -228,14 +230,30 @@ impl Engine {
         }
     }
 
+    /// Lets the last thread of a process end before its trace is closed, so that the parent need not wait for
+    /// that. Gives whether it has. Any other must be counted before a thread that joins it can end a region.
+    pub(super) fn release_early(&mut self, tid: u32) -> bool {
+        let is_needed = self.groups[&self.threads[&tid].group].threads.len() > 1
+            || self.server_of(tid).is_none_or(|server| server.space().reads_process());
+        if !is_needed {
+            self.note_name_and_time(tid);
+            self.ptrace.release(tid);
+        }
+        !is_needed
+    }
+
+    fn note_name_and_time(&mut self, tid: u32) -> Option<()> {
+        self.record_thread(tid, true);
+        let pid = self.threads.get(&tid)?.pid;
+        let before_ns = self.ran_before_ns.get(&pid).unwrap_or(&0);
+        self.processes.get(pid).cpu_ns = Some(system::cpu_ns_of(pid)?.saturating_sub(*before_ns));
+        Some(())
+    }
+
     /// Ends a thread's trace and forgets it, and its group if it was the last.
     pub(super) fn remove(&mut self, tid: u32) {
-        self.record_thread(tid, true);
+        self.note_name_and_time(tid);
         let Some(thread) = self.threads.remove(&tid) else { return };
-        if let Some(cpu_ns) = system::cpu_ns_of(thread.pid) {
-            let before_ns = self.ran_before_ns.get(&thread.pid).unwrap_or(&0);
-            self.processes.get(thread.pid).cpu_ns = Some(cpu_ns.saturating_sub(*before_ns));
-        }
         let Some(group) = self.groups.get_mut(&thread.group) else { return };
         group.threads.remove(&tid);
         group.server.iter().for_each(|server| server.space().dismiss(tid));

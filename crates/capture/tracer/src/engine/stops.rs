@@ -39,6 +39,7 @@ impl Engine {
         let &Stopped { tid, cause, translated_at, .. } = stop;
         let (doing, group) = (self.threads[&tid].doing, self.threads[&tid].group);
         self.set_doing(tid, Doing::Stopped);
+        let is_released = matches!(cause, Cause::Exiting(_)) && self.release_early(tid);
         let mut is_added_code = false;
         match (self.server_of(tid), translated_at.zip(stop.registers.map(Registers)), doing) {
             (Some(server), Some((address, registers)), _) => {
@@ -74,7 +75,10 @@ impl Engine {
         self.server_of(tid).iter().for_each(|server| server.space().hold(tid, Some(stop.ticks)));
         if let Cause::Exiting(status) = cause {
             self.ended(tid, status);
-            return self.ptrace.release(tid);
+            if !is_released {
+                self.ptrace.release(tid);
+            }
+            return;
         } else if self.groups[&group].phase == Phase::Leaving {
             return;
         }

@@ -424,6 +424,11 @@ impl Space {
         self.areas.get(&tid).is_some_and(|area| !area.stepping)
     }
 
+    /// Whether the end of a thread's trace needs the process: for the owners of accesses, or the names of generated code.
+    pub fn reads_process(&self) -> bool {
+        self.translator.feed.is_some() || self.jit_module().is_some()
+    }
+
     /// The module of the process's generated code, if it has run any.
     pub fn jit_module(&self) -> Option<u32> {
         self.translator.code.jit_module
