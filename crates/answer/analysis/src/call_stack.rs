@@ -141,6 +141,8 @@ pub struct Caller {
 pub trait Observer {
     /// The thread's own clocks.
     fn now(&mut self) -> Moment;
+    /// The thread is back from the kernel, so that any time it has spent there is past.
+    fn resume(&mut self) {}
     /// A frame is now on top. Unless it is `called`, it was running already.
     fn open(&mut self, frame: &Frame, called: bool);
     /// The top frame is gone. `took` is the length of a call that was seen from start to end.
@@ -370,6 +372,7 @@ impl CallStack {
         } else if place.start == last.end {
             self.jump(place, observer);
         } else if top.kind == Kind::Restorer && !last.is_interrupted {
+            observer.resume();
             self.pop(observer);
             if place.start != top.returns_to && place.position == Position::Start {
                 // On top of a restorer, a handler would return just where a call would.
@@ -385,6 +388,7 @@ impl CallStack {
         } else if place.position == Position::Start
             || top.function != place.function && place.position == Position::Unknown
         {
+            observer.resume();
             self.call(last, place, Kind::Handler, observer);
         } else if top.function != place.function {
             self.computed_jump(place, observer);

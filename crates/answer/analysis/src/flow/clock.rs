@@ -8,7 +8,7 @@ use coreglass_model::flow::Moment;
 #[derive(Default)]
 pub struct Timetable {
     moments: Vec<Moment>,
-    /// The first moment that is not before the last question.
+    /// No later question needs a moment before this one.
     next: usize,
 }
 
@@ -37,7 +37,13 @@ impl Timetable {
         self.interpolate(self.next, instructions)
     }
 
-    /// The same for any count, which later questions may be before.
+    /// A wait in the kernel has a moment at each end, with one count. From now on that count has the later time.
+    pub fn pass_wait(&mut self, instructions: u64) {
+        let after = self.moments.partition_point(|next| next.instructions <= instructions);
+        self.next = self.next.max(after.saturating_sub(1));
+    }
+
+    /// As [`Self::time_ns`] for any count, which later questions may be before.
     pub fn later_ns(&self, instructions: u64) -> u64 {
         self.interpolate(
             self.moments.partition_point(|next| next.instructions < instructions),

@@ -256,6 +256,10 @@ impl<'a, M: Measure<'a>> Observer for Relay<'a, '_, M> {
         self.context.now()
     }
 
+    fn resume(&mut self) {
+        self.context.timetable.pass_wait(self.context.at.instructions);
+    }
+
     #[inline]
     fn open(&mut self, frame: &Frame, called: bool) {
         self.open_for(frame, called.into());

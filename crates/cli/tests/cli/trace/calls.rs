@@ -140,6 +140,15 @@ fn signals_that_follow_each_other_at_once_add_no_calls_and_lose_no_callers() {
 }
 
 #[test]
+fn a_handler_s_time_has_none_of_the_wait_that_it_ends() {
+    let lab = Lab::with(&[]);
+    lab.build_with("cc", "behaviours/timer_bursts.c", &[]);
+    let calls = lab.trace("--timed ./timer_bursts").report("--view calls");
+    let [handler, wait] = ["on_wake", "pause"].map(|name| calls.value(name, "p50_ns"));
+    assert!(handler < wait / 2.0, "{calls:?}");
+}
+
+#[test]
 fn calls_through_stubs_reach_libc_and_a_library_that_is_loaded_later() {
     let lab = Lab::with_shapes();
     let calls = lab.trace("./shapes library").report("--view calls");
