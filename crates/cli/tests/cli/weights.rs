@@ -11,6 +11,8 @@ fn brief_threads_and_processes_get_the_share_that_their_own_clocks_give() {
     let lab = Lab::with(&["churn"]);
     for (user, options, arguments) in [
         (None, "", "thread 250000"),
+        // The parent's work is over before a timer that starts afresh would tick.
+        (None, "", "thread 300000 40000"),
         (None, "--no-off-cpu", "thread 700000"),
         (None, "", "process 500000"),
         (Scratch::ordinary_user(), "", "thread 500000"),
@@ -23,7 +25,7 @@ fn brief_threads_and_processes_get_the_share_that_their_own_clocks_give() {
         let [child, parent] =
             ["in_child", "in_parent"].map(|name| functions.value(name, "self_share"));
         assert!(
-            (child / (child + parent) - truth).abs() < 0.1,
+            (child / (child + parent) - truth).abs() < ((1.0 - truth) / 2.0).min(0.1),
             "{arguments}: not {truth} in {functions:?}"
         );
     }

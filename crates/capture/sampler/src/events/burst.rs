@@ -19,6 +19,9 @@ const FINENESS: u64 = 10;
 const SHORTEST_PERIOD_NS: u64 = 100_000;
 /// A plain burst ends once some CPU has given this many samples. A slower one is as long, since many short bursts see more of a life than a few long ones.
 const ENOUGH_SAMPLES: u64 = 12;
+/// Periods vary from so many percent of the usual one to as far above it, so that samples do not always fall at the same
+/// points of a life. They start at the least, as the kernel may ignore any later change.
+const LEAST_PERCENT: u64 = 60;
 const READ_SLOWNESS: u64 = 4;
 const LONGEST_NS: u64 = 100 * MILLISECOND;
 /// A period in cycles is chosen for this clock. No CPU's is twice as fast.
@@ -41,13 +44,13 @@ pub fn events(
     let fitting =
         SIZES[..3].iter().rfind(|&&size| size as usize <= ring_size.max(2 * rings::USUAL) / 128);
     let plain = Attr {
-        period: period_ns * if counts_cycles { CYCLES_PER_NS } else { 1 },
+        period: period_ns * if counts_cycles { CYCLES_PER_NS } else { 1 } * LEAST_PERCENT / 100,
         flags: ordinary.flags & !flag::FREQ,
         sample_stack_user: *fitting.unwrap_or(&SIZES[0]),
         ..ordinary
     };
     let deep = Attr { sample_stack_user: deepest, ..plain };
-    let read = Attr { period: plain.period * slowness(Burst::Read), ..deep };
+    let read = Attr { period: plain.period * 100 / LEAST_PERCENT * slowness(Burst::Read), ..deep };
     [(Burst::Plain, plain), (Burst::Deep, deep), (Burst::Read, read)]
 }
 
@@ -56,7 +59,7 @@ fn slowness(kind: Burst) -> u64 {
 }
 
 pub struct Bursts {
-    /// The plain event's period, in its own unit and in time.
+    /// The plain event's usual period, in its own unit and in time.
     period: u64,
     period_ns: u64,
     /// How much of the stack one copies that is not deep.
@@ -78,7 +81,7 @@ impl Bursts {
     pub fn new(event: &Attr, period_ns: u64, rings: usize) -> Self {
         let taken = vec![0; rings];
         Self {
-            period: event.period,
+            period: event.period * 100 / LEAST_PERCENT,
             period_ns,
             stack_size: event.sample_stack_user,
             kind: Burst::Plain,
@@ -126,16 +129,14 @@ impl Bursts {
             }
             Some(began_ns) => {
                 let _ = descriptors.set_enabled(role, false);
-                // From 60% to 140%, so that samples do not always fall at the same points of a life.
                 self.count += 1;
-                let _ = descriptors
-                    .set_period(role, self.period * slowness * (60 + self.count * 31 % 81) / 100);
+                let percent = LEAST_PERCENT + self.count * 31 % (2 * (100 - LEAST_PERCENT) + 1);
+                let _ = descriptors.set_period(role, self.period * slowness * percent / 100);
                 // Samples that CPUs took side by side need no longer a rest.
-                let in_turn = self
-                    .taken
-                    .iter()
-                    .sum::<u64>()
-                    .min((now_ns - began_ns) / (self.period_ns * slowness));
+                let in_turn =
+                    self.taken.iter().sum::<u64>().min(
+                        (now_ns - began_ns) * 100 / (self.period_ns * slowness * LEAST_PERCENT),
+                    );
                 // Rests of one length would fall into step with threads that follow one another.
                 let percent = FixedState::default().hash_one(now_ns) % 201;
                 self.next_ns = now_ns + in_turn * ordinary_ns * percent / 100;

@@ -25,6 +25,7 @@ use super::pauses::Pauses;
 use super::readers::{Demand, Readers};
 use super::rings::Rings;
 use super::sample_ring::SampleRing;
+use super::spawners::Spawners;
 use super::spe::Spe;
 use super::thinning::Thinning;
 use crate::pipeline::{BATCH_INTERVAL_NS, batch_gap_ns};
@@ -53,6 +54,7 @@ pub(super) struct Parts {
     pub sizer: StackSizer,
     pub duplicates: Duplicates,
     pub bursts: Option<Bursts>,
+    pub spawners: Spawners,
     pub lookout: Option<Lookout>,
     /// The time between samples: as a rule, and while interpreters are read.
     pub periods_ns: [u64; 2],
@@ -178,7 +180,8 @@ impl<'a> PerfCapture<'a> {
     fn drain(&mut self) {
         (0..self.sample_rings.len()).for_each(|index| self.drain_samples(index));
         let (mut new_threads, exits) = (false, self.exits);
-        let Parts { duplicates, decoder, lookout, spe, .. } = &mut self.parts;
+        let is_churning = self.setting.pipeline.wants_bursts();
+        let Parts { duplicates, decoder, lookout, spawners, spe, .. } = &mut self.parts;
         for ring in &mut self.rings {
             let waiting = ring.drain(|bytes| {
                 let Decoded::Record(record) = decoder.decode(bytes) else { return };
@@ -212,6 +215,7 @@ impl<'a> PerfCapture<'a> {
                     self.active_ns = record.time_ns.max(self.active_ns);
                 }
                 lookout.iter_mut().for_each(|lookout| lookout.see(&record));
+                spawners.see(&record, is_churning);
                 self.sorter.push(record);
             });
             self.fullest = self.fullest.max(waiting as f64 / ring.size() as f64);

@@ -12,6 +12,7 @@ pub mod plan;
 mod readers;
 pub mod rings;
 mod sample_ring;
+mod spawners;
 mod spe;
 pub mod stream;
 mod thinning;
@@ -35,6 +36,7 @@ pub use drain::PerfCapture;
 use duplicates::Duplicates;
 use lookout::Lookout;
 use plan::{Kernel, Planned, Planner};
+use spawners::Spawners;
 
 use crate::access::{self, Need};
 use crate::session::{Setting, Setup};
@@ -202,6 +204,7 @@ impl<'a> PerfCapture<'a> {
             sizer,
             duplicates,
             bursts,
+            spawners: Spawners::new(events.time[0].attr),
             lookout,
             periods_ns,
             reading_timers: reading_timers_hz.len() as u64,

@@ -72,6 +72,12 @@ impl Account {
         }
         // A sample stands for the time that is nearer to it than to any other tick, so the first also
         // stands for the start of a life, where no tick falls.
+        let first = self.from_bursts.iter().rev().take(stay.hits).next_back();
+        // A timer that has run on from an earlier stay may tick anywhere, and its samples weigh the same.
+        let is_fresh = self.life_ns == length_ns
+            || first.is_some_and(|first| {
+                first.time_ns.abs_diff(stay.since_ns + first.weight) <= first.weight / 16
+            });
         let mut sampled_ns = 0;
         for sample in self.from_bursts.iter_mut().rev().take(stay.hits) {
             let period_ns = sample.weight;
@@ -81,7 +87,7 @@ impl Account {
             ];
             // A timer fires a little late.
             let is_outermost = [sides[0] <= period_ns + period_ns / 8, sides[1] < period_ns];
-            if length_ns >= period_ns {
+            if is_fresh && length_ns >= period_ns {
                 sample.weight = [0, 1]
                     .map(|side| if is_outermost[side] { sides[side] } else { period_ns / 2 })
                     .iter()
