@@ -101,6 +101,8 @@ pub mod slot {
     pub const HANDLER_ENTRY: u32 = 384;
     pub const INTERRUPTIONS_WRITTEN: u32 = 392;
     pub const INTERRUPTIONS_TAKEN: u32 = 400;
+    /// The translated address at which it was last sent on from a stop.
+    pub const SENT_TO: u32 = 408;
     /// A copy of the `ucontext` with which it returns from a signal's handler.
     pub const CONTEXT: u32 = 1024;
     /// The ring in which the guardian notes where signals have found it.

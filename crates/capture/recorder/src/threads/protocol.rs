@@ -86,6 +86,8 @@ pub struct Stopped {
     pub translated_at: Option<u64>,
     /// It is after a system call that will go on, unless a handler runs or its registers change.
     pub is_in_call: bool,
+    /// Its signal is one that a timer has sent.
+    pub is_from_timer: bool,
     /// The time-stamp counter when the guardian found it stopped.
     pub ticks: u64,
     /// Tells this stop from any later one of a thread with the same id.

@@ -119,8 +119,6 @@ impl Engine {
             borrows: false,
             is_vetted: false,
             signal: None,
-            entered_at: 0,
-            storm: Default::default(),
             orders: if self.debugged.is_some() {
                 Orders::at_birth(self.is_debugged(pid))
             } else {

@@ -11,7 +11,6 @@ mod family;
 mod leaving;
 mod resume;
 mod stops;
-mod storm;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -73,9 +72,6 @@ struct Thread {
     is_vetted: bool,
     /// The signal that is being delivered to it, and for a fault the address.
     signal: Option<(i32, Option<u64>)>,
-    /// The translated address at which it was last sent on, or at which it came back from a handler.
-    entered_at: u64,
-    storm: storm::Storm,
     orders: control::Orders,
 }
 

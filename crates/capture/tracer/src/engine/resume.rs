@@ -80,8 +80,7 @@ impl Engine {
         }
         let resumption = Resumption { is_in_call, ..thread.orders.resumption(registers.rip()) };
         server.space().enter(tid, registers, resumption)?;
-        (thread.doing, thread.entered_at, self.has_traced) =
-            (Doing::Translated, registers.rip(), true);
+        (thread.doing, self.has_traced) = (Doing::Translated, true);
         thread.orders.note_entry();
         self.ptrace.run_with(tid, registers.0);
         Ok(())

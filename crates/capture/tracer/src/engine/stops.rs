@@ -5,8 +5,9 @@ use coreglass_recorder::threads::{Cause, Fault, Motion, Report, Stopped};
 use super::{Doing, Engine, HaltCause, Phase};
 use crate::Reason;
 use crate::calls::RT_SIGRETURN;
-use crate::registers::Registers;
+use crate::registers::{RSP, Registers};
 use crate::repeatable::random_buffer;
+use crate::space::{Starving, Whereabouts};
 
 const SEGV_PKUERR: i32 = 4;
 
@@ -40,20 +41,15 @@ impl Engine {
         let (doing, group) = (self.threads[&tid].doing, self.threads[&tid].group);
         self.set_doing(tid, Doing::Stopped);
         let is_released = matches!(cause, Cause::Exiting(_)) && self.release_early(tid);
-        let mut is_added_code = false;
+        let (mut is_added_code, mut is_storm) = (false, false);
         match (self.server_of(tid), translated_at.zip(stop.registers.map(Registers)), doing) {
             (Some(server), Some((address, registers)), _) => {
                 let whereabouts = server.space().recover(tid, (address, stop.ticks), &registers);
                 is_added_code = whereabouts.is_guarding;
-                self.threads.entry(tid).and_modify(|thread| {
-                    if whereabouts.has_returned {
-                        thread.entered_at = address;
-                    }
-                    thread.orders.note_stop(whereabouts.is_escalated);
-                    let is_asked = cause == Cause::Interrupted && !whereabouts.is_escalated;
-                    let has_run = is_asked && address != thread.entered_at;
-                    thread.storm.note_progress(whereabouts.handlers_entered + u64::from(has_run));
-                });
+                self.threads
+                    .entry(tid)
+                    .and_modify(|thread| thread.orders.note_stop(whereabouts.is_escalated));
+                is_storm = self.weighs_storm(stop, &registers, whereabouts);
             }
             (_, _, Doing::Calling(call)) if cause == Cause::Returned => {
                 self.forget_changed_code(tid, &call);
@@ -97,7 +93,10 @@ impl Engine {
                 self.give_up(tid, &Reason::ProtectionKeys);
             }
             Cause::Signal(signal, _) if !self.halts_for_signal(tid, signal) => {
-                self.deliver(stop, signal)
+                self.deliver(stop, signal);
+                if is_storm {
+                    self.abandon(tid, &Reason::SignalStorm);
+                }
             }
             Cause::Watchpoint(address) => self.halted(tid, HaltCause::Watchpoint(address)),
             Cause::JobControl if !self.halts_suspended(tid) => self.listen(tid),
@@ -123,14 +122,23 @@ impl Engine {
         };
         (thread.signal, thread.doing) = (Some((signal, fault)), Doing::AboutToStop);
         self.ptrace.resume(stop.tid, Motion::Pause, signal);
-        if fault.is_none() {
-            let is_blocked =
-                stop.is_in_call || stop.registers.is_some_and(|raw| Registers(raw).restarts());
-            if stop.translated_at != Some(thread.entered_at) || is_blocked {
-                thread.storm.note_progress(1);
-            } else if thread.storm.starves(signal, self.last_report_ns) {
-                self.abandon(stop.tid, &Reason::SignalStorm);
+    }
+
+    /// For a thread that has stopped in translated code. Gives whether its signals come too fast.
+    fn weighs_storm(&self, stop: &Stopped, registers: &Registers, at: Whereabouts) -> bool {
+        let Some(server) = self.server_of(stop.tid) else { return false };
+        let (mut space, stack) = (server.space(), registers[RSP]);
+        let Some(storm) = space.storm(stop.tid) else { return false };
+        match stop.cause {
+            _ if at.has_run || stop.is_in_call || registers.restarts() => {
+                storm.note_progress(stack)
             }
+            Cause::Signal(signal, None) => {
+                let (is_from_timer, time_ns) = (stop.is_from_timer, self.last_report_ns);
+                return storm.starves(Starving { signal, is_from_timer, stack, time_ns });
+            }
+            _ => {}
         }
+        false
     }
 }

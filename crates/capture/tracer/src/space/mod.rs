@@ -17,6 +17,7 @@ mod regions;
 mod requests;
 mod server;
 mod stopwatch;
+mod storm;
 mod switch;
 mod thread_area;
 mod trail;
@@ -37,12 +38,14 @@ use foldhash::HashMap;
 pub use regions::Regions;
 use requests::Seen;
 pub use server::Server;
+pub use storm::Starving;
+use storm::Storm;
 use thread_area::ThreadArea;
 pub use trail::Trail;
 use translator::{Arrival, Translator};
 pub use writers::{LastWrite, Place, Writer};
 
-use crate::arena::{Arena, BELL, PATIENCE};
+use crate::arena::{Arena, BELL, PATIENCE, slot};
 use crate::calls::{self, Call};
 use crate::memory::{Feed, Inheritance};
 use crate::registers::{ALIGNMENT_CHECK, RAX, Registers, SYSCALL_LENGTH, TRAP_FLAG};
@@ -94,10 +97,8 @@ pub struct Whereabouts {
     pub is_escalated: bool,
     /// It was comparing changeable code with its translation.
     pub is_guarding: bool,
-    /// It had just returned from a signal's handler.
-    pub has_returned: bool,
-    /// How many handlers the guardian has sent it into since its last stop.
-    pub handlers_entered: u64,
+    /// It has run an instruction since it was last sent on, and since any signal's handler returned.
+    pub has_run: bool,
 }
 
 pub struct Space {
@@ -244,11 +245,11 @@ impl Space {
         if point.held == Held::InGate {
             self.arena.wake(BELL);
         }
+        let has_returned = point.held == Held::InGate && !steps.is_empty();
         let whereabouts = Whereabouts {
             is_escalated: area.escalated,
             is_guarding: point.flags_saved,
-            has_returned: point.held == Held::InGate && !steps.is_empty(),
-            handlers_entered: 0,
+            has_run: !has_returned && address != area.read(slot::SENT_TO),
         };
         // A system call is a fragment of its own, and is not counted until it is sure to be over.
         if let Some((feed, log)) = self.translator.feed.as_mut().zip(area.accesses())
@@ -260,7 +261,7 @@ impl Space {
         let stopped_at = call.map_or(registers.rip(), |call| call.address);
         self.translator.feed.iter_mut().for_each(|feed| feed.note_stop(area.thread, stopped_at));
         area.stopped((address, ticks), registers, cache);
-        Whereabouts { handlers_entered: std::mem::take(&mut area.handlers_entered), ..whereabouts }
+        whereabouts
     }
 
     /// See [`ThreadArea::hold`] and, for `None`, [`ThreadArea::release`].
@@ -348,6 +349,7 @@ impl Space {
         let offset = area.offset;
         registers.set_gs_base(self.arena.address(offset));
         registers.set_rip(self.arena.address(entry));
+        self.area(tid).write(slot::SENT_TO, registers.rip());
         Ok(())
     }
 
@@ -417,6 +419,11 @@ impl Space {
     /// The area of a thread that has been admitted.
     pub fn area(&mut self, tid: u32) -> &mut ThreadArea {
         self.areas.get_mut(&tid).expect("the thread has been admitted")
+    }
+
+    /// A new thread has none, though it may start in translated code.
+    pub fn storm(&mut self, tid: u32) -> Option<&mut Storm> {
+        Some(&mut self.areas.get_mut(&tid)?.storm)
     }
 
     /// Whether an alignment fault of this thread may be the fault of added code.

@@ -9,6 +9,7 @@ use super::cache::Cache;
 use super::counters::Counters;
 use super::log::Log;
 use super::stopwatch::Stopwatch;
+use super::storm::Storm;
 use super::tuning::{self, SPARSENESS, Sample};
 use crate::arena::{Arena, slot};
 use crate::memory::AccessLog;
@@ -56,8 +57,7 @@ pub struct ThreadArea {
     pub stepping: bool,
     /// It is in a call that is being timed, so its stretches leave out its visits to the gate.
     pub is_timed: bool,
-    /// How many handlers the guardian has sent it into, for whoever takes the count.
-    pub handlers_entered: u64,
+    pub storm: Storm,
     stopwatch: Stopwatch,
     /// Since when it has done nothing but go from one ptrace stop to the next.
     held_since: Option<u64>,
@@ -97,7 +97,7 @@ impl ThreadArea {
             escalated: false,
             stepping: false,
             is_timed: false,
-            handlers_entered: 0,
+            storm: Storm::default(),
             stopwatch: Stopwatch::default(),
             held_since: None,
         }
@@ -234,7 +234,7 @@ impl ThreadArea {
     /// Accounts for the handlers into which the guardian has sent the thread. That may be running.
     fn catch_up(&mut self, cache: &Cache) {
         while let Some(interruption) = Interruption::take(&self.arena, self.offset) {
-            self.handlers_entered += 1;
+            self.storm.note_progress(interruption.stack);
             self.interrupted(&interruption, cache);
             let ticks = match &self.ledger {
                 Ledger::Log(log) => log.taken_ticks.max(interruption.ticks),

@@ -31,6 +31,7 @@ pub struct Interruption {
     /// How far RCX has fallen since the last `rep` instruction began.
     pub rounds: u64,
     pub flags: u64,
+    pub stack: u64,
     /// The target's address at which the log goes on.
     pub position: u64,
     /// The time stamp that is there, which is that of the system call if the thread was in one.
@@ -55,6 +56,7 @@ impl Interruption {
             address: registers.rip(),
             rounds: read(slot::ROUNDS).wrapping_sub(registers[RCX]),
             flags: registers.flags(),
+            stack: registers[RSP],
             position,
             call_ticks: arena.stamp_for(position).unwrap_or(0),
             ticks,
@@ -126,8 +128,10 @@ pub fn enter_handler(
     // A fragment takes it that there is room for its record.
     let has_room = interruption.position as usize % LOG_BOUNDARY >= LOG_SLACK;
     let is_trapping = (before.flags() | registers.flags()) & (TRAP_FLAG | ALIGNMENT_CHECK) != 0;
-    // The server may be answering a thread that is in the gate.
-    if entry == 0 || !has_frame || !has_room || is_trapping || point.held == Held::InGate {
+    // The server may be answering a thread that is in the gate, and the engine must hear of one that signals starve.
+    let has_run =
+        point.held != Held::InGate && word(slot::SENT_TO).load(Ordering::Acquire) != translated_at;
+    if entry == 0 || !has_frame || !has_room || is_trapping || !has_run {
         return None;
     }
     Interruption { handler: registers.rip(), ..interruption }.add(&arena, area)?;
@@ -138,5 +142,6 @@ pub fn enter_handler(
     registers.forget_call();
     registers.set_gs_base(arena.address(area));
     registers.set_rip(entry);
+    word(slot::SENT_TO).store(entry, Ordering::Release);
     Some(registers.0)
 }

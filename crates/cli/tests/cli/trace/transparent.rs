@@ -39,8 +39,8 @@ behaviours! {
     children_of_threads clock descriptors exec_from_thread
     exit_while_busy fault_in_init faults filtered first_thread_ends fork handled_in_mid_call
     ignored_signal instructions job_control many_threads
-    patched_copies patched_while_running reprotected_code restart rewritten_code short_transfers signal_pairs signal_storm signals_from_outside sigsuspend special_sends
-    protected_while_first_run stack_overflow stop_and_continue system_call_registers vfork
+    patched_copies patched_while_running reprotected_code restart rewritten_code short_transfers signal_storm signals_from_outside sigsuspend special_sends
+    protected_while_first_run stack_overflow stop_and_continue system_call_registers timer_bursts vfork
     written_through_proc
 }
 
@@ -162,7 +162,9 @@ fn a_signal_during_a_step_in_place_leaves_no_trap_flag() {
 
 /// Whether it gets to run while traced depends on the machine. Either way it must end.
 #[test]
-fn a_timer_that_outruns_the_tracer_does_not_hang_the_program() {
+fn a_timer_that_outruns_the_tracer_neither_hangs_the_program_nor_overflows_its_stack() {
     let lab = lab_with("untraceable/fast_timer.c");
-    assert_eq!(lab.run("timeout 200 ./coreglass trace -q --counts ./fast_timer"), "ok\n");
+    for arguments in ["--counts ./fast_timer", "./fast_timer nests"] {
+        assert_eq!(lab.run(&format!("timeout 200 ./coreglass trace -q {arguments}")), "ok\n");
+    }
 }

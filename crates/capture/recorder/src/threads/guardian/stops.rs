@@ -3,7 +3,7 @@
 use std::io;
 
 use coreglass_linux::memory;
-use coreglass_linux::ptrace::{Change, RawRegisters, Stop, Tracee};
+use coreglass_linux::ptrace::{Change, RawRegisters, SignalDetails, Stop, Tracee};
 use coreglass_linux::system::{monotonic_ns, time_stamp};
 
 use super::handlers::Delivery;
@@ -20,6 +20,11 @@ pub const SIGTRAP_BIT: u64 = 1 << (libc::SIGTRAP - 1);
 /// One for memory that is not mapped or is protected, as with a JVM's null pointers.
 fn is_plain_segfault(signal: i32, fault: Option<Fault>) -> bool {
     signal == libc::SIGSEGV && matches!(fault, Some(Fault { code: 1 | 2, .. }))
+}
+
+fn is_from_timer(details: SignalDetails) -> bool {
+    let is_interval = [libc::SIGALRM, libc::SIGVTALRM, libc::SIGPROF].contains(&details.signal());
+    details.code() == libc::SI_TIMER || is_interval && details.code() == libc::SI_KERNEL
 }
 
 impl Guardian {
@@ -179,6 +184,8 @@ impl Guardian {
             Cause::Signal(signal, _) => signal,
             _ => 0,
         };
+        let is_from_timer =
+            owed != 0 && translated_at.is_some() && is_from_timer(tracee.signal_details()?);
         self.serial += 1;
         let (serial, is_suspended) = (self.serial, cause == Cause::JobControl);
         let may_pass = |signal, fault| owed != 0 || is_plain_segfault(signal, fault);
@@ -196,7 +203,16 @@ impl Guardian {
             _ => State::Held { serial, owed, is_suspended },
         };
         let (duty, is_in_call) = (thread.duty, thread.remainder.is_some());
-        let stop = Stopped { tid, cause, registers, translated_at, is_in_call, ticks, serial };
+        let stop = Stopped {
+            tid,
+            cause,
+            registers,
+            translated_at,
+            is_in_call,
+            is_from_timer,
+            ticks,
+            serial,
+        };
         match (duty, found.filter(|_| is_passed && !is_wanted && translated_at.is_some())) {
             (Duty::Report, Some(found)) => thread.delivery = Some(Delivery { stop, found }.into()),
             (Duty::Report | Duty::Release, _) => self.report(Report::Stopped(Box::new(stop))),
