@@ -43,14 +43,15 @@ pub fn events(
 ) -> [(Burst, Attr); 3] {
     let fitting =
         SIZES[..3].iter().rfind(|&&size| size as usize <= ring_size.max(2 * rings::USUAL) / 128);
+    let usual = period_ns * if counts_cycles { CYCLES_PER_NS } else { 1 };
     let plain = Attr {
-        period: period_ns * if counts_cycles { CYCLES_PER_NS } else { 1 } * LEAST_PERCENT / 100,
+        period: usual * LEAST_PERCENT / 100,
         flags: ordinary.flags & !flag::FREQ,
         sample_stack_user: *fitting.unwrap_or(&SIZES[0]),
         ..ordinary
     };
     let deep = Attr { sample_stack_user: deepest, ..plain };
-    let read = Attr { period: plain.period * 100 / LEAST_PERCENT * slowness(Burst::Read), ..deep };
+    let read = Attr { period: usual * slowness(Burst::Read), ..deep };
     [(Burst::Plain, plain), (Burst::Deep, deep), (Burst::Read, read)]
 }
 
@@ -59,8 +60,8 @@ fn slowness(kind: Burst) -> u64 {
 }
 
 pub struct Bursts {
-    /// The plain event's usual period, in its own unit and in time.
-    period: u64,
+    /// The plain event's least period in its own unit, and its usual one in time.
+    least_period: u64,
     period_ns: u64,
     /// How much of the stack one copies that is not deep.
     stack_size: u32,
@@ -81,7 +82,7 @@ impl Bursts {
     pub fn new(event: &Attr, period_ns: u64, rings: usize) -> Self {
         let taken = vec![0; rings];
         Self {
-            period: event.period * 100 / LEAST_PERCENT,
+            least_period: event.period,
             period_ns,
             stack_size: event.sample_stack_user,
             kind: Burst::Plain,
@@ -131,7 +132,8 @@ impl Bursts {
                 let _ = descriptors.set_enabled(role, false);
                 self.count += 1;
                 let percent = LEAST_PERCENT + self.count * 31 % (2 * (100 - LEAST_PERCENT) + 1);
-                let _ = descriptors.set_period(role, self.period * slowness * percent / 100);
+                let _ = descriptors
+                    .set_period(role, self.least_period * slowness * percent / LEAST_PERCENT);
                 // Samples that CPUs took side by side need no longer a rest.
                 let in_turn =
                     self.taken.iter().sum::<u64>().min(

@@ -240,10 +240,7 @@ impl ThreadArea {
                 Ledger::Log(log) => log.taken_ticks.max(interruption.ticks),
                 _ => interruption.ticks,
             };
-            self.enter_kernel(ticks);
-            if let Ledger::Log(log) = &mut self.ledger {
-                log.leave_kernel(interruption.handler, false, ticks);
-            }
+            self.cross_kernel(interruption.handler, false, ticks);
         }
     }
 
@@ -318,11 +315,7 @@ impl ThreadArea {
         if self.tracing && !traced {
             self.finish(cache);
         } else if let Some(was) = self.outside.filter(moved) {
-            let ticks = self.log_ticks();
-            self.enter_kernel(ticks);
-            if let Ledger::Log(log) = &mut self.ledger {
-                log.leave_kernel(address, was.skipped, ticks);
-            }
+            self.cross_kernel(address, was.skipped, self.log_ticks());
         }
         if traced && !self.tracing {
             match &mut self.ledger {
@@ -360,6 +353,14 @@ impl ThreadArea {
             std::mem::replace(&mut registers[R11], self.read(slot::POSITION)),
             Ordering::Release,
         );
+    }
+
+    /// The kernel has taken the thread from where the account has it `to` another address.
+    fn cross_kernel(&mut self, to: u64, skipped: bool, ticks: u64) {
+        self.enter_kernel(ticks);
+        if let Ledger::Log(log) = &mut self.ledger {
+            log.leave_kernel(to, skipped, ticks);
+        }
     }
 
     fn enter_kernel(&mut self, ticks: u64) {

@@ -70,14 +70,14 @@ impl Account {
             // Its timer has had no time to fire.
             return;
         }
-        // A sample stands for the time that is nearer to it than to any other tick, so the first also
-        // stands for the start of a life, where no tick falls.
         let first = self.from_bursts.iter().rev().take(stay.hits).next_back();
         // A timer that has run on from an earlier stay may tick anywhere, and its samples weigh the same.
         let is_fresh = self.life_ns == length_ns
             || first.is_some_and(|first| {
                 first.time_ns.abs_diff(stay.since_ns + first.weight) <= first.weight / 16
             });
+        // Of a fresh one, a sample stands for the time that is nearer to it than to any other tick, so
+        // the first also stands for the start of a life, where no tick falls.
         let mut sampled_ns = 0;
         for sample in self.from_bursts.iter_mut().rev().take(stay.hits) {
             let period_ns = sample.weight;
